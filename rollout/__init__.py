@@ -1,0 +1,1 @@
+"""Firmware rollouts for GPU training fleets."""

@@ -1,0 +1,65 @@
+"""Real time, and fleet time, which runs `speed` times as fast."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+# Real seconds. A busy worker must not be mistaken for a dead device, whatever the speed.
+_SHORTEST_DEADLINE = 10.0
+_SHORTEST_POLL = 0.05
+
+# Shares of a step's typical time. Two early looks catch quick failures and quick devices.
+_FIRST_POLLS = (0.15, 0.6, 0.9)
+_POLL_SHARE = 0.06
+_POLL_BOUNDS = (5.0, 30.0)
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Instants are real epoch seconds; spans are fleet seconds."""
+
+    speed: float = 1.0
+
+    def now(self) -> float:
+        return time.time()
+
+    def since(self, instant: float) -> float:
+        return (self.now() - instant) * self.speed
+
+    def between(self, start: datetime, end: datetime) -> float:
+        return (end - start).total_seconds() * self.speed
+
+    def overdue(self, instant: float, span: float, at_least: float = _SHORTEST_DEADLINE) -> bool:
+        return self.now() - instant > max(span / self.speed, at_least)
+
+    async def sleep(self, span: float) -> None:
+        await asyncio.sleep(span / self.speed)
+
+    def until_next_poll(self, started: float, typical: float) -> float:
+        """Sparse at first, then often round the typical end, then less as the wait drags on."""
+        elapsed = self.since(started)
+        for share in _FIRST_POLLS:
+            if elapsed < share * typical:
+                return share * typical - elapsed
+        shortest, longest = _POLL_BOUNDS
+        return min(max(max(typical, elapsed) * _POLL_SHARE, shortest), longest)
+
+    async def polls(self, started: float, typical: float, deadline: float) -> AsyncIterator[None]:
+        """Yield when it is time to look. The last look starts after the deadline."""
+        if self.since(started) < typical:
+            await self._rest(started, typical)
+        while True:
+            last = self.overdue(started, deadline)
+            yield
+            if last:
+                return
+            await self._rest(started, typical)
+
+    async def _rest(self, started: float, typical: float) -> None:
+        await self.sleep(max(self.until_next_poll(started, typical), _SHORTEST_POLL * self.speed))

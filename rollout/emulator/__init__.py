@@ -1,0 +1,1 @@
+"""A site in a process: devices and a scheduler, over real sockets."""

@@ -1,0 +1,92 @@
+"""The directory that holds one site's settings and state."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import platformdirs
+
+from rollout.files.platforms import load_platforms
+from rollout.files.site import SchedulerSettings, Site, load_site
+from rollout.model.errors import InputError, suggest
+from rollout.model.platform import Platform
+
+
+class Home:
+    """Settings are read once. Make a new `Home` to see changes."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = (path or platformdirs.user_data_path("rollout")).expanduser().absolute()
+        self.site_file = self.path / "site.yaml"
+        self.images = self.path / "images"
+        self.temporal = self.path / "temporal"
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"{self.path}: {error.strerror}. Name a writable directory with --home."
+            ) from None
+
+    @cached_property
+    def site(self) -> Site:
+        return load_site(self.site_file)
+
+    @property
+    def database_url(self) -> str:
+        return self.site.database or f"sqlite:///{self.path / 'inventory.db'}"
+
+    @cached_property
+    def platforms(self) -> dict[str, Platform]:
+        platforms = load_platforms(self.path / "platforms")
+        for name, changes in self.site.platforms.items():
+            place = f"{self.site_file}: platforms.{name}"
+            if name not in platforms:
+                raise InputError(f"{place}: unknown platform. {suggest(name, platforms)}")
+            if changes.gpus_needed > platforms[name].gpus:
+                raise InputError(f"{place}: set gpus_needed to {platforms[name].gpus} or less.")
+            platforms[name] = platforms[name].model_copy(update=changes.model_dump())
+        return platforms
+
+    @property
+    def scheduler(self) -> SchedulerSettings:
+        if self.site.scheduler is None:
+            raise InputError(
+                f"{self.site_file}: no scheduler is set. Add `scheduler: {{kind: http, url: ...}}`"
+                ", or `scheduler: {kind: none}` if this fleet runs no jobs."
+            )
+        return self.site.scheduler
+
+    def scheduler_token(self) -> str | None:
+        return self._secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)
+
+    def bmc_password(self) -> str:
+        bmc = self.site.bmc
+        password = self._secret("bmc.password", bmc.password_env, bmc.password_file)
+        if password is None:
+            raise InputError(
+                f"{self.site_file}: no BMC password is named. "
+                "Set bmc.password_env or bmc.password_file."
+            )
+        return password
+
+    def resolve(self, path: Path) -> Path:
+        """A path in `site.yaml` is relative to the home."""
+        return self.path / path.expanduser()
+
+    def _secret(self, key: str, variable: str | None, file: Path | None) -> str | None:
+        place = f"{self.site_file}: {key}"
+        if variable and file:
+            raise InputError(f"{place}_env and {key}_file are both set. Keep one.")
+        if variable:
+            if not os.environ.get(variable):
+                raise InputError(f"{place}_env: {variable} is not set. Export it.")
+            return os.environ[variable]
+        if file:
+            try:
+                return self.resolve(file).read_text(encoding="utf-8-sig").rstrip("\r\n")
+            except (OSError, UnicodeDecodeError) as error:
+                why = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
+                raise InputError(f"{place}_file: {file}: {why}. Check the path.") from None
+        return None

@@ -1,0 +1,7 @@
+# Meta's two-rack GB200 pod. Its Redfish dialect is assumed to be NVIDIA's reference design.
+extends: gb200-nvl72
+racks: 2
+compute_trays: 36
+gpus_per_tray: 2
+switch_trays: 18
+gpus_needed: 64

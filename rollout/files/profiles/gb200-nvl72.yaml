@@ -1,0 +1,61 @@
+# NVIDIA's reference rack. The other shipped profiles extend it.
+gpu: GB200
+racks: 1
+compute_trays: 18
+gpus_per_tray: 4
+switch_trays: 9
+gpus_needed: 72
+kw: 120
+
+times:
+  # From examples in NVIDIA's guides.
+  tray_write: 10m30s
+  arm: 75s
+  upload_gap: 30s   # two uploads at once can exhaust a BMC's memory
+  aux_cycle: 4m
+  host_boot: 7m
+  # Assumed.
+  power_off: 30s
+  switch_write: 10m
+  switch_restart: 5m
+  verify: 2m
+
+deadlines:
+  busy: 10m         # for someone else's update or a background copy to end
+  drain: 30m
+  write: 30m        # a BMC cancels a hung write by itself after about 21 minutes
+  power_off: 10m
+  restart: 30m
+  boot: 35m
+  verify: 10m
+
+faults:             # assumed
+  stalled_write: 0.01
+  stall: 21m
+  slow_restart: 0.005
+  slow_by: 20m
+  dead_tray: 0.002
+
+compute:
+  identity: /redfish/v1/Chassis/PDB_0
+  system: /redfish/v1/Systems/System_0
+  manager: /redfish/v1/Managers/BMC_0
+  write_protect: /redfish/v1/Chassis/Chassis_0
+  leak_detectors: /redfish/v1/Chassis/Chassis_0/ThermalSubsystem/LeakDetection/LeakDetectors
+  cycle:
+    uri: /redfish/v1/Chassis/BMC_0/Actions/Oem/NvidiaChassis.AuxPowerReset
+    reset_type: AuxPowerCycle
+  targets:          # in the order that they are sent
+    bmc: {uris: [], controller: bmc}
+    hgx: {uris: [/redfish/v1/Chassis/HGX_Chassis_0], controller: hmc}
+
+switch:
+  identity: /redfish/v1/Systems/System_0
+  system: /redfish/v1/Systems/System_0
+  manager: /redfish/v1/Managers/BMC_0
+  cycle:
+    uri: /redfish/v1/Systems/System_0/Actions/ComputerSystem.Reset
+    reset_type: PowerCycle
+  targets:
+    bmc: {uris: [], controller: bmc}
+    bios: {uris: [], controller: bmc}

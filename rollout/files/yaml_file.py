@@ -1,0 +1,114 @@
+"""Reading YAML into a model, with errors that name the line.
+
+Every scalar stays text until its field's type reads it, so that a version written `1.10` or
+`00000082` is never turned into a number.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rollout.files.text import read_text
+from rollout.model.errors import InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+Location = tuple[str | int, ...]
+
+_NULLS = {"", "~", "null", "Null", "NULL"}
+# Aliases let a small file stand for a vast or endless one.
+_MOST_VALUES = 1_000_000
+_DEEPEST = 20
+_MOST_ERRORS_SHOWN = 10
+
+_PLAINER = {
+    "missing": "it is missing. Add it.",
+    "model_type": "it should hold `key: value` lines.",
+    "dict_type": "it should hold `key: value` lines.",
+    "list_type": "it should be a list, like [a, b].",
+    "string_type": "it should be one value. Put quotes round text that holds `[`, `{` or `: `.",
+    "too_short": "it is empty. List at least one.",
+    "bool_parsing": "it should be true or false.",
+}
+
+
+class YamlFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Location, int] = {}
+        self._values = 0
+        try:
+            root = yaml.compose(read_text(path), Loader=yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise InputError(
+                f"{path}:{line}: not valid YAML: {error.problem}. "
+                "Check the indentation (spaces, not tabs), brackets and quotes."
+            ) from None
+        except (yaml.YAMLError, RecursionError) as error:
+            problem = str(error).splitlines()[0]
+            raise InputError(f"{path}: not valid YAML: {problem}. Is it the right file?") from None
+        data = self._read(root, ()) if root else None
+        if not isinstance(data, dict | None):
+            raise InputError(f"{path}:1: it should hold `key: value` lines. Is it the right file?")
+        self.data: dict[str, Any] = data or {}
+
+    def parse(self, model: type[Model], data: Mapping[str, Any] | None = None) -> Model:
+        try:
+            return model.model_validate(self.data if data is None else data)
+        except ValidationError as error:
+            problems = [self.describe(*explain(detail)) for detail in error.errors()]
+            raise InputError("\n".join(problems[:_MOST_ERRORS_SHOWN])) from None
+
+    def describe(self, location: Location, problem: str) -> str:
+        known = location
+        while known and known not in self._lines:
+            known = known[:-1]
+        place = f"{self.path}:{self._lines.get(known, 1)}"
+        return f"{place}: {dotted(location)}: {problem}" if location else f"{place}: {problem}"
+
+    def error(self, location: Location, problem: str) -> InputError:
+        return InputError(self.describe(location, problem))
+
+    def _read(self, node: yaml.Node, location: Location) -> Any:
+        self._values += 1
+        self._lines.setdefault(location, node.start_mark.line + 1)
+        if self._values > _MOST_VALUES or len(location) > _DEEPEST:
+            raise self.error(location[:2], "it is too large or too deep. Check its aliases.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in _NULLS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._read(item, (*location, i)) for i, item in enumerate(node.value)]
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.error(location, "a key should be plain text. Put quotes round it.")
+            self._lines[(*location, key.value)] = key.start_mark.line + 1
+            if key.value in mapping:
+                raise self.error((*location, key.value), "it is set twice. Keep one.")
+            mapping[key.value] = self._read(value, (*location, key.value))
+        if isinstance(mapping.get("<<"), dict):
+            return mapping.pop("<<") | mapping
+        return mapping
+
+
+def dotted(location: Location) -> str:
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
+
+
+def explain(detail: ErrorDetails) -> tuple[Location, str]:
+    """Where a validation error is, and what it says without pydantic's jargon."""
+    location = tuple(part for part in detail["loc"] if part != "[key]")
+    if detail["type"] == "unknown_key":
+        return (*location, detail["ctx"]["key"]), detail["msg"]
+    if detail["input"] is None:
+        return location, "it is empty. Give it a value."
+    message = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return location, _PLAINER.get(detail["type"], message)
+
+
+def load(path: Path, model: type[Model]) -> Model:
+    return YamlFile(path).parse(model)

@@ -1,0 +1,1 @@
+"""Plain types. No I/O."""

@@ -1,0 +1,90 @@
+"""What runs on the fleet, as a scheduler or a jobs file tells it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from rollout.model.values import Duration, FileModel, Name, written
+
+# From asking a replica to stop until its pods are free. Only the forecast uses it.
+CHECKPOINT_SECONDS = 60.0
+
+
+class ReplicaState(StrEnum):
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    STARTING = "starting"
+
+
+def _refuse_repeats(names: Iterable[str], what: str) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise ValueError(f"the {what} {name!r} is listed {times} times. List it once.")
+
+
+class Replica(FileModel):
+    name: Name
+    pods: list[Name] = Field(default_factory=list)
+    nodes: list[Name] = Field(default_factory=list)
+    gpus: PositiveInt | None = None
+    state: ReplicaState = ReplicaState.RUNNING
+
+    @model_validator(mode="after")
+    def _runs_somewhere(self) -> Self:
+        _refuse_repeats(self.pods, "pod")
+        if self.state is ReplicaState.RUNNING and not self.pods and not self.nodes:
+            raise ValueError(f"the running replica {self.name!r} names no pods. List its `pods`.")
+        return self
+
+
+class Job(FileModel):
+    name: Name
+    movable: bool = False
+    min_replicas: PositiveInt | None = None
+    restart: Duration = written("10m")
+    leave_stall: Duration = written("3m")
+    join_stall: Duration = written("100s")
+    ends_in: Duration | None = None
+    replicas: Annotated[list[Replica], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        _refuse_repeats((replica.name for replica in self.replicas), "replica")
+        if self.spare_replicas < 0:
+            raise ValueError(f"min_replicas is over the {len(self.replicas)} replicas listed.")
+        return self
+
+    @property
+    def spare_replicas(self) -> int:
+        """How many replicas it can run without."""
+        return len(self.replicas) - (self.min_replicas or len(self.replicas))
+
+
+class Jobs(FileModel):
+    jobs: list[Job] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        _refuse_repeats((job.name for job in self.jobs), "job")
+        return self
+
+
+class Snapshot(Jobs):
+    """A scheduler's state at one moment. Every key is required: missing is not empty."""
+
+    jobs: list[Job]
+    holds: dict[str, str]
+    down: set[str]
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "Snapshot":
+        return cls(jobs=jobs, holds={}, down=set())
+
+
+def reserved_label(holder: str) -> str:
+    """The label on a sound node that we keep from queued jobs."""
+    return f"{holder}/reserved"

@@ -1,0 +1,83 @@
+"""Where a rollout, a pod and a hold can be.
+
+A pod is prepared (checked, and staged where the policy allows) while it trains, waits for its
+turn, goes out, and comes back. Every change of step goes through `POD_TRANSITIONS`.
+"""
+
+from enum import StrEnum
+
+
+class RolloutState(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    COMPLETE = "complete"
+    PARTIAL = "partial"
+    ABORTED = "aborted"
+
+    @property
+    def ended(self) -> bool:
+        return self not in (RolloutState.RUNNING, RolloutState.PAUSED)
+
+
+class PauseCause(StrEnum):
+    OPERATOR = "operator"
+    GATE = "gate"  # resuming accepts the evidence so far
+    STUCK = "stuck"  # something must be mended first
+
+
+class PodStep(StrEnum):
+    PENDING = "pending"
+    PREPARING = "preparing"
+    READY = "ready"
+    CLOSING = "closing"
+    OUT = "out"
+    FINISHING = "finishing"  # back in service, with late trays still held
+    UPGRADED = "upgraded"
+    DEGRADED = "degraded"
+    QUARANTINED = "quarantined"
+    BLOCKED = "blocked"
+
+
+_S = PodStep
+POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
+    _S.PENDING: {_S.PREPARING, _S.BLOCKED},
+    _S.PREPARING: {_S.READY, _S.BLOCKED, _S.UPGRADED, _S.DEGRADED},
+    _S.READY: {_S.CLOSING, _S.OUT, _S.BLOCKED},
+    _S.CLOSING: {_S.READY, _S.OUT, _S.BLOCKED},
+    _S.OUT: {_S.FINISHING, _S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
+    _S.FINISHING: {_S.UPGRADED, _S.DEGRADED},
+    _S.BLOCKED: {_S.PENDING},
+    _S.UPGRADED: set(),
+    _S.DEGRADED: set(),
+    _S.QUARANTINED: set(),
+}
+
+# A rollout has its claim on a pod in exactly these steps.
+CLAIMED = frozenset({_S.PREPARING, _S.CLOSING, _S.OUT, _S.FINISHING})
+IN_FLIGHT = frozenset({_S.PREPARING, _S.OUT, _S.FINISHING})
+NOT_OUT_YET = frozenset({_S.PENDING, _S.PREPARING, _S.READY, _S.CLOSING})
+ON_BUNDLE = frozenset({_S.FINISHING, _S.UPGRADED, _S.DEGRADED})
+
+
+def public_state(step: PodStep, staged: bool) -> str:
+    """The name that `status` gives a step."""
+    if step in (_S.PREPARING, _S.READY):
+        return "staged" if staged else "pending"
+    return "upgrading" if step in (_S.OUT, _S.FINISHING) else step.value
+
+
+class Phase(StrEnum):
+    CHECK = "check"
+    STAGE = "stage"
+    DRAIN = "drain"
+    FLASH = "flash"
+    ACTIVATE = "activate"
+    VERIFY = "verify"
+    RELEASE = "release"
+    LATE_TRAYS = "late_trays"
+
+
+class HoldPurpose(StrEnum):
+    RESERVED = "reserved"  # sound; the planner lifts it when no replica needs it
+    WORK = "work"  # being upgraded
+    UNSOUND = "unsound"  # left behind; only verification lifts it

@@ -1,0 +1,54 @@
+"""A rollout as `status` reports it."""
+
+from collections import Counter
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from rollout.model.states import RolloutState
+
+
+class PhaseStatus(BaseModel):
+    phase: str
+    minutes: float | None
+    summary: str
+
+
+class PodStatus(BaseModel):
+    state: str
+    wave: int
+    phase: str | None
+    reason: str | None
+    minutes: float | None
+    minutes_since_check: float | None
+    failed_devices: dict[str, str]
+    phases: list[PhaseStatus]
+
+
+class Status(BaseModel):
+    id: str
+    bundle: str
+    state: RolloutState
+    reason: str
+    settled: bool
+    aborting: bool
+    wave: int
+    waves: int
+    speed: float
+    started_at: datetime
+    started_by: str
+    ended_at: datetime | None
+    hours: float
+    pod_p90_minutes: float | None
+    budget_minutes: float
+    lost_gpu_hours: float
+    replicas_down: list[str]
+    pods: dict[str, PodStatus]
+
+    @property
+    def at_rest(self) -> bool:
+        """It has ended, or is paused with nothing in flight."""
+        return self.state.ended or (self.state is RolloutState.PAUSED and self.settled)
+
+    def pods_by_state(self) -> Counter[str]:
+        return Counter(pod.state for pod in self.pods.values())

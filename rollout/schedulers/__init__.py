@@ -1,0 +1,1 @@
+"""What runs the jobs, behind one small interface."""
