@@ -1,0 +1,133 @@
+"""What the planner can ask for. The forecast and a real rollout each carry these out."""
+
+from dataclasses import dataclass, field
+
+from rollout.model.states import PauseCause, RolloutState
+from rollout.planning.state import MoveKind, Pool
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Check a pod, and stage it where the policy allows, while it trains."""
+
+    pod: str
+
+
+@dataclass(frozen=True)
+class Close:
+    pod: str
+
+
+@dataclass(frozen=True)
+class Reopen:
+    pod: str
+
+
+@dataclass(frozen=True)
+class NoteIdle:
+    """The number of idle GPUs in a closed pod has changed."""
+
+    pod: str
+    gpus: int
+
+
+@dataclass(frozen=True)
+class TakeOut:
+    pod: str
+
+
+@dataclass(frozen=True)
+class Block:
+    pod: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reserve:
+    pod: str
+
+
+@dataclass(frozen=True)
+class Unreserve:
+    pod: str
+
+
+@dataclass(frozen=True)
+class StopReplica:
+    job: str
+    replica: str
+    kind: MoveKind
+    pool: Pool
+    origin: list[str]
+    promised: list[str]
+
+
+@dataclass(frozen=True)
+class RepeatStop:
+    """The scheduler never acknowledged this stop, and it is still allowed."""
+
+    move: int
+
+
+@dataclass(frozen=True)
+class StartReplica:
+    move: int
+    pods: list[str]
+
+
+@dataclass(frozen=True)
+class EndMove:
+    move: int
+    running: bool  # False: its job has ended, or it never stopped
+
+
+@dataclass(frozen=True)
+class Soak:
+    until: float
+
+
+@dataclass(frozen=True)
+class PassGate:
+    """Opens the next wave, if there is one."""
+
+    wave: int
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Pause:
+    cause: PauseCause
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finish:
+    state: RolloutState
+
+
+Action = (
+    Prepare
+    | Close
+    | Reopen
+    | NoteIdle
+    | TakeOut
+    | Block
+    | Reserve
+    | Unreserve
+    | StopReplica
+    | RepeatStop
+    | StartReplica
+    | EndMove
+    | Soak
+    | PassGate
+    | Pause
+    | Finish
+)
+
+
+@dataclass
+class Decision:
+    actions: list[Action] = field(default_factory=list)
+    waiting: dict[str, str] = field(default_factory=dict)  # pod: why
+    wake_at: float | None = None  # when time alone could change the answer
+    in_flight: bool = False  # pods or replicas are on their way, and need nobody's help

@@ -1,0 +1,82 @@
+"""What the planner sees. Times are seconds of fleet time from the rollout's start."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from rollout.model.jobs import Job
+from rollout.model.platform import Platform
+from rollout.model.states import PodStep
+
+# A fabric and a platform. A replica never leaves its pool, and spares serve only their own.
+Pool = tuple[str, str]
+
+
+class MoveKind(StrEnum):
+    SWAP = "swap"
+    ROTATE = "rotate"
+    PARTIAL_SWAP = "partial_swap"
+    PAUSE = "pause"
+
+
+@dataclass(slots=True)
+class PodView:
+    name: str
+    pool: Pool
+    step: PodStep | None = None  # None: not part of this rollout
+    wave: int = 0
+
+    upgraded: bool = False
+    usable: bool = True  # enough trays are sound, up and not held by others to carry a replica
+    usable_after: bool = True  # and still will be without those that failed their check
+    quarantined: bool = False
+    out_elsewhere: bool = False
+    other_rollout: str | None = None  # has a claim or a hold on it
+
+    holding: bool = False  # we reserve some of its nodes
+    reserved: bool = False  # the scheduler shows that we reserve all that we can
+
+    closed_at: float | None = None
+    idle_gpus: int = 0
+
+    # Evidence for the gates.
+    out_at: float | None = None
+    back_at: float | None = None
+    attempted_devices: int = 0
+    failed_devices: int = 0
+    bad_package: str | None = None
+    accepted: bool = False  # an operator resumed knowing this result
+
+
+@dataclass(slots=True)
+class Move:
+    """A replica that we have asked to stop, and that is not yet running again."""
+
+    id: int
+    job: str
+    replica: str
+    kind: MoveKind
+    pool: Pool
+    origin: list[str]
+    promised: list[str]  # pods reserved for it before the stop
+    stopped_at: float
+    stop_acknowledged: bool = False
+    destination: list[str] | None = None
+    started_at: float | None = None  # when the scheduler acknowledged the start
+
+
+@dataclass(slots=True)
+class FleetState:
+    pods: dict[str, PodView]  # the whole fleet; this rollout's pods are in the plan's order
+    platforms: dict[str, Platform]
+    jobs: list[Job]
+    reserves: dict[Pool, int]
+    waves: int
+    wave: int = 1
+    wave_opened_at: float = 0.0
+    soak_until: float | None = None
+    accepted_wave: int = 0  # an operator let this wave pass with no result
+    last_progress: float = 0.0
+    paused: bool = False
+    aborting: bool = False
+    moves: list[Move] = field(default_factory=list)
+    moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)
