@@ -24,6 +24,7 @@ from rollout.model.values import FileModel, Name, written
 class TemporalSettings(FileModel):
     address: str | None = None
     namespace: Name = "default"
+    binary: Path | None = None
 
 
 class SchedulerSettings(FileModel):

@@ -45,6 +45,8 @@ compute:
   cycle:
     uri: /redfish/v1/Chassis/BMC_0/Actions/Oem/NvidiaChassis.AuxPowerReset
     reset_type: AuxPowerCycle
+  back_when: [/redfish/v1/UpdateService/FirmwareInventory/HGX_FW_BMC_0]   # the HMC comes last
+  booted: [OSRunning]
   targets:          # in the order that they are sent
     bmc: {uris: [], controller: bmc}
     hgx: {uris: [/redfish/v1/Chassis/HGX_Chassis_0], controller: hmc}

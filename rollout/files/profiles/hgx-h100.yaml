@@ -10,6 +10,7 @@ kw: 10
 compute:
   identity: /redfish/v1/Chassis/Chassis_0
   leak_detectors: null
+  back_when: []
   cycle:            # there is no aux power: restart the BMC while the host is off
     uri: /redfish/v1/Managers/BMC_0/Actions/Manager.Reset
     reset_type: GracefulRestart

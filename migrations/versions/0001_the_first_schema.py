@@ -1,0 +1,360 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "bundles",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("manifest", sa.JSON(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("added_at", sa.DateTime(), nullable=False),
+        sa.Column("added_by", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_bundles")),
+    )
+    op.create_table(
+        "commands",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("command", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_commands")),
+    )
+    op.create_table(
+        "fabrics",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_fabrics")),
+    )
+    op.create_table(
+        "platforms",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("profile", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_platforms")),
+    )
+    op.create_table(
+        "plans",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("bundle", sa.Text(), nullable=False),
+        sa.Column("policy", sa.JSON(), nullable=False),
+        sa.Column("document", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.Column("created_by", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["bundle"], ["bundles.name"], name=op.f("fk_plans_bundle")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_plans")),
+    )
+    op.create_table(
+        "racks",
+        sa.Column("fabric", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["fabric"], ["fabrics.name"], name=op.f("fk_racks_fabric")),
+        sa.PrimaryKeyConstraint("fabric", "name", name=op.f("pk_racks")),
+    )
+    op.create_table(
+        "rollouts",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("bundle", sa.Text(), nullable=False),
+        sa.Column("policy", sa.JSON(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("speed", sa.Double(), nullable=False),
+        sa.Column(
+            "state",
+            sa.Enum(
+                "running",
+                "paused",
+                "complete",
+                "partial",
+                "aborted",
+                name="rolloutstate",
+                native_enum=False,
+                length=24,
+            ),
+            nullable=False,
+        ),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column(
+            "pause_cause",
+            sa.Enum("operator", "gate", "stuck", name="pausecause", native_enum=False, length=24),
+            nullable=True,
+        ),
+        sa.Column("trouble", sa.Text(), nullable=True),
+        sa.Column("settled", sa.Boolean(), nullable=False),
+        sa.Column("aborting", sa.Boolean(), nullable=False),
+        sa.Column("waves", sa.Integer(), nullable=False),
+        sa.Column("wave", sa.Integer(), nullable=False),
+        sa.Column("accepted_wave", sa.Integer(), nullable=False),
+        sa.Column("wave_opened_at", sa.DateTime(), nullable=False),
+        sa.Column("soak_until", sa.DateTime(), nullable=True),
+        sa.Column("last_progress", sa.DateTime(), nullable=False),
+        sa.Column("started_at", sa.DateTime(), nullable=False),
+        sa.Column("started_by", sa.Text(), nullable=False),
+        sa.Column("ended_at", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(["bundle"], ["bundles.name"], name=op.f("fk_rollouts_bundle")),
+        sa.ForeignKeyConstraint(["id"], ["plans.id"], name=op.f("fk_rollouts_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_rollouts")),
+    )
+    op.create_table(
+        "events",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("details", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_events_rollout")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_events")),
+    )
+    with op.batch_alter_table("events", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_events_rollout"), ["rollout"], unique=False)
+
+    op.create_table(
+        "moves",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("replica", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("origin", sa.JSON(), nullable=False),
+        sa.Column("promised", sa.JSON(), nullable=False),
+        sa.Column("stop_op", sa.Text(), nullable=False),
+        sa.Column("stopped_at", sa.DateTime(), nullable=False),
+        sa.Column("stop_acknowledged", sa.Boolean(), nullable=False),
+        sa.Column("start_op", sa.Text(), nullable=True),
+        sa.Column("destination", sa.JSON(), nullable=False),
+        sa.Column("nodes", sa.JSON(), nullable=False),
+        sa.Column("started_at", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_moves_rollout")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_moves")),
+        sa.UniqueConstraint("job", "replica", name=op.f("uq_moves_job_replica")),
+    )
+    op.create_table(
+        "pods",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("fabric", sa.Text(), nullable=False),
+        sa.Column("platform", sa.Text(), nullable=False),
+        sa.Column("baseline", sa.Text(), nullable=True),
+        sa.Column("quarantined_by", sa.Text(), nullable=True),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("lease_until", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(["baseline"], ["bundles.name"], name=op.f("fk_pods_baseline")),
+        sa.ForeignKeyConstraint(["fabric"], ["fabrics.name"], name=op.f("fk_pods_fabric")),
+        sa.ForeignKeyConstraint(["platform"], ["platforms.name"], name=op.f("fk_pods_platform")),
+        sa.ForeignKeyConstraint(
+            ["quarantined_by"], ["rollouts.id"], name=op.f("fk_pods_quarantined_by")
+        ),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_pods")),
+    )
+    op.create_table(
+        "claims",
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("workflow_seen_at", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_claims_pod")),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_claims_rollout")),
+        sa.PrimaryKeyConstraint("pod", name=op.f("pk_claims")),
+    )
+    with op.batch_alter_table("claims", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_claims_rollout"), ["rollout"], unique=False)
+
+    op.create_table(
+        "devices",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("fabric", sa.Text(), nullable=False),
+        sa.Column("rack", sa.Text(), nullable=False),
+        sa.Column(
+            "kind",
+            sa.Enum("compute", "switch", "power", name="kind", native_enum=False, length=24),
+            nullable=False,
+        ),
+        sa.Column("bmc", sa.Text(), nullable=False),
+        sa.Column("os", sa.Text(), nullable=True),
+        sa.Column("node", sa.Text(), nullable=True),
+        sa.Column("serial", sa.Text(), nullable=True),
+        sa.Column("excluded", sa.Text(), nullable=True),
+        sa.Column("scanned_at", sa.DateTime(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["fabric", "rack"], ["racks.fabric", "racks.name"], name=op.f("fk_devices_fabric_rack")
+        ),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_devices_pod")),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_devices")),
+    )
+    with op.batch_alter_table("devices", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_devices_pod"), ["pod"], unique=False)
+
+    op.create_table(
+        "holds",
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column(
+            "purpose",
+            sa.Enum(
+                "reserved", "work", "unsound", name="holdpurpose", native_enum=False, length=24
+            ),
+            nullable=False,
+        ),
+        sa.Column("placed_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_holds_pod")),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_holds_rollout")),
+        sa.PrimaryKeyConstraint("node", name=op.f("pk_holds")),
+    )
+    with op.batch_alter_table("holds", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_holds_pod"), ["pod"], unique=False)
+
+    op.create_table(
+        "phase_results",
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column(
+            "phase",
+            sa.Enum(
+                "check",
+                "stage",
+                "drain",
+                "flash",
+                "activate",
+                "verify",
+                "release",
+                "late_trays",
+                name="phase",
+                native_enum=False,
+                length=24,
+            ),
+            nullable=False,
+        ),
+        sa.Column("started_at", sa.DateTime(), nullable=False),
+        sa.Column("ended_at", sa.DateTime(), nullable=True),
+        sa.Column("summary", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_phase_results_pod")),
+        sa.ForeignKeyConstraint(
+            ["rollout"], ["rollouts.id"], name=op.f("fk_phase_results_rollout")
+        ),
+        sa.PrimaryKeyConstraint("rollout", "pod", "phase", name=op.f("pk_phase_results")),
+    )
+    op.create_table(
+        "rollout_pods",
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("wave", sa.Integer(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column(
+            "step",
+            sa.Enum(
+                "pending",
+                "preparing",
+                "ready",
+                "closing",
+                "out",
+                "finishing",
+                "upgraded",
+                "degraded",
+                "quarantined",
+                "blocked",
+                name="podstep",
+                native_enum=False,
+                length=24,
+            ),
+            nullable=False,
+        ),
+        sa.Column(
+            "phase",
+            sa.Enum(
+                "check",
+                "stage",
+                "drain",
+                "flash",
+                "activate",
+                "verify",
+                "release",
+                "late_trays",
+                name="phase",
+                native_enum=False,
+                length=24,
+            ),
+            nullable=True,
+        ),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("staged", sa.Boolean(), nullable=False),
+        sa.Column("usable_after", sa.Boolean(), nullable=False),
+        sa.Column("idle_gpus", sa.Integer(), nullable=False),
+        sa.Column("checked_at", sa.DateTime(), nullable=True),
+        sa.Column("closed_at", sa.DateTime(), nullable=True),
+        sa.Column("out_at", sa.DateTime(), nullable=True),
+        sa.Column("back_at", sa.DateTime(), nullable=True),
+        sa.Column("attempted_devices", sa.Integer(), nullable=False),
+        sa.Column("failed_devices", sa.Integer(), nullable=False),
+        sa.Column("bad_package", sa.Text(), nullable=True),
+        sa.Column("accepted", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_rollout_pods_pod")),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_rollout_pods_rollout")),
+        sa.PrimaryKeyConstraint("rollout", "pod", name=op.f("pk_rollout_pods")),
+    )
+    with op.batch_alter_table("rollout_pods", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_rollout_pods_step"), ["step"], unique=False)
+
+    op.create_table(
+        "components",
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_components_device")),
+        sa.PrimaryKeyConstraint("device", "name", name=op.f("pk_components")),
+    )
+    op.create_table(
+        "device_results",
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("progress", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device"], ["devices.name"], name=op.f("fk_device_results_device")
+        ),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_device_results_pod")),
+        sa.ForeignKeyConstraint(
+            ["rollout"], ["rollouts.id"], name=op.f("fk_device_results_rollout")
+        ),
+        sa.PrimaryKeyConstraint("rollout", "pod", "device", name=op.f("pk_device_results")),
+    )
+    op.create_table(
+        "firmware_history",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("serial", sa.Text(), nullable=True),
+        sa.Column("component", sa.Text(), nullable=False),
+        sa.Column("previous", sa.Text(), nullable=True),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("image_sha256", sa.Text(), nullable=True),
+        sa.Column("seen_at", sa.DateTime(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=True),
+        sa.Column("changed_by", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["device"], ["devices.name"], name=op.f("fk_firmware_history_device")
+        ),
+        sa.ForeignKeyConstraint(
+            ["rollout"], ["rollouts.id"], name=op.f("fk_firmware_history_rollout")
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_firmware_history")),
+    )
+    with op.batch_alter_table("firmware_history", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_firmware_history_device"), ["device"], unique=False)
+
+    op.create_table(
+        "intents",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("action", sa.Text(), nullable=False),
+        sa.Column("epoch", sa.Integer(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_intents_device")),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_intents_rollout")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_intents")),
+    )

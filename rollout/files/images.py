@@ -1,0 +1,46 @@
+"""The image store: firmware files, named by their SHA-256."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from rollout.model.bundle import Image
+from rollout.model.errors import InputError
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class ImageStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._checked: dict[str, tuple[int, int, int]] = {}
+
+    def add(self, source: Path, sha256: str) -> None:
+        """Copied whole or not at all. Adding it again mends a damaged copy."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            copy = Path(shutil.copyfile(source, Path(scratch) / sha256))
+            if sha256_of(copy) != sha256:
+                raise InputError(f"{source} changed while it was being copied. Add it again.")
+            with copy.open("rb") as file:
+                os.fsync(file.fileno())
+            copy.replace(self._folder / sha256)
+
+    def path_of(self, image: Image) -> Path:
+        """The file, once it is known to hold what was added. It is hashed again if it changes."""
+        path = self._folder / image.sha256
+        mend = "Run `rollout bundle add` on its manifest again."
+        try:
+            stat = path.stat()
+            signature = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            if self._checked.get(image.sha256) != signature and sha256_of(path) != image.sha256:
+                raise InputError(f"{path}: the image {image.file} has changed in the store. {mend}")
+        except OSError as error:
+            raise InputError(f"{path}: the image {image.file}: {error.strerror}. {mend}") from None
+        self._checked[image.sha256] = signature
+        return path

@@ -1,0 +1,27 @@
+"""Reading a jobs file."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from rollout.files.yaml_file import YamlFile
+from rollout.model.errors import suggest
+from rollout.model.jobs import Job, Jobs
+
+
+def read_jobs(path: Path, pods: Collection[str]) -> list[Job]:
+    """A misspelt pod would look idle, so every one must be known."""
+    file = YamlFile(path)
+    jobs = file.parse(Jobs).jobs
+    known = set(pods)
+    whole_pods: dict[str, str] = {}
+    for j, job in enumerate(jobs):
+        for r, replica in enumerate(job.replicas):
+            here, name = ("jobs", j, "replicas", r, "pods"), f"{job.name}/{replica.name}"
+            for pod in replica.pods:
+                if pod not in known:
+                    raise file.error(here, f"no pod is named {pod!r}. {suggest(pod, known)}")
+                if replica.gpus is None and whole_pods.setdefault(pod, name) != name:
+                    raise file.error(
+                        here, f"{whole_pods[pod]} has all of {pod}. Give `gpus` where they share."
+                    )
+    return jobs

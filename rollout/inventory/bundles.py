@@ -1,0 +1,74 @@
+"""Registering bundles."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.files.images import ImageStore
+from rollout.files.manifest import Manifest
+from rollout.inventory.commands import Operator
+from rollout.inventory.tables import BundleRow
+from rollout.model.bundle import Bundle
+from rollout.model.errors import InputError, suggest
+
+
+def is_new(session: Session, manifest: Manifest) -> bool:
+    """False if this very bundle has been added before."""
+    bundle = manifest.bundle
+    names = list(session.scalars(select(BundleRow.name)))
+    if bundle.rollback_to and bundle.rollback_to not in names:
+        raise manifest.file.error(
+            ("rollback_to",),
+            f"no bundle is named {bundle.rollback_to!r}. Add that one first, or remove this line.",
+        )
+    if bundle.name in names and find_bundle(session, bundle.name) != bundle:
+        raise manifest.file.error(
+            ("name",),
+            f"{bundle.name} was added with other contents, and bundles never change. "
+            "Give this one a new name.",
+        )
+    return bundle.name not in names
+
+
+def store_images(manifest: Manifest, store: ImageStore) -> None:
+    for sha256, source in manifest.sources.items():
+        try:
+            store.add(source, sha256)
+        except OSError as error:
+            raise InputError(f"{source} could not be stored: {error}. Check the home.") from None
+
+
+def add_bundle(session: Session, manifest: Manifest, operator: Operator) -> bool:
+    if not is_new(session, manifest):
+        return False
+    bundle = manifest.bundle
+    document = bundle.model_dump(mode="json")
+    session.add(
+        BundleRow(name=bundle.name, manifest=document, added_at=utc_now(), added_by=operator.name)
+    )
+    operator.did(session, "bundle add", bundle.name)
+    return True
+
+
+def _row(session: Session, name: str) -> BundleRow:
+    row = session.get(BundleRow, name)
+    if row is None:
+        names = list(session.scalars(select(BundleRow.name)))
+        hint = suggest(name, names) if names else "Add it with `rollout bundle add MANIFEST`."
+        raise InputError(f"No bundle is named {name!r}. {hint}")
+    return row
+
+
+def find_bundle(session: Session, name: str) -> Bundle:
+    return Bundle.model_validate(_row(session, name).manifest)
+
+
+def describe_bundle(session: Session, name: str) -> dict[str, object]:
+    row = _row(session, name)
+    added = {"added_at": row.added_at.isoformat(), "added_by": row.added_by}
+    return row.manifest | {"status": row.status} | added
+
+
+def list_bundles(session: Session) -> list[dict[str, object]]:
+    names = session.scalars(select(BundleRow.name).order_by(BundleRow.added_at)).all()
+    return [describe_bundle(session, name) for name in names]

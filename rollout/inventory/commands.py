@@ -1,0 +1,35 @@
+"""The record of who changed what."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.inventory.tables import CommandRow
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    reason: str | None = None
+
+    def did(self, session: Session, command: str, subject: str) -> None:
+        session.add(
+            CommandRow(
+                at=utc_now(), actor=self.name, command=command, subject=subject, reason=self.reason
+            )
+        )
+
+
+def list_commands(session: Session) -> list[dict[str, object]]:
+    return [
+        {
+            "at": row.at.isoformat(),
+            "by": row.actor,
+            "command": row.command,
+            "subject": row.subject,
+            "reason": row.reason,
+        }
+        for row in session.scalars(select(CommandRow).order_by(CommandRow.id))
+    ]

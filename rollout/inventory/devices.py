@@ -1,0 +1,99 @@
+"""Finding devices and pods."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.tables import ComponentRow, DeviceRow, FabricRow, PodRow
+from rollout.model.device import Device
+from rollout.model.errors import InputError, suggest
+
+_SELECT_KEYS = ("fabric", "platform", "pod", "rack")
+
+
+def fabric_names(session: Session) -> Sequence[str]:
+    return session.scalars(select(FabricRow.name)).all()
+
+
+def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
+    """`key=glob`. Selectors with one key are alternatives; different keys must all match."""
+    globs: dict[str, list[str]] = defaultdict(list)
+    for selector in selectors:
+        key, equals, glob = selector.partition("=")
+        if not equals or not glob:
+            raise InputError(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
+        if key not in _SELECT_KEYS:
+            raise InputError(f"--select {selector}: unknown key. {suggest(key, _SELECT_KEYS)}")
+        globs[key].append(glob)
+    places = select(PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack).join(PodRow)
+    rows = [dict(zip(_SELECT_KEYS, r, strict=True)) for r in session.execute(places.distinct())]
+    for key, patterns in globs.items():
+        values = {row[key] for row in rows}
+        for glob in patterns:
+            if not any(_matches(value, glob) for value in values):
+                raise InputError(f"--select {key}={glob} matches nothing. {suggest(glob, values)}")
+    pods = {
+        row["pod"]
+        for row in rows
+        if all(any(_matches(row[key], glob) for glob in globs[key]) for key in globs)
+    }
+    if globs and not pods:
+        raise InputError("No pod matches all the --select options together. Drop one.")
+    return sorted(pods)
+
+
+def _matches(value: str, glob: str) -> bool:
+    return value == glob or fnmatchcase(value, glob)
+
+
+def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
+    columns = (DeviceRow.name, DeviceRow.pod, DeviceRow.kind, DeviceRow.bmc, DeviceRow.node)
+    query = select(*columns, DeviceRow.serial, DeviceRow.excluded).order_by(DeviceRow.name)
+    if len(pods) == 1:
+        query = query.where(DeviceRow.pod == pods[0])
+    wanted = set(pods)
+    return [Device(*row) for row in session.execute(query) if row.pod in wanted]
+
+
+def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
+    firmware: dict[str, dict[str, str | None]] = defaultdict(dict)
+    query = select(ComponentRow.device, ComponentRow.name, ComponentRow.version)
+    for device, component, version in session.execute(query):
+        firmware[device][component] = version
+    return firmware
+
+
+def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, object]]:
+    firmware, wanted = all_firmware(session), set(pods)
+    query = select(DeviceRow, PodRow).join(PodRow).order_by(DeviceRow.pod, DeviceRow.name)
+    return [
+        {
+            "name": device.name,
+            "fabric": pod.fabric,
+            "pod": pod.name,
+            "rack": device.rack,
+            "kind": device.kind.value,
+            "platform": pod.platform,
+            "bmc": device.bmc,
+            "node": device.node,
+            "os": device.os,
+            "serial": device.serial,
+            "baseline": pod.baseline,
+            "excluded": device.excluded,
+            "scanned_at": device.scanned_at and device.scanned_at.isoformat(),
+            "firmware": dict(sorted(firmware[device.name].items())),
+        }
+        for device, pod in session.execute(query)
+        if pod.name in wanted
+    ]
+
+
+def find_device(session: Session, name: str) -> DeviceRow:
+    device = session.get(DeviceRow, name)
+    if device is None:
+        names = session.scalars(select(DeviceRow.name))
+        raise InputError(f"No device is named {name!r}. {suggest(name, names)}")
+    return device

@@ -1,0 +1,91 @@
+"""Component versions, and the history of their changes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import delete, insert, select, update
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.inventory.tables import ComponentRow, DeviceRow, FirmwareChangeRow, RolloutRow
+from rollout.model.bundle import Image
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Everything that a device reported at one moment."""
+
+    device: str
+    serial: str | None
+    versions: Mapping[str, str | None]
+    activated: Sequence[Image] = ()  # what we put on it since it was last seen
+
+
+def record_sightings(
+    session: Session, sightings: Sequence[Sighting], rollout: RolloutRow | None = None
+) -> int:
+    """Store what changed, so that seeing the same again writes no history. Returns the count."""
+    latest = {sighting.device: sighting for sighting in sightings}
+    if not latest:
+        return 0
+    known: dict[str, dict[str, str | None]] = {device: {} for device in latest}
+    query = select(ComponentRow.device, ComponentRow.name, ComponentRow.version)
+    for device, component, version in session.execute(query.where(ComponentRow.device.in_(latest))):
+        known[device][component] = version
+
+    now = utc_now()
+    changes = []
+    for device, sighting in latest.items():
+        before, after = known[device], sighting.versions
+        for component in sorted(before.keys() | after.keys()):
+            if before.get(component) == after.get(component):
+                continue
+            image = _cause(sighting, component)
+            changes.append(
+                {
+                    "device": device,
+                    "serial": sighting.serial,
+                    "component": component,
+                    "previous": before.get(component),
+                    "version": after.get(component),
+                    "image_sha256": image.sha256 if image else None,
+                    "seen_at": now,
+                    "rollout": rollout.id if rollout and sighting.activated else None,
+                    "changed_by": rollout.started_by if rollout and sighting.activated else None,
+                }
+            )
+    stale = [device for device, sighting in latest.items() if known[device] != sighting.versions]
+    components = [
+        {"device": device, "name": name, "version": version}
+        for device in stale
+        for name, version in latest[device].versions.items()
+    ]
+    if stale:
+        session.execute(delete(ComponentRow).where(ComponentRow.device.in_(stale)))
+    for table, rows in ((ComponentRow, components), (FirmwareChangeRow, changes)):
+        if rows:
+            session.connection().execute(insert(table), rows)
+    seen = [{"name": s.device, "serial": s.serial, "scanned_at": now} for s in latest.values()]
+    session.execute(update(DeviceRow), seen)
+    return len(changes)
+
+
+def _cause(sighting: Sighting, component: str) -> Image | None:
+    return next((image for image in sighting.activated if image.covers(component)), None)
+
+
+def firmware_history(session: Session, device: str) -> list[dict[str, object]]:
+    query = select(FirmwareChangeRow).where(FirmwareChangeRow.device == device)
+    return [
+        {
+            "seen_at": change.seen_at.isoformat(),
+            "serial": change.serial,
+            "component": change.component,
+            "previous": change.previous,
+            "version": change.version,
+            "image_sha256": change.image_sha256,
+            "rollout": change.rollout,
+            "changed_by": change.changed_by,
+        }
+        for change in session.scalars(query.order_by(FirmwareChangeRow.id))
+    ]

@@ -1,0 +1,112 @@
+"""The planner's view of the fleet: the inventory's facts joined with a scheduler's."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.tables import (
+    ClaimRow,
+    DeviceRow,
+    HoldRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.jobs import Job, Snapshot, reserved_label
+from rollout.model.platform import Kind, Platform
+from rollout.model.states import HoldPurpose, PodStep
+from rollout.planning.state import PodView
+
+
+@dataclass
+class Nodes:
+    """One pod's compute trays, by their names in the scheduler."""
+
+    fit: list[str] = field(default_factory=list)  # sound, up, and free of others' holds
+    reservable: list[str] = field(default_factory=list)
+    reserved: list[str] = field(default_factory=list)  # ours, by the ledger or the scheduler
+
+
+class Fleet:
+    def __init__(
+        self,
+        session: Session,
+        snapshot: Snapshot,
+        platforms: dict[str, Platform],
+        rollout: RolloutRow | None,
+    ) -> None:
+        self.platforms = platforms
+        self.pods: dict[str, PodView] = {}
+        self.nodes: dict[str, Nodes] = {}
+        self._snapshot = snapshot
+        self._id = rollout.id if rollout else None
+        self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
+        ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose))
+        self._ledger = {node: (owner, purpose) for node, owner, purpose in ledger}
+
+        trays: dict[str, list[str]] = defaultdict(list)
+        compute = select(DeviceRow.pod, DeviceRow.node).where(DeviceRow.kind == Kind.COMPUTE)
+        for pod, node in session.connection().execute(compute.order_by(DeviceRow.name)):
+            trays[pod].append(node or "")
+        self.jobs = _with_pods(snapshot.jobs, trays)
+
+        claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
+        out = select(RolloutPodRow.pod).where(
+            RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
+        )
+        out_elsewhere = set(session.scalars(out))
+        columns = (PodRow.fabric, PodRow.platform, PodRow.baseline, PodRow.quarantined_by)
+        for name, fabric, platform, baseline, quarantined_by in session.execute(
+            select(PodRow.name, *columns).order_by(PodRow.name)
+        ):
+            if name not in trays:
+                continue  # its devices have all been moved to other pods
+            view = self.pods[name] = PodView(
+                name,
+                (fabric, platform),
+                upgraded=rollout is not None and baseline == rollout.bundle,
+                quarantined=quarantined_by is not None,
+                out_elsewhere=name in out_elsewhere,
+                other_rollout=claims.get(name) if claims.get(name) != self._id else None,
+            )
+            self.nodes[name] = self._sort_nodes(view, trays[name])
+
+    def _sort_nodes(self, view: PodView, names: list[str]) -> Nodes:
+        nodes = Nodes()
+        view.reserved = True
+        for node in names:
+            owner, purpose = self._ledger.get(node, (self._id, None))
+            label = self._snapshot.holds.get(node)
+            if purpose is HoldPurpose.UNSOUND:
+                continue
+            if owner != self._id:
+                view.other_rollout = owner
+                continue
+            if purpose is HoldPurpose.WORK:
+                continue
+            if purpose is HoldPurpose.RESERVED or label in self._labels:
+                nodes.reserved.append(node)
+            if label is None or label in self._labels:
+                nodes.reservable.append(node)
+                view.reserved &= purpose is not None and label in self._labels[1:]
+                if node not in self._snapshot.down:
+                    nodes.fit.append(node)
+        view.holding = bool(nodes.reserved)
+        enough = len(nodes.fit) >= self.platforms[view.pool[1]].trays_needed
+        view.usable = enough and not view.quarantined and not view.out_elsewhere
+        return nodes
+
+
+def _with_pods(jobs: list[Job], trays: dict[str, list[str]]) -> list[Job]:
+    """A replica is on the pod of every node that it lists, whatever pods it names."""
+    pod_of = {node: pod for pod, nodes in trays.items() for node in nodes}
+    completed = []
+    for job in jobs:
+        replicas = []
+        for replica in job.replicas:
+            pods = [*replica.pods, *(pod_of[node] for node in replica.nodes if node in pod_of)]
+            replicas.append(replica.model_copy(update={"pods": list(dict.fromkeys(pods))}))
+        completed.append(job.model_copy(update={"replicas": replicas}))
+    return completed

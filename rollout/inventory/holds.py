@@ -1,0 +1,61 @@
+"""The ledger of our holds. Rule 7 rests on it: what isn't here is not ours to lift."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.run import Run
+from rollout.inventory.tables import HoldRow
+from rollout.model.jobs import reserved_label
+from rollout.model.states import HoldPurpose
+
+NodesByLabel = dict[str, list[str]]
+
+
+def by_label(holds: Iterable[HoldRow]) -> NodesByLabel:
+    nodes = defaultdict(list)
+    for hold in holds:
+        nodes[hold.label].append(hold.node)
+    return dict(nodes)
+
+
+def holds_on(session: Session, pod: str) -> dict[str, HoldRow]:
+    return {hold.node: hold for hold in session.scalars(select(HoldRow).where(HoldRow.pod == pod))}
+
+
+def all_labels(session: Session) -> dict[str, str]:
+    return dict(session.execute(select(HoldRow.node, HoldRow.label)).all())
+
+
+def note_holds(run: Run, pod: str, nodes: Iterable[str], purpose: HoldPurpose) -> NodesByLabel:
+    """Enter holds in the ledger, and return what to ask of the scheduler.
+
+    A node that an earlier rollout left behind is taken over under that rollout's label, since no
+    scheduler can pass a hold on in one step. It stays unsound until it is verified.
+    """
+    existing = holds_on(run.session, pod)
+    label = reserved_label(run.row.holder) if purpose is HoldPurpose.RESERVED else run.row.holder
+    noted = []
+    for node in nodes:
+        hold = existing.get(node)
+        if hold is None:
+            hold = HoldRow(node=node, pod=pod, placed_at=run.now)
+            run.session.add(hold)
+        if hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
+            hold.label, hold.purpose = label, purpose
+        hold.rollout = run.id
+        noted.append(hold)
+    return by_label(noted)
+
+
+def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
+    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.RESERVED)
+    for pod in pods:
+        session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))
+
+
+def unsound_holds(session: Session, rollout_id: str) -> list[HoldRow]:
+    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNSOUND)
+    return list(session.scalars(select(HoldRow).where(ours)))

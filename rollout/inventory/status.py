@@ -1,0 +1,113 @@
+"""A rollout's status. It comes from SQL alone, so it works while Temporal is down."""
+
+from collections import Counter, defaultdict
+from datetime import datetime
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.run import Run
+from rollout.inventory.tables import (
+    DeviceResultRow,
+    MoveRow,
+    PhaseResultRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.states import PodStep, public_state
+from rollout.model.status import PhaseStatus, PodStatus, Status
+from rollout.planning.cost import COST_EVENTS, lost_gpu_hours
+from rollout.planning.gates import nearest_rank
+
+
+def rollout_status(session: Session, rollout_id: str) -> Status:
+    run = Run(session, rollout_id)
+    row = run.row
+    elapsed = run.t(row.ended_at or run.now)
+    rows = run.pods()
+    pods = _pod_statuses(run, rows)
+    finished = [
+        minutes
+        for pod in rows
+        if pod.back_at and pod.step is not PodStep.BLOCKED
+        if (minutes := pods[pod.pod].minutes) is not None
+    ]
+    moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
+    return Status(
+        id=row.id,
+        bundle=row.bundle,
+        state=row.state,
+        reason="; ".join(filter(None, (row.reason, row.trouble))),
+        settled=row.settled,
+        aborting=row.aborting,
+        wave=row.wave,
+        waves=row.waves,
+        speed=row.speed,
+        started_at=row.started_at,
+        started_by=row.started_by,
+        ended_at=row.ended_at,
+        hours=round(elapsed / 3600, 2),
+        pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
+        budget_minutes=run.policy.budget.p90 / 60,
+        lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
+        replicas_down=[f"{move.job}/{move.replica}" for move in moves],
+        pods=dict(sorted(pods.items())),
+    )
+
+
+def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
+    def minutes(start: datetime | None, end: datetime | None) -> float | None:
+        return round(run.clock.between(start, end) / 60, 1) if start and end else None
+
+    failed: dict[str, dict[str, str]] = defaultdict(dict)
+    errors = select(DeviceResultRow.pod, DeviceResultRow.device, DeviceResultRow.error).where(
+        DeviceResultRow.rollout == run.id, DeviceResultRow.error.is_not(None)
+    )
+    for pod, device, error in run.session.execute(errors):
+        failed[pod][device] = error or ""
+    phases: dict[str, list[PhaseStatus]] = defaultdict(list)
+    results = select(PhaseResultRow).where(PhaseResultRow.rollout == run.id)
+    for result in run.session.connection().execute(results.order_by(PhaseResultRow.started_at)):
+        took = minutes(result.started_at, result.ended_at)
+        phases[result.pod].append(
+            PhaseStatus(phase=result.phase, minutes=took, summary=result.summary)
+        )
+    return {
+        row.pod: PodStatus(
+            state=public_state(row.step, row.staged),
+            wave=row.wave,
+            phase=row.phase,
+            reason=row.reason,
+            minutes=minutes(row.out_at, row.back_at or run.now),
+            minutes_since_check=minutes(row.checked_at, row.back_at),
+            failed_devices=failed[row.pod],
+            phases=phases[row.pod],
+        )
+        for row in rows
+    }
+
+
+def pods_by_state(session: Session, rollout_id: str) -> Counter[str]:
+    columns = (RolloutPodRow.step, RolloutPodRow.staged)
+    query = select(*columns, func.count()).where(RolloutPodRow.rollout == rollout_id)
+    states: Counter[str] = Counter()
+    for step, staged, pods in session.execute(query.group_by(*columns)):
+        states[public_state(step, staged)] += pods
+    return states
+
+
+def list_rollouts(session: Session) -> list[dict[str, object]]:
+    return [
+        {
+            "id": row.id,
+            "bundle": row.bundle,
+            "state": row.state.value,
+            "reason": row.reason,
+            "wave": row.wave,
+            "waves": row.waves,
+            "pods": dict(pods_by_state(session, row.id)),
+            "started_at": row.started_at.isoformat(),
+            "started_by": row.started_by,
+        }
+        for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
+    ]

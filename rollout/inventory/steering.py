@@ -1,0 +1,139 @@
+"""An operator's commands: start, pause, resume and abort."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.inventory.commands import Operator
+from rollout.inventory.run import Run
+from rollout.inventory.tables import (
+    DeviceResultRow,
+    PhaseResultRow,
+    PlanRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.errors import InputError
+from rollout.model.plan import Plan
+from rollout.model.states import PauseCause, PodStep, RolloutState
+from rollout.model.values import CountOrShare
+
+
+def is_started(session: Session, plan_id: str) -> bool:
+    return session.get(RolloutRow, plan_id) is not None
+
+
+def start(session: Session, plan: Plan, speed: float, operator: Operator) -> None:
+    """Starting a plan twice makes one rollout."""
+    if is_started(session, plan.id):
+        return
+    now = utc_now()
+    session.add(
+        RolloutRow(
+            id=plan.id,
+            bundle=plan.bundle,
+            policy=session.get_one(PlanRow, plan.id).policy,
+            holder=f"rollout:{plan.id}",
+            speed=speed,
+            state=RolloutState.RUNNING,
+            waves=max(len(plan.waves), 1),
+            wave_opened_at=now,
+            last_progress=now,
+            started_at=now,
+            started_by=operator.name,
+        )
+    )
+    session.flush()
+    waves = {pod: number for number, wave in enumerate(plan.waves, start=1) for pod in wave.pods}
+    rows = [RolloutPodRow(pod=pod, wave=wave) for pod, wave in waves.items()]
+    rows += [
+        RolloutPodRow(pod=b.pod, wave=len(plan.waves) or 1, step=PodStep.BLOCKED, reason=b.reason)
+        for b in plan.blocked
+        if b.pod not in waves
+    ]
+    for position, row in enumerate(rows):
+        row.rollout, row.position = plan.id, position
+    session.add_all(rows)
+    up_to_date = set(plan.up_to_date)
+    for pod in session.scalars(select(PodRow)):
+        if pod.name in up_to_date:
+            pod.baseline = plan.bundle
+    _record(Run(session, plan.id), "start", "started", operator)
+
+
+def pause(session: Session, rollout_id: str, operator: Operator) -> None:
+    run = live_run(session, rollout_id)
+    if run.row.state is RolloutState.RUNNING:
+        run.pause(PauseCause.OPERATOR, _by("paused", operator))
+        operator.did(session, "pause", rollout_id)
+
+
+def resume(
+    session: Session,
+    rollout_id: str,
+    operator: Operator,
+    budget: float | None = None,
+    pods_out: CountOrShare | None = None,
+) -> None:
+    """Pods that were blocked get another try. After a failed gate, its evidence is set aside."""
+    run = live_run(session, rollout_id)
+    if run.row.aborting:
+        raise InputError(f"{rollout_id} is being aborted. Make a new plan once it has ended.")
+    if run.row.state is RolloutState.RUNNING and not (budget or pods_out):
+        return
+    gate_failed = run.row.pause_cause is PauseCause.GATE
+    for pod in run.pods():
+        if pod.step is PodStep.BLOCKED:
+            _try_again(run, pod)
+        elif gate_failed and pod.out_at is not None:
+            late = run.clock.between(pod.out_at, run.now) > run.policy.budget.p90
+            pod.accepted |= pod.step is not PodStep.OUT or late
+    if gate_failed:
+        run.row.accepted_wave = run.row.wave
+    run.policy.budget.p90 = budget or run.policy.budget.p90
+    run.policy.limits.pods_out = pods_out or run.policy.limits.pods_out
+    run.row.policy = run.policy.model_dump(mode="json")
+    _set_running(run, "")
+    _record(run, "resume", "resumed", operator)
+
+
+def abort(session: Session, rollout_id: str, operator: Operator) -> None:
+    run = live_run(session, rollout_id)
+    if not run.row.aborting:
+        run.row.aborting = True
+        _set_running(run, _by("aborted", operator))
+        _record(run, "abort", "aborted", operator)
+
+
+def live_run(session: Session, rollout_id: str) -> Run:
+    run = Run(session, rollout_id)
+    if run.row.state.ended:
+        raise InputError(
+            f"{rollout_id} has ended ({run.row.state}). To go on, run `rollout plan` again."
+        )
+    return run
+
+
+def _try_again(run: Run, pod: RolloutPodRow) -> None:
+    run.step(pod, PodStep.PENDING)
+    pod.checked_at = pod.out_at = pod.back_at = pod.bad_package = None
+    pod.attempted_devices = pod.failed_devices = 0
+    pod.staged, pod.usable_after = False, True
+    for table in (DeviceResultRow, PhaseResultRow):
+        run.session.execute(delete(table).where(table.rollout == run.id, table.pod == pod.pod))
+
+
+def _set_running(run: Run, reason: str) -> None:
+    run.row.state, run.row.reason = RolloutState.RUNNING, reason
+    run.row.pause_cause, run.row.settled = None, False
+    run.row.last_progress = run.row.wave_opened_at = run.now
+
+
+def _by(verb: str, operator: Operator) -> str:
+    return f"{verb} by {operator.name}" + (f": {operator.reason}" if operator.reason else "")
+
+
+def _record(run: Run, command: str, event: str, operator: Operator) -> None:
+    operator.did(run.session, command, run.id)
+    run.log(event, by=operator.name, reason=_by(event, operator))

@@ -1,0 +1,81 @@
+"""A site's own scheduler, behind the small JSON interface in docs/schedulers.md."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+
+import aiohttp
+from pydantic import ValidationError
+
+from rollout.files.yaml_file import dotted, explain
+from rollout.model.jobs import Snapshot
+from rollout.model.values import IGNORE_UNKNOWN_KEYS
+from rollout.schedulers.base import SchedulerError, StartRefusedError
+
+_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
+
+
+class HttpScheduler:
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str | None) -> None:
+        self._session = session
+        self._url = url
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    async def state(self) -> Snapshot:
+        body = await self._call("GET", "/state")
+        try:
+            return Snapshot.model_validate_json(body, context=IGNORE_UNKNOWN_KEYS)
+        except ValidationError as error:
+            location, problem = explain(error.errors()[0])
+            raise SchedulerError(
+                f"the scheduler's reply to GET {self._url}/state is not understood: "
+                f"{dotted(location) or 'the body'}: {problem}"
+            ) from None
+
+    async def hold(self, nodes: Sequence[str], label: str) -> None:
+        if nodes:
+            await self._call("POST", "/hold", {"nodes": nodes, "holder": label})
+
+    async def release(self, nodes: Sequence[str], label: str) -> None:
+        if nodes:
+            await self._call("POST", "/release", {"nodes": nodes, "holder": label})
+
+    async def stop(self, op: str, job: str, replica: str) -> None:
+        await self._call("POST", "/stop", {"op": op, "job": job, "replica": replica})
+
+    async def start(
+        self,
+        op: str,
+        job: str,
+        replica: str,
+        pods: Sequence[str],
+        nodes: Sequence[str],
+        holder: str,
+    ) -> None:
+        where = {"pods": pods, "nodes": nodes, "holder": holder}
+        await self._call("POST", "/start", {"op": op, "job": job, "replica": replica, **where})
+
+    async def _call(self, method: str, path: str, body: object = None) -> bytes:
+        request = f"{method} {self._url}{path}"
+        try:
+            async with self._session.request(
+                method,
+                self._url + path,
+                json=body,
+                headers=self._headers,
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            ) as response:
+                reply = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            why = str(error) or "it timed out"
+            raise SchedulerError(f"the scheduler did not answer {request}: {why}") from None
+        if response.status < HTTPStatus.MULTIPLE_CHOICES:
+            return reply
+        text = reply[:200].decode(errors="replace")
+        refused = path == "/start" and response.status in (
+            HTTPStatus.CONFLICT,
+            HTTPStatus.NOT_FOUND,
+        )
+        raise (StartRefusedError if refused else SchedulerError)(
+            f"the scheduler answered {request} with {response.status}: {text}"
+        )

@@ -1,0 +1,36 @@
+"""For a fleet that runs no jobs."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from rollout.model.jobs import Snapshot
+from rollout.schedulers.base import SchedulerError
+
+
+class NoScheduler:
+    """There is nobody to tell of a hold, so our own ledger of holds is the whole truth."""
+
+    def __init__(self, ledger: Callable[[], Awaitable[dict[str, str]]]) -> None:
+        self._ledger = ledger
+
+    async def state(self) -> Snapshot:
+        return Snapshot(jobs=[], holds=await self._ledger(), down=set())
+
+    async def hold(self, nodes: Sequence[str], label: str) -> None:
+        return
+
+    async def release(self, nodes: Sequence[str], label: str) -> None:
+        return
+
+    async def stop(self, op: str, job: str, replica: str) -> None:
+        raise SchedulerError(f"{job} can't be stopped: scheduler.kind is none")
+
+    async def start(
+        self,
+        op: str,
+        job: str,
+        replica: str,
+        pods: Sequence[str],
+        nodes: Sequence[str],
+        holder: str,
+    ) -> None:
+        raise SchedulerError(f"{job} can't be started: scheduler.kind is none")
