@@ -53,13 +53,13 @@ class Clock:
     async def polls(self, started: float, typical: float, deadline: float) -> AsyncIterator[None]:
         """Yield when it is time to look. The last look starts after the deadline."""
         if self.since(started) < typical:
-            await self._rest(started, typical)
+            await self.rest(started, typical)
         while True:
             last = self.overdue(started, deadline)
             yield
             if last:
                 return
-            await self._rest(started, typical)
+            await self.rest(started, typical)
 
-    async def _rest(self, started: float, typical: float) -> None:
+    async def rest(self, started: float, typical: float) -> None:
         await self.sleep(max(self.until_next_poll(started, typical), _SHORTEST_POLL * self.speed))

@@ -46,6 +46,8 @@ class Dialect(FileModel):
     write_protect: Uri | None = None
     leak_detectors: Uri | None = None
     roots_of_trust: str = "*RoT*"
+    back_when: list[Uri] = Field(default_factory=list)  # these answer once a cycle is over
+    booted: list[Name] = Field(default_factory=list)  # values of BootProgress.LastState
     targets: dict[Name, Target]
 
 

@@ -41,6 +41,8 @@ class PowerAction(BaseModel):
     attempts: int = 0
     sent_at: float = 0.0
     acknowledged: bool = False
+    refusal: str | None = None
+    seen_down: bool = False
     done: bool = False
 
 
@@ -49,7 +51,7 @@ class Uptime(BaseModel):
 
     read_at: float
     seconds: float | None
-    last_resets: list[str | None]
+    last_reset: str | None
 
 
 class Progress(BaseModel):

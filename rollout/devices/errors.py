@@ -1,0 +1,30 @@
+"""What can go wrong with a device, sorted by what to do about it."""
+
+
+class DeviceError(Exception):
+    """Leave the device behind, with this as the reason."""
+
+
+class NoAnswerError(DeviceError):
+    """It is down, restarting or overloaded. A request may or may not have taken effect."""
+
+
+class RefusedError(DeviceError):
+    """It answered no, so the request took no effect."""
+
+    def __init__(self, message: str, status: int, message_ids: frozenset[str]) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message_ids = message_ids
+
+
+class LoginError(DeviceError):
+    """Never retried: ten bad logins lock the account."""
+
+
+class BadPackageError(DeviceError):
+    """Every other device would refuse this image too, so the rollout stops."""
+
+
+class TryAgainError(DeviceError):
+    """A write failed in a way that often passes."""

@@ -1,0 +1,127 @@
+"""Reading a device. Nothing here changes it."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
+from rollout.devices.redfish import Redfish, Resource, dig, objects_at, text_at
+from rollout.model.bundle import is_one_of
+from rollout.model.platform import Dialect
+
+ROOT = "/redfish/v1"
+UPDATE_SERVICE = f"{ROOT}/UpdateService"
+_INVENTORY = f"{UPDATE_SERVICE}/FirmwareInventory"
+_TASKS = f"{ROOT}/TaskService/Tasks"
+_MOST_PAGES = 100
+
+
+@dataclass(frozen=True)
+class Component:
+    version: str | None
+    write_protected: bool
+    stageable: bool
+    spare_state: str | None  # of the inactive slot
+    spare_version: str | None
+
+    def spare_holds(self, state: str, spellings: list[str]) -> bool:
+        """The version counts too: an erased slot can say `PendingActivation`."""
+        return self.spare_state == state and is_one_of(self.spare_version, spellings)
+
+
+def versions_of(components: dict[str, Component]) -> dict[str, str | None]:
+    return {name: component.version for name, component in components.items()}
+
+
+class Reader:
+    def __init__(self, redfish: Redfish, expand: bool = False) -> None:
+        self._redfish = redfish
+        self.expand = expand
+
+    async def probe(self) -> None:
+        root = await self._redfish.get(ROOT)
+        self.expand = dig(root, "ProtocolFeaturesSupported", "ExpandQuery", "NoLinks") is True
+
+    async def serial(self, dialect: Dialect, expected: str | None) -> str:
+        serial = text_at(await self._redfish.get(dialect.identity), "SerialNumber")
+        if serial is None:
+            raise DeviceError(f"{dialect.identity} has no SerialNumber, so it can't be identified")
+        if expected not in (None, serial):
+            raise DeviceError(
+                f"its serial number is {serial}, and the inventory says {expected}. "
+                "Correct its address, or import the new serial number if it was replaced."
+            )
+        return serial
+
+    async def components(self) -> dict[str, Component]:
+        return {_name(member): _component(member) for member in await self.members(_INVENTORY)}
+
+    async def tasks(self) -> list[Resource]:
+        return await self.members(_TASKS)
+
+    async def background_copies(self, dialect: Dialect) -> dict[str, str]:
+        """The roots of trust whose copy has not completed, each with its status."""
+        roots = await self.members(f"{ROOT}/Chassis", dialect.roots_of_trust)
+        status = {_name(r): text_at(r, "Oem", "Nvidia", "BackgroundCopyStatus") for r in roots}
+        return {name: state for name, state in status.items() if state and state != "Completed"}
+
+    async def leaks(self, dialect: Dialect) -> list[str]:
+        if dialect.leak_detectors is None or not await self._redfish.find(dialect.leak_detectors):
+            return []
+        detectors = await self.members(dialect.leak_detectors)
+        states = {_name(d): text_at(d, "DetectorState") for d in detectors}
+        return [f"{name} is {s}" for name, s in states.items() if s not in ("OK", "Absent")]
+
+    async def members(self, uri: str, named: str = "*") -> list[Resource]:
+        """Every member's body, in one request where the device can expand."""
+        links = None
+        if self.expand:
+            try:
+                links = await self._pages(f"{uri}?$expand=.($levels=1)")
+            except (RefusedError, NoAnswerError):
+                # A firmware upgrade can break $expand. If the device is down, this fails too.
+                links = await self._pages(uri)
+                self.expand = False
+        members = []
+        for link in await self._pages(uri) if links is None else links:
+            if not fnmatchcase(_name(link), named):
+                continue
+            is_expanded = any(not key.startswith("@") for key in link)
+            member = link if is_expanded else await self._redfish.find(_uri(link))
+            if member is not None:
+                members.append({"@odata.id": _uri(link)} | member)
+        return members
+
+    async def _pages(self, uri: str) -> list[Resource]:
+        links: list[Resource] = []
+        page_uri: str | None = uri
+        for _ in range(_MOST_PAGES):
+            if page_uri is None:
+                return links
+            page = await self._redfish.get(page_uri)
+            if not isinstance(page.get("Members"), list) or "error" in page:
+                raise NoAnswerError(f"GET {page_uri}: the list of members is missing or partial")
+            links += objects_at(page, "Members")
+            page_uri = text_at(page, "Members@odata.nextLink")
+        raise DeviceError(f"GET {uri}: it has over {_MOST_PAGES} pages")
+
+
+def _uri(resource: Resource) -> str:
+    uri = text_at(resource, "@odata.id")
+    if uri is None:
+        raise NoAnswerError("a member of a collection has no @odata.id")
+    return uri
+
+
+def _name(resource: Resource) -> str:
+    return text_at(resource, "Id") or _uri(resource).rstrip("/").rpartition("/")[2]
+
+
+def _component(member: Resource) -> Component:
+    nvidia = dig(member, "Oem", "Nvidia")
+    return Component(
+        version=text_at(member, "Version"),
+        write_protected=member.get("WriteProtected") is True,
+        stageable=dig(nvidia, "StageOnlyUpdateOptionSupported") is True,
+        spare_state=text_at(nvidia, "InactiveFirmwareSlot", "FirmwareState"),
+        spare_version=text_at(nvidia, "InactiveFirmwareSlot", "Version"),
+    )
