@@ -1,0 +1,27 @@
+"""The emulator's own account of what was done to it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Violation(StrEnum):
+    POWER_CUT_UNDER_JOB = "power_cut_under_job"
+    ARMED_UNDER_JOB = "armed_under_job"
+    DISTURBED_WITHOUT_HOLD = "disturbed_without_hold"
+    NEEDLESS_REFLASH = "needless_reflash"
+    NEEDLESS_POWER_CYCLE = "needless_power_cycle"
+    RESET_DURING_WRITE = "reset_during_write"
+    JOB_ON_UNVERIFIED_FIRMWARE = "job_on_unverified_firmware"
+    UNVERIFIED_NODE_RELEASED = "unverified_node_released"
+    LEAKING_TRAY_POWERED_ON = "leaking_tray_powered_on"
+    TOO_MANY_REPLICAS_DOWN = "too_many_replicas_down"
+
+
+@dataclass
+class Record:
+    violations: list[dict[str, object]] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def violate(self, t: float, violation: Violation, subject: str) -> None:
+        self.violations.append({"t": round(t, 1), "violation": violation, "subject": subject})

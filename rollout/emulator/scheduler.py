@@ -1,0 +1,184 @@
+"""An emulated scheduler behind the `http` interface. It tracks jobs by node."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from rollout.emulator.hardware import Pod, Tray, World
+from rollout.emulator.record import Violation
+from rollout.model.jobs import CHECKPOINT_SECONDS, Job
+from rollout.model.values import format_duration
+
+Body = dict[str, Any]
+
+
+@dataclass
+class Running:
+    """One replica."""
+
+    job: Job
+    name: str
+    gpus: int | None
+    state: str = "running"
+    pods: list[str] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    stops: int = 0
+
+
+class Scheduler:
+    def __init__(self, world: World, pods: dict[str, Pod], in_use: bool) -> None:
+        """Where it is not `in_use`, nobody is expected to place holds with it."""
+        self._world = world
+        self._pods = pods
+        self._trays = {tray.name: tray for pod in pods.values() for tray in pod.trays}
+        self._in_use = in_use
+        self._busy: dict[str, Running] = {}
+        self._operations: set[str] = set()
+        self._ends_at: dict[str, float] = {}
+        self.replicas: dict[str, list[Running]] = {}
+        self.holds: dict[str, str] = {}
+        self.queue: list[Job] = []  # each takes the first pod that it finds free
+        self.answers = True
+
+    def has_job(self, node: str) -> bool:
+        return node in self._busy
+
+    def is_unheld(self, node: str) -> bool:
+        return self._in_use and node not in self.holds
+
+    def submit(self, job: Job) -> None:
+        """Run it at once on the pods that it names."""
+        self.replicas[job.name] = []
+        for replica in job.replicas:
+            running = Running(job, replica.name, replica.gpus)
+            nodes = []
+            for pod in map(self._pods.__getitem__, replica.pods):
+                gpus = (
+                    replica.gpus // len(replica.pods) if replica.gpus else pod.platform.gpus_needed
+                )
+                nodes += self._free_nodes(pod)[: -(-gpus // pod.platform.gpus_per_tray)]
+            self._occupy(running, replica.pods, nodes)
+            self.replicas[job.name].append(running)
+        if job.ends_in is not None:
+            self._ends_at[job.name] = self._world.timeline.now + job.ends_in
+            self._world.timeline.after(job.ends_in, lambda: self.end(job.name))
+
+    def end(self, job: str) -> None:
+        for replica in self.replicas.pop(job, []):
+            self._vacate(replica)
+
+    async def handle(self, request: web.BaseRequest, path: str) -> web.Response:
+        if not self.answers:
+            raise web.HTTPServiceUnavailable
+        if (request.method, path) == ("GET", "/state"):
+            return web.json_response(self._state())
+        if (request.method, path) == ("GET", "/interruptions"):
+            return web.json_response({"interruptions": []})
+        verbs = {"/hold": self._hold, "/release": self._release}
+        verbs |= {"/stop": self._stop, "/start": self._start}
+        if request.method != "POST" or path not in verbs:
+            raise web.HTTPNotFound
+        try:
+            body = await request.json()
+            if "op" not in body or body["op"] not in self._operations:
+                verbs[path](body)
+                self._operations.update([body["op"]] if "op" in body else [])
+        except (ValueError, KeyError, TypeError) as error:
+            raise web.HTTPBadRequest(text=f"bad request: {error!r}") from None
+        self._run_queue()
+        return web.json_response({})
+
+    def _state(self) -> Body:
+        self._run_queue()
+        jobs = []
+        for name, replicas in self.replicas.items():
+            job = replicas[0].job.model_dump(mode="json", exclude_none=True)
+            if name in self._ends_at:
+                job["ends_in"] = format_duration(self._ends_at[name] - self._world.timeline.now)
+            job["replicas"] = [
+                {"name": r.name, "state": r.state, "pods": r.pods, "nodes": r.nodes, "gpus": r.gpus}
+                for r in replicas
+            ]
+            jobs.append(job)
+        down = [name for name, tray in self._trays.items() if not tray.booted]
+        return {"jobs": jobs, "holds": self.holds, "down": down}
+
+    def _hold(self, body: Body) -> None:
+        holder = body["holder"].removesuffix("/reserved")
+        for tray in [self._trays[node] for node in body["nodes"]]:
+            if self.holds.get(tray.name, holder).removesuffix("/reserved") == holder:
+                self.holds[tray.name] = body["holder"]
+
+    def _release(self, body: Body) -> None:
+        for tray in [self._trays[node] for node in body["nodes"]]:
+            if self.holds.get(tray.name) == body["holder"]:
+                del self.holds[tray.name]
+                if not tray.is_sound:
+                    tray.violate(Violation.UNVERIFIED_NODE_RELEASED)
+
+    def _replica(self, body: Body) -> Running:
+        for replica in self.replicas.get(body["job"], []):
+            if replica.name == body["replica"]:
+                return replica
+        raise web.HTTPNotFound(text="no such replica")
+
+    def _stop(self, body: Body) -> None:
+        replica = self._replica(body)
+        if replica.state in ("stopping", "stopped"):
+            return
+        replica.state = "stopping"
+        replica.stops += 1
+        self._world.record.counts["replica_stops"] += 1
+        down = sum(other.state != "running" for other in self.replicas[replica.job.name])
+        if down > max(1, replica.job.spare_replicas):
+            now = self._world.timeline.now
+            self._world.record.violate(now, Violation.TOO_MANY_REPLICAS_DOWN, replica.job.name)
+        self._world.timeline.after(CHECKPOINT_SECONDS, lambda: self._vacate(replica))
+
+    def _start(self, body: Body) -> None:
+        replica = self._replica(body)
+        if replica.state != "stopped":
+            raise web.HTTPConflict(text=f"the replica is {replica.state}")
+        reserved = f"{body['holder']}/reserved"
+        for node in body["nodes"]:
+            if not self._is_free(self._trays[node], reserved):
+                raise web.HTTPConflict(text=f"{node} is busy, down or held")
+        for node in body["nodes"]:
+            self.holds.pop(node, None)
+        self._occupy(replica, body["pods"], body["nodes"])
+        replica.state = "starting"
+
+        def running() -> None:
+            if replica.state == "starting":
+                replica.state = "running"
+
+        self._world.timeline.after(replica.job.restart, running)
+
+    def _is_free(self, tray: Tray, reserved: str | None = None) -> bool:
+        unheld = self.holds.get(tray.name) in (None, reserved)
+        return unheld and tray.booted and tray.name not in self._busy
+
+    def _free_nodes(self, pod: Pod) -> list[str]:
+        return [tray.name for tray in pod.trays if self._is_free(tray)]
+
+    def _occupy(self, replica: Running, pods: list[str], nodes: list[str]) -> None:
+        replica.pods, replica.nodes = list(pods), list(nodes)
+        for node in nodes:
+            self._busy[node] = replica
+            if not self._trays[node].is_sound:
+                self._trays[node].violate(Violation.JOB_ON_UNVERIFIED_FIRMWARE)
+
+    def _vacate(self, replica: Running) -> None:
+        for node in replica.nodes:
+            del self._busy[node]
+        replica.state, replica.pods, replica.nodes = "stopped", [], []
+
+    def _run_queue(self) -> None:
+        for pod in self._pods.values():
+            if not self.queue:
+                return
+            if len(self._free_nodes(pod)) >= pod.platform.trays_needed:
+                job = self.queue.pop(0)
+                job.replicas[0].pods = [pod.name]
+                self.submit(job)
