@@ -1,0 +1,58 @@
+"""`rollout bundle`."""
+
+from pathlib import Path
+
+import typer
+
+from rollout.cli import common
+from rollout.cli.common import Json, Reason
+from rollout.model.text import count
+
+app = typer.Typer(help="Register firmware bundles, and show them.", no_args_is_help=True)
+
+
+@app.command()
+def add(
+    context: typer.Context, manifest: Path, reason: Reason = None, as_json: Json = False
+) -> None:
+    """Check a manifest, and copy its images into the store."""
+    from rollout.files.images import ImageStore
+    from rollout.files.manifest import read_manifest
+    from rollout.inventory import bundles
+
+    home = common.home_of(context)
+    read = read_manifest(manifest, home.platforms)
+    database = common.open_database(home)
+    with database.read() as session:
+        bundles.is_new(session, read)  # a refusal must come before the store is touched
+    bundles.store_images(read, ImageStore(home.images))
+    with database.write() as session:
+        added = bundles.add_bundle(session, read, common.operator(reason))
+        document = bundles.describe_bundle(session, read.bundle.name)
+    name, images = read.bundle.name, count(len(read.bundle.images), "image")
+    common.report(
+        as_json, document, f"Added {name}: {images}." if added else f"{name} was already added."
+    )
+
+
+@app.command("list")
+def list_(context: typer.Context, as_json: Json = False) -> None:
+    """Show the bundles, oldest first."""
+    from rollout.inventory.bundles import list_bundles
+    from rollout.report.inventory import bundles_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        bundles = list_bundles(session)
+    view = bundles_view(bundles) if bundles else "There are no bundles. Run `rollout bundle add`."
+    common.report(as_json, {"bundles": bundles}, view)
+
+
+@app.command()
+def show(context: typer.Context, name: str, as_json: Json = False) -> None:
+    """Show a bundle's images, and the versions that it expects."""
+    from rollout.inventory.bundles import describe_bundle
+    from rollout.report.inventory import bundle_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        bundle = describe_bundle(session, name)
+    common.report(as_json, bundle, bundle_view(bundle))

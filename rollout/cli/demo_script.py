@@ -1,0 +1,169 @@
+"""The demo: the commands a user would type, on an emulated site, and a check of the result."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from rollout.cli import common
+from rollout.cli.following import follow
+from rollout.emulator.faults import Fault
+from rollout.emulator.files import SiteFiles
+from rollout.emulator.layout import lay_out, usual_jobs
+from rollout.files.home import Home
+from rollout.files.platforms import load_platforms
+from rollout.inventory.run import Run
+from rollout.model.errors import InputError
+from rollout.model.plan import Plan
+from rollout.model.states import RolloutState
+from rollout.model.status import Status
+from rollout.model.text import count
+from rollout.processes import child_process
+from rollout.report.plan import plan_view
+from rollout.report.status import status_view
+from workflows.discovery import running_server
+
+_PLATFORMS = ("catalina", "clemente")
+# As fast as two cores can go before their own delays show in the pod times.
+_SPEED, _PODS_AT_THAT_SPEED = 200, 16
+
+
+class _Demo:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+
+    def _command(self, *arguments: object) -> list[str]:
+        words = [str(argument) for argument in arguments]
+        typed = shlex.join(word.replace(f"{self.home.path}/", "") for word in words)
+        common.show(f"$ rollout {typed}", stderr=True)
+        return [sys.executable, "-m", "rollout", "--home", str(self.home.path), *words]
+
+    def run(self, *arguments: object) -> Any:
+        command = [*self._command(*arguments), "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise InputError(
+                f"That failed: {(done.stderr or done.stdout).removeprefix('error: ')}".strip()
+            )
+        return json.loads(done.stdout)
+
+    @contextmanager
+    def serving(self, *arguments: object) -> Iterator[None]:
+        log = self.home.path / f"{arguments[0]}.log"
+        command = self._command(*arguments)
+        with log.open("wb") as errors, child_process(command, subprocess.PIPE, errors) as child:
+            if not (child.stdout and child.stdout.readline().startswith(b"ready")):
+                child.wait()
+                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise InputError(f"That failed: {last.removeprefix('error: ')}")
+            yield
+
+
+def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
+    """True if it went as scripted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The user's own settings could point the demo at a real database or scheduler.
+    for name in [name for name in os.environ if name.upper().startswith("ROLLOUT_")]:
+        del os.environ[name]
+    with ExitStack() as stack:
+        home = Home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-demo-"))))
+        demo = _Demo(home)
+        doomed_tray = _doomed_tray(pods)
+        speed = min(_SPEED, _SPEED * _PODS_AT_THAT_SPEED // pods)
+        fault = f"{doomed_tray}={Fault.NEVER_RETURNS}"
+        site = ("--pods", pods, "--speed", speed, "--no-random-faults", "--fault", fault)
+        stack.enter_context(demo.serving("emulate", *site))
+        stack.enter_context(demo.serving("serve"))
+        files = SiteFiles.of(home)
+        demo.run("inventory", "import", files.inventory)
+        demo.run("inventory", "scan")
+        demo.run("bundle", "add", files.bundle)
+        plan = Plan.model_validate(demo.run("plan", files.bundle_name, "--policy", files.policy))
+        for view in ("", plan_view(plan), ""):
+            common.show(view, stderr=True)
+        demo.run("start", plan.id, "--yes")
+        web_ui = _web_ui(home, plan.id)
+        common.show(f"Watch it in Temporal: {web_ui}\n", stderr=True)
+
+        database = common.open_database(home)
+        status = follow(home, database, plan.id)
+        with database.read() as session:
+            moves = {stop["move"] for stop in Run(session, plan.id).events("replica_stop")}
+        record = _emulators_record(home)
+        surprises = _surprises(status, record, moves, doomed_tray)
+        if as_json:
+            common.print_json({"status": status.model_dump(mode="json"), "site": record})
+        else:
+            _show_ending(status, record, web_ui, keep)
+        for surprise in surprises:
+            common.show(f"Not as scripted: {surprise}", stderr=True)
+        if keep:
+            common.show(
+                f"\nThe servers are up until Ctrl-C. Try: rollout --home {home.path} list",
+                stderr=True,
+            )
+            with suppress(KeyboardInterrupt):
+                signal.pause()
+    return not surprises
+
+
+def _doomed_tray(pods: int) -> str:
+    """One in the first replica that rotates."""
+    platforms = load_platforms()
+    jobs = usual_jobs(lay_out(pods, [platforms[name] for name in _PLATFORMS]))
+    return f"{jobs[-1].replicas[0].pods[0]}-c07"
+
+
+def _web_ui(home: Home, rollout_id: str) -> str:
+    server = running_server(home)
+    if server is None:
+        raise InputError("The demo's Temporal server has stopped. Run the demo again.")
+    return f"{server.ui}/namespaces/default/workflows?" + urlencode(
+        {"query": f'Rollout="{rollout_id}"'}
+    )
+
+
+def _emulators_record(home: Home) -> dict[str, Any]:
+    with closing(HTTPConnection(urlsplit(home.scheduler.url or "").netloc, timeout=30)) as emulator:
+        emulator.request("GET", "/record")
+        return dict(json.load(emulator.getresponse()))
+
+
+def _surprises(status: Status, record: dict[str, Any], moves: set[str], doomed: str) -> list[str]:
+    left_behind = [device for pod in status.pods.values() for device in pod.failed_devices]
+    expectations = {
+        "the rollout's state": (status.state, RolloutState.PARTIAL),
+        "the moves made": (sorted(moves), ["rotate", "swap"]),
+        "the devices left behind": (left_behind, [doomed]),
+        "the devices off target": (record["off_target"], [doomed]),
+        "the nodes still held": (list(record["holds"]), [doomed]),
+        "the replicas still down": (record["replicas_down"], []),
+        "the violations": (record["violations"], []),
+    }
+    return [
+        f"{what}: {got}, not {wanted}"
+        for what, (got, wanted) in expectations.items()
+        if got != wanted
+    ]
+
+
+def _show_ending(status: Status, record: dict[str, Any], web_ui: str, keep: bool) -> None:
+    common.show("")
+    common.show(status_view(status))
+    common.show("")
+    on_target = f"{record['devices_on_target']} of {record['devices']} devices on target"
+    common.show(
+        f"The emulator's own record: {on_target}, {count(len(record['violations']), 'violation')}."
+    )
+    common.show(f"Temporal web UI: {web_ui}")
+    if not keep:
+        common.show("The servers stop now. `rollout demo --keep` leaves them up to look at.")

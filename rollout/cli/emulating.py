@@ -1,0 +1,70 @@
+"""Setting up and running the site that `rollout emulate` was asked for."""
+
+import shlex
+from collections.abc import Iterable
+from fnmatch import filter as matching
+from pathlib import Path
+
+from rollout.cli import common
+from rollout.emulator.faults import Fault
+from rollout.emulator.files import write_files
+from rollout.emulator.layout import PodSpec, usual_jobs
+from rollout.emulator.site import EmulatedSite
+from rollout.files.home import Home
+from rollout.files.jobs import read_jobs
+from rollout.model.errors import InputError, suggest
+from rollout.model.platform import Platform
+from rollout.model.text import count
+from rollout.processes import raise_file_limit, stop_signal
+
+
+def chosen_platforms(home: Home, names: list[str]) -> list[Platform]:
+    for name in names:
+        if name not in home.platforms:
+            raise InputError(
+                f"--platform {name}: unknown platform. {suggest(name, home.platforms)}"
+            )
+    return [home.platforms[name] for name in dict.fromkeys(names)]
+
+
+def add_faults(site: EmulatedSite, faults: Iterable[str]) -> None:
+    for written in faults:
+        glob, equals, name = written.partition("=")
+        if not equals:
+            raise InputError(
+                f"--fault {written}: write DEVICE=FAULT, like pod-03-c07=never_returns."
+            )
+        if name not in list(Fault):
+            raise InputError(f"--fault {written}: unknown fault. {suggest(name, Fault)}")
+        devices = matching(site.devices, glob)
+        if not devices:
+            raise InputError(f"--fault {written}: no such device. {suggest(glob, site.devices)}")
+        for device in devices:
+            site.devices[device].add_fault(Fault(name))
+
+
+def add_jobs(site: EmulatedSite, specs: list[PodSpec], file: Path | None) -> None:
+    for job in read_jobs(file, site.pods) if file else usual_jobs(specs):
+        site.scheduler.submit(job)
+
+
+async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) -> None:
+    stop = stop_signal()
+    raise_file_limit()
+    async with site.serving(port):
+        home.create()
+        files = write_files(site, home, image_bytes)
+        inventory, bundle, policy = (
+            shlex.quote(str(path)) for path in (files.inventory, files.bundle, files.policy)
+        )
+        common.show(
+            f"ready: an emulated site of {count(len(site.pods), 'pod')} and "
+            f"{count(len(site.devices), 'device')} at {site.url}, speed {site.speed:g}\n"
+            f"Its own record is at {site.url}/record. With `rollout serve` running, try:\n"
+            f"  export ROLLOUT_HOME={shlex.quote(str(home.path))}\n"
+            f"  rollout inventory import {inventory}\n"
+            "  rollout inventory scan\n"
+            f"  rollout bundle add {bundle}\n"
+            f"  rollout plan {files.bundle_name} --policy {policy}"
+        )
+        await stop.wait()

@@ -1,0 +1,116 @@
+"""`rollout inventory`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollout.cli import common
+from rollout.cli.common import ExitCode, Json, Reason, Select
+from rollout.model.text import count, some
+
+app = typer.Typer(help="Load devices, read their firmware, and show them.", no_args_is_help=True)
+
+DeviceName = Annotated[str, typer.Argument(metavar="DEVICE")]
+
+
+@app.command("import")
+def import_(
+    context: typer.Context, file: Path, reason: Reason = None, as_json: Json = False
+) -> None:
+    """Add or update devices from a CSV file: all of them, or none."""
+    from dataclasses import asdict
+
+    from rollout.inventory.importer import import_devices
+
+    home = common.home_of(context)
+    with common.open_database(home).write() as session:
+        done = import_devices(session, file, home.platforms)
+        common.operator(reason).did(session, "inventory import", file.name)
+    common.report(
+        as_json,
+        asdict(done),
+        f"{count(done.added, 'device')} added, {done.updated:,} updated and "
+        f"{done.unchanged:,} unchanged, in {count(done.pods, 'pod')}.",
+    )
+
+
+@app.command()
+def scan(
+    context: typer.Context, select: Select = None, reason: Reason = None, as_json: Json = False
+) -> None:
+    """Read each device's serial number and versions. Exits 4 if some can't be read."""
+    import asyncio
+    from dataclasses import asdict
+
+    from rollout.report.text import grouped, table
+    from workflows.scan import scan_fleet
+
+    home = common.home_of(context)
+    database = common.open_database(home)
+    done = asyncio.run(scan_fleet(home, database, select or (), common.operator(reason)))
+    summary = (
+        f"{count(done.scanned, 'device')} read, {count(done.changes, 'version')} new or changed."
+    )
+    common.report(as_json, asdict(done), summary)
+    if done.failed:
+        if not as_json:
+            rows = ((some(names), why) for why, names in grouped(done.failed.items()).items())
+            common.show(table(("Not read", "Why"), rows))
+        raise typer.Exit(ExitCode.LEFT_BEHIND)
+
+
+@app.command("list")
+def list_(
+    context: typer.Context,
+    select: Select = None,
+    each_device: Annotated[bool, typer.Option("--devices", help="A row for each device.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the pods, or their devices. --json has every device, with its versions."""
+    from rollout.inventory.devices import list_devices, select_pods
+    from rollout.report.inventory import devices_view, pods_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        devices = list_devices(session, select_pods(session, select or ()))
+    if as_json:
+        common.print_json({"devices": devices})
+    elif devices:
+        common.show(devices_view(devices) if each_device else pods_view(devices))
+    else:
+        common.show("The inventory is empty. Run `rollout inventory import FILE`.")
+
+
+@app.command()
+def history(context: typer.Context, device: DeviceName, as_json: Json = False) -> None:
+    """Show every version that a device has been seen with, and who changed it."""
+    from rollout.inventory.devices import find_device
+    from rollout.inventory.firmware import firmware_history
+    from rollout.report.inventory import history_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        changes = firmware_history(session, find_device(session, device).name)
+    common.report(as_json, {"history": changes}, history_view(changes))
+
+
+@app.command()
+def exclude(
+    context: typer.Context,
+    device: DeviceName,
+    lift: Annotated[bool, typer.Option("--lift", help="Take it back in.")] = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Keep rollouts off a device. A tray is left behind; a switch blocks its pod."""
+    from rollout.inventory.devices import find_device
+
+    who = common.operator(reason)
+    with common.open_database(common.home_of(context)).write() as session:
+        row = find_device(session, device)
+        row.excluded = None if lift else reason or f"by {who.name}"
+        who.did(session, "inventory exclude" + (" --lift" if lift else ""), device)
+    common.report(
+        as_json,
+        {"name": device, "excluded": row.excluded},
+        f"{device} is {'no longer ' if lift else ''}excluded.",
+    )

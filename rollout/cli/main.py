@@ -1,0 +1,78 @@
+"""The `rollout` command."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollout.cli import bundles, demo, inventory, looking, planning, servers, steering
+from rollout.cli.common import ExitCode
+from rollout.model.errors import InputError
+from rollout.model.text import printable
+
+app = typer.Typer(
+    help="Roll firmware out across a GPU fleet while training keeps running.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for module in (demo, planning, steering, looking, servers):
+    app.add_typer(module.app)
+app.add_typer(inventory.app, name="inventory")
+app.add_typer(bundles.app, name="bundle")
+app.add_typer(servers.db_app, name="db")
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    home: Annotated[
+        Path | None,
+        typer.Option(envvar="ROLLOUT_HOME", help="Where the site's settings and state live."),
+    ] = None,
+    log_level: Annotated[LogLevel, typer.Option(help="How much goes to stderr.")] = LogLevel.INFO,
+) -> None:
+    from rollout import logs
+
+    context.obj = home
+    logs.configure(log_level)
+
+
+def _global_options_first(arguments: list[str]) -> list[str]:
+    """People put --home after the command as often as before it."""
+    first, rest = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, has_value, _ = argument.partition("=")
+        if argument == "--":
+            rest += [argument, *remaining]
+        elif name not in ("--home", "--log-level"):
+            rest.append(argument)
+        elif has_value:
+            first.append(argument)
+        elif (value := next(remaining, None)) is not None:
+            first += [argument, value]
+        else:
+            return [argument]  # and let the parser say that its value is missing
+    return first + rest
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(
+            _global_options_first(sys.argv[1:] if arguments is None else arguments),
+            prog_name="rollout",
+        )
+    except InputError as error:
+        for line in str(error).split("\n"):
+            print(f"error: {printable(line)}", file=sys.stderr)
+        sys.exit(ExitCode.BAD_INPUT)

@@ -1,0 +1,89 @@
+"""`rollout plan`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rollout.cli import common
+from rollout.cli.common import Json, Reason, Select
+from rollout.model.errors import InputError
+
+if TYPE_CHECKING:
+    from rollout.files.home import Home
+    from rollout.inventory.database import Database
+    from rollout.model.jobs import Snapshot
+
+app = typer.Typer()
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    bundle: str,
+    policy: Annotated[Path | None, typer.Option(help="Waves, budget and limits.")] = None,
+    select: Select = None,
+    jobs: Annotated[
+        Path | None, typer.Option(help="Plan for these jobs, not the scheduler's.")
+    ] = None,
+    timeline: Annotated[Path | None, typer.Option(help="Write one draw, as JSON Lines.")] = None,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Store and show a plan, with its forecast. It touches no device."""
+    from rollout.files.yaml_file import load
+    from rollout.inventory import plans
+    from rollout.inventory.bundles import find_bundle
+    from rollout.inventory.platforms import store_platforms
+    from rollout.model.policy import Policy
+    from rollout.planning.plan import make_plan
+    from rollout.report.plan import plan_view
+
+    home = common.home_of(context)
+    rules = load(policy, Policy) if policy else Policy()
+    database = common.open_database(home)
+    with database.read() as session:
+        found = find_bundle(session, bundle)
+    snapshot = _what_if(database, jobs) if jobs else _read_scheduler(home, database)
+    with database.read() as session:
+        request = plans.gather(session, found, rules, select or (), snapshot, home.platforms)
+    made, events = make_plan(plans.new_plan_id(), request)
+    if timeline:
+        try:
+            timeline.write_text("".join(json.dumps(event) + "\n" for event in events))
+        except OSError as error:
+            raise InputError(f"--timeline {timeline}: {error.strerror}. Check the path.") from None
+    with database.write() as session:
+        store_platforms(session, home.platforms)
+        plans.store_plan(session, made, rules, common.operator(reason))
+    common.report(as_json, made.model_dump(mode="json"), plan_view(made))
+    if not as_json:
+        common.show(f"\nTo run it: rollout start {made.id}")
+
+
+def _what_if(database: "Database", jobs: Path) -> "Snapshot":
+    from rollout.files.jobs import read_jobs
+    from rollout.inventory.devices import select_pods
+    from rollout.model.jobs import Snapshot
+
+    with database.read() as session:
+        return Snapshot.of(read_jobs(jobs, select_pods(session)))
+
+
+def _read_scheduler(home: "Home", database: "Database") -> "Snapshot":
+    import asyncio
+
+    from rollout.schedulers.base import SchedulerError
+    from workflows.services import open_services
+
+    async def read() -> "Snapshot":
+        async with open_services(home, database) as services:
+            return await services.snapshot()
+
+    try:
+        return asyncio.run(read())
+    except SchedulerError as error:
+        raise InputError(
+            f"{home.site_file}: scheduler: {error}. Check that it is running, or plan with --jobs."
+        ) from None

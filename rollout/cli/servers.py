@@ -1,0 +1,126 @@
+"""The commands that keep running (`serve`, `worker`, `emulate`), and `db upgrade`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollout.cli import common
+from rollout.cli.common import Json
+from rollout.model.errors import InputError
+
+app = typer.Typer()
+db_app = typer.Typer(help="Look after the database.", no_args_is_help=True)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="[default: 7233, or any]")
+    ] = None,
+    ui_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="[default: 8233, or any]")
+    ] = None,
+) -> None:
+    """Run the embedded Temporal with its web UI, and a worker, until stopped."""
+    import asyncio
+
+    from workflows.serving import serve_embedded
+
+    home = common.home_of(context)
+    if home.site.temporal.address:
+        raise InputError(
+            f"{home.site_file}: temporal.address names another server. "
+            "Run `rollout worker`, or remove that setting."
+        )
+    if not asyncio.run(
+        serve_embedded(home, common.open_database(home), port, ui_port, common.show)
+    ):
+        common.show(f"The Temporal server died. See {home.temporal / 'server.log'}.", stderr=True)
+        raise typer.Exit(common.ExitCode.FAILED)
+
+
+@app.command()
+def worker(
+    context: typer.Context,
+    fabric: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+) -> None:
+    """Run a worker for the Temporal that site.yaml names, until stopped."""
+    import asyncio
+
+    from rollout.inventory.devices import fabric_names
+    from rollout.model.errors import suggest
+    from workflows.serving import serve_worker
+
+    home = common.home_of(context)
+    database = common.open_database(home)
+    with database.read() as session:
+        known = fabric_names(session)
+    for name in fabric or ():
+        if name not in known:
+            raise InputError(
+                f"--fabric {name}: the inventory has no such fabric. {suggest(name, known)}"
+            )
+    asyncio.run(serve_worker(home, database, fabric or (), common.show))
+
+
+@app.command()
+def emulate(
+    context: typer.Context,
+    pods: Annotated[int, typer.Option(min=1, max=20_000)] = 16,
+    platform: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. [default: catalina and clemente]")
+    ] = None,
+    fabrics: Annotated[int, typer.Option(min=1)] = 1,
+    jobs: Annotated[Path | None, typer.Option(help="Run these jobs, not the usual ones.")] = None,
+    scheduler: Annotated[bool, typer.Option(help="Without one, no jobs run.")] = True,
+    speed: Annotated[float, typer.Option(min=0.001, max=100_000, help="Times real time.")] = 100,
+    seed: int = 0,
+    random_faults: Annotated[bool, typer.Option(help="At the profiles' rates.")] = True,
+    fault: Annotated[
+        list[str] | None, typer.Option(metavar="DEVICE=FAULT", help="Globs work. Repeatable.")
+    ] = None,
+    image_kib: Annotated[int, typer.Option(min=1, help="The size of each image.")] = 64,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="[default: any]", show_default=False)
+    ] = 0,
+) -> None:
+    """Run an emulated site until stopped. Writes its inventory, bundles and site.yaml."""
+    import asyncio
+
+    from rollout.cli.emulating import add_faults, add_jobs, chosen_platforms, run_site
+    from rollout.emulator.files import refuse_real_home
+    from rollout.emulator.layout import lay_out
+    from rollout.emulator.site import EmulatedSite
+
+    home = common.home_of(context)
+    refuse_real_home(home)
+    if jobs and not scheduler:
+        raise InputError("--jobs needs a scheduler. Drop it or --no-scheduler.")
+    specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
+    site = EmulatedSite(specs, speed, seed, random_faults, scheduler)
+    add_faults(site, fault or ())
+    if scheduler:
+        add_jobs(site, specs, jobs)
+    asyncio.run(run_site(site, home, port, image_kib * 1024))
+
+
+@db_app.command()
+def upgrade(context: typer.Context, as_json: Json = False) -> None:
+    """Bring the database to this version's schema. Stop the workers first."""
+    from rollout.inventory.database import SCHEMA_REVISION, Database
+
+    home = common.home_of(context)
+    home.create()
+    database = Database(home.database_url)
+    before = database.revision()
+    if before and before > SCHEMA_REVISION:
+        raise InputError(f"The database has schema {before}, which is newer. Upgrade rollout.")
+    if before != SCHEMA_REVISION:
+        database.upgrade()
+        with database.write() as session:
+            common.operator(None).did(session, "db upgrade", SCHEMA_REVISION)
+    common.report(
+        as_json, {"schema": SCHEMA_REVISION}, f"The database has schema {SCHEMA_REVISION}."
+    )

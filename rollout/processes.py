@@ -1,0 +1,74 @@
+"""Our own process and its children."""
+
+import asyncio
+import ctypes
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 15
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by Ctrl-C, SIGTERM or a closed terminal."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def free_port(wanted: int = 0) -> int | None:
+    """`wanted` if it is free on loopback, or any free port for 0."""
+    with socket.socket() as probe, suppress(OSError):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", wanted))
+        return int(probe.getsockname()[1])
+    return None
+
+
+@contextmanager
+def child_process(
+    command: Sequence[str],
+    stdout: IO[bytes] | int,
+    stderr: IO[bytes],
+    env: Mapping[str, str] | None = None,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """It ends with the block, and on Linux even if we are killed.
+
+    It has a session of its own, so that on Ctrl-C we choose the order in which things stop.
+    """
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    child = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        env=env,
+        start_new_session=True,
+        preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+    )
+    with child:
+        try:
+            yield child
+        finally:
+            child.terminate()
+            try:
+                child.wait(_GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+
+def raise_file_limit() -> None:
+    """There is a socket for each device in flight, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10_240):  # macOS calls its hard limit infinite, and refuses that
+        with suppress(ValueError, OSError):
+            if wanted == resource.RLIM_INFINITY or wanted > soft:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return

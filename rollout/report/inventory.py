@@ -1,0 +1,89 @@
+"""Devices and bundles, in the terminal."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from rollout.model.text import count
+from rollout.report.text import facts, table
+
+Record = Mapping[str, Any]
+
+
+def pods_view(devices: Sequence[Record]) -> RenderableType:
+    pods: dict[str, list[Record]] = {}
+    for device in devices:
+        pods.setdefault(device["pod"], []).append(device)
+    rows = []
+    for name, members in pods.items():
+        kinds = Counter(device["kind"] for device in members)
+        unscanned = sum(not device["firmware"] for device in members)
+        versions = {(d["kind"], *d["firmware"].items()) for d in members if d["firmware"]}
+        notes = [
+            f"{unscanned} not scanned" if unscanned else "",
+            "mixed firmware" if len(versions) > len({v[0] for v in versions}) else "",
+            *(f"{d['name']} excluded" for d in members if d["excluded"] is not None),
+        ]
+        first = members[0]
+        place = (name, first["fabric"], first["platform"])
+        trays = ", ".join(f"{n} {kind}" for kind, n in kinds.items())
+        rows.append((*place, trays, first["baseline"] or "-", ", ".join(filter(None, notes))))
+    return table(("Pod", "Fabric", "Platform", "Devices", "Baseline", ""), rows)
+
+
+def devices_view(devices: Sequence[Record]) -> RenderableType:
+    rows = (
+        (
+            device["name"],
+            device["kind"],
+            device["rack"],
+            device["serial"] or "-",
+            device["bmc"],
+            f"excluded: {device['excluded']}"
+            if device["excluded"] is not None
+            else count(len(device["firmware"]), "component"),
+        )
+        for device in devices
+    )
+    return table(("Device", "Kind", "Rack", "Serial", "BMC", "Firmware"), rows)
+
+
+def history_view(changes: Sequence[Record]) -> RenderableType:
+    rows = (
+        (
+            change["seen_at"][:19],
+            change["serial"],
+            change["component"],
+            change["version"] or "-",
+            f"{change['changed_by']}, in {change['rollout']}" if change["rollout"] else "observed",
+        )
+        for change in changes
+    )
+    return table(("Seen (UTC)", "Serial", "Component", "Version", "By"), rows)
+
+
+def bundles_view(bundles: Sequence[Record]) -> RenderableType:
+    rows = (
+        (b["name"], b["status"], len(b["images"]), b["added_at"][:19], b["added_by"])
+        for b in bundles
+    )
+    return table(("Bundle", "Status", "Images", "Added (UTC)", "By"), rows)
+
+
+def bundle_view(bundle: Record) -> RenderableType:
+    parts: list[RenderableType] = [bundles_view([bundle])]
+    for image in bundle["images"]:
+        where = f"{image['target']} on {image['kind']} trays of {', '.join(image['platforms'])}"
+        expected = [
+            (f"  {name}", " or ".join(spellings)) for name, spellings in image["expect"].items()
+        ]
+        rows = [
+            ("Image", image["file"]),
+            ("SHA-256", image["sha256"]),
+            ("Target", where),
+            *expected,
+        ]
+        parts += ["", facts(rows)]
+    return Group(*parts)

@@ -1,0 +1,51 @@
+"""Pieces that every terminal view uses. Names and messages are never read as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from rollout.model.text import printable
+from rollout.model.values import format_duration
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text("" if value is None else printable(str(value)), style=style)
+
+
+def _cell(value: object) -> Text:
+    return value if isinstance(value, Text) else plain(value)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    for row in rows:
+        result.add_row(*map(_cell, row))
+    return result
+
+
+def facts(rows: Iterable[tuple[str, object]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in rows:
+        grid.add_row(plain(label), _cell(value))
+    return grid
+
+
+def minutes(value: float) -> str:
+    return format_duration(round(value) * 60 if value >= 1 else round(value * 60))
+
+
+def hours(value: float) -> str:
+    return minutes(value * 60)
+
+
+def grouped(reasons: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Names by their reason, the commonest first."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        groups.setdefault(reason, []).append(name)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))

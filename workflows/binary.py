@@ -1,0 +1,74 @@
+"""Finding the `temporal` program, or fetching it, with no root, Docker or conda."""
+
+import os
+import shutil
+from pathlib import Path
+
+import platformdirs
+import structlog
+from filelock import AsyncFileLock
+
+from rollout.model.errors import InputError
+
+log = structlog.get_logger()
+
+CLI_VERSION = "1.7.0"
+
+
+async def temporal_binary(setting: Path | None = None) -> Path:
+    """In order: the setting, PATH, the user's cache, conda-forge, and the SDK's own download."""
+    if setting:
+        if not (setting.is_file() and os.access(setting, os.X_OK)):
+            raise InputError(f"site.yaml: temporal.binary: {setting} is not a program. Correct it.")
+        return setting
+    if on_path := shutil.which("temporal"):
+        return Path(on_path)
+    cache = platformdirs.user_cache_path("rollout", ensure_exists=True)
+    binary = cache / f"temporal-{CLI_VERSION}"
+    async with AsyncFileLock(cache / "temporal.lock"):
+        if not binary.exists():
+            log.warning("fetching the Temporal server, once", version=CLI_VERSION)
+            await _fetch(cache / "download", binary)
+    return binary
+
+
+async def _fetch(scratch: Path, binary: Path) -> None:
+    failures = []
+    for source in (_from_conda_forge, _from_temporal):
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            (await source(scratch)).replace(binary)
+            return
+        except Exception as error:  # the two libraries' errors share no narrower base
+            failures.append(str(error).strip().partition("\n")[0])
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    raise InputError(
+        f"The Temporal CLI could not be fetched ({'; '.join(failures)}). "
+        "Put `temporal` on PATH, or name it with temporal.binary in site.yaml."
+    )
+
+
+async def _from_conda_forge(scratch: Path) -> Path:
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"],
+        [f"temporalio-cli=={CLI_VERSION}"],
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    prefix = scratch / "prefix"
+    await rattler.install(records, prefix, cache_dir=scratch / "packages", show_progress=False)
+    return prefix / "bin" / "temporal"
+
+
+async def _from_temporal(scratch: Path) -> Path:
+    """For platforms that conda-forge lacks. The SDK downloads only as part of starting a server."""
+    from temporalio.testing import WorkflowEnvironment
+
+    server = await WorkflowEnvironment.start_local(
+        download_dest_dir=str(scratch), dev_server_download_version=f"v{CLI_VERSION}"
+    )
+    await server.shutdown()
+    return next(path for path in scratch.iterdir() if path.is_file())

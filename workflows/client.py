@@ -1,0 +1,78 @@
+"""Reaching Temporal from a command."""
+
+import asyncio
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import (
+    AddSearchAttributesRequest,
+    ListSearchAttributesRequest,
+)
+from temporalio.client import Client
+from temporalio.common import SearchAttributePair, TypedSearchAttributes
+from temporalio.service import RPCError
+
+from rollout.files.home import Home
+from rollout.model.errors import InputError
+from workflows import contracts, markdown
+from workflows.contracts import RolloutRef
+from workflows.discovery import running_server
+
+_ANSWERS_WITHIN = 10.0
+
+
+async def connect(home: Home) -> Client:
+    """A client whose namespace has our search attributes."""
+    settings = home.site.temporal
+    embedded = running_server(home)
+    address = settings.address or (embedded and embedded.address)
+    if not address:
+        raise InputError(f"No server is running in {home.path}. Start one with `rollout serve`.")
+    try:
+        async with asyncio.timeout(_ANSWERS_WITHIN):
+            client = await Client.connect(address, namespace=settings.namespace)
+            await _register_attributes(client)
+    except (RuntimeError, RPCError, TimeoutError, ValueError) as error:
+        why = f": {error.message}" if isinstance(error, RPCError) else ""
+        raise InputError(
+            f"Temporal at {address} can't be used{why}. "
+            "Check that it is running, and `temporal` in site.yaml."
+        ) from None
+    return client
+
+
+async def _register_attributes(client: Client) -> None:
+    service, namespace = client.operator_service, client.namespace
+    known = await service.list_search_attributes(ListSearchAttributesRequest(namespace=namespace))
+    keyword, integer = (
+        IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD,
+        IndexedValueType.INDEXED_VALUE_TYPE_INT,
+    )
+    wanted = {key.name: keyword for key in contracts.KEYWORD_ATTRIBUTES}
+    wanted[contracts.WAVE.name] = integer
+    if missing := {n: kind for n, kind in wanted.items() if n not in known.custom_attributes}:
+        await service.add_search_attributes(
+            AddSearchAttributesRequest(namespace=namespace, search_attributes=missing)
+        )
+
+
+async def wake(client: Client, rollout: RolloutRef) -> None:
+    """Have the rollout look at SQL now, starting its workflow if none is running."""
+    attributes = [
+        SearchAttributePair(contracts.ROLLOUT, rollout.id),
+        SearchAttributePair(contracts.BUNDLE, rollout.bundle),
+    ]
+    try:
+        await client.start_workflow(
+            contracts.ROLLOUT_WORKFLOW,
+            rollout,
+            id=rollout.workflow_id,
+            task_queue=contracts.CONTROL_QUEUE,
+            start_signal=contracts.WAKE_SIGNAL,
+            search_attributes=TypedSearchAttributes(attributes),
+            static_summary=markdown.summary(f"roll out {rollout.bundle}"),
+        )
+    except RPCError as error:
+        raise InputError(
+            f"The command is recorded, but Temporal did not hear of it: {error.message}. "
+            "Run it again."
+        ) from None

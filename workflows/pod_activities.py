@@ -1,0 +1,188 @@
+"""One activity for each phase of a pod. Any of them may die at any line and run again."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import structlog
+from temporalio import activity
+
+from rollout.clock import Clock, utc_now
+from rollout.devices.crew import Crew
+from rollout.devices.reading import Reader
+from rollout.devices.redfish import Redfish
+from rollout.devices.unit import Unit
+from rollout.inventory import journal, verdicts
+from rollout.inventory.journal import Entry, Shift
+from rollout.model.jobs import reserved_label
+from rollout.model.progress import DeviceStep, Progress, Tally
+from rollout.model.states import Phase, PodStep
+from rollout.model.text import count, some
+from rollout.model.values import format_duration
+from workflows.contracts import PhaseRequest, PhaseResult
+from workflows.heartbeat import heartbeating
+from workflows.services import Services
+from workflows.warden import PodWarden, jobs_on, read_scheduler
+
+log = structlog.get_logger()
+PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
+
+_FLUSH_EVERY = 2.0
+# Where a replacement workflow finds its pod further on than it expects.
+_RESUMES_AT = {PodStep.FINISHING: Phase.LATE_TRAYS}
+
+
+def pod_activity(services: Services, phase: Phase) -> PhaseActivity:
+    @activity.defn(name=phase.value)
+    async def run(request: PhaseRequest) -> PhaseResult:
+        structlog.contextvars.bind_contextvars(
+            rollout=request.rollout, pod=request.pod, phase=phase.value
+        )
+        work = _PhaseWork(services, request, phase)
+        async with heartbeating(work.describe):
+            result = await work.run()
+        log.info(result.summary)
+        return result
+
+    return run
+
+
+class _PhaseWork:
+    def __init__(self, services: Services, request: PhaseRequest, phase: Phase) -> None:
+        self._services = services
+        self._request = request
+        self._phase = phase
+        self._tally: Tally | None = None
+
+    def describe(self) -> str:
+        return _summary(self._phase, self._tally) if self._tally else "starting"
+
+    async def run(self) -> PhaseResult:
+        request = self._request
+        try:
+            shift = await self._services.database.writing(
+                journal.take_over, request.rollout, request.pod, self._phase
+            )
+        except journal.MovedOnError as moved:
+            return PhaseResult(str(moved), _RESUMES_AT.get(moved.step), outcome=moved.step)
+        if shift.lease_until:
+            await asyncio.sleep(max((shift.lease_until - utc_now()).total_seconds(), 0))
+        self._tally = Tally(shift.platform, shift.progress.values())
+        if self._phase is Phase.DRAIN:
+            return await self._drain(shift)
+        if self._phase is Phase.RELEASE:
+            return await self._release(shift)
+        return await self._drive_devices(shift, self._tally)
+
+    async def _drain(self, shift: Shift) -> PhaseResult:
+        """Drained means that the work is gone, not that it was asked to go."""
+        database, clock = self._services.database, Clock(shift.speed)
+        if not any(progress.drained for progress in shift.progress.values()):
+            for label, nodes in (await database.writing(verdicts.note_drain, shift)).items():
+                await self._services.connections.scheduler.hold(nodes, label)
+            nodes_here = {device.node for device in shift.devices if device.node}
+            deadline = shift.platform.deadlines.drain
+            jobs: list[str] = []
+            async for _ in clock.polls(clock.now(), 0, deadline):
+                jobs = jobs_on(await read_scheduler(self._services), shift.pod, nodes_here)
+                if not jobs:
+                    break
+            else:
+                failure = f"{some(jobs)} had not left it after {format_duration(deadline)}"
+                await database.writing(journal.end_shift, shift, Entry(), failure)
+                return PhaseResult(failure, Phase.RELEASE, failure)
+            # The check may be days old, so every device is looked at afresh.
+            shift.progress = {d.name: Progress(kind=d.kind, drained=True) for d in shift.devices}
+        summary = "held, with no job on it"
+        await database.writing(
+            journal.end_shift, shift, Entry(journal.dump(shift.progress)), summary
+        )
+        return PhaseResult(summary, Phase.FLASH)
+
+    async def _drive_devices(self, shift: Shift, tally: Tally) -> PhaseResult:
+        warden = PodWarden(self._services, shift)
+        left_out = {}
+        if any(
+            progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
+        ):
+            left_out = warden.not_ours(await read_scheduler(self._services))
+        crew = Crew(tally, self._phase, left_out)
+        working = asyncio.create_task(crew.run(await self._units(shift, warden, crew)))
+        try:
+            while not (await asyncio.wait([working], timeout=_FLUSH_EVERY))[0]:
+                await warden.flush()
+            working.result()
+        finally:
+            working.cancel()
+        summary = _summary(self._phase, tally)
+        entry = await warden.last_entry()
+        await self._services.database.writing(journal.end_shift, shift, entry, summary)
+        return PhaseResult(summary, _next_phase(shift, tally))
+
+    async def _units(self, shift: Shift, warden: PodWarden, crew: Crew) -> list[Unit]:
+        services, platform = self._services, shift.platform
+        images = {d.kind: shift.bundle.images_for(platform, d.kind) for d in shift.devices}
+        files = await asyncio.to_thread(
+            lambda: {i.sha256: services.images.path_of(i) for kind in images for i in images[kind]}
+        )
+        access = services.connections.access
+        units = []
+        for device in shift.devices:
+            if dialect := platform.dialect(device.kind):
+                redfish, progress = Redfish(access, device.bmc), shift.progress[device.name]
+                unit = Unit(
+                    device=device,
+                    platform=platform,
+                    dialect=dialect,
+                    images=images[device.kind],
+                    files=files,
+                    progress=progress,
+                    redfish=redfish,
+                    reader=Reader(redfish, progress.expand),
+                    clock=Clock(shift.speed),
+                    warden=warden,
+                    upload_slots=services.upload_slots,
+                    may_power_on=shift.policy.power_on_if_found_off,
+                    pod_is_doomed=crew.is_doomed,
+                    uninterrupted=crew.uninterrupted,
+                )
+                units.append(unit)
+        return units
+
+    async def _release(self, shift: Shift) -> PhaseResult:
+        """Sound nodes become reserved, and the planner frees those that no replica needs."""
+        database, scheduler = self._services.database, self._services.connections.scheduler
+        conclusion = await database.reading(verdicts.conclude, shift, self._request.failure)
+        for label, nodes in conclusion.inherited.items():
+            await scheduler.release(nodes, label)
+        await scheduler.hold(conclusion.sound, reserved_label(shift.holder))
+        summary, step = await database.writing(verdicts.record_conclusion, shift, conclusion)
+        return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
+
+
+def _next_phase(shift: Shift, tally: Tally) -> Phase:
+    if tally.doomed:
+        return Phase.RELEASE
+    match shift.phase:
+        case Phase.CHECK if not any(progress.has_work for progress in tally.devices):
+            return Phase.VERIFY
+        case Phase.CHECK if shift.policy.stage_while_running:
+            return Phase.STAGE
+        case Phase.FLASH:
+            return Phase.ACTIVATE
+        case Phase.ACTIVATE:
+            return Phase.VERIFY
+    return Phase.RELEASE
+
+
+def _summary(phase: Phase, tally: Tally) -> str:
+    if phase is Phase.STAGE:
+        done, verb = sum(bool(progress.staged) for progress in tally.devices), "staged"
+    else:
+        step = {
+            Phase.CHECK: DeviceStep.CHECKED,
+            Phase.FLASH: DeviceStep.ARMED,
+            Phase.ACTIVATE: DeviceStep.ACTIVATED,
+        }.get(phase, DeviceStep.VERIFIED)
+        done, verb = tally.at(step), step.name.lower()
+    failed = f", {tally.failed} failed" if tally.failed else ""
+    return f"{done} of {count(len(tally.devices), 'device')} {verb}{failed}"

@@ -1,0 +1,78 @@
+"""One pod's preparation, or its upgrade: an activity for each phase, each naming the next."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
+
+from rollout.model.states import Phase
+from workflows import contracts, markdown
+from workflows.contracts import PhaseRequest, PhaseResult, PodRef
+
+_PURPOSE = {
+    Phase.CHECK: "check every device, while the pod trains",
+    Phase.STAGE: "write the inactive slots, while the pod trains",
+    Phase.DRAIN: "hold the nodes, and wait for their jobs to go",
+    Phase.FLASH: "flash and arm",
+    Phase.ACTIVATE: "power cycle, switches first",
+    Phase.VERIFY: "read every version back",
+    Phase.RELEASE: "record the result, and give back what is sound",
+    Phase.LATE_TRAYS: "finish the late trays, while the pod is back in service",
+}
+
+# Activities keep their own deadlines, so a retry means a dead worker, an outage or a bug. This
+# rides out about half an hour of that. Giving up is a release, which never gives up itself.
+_BOUNDED = RetryPolicy(maximum_interval=timedelta(seconds=60), maximum_attempts=35)
+_FOR_EVER = RetryPolicy(maximum_interval=timedelta(seconds=30))
+
+
+@workflow.defn(name="Pod")
+class PodWorkflow:
+    @workflow.run
+    async def run(self, pod: PodRef) -> str:
+        done: list[str] = []
+        result = PhaseResult("", Phase.DRAIN if pod.going_out else Phase.CHECK)
+        while result.next_phase:
+            phase = Phase(result.next_phase)
+            workflow.upsert_search_attributes([contracts.PHASE.value_set(phase)])
+            workflow.set_current_details(markdown.bullets([*done, f"now: {_PURPOSE[phase]}"]))
+            result = await _run_phase(pod, phase, result)
+            done.append(f"{phase}: {result.summary}")
+            if phase is Phase.RELEASE:
+                await _wake_rollout(pod)
+        workflow.upsert_search_attributes([contracts.PHASE.value_set(result.outcome)])
+        workflow.set_current_details(markdown.bullets(done))
+        return result.summary
+
+
+async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseResult:
+    on_control = phase in contracts.CONTROL_PHASES
+    so_far = f" (so far: {previous.summary})" if previous.summary else ""
+    try:
+        result: PhaseResult = await workflow.execute_activity(
+            phase.value,
+            PhaseRequest(pod.rollout.id, pod.pod, previous.failure),
+            result_type=PhaseResult,
+            task_queue=contracts.CONTROL_QUEUE
+            if on_control
+            else contracts.fabric_queue(pod.fabric),
+            start_to_close_timeout=timedelta(hours=24),
+            heartbeat_timeout=timedelta(seconds=20),
+            retry_policy=_FOR_EVER if phase is Phase.RELEASE else _BOUNDED,
+            summary=markdown.summary(_PURPOSE[phase] + so_far),
+        )
+    except ActivityError as error:
+        if is_cancelled_exception(error):
+            raise
+        failure = f"its {phase} phase kept failing: {error.cause}"
+        return PhaseResult(failure, Phase.RELEASE, failure)
+    return result
+
+
+async def _wake_rollout(pod: PodRef) -> None:
+    # The rollout also wakes on a timer, so a lost signal costs only time.
+    with suppress(FailureError):
+        rollout = workflow.get_external_workflow_handle(pod.rollout.workflow_id)
+        await rollout.signal(contracts.WAKE_SIGNAL)

@@ -1,0 +1,150 @@
+"""The rollout's one activity: look, decide, tell the scheduler, and list the pods to launch."""
+
+import asyncio
+from datetime import datetime
+
+import structlog
+from sqlalchemy.orm import Session
+from temporalio import activity
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError, RPCStatusCode
+
+from rollout.clock import utc_now
+from rollout.inventory import decisions, holds
+from rollout.inventory.bundles import find_bundle
+from rollout.inventory.claims import Claim, claims_to_check
+from rollout.inventory.decisions import Orders
+from rollout.inventory.run import Run
+from rollout.inventory.status import pods_by_state
+from rollout.model.errors import InputError
+from rollout.model.jobs import reserved_label
+from rollout.model.states import PodStep
+from rollout.schedulers.base import SchedulerError, StartRefusedError
+from workflows.contracts import PodRef, Reconciled, RolloutRef
+from workflows.heartbeat import heartbeating
+from workflows.services import Services
+
+log = structlog.get_logger()
+
+# One change often allows the next: a pod is reserved, then taken out.
+_ROUNDS = 4
+_MOST_LAUNCHES = 100
+# Fleet seconds. Pods signal when they are done, so this is for what only the scheduler knows.
+_POLL, _POLL_WHILE_MOVING = 60.0, 15.0
+_SHORTEST_REAL_POLL = 0.2
+
+
+class Reconciler:
+    def __init__(self, services: Services, client: Client) -> None:
+        self._services = services
+        self._database = services.database
+        self._client = client
+
+    @activity.defn(name="reconcile")
+    async def reconcile(self, rollout: RolloutRef) -> Reconciled:
+        structlog.contextvars.bind_contextvars(rollout=rollout.id)
+        async with heartbeating():
+            orders = Orders(holder="")
+            try:
+                unfit = await self._unfit_to_upgrade(rollout)
+                for _ in range(_ROUNDS):
+                    orders = await self._decide(rollout, unfit)
+                    if not await self._carry_out(rollout, orders) or not orders.decided:
+                        break
+            except (SchedulerError, InputError) as error:
+                # Rule 10: nothing more is decided until it is mended, and `status` says why.
+                log.warning("the rollout can't go on for now", error=str(error))
+                await self._database.writing(decisions.note_trouble, rollout.id, str(error))
+            claims = await self._database.writing(claims_to_check, rollout.id, _MOST_LAUNCHES)
+            launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
+            more = len(claims) == _MOST_LAUNCHES
+            return await self._database.reading(_report, rollout, orders, launch, more)
+
+    async def _unfit_to_upgrade(self, rollout: RolloutRef) -> str | None:
+        """Why this worker couldn't upgrade a pod if one were taken out."""
+        bundle = await self._database.reading(find_bundle, rollout.bundle)
+        try:
+            await asyncio.to_thread(self._services.check, bundle)
+        except InputError as error:
+            return str(error)
+        return None
+
+    async def _decide(self, rollout: RolloutRef, unfit: str | None) -> Orders:
+        read_at = utc_now()
+        snapshot = await self._services.snapshot()
+        orders = await self._database.writing(
+            decisions.make_decision, rollout.id, snapshot, read_at, unfit
+        )
+        for action in orders.decided:
+            log.debug("decided", action=type(action).__name__, **vars(action))
+        return orders
+
+    async def _carry_out(self, rollout: RolloutRef, orders: Orders) -> bool:
+        """False if a start was refused, so that the world gets time to change."""
+        scheduler = self._services.connections.scheduler
+        started = True
+        for move in orders.start:
+            op, refusal = move.start_op or "", None
+            try:
+                await scheduler.start(
+                    op, move.job, move.replica, move.destination, move.nodes, orders.holder
+                )
+                log.info("replica started", job=move.job, replica=move.replica)
+            except StartRefusedError as error:
+                started, refusal = False, str(error)
+                log.warning("a start was refused", job=move.job, error=refusal)
+            await self._database.writing(decisions.start_answered, move.id, refusal)
+        if orders.lift:
+            nodes = [node for nodes in orders.lift.values() for node in nodes]
+            for label in (reserved_label(orders.holder), orders.holder):
+                await scheduler.release(nodes, label)
+            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
+        for label, nodes in orders.hold.items():
+            await scheduler.hold(nodes, label)
+        for move in orders.stop:
+            await scheduler.stop(move.stop_op, move.job, move.replica)
+            log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
+            await self._database.writing(decisions.stop_acknowledged, move.id)
+        return started
+
+    async def _unattended(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
+        going_out = claim.step is not PodStep.PREPARING
+        pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
+        if not claim.launched:
+            return pod
+        try:
+            description = await self._client.get_workflow_handle(pod.workflow_id).describe()
+            if description.status is WorkflowExecutionStatus.RUNNING:
+                return None
+        except RPCError as error:
+            if error.status is not RPCStatusCode.NOT_FOUND:
+                raise
+        log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
+        return pod
+
+
+def _report(
+    session: Session, rollout: RolloutRef, orders: Orders, launch: list[PodRef], more: bool
+) -> Reconciled:
+    run = Run(session, rollout.id)
+    row = run.row
+    states = pods_by_state(session, rollout.id)
+    done = f"{states['upgraded'] + states['degraded']} of {states.total()}"
+    poll = _POLL_WHILE_MOVING if orders.replicas_moving or orders.decided else _POLL
+    return Reconciled(
+        state=row.state,
+        ended=row.state.ended,
+        wave=row.wave,
+        headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
+        lines=[
+            *filter(None, (row.reason, row.trouble)),
+            *(f"{pods} {state}" for state, pods in sorted(states.items())),
+        ],
+        wake_after=0 if more else _wake_after(run.now, poll / row.speed, orders.wake_at),
+        launch=launch,
+    )
+
+
+def _wake_after(now: datetime, poll: float, wake_at: datetime | None) -> float:
+    until_due = (wake_at - now).total_seconds() if wake_at else poll
+    return max(min(poll, until_due), _SHORTEST_REAL_POLL)

@@ -1,0 +1,106 @@
+"""A site's scheduler and BMCs, reached as its `site.yaml` says."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+
+import aiohttp
+
+from rollout.devices.redfish import Access
+from rollout.files.home import Home
+from rollout.files.images import ImageStore
+from rollout.inventory.database import Database
+from rollout.inventory.holds import all_labels
+from rollout.model.bundle import Bundle
+from rollout.model.errors import InputError
+from rollout.model.jobs import Snapshot
+from rollout.schedulers.base import Scheduler
+from rollout.schedulers.http import HttpScheduler
+from rollout.schedulers.none import NoScheduler
+from workflows.batching import Batcher
+
+# Each holds a file and a socket open. More at once would only share the same bandwidth.
+_MOST_UPLOADS_AT_ONCE = 200
+
+
+class Connections:
+    """What one version of `site.yaml` gives."""
+
+    def __init__(self, home: Home, database: Database, http: aiohttp.ClientSession) -> None:
+        self._home = home
+        self._database = database
+        self._http = http
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        settings = self._home.scheduler
+        if settings.kind == "none":
+            return NoScheduler(lambda: self._database.reading(all_labels))
+        return HttpScheduler(self._http, settings.url or "", self._home.scheduler_token())
+
+    @property
+    def access(self) -> Access:
+        """The password is read each time, so that a new one needs no restart."""
+        bmc = self._home.site.bmc
+        password = self._home.bmc_password()
+        return Access(self._http, bmc.username, password, self._tls, bmc.allow_plain_http)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | bool:
+        bmc = self._home.site.bmc
+        if not bmc.verify_tls or bmc.ca_file is None:
+            return bmc.verify_tls
+        try:
+            return ssl.create_default_context(cafile=self._home.resolve(bmc.ca_file))
+        except OSError as error:
+            raise InputError(
+                f"{self._home.site_file}: bmc.ca_file: {error.strerror}. Name a PEM file."
+            ) from None
+
+
+class Services:
+    def __init__(self, home: Home, database: Database, http: aiohttp.ClientSession) -> None:
+        self.database = database
+        self.images = ImageStore(home.images)
+        self.upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
+        self._home = home
+        self._http = http
+        self._site_changed_at = self._site_mtime()
+        self._connections = Connections(home, database, http)
+        self._snapshots: Batcher[Snapshot] = Batcher(lambda: self.connections.scheduler.state())
+
+    @property
+    def connections(self) -> Connections:
+        """A running worker follows changes to `site.yaml`."""
+        if (changed_at := self._site_mtime()) != self._site_changed_at:
+            self._site_changed_at = changed_at
+            self._connections = Connections(Home(self._home.path), self.database, self._http)
+        return self._connections
+
+    def check(self, bundle: Bundle) -> None:
+        """Raises InputError unless the credentials and every image are at hand."""
+        _ = self.connections.access
+        for image in bundle.images:
+            self.images.path_of(image)
+
+    async def snapshot(self) -> Snapshot:
+        """The scheduler's state, read after this call began. Callers that overlap share a read."""
+        return await self._snapshots.next_run()
+
+    def _site_mtime(self) -> int | None:
+        try:
+            return self._home.site_file.stat().st_mtime_ns
+        except OSError:
+            return None
+
+
+@asynccontextmanager
+async def open_services(home: Home, database: Database) -> AsyncIterator[Services]:
+    # No limit on connections: a request that queued for one would outlive its lease.
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(
+        connector=connector, cookie_jar=aiohttp.DummyCookieJar()
+    ) as http:
+        yield Services(home, database, http)

@@ -1,0 +1,80 @@
+"""A worker: the control queue, and a queue for each fabric."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+
+import structlog
+from sqlalchemy.exc import OperationalError
+from temporalio.client import Client
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from rollout.inventory.devices import fabric_names
+from rollout.model.states import Phase
+from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
+from workflows.pod_activities import pod_activity
+from workflows.pod_workflow import PodWorkflow
+from workflows.reconcile import Reconciler
+from workflows.rollout_workflow import RolloutWorkflow
+from workflows.services import Services
+
+log = structlog.get_logger()
+
+WORKFLOWS = [RolloutWorkflow, PodWorkflow]
+# An activity mostly waits, and a pod without a slot would be out of service doing nothing.
+_SLOTS = 10_000
+_NEW_FABRICS_EVERY = 1.0
+
+
+def workflow_runner() -> SandboxedWorkflowRunner:
+    """Importing our modules afresh for each workflow would cost a hundred times its own work."""
+    passed = ("rollout", "workflows.contracts", "workflows.markdown")
+    return SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules(*passed))
+
+
+async def run_worker(
+    client: Client,
+    services: Services,
+    fabrics: Sequence[str],
+    on_ready: Callable[[], None],
+    stop: asyncio.Event,
+) -> None:
+    """With no `fabrics` it serves them all, including those imported later."""
+    control = Worker(
+        client,
+        task_queue=CONTROL_QUEUE,
+        workflows=WORKFLOWS,
+        activities=[
+            Reconciler(services, client).reconcile,
+            *(pod_activity(services, phase) for phase in CONTROL_PHASES),
+        ],
+        workflow_runner=workflow_runner(),
+        max_concurrent_activities=_SLOTS,
+    )
+    on_devices = [pod_activity(services, p) for p in Phase if p not in CONTROL_PHASES]
+    served: set[str] = set()
+    async with AsyncExitStack() as workers:
+
+        async def serve_new_fabrics() -> None:
+            for fabric in set(fabrics or await services.database.reading(fabric_names)) - served:
+                served.add(fabric)
+                worker = Worker(
+                    client,
+                    task_queue=fabric_queue(fabric),
+                    activities=on_devices,
+                    max_concurrent_activities=_SLOTS,
+                )
+                await workers.enter_async_context(worker)
+                log.info("serving a fabric", fabric=fabric)
+
+        await workers.enter_async_context(control)
+        await serve_new_fabrics()
+        on_ready()
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _NEW_FABRICS_EVERY)
+            try:
+                await serve_new_fabrics()
+            except OperationalError as error:
+                log.warning("the database can't be read", error=str(error.orig))
