@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 
 # Real seconds. A busy worker must not be mistaken for a dead device, whatever the speed.
 _SHORTEST_DEADLINE = 10.0
-_SHORTEST_POLL = 0.05
+_SHORTEST_POLL = 0.15
 
-# Shares of a step's typical time. Two early looks catch quick failures and quick devices.
-_FIRST_POLLS = (0.15, 0.6, 0.9)
+# Shares of a step's typical time. A long step gets an early look, for a quick failure.
+_FIRST_POLLS = (0.4, 0.95)
+_LONG_STEP = 300.0
 _POLL_SHARE = 0.06
 _POLL_BOUNDS = (5.0, 30.0)
 
@@ -44,7 +45,7 @@ class Clock:
     def until_next_poll(self, started: float, typical: float) -> float:
         """Sparse at first, then often round the typical end, then less as the wait drags on."""
         elapsed = self.since(started)
-        for share in _FIRST_POLLS:
+        for share in _FIRST_POLLS if typical >= _LONG_STEP else _FIRST_POLLS[-1:]:
             if elapsed < share * typical:
                 return share * typical - elapsed
         shortest, longest = _POLL_BOUNDS

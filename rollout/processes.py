@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import resource
 import signal
 import socket
@@ -64,7 +65,14 @@ def child_process(
                 child.kill()
 
 
-def raise_file_limit() -> None:
+def tune_for_many_devices() -> None:
+    _raise_file_limit()
+    # With the defaults, a sixth of a worker's time goes on collecting what is never garbage.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+
+
+def _raise_file_limit() -> None:
     """There is a socket for each device in flight, and the usual soft limit is 1,024 or less."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 10_240):  # macOS calls its hard limit infinite, and refuses that

@@ -31,7 +31,8 @@ _ROUNDS = 4
 _MOST_LAUNCHES = 100
 # Fleet seconds. Pods signal when they are done, so this is for what only the scheduler knows.
 _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
-_SHORTEST_REAL_POLL = 0.2
+# Real seconds, whatever the speed.
+_SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
 
 
 class Reconciler:
@@ -130,7 +131,9 @@ def _report(
     row = run.row
     states = pods_by_state(session, rollout.id)
     done = f"{states['upgraded'] + states['degraded']} of {states.total()}"
-    poll = _POLL_WHILE_MOVING if orders.replicas_moving or orders.decided else _POLL
+    poll = max(_POLL / row.speed, _SHORTEST_POLL)
+    if orders.replicas_moving or orders.decided:
+        poll = _POLL_WHILE_MOVING / row.speed
     return Reconciled(
         state=row.state,
         ended=row.state.ended,
@@ -140,11 +143,11 @@ def _report(
             *filter(None, (row.reason, row.trouble)),
             *(f"{pods} {state}" for state, pods in sorted(states.items())),
         ],
-        wake_after=0 if more else _wake_after(run.now, poll / row.speed, orders.wake_at),
+        wake_after=0 if more else _wake_after(run.now, poll, orders.wake_at),
         launch=launch,
     )
 
 
 def _wake_after(now: datetime, poll: float, wake_at: datetime | None) -> float:
     until_due = (wake_at - now).total_seconds() if wake_at else poll
-    return max(min(poll, until_due), _SHORTEST_REAL_POLL)
+    return max(min(poll, until_due), _SHORTEST_WAIT)

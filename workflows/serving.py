@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rollout.files.home import Home
 from rollout.inventory.database import Database
-from rollout.processes import raise_file_limit, stop_signal
+from rollout.processes import stop_signal, tune_for_many_devices
 from workflows.client import connect
 from workflows.server import embedded_server
 from workflows.services import open_services
@@ -18,7 +18,7 @@ async def serve_worker(
     home: Home, database: Database, fabrics: Sequence[str], say: Callable[[str], None]
 ) -> None:
     stop = stop_signal()
-    raise_file_limit()
+    tune_for_many_devices()
     client = await connect(home)
     ready = f"ready: a worker for {', '.join(fabrics) or 'every fabric'}"
     async with open_services(home, database) as services:
@@ -34,7 +34,7 @@ async def serve_embedded(
 ) -> bool:
     """False if it stopped because the server died."""
     stop = stop_signal()
-    raise_file_limit()
+    tune_for_many_devices()
     async with (
         embedded_server(home, port, ui_port) as (info, client, process),
         open_services(home, database) as services,

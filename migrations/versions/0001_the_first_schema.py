@@ -210,6 +210,7 @@ def upgrade() -> None:
 
     op.create_table(
         "phase_results",
+        sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("rollout", sa.Text(), nullable=False),
         sa.Column("pod", sa.Text(), nullable=False),
         sa.Column(
@@ -236,8 +237,13 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(
             ["rollout"], ["rollouts.id"], name=op.f("fk_phase_results_rollout")
         ),
-        sa.PrimaryKeyConstraint("rollout", "pod", "phase", name=op.f("pk_phase_results")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_phase_results")),
     )
+    with op.batch_alter_table("phase_results", schema=None) as batch_op:
+        batch_op.create_index(
+            batch_op.f("ix_phase_results_rollout_pod"), ["rollout", "pod"], unique=False
+        )
+
     op.create_table(
         "rollout_pods",
         sa.Column("rollout", sa.Text(), nullable=False),

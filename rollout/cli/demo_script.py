@@ -1,5 +1,7 @@
 """The demo: the commands a user would type, on an emulated site, and a check of the result."""
 
+import asyncio
+import io
 import json
 import os
 import shlex
@@ -7,8 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
@@ -28,44 +30,48 @@ from rollout.model.states import RolloutState
 from rollout.model.status import Status
 from rollout.model.text import count
 from rollout.processes import child_process
-from rollout.report.plan import plan_view
 from rollout.report.status import status_view
+from workflows.binary import temporal_binary
 from workflows.discovery import running_server
 
 _PLATFORMS = ("catalina", "clemente")
-# As fast as two cores can go before their own delays show in the pod times.
-_SPEED, _PODS_AT_THAT_SPEED = 200, 16
+# Our own delays are multiplied too: at this speed two cores add about ten minutes to a pod.
+_SPEED, _PODS_AT_THAT_SPEED = 250, 16
 
 
 class _Demo:
     def __init__(self, home: Home) -> None:
         self.home = home
 
-    def _command(self, *arguments: object) -> list[str]:
+    def _echo(self, *arguments: object) -> list[str]:
         words = [str(argument) for argument in arguments]
         typed = shlex.join(word.replace(f"{self.home.path}/", "") for word in words)
         common.show(f"$ rollout {typed}", stderr=True)
-        return [sys.executable, "-m", "rollout", "--home", str(self.home.path), *words]
+        return ["--home", str(self.home.path), *words]
 
     def run(self, *arguments: object) -> Any:
-        command = [*self._command(*arguments), "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise InputError(
-                f"That failed: {(done.stderr or done.stdout).removeprefix('error: ')}".strip()
-            )
-        return json.loads(done.stdout)
+        from rollout.cli.main import app
+
+        with redirect_stdout(io.StringIO()) as output:
+            code = app([*self._echo(*arguments), "--json"], standalone_mode=False)
+        if code:
+            raise InputError(f"That exited with {code}: {output.getvalue()[:500].strip()}")
+        return json.loads(output.getvalue())
 
     @contextmanager
-    def serving(self, *arguments: object) -> Iterator[None]:
+    def serving(self, *arguments: object) -> Iterator[Callable[[], None]]:
+        """Start a server, and yield a way to wait until it is ready."""
         log = self.home.path / f"{arguments[0]}.log"
-        command = self._command(*arguments)
-        with log.open("wb") as errors, child_process(command, subprocess.PIPE, errors) as child:
+        command = [sys.executable, "-m", "rollout", *self._echo(*arguments)]
+
+        def until_ready() -> None:
             if not (child.stdout and child.stdout.readline().startswith(b"ready")):
                 child.wait()
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise InputError(f"That failed: {last.removeprefix('error: ')}")
-            yield
+                raise InputError(f"rollout {arguments[0]}: {last.removeprefix('error: ')}")
+
+        with log.open("wb") as errors, child_process(command, subprocess.PIPE, errors) as child:
+            yield until_ready
 
 
 def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
@@ -81,15 +87,16 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
         speed = min(_SPEED, _SPEED * _PODS_AT_THAT_SPEED // pods)
         fault = f"{doomed_tray}={Fault.NEVER_RETURNS}"
         site = ("--pods", pods, "--speed", speed, "--no-random-faults", "--fault", fault)
-        stack.enter_context(demo.serving("emulate", *site))
-        stack.enter_context(demo.serving("serve"))
+        until_site_is_up = stack.enter_context(demo.serving("emulate", *site))
+        asyncio.run(temporal_binary())  # here, so that the user sees if it has to be fetched
+        until_site_is_up()
+        until_server_is_up = stack.enter_context(demo.serving("serve"))
         files = SiteFiles.of(home)
         demo.run("inventory", "import", files.inventory)
         demo.run("inventory", "scan")
         demo.run("bundle", "add", files.bundle)
         plan = Plan.model_validate(demo.run("plan", files.bundle_name, "--policy", files.policy))
-        for view in ("", plan_view(plan), ""):
-            common.show(view, stderr=True)
+        until_server_is_up()
         demo.run("start", plan.id, "--yes")
         web_ui = _web_ui(home, plan.id)
         common.show(f"Watch it in Temporal: {web_ui}\n", stderr=True)
@@ -117,10 +124,10 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
 
 
 def _doomed_tray(pods: int) -> str:
-    """One in the first replica that rotates."""
+    """One of a replica that rotates."""
     platforms = load_platforms()
     jobs = usual_jobs(lay_out(pods, [platforms[name] for name in _PLATFORMS]))
-    return f"{jobs[-1].replicas[0].pods[0]}-c07"
+    return f"{jobs[-1].replicas[1].pods[0]}-c07"
 
 
 def _web_ui(home: Home, rollout_id: str) -> str:

@@ -15,7 +15,7 @@ from rollout.files.jobs import read_jobs
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform
 from rollout.model.text import count
-from rollout.processes import raise_file_limit, stop_signal
+from rollout.processes import stop_signal, tune_for_many_devices
 
 
 def chosen_platforms(home: Home, names: list[str]) -> list[Platform]:
@@ -50,7 +50,7 @@ def add_jobs(site: EmulatedSite, specs: list[PodSpec], file: Path | None) -> Non
 
 async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) -> None:
     stop = stop_signal()
-    raise_file_limit()
+    tune_for_many_devices()
     async with site.serving(port):
         home.create()
         files = write_files(site, home, image_bytes)

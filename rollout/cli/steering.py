@@ -125,7 +125,8 @@ def resume(
         row = steering.live_run(session, rollout_id).row
     client = _connect(home)
     if row.pause_cause is PauseCause.GATE and not yes:
-        common.show(f"A gate failed: {row.reason}", stderr=True)
+        evidence = "; ".join(filter(None, (row.reason, row.trouble)))
+        common.show(f"A gate failed: {evidence}", stderr=True)
         common.ask("Set that evidence aside, and go on?")
     who = common.operator(reason)
     _steer(database, client, rollout_id, lambda s: steering.resume(s, rollout_id, who, p90, slots))

@@ -79,7 +79,9 @@ class Crew:
 
     def _is_over(self) -> bool:
         if self._phase is Phase.LATE_TRAYS:
-            return self._tally.at(DeviceStep.VERIFIED) > self._verified_before
+            # Trays that have booted are moments from verifying, and can be released together.
+            verified = self._tally.at(DeviceStep.VERIFIED)
+            return self._verified_before < verified == self._tally.at(DeviceStep.ACTIVATED)
         return self._phase in _ENDS_AT and self._tally.reached(_ENDS_AT[self._phase])
 
     async def _work(self, unit: Unit) -> None:

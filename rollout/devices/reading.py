@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from http import HTTPStatus
 
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.redfish import Redfish, Resource, dig, objects_at, text_at
@@ -65,9 +66,12 @@ class Reader:
         return {name: state for name, state in status.items() if state and state != "Completed"}
 
     async def leaks(self, dialect: Dialect) -> list[str]:
-        if dialect.leak_detectors is None or not await self._redfish.find(dialect.leak_detectors):
+        try:
+            detectors = await self.members(dialect.leak_detectors) if dialect.leak_detectors else []
+        except RefusedError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
             return []
-        detectors = await self.members(dialect.leak_detectors)
         states = {_name(d): text_at(d, "DetectorState") for d in detectors}
         return [f"{name} is {s}" for name, s in states.items() if s not in ("OK", "Absent")]
 

@@ -96,6 +96,9 @@ class Redfish:
     def __init__(self, access: Access, address: str) -> None:
         self._access = access
         self._base = base_url(address)
+        self._parts = urlsplit(self._base)
+        plain = self._parts.scheme == "http"
+        self._exposes_password = plain and not (access.allow_plain_http or is_loopback(self._base))
         token = base64.b64encode(f"{access.username}:{access.password}".encode()).decode()
         self._headers = {"Authorization": f"Basic {token}", "Accept": "application/json"}
 
@@ -132,7 +135,7 @@ class Redfish:
     def path_of(self, link: str) -> str:
         """A device's link as a path from the Redfish root. Credentials go to no other host."""
         try:
-            url, base = urlsplit(link), urlsplit(self._base)
+            url, base = urlsplit(link), self._parts
         except ValueError:
             raise DeviceError(f"it gave a malformed link: {quote(link)}") from None
         path = url.path if url.path.startswith("/redfish/") else url.path.removeprefix(base.path)
@@ -145,8 +148,7 @@ class Redfish:
     async def _request(
         self, method: str, uri: str, data: aiohttp.Payload | None, timeout: aiohttp.ClientTimeout
     ) -> Reply:
-        plain = self._base.startswith("http://")
-        if plain and not (self._access.allow_plain_http or is_loopback(self._base)):
+        if self._exposes_password:
             raise DeviceError(
                 "plain HTTP would expose the password. Use https, or set bmc.allow_plain_http."
             )

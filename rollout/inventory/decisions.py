@@ -61,7 +61,8 @@ def make_decision(
             orders.hold[hold.label].append(hold.node)
 
     run.row.settled = not decision.in_flight and not decision.actions
-    run.row.trouble = None
+    further = [reason for reason in decision.reasons_to_pause if reason != run.row.reason]
+    run.row.trouble = "; ".join(further) or None
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
     orders.start = [move for move in moves if move.destination and move.started_at is None]
     orders.replicas_moving = bool(moves)

@@ -56,6 +56,7 @@ class Shift:
     rollout: str
     pod: str
     phase: Phase
+    result_id: int
     epoch: int
     lease_until: datetime | None  # the previous attempt's
     speed: float
@@ -86,10 +87,11 @@ def take_over(session: Session, rollout_id: str, pod_name: str, phase: Phase) ->
     pod = session.get_one(PodRow, pod_name)
     pod.epoch += 1
     result.phase = phase
-    if session.get(PhaseResultRow, (rollout_id, pod_name, phase)) is None:
-        session.add(
-            PhaseResultRow(rollout=rollout_id, pod=pod_name, phase=phase, started_at=run.now)
-        )
+    this_phase = {"rollout": rollout_id, "pod": pod_name, "phase": phase}
+    begun = session.scalar(select(PhaseResultRow).filter_by(**this_phase, ended_at=None))
+    if begun is None:
+        session.add(begun := PhaseResultRow(**this_phase, started_at=run.now))
+        session.flush()
 
     devices = [d for d in devices_of(session, [pod_name]) if d.kind is not Kind.POWER]
     progress = load_progress(session, rollout_id, pod_name)
@@ -102,6 +104,7 @@ def take_over(session: Session, rollout_id: str, pod_name: str, phase: Phase) ->
         rollout=rollout_id,
         pod=pod_name,
         phase=phase,
+        result_id=begun.id,
         epoch=pod.epoch,
         lease_until=pod.lease_until,
         speed=run.row.speed,
@@ -158,6 +161,6 @@ def end_shift(session: Session, shift: Shift, entry: Entry, summary: str) -> Run
     """Nothing is being sent any more, so the next phase has no lease to wait for."""
     run = write_entry(session, shift, entry)
     session.get_one(PodRow, shift.pod).lease_until = None
-    result = session.get_one(PhaseResultRow, (run.id, shift.pod, shift.phase))
+    result = session.get_one(PhaseResultRow, shift.result_id)
     result.ended_at, result.summary = run.now, summary
     return run

@@ -67,7 +67,7 @@ def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
         failed[pod][device] = error or ""
     phases: dict[str, list[PhaseStatus]] = defaultdict(list)
     results = select(PhaseResultRow).where(PhaseResultRow.rollout == run.id)
-    for result in run.session.connection().execute(results.order_by(PhaseResultRow.started_at)):
+    for result in run.session.connection().execute(results.order_by(PhaseResultRow.id)):
         took = minutes(result.started_at, result.ended_at)
         phases[result.pod].append(
             PhaseStatus(phase=result.phase, minutes=took, summary=result.summary)

@@ -8,7 +8,6 @@ from rollout.inventory.commands import Operator
 from rollout.inventory.run import Run
 from rollout.inventory.tables import (
     DeviceResultRow,
-    PhaseResultRow,
     PlanRow,
     PodRow,
     RolloutPodRow,
@@ -120,13 +119,12 @@ def _try_again(run: Run, pod: RolloutPodRow) -> None:
     pod.checked_at = pod.out_at = pod.back_at = pod.bad_package = None
     pod.attempted_devices = pod.failed_devices = 0
     pod.staged, pod.usable_after = False, True
-    for table in (DeviceResultRow, PhaseResultRow):
-        run.session.execute(delete(table).where(table.rollout == run.id, table.pod == pod.pod))
+    run.session.execute(delete(DeviceResultRow).filter_by(rollout=run.id, pod=pod.pod))
 
 
 def _set_running(run: Run, reason: str) -> None:
     run.row.state, run.row.reason = RolloutState.RUNNING, reason
-    run.row.pause_cause, run.row.settled = None, False
+    run.row.pause_cause, run.row.trouble, run.row.settled = None, None, False
     run.row.last_progress = run.row.wave_opened_at = run.now
 
 

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Enum,
     ForeignKey,
     ForeignKeyConstraint,
+    Index,
     MetaData,
     Text,
     TypeDecorator,
@@ -156,7 +157,7 @@ class RolloutRow(Base):
     state: Mapped[RolloutState]
     reason: Mapped[str] = mapped_column(default="")
     pause_cause: Mapped[PauseCause | None]
-    trouble: Mapped[str | None]  # why the last decision could not be made or carried out
+    trouble: Mapped[str | None]  # what else stood in the way at the last decision
     settled: Mapped[bool] = mapped_column(default=False)
     aborting: Mapped[bool] = mapped_column(default=False)
     waves: Mapped[int]
@@ -194,9 +195,11 @@ class RolloutPodRow(Base):
 
 class PhaseResultRow(Base):
     __tablename__ = "phase_results"
-    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
-    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
-    phase: Mapped[Phase] = mapped_column(primary_key=True)
+    __table_args__ = (Index(None, "rollout", "pod"),)
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    phase: Mapped[Phase]
     started_at: Mapped[datetime]
     ended_at: Mapped[datetime | None]
     summary: Mapped[str] = mapped_column(default="")

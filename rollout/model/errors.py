@@ -12,7 +12,7 @@ class InputError(Exception):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them when they are few."""
-    known = {choice.lower(): choice for choice in choices}
+    known = {choice.lower(): str(choice) for choice in choices}
     if nearest := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {known[nearest[0]]!r}?"
     if not known:

@@ -129,5 +129,6 @@ Action = (
 class Decision:
     actions: list[Action] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
+    reasons_to_pause: list[str] = field(default_factory=list)  # even if it is paused already
     wake_at: float | None = None  # when time alone could change the answer
     in_flight: bool = False  # pods or replicas are on their way, and need nobody's help

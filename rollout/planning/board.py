@@ -176,6 +176,7 @@ class Board:
             self.decision.wake_at = min(time, self.decision.wake_at or time)
 
     def pause(self, cause: PauseCause, reason: str) -> None:
+        self.decision.reasons_to_pause.append(reason)
         if not self.paused:
             self.paused = True
             self.do(Pause(cause, reason))

@@ -29,7 +29,7 @@ class _Span:
     start: float
     end: float
     gpus: int
-    replica: str | None  # None: the whole job is stalled
+    replica: str | None  # None: a stall, whose GPUs include those that are down
 
 
 def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
@@ -65,8 +65,8 @@ def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
     spans = [_Span(began, back, stop["gpus"], stop["replica"])]
     if not returns:
         return [*spans, _Span(began, min(left, back), job_gpus, None)]
-    joined = back + stop["join_stall"]
-    return [*spans, _Span(began, left, job_gpus, None), _Span(back, joined, job_gpus, None)]
+    joining = _Span(back, back + stop["join_stall"], job_gpus - stop["gpus"], None)
+    return [*spans, _Span(began, left, job_gpus, None), joining]
 
 
 def _gpu_seconds(spans: list[_Span]) -> float:
