@@ -1,0 +1,42 @@
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("sites")
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_settings_from_outside():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ROLLOUT_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def make_site(tmp_path):
+    from sites import Site
+
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            Site(tmp_path / "home", *args, **options)
+        )
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public Redfish captures and firmware packages are not beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def capture(public_data):
+    return lambda name: json.loads((public_data / "redfish" / f"{name}.json").read_text())

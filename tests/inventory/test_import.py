@@ -1,0 +1,88 @@
+import pytest
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site(2)
+
+
+def edited(site, change, encoding="utf-8"):
+    path = site.path / "edited.csv"
+    path.write_bytes(change(site.files.inventory.read_text()).encode(encoding))
+    return site("inventory", "import", path, "--json")
+
+
+def devices(site):
+    return site.ok("inventory", "list")["devices"]
+
+
+def test_import_then_list(site):
+    assert site.ok("inventory", "import", site.files.inventory)["added"] == 22
+    first, last = devices(site)[0], devices(site)[-1]
+    assert (first["name"], first["node"], first["firmware"]) == ("pod-01-c01", "pod-01-c01", {})
+    assert (last["kind"], last["node"], last["rack"]) == ("switch", None, "pod-02-r1")
+    assert len(site.ok("inventory", "list", "--select", "rack=*02-r?")["devices"]) == 11
+
+
+def test_importing_again_updates_by_name_and_keeps_what_a_scan_found(site):
+    site.load().ok("inventory", "scan")
+    before = devices(site)
+    result = edited(site, lambda text: text.replace("pod-01-r1,pod-01-c01", "moved,pod-01-c01"))
+    assert result.json == {"added": 0, "updated": 1, "unchanged": 21, "pods": 2}
+    assert devices(site) == [before[0] | {"rack": "moved"}, *before[1:]]
+
+
+def test_a_new_serial_number_means_versions_that_are_not_known(site):
+    site.load().ok("inventory", "scan")
+    edited(site, lambda t: t.replace(",node\n", ",node,serial\n").replace("c01\n", "c01,NEW\n", 1))
+    assert (devices(site)[0]["serial"], devices(site)[0]["firmware"]) == ("NEW", {})
+    scan = site("inventory", "scan", "--json")
+    assert (scan.code, list(scan.json["failed"])) == (4, ["pod-01-c01"])
+    assert site.ok("inventory", "history", "pod-01-c01")["history"]
+
+
+@pytest.mark.parametrize(
+    ("change", "encoding"),
+    [
+        (lambda text: text.replace(",", ";").replace("\n", "\r\n"), "utf-8-sig"),
+        (lambda text: text.replace(",", "\t"), "utf-16"),
+        (
+            lambda text: "Halle Süd\n\n" + text.replace("fabric,pod", " Fabric , POD") + ",,\n",
+            "cp1252",
+        ),
+    ],
+)
+def test_files_as_spreadsheets_save_them(site, change, encoding):
+    site.load()
+    assert edited(site, change, encoding).json["unchanged"] == 22
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (",bmc,", ",ip,", ":1: the header lacks bmc"),
+        ("c02,compute", "c02,computer", ":3: kind: unknown 'computer'. Did you mean 'compute'?"),
+        ("c02,compute,small", "c02,compute,smal", ":3: platform: unknown 'smal'"),
+        ("c02,compute,small", "c02,compute,clemente", ":3: pod-01-c02 is clemente in hall-1, but"),
+        ("r1,pod-01-c02", "r1,pod-01-c01", ":3: name: pod-01-c01 is on line 2 too"),
+        ("bmc/pod-01-c02", "bmc/pod-01-c01", "belongs to pod-01-c01 too"),
+        ("c02,compute", "c02,power", ":2: pod-01 has 8 compute trays, and a small pod has 9"),
+        ("hall-1,pod-01,", "hall-1,,", ":2: pod: it is empty"),
+        ("pod-01-r1", "r\x1b[2J", ":2: rack: 'r\\x1b[2J' can't be a name"),
+        ("pod-01-r1", "a,b", ":2: 9 cells under 8 columns"),
+    ],
+)
+def test_a_bad_row_is_named_and_nothing_is_imported(site, old, new, message):
+    result = edited(site, lambda text: text.replace(old, new, 1))
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+    assert devices(site) == []
+
+
+def test_an_excluded_switch_blocks_its_pod_until_it_is_taken_back(site):
+    site.load().ok("inventory", "exclude", "pod-01-s01", "--reason", "RMA")
+    plan = site.plan()
+    assert (plan["pods"], plan["blocked"][0]["pod"]) == (1, "pod-01")
+    assert site.ok("log")["commands"][-2]["reason"] == "RMA"
+    site.ok("inventory", "exclude", "pod-01-s01", "--lift")
+    assert site.plan()["pods"] == 2

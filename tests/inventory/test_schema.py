@@ -1,0 +1,22 @@
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import text
+
+from rollout.inventory.database import SCHEMA_REVISION, Database, alembic_config
+from rollout.inventory.tables import Base
+from rollout.model.errors import InputError
+
+
+def test_the_models_and_the_migrations_agree(tmp_path):
+    with Database.open(f"sqlite:///{tmp_path}/db").engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+    assert ScriptDirectory.from_config(alembic_config()).get_heads() == [SCHEMA_REVISION]
+
+
+def test_a_database_from_a_newer_version_is_refused(tmp_path):
+    with Database.open(f"sqlite:///{tmp_path}/db").write() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError, match="Upgrade rollout"):
+        Database.open(f"sqlite:///{tmp_path}/db")

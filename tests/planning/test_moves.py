@@ -1,0 +1,163 @@
+import pytest
+
+from rollout.model.jobs import ReplicaState
+from rollout.model.states import PauseCause, PodStep, RolloutState
+from rollout.planning import actions
+from rollout.planning.cost import lost_gpu_hours
+from rollout.planning.decide import decide
+from rollout.planning.draws import Dice
+from rollout.planning.forecast import simulate
+from rollout.planning.state import Move, MoveKind
+
+from fleets import REFERENCE_BUNDLE, job, opening, pods, policy
+
+
+def play(fleet, jobs, **settings):
+    rules = policy(**{"limits": {"pods_out": "100%"}} | settings)
+    return simulate(opening(fleet, jobs, rules), REFERENCE_BUNDLE, rules, Dice(0, faults=False))
+
+
+def happened(run, name):
+    return [event for event in run.events if event["event"] == name]
+
+
+def moves(run):
+    return [event["move"] for event in happened(run, "replica_stop")]
+
+
+def all_ready(state):
+    for pod in state.pods.values():
+        pod.step = PodStep.READY
+    return state
+
+
+def test_a_gang_job_swaps_onto_upgraded_spares_and_loses_only_a_restart():
+    run = play(pods(5), [job("gang", "p3 p4")])
+    assert moves(run) == ["swap"]
+    assert set(happened(run, "replica_start")[0]["pods"]) <= {"p0", "p1", "p2"}
+    assert lost_gpu_hours(run.events, run.now) == pytest.approx(128 * 11 / 60, rel=0.01)
+    assert run.outcome is RolloutState.COMPLETE
+
+
+def test_its_old_pods_are_the_next_jobs_spares():
+    run = play(pods(3), [job("a", "p1"), job("b", "p2")])
+    assert [start["pods"] for start in happened(run, "replica_start")] == [["p0"], ["p1"]]
+
+
+def test_replicas_rotate_one_at_a_time():
+    run = play(pods(6), [job("big", "p0 p1", "p2 p3", "p4 p5", min_replicas=2)])
+    assert moves(run) == ["rotate"] * 3
+    stops, starts = happened(run, "replica_stop"), happened(run, "replica_start")
+    assert all(
+        stop["t"] >= start["t"] + 600 for stop, start in zip(stops[1:], starts, strict=False)
+    )
+
+
+def test_too_few_spares_mean_partial_swaps_or_a_pause_where_it_is_allowed_and_cheaper():
+    gang = job("gang", "p1 p2 p3 p4 p5")
+    assert moves(play(pods(6), [gang])) == ["partial_swap"] * 4 + ["swap"]
+    assert moves(play(pods(6), [gang], training={"allow_pause": True})) == ["pause"]
+
+
+def test_a_gang_job_with_no_spare_is_never_stopped():
+    run = play(pods(2), [job("gang", "p0 p1")])
+    assert moves(run) == []
+    assert "training.allow_pause" in run.blocked["p0"]
+
+
+def test_a_job_that_is_not_movable_is_waited_for_with_its_pods_closed_together():
+    run = play(pods(3), [job("fixed", "p1 p2", movable=False, ends_in="5h")])
+    assert moves(run) == []
+    assert len({event["t"] for event in happened(run, "pod_closed")}) == 1
+    assert [e["t"] >= 5 * 3600 for e in happened(run, "pod_out")] == [False, True, True]
+
+
+def test_gpus_idle_in_a_closed_pod_are_lost():
+    small = job("small", "p0", ends_in="2h")
+    small.replicas[0].gpus = 8
+    run = play(pods(1), [small])
+    closed_for = 2 - happened(run, "pod_closed")[0]["t"] / 3600
+    assert abs(lost_gpu_hours(run.events, run.now) - 56 * closed_for) < 0.5
+
+
+def test_waiting_ends_at_max_wait():
+    run = play(pods(2), [job("endless", "p1", movable=False)], max_wait="1d")
+    assert run.outcome is RolloutState.PARTIAL
+    assert "endless" in run.blocked["p1"]
+    assert 24 < run.now / 3600 < 26
+
+
+def test_spares_serve_only_their_own_fabric_and_platform():
+    fleet = pods(1, "busy") | pods(2, "far", fabric="f2") | pods(2, "other", platform="catalina")
+    run = play(fleet, [job("gang", "busy0")])
+    assert list(run.blocked) == ["busy0"]
+
+
+def test_the_last_old_spare_goes_only_once_an_upgraded_one_is_released():
+    rules = policy(waves=["100%"], limits={"pods_out": "100%"})
+    state = all_ready(opening(pods(4), [job("gang", "p2 p3")], rules))
+    upgraded = state.pods["p0"]
+    upgraded.step, upgraded.upgraded = PodStep.UPGRADED, True
+    upgraded.holding = upgraded.reserved = True
+    state.jobs[0].replicas[0].state = ReplicaState.STARTING
+    decision = decide(state, rules, 0)
+    assert decision.actions == [actions.Unreserve("p0")]
+    assert "training.spare_reserve" in decision.waiting["p1"]
+    upgraded.holding = upgraded.reserved = False
+    assert decide(state, rules, 0).actions == [actions.Reserve("p1")]
+
+
+def test_a_replica_that_is_down_for_any_reason_holds_back_the_next_stop():
+    rules = policy(waves=["100%"])
+    state = all_ready(opening(pods(3), [job("big", "p0", "p1", "p2", min_replicas=2)], rules))
+    state.jobs[0].replicas[2].state = ReplicaState.STARTING
+    decision = decide(state, rules, 0)
+    assert decision.actions == []
+    assert "another replica of big" in decision.waiting["p0"]
+
+
+def test_a_replica_that_could_not_come_back_is_not_stopped():
+    rules = policy(waves=["100%"])
+    state = all_ready(opening(pods(2), [job("big", "p0", "p1", min_replicas=1)], rules))
+    state.pods["p0"].usable_after = state.pods["p1"].usable_after = False
+    decision = decide(state, rules, 0)
+    assert decision.actions == []
+    assert "could not start again" in decision.waiting["p0"]
+
+
+def test_quarantines_that_leave_too_few_slots_pause_and_name_the_setting():
+    rules = policy(waves=["100%"], limits={"pods_out": 2})
+    state = all_ready(opening(pods(5), [job("big", "p1 p2", "p3 p4", min_replicas=1)], rules))
+    lost = state.pods["p0"]
+    lost.step, lost.quarantined, lost.usable = None, True, False
+    (pause,) = decide(state, rules, 1000).actions
+    assert pause.cause is PauseCause.STUCK
+    assert "limits.pods_out" in pause.reason
+
+
+def test_a_stopped_replica_short_of_pods_pauses_the_rollout_and_starts_when_it_can():
+    rules = policy(waves=["100%"])
+    state = opening(pods(3), [job("big", "p0", "p1", min_replicas=1)], rules)
+    stopped = state.jobs[0].replicas[0]
+    stopped.state, stopped.pods = ReplicaState.STOPPED, []
+    state.moves = [Move(1, "big", "r0", MoveKind.ROTATE, ("f1", "clemente"), ["p0"], [], 0)]
+    state.pods["p0"].usable = state.pods["p2"].usable = False
+    (pause,) = decide(state, rules, 1000).actions
+    assert "big/r0 is stopped and is 1 sound pod short" in pause.reason
+
+    state.paused, state.pods["p2"].usable = True, True
+    assert decide(state, rules, 2000).actions == [actions.StartReplica(1, ["p2"])]
+
+
+def test_deciding_changes_nothing_in_the_state():
+    rules = policy()
+    state = all_ready(opening(pods(6), [job("gang", "p4 p5")], rules))
+    before = repr(state)
+    assert decide(state, rules, 0) == decide(state, rules, 0)
+    assert repr(state) == before
+
+
+def test_the_second_wave_waits_for_the_soak():
+    run = play(pods(4), [], canary={"soak": "3h"})
+    first_back = happened(run, "pod_back")[0]["t"]
+    assert happened(run, "pod_out")[1]["t"] >= first_back + 3 * 3600

@@ -1,0 +1,177 @@
+"""A site for tests: the emulator in a thread, and the real commands in a home of their own."""
+
+import asyncio
+import io
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from unittest import mock
+
+import yaml
+
+from rollout.cli.main import main
+from rollout.emulator.faults import Fault
+from rollout.emulator.files import write_files
+from rollout.emulator.layout import lay_out
+from rollout.emulator.site import EmulatedSite
+from rollout.files.home import Home
+from rollout.processes import child_process
+
+# Nine trays, of which it can spare one, and two switches: a real pod's logic at a third the cost.
+SMALL_PLATFORM = "extends: clemente\ncompute_trays: 9\ngpus_per_tray: 8\nswitch_trays: 2\n"
+
+# At this speed a real second is 25 minutes, so the budget is off unless a test is about it.
+SPEED = 1500
+POLICY = {
+    "waves": ["100%"],
+    "stage_while_running": True,
+    "max_wait": "100d",
+    "budget": {"p90": "100d"},
+    "limits": {"pods_out": "100%", "pods_staging": "100%"},
+    "training": {"spare_reserve": 0},
+    "canary": {"soak": "0s"},
+}
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def rollout(home, *arguments, typed=""):
+    out, err = io.StringIO(), io.StringIO()
+    code = 0
+    with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.stdin", io.StringIO(typed)):
+        try:
+            main([*map(str, arguments), "--home", str(home)])
+        except SystemExit as stopped:
+            code = stopped.code
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def until(condition, timeout=90):
+    gives_up = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < gives_up, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+@contextmanager
+def background_loop():
+    """Yields a function that runs a coroutine on another thread's loop."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+class Site(ExitStack):
+    def __init__(self, path, pods, jobs=(), faults=None, platform="small", speed=SPEED, **options):
+        super().__init__()
+        self.path = path
+        (path / "platforms").mkdir(parents=True)
+        (path / "platforms" / "small.yaml").write_text(SMALL_PLATFORM)
+        specs = lay_out(pods, [Home(path).platforms[platform]])
+        self.emulated = EmulatedSite(specs, speed, **{"random_faults": False} | options)
+        self.devices, self.scheduler = self.emulated.devices, self.emulated.scheduler
+        for device, fault in (faults or {}).items():
+            self.devices[device].add_fault(Fault(fault))
+        for job in jobs:
+            self.scheduler.submit(job)
+        self._run = self.enter_context(background_loop())
+        serving = self.emulated.serving()
+        self._run(serving.__aenter__())
+        self.callback(lambda: self._run(serving.__aexit__(None, None, None)))
+        self.files = write_files(self.emulated, Home(path), image_bytes=2048)
+
+    def do(self, change):
+        """Read or change the emulator, on its own thread."""
+
+        async def now():
+            self.emulated.world.timeline.catch_up()
+            return change()
+
+        return self._run(now())
+
+    @property
+    def record(self):
+        return self.do(lambda: json.loads(json.dumps(self.emulated.report())))
+
+    def __call__(self, *arguments, typed=""):
+        return rollout(self.path, *arguments, typed=typed)
+
+    def ok(self, *arguments):
+        result = self(*arguments, "--json")
+        assert result.code == 0, result
+        return result.json
+
+    def load(self):
+        self.ok("inventory", "import", self.files.inventory)
+        self.ok("bundle", "add", self.files.bundle)
+        return self
+
+    def spawn(self, *arguments):
+        log = self.enter_context((self.path / f"{arguments[0]}.log").open("ab"))
+        command = [sys.executable, "-m", "rollout", "--home", str(self.path), *arguments]
+        child = self.enter_context(child_process(command, subprocess.PIPE, log))
+        assert child.stdout.readline().startswith(b"ready"), (self.path / log.name).read_text()
+        return child
+
+    def serve(self):
+        self.server = self.spawn("serve", "--port=0", "--ui-port=0")
+        return self
+
+    def plan(self, *arguments, bundle=None, **settings):
+        policy = POLICY | {
+            key: POLICY[key] | value if isinstance(POLICY.get(key), dict) else value
+            for key, value in settings.items()
+        }
+        (self.path / "policy.yaml").write_text(yaml.safe_dump(policy))
+        name = bundle or self.files.bundle_name
+        return self.ok("plan", name, "--policy", self.path / "policy.yaml", *arguments)
+
+    def start(self, *arguments, **settings):
+        return self.ok("start", self.plan(*arguments, **settings)["id"], "--yes", "--over-budget")[
+            "id"
+        ]
+
+    def wait(self, rollout_id):
+        return self("status", rollout_id, "--wait", "--json")
+
+    def roll_out(self, *arguments, **settings):
+        return self.wait(self.start(*arguments, **settings))
+
+    def events(self, rollout_id, *names):
+        events = self.ok("events", rollout_id)["events"]
+        return [event for event in events if not names or event["event"] in names]
+
+    def assert_clean(self, left_behind=(), held=None):
+        """By the emulator's own record."""
+        record = self.record
+        assert record["violations"] == []
+        assert sorted(record["off_target"]) == sorted(left_behind)
+        assert sorted(record["holds"]) == sorted(left_behind if held is None else held)
+        assert record["replicas_down"] == []
+
+    def devices_of(self, *pods):
+        return [name for name, device in self.devices.items() if device.pod.name in pods]
+
+
+def states(result):
+    return {name: pod["state"] for name, pod in result.json["pods"].items()}
