@@ -1,0 +1,19 @@
+# Each value is the default, so keep only what you change. docs/files.md explains them.
+waves: [1, 2%, 10%, 100%]
+stage_while_running: false
+power_on_if_found_off: false
+max_wait: 7d
+budget:
+  p90: 2h
+training:
+  spare_reserve: 25%
+  allow_pause: false
+limits:
+  pods_out: 10%
+  pods_staging: 10%
+  pods_closing: 10%
+  failed_pods: 2%
+  failed_devices: 2%
+canary:
+  pods: []
+  soak: 1h
