@@ -11,15 +11,16 @@ from rollout.model.states import Phase
 from workflows import contracts, markdown
 from workflows.contracts import PhaseRequest, PhaseResult, PodRef
 
+# Short, since the web UI's timeline cuts them off.
 _PURPOSE = {
-    Phase.CHECK: "check every device, while the pod trains",
-    Phase.STAGE: "write the inactive slots, while the pod trains",
-    Phase.DRAIN: "hold the nodes, and wait for their jobs to go",
-    Phase.FLASH: "flash and arm",
+    Phase.CHECK: "look at every device",
+    Phase.STAGE: "write the inactive slots",
+    Phase.DRAIN: "hold the nodes, and wait for jobs to go",
+    Phase.FLASH: "write and arm",
     Phase.ACTIVATE: "power cycle, switches first",
-    Phase.VERIFY: "read every version back",
-    Phase.RELEASE: "record the result, and give back what is sound",
-    Phase.LATE_TRAYS: "finish the late trays, while the pod is back in service",
+    Phase.VERIFY: "read the versions back",
+    Phase.RELEASE: "give back what is sound",
+    Phase.LATE_TRAYS: "finish them while the pod trains",
 }
 
 # Activities keep their own deadlines, so a retry means a dead worker, an outage or a bug. This
@@ -39,7 +40,7 @@ class PodWorkflow:
             workflow.upsert_search_attributes([contracts.PHASE.value_set(phase)])
             workflow.set_current_details(markdown.bullets([*done, f"now: {_PURPOSE[phase]}"]))
             result = await _run_phase(pod, phase, result)
-            done.append(f"{phase}: {result.summary}")
+            done.append(f"{phase.replace('_', ' ')}: {result.summary}")
             if phase is Phase.RELEASE:
                 await _wake_rollout(pod)
         workflow.upsert_search_attributes([contracts.PHASE.value_set(result.outcome)])
@@ -49,7 +50,7 @@ class PodWorkflow:
 
 async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseResult:
     on_control = phase in contracts.CONTROL_PHASES
-    so_far = f" (so far: {previous.summary})" if previous.summary else ""
+    so_far = f" ({previous.summary})" if previous.summary and phase is not Phase.LATE_TRAYS else ""
     try:
         result: PhaseResult = await workflow.execute_activity(
             phase.value,

@@ -1,5 +1,6 @@
 """The `rollout` command."""
 
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -67,6 +68,8 @@ def _global_options_first(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
     try:
         app(
             _global_options_first(sys.argv[1:] if arguments is None else arguments),

@@ -13,6 +13,10 @@ from rollout.model.values import Duration, FileModel, Name, written
 CHECKPOINT_SECONDS = 60.0
 
 
+# Whatever a job's owner called it: one odd name must not make the whole state unreadable.
+AnyName = Annotated[str, Field(min_length=1)]
+
+
 class ReplicaState(StrEnum):
     RUNNING = "running"
     STOPPING = "stopping"
@@ -27,7 +31,7 @@ def _refuse_repeats(names: Iterable[str], what: str) -> None:
 
 
 class Replica(FileModel):
-    name: Name
+    name: AnyName
     pods: list[Name] = Field(default_factory=list)
     nodes: list[Name] = Field(default_factory=list)
     gpus: PositiveInt | None = None
@@ -42,7 +46,7 @@ class Replica(FileModel):
 
 
 class Job(FileModel):
-    name: Name
+    name: AnyName
     movable: bool = False
     min_replicas: PositiveInt | None = None
     restart: Duration = written("10m")
@@ -65,7 +69,7 @@ class Job(FileModel):
 
 
 class Jobs(FileModel):
-    jobs: list[Job] = Field(default_factory=list)
+    jobs: list[Job]  # required: an empty file must not pass for an idle fleet
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
@@ -76,7 +80,6 @@ class Jobs(FileModel):
 class Snapshot(Jobs):
     """A scheduler's state at one moment. Every key is required: missing is not empty."""
 
-    jobs: list[Job]
     holds: dict[str, str]
     down: set[str]
 

@@ -108,7 +108,7 @@ def test_pods_are_found_by_search_attribute_and_every_step_has_a_summary(done):
         return [json.loads(step.user_metadata.summary.data) for step in steps]
 
     summaries = asyncio.run(look())
-    assert summaries[0] == "hold the nodes, and wait for their jobs to go"
+    assert summaries[0] == "hold the nodes, and wait for jobs to go"
     assert "devices armed" in summaries[2]
 
 
