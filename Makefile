@@ -15,7 +15,7 @@ demo: install
 	@$(BIN)/rollout demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from temporalio.common import SearchAttributePair, TypedSearchAttributes
 from temporalio.service import RPCError
 
 from rollout.files.home import Home
-from rollout.model.errors import InputError
+from rollout.model.errors import FailedError, InputError
 from workflows import contracts, markdown
 from workflows.contracts import RolloutRef
 from workflows.discovery import running_server
@@ -72,7 +72,7 @@ async def wake(client: Client, rollout: RolloutRef) -> None:
             static_summary=markdown.summary(f"roll out {rollout.bundle}"),
         )
     except RPCError as error:
-        raise InputError(
+        raise FailedError(
             f"The command is recorded, but Temporal did not hear of it: {error.message}. "
             "Run it again."
         ) from None

@@ -65,6 +65,7 @@ class Reconciled:
 class PhaseRequest:
     rollout: str
     pod: str
+    going_out: bool
     failure: str | None = None  # for the release: why the work stopped short
 
 

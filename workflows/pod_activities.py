@@ -14,7 +14,7 @@ from rollout.devices.unit import Unit
 from rollout.inventory import journal, verdicts
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.jobs import reserved_label
-from rollout.model.progress import DeviceStep, Progress, Tally
+from rollout.model.progress import DeviceStep, Tally
 from rollout.model.states import Phase, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
@@ -60,10 +60,11 @@ class _PhaseWork:
         request = self._request
         try:
             shift = await self._services.database.writing(
-                journal.take_over, request.rollout, request.pod, self._phase
+                journal.take_over, request.rollout, request.pod, self._phase, request.going_out
             )
         except journal.MovedOnError as moved:
-            return PhaseResult(str(moved), _RESUMES_AT.get(moved.step), outcome=moved.step)
+            resumes_at = _RESUMES_AT.get(moved.step) if request.going_out else None
+            return PhaseResult(str(moved), resumes_at, outcome=moved.step)
         if shift.lease_until:
             await asyncio.sleep(max((shift.lease_until - utc_now()).total_seconds(), 0))
         self._tally = Tally(shift.platform, shift.progress.values())
@@ -91,7 +92,7 @@ class _PhaseWork:
                 await database.writing(journal.end_shift, shift, Entry(), failure)
                 return PhaseResult(failure, Phase.RELEASE, failure)
             # The check may be days old, so every device is looked at afresh.
-            shift.progress = {d.name: Progress(kind=d.kind, drained=True) for d in shift.devices}
+            shift.progress = {name: p.afresh() for name, p in shift.progress.items()}
         summary = "held, with no job on it"
         await database.writing(
             journal.end_shift, shift, Entry(journal.dump(shift.progress)), summary
@@ -154,6 +155,10 @@ class _PhaseWork:
         conclusion = await database.reading(verdicts.conclude, shift, self._request.failure)
         for label, nodes in conclusion.inherited.items():
             await scheduler.release(nodes, label)
+        for label, nodes in (
+            await database.writing(verdicts.note_unsound, shift, conclusion)
+        ).items():
+            await scheduler.hold(nodes, label)
         await scheduler.hold(conclusion.sound, reserved_label(shift.holder))
         summary, step = await database.writing(verdicts.record_conclusion, shift, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)

@@ -54,7 +54,7 @@ async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseR
     try:
         result: PhaseResult = await workflow.execute_activity(
             phase.value,
-            PhaseRequest(pod.rollout.id, pod.pod, previous.failure),
+            PhaseRequest(pod.rollout.id, pod.pod, pod.going_out, previous.failure),
             result_type=PhaseResult,
             task_queue=contracts.CONTROL_QUEUE
             if on_control

@@ -16,6 +16,7 @@ from rollout.inventory.claims import Claim, claims_to_check
 from rollout.inventory.decisions import Orders
 from rollout.inventory.run import Run
 from rollout.inventory.status import pods_by_state
+from rollout.inventory.tables import MoveRow
 from rollout.model.errors import InputError
 from rollout.model.jobs import reserved_label
 from rollout.model.states import PodStep
@@ -56,6 +57,10 @@ class Reconciler:
                 # Rule 10: nothing more is decided until it is mended, and `status` says why.
                 log.warning("the rollout can't go on for now", error=str(error))
                 await self._database.writing(decisions.note_trouble, rollout.id, str(error))
+            except Exception as error:
+                trouble = f"the worker keeps failing, and its log says more: {type(error).__name__}"
+                await self._database.writing(decisions.note_trouble, rollout.id, trouble)
+                raise
             claims = await self._database.writing(claims_to_check, rollout.id, _MOST_LAUNCHES)
             launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
@@ -81,20 +86,9 @@ class Reconciler:
         return orders
 
     async def _carry_out(self, rollout: RolloutRef, orders: Orders) -> bool:
-        """False if a start was refused, so that the world gets time to change."""
+        """False if a start failed, so that the world gets time to change."""
         scheduler = self._services.connections.scheduler
-        started = True
-        for move in orders.start:
-            op, refusal = move.start_op or "", None
-            try:
-                await scheduler.start(
-                    op, move.job, move.replica, move.destination, move.nodes, orders.holder
-                )
-                log.info("replica started", job=move.job, replica=move.replica)
-            except StartRefusedError as error:
-                started, refusal = False, str(error)
-                log.warning("a start was refused", job=move.job, error=refusal)
-            await self._database.writing(decisions.start_answered, move.id, refusal)
+        started = [await self._start(move, orders.holder) for move in orders.start]
         if orders.lift:
             nodes = [node for nodes in orders.lift.values() for node in nodes]
             for label in (reserved_label(orders.holder), orders.holder):
@@ -102,11 +96,30 @@ class Reconciler:
             await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
         for label, nodes in orders.hold.items():
             await scheduler.hold(nodes, label)
-        for move in orders.stop:
-            await scheduler.stop(move.stop_op, move.job, move.replica)
-            log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
-            await self._database.writing(decisions.stop_acknowledged, move.id)
-        return started
+        # One job's trouble must not hold up another's.
+        for failure in await asyncio.gather(*map(self._stop, orders.stop), return_exceptions=True):
+            if failure:
+                raise failure
+        return all(started)
+
+    async def _start(self, move: MoveRow, holder: str) -> bool:
+        try:
+            await self._services.connections.scheduler.start(
+                move.start_op or "", move.job, move.replica, move.destination, move.nodes, holder
+            )
+        except SchedulerError as error:
+            log.warning("a start failed", job=move.job, replica=move.replica, error=str(error))
+            refused = isinstance(error, StartRefusedError)
+            await self._database.writing(decisions.start_failed, move.id, str(error), refused)
+            return False
+        log.info("replica started", job=move.job, replica=move.replica)
+        await self._database.writing(decisions.start_acknowledged, move.id)
+        return True
+
+    async def _stop(self, move: MoveRow) -> None:
+        await self._services.connections.scheduler.stop(move.stop_op, move.job, move.replica)
+        log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
+        await self._database.writing(decisions.stop_acknowledged, move.id)
 
     async def _unattended(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
         going_out = claim.step is not PodStep.PREPARING

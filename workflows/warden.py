@@ -90,6 +90,9 @@ class PodWarden:
     def changed(self, device: Device) -> None:
         self._changed.add(device.name)
 
+    def raise_alarm(self, reason: str) -> None:
+        self._entry.alarm = self._entry.alarm or reason
+
     def saw(
         self, device: Device, serial: str, versions: Mapping[str, str | None], by: Sequence[Image]
     ) -> None:

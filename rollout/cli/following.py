@@ -13,7 +13,7 @@ from rollout.cli.common import ExitCode
 from rollout.files.home import Home
 from rollout.inventory.database import Database
 from rollout.inventory.status import rollout_status
-from rollout.model.errors import InputError
+from rollout.model.errors import FailedError, InputError
 from rollout.model.states import RolloutState
 from rollout.model.status import Status
 from rollout.model.text import printable
@@ -78,7 +78,7 @@ def _poll(
     through_pauses: bool,
     show: Callable[[Status], None],
 ) -> Status:
-    gives_up = time.monotonic()
+    gives_up = None
     while True:
         began = time.monotonic()
         status = read_status(database, rollout_id)
@@ -86,8 +86,8 @@ def _poll(
             return status
         if home.site.temporal.address or running_server(home):
             gives_up = began + _SERVER_MAY_RESTART_FOR
-        elif began >= gives_up:
-            raise InputError(
+        elif gives_up is None or began >= gives_up:
+            raise (InputError if gives_up is None else FailedError)(
                 f"No server is running in {home.path}, so {rollout_id} can't go on. "
                 "Start one with `rollout serve`."
             )

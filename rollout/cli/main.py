@@ -10,7 +10,7 @@ import typer
 
 from rollout.cli import bundles, demo, inventory, looking, planning, servers, steering
 from rollout.cli.common import ExitCode
-from rollout.model.errors import InputError
+from rollout.model.errors import FailedError, InputError
 from rollout.model.text import printable
 
 app = typer.Typer(
@@ -75,7 +75,7 @@ def main(arguments: list[str] | None = None) -> None:
             _global_options_first(sys.argv[1:] if arguments is None else arguments),
             prog_name="rollout",
         )
-    except InputError as error:
+    except (InputError, FailedError) as error:
         for line in str(error).split("\n"):
             print(f"error: {printable(line)}", file=sys.stderr)
-        sys.exit(ExitCode.BAD_INPUT)
+        sys.exit(ExitCode.FAILED if isinstance(error, FailedError) else ExitCode.BAD_INPUT)

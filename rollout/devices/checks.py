@@ -5,7 +5,7 @@ from rollout.devices.reading import UPDATE_SERVICE, Component, versions_of
 from rollout.devices.redfish import Resource, dig, text_at
 from rollout.devices.tasks import is_running, ref_of
 from rollout.devices.unit import Unit
-from rollout.model.bundle import Image
+from rollout.model.bundle import Image, is_one_of
 from rollout.model.text import some
 from rollout.model.values import format_duration
 
@@ -22,6 +22,11 @@ async def check(unit: Unit) -> None:
     unit.warden.saw(unit.device, serial, versions_of(components), by=())
     needed = [image for image in unit.images if image.off_target(versions_of(components))]
     unit.progress.needed = [image.key for image in needed]
+    spared = [image for image in unit.images if image not in needed]
+    if stray := stray_images(spared, components):
+        raise DeviceError(stray)
+    if unit.progress.has_work:
+        await unit.patiently(lambda: refuse_if_leaking(unit))
     if not needed:
         return
     service = await unit.patiently(lambda: unit.redfish.get(UPDATE_SERVICE))
@@ -45,6 +50,28 @@ def refuse_if_found_off(unit: Unit) -> None:
             "it was found powered off, perhaps for a reason. "
             "Power it on, or set power_on_if_found_off."
         )
+
+
+async def refuse_if_leaking(unit: Unit) -> None:
+    if leaks := await unit.reader.leaks(unit.dialect):
+        raise DeviceError(f"it may have a coolant leak, so it is not powered on: {some(leaks)}")
+
+
+def stray_images(images: list[Image], components: dict[str, Component]) -> str:
+    """A device on target is not sound while its next power cycle would take it off."""
+    armed = {
+        name: part.spare_version
+        for name, part in components.items()
+        if part.spare_state == "PendingActivation" and part.spare_version
+        if not is_one_of(part.version, [part.spare_version])
+    }
+    stray = [
+        f"{name} {armed[name]}"
+        for image in images
+        for name in image.off_target(armed)
+        if name in armed
+    ]
+    return f"other firmware is armed for its next power cycle: {some(stray)}" if stray else ""
 
 
 def _check_service(unit: Unit, service: Resource, needed: list[Image]) -> None:

@@ -82,7 +82,10 @@ class Crew:
             # Trays that have booted are moments from verifying, and can be released together.
             verified = self._tally.at(DeviceStep.VERIFIED)
             return self._verified_before < verified == self._tally.at(DeviceStep.ACTIVATED)
-        return self._phase in _ENDS_AT and self._tally.reached(_ENDS_AT[self._phase])
+        on_the_clock = any(progress.drained for progress in self._tally.devices)
+        return (
+            on_the_clock and self._phase in _ENDS_AT and self._tally.reached(_ENDS_AT[self._phase])
+        )
 
     async def _work(self, unit: Unit) -> None:
         structlog.contextvars.bind_contextvars(device=unit.device.name)
@@ -93,7 +96,8 @@ class Crew:
         except DeviceError as error:
             log.warning("device failed", error=str(error))
             unit.progress.error = str(error)
-            unit.progress.bad_package = isinstance(error, BadPackageError)
+            if isinstance(error, BadPackageError):
+                unit.warden.raise_alarm(f"{unit.device.name} refused the package: {error}")
             unit.changed()
 
     def _arrive(self, unit: Unit, step: DeviceStep) -> None:

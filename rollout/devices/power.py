@@ -6,13 +6,17 @@ from enum import Enum, auto
 
 import structlog
 
-from rollout.devices.checks import confirm_identity, refuse_if_found_off, wait_until_idle
+from rollout.devices.checks import (
+    confirm_identity,
+    refuse_if_found_off,
+    refuse_if_leaking,
+    wait_until_idle,
+)
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.redfish import Resource, dig, text_at
 from rollout.devices.unit import Unit
 from rollout.model.platform import Kind
 from rollout.model.progress import PowerAction, Uptime
-from rollout.model.text import some
 from rollout.model.values import format_duration
 
 log = structlog.get_logger()
@@ -94,8 +98,8 @@ async def cycle(unit: Unit) -> None:
         if is_switch:
             if text_at(await unit.redfish.get(unit.dialect.system), "PowerState") != "On":
                 refuse_if_found_off(unit)
-            await _refuse_if_leaking(unit)
             await _confirm_safe_to_cut(unit)
+        await refuse_if_leaking(unit)  # a tray may boot by itself after a cycle
         unit.progress.uptime = await _uptime(unit)
 
     times = unit.platform.times
@@ -136,7 +140,7 @@ async def power_on(unit: Unit) -> None:
             uri=_reset_uri(unit),
             reset_types=("On",),
             look=look,
-            before_sending=lambda: _refuse_if_leaking(unit),
+            before_sending=lambda: refuse_if_leaking(unit),
             typical=unit.platform.times.host_boot,
             deadline=unit.platform.deadlines.boot,
             repeatable=True,
@@ -151,11 +155,6 @@ def _reset_uri(unit: Unit) -> str:
 async def _confirm_safe_to_cut(unit: Unit) -> None:
     await wait_until_idle(unit, for_copies=False)
     await confirm_identity(unit)
-
-
-async def _refuse_if_leaking(unit: Unit) -> None:
-    if leaks := await unit.reader.leaks(unit.dialect):
-        raise DeviceError(f"it may have a coolant leak, so it is not powered on: {some(leaks)}")
 
 
 async def _uptime(unit: Unit) -> Uptime:

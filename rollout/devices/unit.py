@@ -38,6 +38,9 @@ class Warden(Protocol):
     def changed(self, device: Device) -> None:
         """Its progress is to go in the next write."""
 
+    def raise_alarm(self, reason: str) -> None:
+        """Stop the rollout: every other pod would meet the same."""
+
     def saw(
         self, device: Device, serial: str, versions: Mapping[str, str | None], by: Sequence[Image]
     ) -> None:

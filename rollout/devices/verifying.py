@@ -1,6 +1,6 @@
 """Success: every expected version, read back from a device that is up."""
 
-from rollout.devices.checks import confirm_identity
+from rollout.devices.checks import confirm_identity, stray_images
 from rollout.devices.errors import DeviceError, NoAnswerError
 from rollout.devices.power import is_booted
 from rollout.devices.reading import versions_of
@@ -18,8 +18,9 @@ async def verify(unit: Unit) -> None:
         progress.activated_at or clock.now(), typical, unit.platform.deadlines.verify
     ):
         try:
-            versions = versions_of(await unit.reader.components())
-            trouble = _mismatches(unit, versions)
+            components = await unit.reader.components()
+            versions = versions_of(components)
+            trouble = _mismatches(unit, versions) or stray_images(unit.images, components)
             if not trouble and not is_booted(unit, await unit.redfish.get(unit.dialect.system)):
                 trouble = "it is not up"
         except NoAnswerError as error:

@@ -14,6 +14,7 @@ class Fault(StrEnum):
     OTHER_SERIAL = "other_serial"
     POWERED_OFF = "powered_off"
     LEAK = "leak"
+    LEAK_ONCE_OFF = "leak_once_off"  # it shows only after the tray has been powered off
     WRITE_PROTECTED = "write_protected"
     BACKGROUND_COPY_FAILED = "background_copy_failed"
     NO_STAGING = "no_staging"

@@ -136,9 +136,11 @@ class Tray:
             and (self.gpus_report or "GPU" not in part.family.name)
         }
 
+    def armed_parts(self) -> list[Part]:
+        return [part for part in self.parts.values() if part.inactive.state == "PendingActivation"]
+
     def note_versions_read(self) -> None:
-        armed = any(part.inactive.state == "PendingActivation" for part in self.parts.values())
-        if self.booted and self.gpus_report and not armed:
+        if self.booted and self.gpus_report and not self.armed_parts():
             self.unverified = False
 
     def disturb(self, under_job: Violation) -> None:
@@ -176,7 +178,7 @@ class Tray:
         was_on = self.power == "On"
         self._cut_in()
         self.world.record.counts["power_cycles"] += 1
-        armed = [part for part in self.parts.values() if part.inactive.state == "PendingActivation"]
+        armed = self.armed_parts()
         if not armed and Fault.WRITES_NOTHING not in self.faults and (was_on or not is_switch):
             self.violate(Violation.NEEDLESS_POWER_CYCLE)
         self._lose_power()
@@ -208,6 +210,8 @@ class Tray:
 
     def _lose_power(self) -> None:
         self.power, self.booted = "Off", False
+        if Fault.LEAK_ONCE_OFF in self.faults:
+            self.faults.add(Fault.LEAK)
 
     def _go_dark(self) -> None:
         self.bmc_up = self.hmc_up = self.gpus_report = False

@@ -46,7 +46,7 @@ class YamlFile:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise InputError(
                 f"{path}:{line}: not valid YAML: {error.problem}. "
-                "Check the indentation (plain spaces, not tabs or no-break ones), brackets and quotes."
+                "Check the indentation (plain spaces only, no tabs), brackets and quotes."
             ) from None
         except (yaml.YAMLError, RecursionError) as error:
             problem = str(error).splitlines()[0]

@@ -8,14 +8,22 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.clock import utc_now
 from rollout.inventory.fleet import Fleet
 from rollout.inventory.holds import NodesByLabel, note_holds, unsound_holds
 from rollout.inventory.planner_state import planner_state
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
 from rollout.inventory.tables import MoveRow
-from rollout.model.jobs import Snapshot
-from rollout.model.states import NOT_OUT_YET, HoldPurpose, PauseCause, PodStep, RolloutState
+from rollout.model.jobs import ReplicaState, Snapshot
+from rollout.model.states import (
+    IN_FLIGHT,
+    NOT_OUT_YET,
+    HoldPurpose,
+    PauseCause,
+    PodStep,
+    RolloutState,
+)
 from rollout.model.text import count
 from rollout.planning import actions
 from rollout.planning.cost import stop_details
@@ -60,11 +68,27 @@ def make_decision(
         if hold.node not in snapshot.holds:
             orders.hold[hold.label].append(hold.node)
 
-    run.row.settled = not decision.in_flight and not decision.actions
-    further = [reason for reason in decision.reasons_to_pause if reason != run.row.reason]
-    run.row.trouble = "; ".join(further) or None
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
-    orders.start = [move for move in moves if move.destination and move.started_at is None]
+    stopped = {
+        (job.name, replica.name)
+        for job in snapshot.jobs
+        for replica in job.replicas
+        if replica.state is ReplicaState.STOPPED
+    }
+    for move in moves:
+        move.seen_stopped |= (move.job, move.replica) in stopped
+    only_retries = all(isinstance(action, actions.StartReplica) for action in decision.actions)
+    run.row.settled = not decision.in_flight and only_retries
+    failing = [
+        f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
+    ]
+    troubles = dict.fromkeys(decision.reasons_to_pause + failing)
+    run.row.trouble = "; ".join(t for t in troubles if t != run.row.reason) or None
+    orders.start = [
+        move
+        for move in moves
+        if move.destination and move.started_at is None and (move.job, move.replica) in stopped
+    ]
     orders.replicas_moving = bool(moves)
     orders.decided = decision.actions
     orders.wake_at = None if decision.wake_at is None else run.instant(decision.wake_at)
@@ -170,17 +194,25 @@ def stop_acknowledged(session: Session, move_id: int) -> None:
     session.get_one(MoveRow, move_id).stop_acknowledged = True
 
 
-def start_answered(session: Session, move_id: int, refusal: str | None) -> None:
-    """After a refusal the next decision picks pods again."""
+def start_acknowledged(session: Session, move_id: int) -> None:
     move = session.get_one(MoveRow, move_id)
     run = Run(session, move.rollout)
-    if refusal is None:
-        move.started_at = run.row.last_progress = run.now
-        run.log("replica_start", job=move.job, replica=move.replica, pods=move.destination)
-    else:
+    move.started_at = run.row.last_progress = run.now
+    move.start_failure = move.failing_since = None
+    run.log("replica_start", job=move.job, replica=move.replica, pods=move.destination)
+
+
+def start_failed(session: Session, move_id: int, failure: str, refused: bool) -> None:
+    """After a refusal the next decision picks pods again. Otherwise this start is repeated."""
+    move = session.get_one(MoveRow, move_id)
+    move.start_failure, move.failing_since = failure, move.failing_since or utc_now()
+    if refused:
         move.destination, move.nodes = [], []
-        run.row.trouble = f"{move.job}/{move.replica} is stopped, and {refusal}"
 
 
 def note_trouble(session: Session, rollout_id: str, trouble: str) -> None:
-    Run(session, rollout_id).row.trouble = trouble
+    """For when no decision could be made or carried out."""
+    run = Run(session, rollout_id)
+    run.row.trouble = trouble
+    moving = session.scalar(select(MoveRow.id).where(MoveRow.rollout == rollout_id))
+    run.row.settled = moving is None and not any(pod.step in IN_FLIGHT for pod in run.pods())

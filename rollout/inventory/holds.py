@@ -43,7 +43,9 @@ def note_holds(run: Run, pod: str, nodes: Iterable[str], purpose: HoldPurpose) -
         if hold is None:
             hold = HoldRow(node=node, pod=pod, placed_at=run.now)
             run.session.add(hold)
-        if hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
+        if purpose is HoldPurpose.UNSOUND and hold.label:
+            hold.purpose = purpose
+        elif hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
         hold.rollout = run.id
         noted.append(hold)

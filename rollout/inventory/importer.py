@@ -17,6 +17,7 @@ from rollout.inventory.tables import (
     HoldRow,
     PodRow,
     RackRow,
+    RolloutRow,
 )
 from rollout.model.device import base_url
 from rollout.model.errors import InputError, suggest
@@ -179,11 +180,19 @@ def _in_use(
 ) -> list[tuple[int, str]]:
     claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
     held = set(session.scalars(select(HoldRow.node)))
+    live = session.scalar(select(RolloutRow.id).where(RolloutRow.ended_at.is_(None)))
     problems = []
     for entry in changed:
         old = before.get(entry.name, entry)
         if rollout := claims.get(entry.pod) or claims.get(old.pod):
             text = f"rollout {rollout} is working on the pod of {entry.name}. Pause it first."
+            problems.append((lines[entry.name], text))
+        elif live and (old.pod, old.fabric, old.platform) != (
+            entry.pod,
+            entry.fabric,
+            entry.platform,
+        ):
+            text = f"{entry.name} can't change pod, fabric or platform until rollout {live} ends."
             problems.append((lines[entry.name], text))
         elif old.node in held and (old.node, old.pod) != (entry.node, entry.pod):
             text = (

@@ -20,20 +20,15 @@ from rollout.model.jobs import reserved_label
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.progress import Progress
-from rollout.model.states import Phase, PodStep
+from rollout.model.states import HoldPurpose, Phase, PodStep
 
 # Real seconds from journalling an intent to sending it. A successor waits this out.
 LEASE_SECONDS = 5.0
 
-_STEPS_OF = {
-    Phase.CHECK: {PodStep.PREPARING},
-    Phase.STAGE: {PodStep.PREPARING},
-    Phase.DRAIN: {PodStep.OUT},
-    Phase.FLASH: {PodStep.OUT},
-    Phase.ACTIVATE: {PodStep.OUT},
-    Phase.VERIFY: {PodStep.PREPARING, PodStep.OUT},
-    Phase.RELEASE: {PodStep.PREPARING, PodStep.OUT, PodStep.FINISHING},
-    Phase.LATE_TRAYS: {PodStep.FINISHING},
+_WHILE_PREPARING = {PodStep.PREPARING: {Phase.CHECK, Phase.STAGE, Phase.VERIFY, Phase.RELEASE}}
+_WHILE_UPGRADING = {
+    PodStep.OUT: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
+    PodStep.FINISHING: {Phase.LATE_TRAYS, Phase.RELEASE},
 }
 
 
@@ -77,12 +72,16 @@ class Entry:
     progress: dict[str, dict[str, Any]] = field(default_factory=dict)
     intents: list[tuple[str, str]] = field(default_factory=list)  # (device, action)
     sightings: list[Sighting] = field(default_factory=list)
+    alarm: str | None = None
 
 
-def take_over(session: Session, rollout_id: str, pod_name: str, phase: Phase) -> Shift:
+def take_over(
+    session: Session, rollout_id: str, pod_name: str, phase: Phase, going_out: bool = True
+) -> Shift:
+    """A late retry from the workflow that prepared a pod must not take it from its upgrade."""
     run = Run(session, rollout_id)
     result = run.pod(pod_name)
-    if result.step not in _STEPS_OF[phase]:
+    if phase not in (_WHILE_UPGRADING if going_out else _WHILE_PREPARING).get(result.step, ()):
         raise MovedOnError(result.step)
     pod = session.get_one(PodRow, pod_name)
     pod.epoch += 1
@@ -95,11 +94,17 @@ def take_over(session: Session, rollout_id: str, pod_name: str, phase: Phase) ->
 
     devices = [d for d in devices_of(session, [pod_name]) if d.kind is not Kind.POWER]
     progress = load_progress(session, rollout_id, pod_name)
-    fresh = {d.name: Progress(kind=d.kind) for d in devices if d.name not in progress}
+    holds = holds_on(session, pod_name)
+    unsound = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNSOUND}
+    fresh = {
+        d.name: Progress(kind=d.kind, suspect=d.node in unsound or pod.quarantined_by is not None)
+        for d in devices
+        if d.name not in progress
+    }
     if fresh:
         session.execute(insert(DeviceResultRow), _rows(rollout_id, pod_name, dump(fresh)))
     holder = run.row.holder
-    inherited = {hold.label for hold in holds_on(session, pod_name).values()}
+    inherited = {hold.label for hold in holds.values()}
     return Shift(
         rollout=rollout_id,
         pod=pod_name,
@@ -149,6 +154,9 @@ def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
     if entry.progress:
         session.execute(update(DeviceResultRow), _rows(run.id, shift.pod, entry.progress))
     record_sightings(session, entry.sightings, run.row)
+    if entry.alarm:
+        result = run.pod(shift.pod)
+        result.alarm = result.alarm or entry.alarm
     if entry.intents:
         common = {"rollout": run.id, "epoch": shift.epoch, "at": run.now}
         rows = [common | {"device": device, "action": action} for device, action in entry.intents]

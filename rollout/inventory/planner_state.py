@@ -25,6 +25,7 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         soak_until=run.maybe_t(run.row.soak_until),
         accepted_wave=run.row.accepted_wave,
         last_progress=run.t(run.row.last_progress),
+        steered_at=run.t(run.row.steered_at),
         paused=run.row.state is RolloutState.PAUSED,
         aborting=run.row.aborting,
         moves=[_move(run, fleet, move) for move in moves if move.rollout == run.id],
@@ -39,7 +40,8 @@ def _with_result(run: Run, view: PodView, row: RolloutPodRow) -> PodView:
     view.closed_at, view.idle_gpus = run.maybe_t(row.closed_at), row.idle_gpus
     view.out_at, view.back_at = run.maybe_t(row.out_at), run.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices
-    view.bad_package, view.accepted = row.bad_package, row.accepted
+    view.alarm, view.accepted = row.alarm, row.accepted
+    view.lateness_accepted = row.lateness_accepted
     return view
 
 
@@ -54,6 +56,9 @@ def _move(run: Run, fleet: Fleet, row: MoveRow) -> Move:
         promised=row.promised,
         stopped_at=run.t(row.stopped_at),
         stop_acknowledged=row.stop_acknowledged,
+        seen_stopped=row.seen_stopped,
+        start_failure=row.start_failure,
+        failing_since=run.maybe_t(row.failing_since),
         destination=row.destination or None,
         started_at=run.maybe_t(row.started_at),
     )

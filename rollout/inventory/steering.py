@@ -8,6 +8,7 @@ from rollout.inventory.commands import Operator
 from rollout.inventory.run import Run
 from rollout.inventory.tables import (
     DeviceResultRow,
+    DeviceRow,
     PlanRow,
     PodRow,
     RolloutPodRow,
@@ -15,7 +16,8 @@ from rollout.inventory.tables import (
 )
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
-from rollout.model.states import PauseCause, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, RolloutState
+from rollout.model.text import some
 from rollout.model.values import CountOrShare
 
 
@@ -27,6 +29,12 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
     """Starting a plan twice makes one rollout."""
     if is_started(session, plan.id):
         return
+    known = set(session.scalars(select(DeviceRow.pod).distinct()))
+    planned = [*(pod for wave in plan.waves for pod in wave.pods), *(b.pod for b in plan.blocked)]
+    if gone := [pod for pod in planned if pod not in known]:
+        raise InputError(
+            f"Plan {plan.id} has {some(gone)}, which the inventory has lost. Plan again."
+        )
     now = utc_now()
     session.add(
         RolloutRow(
@@ -39,6 +47,7 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
             waves=max(len(plan.waves), 1),
             wave_opened_at=now,
             last_progress=now,
+            steered_at=now,
             started_at=now,
             started_by=operator.name,
         )
@@ -83,11 +92,10 @@ def resume(
         return
     gate_failed = run.row.pause_cause is PauseCause.GATE
     for pod in run.pods():
+        if gate_failed:
+            _accept(run, pod)
         if pod.step is PodStep.BLOCKED:
             _try_again(run, pod)
-        elif gate_failed and pod.out_at is not None:
-            late = run.clock.between(pod.out_at, run.now) > run.policy.budget.p90
-            pod.accepted |= pod.step is not PodStep.OUT or late
     if gate_failed:
         run.row.accepted_wave = run.row.wave
     run.policy.budget.p90 = budget or run.policy.budget.p90
@@ -114,9 +122,19 @@ def live_run(session: Session, rollout_id: str) -> Run:
     return run
 
 
+def _accept(run: Run, pod: RolloutPodRow) -> None:
+    """Only what is known now: a pod in flight can still fail a gate."""
+    pod.alarm = None
+    if pod.out_at is not None:
+        time_out = run.clock.between(pod.out_at, pod.back_at or run.now)
+        pod.lateness_accepted |= time_out > run.policy.budget.p90
+        pod.accepted = pod.step not in IN_FLIGHT
+
+
 def _try_again(run: Run, pod: RolloutPodRow) -> None:
     run.step(pod, PodStep.PENDING)
-    pod.checked_at = pod.out_at = pod.back_at = pod.bad_package = None
+    pod.checked_at = pod.out_at = pod.back_at = None
+    pod.accepted = pod.lateness_accepted = False
     pod.attempted_devices = pod.failed_devices = 0
     pod.staged, pod.usable_after = False, True
     run.session.execute(delete(DeviceResultRow).filter_by(rollout=run.id, pod=pod.pod))
@@ -125,7 +143,7 @@ def _try_again(run: Run, pod: RolloutPodRow) -> None:
 def _set_running(run: Run, reason: str) -> None:
     run.row.state, run.row.reason = RolloutState.RUNNING, reason
     run.row.pause_cause, run.row.trouble, run.row.settled = None, None, False
-    run.row.last_progress = run.row.wave_opened_at = run.now
+    run.row.last_progress = run.row.wave_opened_at = run.row.steered_at = run.now
 
 
 def _by(verb: str, operator: Operator) -> str:

@@ -166,6 +166,7 @@ class RolloutRow(Base):
     wave_opened_at: Mapped[datetime]
     soak_until: Mapped[datetime | None]
     last_progress: Mapped[datetime]
+    steered_at: Mapped[datetime]
     started_at: Mapped[datetime]
     started_by: Mapped[str]
     ended_at: Mapped[datetime | None]
@@ -189,8 +190,9 @@ class RolloutPodRow(Base):
     back_at: Mapped[datetime | None]
     attempted_devices: Mapped[int] = mapped_column(default=0)
     failed_devices: Mapped[int] = mapped_column(default=0)
-    bad_package: Mapped[str | None]
+    alarm: Mapped[str | None]
     accepted: Mapped[bool] = mapped_column(default=False)
+    lateness_accepted: Mapped[bool] = mapped_column(default=False)
 
 
 class PhaseResultRow(Base):
@@ -262,7 +264,10 @@ class MoveRow(Base):
     stop_op: Mapped[str]
     stopped_at: Mapped[datetime]
     stop_acknowledged: Mapped[bool] = mapped_column(default=False)
+    seen_stopped: Mapped[bool] = mapped_column(default=False)
     start_op: Mapped[str | None]
+    start_failure: Mapped[str | None]
+    failing_since: Mapped[datetime | None]
     destination: Mapped[list[str]] = mapped_column(default=list)
     nodes: Mapped[list[str]] = mapped_column(default=list)
     started_at: Mapped[datetime | None]

@@ -64,6 +64,12 @@ def conclude(session: Session, shift: Shift, failure: str | None) -> Conclusion:
     return Conclusion(Verdict.UNCHANGED, reason, ours_for_work, [], {})
 
 
+def note_unsound(session: Session, shift: Shift, conclusion: Conclusion) -> NodesByLabel:
+    return note_holds(
+        fenced_run(session, shift), shift.pod, conclusion.unsound, HoldPurpose.UNSOUND
+    )
+
+
 def _why(shift: Shift, tally: Tally) -> str:
     failed = {name: p for name, p in shift.progress.items() if p.error}
     for name, progress in failed.items():
@@ -82,11 +88,9 @@ def record_conclusion(
     result, pod = run.pod(shift.pod), session.get_one(PodRow, shift.pod)
     tally = Tally(shift.platform, shift.progress.values())
     note_holds(run, shift.pod, conclusion.sound, HoldPurpose.RESERVED)
-    note_holds(run, shift.pod, conclusion.unsound, HoldPurpose.UNSOUND)
     result.usable_after = tally.good_trays >= shift.platform.trays_needed
     result.attempted_devices = sum(p.attempted for p in tally.devices)
     result.failed_devices = sum(p.attempted and p.error is not None for p in tally.devices)
-    result.bad_package = next((p.error for p in tally.devices if p.bad_package), None)
     was_out = result.step is PodStep.OUT
     if was_out:
         result.back_at = run.now

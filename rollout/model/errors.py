@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""The errors that a user can mend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -8,6 +8,10 @@ _MOST_CHOICES_LISTED = 12
 
 class InputError(Exception):
     """Bad input or usage. The message names the place and the mend, and nothing was changed."""
+
+
+class FailedError(Exception):
+    """Something was changed, and then the command could not go on. The message says what to do."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -58,9 +58,9 @@ class Progress(BaseModel):
     kind: Kind
     step: DeviceStep = DeviceStep.NEW
     drained: bool = False
+    suspect: bool = False  # an earlier rollout left it behind, so nothing about it is assumed
 
     error: str | None = None
-    bad_package: bool = False
 
     # What the last survey found.
     expand: bool = False
@@ -77,9 +77,15 @@ class Progress(BaseModel):
     uptime: Uptime | None = None
     activated_at: float | None = None
 
+    def afresh(self) -> "Progress":
+        """After the drain, for the check that is made again then."""
+        return Progress(kind=self.kind, suspect=self.suspect, drained=True)
+
     @property
     def has_work(self) -> bool:
-        return self.error is None and (bool(self.needed) or not self.powered_on)
+        # A tray that was left behind may have booted before its switches, or not since them.
+        must_reboot = self.suspect and self.kind is Kind.COMPUTE
+        return self.error is None and (bool(self.needed) or not self.powered_on or must_reboot)
 
     @property
     def touched(self) -> bool:

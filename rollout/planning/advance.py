@@ -36,14 +36,15 @@ def advance(board: Board, evidence: Evidence) -> None:
     elif not _has_result(admitted) and state.accepted_wave < state.wave:
         board.pause(
             PauseCause.GATE,
-            f"no pod of wave {state.wave} could be upgraded, so the bundle is untested",
+            f"no pod of wave {state.wave} was upgraded, so the bundle is untested. Mend its "
+            "blocked pods; or if they had the bundle already, abort, scan and plan again",
         )
     elif _has_soaked(board):
         board.do(PassGate(state.wave, evidence.summary()))
 
 
 def _has_result(pods: list[PodView]) -> bool:
-    return any(pod.step in ON_BUNDLE for pod in pods)
+    return any(pod.step in ON_BUNDLE and pod.out_at is not None for pod in pods)
 
 
 def _may_pass_on(board: Board, admitted: list[PodView], waiting: list[PodView]) -> bool:

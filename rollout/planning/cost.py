@@ -8,7 +8,7 @@ from rollout.model.events import Event
 from rollout.model.jobs import Job
 from rollout.model.platform import Platform
 
-COST_EVENTS = ("replica_stop", "replica_start", "replica_gone", "pod_idle")
+COST_EVENTS = ("replica_stop", "replica_start", "replica_running", "replica_gone", "pod_idle")
 
 
 def stop_details(job: Job, pods: int, platform: Platform) -> dict[str, object]:
@@ -42,7 +42,7 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
         match event["event"]:
             case "replica_stop":
                 stops[event["job"], event["replica"]] = event
-            case "replica_start" | "replica_gone":
+            case "replica_start" | "replica_running" | "replica_gone":
                 if stop := stops.pop((event["job"], event["replica"]), None):
                     returns = event["event"] == "replica_start"
                     spans[event["job"]] += _outage(stop, event["t"], returns)

@@ -40,20 +40,19 @@ class Evidence:
     finished: list[PodView]  # went out, and have a final result
     late: list[PodView]
     punctual: list[PodView]
-    bad_package: PodView | None
+    alarm: str | None
 
     @classmethod
     def of(cls, pods: list[PodView], budget: float, now: float) -> "Evidence":
         evidence = cls(len(pods), [], [], [], None)
         for pod in pods:
-            if pod.accepted:
-                continue
-            if pod.bad_package:
-                evidence.bad_package = pod
-            if pod.out_at is None:
+            evidence.alarm = evidence.alarm or pod.alarm
+            if pod.out_at is None or pod.accepted:
                 continue
             if pod.step not in (PodStep.OUT, PodStep.FINISHING):
                 evidence.finished.append(pod)
+            if pod.lateness_accepted:
+                continue
             if is_late(pod, budget, now):
                 evidence.late.append(pod)
             elif pod.step in ON_BUNDLE:
@@ -66,8 +65,8 @@ class Evidence:
 
     def failure(self, policy: Policy) -> str | None:
         """Checked after every pod."""
-        if self.bad_package:
-            return f"{self.bad_package.name} refused the package: {self.bad_package.bad_package}"
+        if self.alarm:
+            return self.alarm
         quarantined = [pod for pod in self.finished if pod.step is PodStep.QUARANTINED]
         names = some([pod.name for pod in quarantined])
         if any(pod.wave == 1 for pod in quarantined):

@@ -21,14 +21,24 @@ def restart_replicas(board: Board) -> None:
         replica = next((r for r in job.replicas if r.name == move.replica), None) if job else None
         if job is None or replica is None:
             board.do(EndMove(move.id, running=False))
-        elif move.destination and move.started_at is None:
-            board.decision.in_flight = True  # the start is journalled, and is being sent
         elif replica.state is ReplicaState.STOPPED:
-            _find_pods(board, move, promised[move.id])
-        elif move.started_at is not None:
-            _await_start(board, move, job, replica, move.started_at)
+            _start_again(board, move, promised[move.id])
+        elif move.seen_stopped or move.destination:
+            _await_start(board, move, job, replica)
         else:
             _await_stop(board, move, job, replica, promised[move.id])
+
+
+def _start_again(board: Board, move: Move, promised: list[PodView]) -> None:
+    if move.started_at is not None and board.now < move.started_at + SETTLE_SECONDS:
+        board.decision.in_flight = True  # the scheduler may not show the start yet
+        board.wake_at(move.started_at + SETTLE_SECONDS)
+        return
+    is_being_sent = move.destination and move.started_at is None
+    if is_being_sent or _find_pods(board, move, promised):
+        since = board.now if move.failing_since is None else move.failing_since
+        complaint = f"{move.job}/{move.replica} can't be started: {move.start_failure}"
+        _wait_until(board, since + _START_GRACE, complaint)
 
 
 def _withhold_promised(board: Board, move: Move) -> list[PodView]:
@@ -60,11 +70,14 @@ def _await_stop(board: Board, move: Move, job: Job, replica: Replica, fit: list[
             return
         if board.may_stop(job, move.replica) and destination_stands:
             board.do(RepeatStop(move.id))
+    deadline = board.platform(origin[0]).deadlines.drain
+    if running and not draining and board.state.steered_at > move.stopped_at + deadline:
+        board.do(EndMove(move.id, running=False))  # the operator knows, and has moved on
+        return
     board.spares[move.pool].owed += len(move.origin) - len(fit)
     for pod in origin:
         if pod.step is not PodStep.OUT:
             board.keep(pod)
-    deadline = board.platform(origin[0]).deadlines.drain
     _wait_until(
         board,
         move.stopped_at + deadline,
@@ -73,11 +86,13 @@ def _await_stop(board: Board, move: Move, job: Job, replica: Replica, fit: list[
     )
 
 
-def _await_start(board: Board, move: Move, job: Job, replica: Replica, started: float) -> None:
-    if replica.state is ReplicaState.RUNNING:
-        board.do(EndMove(move.id, running=True))
-        return
+def _await_start(board: Board, move: Move, job: Job, replica: Replica) -> None:
+    """Whoever started it."""
+    started = move.stopped_at if move.started_at is None else move.started_at
     patience = job.restart + _START_GRACE
+    if replica.state is ReplicaState.RUNNING or board.state.steered_at > started + patience:
+        board.do(EndMove(move.id, running=replica.state is ReplicaState.RUNNING))
+        return
     _wait_until(
         board,
         started + patience,
@@ -94,7 +109,8 @@ def _wait_until(board: Board, deadline: float, complaint: str) -> None:
         board.pause(PauseCause.STUCK, complaint)
 
 
-def _find_pods(board: Board, move: Move, promised: list[PodView]) -> None:
+def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
+    """True if there are enough, and it is started on them."""
     size = len(move.origin)
     spares = board.spares[move.pool]
     pods = (promised + board.destinations(move.pool))[:size]
@@ -109,8 +125,7 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> None:
             board.kept.add(pod.name)
             board.withdraw(pod)
         board.do(StartReplica(move.id, [pod.name for pod in pods]))
-        board.decision.in_flight = True
-        return
+        return True
 
     # The reserve stays unheld until the moment that it completes the replica.
     for pod in pods:
@@ -119,7 +134,7 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> None:
     spares.owed += size - sum(pod.name in board.kept for pod in pods)
     if spares.returning:
         board.decision.in_flight = True
-        return
+        return False
     _wait_until(
         board,
         max(board.state.last_progress, move.stopped_at) + SETTLE_SECONDS,
@@ -127,3 +142,4 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> None:
         f"short of the {size} that it needs ({move.pool[1]} in {move.pool[0]}). "
         "It will be started as soon as there are enough.",
     )
+    return False

@@ -224,4 +224,5 @@ class Simulation:
         self.state.accepted_wave = self.state.wave
         for pod in self.state.pods.values():
             finished = pod.back_at is not None and pod.step is not PodStep.FINISHING
-            pod.accepted |= finished or is_late(pod, self.policy.budget.p90, self.now)
+            pod.accepted |= finished
+            pod.lateness_accepted |= is_late(pod, self.policy.budget.p90, self.now)

@@ -43,8 +43,9 @@ class PodView:
     back_at: float | None = None
     attempted_devices: int = 0
     failed_devices: int = 0
-    bad_package: str | None = None
+    alarm: str | None = None  # something that every other pod would meet too
     accepted: bool = False  # an operator resumed knowing this result
+    lateness_accepted: bool = False  # or knowing only that it was late
 
 
 @dataclass(slots=True)
@@ -60,7 +61,10 @@ class Move:
     promised: list[str]  # pods reserved for it before the stop
     stopped_at: float
     stop_acknowledged: bool = False
+    seen_stopped: bool = False
     destination: list[str] | None = None
+    start_failure: str | None = None
+    failing_since: float | None = None
     started_at: float | None = None  # when the scheduler acknowledged the start
 
 
@@ -76,6 +80,7 @@ class FleetState:
     soak_until: float | None = None
     accepted_wave: int = 0  # an operator let this wave pass with no result
     last_progress: float = 0.0
+    steered_at: float = 0.0  # when an operator last resumed or aborted
     paused: bool = False
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)

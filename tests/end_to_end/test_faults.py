@@ -25,7 +25,7 @@ LEFT_BEHIND = {
     "other_password": "refused our username and password",
     "other_serial": "its serial number is X",
     "powered_off": "found powered off",
-    "leak": "coolant leak",
+    "leak_once_off": "coolant leak",
     "write_protected": "write protection is on",
     "background_copy_failed": "background copy",
     "held": "it is held by technician",
@@ -44,6 +44,7 @@ def done(tmp_path_factory):
         faults |= {f"{SURVIVORS}-s01": "slow_restart", f"{DEAD_SWITCH}-s02": "unreachable"}
         faults |= {f"{TWO_TRAYS}-c01": "write_protected", f"{TWO_TRAYS}-c02": "powered_off"}
         site.do(lambda: [site.devices[name].add_fault(Fault(f)) for name, f in faults.items()])
+        site.devices[TRAYS["leak_once_off"]].add_fault(Fault.ALWAYS_ON)
         site.scheduler.holds[TRAYS["held"]] = "technician"
         site.ok("inventory", "exclude", TRAYS["excluded"], "--reason", "bent pin")
         site.result = site.roll_out()
@@ -84,14 +85,19 @@ def test_a_bad_switch_or_too_many_trays_block_the_pod_before_it_is_drained(done)
 
 def test_what_is_not_ours_is_left_as_it_was(done):
     assert done.record["holds"][TRAYS["held"]] == "technician"
-    assert done.devices[TRAYS["powered_off"]].power == done.devices[TRAYS["leak"]].power == "Off"
+    assert {done.devices[TRAYS[fault]].power for fault in ("powered_off", "leak_once_off")} == {
+        "Off"
+    }
     assert done.devices[TRAYS["other_password"]].bad_logins == 2  # one for each check
 
 
 def test_a_devices_failure_is_logged_with_its_name(done):
     entries = map(json.loads, (done.path / "serve.log").read_text().splitlines())
-    failure = next(e for e in entries if e.get("device") == TRAYS["leak"])
-    assert (failure["pod"], failure["rollout"]) == (TRAYS["leak"][:6], done.result.json["id"])
+    failure = next(e for e in entries if e.get("device") == TRAYS["leak_once_off"])
+    assert (failure["pod"], failure["rollout"]) == (
+        TRAYS["leak_once_off"][:6],
+        done.result.json["id"],
+    )
 
 
 def test_a_later_rollout_takes_up_a_tray_that_has_been_mended(make_site):

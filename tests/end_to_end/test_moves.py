@@ -148,3 +148,11 @@ def test_two_rollouts_share_the_limit_on_pods_out(make_site):
     in_order = [event["event"] for event in sorted(events, key=lambda event: event["at"])]
     assert in_order == ["pod_out", "pod_back"] * 4
     site.assert_clean()
+
+
+def test_a_pod_never_scanned_that_has_the_bundle_already_is_not_drained(make_site):
+    site = make_site(1, [job("fixed", "pod-01", movable=False)], platform="catalina").load().serve()
+    site.ok("bundle", "add", site.files.earlier_bundle)
+    result = site.roll_out(bundle="emulated-2026.09")
+    assert (result.code, result.json["pods"]["pod-01"]["minutes"]) == (0, None)
+    assert list(site.record["counts"]) == ["requests"]

@@ -1,5 +1,12 @@
 import pytest
 
+from rollout.files.home import Home
+from rollout.inventory import steering
+from rollout.inventory.commands import Operator
+from rollout.inventory.database import Database
+from rollout.model.errors import InputError
+from rollout.model.plan import Plan
+
 
 @pytest.fixture
 def site(make_site):
@@ -86,3 +93,14 @@ def test_an_excluded_switch_blocks_its_pod_until_it_is_taken_back(site):
     assert site.ok("log")["commands"][-2]["reason"] == "RMA"
     site.ok("inventory", "exclude", "pod-01-s01", "--lift")
     assert site.plan()["pods"] == 2
+
+
+def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
+    stale = Plan.model_validate(site.load().plan())
+    assert edited(site, lambda text: text.replace(",pod-02,", ",pod-99,")).code == 0
+    fresh = Plan.model_validate(site.plan())
+    with Database.open(Home(site.path).database_url).write() as session:
+        with pytest.raises(InputError, match="pod-02, which the inventory has lost"):
+            steering.start(session, stale, 1, Operator("ada"))
+        steering.start(session, fresh, 1, Operator("ada"))
+    assert "can't change pod" in edited(site, str).err

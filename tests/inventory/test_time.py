@@ -103,3 +103,26 @@ def test_polls_are_sparse_until_a_step_is_nearly_due():
             frozen.tick(clock.until_next_poll(began, 600))
             polls.append(round(clock.since(began)))
     assert polls == [240, 570, 600, 630, 660]
+
+
+def test_a_late_retry_of_the_preparation_does_not_take_a_pod_from_its_upgrade(started):
+    session, rollout_id, _ = started
+    with pytest.raises(journal.MovedOnError):
+        journal.take_over(session, rollout_id, "pod-01", Phase.RELEASE, going_out=False)
+
+
+def test_resuming_accepts_a_pods_lateness_but_not_what_it_does_next(started):
+    session, rollout_id, clock = started
+    run = Run(session, rollout_id)
+    run.pod("pod-01").alarm = "it refused the package"
+    clock.tick(121)
+
+    def state_after_a_decision():
+        make_decision(session, rollout_id, Snapshot.of([]), utc_now(), None)
+        return run.row.state
+
+    assert state_after_a_decision() == "paused"
+    steering.resume(session, rollout_id, Operator("ada"))
+    assert state_after_a_decision() == "running"
+    run.step(run.pod("pod-01"), PodStep.QUARANTINED)
+    assert state_after_a_decision() == "paused"

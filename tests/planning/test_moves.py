@@ -161,3 +161,31 @@ def test_the_second_wave_waits_for_the_soak():
     run = play(pods(4), [], canary={"soak": "3h"})
     first_back = happened(run, "pod_back")[0]["t"]
     assert happened(run, "pod_out")[1]["t"] >= first_back + 3 * 3600
+
+
+def stopped_once(replica_state, **progress):
+    state = opening(pods(2), [job("big", "p0", "p1", min_replicas=1)], policy())
+    state.paused, state.jobs[0].replicas[0].state = True, replica_state
+    move = Move(
+        1, "big", "r0", MoveKind.ROTATE, ("f1", "clemente"), ["p0"], [], 0, True, **progress
+    )
+    state.moves = [move]
+    return state
+
+
+def test_a_start_that_the_scheduler_does_not_show_yet_is_not_sent_again():
+    state = stopped_once(ReplicaState.STOPPED, destination=["p0"], started_at=1000)
+    assert decide(state, policy(), 1010).actions == []
+    assert decide(state, policy(), 1200).actions == [actions.StartReplica(1, ["p0"])]
+
+
+def test_a_replica_that_someone_else_started_again_is_no_longer_ours():
+    state = stopped_once(ReplicaState.RUNNING, seen_stopped=True)
+    assert decide(state, policy(), 100).actions == [actions.EndMove(1, running=True)]
+
+
+def test_a_stop_that_never_happens_is_dropped_once_an_operator_has_seen_it():
+    state = stopped_once(ReplicaState.RUNNING)
+    assert "was asked to stop" in decide(state, policy(), 2000).reasons_to_pause[0]
+    state.steered_at = 2100
+    assert decide(state, policy(), 2200).actions == [actions.EndMove(1, running=False)]
