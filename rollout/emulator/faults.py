@@ -1,26 +1,123 @@
-"""What can be made to go wrong with an emulated device."""
+"""What can be made to go wrong with an emulated device. Most are quirks seen on real ones."""
 
-from enum import StrEnum
+from enum import StrEnum, auto
 
 
 class Fault(StrEnum):
     # These three also strike at random, at the rates in the platform's profile.
-    STALLED_WRITE = "stalled_write"  # once: it hangs, is cancelled, and works when retried
-    SLOW_RESTART = "slow_restart"
-    NEVER_RETURNS = "never_returns"  # from a power cycle
+    STALLED_WRITE = auto()  # once: it hangs, is cancelled, and works when retried
+    SLOW_RESTART = auto()
+    NEVER_RETURNS = auto()  # from a power cycle
 
-    UNREACHABLE = "unreachable"
-    OTHER_PASSWORD = "other_password"
-    OTHER_SERIAL = "other_serial"
-    POWERED_OFF = "powered_off"
-    LEAK = "leak"
-    LEAK_ONCE_OFF = "leak_once_off"  # it shows only after the tray has been powered off
-    WRITE_PROTECTED = "write_protected"
-    BACKGROUND_COPY_FAILED = "background_copy_failed"
-    NO_STAGING = "no_staging"
-    ALWAYS_ON = "always_on"  # it boots by itself after an aux cycle
-    IGNORES_SHUTDOWN = "ignores_shutdown"  # only ForceOff works
-    IGNORES_POWER_ON = "ignores_power_on"  # once
-    WRITES_NOTHING = "writes_nothing"  # and says that all went well
-    TASK_VANISHES = "task_vanishes"  # once, with nothing written
-    LOST_UPLOAD_REPLY = "lost_upload_reply"  # once, though the write goes ahead
+    # As it is found.
+    UNREACHABLE = auto()
+    OTHER_PASSWORD = auto()
+    OTHER_SERIAL = auto()
+    OTHER_MAKER = auto()
+    POWERED_OFF = auto()
+    LEAK = auto()
+    WRITE_PROTECTED = auto()
+    BACKGROUND_COPY_FAILED = auto()
+    UPDATE_RUNNING = auto()  # someone else's, for a few minutes
+    STALE_PENDING_SLOT = auto()  # erased, yet it says PendingActivation
+
+    # What it offers, and how it answers.
+    NO_STAGING = auto()
+    ONLY_SIMPLE_UPDATE = auto()
+    ONLY_RAW_PUSH = auto()
+    REFUSES_NAMED_TARGETS = auto()
+    ODD_MODEL_NAME = auto()
+    BIOS_IN_SYSTEM = auto()  # and not in the firmware inventory
+    BLANK_VERSION = auto()  # on an extra member, FW_BMC_1
+    GPUS_LOOK_ABSENT = auto()  # in the firmware inventory, with versions that differ
+    SERVICE_LOOKS_OFFLINE = auto()
+    STRAY_ACTIONS_KEY = auto()
+    NO_UPTIME = auto()  # only a LastResetTime, months out
+    NO_EXPAND = auto()
+    EXPAND_BREAKS = auto()  # after its next restart
+    PAGED = auto()
+    NO_MEMBERS_ONCE = auto()
+    NO_MEMBERS = auto()
+    MEMBERS_AND_ERROR = auto()  # once
+    ECHOES_PASSWORD = auto()  # in an error
+    SESSIONS_FULL = auto()  # a login gets 503
+    SESSIONS_EXPIRE = auto()
+    LOGOUT_REFUSED = auto()
+    MONITOR_NOT_FOUND = auto()
+
+    # An upload. Those that could pass do, after the first time.
+    TOO_LARGE = auto()
+    NO_ROOM = auto()  # until its BMC is reset
+    NOT_PICKED_UP = auto()
+    HMC_UNREACHABLE = auto()
+    BUSY_WITH_400 = auto()  # someone else's update has just begun
+    BUSY_WITH_503 = auto()
+    REFUSES_YET_RUNS = auto()
+    LOST_UPLOAD_REPLY = auto()
+    REPLY_NAMES_NO_TASK = auto()
+    TASK_ONLY_IN_LOCATION = auto()
+    TASK_ONLY_IN_MESSAGE = auto()
+
+    # Its task.
+    EROT_BUSY = auto()
+    ALREADY_IN_UPDATE_MODE = auto()
+    TIMED_OUT = auto()
+    SPI_ACCESS_ERROR = auto()
+    GRANT_ON_HOLD = auto()
+    STAMP_IS_LOWER = auto()
+    NO_MATCHING_DEVICES = auto()
+    INVALID_PACKAGE = auto()
+    SKU_MISMATCH = auto()
+    SECURITY_VERSION = auto()
+    AUTHENTICATION_FAILED = auto()
+    KEY_REVOKED = auto()
+    WRITE_PROTECT_IN_TASK = auto()
+    UPDATE_BLOCKED = auto()
+    TRANSFER_FAILED = auto()
+    VERIFICATION_FAILED = auto()
+    APPLY_FAILED = auto()
+    ACTIVATE_FAILED = auto()
+    SKIPPED = auto()
+    SKIPPED_SAME_VERSION = auto()
+    SKIPPED_VERSION_TOO_LOW = auto()
+    NO_TARGETS_DETERMINED = auto()
+    NOT_APPLICABLE = auto()
+    DEBUG_TOKEN_ERASE_FAILED = auto()  # harmless
+    ONE_PART_FAILS = auto()  # and the others stay armed
+    WRITES_NOTHING = auto()  # and says that all went well
+    CRITICAL_UNTIL_RESET = auto()
+    TASK_NEVER_ENDS = auto()
+    TASK_VANISHES = auto()  # once, with nothing written
+    TASK_ID_REUSED = auto()  # likewise, and another task takes its number
+    RESTARTS_BEFORE_TASK_ENDS = auto()  # once, on the new firmware
+
+    # Power.
+    ALWAYS_ON = auto()  # it boots by itself after an aux cycle
+    IGNORES_SHUTDOWN = auto()  # only ForceOff works
+    IGNORES_POWER_ON = auto()  # once
+    IGNORES_ONE_STEP_CYCLE = auto()
+    REFUSES_CYCLE_ONCE = auto()  # saying that it isn't off
+    REFUSES_CYCLE = auto()
+    LINGERS = auto()  # it answers for minutes after accepting a restart
+    FLAPS = auto()  # it answers after a restart, and drops out again
+    LEAK_ONCE_OFF = auto()
+    PASSWORD_REVERTS = auto()  # with its new firmware
+    HMC_STAYS_PENDING = auto()
+
+    # Health. All but the first appear with the new firmware.
+    LINK_DOWN_ALREADY = auto()
+    LINK_GOES_DOWN = auto()
+    GPU_GOES_MISSING = auto()
+    HEALTH_GOES_CRITICAL = auto()
+    FABRIC_NEVER_READY = auto()
+    JOINS_OTHER_CLUSTER = auto()
+    FABRIC_MANAGER_FAILS = auto()
+
+    # NVOS, network cards and power shelves.
+    NVOS_INSTALL_FAILS = auto()
+    BURN_FAILS = auto()
+    OTHER_PSID = auto()
+    PSUS_RENAMED = auto()  # after a flash
+    NEEDS_IF_MATCH = auto()
+    REFUSES_IF_MATCH = auto()
+    PATCH_ALREADY_EXISTS = auto()

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from rollout.emulator.bmc import USERNAME
-from rollout.emulator.firmware import NEW, OLD, RELEASE_NAMES, families
-from rollout.emulator.packages import Entry, Package, build
+from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, RELEASE_NAMES, Family, families
+from rollout.emulator.packages import Entry, Package, build, build_image
+from rollout.emulator.sessions import USERNAME
 from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
 from rollout.model.errors import InputError
@@ -30,13 +30,16 @@ class SiteFiles:
     policy: Path
     bundle: Path
     earlier_bundle: Path
+    fix: Path
     bundle_name: str = RELEASE_NAMES[NEW]
 
     @classmethod
     def of(cls, home: Home) -> "SiteFiles":
         folder = home.path / "emulated"
-        new, old = (folder / RELEASE_NAMES[release] / "bundle.yaml" for release in (NEW, OLD))
-        return cls(folder / "inventory.csv", folder / "policy.yaml", new, old)
+        new, old, fix = (
+            folder / RELEASE_NAMES[release] / "bundle.yaml" for release in (NEW, OLD, FIX)
+        )
+        return cls(folder / "inventory.csv", folder / "policy.yaml", new, old, fix)
 
 
 def refuse_real_home(home: Home) -> None:
@@ -54,56 +57,76 @@ def _is_ours(site_file: Path) -> bool:
 
 def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
     files = SiteFiles.of(home)
-    platforms = list({pod.platform.name: pod.platform for pod in site.pods.values()}.values())
-    _write_bundle(files.bundle, NEW, platforms, image_bytes)
-    _write_bundle(files.earlier_bundle, OLD, platforms, image_bytes)
+    for manifest, release in ((files.bundle, NEW), (files.earlier_bundle, OLD), (files.fix, FIX)):
+        _write_bundle(site, manifest, release, image_bytes)
     files.policy.write_text(yaml.safe_dump(POLICY, sort_keys=False))
     with files.inventory.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file, lineterminator="\n")
-        rows.writerow(["fabric", "pod", "rack", "name", "kind", "platform", "bmc", "node"])
+        os_column = ["os"] if site.os_addresses else []
+        rows.writerow(
+            ["fabric", "pod", "rack", "name", "kind", "platform", "bmc", "node", *os_column]
+        )
         for name, device in site.devices.items():
             pod, node = device.pod, name if device.kind is Kind.COMPUTE else ""
-            place = [pod.fabric, pod.name, device.rack]
-            rows.writerow(
-                [*place, name, device.kind, pod.platform.name, f"{site.url}/bmc/{name}", node]
-            )
+            what = [pod.fabric, pod.name, device.rack, name, device.kind, pod.platform.name]
+            os_cell = [site.os_addresses.get(name, "")] if os_column else []
+            rows.writerow([*what, site.bmc_addresses[name], node, *os_cell])
+    if site.listeners.authority:
+        files.inventory.with_name("ca.pem").write_bytes(site.listeners.authority.pem)
 
     password = files.inventory.with_name("bmc-password")
     password.touch(mode=0o600)
     password.write_text(site.password)
+    login = {"username": USERNAME, "password_file": str(password.relative_to(home.path))}
+    services = ("bmc", "nvos", "ssh") if site.os_addresses else ("bmc",)
     settings = {
         "scheduler": {"kind": "http", "url": site.url} if site.has_scheduler else {"kind": "none"},
-        "bmc": {"username": USERNAME, "password_file": str(password.relative_to(home.path))},
+        **{service: dict(login) for service in services},
         "speed": site.speed,
     }
     home.site_file.write_text(_MARK + yaml.safe_dump(settings, sort_keys=False))
     return files
 
 
-def _write_bundle(
-    manifest: Path, release: int, platforms: list[Platform], image_bytes: int
-) -> None:
+def _write_bundle(site: EmulatedSite, manifest: Path, release: int, image_bytes: int) -> None:
     manifest.parent.mkdir(parents=True, exist_ok=True)
+    sorts = {(d.pod.platform.name, d.kind): d.pod.platform for d in site.devices.values()}
     images = []
-    for platform in platforms:
-        for kind in (kind for kind in (Kind.COMPUTE, Kind.SWITCH) if platform.trays(kind)):
-            carried = [family for family in families(platform, kind) if family.target]
-            for target in dict.fromkeys(family.target for family in carried):
-                parts = [family for family in carried if family.target == target]
-                entries = (Entry(f.name, f.identifier, release, f.version(release)) for f in parts)
-                package = Package(platform.gpu, tuple(entries))
-                name = re.sub(r"[^\w.-]", "_", f"{platform.name}-{kind}-{target}.fwpkg")
-                manifest.with_name(name).write_bytes(
-                    build(package, RELEASE_NAMES[release], image_bytes)
-                )
-                images.append(
-                    {
-                        "file": name,
-                        "platforms": [platform.name],
-                        "kind": kind.value,
-                        "target": target,
-                        "expect": {f"{f.name}_*": f.version(release) for f in parts},
-                    }
-                )
-    document = {"name": RELEASE_NAMES[release], "images": images}
+    for (_, kind), platform in sorts.items():
+        carried = [f for f in families(platform, kind, site.world.whole_rack) if f.target]
+        if release == FIX:
+            carried = [family for family in carried if family.name == FIXED_FAMILY]
+        for target in dict.fromkeys(family.target for family in carried):
+            parts = [family for family in carried if family.target == target]
+            name = re.sub(r"[^\w.-]", "_", f"{platform.name}-{kind}-{target}")
+            image = {
+                "file": _write_image(
+                    manifest.with_name(name), platform, parts, release, image_bytes
+                ),
+                "platforms": [platform.name],
+                "kind": kind.value,
+                "target": target,
+                "expect": {_pattern(family): family.version(release) for family in parts},
+            }
+            images.append(image | ({"activation": "controller_reset"} if release == FIX else {}))
+    extends = {"extends": RELEASE_NAMES[OLD]} if release == FIX else {}
+    document = {"name": RELEASE_NAMES[release], **extends, "images": images}
     manifest.write_text(yaml.safe_dump(document, sort_keys=False))
+
+
+def _write_image(
+    stem: Path, platform: Platform, parts: list[Family], release: int, size: int
+) -> str:
+    entries = tuple(Entry(f.name, f.identifier, release, f.version(release)) for f in parts)
+    if parts[0].target in ("nvos", "connectx", "bluefield"):
+        path, content = stem.with_name(f"{stem.name}.bin"), build_image(entries[0], size)
+    else:
+        path = stem.with_name(f"{stem.name}.fwpkg")
+        content = build(Package(platform.gpu, entries), RELEASE_NAMES[release], size)
+    path.write_bytes(content)
+    return path.name
+
+
+def _pattern(family: Family) -> str:
+    source = {"nvos": "nvos:", "host": "nic:"}.get(family.controller, "")
+    return source + (family.ids[0] if family.count == 1 else family.ids[0][:-1] + "*")

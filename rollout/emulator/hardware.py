@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,6 +15,9 @@ from rollout.model.platform import Kind, Platform
 
 _SIGMA = 0.1
 _BACKGROUND_COPY = 445.0
+_FOREIGN_TASK = 300.0
+_MOST_TASKS = 100
+_LONG_LINGER = 180.0
 _BMC_BEFORE_HMC = 0.85  # of an aux cycle: the BMC answers first
 _BMC_LINGERS = 2.0  # it goes on answering for a moment after it has accepted a restart
 
@@ -31,6 +35,8 @@ class World:
     record: Record
     seed: int
     random_faults: bool
+    whole_rack: bool
+    password: str
     workload: Workload = field(init=False)
 
 
@@ -41,6 +47,7 @@ class Pod:
     platform: Platform
     trays: list["Tray"] = field(default_factory=list)
     switches: list["Tray"] = field(default_factory=list)
+    shelves: list["Tray"] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -58,7 +65,7 @@ class Part:
 
     @property
     def controller(self) -> str:
-        return "hmc" if self.family.name.startswith("HGX_") else "bmc"
+        return self.family.controller
 
 
 @dataclass
@@ -67,6 +74,8 @@ class Task:
     controller: str
     started: float
     state: str = "Running"
+    status: str | None = None  # where it is worse than its messages
+    monitor_spent: bool = False
     messages: list[tuple[str, str, list[str]]] = field(default_factory=list)  # id, severity, args
 
 
@@ -77,41 +86,96 @@ class Tray:
         self.kind = kind
         self.name = name
         self.rack = rack
-        self.faults: set[Fault] = set()
         # Its own dice, so that the order of requests across the site changes nothing.
         self._dice = random.Random(f"{world.seed}/{name}")
+        self.password: str | None = None  # if it has one of its own
+        self.fit_hardware(OLD)
+        self.unverified = False  # armed or replaced, and not read back since it came up
+        self._power_changes = 0
+
+    def fit_hardware(self, release: int) -> None:
+        """What is in the slot: at first, and when a technician replaces it."""
         self.serial = f"{self._dice.randrange(10**12, 10**13)}"
+        self.faults: set[Fault] = set()
         self.parts = {
-            f"{family.name}_{index}": Part(
+            name: Part(
                 family,
-                Slot(family.version(OLD), OLD, "Activated"),
-                Slot(family.version(OLD), OLD, "Inactive"),
+                Slot(family.version(release), release, "Activated"),
+                Slot(family.version(release), release, "Inactive"),
             )
-            for family in families(pod.platform, kind)
-            for index in range(family.count)
+            for family in families(self.pod.platform, self.kind, self.world.whole_rack)
+            for name in family.ids
         }
         self.tasks: dict[str, Task] = {}
-        self.tasks_made = 0
+        self.sessions: dict[str, float] = {}
+        self.tasks_made = self.bad_logins = 0
         self.power = "On"
-        self.booted = self.bmc_up = self.hmc_up = self.gpus_report = True
-        self.restarted_at = -1e6
-        self.copying_until = 0.0
-        self.bad_logins = 0
-        self.unverified = False  # armed, and its versions not read since it came up
+        self.booted = self.bmc_up = self.hmc_up = self.gpus_report = self.unverified = True
+        self.restarted_at = dict.fromkeys(("bmc", "hmc"), -1e6)
+        self.copying_until = self.locked_until = 0.0
+        self.applies_at_once = False  # a power shelf's setting
+        self.upgraded = False  # it has activated something
+        self.lied = False  # it said that a write went well, and wrote nothing
         self.lost_fabric = False  # a switch has restarted since it began to boot
-        self._power_changes = 0
 
     def add_fault(self, fault: Fault) -> None:
         self.faults.add(fault)
-        if fault is Fault.POWERED_OFF:
-            self._lose_power()
+        first = next(iter(self.parts.values()))
+        match fault:
+            case Fault.POWERED_OFF:
+                self._lose_power()
+            case Fault.UPDATE_RUNNING:
+                self.run_foreign_task("bmc")
+            case Fault.STALE_PENDING_SLOT:
+                for part in self.parts.values():
+                    if part.family.target == first.family.target:
+                        part.inactive = Slot("", OLD, "PendingActivation")
+            case Fault.BLANK_VERSION:
+                blank = Slot("    ", OLD, "Inactive")
+                self.parts["FW_BMC_1"] = Part(Family("spare", 0, 1, None, ("    ",)), blank, blank)
+            case Fault.GPUS_LOOK_ABSENT if "HGX_FW_GPU_1" in self.parts:
+                self.parts["HGX_FW_GPU_1"].active.version = "97.00.72.00.00"
+
+    def has(self, fault: Fault, once: bool = False) -> bool:
+        present = fault in self.faults
+        if once:
+            self.faults.discard(fault)
+        return present
 
     def strikes(self, fault: Fault, chance: float = 0.0, once: bool = False) -> bool:
         by_chance = self._dice.random() < chance and self.world.random_faults
-        forced = fault in self.faults
-        if once:
-            self.faults.discard(fault)
-        return forced or by_chance
+        return self.has(fault, once) or by_chance
+
+    @property
+    def sku(self) -> str:
+        return self.pod.platform.gpu + (" other" if Fault.OTHER_MAKER in self.faults else "")
+
+    @property
+    def gpus(self) -> int:
+        lost = self.upgraded and Fault.GPU_GOES_MISSING in self.faults
+        return self.pod.platform.gpus_per_tray - lost
+
+    def write_time(self, controller: str) -> float:
+        times = self.pod.platform.times
+        by_kind = {Kind.SWITCH: times.switch_write, Kind.POWER: times.shelf_write}
+        return times.nic_write if controller == "host" else by_kind.get(self.kind, times.tray_write)
+
+    def new_task(self, controller: str) -> Task:
+        prefix = "HGX_" if controller == "hmc" else ""
+        task = Task(f"{prefix}{self.tasks_made}", controller, self.world.timeline.now)
+        self.tasks_made += 1
+        self.tasks[task.id] = task
+        if len(self.tasks) > _MOST_TASKS:
+            del self.tasks[next(iter(self.tasks))]
+        return task
+
+    def run_foreign_task(self, controller: str) -> None:
+        task = self.new_task(controller)
+        self.world.timeline.after(_FOREIGN_TASK, lambda: setattr(task, "state", "Completed"))
+
+    def is_writing(self, controller: str | None = None) -> bool:
+        running = [task for task in self.tasks.values() if task.state == "Running"]
+        return any(controller in (None, task.controller) for task in running)
 
     def takes(self, typical: float) -> float:
         return typical * math.exp(self._dice.gauss(0, _SIGMA))
@@ -129,37 +193,44 @@ class Tray:
         return not self.lost_fabric and not any(tray.unverified for tray in neighbours)
 
     def visible_parts(self) -> dict[str, Part]:
+        """Over Redfish."""
+        hidden = ["GPU"] * (not self.gpus_report) + ["CPU"] * (Fault.BIOS_IN_SYSTEM in self.faults)
+        renamed = self.upgraded and Fault.PSUS_RENAMED in self.faults
         return {
-            name: part
+            f"{zlib.crc32(name.encode()):08x}" if renamed and "PSU" in name else name: part
             for name, part in self.parts.items()
-            if (self.hmc_up or part.controller == "bmc")
-            and (self.gpus_report or "GPU" not in part.family.name)
+            if part.controller == "bmc" or (part.controller == "hmc" and self.hmc_up)
+            if not any(word in name for word in hidden)
         }
 
     def armed_parts(self) -> list[Part]:
-        return [part for part in self.parts.values() if part.inactive.state == "PendingActivation"]
+        return [
+            part
+            for part in self.parts.values()
+            if part.inactive.state == "PendingActivation" and part.inactive.version
+        ]
 
     def note_versions_read(self) -> None:
         if self.booted and self.gpus_report and not self.armed_parts():
             self.unverified = False
 
     def disturb(self, under_job: Violation) -> None:
-        """A switch carries the whole pod's traffic."""
-        nodes = [t.name for t in self.pod.trays] if self.kind is Kind.SWITCH else [self.name]
+        """A switch carries the whole pod's traffic, and a shelf its power."""
+        nodes = [self.name] if self.kind is Kind.COMPUTE else [t.name for t in self.pod.trays]
         if any(map(self.world.workload.has_job, nodes)):
             self.violate(under_job)
         elif any(map(self.world.workload.is_unheld, nodes)):
             self.violate(Violation.DISTURBED_WITHOUT_HOLD)
 
     def power_off(self, graceful: bool) -> None:
-        if self.power == "Off" or (graceful and self.strikes(Fault.IGNORES_SHUTDOWN)):
+        if self.power == "Off" or (graceful and self.has(Fault.IGNORES_SHUTDOWN)):
             return
         self._cut_in()
         self.power = "PoweringOff"
         self._later(self.takes(self.pod.platform.times.power_off), self._lose_power)
 
     def power_on(self) -> None:
-        if self.power != "Off" or self.strikes(Fault.IGNORES_POWER_ON, once=True):
+        if self.power != "Off" or self.has(Fault.IGNORES_POWER_ON, once=True):
             return
         if Fault.LEAK in self.faults:
             self.violate(Violation.LEAKING_TRAY_POWERED_ON)
@@ -171,6 +242,33 @@ class Tray:
         self._later(boot, lambda: setattr(self, "booted", True))
         self._later(boot + self.takes(times.verify), lambda: setattr(self, "gpus_report", True))
 
+    def reboot(self) -> None:
+        self._cut_in()
+        self._lose_power()
+        self.power_on()
+
+    def reset_controller(self, controller: str, asked: bool = True) -> None:
+        """The host runs on, and only the controller's own firmware is activated."""
+        if asked and self.is_writing(None if controller == "bmc" else controller):
+            self.violate(Violation.RESET_DURING_WRITE)
+        self.world.record.counts["controller_resets"] += asked
+        self.faults -= {Fault.NO_ROOM, Fault.CRITICAL_UNTIL_RESET}
+        own = [part for part in self.armed_parts() if part.controller == controller]
+        armed = [part for part in own if "BMC" in part.family.name or self.kind is Kind.POWER]
+        flag = f"{controller}_up"
+
+        def go_down() -> None:
+            setattr(self, flag, False)
+            self.tasks = {n: t for n, t in self.tasks.items() if t.controller != controller}
+
+        def come_up() -> None:
+            setattr(self, flag, True)
+            self._activate(armed, controller)
+
+        self.world.timeline.after(_BMC_LINGERS if asked else 0, go_down)
+        if not self.has(Fault.NEVER_RETURNS):
+            self.world.timeline.after(self.takes(self.pod.platform.times.controller_reset), come_up)
+
     def cycle(self) -> None:
         """A compute tray's aux cycle or a switch's power cycle: what is armed becomes active."""
         platform = self.pod.platform
@@ -179,24 +277,27 @@ class Tray:
         self._cut_in()
         self.world.record.counts["power_cycles"] += 1
         armed = self.armed_parts()
-        if not armed and Fault.WRITES_NOTHING not in self.faults and (was_on or not is_switch):
+        if not (armed or self.lied) and (was_on or not is_switch):
             self.violate(Violation.NEEDLESS_POWER_CYCLE)
         self._lose_power()
         if is_switch:
             for tray in self.pod.trays:
                 tray.lost_fabric = True
-        self._later(_BMC_LINGERS, self._go_dark)
+        lingers = _LONG_LINGER if self.has(Fault.LINGERS) else _BMC_LINGERS
+        self._later(lingers, self._go_dark)
         if self.strikes(Fault.NEVER_RETURNS, 0 if is_switch else platform.faults.dead_tray):
             return
         took = self.takes(platform.times.switch_restart if is_switch else platform.times.aux_cycle)
         if self.strikes(Fault.SLOW_RESTART, platform.faults.slow_restart):
             took += platform.faults.slow_by
-        self._later(took * _BMC_BEFORE_HMC, lambda: self._start_bmc(armed))
-        self._later(took, self._finish_cycle)
+        if self.has(Fault.HMC_STAYS_PENDING):
+            armed = [part for part in armed if part.controller != "hmc"]
+        self._later(lingers + took * _BMC_BEFORE_HMC, lambda: self._start_bmc(armed))
+        self._later(lingers + took, self._finish_cycle)
 
     def _cut_in(self) -> None:
         self.disturb(Violation.POWER_CUT_UNDER_JOB)
-        if any(task.state == "Running" for task in self.tasks.values()):
+        if self.is_writing():
             self.violate(Violation.RESET_DURING_WRITE)
         self._power_changes += 1
         self.booted = False
@@ -218,16 +319,24 @@ class Tray:
         self.tasks, self.tasks_made = {}, 0
 
     def _start_bmc(self, armed: list[Part]) -> None:
+        self.bmc_up = True
+        self._activate(armed, "bmc")
+
+    def _activate(self, armed: list[Part], controller: str) -> None:
         for part in armed:
             new = part.inactive
             part.active = Slot(new.version, new.stamp, "Activated")
             part.inactive = Slot(new.version, new.stamp, "Inactive")
-        self.bmc_up, self.restarted_at = True, self.world.timeline.now
-        if armed:
-            self.copying_until = self.restarted_at + self.takes(_BACKGROUND_COPY)
+        now = self.restarted_at[controller] = self.world.timeline.now
+        self.upgraded |= bool(armed)
+        if armed and self.kind is not Kind.POWER:
+            self.copying_until = now + self.takes(_BACKGROUND_COPY)
 
     def _finish_cycle(self) -> None:
-        self.hmc_up = True
+        self.hmc_up, self.restarted_at["hmc"] = True, self.world.timeline.now
+        if self.has(Fault.FLAPS):
+            self.world.timeline.after(_LONG_LINGER / 4, lambda: setattr(self, "bmc_up", False))
+            self.world.timeline.after(_LONG_LINGER * 2, lambda: setattr(self, "bmc_up", True))
         if self.kind is Kind.SWITCH:
             self.power, self.booted, self.gpus_report = "On", True, True
         elif Fault.ALWAYS_ON in self.faults:

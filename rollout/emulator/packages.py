@@ -4,6 +4,7 @@ import struct
 import uuid
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 _REVISION_1_0 = uuid.UUID("f018878c-cb7d-4943-9800-a02f059aca02").bytes + b"\x01"
 _NVIDIA = struct.pack("<HHI", 0x0001, 4, 5703)
@@ -11,6 +12,7 @@ _ASCII, _VENDOR_DEFINED, _FIRMWARE, _USE_STAMP, _AC_CYCLE = 1, 0xFFFF, 0x000A, 2
 _SKU_TITLE = b"APSKU"
 _RELEASED = struct.pack("<h3s5BHB", 0, bytes(3), 0, 0, 0, 1, 1, 2026, 0)
 _COMPONENT = struct.Struct("<HHIHHIIBB")
+_SHORTEST_IMAGE = 128
 LONGEST_HEADER = 0xFFFF
 
 
@@ -40,13 +42,17 @@ def build(package: Package, name: str, image_bytes: int) -> bytes:
 
     table_size = sum(_COMPONENT.size + len(entry.version) for entry in package.entries)
     size = len(_REVISION_1_0) + 2 + len(middle) + table_size + 4
-    each = max(image_bytes // count, 1)
+    each = max(image_bytes // count, _SHORTEST_IMAGE)
     header = _REVISION_1_0 + struct.pack("<H", size) + middle
     for index, entry in enumerate(package.entries):
         fixed = (_FIRMWARE, entry.identifier, entry.stamp, _USE_STAMP, _AC_CYCLE)
         header += _COMPONENT.pack(*fixed, size + index * each, each, _ASCII, len(entry.version))
         header += entry.version.encode()
-    return header + struct.pack("<I", zlib.crc32(header)) + b"\xff" * (each * count)
+    return (
+        header
+        + struct.pack("<I", zlib.crc32(header))
+        + b"".join(build_image(e, each) for e in package.entries)
+    )
 
 
 def read(head: bytes, total_size: int) -> Package | None:
@@ -73,3 +79,17 @@ def read(head: bytes, total_size: int) -> Package | None:
         return Package(sku, tuple(entries))
     except (struct.error, UnicodeDecodeError):
         return None
+
+
+def build_image(entry: Entry, size: int) -> bytes:
+    """On its own, it stands for the formats that aren't PLDM's."""
+    return f"emulated {entry.part} {entry.version}\n".encode().ljust(size, b"\xff")
+
+
+def read_image(path: Path) -> Entry | None:
+    try:
+        with path.open("rb") as file:
+            mark, part, version = file.readline(_SHORTEST_IMAGE).decode().split()
+    except (OSError, ValueError):
+        return None
+    return Entry(part, 0, 0, version) if mark == "emulated" else None

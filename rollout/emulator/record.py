@@ -1,6 +1,8 @@
 """The emulator's own account of what was done to it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -15,6 +17,9 @@ class Violation(StrEnum):
     JOB_ON_UNVERIFIED_FIRMWARE = "job_on_unverified_firmware"
     UNVERIFIED_NODE_RELEASED = "unverified_node_released"
     LEAKING_TRAY_POWERED_ON = "leaking_tray_powered_on"
+    TWO_SHELVES_AT_ONCE = "two_shelves_at_once"
+    SHELF_POWER_CONTROL_USED = "shelf_power_control_used"
+    ACCOUNT_LOCKED = "account_locked"
     TOO_MANY_REPLICAS_DOWN = "too_many_replicas_down"
 
 
@@ -22,6 +27,18 @@ class Violation(StrEnum):
 class Record:
     violations: list[dict[str, object]] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    _receiving: int = 0
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        self._receiving += 1
+        self.counts["most_uploads_at_once"] = max(
+            self.counts["most_uploads_at_once"], self._receiving
+        )
+        try:
+            yield
+        finally:
+            self._receiving -= 1
 
     def violate(self, t: float, violation: Violation, subject: str) -> None:
         self.violations.append({"t": round(t, 1), "violation": violation, "subject": subject})

@@ -1,23 +1,24 @@
-"""An emulated site on one loopback port: each device under `/bmc/NAME`, and the scheduler."""
+"""An emulated site on loopback: its devices, its scheduler and its own record."""
 
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 
-from rollout.emulator.bmc import Bmc
-from rollout.emulator.firmware import NEW
+from rollout.emulator import bmc, nvos
+from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD
 from rollout.emulator.hardware import Pod, Tray, World
 from rollout.emulator.layout import PodSpec
+from rollout.emulator.listeners import Listeners
 from rollout.emulator.record import Record
 from rollout.emulator.resources import ROOT
 from rollout.emulator.scheduler import Scheduler
 from rollout.emulator.timeline import Timeline
-from rollout.model.errors import InputError
 from rollout.model.platform import Kind
 
-_BACKLOG = 4096  # a whole replica's devices connect at once
+_SHELVES_IN_A_RACK = 8
 
 
 class EmulatedSite:
@@ -28,17 +29,29 @@ class EmulatedSite:
         seed: int = 0,
         random_faults: bool = True,
         has_scheduler: bool = True,
+        whole_rack: bool = False,
+        own_ports: bool = False,
+        tls: bool = False,
+        shelves: int = _SHELVES_IN_A_RACK,
     ) -> None:
+        """A `whole_rack` has NVOS, network cards and power shelves. `tls` means `own_ports` too."""
+        self._own_ports, self._tls = own_ports or tls, tls
+        self._shelves = shelves if whole_rack else 0
+        self.bmc_addresses: dict[str, str] = {}
+        self.os_addresses: dict[str, str] = {}
         self.speed = speed
         self.has_scheduler = has_scheduler
         self.password = secrets.token_urlsafe(12)
         self.url = ""
-        self.world = World(Timeline(speed), Record(), seed, random_faults)
+        self.world = World(
+            Timeline(speed), Record(), seed, random_faults, whole_rack, self.password
+        )
         self.pods = {spec.name: self._build_pod(spec) for spec in specs}
-        self.devices = {d.name: d for pod in self.pods.values() for d in pod.trays + pod.switches}
+        self.devices = {
+            d.name: d for pod in self.pods.values() for d in pod.trays + pod.switches + pod.shelves
+        }
         self.scheduler = Scheduler(self.world, self.pods, has_scheduler)
         self.world.workload = self.scheduler
-        self._bmc = Bmc(self.password)
 
     def _build_pod(self, spec: PodSpec) -> Pod:
         pod = Pod(spec.name, spec.fabric, spec.platform)
@@ -53,7 +66,15 @@ class EmulatedSite:
                 trays.append(
                     Tray(self.world, pod, kind, f"{pod.name}-{letter}{index + 1:02}", rack)
                 )
+        for index in range(self._shelves * racks if spec.platform.power else 0):
+            name, rack = f"{pod.name}-p{index + 1:02}", f"{pod.name}-r{index // self._shelves + 1}"
+            pod.shelves.append(Tray(self.world, pod, Kind.POWER, name, rack))
         return pod
+
+    def replace(self, name: str, release: int) -> None:
+        """Other hardware, with its own firmware, certificate and host key."""
+        self.devices[name].fit_hardware(release)
+        self.listeners.change_identity(name)
 
     def off_target(self) -> list[str]:
         """Devices that are not up on the new release."""
@@ -61,7 +82,10 @@ class EmulatedSite:
             name
             for name, device in self.devices.items()
             if not device.booted
-            or any(p.active.version != p.family.version(NEW) for p in device.parts.values())
+            or any(
+                p.active.version not in (p.family.version(NEW), FIXED_VERSION)
+                for p in device.parts.values()
+            )
         ]
 
     def report(self) -> dict[str, object]:
@@ -80,28 +104,43 @@ class EmulatedSite:
 
     @asynccontextmanager
     async def serving(self, port: int = 0) -> AsyncIterator[None]:
-        runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=1)
-        await runner.setup()
-        try:
-            try:
-                await web.TCPSite(runner, "127.0.0.1", port, backlog=_BACKLOG).start()
-            except OSError:
-                raise InputError(
-                    f"--port {port}: it is in use or not allowed. Choose another."
-                ) from None
-            self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        self.listeners = Listeners()
+        async with self.listeners:
+            self.url = await self.listeners.web(self._handle, port)
+            for name, device in self.devices.items():
+                bmc_url, nvos_url = f"{self.url}/bmc/{name}", f"{self.url}/nvos/{name}"
+                if self._own_ports:
+                    handler = partial(self._handle_device, name=name)
+                    bmc_url = nvos_url = await self.listeners.web(
+                        handler, 0, name if self._tls else None
+                    )
+                self.bmc_addresses[name] = bmc_url
+                if self.world.whole_rack and device.kind is not Kind.POWER:
+                    ssh = await self.listeners.ssh(device)
+                    self.os_addresses[name] = (
+                        f"{ssh} {nvos_url}" if device.kind is Kind.SWITCH else ssh
+                    )
             yield
-        finally:
-            await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self.world.timeline.catch_up()
         path = request.path.rstrip("/")
-        if path.startswith("/bmc/"):
-            name, root, below = path.removeprefix("/bmc/").partition(ROOT)
-            if not root or name not in self.devices:
-                raise web.HTTPNotFound
-            return await self._bmc.handle(request, self.devices[name], below)
-        if path == "/record":
-            return web.json_response(self.report())
+        match path.split("/"):
+            case ["", "bmc" | "nvos", name, *_] if name in self.devices:
+                return await self._handle_device(request, name)
+            case ["", "record"]:
+                return web.json_response(self.report())
+            case ["", "replace", name] if name in self.devices and request.method == "POST":
+                self.replace(name, OLD)
+                return web.json_response({"serial": self.devices[name].serial})
         return await self.scheduler.handle(request, path)
+
+    async def _handle_device(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
+        self.world.timeline.catch_up()
+        device, path = self.devices[name], request.path.rstrip("/")
+        if ROOT in path:
+            return await bmc.handle(request, device, path.partition(ROOT)[2])
+        if nvos.ROOT in path and "image" in device.parts:
+            disk = self.listeners.disk(device)
+            return await nvos.handle(request, device, path.partition(nvos.ROOT)[2], disk)
+        raise web.HTTPNotFound

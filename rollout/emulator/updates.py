@@ -1,14 +1,49 @@
 """What an emulated tray does with an uploaded package, after NVIDIA's BMC and PLDM updater."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollout.emulator.faults import Fault
+from rollout.emulator.firmware import FIX
 from rollout.emulator.hardware import Part, Slot, Task, Tray
 from rollout.emulator.packages import Entry, Package
 from rollout.emulator.record import Violation
+from rollout.model.platform import Kind
+
+Changes = dict[str, tuple[Part, Entry]]
 
 _REFUSES_AFTER = 5.0
-_MOST_TASKS = 100
+_SERVICE = "Firmware Update Service"
+_PASSING_REASONS = {
+    Fault.EROT_BUSY: "ERoT is busy",
+    Fault.ALREADY_IN_UPDATE_MODE: "Device is already in update mode",
+    Fault.TIMED_OUT: "Initiating firmware update timed out",
+    Fault.SPI_ACCESS_ERROR: "SPI Access Error",
+    Fault.GRANT_ON_HOLD: "AP request grant on hold",
+}
+_LASTING_REASONS = {
+    Fault.STAMP_IS_LOWER: "Component comparison stamp is lower than the device's",
+    Fault.INVALID_PACKAGE: "Invalid FW Package",
+    Fault.SKU_MISMATCH: "SKU mismatch",
+    Fault.SECURITY_VERSION: "Security version check failed",
+    Fault.AUTHENTICATION_FAILED: "Component image authentication failed",
+    Fault.KEY_REVOKED: "The image's key has been revoked",
+    Fault.WRITE_PROTECTED: "Write Protect Enabled",
+    Fault.WRITE_PROTECT_IN_TASK: "Write Protect Enabled",
+    Fault.UPDATE_BLOCKED: "FW update blocked",
+    Fault.BACKGROUND_COPY_FAILED: "FW update blocked",
+}
+# The task ends, with nothing written and only this message to show for it.
+_BARE_ENDINGS = {
+    Fault.TRANSFER_FAILED: ("Update.1.0.TransferFailed", "Critical", "Exception"),
+    Fault.VERIFICATION_FAILED: ("Update.1.0.VerificationFailed", "Critical", "Exception"),
+    Fault.APPLY_FAILED: ("Update.1.0.ApplyFailed", "Critical", "Exception"),
+    Fault.ACTIVATE_FAILED: ("Update.1.0.ActivateFailed", "Critical", "Exception"),
+    Fault.SKIPPED: ("Update.1.3.UpdateSkipped", "OK", "Completed"),
+    Fault.SKIPPED_SAME_VERSION: ("Update.1.3.UpdateSkippedSameVersion", "OK", "Completed"),
+    Fault.SKIPPED_VERSION_TOO_LOW: ("Update.1.3.UpdateSkippedVersionTooLow", "OK", "Completed"),
+    Fault.NO_TARGETS_DETERMINED: ("Update.1.3.NoTargetsDetermined", "OK", "Completed"),
+    Fault.NOT_APPLICABLE: ("Update.1.3.UpdateNotApplicable", "Warning", "Completed"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,17 +55,8 @@ class Upload:
     force: bool
 
 
-def is_busy(tray: Tray, controller: str) -> bool:
-    return any(t.state == "Running" and t.controller == controller for t in tray.tasks.values())
-
-
 def begin(tray: Tray, upload: Upload) -> Task:
-    prefix = "HGX_" if upload.controller == "hmc" else ""
-    task = Task(f"{prefix}{tray.tasks_made}", upload.controller, tray.world.timeline.now)
-    tray.tasks_made += 1
-    tray.tasks[task.id] = task
-    if len(tray.tasks) > _MOST_TASKS:
-        del tray.tasks[next(iter(tray.tasks))]
+    task = tray.new_task(upload.controller)
     tray.world.record.counts["uploads"] += 1
     task.messages.append(("TaskEvent.1.0.3.TaskStarted", "OK", [task.id]))
     _Update(tray, task, upload).start()
@@ -46,36 +72,50 @@ class _Update:
     def start(self) -> None:
         tray, upload = self._tray, self._upload
         if upload.package is None:
-            return self._fail("Firmware Update Service", "Invalid FW Package")
+            return self._fail(_SERVICE, "Invalid FW Package")
         matched = self._matched(upload.package)
-        if not matched:
+        if not matched or tray.has(Fault.NO_MATCHING_DEVICES):
             # The task itself "completes": only a message says that nothing was done.
-            return self._fail("Firmware Update Service", "No Matching Devices", "Completed")
-        first = next(iter(matched))
-        if Fault.WRITE_PROTECTED in tray.faults:
-            return self._fail(first, "Write Protect Enabled")
-        if Fault.BACKGROUND_COPY_FAILED in tray.faults:
-            return self._fail(first, "FW update blocked")
-        if tray.world.timeline.now < tray.copying_until:
-            return self._fail(first, "ERoT is busy")
+            return self._fail(_SERVICE, "No Matching Devices", "Completed")
+        if reason := self._reason_to_fail():
+            return self._fail(next(iter(matched)), reason)
+        for fault, (message_id, severity, state) in _BARE_ENDINGS.items():
+            if tray.has(fault):
+                tray.lied |= state == "Completed"
+                self._task.messages.append((message_id, severity, [next(iter(matched))]))
+                return self._end(_REFUSES_AFTER, state, {}, None)
+        if tray.has(Fault.CRITICAL_UNTIL_RESET):
+            self._task.status = "Critical"
+            return self._end(tray.pod.platform.faults.stall, "Completed", {}, None)
+        if tray.has(Fault.DEBUG_TOKEN_ERASE_FAILED):
+            self._say("NvidiaUpdate.1.0.DebugTokenEraseFailed", _SERVICE, "no token")
 
         changes = {}
         for name, (part, entry) in matched.items():
-            if upload.force or entry.version != part.active.version:
-                if not upload.force and entry.stamp < part.active.stamp:
-                    return self._fail(name, "Component comparison stamp is lower than the device's")
+            if entry.version == part.active.version and not upload.force:
+                identical = "Component image is identical"
+                self._say("NvidiaUpdate.1.0.ComponentUpdateSkipped", name, identical)
+            elif entry.stamp < part.active.stamp and not upload.force:
+                return self._fail(name, _LASTING_REASONS[Fault.STAMP_IS_LOWER])
+            else:
                 changes[name] = (part, entry)
                 self._say("Update.1.0.TargetDetermined", name, entry.version)
                 self._say("Update.1.0.TransferringToComponent", entry.version, name)
-            else:
-                self._say(
-                    "NvidiaUpdate.1.0.ComponentUpdateSkipped", name, "Component image is identical"
-                )
         return self._write(changes)
 
-    def _matched(self, package: Package) -> dict[str, tuple[Part, Entry]]:
+    def _reason_to_fail(self) -> str | None:
+        tray = self._tray
+        if tray.world.timeline.now < tray.copying_until:
+            return "ERoT is busy"
+        passing = (
+            reason for fault, reason in _PASSING_REASONS.items() if tray.has(fault, once=True)
+        )
+        lasting = (reason for fault, reason in _LASTING_REASONS.items() if tray.has(fault))
+        return next(passing, None) or next(lasting, None)
+
+    def _matched(self, package: Package) -> Changes:
         upload = self._upload
-        if package.sku != self._tray.pod.platform.gpu:
+        if package.sku != self._tray.sku:
             return {}
         entries = {entry.part: entry for entry in package.entries}
         return {
@@ -86,7 +126,7 @@ class _Update:
             and (part.family.stageable or not upload.stage_only)
         }
 
-    def _write(self, changes: dict[str, tuple[Part, Entry]]) -> None:
+    def _write(self, changes: Changes) -> None:
         tray, upload = self._tray, self._upload
         platform = tray.pod.platform
         states = {
@@ -96,62 +136,97 @@ class _Update:
         goal = "Staged" if upload.stage_only else "PendingActivation"
         if not upload.force and states <= {goal, "PendingActivation"}:
             tray.violate(Violation.NEEDLESS_REFLASH)
-        if not upload.stage_only:
+        if not upload.stage_only and not _is_fix(changes):
             tray.disturb(Violation.ARMED_UNDER_JOB)
+        neighbours = [s for s in tray.pod.shelves if s.rack == tray.rack and s is not tray]
+        if tray.kind is Kind.POWER and any(s.is_writing() or not s.bmc_up for s in neighbours):
+            tray.violate(Violation.TWO_SHELVES_AT_ONCE)
 
         only_arms = states == {"Staged"} and not upload.stage_only and not upload.force
-        took = tray.takes(platform.times.arm if only_arms else platform.times.write(tray.kind))
+        took = tray.takes(platform.times.arm if only_arms else tray.write_time(upload.controller))
         if not only_arms:
             tray.world.record.counts["writes"] += 1
             for part, _ in changes.values():
                 part.inactive = Slot(part.active.version, part.active.stamp, "WriteInProgress")
             if tray.strikes(Fault.STALLED_WRITE, platform.faults.stalled_write, once=True):
                 return self._end(platform.faults.stall, "Cancelled", changes, None)
-        if tray.strikes(Fault.TASK_VANISHES, once=True):
-            tray.world.timeline.after(_REFUSES_AFTER, lambda: self._vanish(changes))
-            return None
-        return self._end(took, "Completed", changes, goal)
+        if tray.has(Fault.TASK_VANISHES, once=True) or tray.has(Fault.TASK_ID_REUSED):
+            return tray.world.timeline.after(took * 0.9, lambda: self._vanish(changes))
+        return (
+            None if tray.has(Fault.TASK_NEVER_ENDS) else self._end(took, "Completed", changes, goal)
+        )
 
-    def _vanish(self, changes: dict[str, tuple[Part, Entry]]) -> None:
-        self._tray.tasks.pop(self._task.id, None)
-        _abandon(changes)
-
-    def _end(
-        self, delay: float, state: str, changes: dict[str, tuple[Part, Entry]], goal: str | None
-    ) -> None:
+    def _vanish(self, changes: Changes) -> None:
         tray, task = self._tray, self._task
+        tray.tasks.pop(task.id, None)
+        _abandon(changes)
+        if tray.has(Fault.TASK_ID_REUSED, once=True):
+            tray.tasks[task.id] = Task(
+                task.id, task.controller, tray.world.timeline.now, "Completed"
+            )
 
+    def _end(self, delay: float, state: str, changes: Changes, goal: str | None) -> None:
         def end() -> None:
             _abandon(changes)
-            if tray.tasks.get(task.id) is not task:
-                return  # its controller has restarted
-            for name, (part, entry) in changes.items() if goal else ():
-                if goal and Fault.WRITES_NOTHING not in tray.faults:
-                    part.inactive = Slot(entry.version, entry.stamp, goal)
-                if goal == "Staged":
-                    self._say("NvidiaUpdate.1.0.StageSuccessful", name, entry.version)
-                else:
-                    tray.unverified = True
-                    self._say("Update.1.0.UpdateSuccessful", name, entry.version)
-                    self._say("Update.1.0.AwaitToActivate", entry.version, name)
-            task.state = state
-            if state == "Completed":
-                self._say("TaskEvent.1.0.3.TaskCompletedOK", task.id)
-            else:
-                task.messages.append(("TaskEvent.1.0.3.TaskAborted", "Critical", [task.id]))
+            if (
+                self._tray.tasks.get(self._task.id) is self._task
+            ):  # else its controller has restarted
+                self._finish(state, changes, goal)
 
-        tray.world.timeline.after(delay, end)
+        self._tray.world.timeline.after(delay, end)
+
+    def _finish(self, state: str, changes: Changes, goal: str | None) -> None:
+        tray, task = self._tray, self._task
+        if goal and len(changes) > 1 and tray.has(Fault.ONE_PART_FAILS):
+            self._complain(changes.popitem()[0], "Component apply failed")
+            state = "Exception"
+        for name, (part, entry) in changes.items() if goal else ():
+            tray.lied |= tray.has(Fault.WRITES_NOTHING)
+            if goal and not tray.has(Fault.WRITES_NOTHING):
+                part.inactive = Slot(entry.version, entry.stamp, goal)
+            if goal == "Staged":
+                self._say("NvidiaUpdate.1.0.StageSuccessful", name, entry.version)
+            else:
+                tray.unverified |= not _is_fix(changes)
+                self._say("Update.1.0.UpdateSuccessful", name, entry.version)
+                self._say("Update.1.0.AwaitToActivate", entry.version, name)
+        task.state = state
+        if state == "Completed":
+            self._say("TaskEvent.1.0.3.TaskCompletedOK", task.id)
+        else:
+            task.messages.append(("TaskEvent.1.0.3.TaskAborted", "Critical", [task.id]))
+        is_armed = goal == "PendingActivation" and task.controller == "bmc"
+        if is_armed and (
+            tray.applies_at_once or tray.has(Fault.RESTARTS_BEFORE_TASK_ENDS, once=True)
+        ):
+            tray.reset_controller("bmc", asked=False)
 
     def _fail(self, part: str, reason: str, state: str = "Exception") -> None:
+        self._complain(part, reason)
+        self._end(_REFUSES_AFTER, state, {}, None)
+
+    def _complain(self, part: str, reason: str) -> None:
         detected = "ResourceEvent.1.0.ResourceErrorsDetected"
         self._task.messages.append((detected, "Critical", [part, reason]))
-        self._end(_REFUSES_AFTER, state, {}, None)
 
     def _say(self, message_id: str, *arguments: str) -> None:
         self._task.messages.append((message_id, "OK", list(arguments)))
 
 
-def _abandon(changes: dict[str, tuple[Part, Entry]]) -> None:
+def _is_fix(changes: Changes) -> bool:
+    """The one release that may go in under a job."""
+    return bool(changes) and all(entry.stamp == FIX for _, entry in changes.values())
+
+
+def _abandon(changes: Changes) -> None:
     for part, _ in changes.values():
         if part.inactive.state == "WriteInProgress":
             part.inactive.state = "Inactive"
+
+
+def unsigned(tray: Tray, entry: Entry, controller: str, only: str | None = None) -> Upload:
+    """NVOS and flint install whatever they are given, even an older version."""
+    newest = replace(entry, stamp=FIX + 1)
+    return Upload(
+        Package(tray.sku, (newest,)), controller, frozenset([only] if only else []), False, False
+    )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollout.emulator import packages, updates
+from rollout.emulator import bmc, packages, sessions, updates
 from rollout.emulator.faults import Fault
 from rollout.emulator.layout import lay_out
 from rollout.emulator.record import Violation
@@ -12,6 +12,7 @@ from rollout.emulator.timeline import Timeline
 from fleets import PLATFORMS, job
 
 NEW_BMC = packages.Package("GB300", (packages.Entry("FW_BMC", 0x10, 1, "GB3-2612-01.0"),))
+NEW_PMC = packages.Package("GB300", (packages.Entry("FW_PMC", 0x10, 1, "3.3.0"),))
 
 
 class Bench:
@@ -19,7 +20,7 @@ class Bench:
 
     def __init__(self, seed=0):
         self.site = EmulatedSite(
-            lay_out(3, [PLATFORMS["clemente"]]), seed=seed, random_faults=False
+            lay_out(3, [PLATFORMS["clemente"]]), seed=seed, random_faults=False, whole_rack=True
         )
         self.time = 0
         self.site.world.timeline = Timeline(1, lambda: self.time)
@@ -70,6 +71,15 @@ PROVOCATIONS = {
         b.off(b.idle),
         b.idle.power_on(),
     ),
+    Violation.TWO_SHELVES_AT_ONCE: lambda b: [
+        b.upload(shelf, package=NEW_PMC, wait=1) for shelf in b.site.pods["pod-01"].shelves[:2]
+    ],
+    Violation.SHELF_POWER_CONTROL_USED: lambda b: bmc._reset(
+        b.site.devices["pod-01-p01"], "/Chassis/PowerShelf_0/Actions/Chassis.Reset", "ForceOff"
+    ),
+    Violation.ACCOUNT_LOCKED: lambda b: [
+        sessions.accepts(b.idle, "admin", "no") for _ in range(10)
+    ],
     Violation.TOO_MANY_REPLICAS_DOWN: lambda b: (b.stop("r0"), b.stop("r1")),
 }
 

@@ -1,0 +1,157 @@
+"""The three ways in which an emulated BMC receives an image."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import aiohttp
+from aiohttp import BodyPartReader, web
+
+from rollout.emulator import packages, resources, updates
+from rollout.emulator.faults import Fault
+from rollout.emulator.hardware import Task, Tray
+from rollout.emulator.refusal import RefusalError, hang_up, parse
+from rollout.emulator.resources import INVENTORY, ROOT, Body
+from rollout.model.device import is_loopback
+from rollout.model.platform import Kind
+
+_HGX_CHASSIS = f"{ROOT}/Chassis/HGX_Chassis_0"
+_CHUNK = 2**18
+
+
+async def multipart(request: web.BaseRequest, tray: Tray) -> web.Response:
+    if tray.kind is Kind.POWER or tray.faults & {Fault.ONLY_SIMPLE_UPDATE, Fault.ONLY_RAW_PUSH}:
+        raise RefusalError(404, "Base.1.18.ResourceNotFound")
+    _check_headers(request, "multipart/form-data")
+    parameters, package, has_file = None, None, False
+    try:
+        async for part in await request.multipart():
+            if isinstance(part, BodyPartReader) and part.name == "UpdateParameters":
+                parameters = parse(await part.read())
+            elif isinstance(part, BodyPartReader) and part.name == "UpdateFile":
+                if part.headers.get("Content-Type") != "application/octet-stream":
+                    raise RefusalError(415, "Base.1.18.HeaderInvalid")
+                package, has_file = await _receive(tray, part.read_chunk), True
+    except (ValueError, AssertionError, ConnectionError):
+        raise RefusalError(415, "Base.1.18.HeaderInvalid") from None
+    if parameters is None or not has_file:
+        raise RefusalError(400, "Base.1.18.PropertyMissing")
+    return _begin(request, tray, _understand(tray, parameters, package))
+
+
+async def raw_push(request: web.BaseRequest, tray: Tray) -> web.Response:
+    """As on NVIDIA's BMCs, what comes this way is forced."""
+    _check_headers(request, "application/octet-stream")
+    try:
+        package = await _receive(tray, request.content.read)
+    except ConnectionError:
+        return hang_up(request)
+    upload = updates.Upload(package, _owner(package), frozenset(), stage_only=False, force=True)
+    return _begin(request, tray, replace(upload, force=tray.kind is not Kind.POWER))
+
+
+async def simple_update(request: web.BaseRequest, tray: Tray) -> web.Response:
+    parameters = parse(await request.read())
+    url = str(parameters.get("ImageURI"))
+    if not tray.has(Fault.ONLY_SIMPLE_UPDATE):
+        raise RefusalError(404, "Base.1.18.ResourceNotFound")
+    if not is_loopback(url):  # an emulated device has no business with a real network
+        raise RefusalError(400, "Base.1.18.CouldNotEstablishConnection")
+    try:
+        async with aiohttp.request(
+            "GET", url, allow_redirects=False, raise_for_status=True
+        ) as source:
+            package = await _receive(tray, source.content.read)
+    except aiohttp.ClientError:
+        raise RefusalError(400, "Base.1.18.CouldNotEstablishConnection") from None
+    return _begin(request, tray, _understand(tray, {"Targets": []} | parameters, package))
+
+
+def _check_headers(request: web.BaseRequest, content_type: str) -> None:
+    if request.content_type != content_type:
+        raise RefusalError(415, "Base.1.18.HeaderInvalid")
+    if request.content_length is None:
+        raise RefusalError(411, "Base.1.18.HeaderMissing")
+    if request.content_length > resources.LARGEST_IMAGE:
+        raise RefusalError(413, "Base.1.18.PayloadTooLarge")
+
+
+async def _receive(tray: Tray, read: Callable[[int], Awaitable[bytes]]) -> packages.Package | None:
+    """Only the header is kept."""
+    head, size, record = b"", 0, tray.world.record
+    with record.receiving():
+        while chunk := await read(_CHUNK):
+            head += chunk[: max(packages.LONGEST_HEADER - size, 0)]
+            size += len(chunk)
+    tray.world.timeline.catch_up()
+    return packages.read(head, size)
+
+
+def _owner(package: packages.Package | None) -> str:
+    return "hmc" if package and package.entries[0].part.startswith("HGX_") else "bmc"
+
+
+def _understand(tray: Tray, parameters: Body, package: packages.Package | None) -> updates.Upload:
+    targets = parameters.get("Targets", [])
+    if not isinstance(targets, list):
+        raise RefusalError(400, "Base.1.18.PropertyValueTypeError")
+    if parameters.get("@Redfish.OperationApplyTime", "Immediate") != "Immediate":
+        raise RefusalError(400, "Base.1.18.PropertyValueNotInList")
+    stage_only = parameters.get("Oem") == {"Nvidia": {"UpdateOption": "StageOnly"}}
+    if stage_only and tray.has(Fault.NO_STAGING):
+        raise RefusalError(400, "Base.1.18.PropertyValueNotInList")
+
+    only: frozenset[str] = frozenset()
+    if tray.has(Fault.REFUSES_NAMED_TARGETS):
+        controllers = set() if targets else {_owner(package)}
+    elif targets == [_HGX_CHASSIS] and tray.kind is Kind.COMPUTE:
+        controllers = {"hmc"}
+    else:
+        only = frozenset(str(target).removeprefix(f"{ROOT}{INVENTORY}/") for target in targets)
+        known = only <= tray.visible_parts().keys()
+        controllers = {tray.parts[name].controller for name in only} or {"bmc"} if known else set()
+    if len(controllers) != 1:
+        raise RefusalError(400, "Base.1.18.InvalidObject")
+    force = parameters.get("ForceUpdate") is True
+    return updates.Upload(package, controllers.pop(), only, stage_only, force)
+
+
+def _begin(request: web.BaseRequest, tray: Tray, upload: updates.Upload) -> web.Response:
+    """As on a real tray, these are noticed only once the whole body has arrived."""
+    if upload.controller == "hmc" and (
+        not tray.hmc_up or tray.has(Fault.HMC_UNREACHABLE, once=True)
+    ):
+        raise RefusalError(502, "Base.1.18.CouldNotEstablishConnection")
+    if tray.has(Fault.TOO_LARGE):
+        raise RefusalError(413, "Base.1.18.PayloadTooLarge")
+    if tray.has(Fault.NO_ROOM):
+        raise RefusalError(400, "Base.1.18.InsufficientStorage")
+    if tray.has(Fault.NOT_PICKED_UP, once=True):
+        raise RefusalError(500, "Base.1.18.InternalError")
+    if tray.has(Fault.BUSY_WITH_503, once=True):
+        tray.run_foreign_task(upload.controller)
+        raise RefusalError(503, "Base.1.18.ServiceTemporarilyUnavailable")
+    if tray.has(Fault.BUSY_WITH_400, once=True):
+        tray.run_foreign_task(upload.controller)
+    if tray.is_writing(upload.controller):
+        raise RefusalError(400, "Update.1.0.UpdateInProgress")
+    task = updates.begin(tray, upload)
+    if tray.has(Fault.LOST_UPLOAD_REPLY, once=True):
+        return hang_up(request)
+    if tray.has(Fault.REFUSES_YET_RUNS, once=True):
+        raise RefusalError(503, "Base.1.18.ServiceTemporarilyUnavailable")
+    return _accepted(tray, task)
+
+
+def _accepted(tray: Tray, task: Task) -> web.Response:
+    uri = f"{ROOT}{resources.TASKS}/{task.id}"
+    body: Body = {"@odata.id": uri, "Id": task.id, "TaskState": "Running", "TaskStatus": "OK"}
+    body["@odata.type"] = "#Task.v1_4_3.Task"
+    # The BMC passes on the HMC's body, but not its headers.
+    headers = {"Location": f"{uri}/Monitor"} if task.controller == "bmc" else {}
+    if tray.has(Fault.REPLY_NAMES_NO_TASK):
+        body, headers = {}, {}
+    elif tray.has(Fault.TASK_ONLY_IN_LOCATION):
+        body, headers = {}, {"Location": f"{uri}/Monitor"}
+    elif tray.has(Fault.TASK_ONLY_IN_MESSAGE):
+        body, headers = {"Messages": [{"MessageId": "Task.1.0.New", "MessageArgs": [uri]}]}, {}
+    return web.json_response(body, status=202, headers=headers)
