@@ -39,6 +39,9 @@ class Clock:
     def overdue(self, instant: float, span: float, at_least: float = _SHORTEST_DEADLINE) -> bool:
         return self.now() - instant > max(span / self.speed, at_least)
 
+    def real(self, deadline: float) -> float:
+        return max(deadline / self.speed, _SHORTEST_DEADLINE)
+
     async def sleep(self, span: float) -> None:
         await asyncio.sleep(span / self.speed)
 

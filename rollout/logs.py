@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -38,5 +39,8 @@ def configure(level: str = "info") -> None:
         formatter(foreign_pre_chain=shared, processors=[formatter.remove_processors_meta, *render])
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    # They are about its own imports, and nothing that a user can mend.
+    warnings.filterwarnings("ignore", module=r"asyncssh\.")
     for ours in ("rollout", "workflows"):
         logging.getLogger(ours).setLevel(level.upper())

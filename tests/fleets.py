@@ -4,6 +4,7 @@ from rollout.files.platforms import load_platforms
 from rollout.model.bundle import Bundle
 from rollout.model.jobs import Job
 from rollout.model.policy import Policy
+from rollout.model.release import Release
 from rollout.planning.plan import Request, opening_state
 from rollout.planning.state import PodView
 from rollout.planning.waves import cut_waves
@@ -33,7 +34,9 @@ def policy(**settings):
 
 
 def request(fleet, jobs, rules):
-    return Request(REFERENCE_BUNDLE, rules, PLATFORMS, fleet, list(jobs), list(fleet), {})
+    return Request(
+        "next", Release([REFERENCE_BUNDLE]), rules, PLATFORMS, fleet, list(jobs), list(fleet), {}
+    )
 
 
 def opening(fleet, jobs, rules):

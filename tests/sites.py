@@ -23,6 +23,7 @@ from rollout.processes import child_process
 
 # Nine trays, of which it can spare one, and two switches: a real pod's logic at a third the cost.
 SMALL_PLATFORM = "extends: clemente\ncompute_trays: 9\ngpus_per_tray: 8\nswitch_trays: 2\n"
+ONE_TRAY = "extends: clemente\ncompute_trays: 1\nswitch_trays: 0\ngpus_needed: 4\n"
 
 # At this speed a real second is 25 minutes, so the budget is off unless a test is about it.
 SPEED = 1500
@@ -82,11 +83,21 @@ def background_loop():
 
 
 class Site(ExitStack):
-    def __init__(self, path, pods, jobs=(), faults=None, platform="small", speed=SPEED, **options):
+    def __init__(
+        self,
+        path,
+        pods,
+        jobs=(),
+        faults=None,
+        platform="small",
+        speed=SPEED,
+        profile=SMALL_PLATFORM,
+        **options,
+    ):
         super().__init__()
         self.path = path
         (path / "platforms").mkdir(parents=True)
-        (path / "platforms" / "small.yaml").write_text(SMALL_PLATFORM)
+        (path / "platforms" / "small.yaml").write_text(profile)
         specs = lay_out(pods, [Home(path).platforms[platform]])
         self.emulated = EmulatedSite(specs, speed, **{"random_faults": False} | options)
         self.devices, self.scheduler = self.emulated.devices, self.emulated.scheduler
@@ -156,6 +167,15 @@ class Site(ExitStack):
 
     def roll_out(self, *arguments, **settings):
         return self.wait(self.start(*arguments, **settings))
+
+    def configure(self, **settings):
+        """Change site.yaml."""
+        self.edit(self.path / "site.yaml", lambda document: document.update(settings))
+
+    def edit(self, path, change):
+        document = yaml.safe_load(path.read_text())
+        change(document)
+        path.write_text(yaml.safe_dump(document))
 
     def events(self, rollout_id, *names):
         events = self.ok("events", rollout_id)["events"]

@@ -8,20 +8,19 @@ from temporalio import activity
 
 from rollout.clock import Clock, utc_now
 from rollout.devices.crew import Crew
-from rollout.devices.reading import Reader
-from rollout.devices.redfish import Redfish
-from rollout.devices.unit import Unit
+from rollout.devices.procedure import Procedure
+from rollout.devices.unit import Setting, Unit
 from rollout.inventory import journal, verdicts
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.jobs import reserved_label
-from rollout.model.progress import DeviceStep, Tally
-from rollout.model.states import Phase, PodStep
+from rollout.model.progress import DeviceStep, PodProgress, Tally
+from rollout.model.states import Mode, Phase, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from workflows.contracts import PhaseRequest, PhaseResult
 from workflows.heartbeat import heartbeating
 from workflows.services import Services
-from workflows.warden import PodWarden, jobs_on, read_scheduler
+from workflows.warden import PodWarden, read_scheduler
 
 log = structlog.get_logger()
 PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
@@ -67,7 +66,7 @@ class _PhaseWork:
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
         if shift.lease_until:
             await asyncio.sleep(max((shift.lease_until - utc_now()).total_seconds(), 0))
-        self._tally = Tally(shift.platform, shift.progress.values())
+        self._tally = shift.tally()
         if self._phase is Phase.DRAIN:
             return await self._drain(shift)
         if self._phase is Phase.RELEASE:
@@ -76,28 +75,30 @@ class _PhaseWork:
 
     async def _drain(self, shift: Shift) -> PhaseResult:
         """Drained means that the work is gone, not that it was asked to go."""
-        database, clock = self._services.database, Clock(shift.speed)
-        if not any(progress.drained for progress in shift.progress.values()):
-            for label, nodes in (await database.writing(verdicts.note_drain, shift)).items():
-                await self._services.connections.scheduler.hold(nodes, label)
-            nodes_here = {device.node for device in shift.devices if device.node}
-            deadline = shift.platform.deadlines.drain
-            jobs: list[str] = []
-            async for _ in clock.polls(clock.now(), 0, deadline):
-                jobs = jobs_on(await read_scheduler(self._services), shift.pod, nodes_here)
-                if not jobs:
-                    break
-            else:
-                failure = f"{some(jobs)} had not left it after {format_duration(deadline)}"
+        database = self._services.database
+        if not shift.pod_progress.drained:
+            if shift.mode is not Mode.LIVE and (failure := await self._hold_and_wait(shift)):
                 await database.writing(journal.end_shift, shift, Entry(), failure)
                 return PhaseResult(failure, Phase.RELEASE, failure)
             # The check may be days old, so every device is looked at afresh.
             shift.progress = {name: p.afresh() for name, p in shift.progress.items()}
-        summary = "held, with no job on it"
-        await database.writing(
-            journal.end_shift, shift, Entry(journal.dump(shift.progress)), summary
-        )
+            shift.pod_progress = PodProgress(suspect=shift.pod_progress.suspect, drained=True)
+        summary = "not needed" if shift.mode is Mode.LIVE else "held, with no job on it"
+        entry = Entry().add_progress(shift, shift.progress)
+        await database.writing(verdicts.note_drained, shift, entry, summary)
         return PhaseResult(summary, Phase.FLASH)
+
+    async def _hold_and_wait(self, shift: Shift) -> str | None:
+        services, clock = self._services, Clock(shift.speed)
+        for label, nodes in (await services.database.writing(verdicts.note_drain, shift)).items():
+            await services.connections.scheduler.hold(nodes, label)
+        warden, deadline = PodWarden(services, shift), shift.platform.deadlines.drain
+        held = {device.node for device in shift.devices if device.node}
+        jobs: list[str] = []
+        async for _ in clock.polls(clock.now(), 0, deadline):
+            if not (jobs := warden.jobs_in_the_way(await read_scheduler(services), held)):
+                return None
+        return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
     async def _drive_devices(self, shift: Shift, tally: Tally) -> PhaseResult:
         warden = PodWarden(self._services, shift)
@@ -106,8 +107,33 @@ class _PhaseWork:
             progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
         ):
             left_out = warden.not_ours(await read_scheduler(self._services))
-        crew = Crew(tally, self._phase, left_out)
-        working = asyncio.create_task(crew.run(await self._units(shift, warden, crew)))
+        crew = Crew(tally, self._phase, on_the_clock=shift.step is PodStep.OUT)
+        setting = Setting(
+            platform=shift.platform,
+            access=self._services.connections.access,
+            store=self._services.images,
+            clock=Clock(shift.speed),
+            warden=warden,
+            upload_slots=self._services.upload_slots,
+            values={
+                "id": shift.rollout,
+                "bundle": shift.bundle,
+                "pod": shift.pod,
+                "platform": shift.platform.name,
+            },
+            keeps_power=shift.keeps_power,
+            may_power_on=shift.policy.power_on_if_found_off,
+            pod_is_doomed=lambda: tally.doomed,
+            uninterrupted=crew.uninterrupted,
+        )
+        units = []
+        for device in shift.devices:
+            progress = shift.progress[device.name]
+            release = shift.whole if progress.suspect else shift.wanted
+            units.append(
+                Unit(setting, device, progress, release, force=device.name == shift.repairs)
+            )
+        working = asyncio.create_task(Procedure(crew, setting, units, left_out).run())
         try:
             while not (await asyncio.wait([working], timeout=_FLUSH_EVERY))[0]:
                 await warden.flush()
@@ -118,36 +144,6 @@ class _PhaseWork:
         entry = await warden.last_entry()
         await self._services.database.writing(journal.end_shift, shift, entry, summary)
         return PhaseResult(summary, _next_phase(shift, tally))
-
-    async def _units(self, shift: Shift, warden: PodWarden, crew: Crew) -> list[Unit]:
-        services, platform = self._services, shift.platform
-        images = {d.kind: shift.bundle.images_for(platform, d.kind) for d in shift.devices}
-        files = await asyncio.to_thread(
-            lambda: {i.sha256: services.images.path_of(i) for kind in images for i in images[kind]}
-        )
-        access = services.connections.access
-        units = []
-        for device in shift.devices:
-            if dialect := platform.dialect(device.kind):
-                redfish, progress = Redfish(access, device.bmc), shift.progress[device.name]
-                unit = Unit(
-                    device=device,
-                    platform=platform,
-                    dialect=dialect,
-                    images=images[device.kind],
-                    files=files,
-                    progress=progress,
-                    redfish=redfish,
-                    reader=Reader(redfish, progress.expand),
-                    clock=Clock(shift.speed),
-                    warden=warden,
-                    upload_slots=services.upload_slots,
-                    may_power_on=shift.policy.power_on_if_found_off,
-                    pod_is_doomed=crew.is_doomed,
-                    uninterrupted=crew.uninterrupted,
-                )
-                units.append(unit)
-        return units
 
     async def _release(self, shift: Shift) -> PhaseResult:
         """Sound nodes become reserved, and the planner frees those that no replica needs."""
@@ -170,7 +166,7 @@ def _next_phase(shift: Shift, tally: Tally) -> Phase:
     match shift.phase:
         case Phase.CHECK if not any(progress.has_work for progress in tally.devices):
             return Phase.VERIFY
-        case Phase.CHECK if shift.policy.stage_while_running:
+        case Phase.CHECK if shift.policy.stage_while_running and shift.mode is Mode.OUTAGE:
             return Phase.STAGE
         case Phase.FLASH:
             return Phase.ACTIVATE

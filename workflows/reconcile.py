@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.clock import utc_now
 from rollout.inventory import decisions, holds
-from rollout.inventory.bundles import find_bundle
+from rollout.inventory.bundles import catalogue
 from rollout.inventory.claims import Claim, claims_to_check
 from rollout.inventory.decisions import Orders
 from rollout.inventory.run import Run
@@ -68,9 +68,9 @@ class Reconciler:
 
     async def _unfit_to_upgrade(self, rollout: RolloutRef) -> str | None:
         """Why this worker couldn't upgrade a pod if one were taken out."""
-        bundle = await self._database.reading(find_bundle, rollout.bundle)
+        release = (await self._database.reading(catalogue)).release([rollout.bundle])
         try:
-            await asyncio.to_thread(self._services.check, bundle)
+            await asyncio.to_thread(self._services.check, release.images)
         except InputError as error:
             return str(error)
         return None

@@ -1,28 +1,30 @@
 """Scanning the fleet into the inventory. It only reads, so it needs no Temporal."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.devices.errors import DeviceError
+from rollout.devices.errors import DeviceError, LoginError
 from rollout.devices.scanning import scan
 from rollout.files.home import Home
 from rollout.inventory.commands import Operator
 from rollout.inventory.database import Database
 from rollout.inventory.devices import devices_of, select_pods
-from rollout.inventory.firmware import Sighting, record_sightings
+from rollout.inventory.firmware import record_sightings
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.tables import PodRow, RolloutPodRow
 from rollout.model.device import Device
 from rollout.model.errors import InputError
+from rollout.model.observations import Sighting
 from rollout.model.states import PodStep
 from workflows.services import open_services
 
 _AT_ONCE = 128
 _STORED_TOGETHER = 500
+_REFUSALS_BEFORE_STOPPING = 20
 
 
 @dataclass
@@ -33,7 +35,12 @@ class Scanned:
 
 
 async def scan_fleet(
-    home: Home, database: Database, selectors: Sequence[str], operator: Operator
+    home: Home,
+    database: Database,
+    selectors: Sequence[str],
+    operator: Operator,
+    repin: bool,
+    on_progress: Callable[[int, int], None],
 ) -> Scanned:
     with database.read() as session:
         devices = devices_of(session, select_pods(session, selectors))
@@ -41,7 +48,8 @@ async def scan_fleet(
         platforms = stored_platforms(session)
     if not devices:
         raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
-    result = Scanned()
+    devices = [device for device in devices if device.excluded is None]
+    result, done, refusals = Scanned(), 0, 0
     seen: list[tuple[Device, Sighting]] = []
 
     async def store() -> None:
@@ -54,29 +62,43 @@ async def scan_fleet(
         )
 
     async def read(queue: Iterator[Device]) -> None:
+        nonlocal done, refusals
         for device in queue:
+            if refusals >= _REFUSALS_BEFORE_STOPPING and refusals * 2 > done:
+                result.failed[device.name] = "not tried, since most devices refuse our login"
+                continue
             try:
-                found = await scan(access, device, platforms[platform_of[device.pod]])
+                trusted = replace(device, pins={}) if repin else device
+                sighting, os_trouble = await scan(
+                    access, trusted, platforms[platform_of[device.pod]]
+                )
+                seen.append((device, sighting))
+                if os_trouble:
+                    result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
             except DeviceError as error:
                 result.failed[device.name] = str(error)
-                continue
-            seen.append((device, Sighting(device.name, found.serial, found.versions)))
+                refusals += isinstance(error, LoginError)
+            done += 1
+            on_progress(done, len(devices))
             if len(seen) >= _STORED_TOGETHER:
                 await store()
 
     async with open_services(home, database) as services:
         access = services.connections.access
-        queue = (device for device in devices if device.excluded is None)
+        access.check()
+        queue = iter(devices)
         await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))
     await store()
-    await database.writing(operator.did, "inventory scan", " ".join(selectors) or "all")
+    await database.writing(
+        operator.did, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
+    )
     result.failed = dict(sorted(result.failed.items()))
     return result
 
 
 def _store(session: Session, batch: list[tuple[Device, Sighting]]) -> tuple[int, list[str]]:
     """What a rollout is changing is left to it, so that the history says whose doing it was."""
-    upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.FINISHING))
+    upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
     out = set(session.scalars(select(RolloutPodRow.pod).where(upgrading)))
     sightings = [sighting for device, sighting in batch if device.pod not in out]
     return record_sightings(session, sightings), [d.name for d, _ in batch if d.pod in out]

@@ -1,20 +1,18 @@
 """A site's scheduler and BMCs, reached as its `site.yaml` says."""
 
 import asyncio
-import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import cached_property
 
 import aiohttp
 
-from rollout.devices.redfish import Access
+from rollout.devices.access import Access
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory.database import Database
 from rollout.inventory.holds import all_labels
-from rollout.model.bundle import Bundle
-from rollout.model.errors import InputError
+from rollout.model.bundle import Image
 from rollout.model.jobs import Snapshot
 from rollout.schedulers.base import Scheduler
 from rollout.schedulers.http import HttpScheduler
@@ -40,24 +38,9 @@ class Connections:
             return NoScheduler(lambda: self._database.reading(all_labels))
         return HttpScheduler(self._http, settings.url or "", self._home.scheduler_token())
 
-    @property
-    def access(self) -> Access:
-        """The password is read each time, so that a new one needs no restart."""
-        bmc = self._home.site.bmc
-        password = self._home.bmc_password()
-        return Access(self._http, bmc.username, password, self._tls, bmc.allow_plain_http)
-
     @cached_property
-    def _tls(self) -> ssl.SSLContext | bool:
-        bmc = self._home.site.bmc
-        if not bmc.verify_tls or bmc.ca_file is None:
-            return bmc.verify_tls
-        try:
-            return ssl.create_default_context(cafile=self._home.resolve(bmc.ca_file))
-        except OSError as error:
-            raise InputError(
-                f"{self._home.site_file}: bmc.ca_file: {error.strerror}. Name a PEM file."
-            ) from None
+    def access(self) -> Access:
+        return Access(self._home, self._http)
 
 
 class Services:
@@ -79,10 +62,10 @@ class Services:
             self._connections = Connections(Home(self._home.path), self.database, self._http)
         return self._connections
 
-    def check(self, bundle: Bundle) -> None:
-        """Raises InputError unless the credentials and every image are at hand."""
-        _ = self.connections.access
-        for image in bundle.images:
+    def check(self, images: Iterable[Image]) -> None:
+        """Raises InputError unless the credentials and these images are at hand."""
+        self.connections.access.check()
+        for image in images:
             self.images.path_of(image)
 
     async def snapshot(self) -> Snapshot:

@@ -2,16 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
 
 from rollout.devices.errors import DeviceError
 from rollout.inventory import journal
-from rollout.inventory.firmware import Sighting
 from rollout.inventory.journal import Entry, Shift
-from rollout.model.bundle import Image
 from rollout.model.device import Device
-from rollout.model.jobs import ReplicaState, Snapshot
+from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
+from rollout.model.observations import CommandResult, Sighting
 from rollout.model.platform import Kind
+from rollout.model.states import Mode, PodStep
 from rollout.schedulers.base import SchedulerError
 from workflows.batching import Batcher
 from workflows.services import Services
@@ -32,16 +31,6 @@ async def read_scheduler(services: Services) -> Snapshot:
             await asyncio.sleep(_BETWEEN_TRIES)
 
 
-def jobs_on(snapshot: Snapshot, pod: str | None, nodes: set[str]) -> list[str]:
-    return [
-        job.name
-        for job in snapshot.jobs
-        for replica in job.replicas
-        if replica.state is not ReplicaState.STOPPED
-        and (pod in replica.pods or not nodes.isdisjoint(replica.nodes))
-    ]
-
-
 class PodWarden:
     def __init__(self, services: Services, shift: Shift) -> None:
         self._services = services
@@ -60,31 +49,44 @@ class PodWarden:
                 reasons[device.name] = f"it is excluded: {device.excluded}"
             elif label is not None and label not in self._shift.our_labels:
                 reasons[device.name] = f"it is held by {label}"
+            elif device.kind is Kind.POWER and device.rack in self._shift.shared_racks:
+                reasons[device.name] = "its rack powers other pods too"
+            elif self._shift.keeps_power and self._shift.progress[device.name].suspect:
+                reasons[device.name] = "an earlier rollout left it behind. Run `rollout repair`."
         return reasons
 
-    async def confirm(self, device: Device) -> None:
+    def jobs_in_the_way(self, snapshot: Snapshot, nodes: set[str]) -> list[str]:
         shift = self._shift
+        if shift.step is PodStep.OUT:
+            return jobs_on(snapshot, shift.pod, self._nodes)
+        return jobs_that_may_be_on(snapshot, shift.pod, nodes, shift.drained_nodes)
+
+    async def confirm(self, device: Device | None) -> None:
         try:
             snapshot = await read_scheduler(self._services)
         except SchedulerError as error:
             raise DeviceError(f"our hold on it can't be confirmed: {error}") from None
-        if device.kind is Kind.SWITCH or not shift.in_service:
-            jobs = jobs_on(snapshot, shift.pod, self._nodes)
-        else:  # a late tray: its pod is training again
-            jobs = jobs_on(snapshot, None, {device.node or ""})
-        if jobs:
-            raise DeviceError(f"it was not disturbed, since {jobs[0]} is running on its pod")
-        if device.kind is Kind.SWITCH:
-            # A job could start on any node that nobody holds.
-            if free := sorted(self._nodes - snapshot.holds.keys()):
-                raise DeviceError(f"it was not disturbed, since our hold on {free[0]} was lifted")
-        elif (label := snapshot.holds.get(device.node or "")) not in shift.our_labels:
-            why = f"it is now held by {label}" if label else "our hold on it was lifted"
-            raise DeviceError(f"it was not disturbed, since {why}")
+        if obstacle := self._obstacle(snapshot, device.node if device else None):
+            raise DeviceError(f"it was not disturbed, since {obstacle}")
 
-    async def journal(self, device: Device, action: str) -> float:
-        self._entry.intents.append((device.name, action))
-        self.changed(device)
+    def _obstacle(self, snapshot: Snapshot, node: str | None) -> str | None:
+        """Without a node, it is for something that touches them all."""
+        label = snapshot.holds.get(node or "")
+        if label is not None and label not in self._shift.our_labels:
+            return f"it is now held by {label}"
+        if self._shift.mode is Mode.LIVE:
+            return None
+        nodes = {node} if node else self._nodes
+        if jobs := self.jobs_in_the_way(snapshot, nodes):
+            return f"{jobs[0]} is running on its pod"
+        # A job could start on any node that nobody holds.
+        free = sorted(nodes - snapshot.holds.keys())
+        return f"our hold on {free[0]} was lifted" if free else None
+
+    async def journal(self, device: Device | None, action: str) -> float:
+        self._entry.intents.append((device.name if device else None, action))
+        if device:
+            self.changed(device)
         return await self._writes.next_run()
 
     def changed(self, device: Device) -> None:
@@ -93,13 +95,15 @@ class PodWarden:
     def raise_alarm(self, reason: str) -> None:
         self._entry.alarm = self._entry.alarm or reason
 
-    def saw(
-        self, device: Device, serial: str, versions: Mapping[str, str | None], by: Sequence[Image]
-    ) -> None:
-        self._entry.sightings.append(Sighting(device.name, serial, versions, by))
+    def saw(self, sighting: Sighting) -> None:
+        self._entry.sightings.append(sighting)
+
+    def ran(self, result: CommandResult) -> None:
+        self._entry.outputs.append(result)
+        self._changed.update([result.device] if result.device else [])
 
     async def flush(self) -> None:
-        if self._changed or self._entry.sightings:
+        if self._changed or self._entry.sightings or self._entry.outputs:
             await self._writes.next_run()
 
     async def last_entry(self) -> Entry:
@@ -109,9 +113,8 @@ class PodWarden:
 
     def _take_entry(self) -> Entry:
         entry, self._entry = self._entry, Entry()
-        entry.progress = journal.dump({name: self._shift.progress[name] for name in self._changed})
-        self._changed = set()
-        return entry
+        changed, self._changed = self._changed, set()
+        return entry.add_progress(self._shift, changed)
 
     async def _write(self) -> float:
         """One transaction for all the pod's devices that have something to say."""

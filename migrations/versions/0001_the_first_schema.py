@@ -61,6 +61,12 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("bundle", sa.Text(), nullable=False),
         sa.Column("policy", sa.JSON(), nullable=False),
+        sa.Column(
+            "mode",
+            sa.Enum("outage", "live", "repair", name="mode", native_enum=False, length=24),
+            nullable=False,
+        ),
+        sa.Column("repairs", sa.Text(), nullable=True),
         sa.Column("holder", sa.Text(), nullable=False),
         sa.Column("speed", sa.Double(), nullable=False),
         sa.Column(
@@ -142,6 +148,7 @@ def upgrade() -> None:
         sa.Column("fabric", sa.Text(), nullable=False),
         sa.Column("platform", sa.Text(), nullable=False),
         sa.Column("baseline", sa.Text(), nullable=True),
+        sa.Column("layers", sa.JSON(), nullable=False),
         sa.Column("quarantined_by", sa.Text(), nullable=True),
         sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("lease_until", sa.DateTime(), nullable=True),
@@ -180,6 +187,10 @@ def upgrade() -> None:
         sa.Column("os", sa.Text(), nullable=True),
         sa.Column("node", sa.Text(), nullable=True),
         sa.Column("serial", sa.Text(), nullable=True),
+        sa.Column("manufacturer", sa.Text(), nullable=True),
+        sa.Column("part_number", sa.Text(), nullable=True),
+        sa.Column("pins", sa.JSON(), nullable=False),
+        sa.Column("has_faults", sa.Boolean(), nullable=False),
         sa.Column("excluded", sa.Text(), nullable=True),
         sa.Column("scanned_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(
@@ -204,6 +215,7 @@ def upgrade() -> None:
             ),
             nullable=False,
         ),
+        sa.Column("drained", sa.Boolean(), nullable=False),
         sa.Column("placed_at", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_holds_pod")),
         sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_holds_rollout")),
@@ -262,6 +274,7 @@ def upgrade() -> None:
                 "ready",
                 "closing",
                 "out",
+                "patching",
                 "finishing",
                 "upgraded",
                 "degraded",
@@ -301,6 +314,7 @@ def upgrade() -> None:
         sa.Column("attempted_devices", sa.Integer(), nullable=False),
         sa.Column("failed_devices", sa.Integer(), nullable=False),
         sa.Column("alarm", sa.Text(), nullable=True),
+        sa.Column("progress", sa.JSON(), nullable=False),
         sa.Column("accepted", sa.Boolean(), nullable=False),
         sa.Column("lateness_accepted", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_rollout_pods_pod")),
@@ -309,6 +323,28 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("rollout_pods", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_rollout_pods_step"), ["step"], unique=False)
+
+    op.create_table(
+        "command_outputs",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("failure", sa.Text(), nullable=True),
+        sa.Column("output", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device"], ["devices.name"], name=op.f("fk_command_outputs_device")
+        ),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_command_outputs_pod")),
+        sa.ForeignKeyConstraint(
+            ["rollout"], ["rollouts.id"], name=op.f("fk_command_outputs_rollout")
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_command_outputs")),
+    )
+    with op.batch_alter_table("command_outputs", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_command_outputs_rollout"), ["rollout"], unique=False)
 
     op.create_table(
         "components",
@@ -324,6 +360,7 @@ def upgrade() -> None:
         sa.Column("pod", sa.Text(), nullable=False),
         sa.Column("device", sa.Text(), nullable=False),
         sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("earlier_faults", sa.Text(), nullable=True),
         sa.Column("progress", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device"], ["devices.name"], name=op.f("fk_device_results_device")
@@ -361,11 +398,13 @@ def upgrade() -> None:
         "intents",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("rollout", sa.Text(), nullable=False),
-        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=True),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("at", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_intents_device")),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_intents_pod")),
         sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_intents_rollout")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_intents")),
     )

@@ -1,6 +1,7 @@
 """`rollout bundle`."""
 
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -30,6 +31,7 @@ def add(
         added = bundles.add_bundle(session, read, common.operator(reason))
         document = bundles.describe_bundle(session, read.bundle.name)
     name, images = read.bundle.name, count(len(read.bundle.images), "image")
+    images += f", {len(read.packages)} checked as PLDM packages"
     common.report(
         as_json, document, f"Added {name}: {images}." if added else f"{name} was already added."
     )
@@ -56,3 +58,26 @@ def show(context: typer.Context, name: str, as_json: Json = False) -> None:
     with common.open_database(common.home_of(context)).read() as session:
         bundle = describe_bundle(session, name)
     common.report(as_json, bundle, bundle_view(bundle))
+
+
+@app.command()
+def inspect(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...")],
+    manifest: Annotated[Path | None, typer.Option(help="Write a draft manifest here.")] = None,
+    platform: Annotated[list[str] | None, typer.Option(help="For the draft. Repeatable.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what is in .fwpkg files, and check that they are whole."""
+    from dataclasses import asdict
+
+    from rollout.files.draft import write_draft
+    from rollout.files.fwpkg import read_package
+    from rollout.report.inventory import packages_view
+
+    packages = {file: read_package(file) for file in files}
+    if manifest:
+        write_draft(manifest, packages, platform or ())
+    document = {"packages": [{"file": str(file), **asdict(p)} for file, p in packages.items()]}
+    common.report(as_json, document, packages_view(packages))
+    if manifest:
+        common.show(f"\nFinish the draft in {manifest}, and then add it.", stderr=True)

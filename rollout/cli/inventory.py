@@ -37,18 +37,37 @@ def import_(
 
 @app.command()
 def scan(
-    context: typer.Context, select: Select = None, reason: Reason = None, as_json: Json = False
+    context: typer.Context,
+    select: Select = None,
+    repin: Annotated[
+        bool, typer.Option("--repin", help="Trust the certificates and host keys seen now.")
+    ] = False,
+    reason: Reason = None,
+    as_json: Json = False,
 ) -> None:
     """Read each device's serial number and versions. Exits 4 if some can't be read."""
     import asyncio
     from dataclasses import asdict
+
+    from rich.progress import MofNCompleteColumn, Progress
 
     from rollout.report.text import grouped, table
     from workflows.scan import scan_fleet
 
     home = common.home_of(context)
     database = common.open_database(home)
-    done = asyncio.run(scan_fleet(home, database, select or (), common.operator(reason)))
+    console = common.console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Scanning")
+
+        def advance(read: int, total: int) -> None:
+            bar.update(task, completed=read, total=total)
+
+        who = common.operator(reason)
+        done = asyncio.run(scan_fleet(home, database, select or (), who, repin, advance))
     summary = (
         f"{count(done.scanned, 'device')} read, {count(done.changes, 'version')} new or changed."
     )
@@ -79,6 +98,26 @@ def list_(
         common.show(devices_view(devices) if each_device else pods_view(devices))
     else:
         common.show("The inventory is empty. Run `rollout inventory import FILE`.")
+
+
+@app.command()
+def drift(
+    context: typer.Context,
+    bundle: Annotated[str | None, typer.Argument(help="By default, each pod's baseline.")] = None,
+    select: Select = None,
+    as_json: Json = False,
+) -> None:
+    """Show what differs from the baseline, what changed behind our back, and mixed pods.
+
+    It goes by the last scan.
+    """
+    from rollout.inventory.devices import select_pods
+    from rollout.inventory.drift import find_drift
+    from rollout.report.inventory import drift_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        found = find_drift(session, select_pods(session, select or ()), bundle)
+    common.report(as_json, found, drift_view(found))
 
 
 @app.command()

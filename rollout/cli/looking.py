@@ -1,4 +1,4 @@
-"""`rollout status`, `list`, `events` and `log`. They read SQL alone."""
+"""`rollout status`, `list`, `events`, `output` and `log`. They read SQL alone."""
 
 from typing import Annotated
 
@@ -50,6 +50,25 @@ def events(context: typer.Context, rollout_id: RolloutId, as_json: Json = False)
     with common.open_database(common.home_of(context)).read() as session:
         happened = Run(session, rollout_id).events()
     common.report(as_json, {"events": happened}, "\n".join(map(event_line, happened)))
+
+
+@app.command()
+def output(
+    context: typer.Context,
+    rollout_id: RolloutId,
+    pod: Annotated[str | None, typer.Option(help="Only this one.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the site's hooks and health commands printed."""
+    from rollout.inventory.status import command_outputs
+
+    with common.open_database(common.home_of(context)).read() as session:
+        outputs = command_outputs(session, rollout_id, pod)
+    blocks = [
+        f"== {o['device'] or o['pod']}: {o['name']} {o['failure'] or 'passed'}\n{o['output']}"
+        for o in outputs
+    ]
+    common.report(as_json, {"outputs": outputs}, "\n".join(blocks) or "No command has run.")
 
 
 @app.command()

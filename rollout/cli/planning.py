@@ -35,6 +35,7 @@ def plan(
     from rollout.files.yaml_file import load
     from rollout.inventory import plans
     from rollout.inventory.bundles import find_bundle
+    from rollout.inventory.devices import select_pods
     from rollout.inventory.platforms import store_platforms
     from rollout.model.policy import Policy
     from rollout.planning.plan import make_plan
@@ -44,10 +45,11 @@ def plan(
     rules = load(policy, Policy) if policy else Policy()
     database = common.open_database(home)
     with database.read() as session:
-        found = find_bundle(session, bundle)
-    snapshot = _what_if(database, jobs) if jobs else _read_scheduler(home, database)
+        find_bundle(session, bundle)
+        pods = select_pods(session, select or ())
+    snapshot = _what_if(database, jobs) if jobs else read_scheduler(home, database)
     with database.read() as session:
-        request = plans.gather(session, found, rules, select or (), snapshot, home.platforms)
+        request = plans.gather(session, bundle, rules, pods, snapshot, home)
     made, events = make_plan(plans.new_plan_id(), request)
     if timeline:
         try:
@@ -71,7 +73,7 @@ def _what_if(database: "Database", jobs: Path) -> "Snapshot":
         return Snapshot.of(read_jobs(jobs, select_pods(session)))
 
 
-def _read_scheduler(home: "Home", database: "Database") -> "Snapshot":
+def read_scheduler(home: "Home", database: "Database") -> "Snapshot":
     import asyncio
 
     from rollout.schedulers.base import SchedulerError

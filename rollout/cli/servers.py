@@ -81,6 +81,11 @@ def emulate(
     fault: Annotated[
         list[str] | None, typer.Option(metavar="DEVICE=FAULT", help="Globs work. Repeatable.")
     ] = None,
+    whole_rack: Annotated[
+        bool, typer.Option("--whole-rack", help="With NVOS, network cards and power shelves.")
+    ] = False,
+    own_ports: Annotated[bool, typer.Option("--own-ports", help="A port for each BMC.")] = False,
+    tls: Annotated[bool, typer.Option("--tls", help="Likewise, each with a certificate.")] = False,
     image_kib: Annotated[int, typer.Option(min=1, help="The size of each image.")] = 64,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="[default: any]", show_default=False)
@@ -99,7 +104,7 @@ def emulate(
     if jobs and not scheduler:
         raise InputError("--jobs needs a scheduler. Drop it or --no-scheduler.")
     specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
-    site = EmulatedSite(specs, speed, seed, random_faults, scheduler)
+    site = EmulatedSite(specs, speed, seed, random_faults, scheduler, whole_rack, own_ports, tls)
     add_faults(site, fault or ())
     if scheduler:
         add_jobs(site, specs, jobs)

@@ -1,4 +1,4 @@
-"""`rollout start`, `pause`, `resume` and `abort`.
+"""`rollout start`, `repair`, `pause`, `resume` and `abort`.
 
 Each writes to SQL, and then wakes the rollout's workflow.
 """
@@ -38,7 +38,7 @@ def start(
     """Show a plan, ask, and run it. Starting it again changes nothing."""
     from rollout.files.images import ImageStore
     from rollout.inventory import steering
-    from rollout.inventory.bundles import find_bundle
+    from rollout.inventory.bundles import catalogue
     from rollout.inventory.plans import find_plan
     from rollout.report.plan import plan_view
 
@@ -46,12 +46,12 @@ def start(
     database = common.open_database(home)
     with database.read() as session:
         plan = find_plan(session, plan_id)
-        bundle = find_bundle(session, plan.bundle)
+        images = catalogue(session).release([plan.bundle]).images
         is_new = not steering.is_started(session, plan_id)
     if is_new:
         _ = home.scheduler
         store = ImageStore(home.images)
-        for image in bundle.images:
+        for image in images:
             store.path_of(image)
         if plan.over_budget and not over_budget:
             raise InputError(
@@ -68,6 +68,41 @@ def start(
     who = common.operator(reason)
     _steer(database, client, plan_id, lambda s: steering.start(s, plan, home.site.speed, who))
     _finish(home, database, plan_id, wait, as_json)
+
+
+@app.command()
+def repair(
+    context: typer.Context,
+    device: str,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Lift someone else's hold once it is verified.")
+    ] = False,
+    power_on: Annotated[bool, typer.Option("--power-on", help="Even if it is found off.")] = False,
+    yes: Yes = False,
+    wait: Wait = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Bring a replaced or left-behind device to its pod's baseline, up or down."""
+    import asyncio
+
+    from rollout.inventory.repairs import start_repair
+    from rollout.report.plan import repair_view
+    from workflows.repairing import prepare_repair
+
+    home = common.home_of(context)
+    database = common.open_database(home)
+    found = asyncio.run(prepare_repair(home, database, device, take_over, power_on))
+    client = _connect(home)
+    common.show(
+        repair_view(found.plan, found.device, found.sighting, found.changes, found.takes_over),
+        stderr=True,
+    )
+    if not yes:
+        common.ask(f"Repair {device}?")
+    who = common.operator(reason)
+    _steer(database, client, found.plan.id, lambda s: start_repair(s, found, home.site.speed, who))
+    _finish(home, database, found.plan.id, wait, as_json)
 
 
 @app.command()

@@ -1,51 +1,75 @@
 """Before anything is written: is this the right device, is it fit, and what does it need?"""
 
+from rollout.devices.api import Resource, dig, text_at
 from rollout.devices.errors import DeviceError
 from rollout.devices.reading import UPDATE_SERVICE, Component, versions_of
-from rollout.devices.redfish import Resource, dig, text_at
+from rollout.devices.senders import find_route
 from rollout.devices.tasks import is_running, ref_of
 from rollout.devices.unit import Unit
-from rollout.model.bundle import Image, is_one_of
+from rollout.model.bundle import Activation, Image, is_one_of
+from rollout.model.device import Source
+from rollout.model.platform import Kind, Via
 from rollout.model.text import some
 from rollout.model.values import format_duration
 
 
 async def check(unit: Unit) -> None:
+    progress, kind = unit.progress, unit.device.kind
     await unit.patiently(unit.reader.probe)
-    serial = await confirm_identity(unit)
-    system = await unit.patiently(lambda: unit.redfish.get(unit.dialect.system))
-    unit.progress.powered_on = text_at(system, "PowerState") == "On"
-    if not unit.progress.powered_on:
-        refuse_if_found_off(unit)
+    hardware = await unit.confirm_identity()
+    unit.identify(hardware)
+    if misfit := unit.release.misfit(unit.platform, kind, hardware):
+        raise DeviceError(misfit)
+    has_power_to_cycle = kind is not Kind.POWER and not unit.setting.keeps_power
+    if has_power_to_cycle:
+        system = await unit.patiently(lambda: unit.redfish.get(unit.tray.system))
+        progress.powered_on = text_at(system, "PowerState") == "On"
+        if not progress.powered_on:
+            refuse_if_found_off(unit)
+            if unit.sources != {Source.REDFISH}:
+                raise DeviceError(
+                    "it is off, and some of its images go through its OS. Power it on."
+                )
 
-    components = await unit.patiently(unit.reader.components)
-    unit.warden.saw(unit.device, serial, versions_of(components), by=())
-    needed = [image for image in unit.images if image.off_target(versions_of(components))]
-    unit.progress.needed = [image.key for image in needed]
-    spared = [image for image in unit.images if image not in needed]
-    if stray := stray_images(spared, components):
-        raise DeviceError(stray)
-    if unit.progress.has_work:
+    components = await unit.patiently(unit.components)
+    unit.saw(hardware, components, by=())
+    needed = _needed(unit, components)
+    progress.needed = [image.key for image in needed]
+    # A tray that was left behind may have booted before its switches, or not since them.
+    progress.needs_power_cycle = has_power_to_cycle and (
+        any(image.activation is Activation.POWER_CYCLE for image in needed)
+        or not progress.powered_on
+        or (progress.suspect and kind is Kind.COMPUTE)
+    )
+    if progress.needs_power_cycle:
         await unit.patiently(lambda: refuse_if_leaking(unit))
     if not needed:
         return
     service = await unit.patiently(lambda: unit.redfish.get(UPDATE_SERVICE))
-    _check_service(unit, service, needed)
+    progress.routes = {image.key: find_route(unit, image, service, components) for image in needed}
+    await _check_service(unit, service)
     await _check_write_protection(unit, components)
     if await wait_until_idle(unit, for_copies=True):
-        components = await unit.patiently(unit.reader.components)
+        components = await unit.patiently(unit.components)
     options = dig(service, "Oem", "Nvidia", "MultipartHttpPushUriOptions", "UpdateOptionSupport")
     if isinstance(options, list) and "StageOnly" in options:
-        unit.progress.stageable = [i.key for i in needed if _stageable(i, components)]
+        progress.stageable = [i.key for i in needed if _stageable(unit, i, components)]
     note_slots(unit, components)
 
 
-async def confirm_identity(unit: Unit) -> str:
-    return await unit.patiently(lambda: unit.reader.serial(unit.dialect, unit.device.serial))
+def _needed(unit: Unit, components: dict[str, Component]) -> list[Image]:
+    needed = []
+    for image in unit.images:
+        stray = stray_images([image], components)
+        if image.off_target(versions_of(components)) or (stray and unit.force):
+            needed.append(image)
+        elif stray:
+            raise DeviceError(f"{stray}. `rollout repair` writes over it.")
+    return needed
 
 
 def refuse_if_found_off(unit: Unit) -> None:
-    if not unit.may_power_on:
+    if not unit.setting.may_power_on:
         raise DeviceError(
             "it was found powered off, perhaps for a reason. "
             "Power it on, or set power_on_if_found_off."
@@ -53,7 +77,7 @@ def refuse_if_found_off(unit: Unit) -> None:
 
 
 async def refuse_if_leaking(unit: Unit) -> None:
-    if leaks := await unit.reader.leaks(unit.dialect):
+    if leaks := await unit.reader.leaks(unit.tray.leak_detectors):
         raise DeviceError(f"it may have a coolant leak, so it is not powered on: {some(leaks)}")
 
 
@@ -66,25 +90,19 @@ def stray_images(images: list[Image], components: dict[str, Component]) -> str:
         if not is_one_of(part.version, [part.spare_version])
     }
     stray = [
-        f"{name} {armed[name]}"
-        for image in images
-        for name in image.off_target(armed)
-        if name in armed
+        f"{name} {armed[name]}" for i in images for name in i.off_target(armed) if name in armed
     ]
     return f"other firmware is armed for its next power cycle: {some(stray)}" if stray else ""
 
 
-def _check_service(unit: Unit, service: Resource, needed: list[Image]) -> None:
-    if service.get("ServiceEnabled") is False:
-        raise DeviceError("its update service is disabled")
-    # The raw HttpPushUri is no fallback: NVIDIA's BMC forces whatever is sent there.
-    push_uri = text_at(service, "MultipartHttpPushUri")
-    if push_uri is None:
-        raise DeviceError(f"{UPDATE_SERVICE} offers no MultipartHttpPushUri")
-    unit.progress.push_uri = push_uri
+async def _check_service(unit: Unit, service: Resource) -> None:
     largest = service.get("MaxImageSizeBytes")
-    for image in needed:
-        size = unit.files[image.sha256].stat().st_size
+    for image in unit.needed:
+        if not unit.progress.routes[image.key].via.is_redfish:
+            continue
+        if service.get("ServiceEnabled") is False:
+            raise DeviceError("its update service is disabled")
+        size = (await unit.file(image)).stat().st_size
         if isinstance(largest, int) and 0 < largest < size:
             raise DeviceError(f"{image.file} is {size:,} bytes, and it takes at most {largest:,}")
 
@@ -105,17 +123,21 @@ async def wait_until_idle(unit: Unit, for_copies: bool) -> bool:
     busy: list[str] = []
     async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
         waited = bool(busy)
-        tasks = await unit.patiently(unit.reader.tasks)
+        tasks = await unit.patiently(lambda: unit.link.tasks(unit.sources))
         busy = [f"{task['@odata.id']} is running" for task in tasks if is_running(task)]
         if for_copies:
-            copies = await unit.patiently(lambda: unit.reader.background_copies(unit.dialect))
-            if failed := [name for name, status in copies.items() if status == "Failed"]:
-                raise DeviceError(f"the background copy of {some(failed)} has failed")
-            busy += [f"the background copy of {name} is {s}" for name, s in copies.items()]
+            busy += await unit.patiently(lambda: copies_under_way(unit))
         if not busy:
             unit.progress.known_tasks = [ref_of(task) for task in tasks]
             return waited
     raise DeviceError(f"it is still busy after {format_duration(deadline)}: {some(busy, 2)}")
+
+
+async def copies_under_way(unit: Unit) -> list[str]:
+    copies = await unit.reader.background_copies()
+    if failed := [name for name, status in copies.items() if status == "Failed"]:
+        raise DeviceError(f"the background copy of {some(failed)} has failed")
+    return [f"the background copy of {name} is {status}" for name, status in copies.items()]
 
 
 def _to_change(image: Image, components: dict[str, Component]) -> list[tuple[Component, list[str]]]:
@@ -123,21 +145,29 @@ def _to_change(image: Image, components: dict[str, Component]) -> list[tuple[Com
     return [(components[name], wrong[name]) for name in wrong if name in components]
 
 
-def _stageable(image: Image, components: dict[str, Component]) -> bool:
-    return any(component.stageable for component, _ in _to_change(image, components))
+def _stageable(unit: Unit, image: Image, components: dict[str, Component]) -> bool:
+    by_multipart = unit.progress.routes[image.key].via is Via.MULTIPART
+    return (
+        by_multipart
+        and not unit.force
+        and any(c.stageable for c, _ in _to_change(image, components))
+    )
+
+
+def shows_slots(image: Image, components: dict[str, Component]) -> bool:
+    return all(component.spare_state for component, _ in _to_change(image, components))
 
 
 def note_slots(unit: Unit, components: dict[str, Component]) -> None:
-    """Which of the needed images are already in the inactive slots."""
+    """Which of the needed images are already in the inactive slots, or already active."""
     progress = unit.progress
     progress.staged, progress.armed = [], []
-    for image in unit.images:
-        if image.key not in progress.needed:
-            continue
+    for image in unit.needed:
         parts = _to_change(image, components)
         stageable = [(part, wanted) for part, wanted in parts if part.stageable]
         if stageable and all(part.spare_holds("Staged", wanted) for part, wanted in stageable):
             progress.staged.append(image.key)
         all_known = len(parts) == len(image.off_target(versions_of(components)))
-        if all_known and all(part.spare_holds("PendingActivation", w) for part, w in parts):
+        pending = all(part.spare_holds("PendingActivation", wanted) for part, wanted in parts)
+        if all_known and pending and not stray_images([image], components):
             progress.armed.append(image.key)

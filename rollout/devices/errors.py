@@ -28,3 +28,7 @@ class BadPackageError(DeviceError):
 
 class TryAgainError(DeviceError):
     """A write failed in a way that often passes."""
+
+
+class NeedsResetError(DeviceError):
+    """Its controller is stuck, and a reset of that controller often frees it."""

@@ -2,23 +2,29 @@
 
 import asyncio
 from collections import defaultdict
-from http import HTTPStatus
+from contextlib import suppress
 
 import structlog
 
-from rollout.devices.checks import note_slots
+from rollout.devices import power, senders
+from rollout.devices.api import Resource
+from rollout.devices.checks import copies_under_way, note_slots, shows_slots, wait_until_idle
 from rollout.devices.errors import (
     BadPackageError,
     DeviceError,
+    LoginError,
+    NeedsResetError,
     NoAnswerError,
     RefusedError,
     TryAgainError,
 )
-from rollout.devices.redfish import Resource
-from rollout.devices.tasks import is_running, is_same, outcome_of, ref_of, task_in
+from rollout.devices.reading import versions_of
+from rollout.devices.tasks import is_running, is_same, meaning_of, outcome_of, ref_of
 from rollout.devices.unit import AbandonedError, Unit
 from rollout.model.bundle import Image
+from rollout.model.platform import Kind, Via
 from rollout.model.progress import TaskRef, Write
+from rollout.model.text import some
 from rollout.model.values import format_duration
 
 log = structlog.get_logger()
@@ -34,13 +40,26 @@ async def stage(unit: Unit) -> None:
     progress = unit.progress
     wanted = [key for key in progress.stageable if key not in progress.staged + progress.armed]
     if wanted:
-        await _Flasher(unit, stage_only=True).write_all(wanted)
-        note_slots(unit, await unit.patiently(unit.reader.components))
+        with suppress(NeedsResetError):  # that must wait for the drain
+            await _Flasher(unit, stage_only=True).write_all(wanted)
+        note_slots(unit, await unit.patiently(unit.components))
 
 
 async def arm(unit: Unit) -> None:
     """Arm what is staged, and write and arm the rest. Arming is the same upload, sent again."""
-    await _Flasher(unit, stage_only=False).write_all(unit.progress.needed)
+    progress = unit.progress
+    if not any(name.startswith("unstick") for name in progress.power):
+        try:
+            return await _Flasher(unit, stage_only=False).write_all(progress.needed)
+        except NeedsResetError as error:
+            if unit.device.kind is Kind.POWER:
+                raise
+            log.warning("resetting a controller that is stuck", error=str(error))
+    stuck = [i for i in unit.needed if not progress.writes.get(i.key, Write()).done]
+    if await power.reset_controllers(unit, stuck, "unstick"):
+        await wait_until_idle(unit, for_copies=True)
+        note_slots(unit, await unit.patiently(unit.components))
+    return await _Flasher(unit, stage_only=False).write_all(progress.needed)
 
 
 class _Flasher:
@@ -53,14 +72,16 @@ class _Flasher:
         self._failed = False
 
     async def write_all(self, keys: list[str]) -> None:
+        unit = self._unit
+        in_turn = bool(unit.release.order(unit.device.kind))
         lanes: dict[str, list[Image]] = defaultdict(list)
-        for image in self._unit.images:
+        for image in unit.images:
             if image.key in keys:
-                lanes[self._unit.dialect.targets[image.target].controller].append(image)
+                lanes["" if in_turn else unit.target(image).controller].append(image)
         # An earlier attempt may have died between journalling an upload and hearing back.
         for write in self._progress.writes.values():
             if write.sent_at is not None and write.task is None and not write.done:
-                write.task = await self._find_task(write.sent_at)
+                await self._adopt_task(write, write.sent_at)
         # Every lane is followed to its end, so that we know what a failed device was left with.
         results = await asyncio.gather(*map(self._lane, lanes.values()), return_exceptions=True)
         errors = [result for result in results if result is not None]
@@ -84,20 +105,40 @@ class _Flasher:
         write = self._progress.writes.get(image.key) or Write()
         while not write.done and not self._is_there(image):
             try:
-                if write.sent_at is None:
-                    await self._upload(image, write)
-                await self._follow(image, write)
+                await self._attempt(image, write)
+                await senders.tidy_up(unit, image)
                 break
             except TryAgainError as error:
                 write.sent_at = write.task = None
                 unit.changed()
                 log.warning("a write failed", image=image.file, error=str(error))
-                await self._look_again()
-                if write.attempts >= _ATTEMPTS and not self._is_there(image):
+                if write.attempts >= _ATTEMPTS:
                     raise DeviceError(f"{image.file}, tried {_ATTEMPTS} times: {error}") from None
+                await self._look_again()
         write.done = write.may_have_written = True
         self._progress.writes[image.key] = write
         unit.changed()
+
+    async def _attempt(self, image: Image, write: Write) -> None:
+        unit = self._unit
+        if self._progress.routes[image.key].via is Via.FLINT:
+            if write.may_have_written:
+                await self._look_again()
+            write.attempts += 1
+            try:
+                await self._get_ready(image)
+                return await senders.burn_cards(unit, image, write)
+            except NoAnswerError as error:
+                raise TryAgainError(str(error)) from None
+        if write.sent_at is None:
+            await self._upload(image, write)
+        await self._follow(image, write)
+        if write.adopted:  # it may have been someone else's task
+            components = await unit.patiently(unit.components)
+            note_slots(unit, components)
+            if shows_slots(image, components) and not self._is_there(image):
+                raise TryAgainError("the task that ran did not write it")
+        return None
 
     async def _look_again(self) -> None:
         """Never send again blindly: what seemed to fail may be running, or may have worked."""
@@ -108,54 +149,53 @@ class _Flasher:
         async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
             try:
                 ours = [w.task for w in self._progress.writes.values() if w.task]
-                tasks = [t for t in await unit.reader.tasks() if not _among(ref_of(t), ours)]
-                if running := [task["@odata.id"] for task in tasks if is_running(task)]:
-                    trouble = f"{running[0]} is running"
+                tasks = [t for t in await self._tasks() if not _among(ref_of(t), ours)]
+                busy = [f"{task['@odata.id']} is running" for task in tasks if is_running(task)]
+                if trouble := some(busy or await copies_under_way(unit), 1):
                     continue
                 self._progress.known_tasks = ours + [ref_of(task) for task in tasks]
-                note_slots(unit, await unit.reader.components())
+                note_slots(unit, await unit.components())
                 return
             except NoAnswerError as error:
                 trouble = str(error)
         raise DeviceError(f"a write can't be retried after {format_duration(deadline)}: {trouble}")
+
+    async def _tasks(self) -> list[Resource]:
+        return await self._unit.link.tasks(self._unit.sources)
+
+    async def _get_ready(self, image: Image) -> None:
+        unit = self._unit
+        if self._failed or unit.setting.pod_is_doomed():
+            raise AbandonedError
+        await unit.confirm_identity()
+        await unit.patiently(lambda: senders.get_ready(unit, image))
 
     async def _upload(self, image: Image, write: Write) -> None:
         unit = self._unit
 
         def note() -> None:
             write.attempts += 1
-            write.sent_at = unit.clock.now()
+            write.sent_at, write.adopted = unit.clock.now(), False
             self._progress.writes[image.key] = write
 
-        parameters: Resource = {"Targets": unit.dialect.targets[image.target].uris}
-        if self._stage_only:
-            parameters["Oem"] = {"Nvidia": {"UpdateOption": "StageOnly"}}
         action = f"{'stage' if self._stage_only else 'arm'} {image.key}"
         async with self._turn:
             await self._leave_a_gap()
-            try:
-                async with unit.upload_slots:
-                    if self._failed or unit.pod_is_doomed():
-                        raise AbandonedError
-                    async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
-                        path = unit.files[image.sha256]
-                        reply = await unit.redfish.upload(
-                            self._progress.push_uri, parameters, path, image.file, lease
-                        )
-                        self._own(write, task_in(reply))
-            except RefusedError as error:
-                write.sent_at = None
-                raise _refusal(error) from None
-            except NoAnswerError as error:
-                log.warning("an upload got no clear answer", image=image.file, error=str(error))
+            async with unit.setting.upload_slots:
+                await self._get_ready(image)
+                async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
+                    try:
+                        write.task = await senders.send(unit, image, self._stage_only, lease)
+                    except (RefusedError, LoginError) as error:
+                        write.sent_at = None
+                        raise meaning_of(error) from None
+                    except NoAnswerError as error:
+                        log.warning("an upload got no clear answer", error=str(error))
+                        write.unanswered = str(error)
+                    write.sent_at = unit.clock.now()
+                    self._progress.known_tasks += [write.task] if write.task else []
             if write.task is None:
-                self._own(write, await self._find_task(unit.clock.now()))
-
-    def _own(self, write: Write, task: TaskRef | None) -> None:
-        write.sent_at = self._unit.clock.now()
-        if task:
-            write.task = TaskRef(uri=self._unit.redfish.path_of(task.uri), started=task.started)
-            self._progress.known_tasks.append(write.task)
+                await self._adopt_task(write, unit.clock.now())
 
     async def _leave_a_gap(self) -> None:
         sent = [w.sent_at for w in self._progress.writes.values() if w.sent_at and not w.done]
@@ -163,64 +203,74 @@ class _Flasher:
             since = self._unit.clock.since(max(sent))
             await self._unit.clock.sleep(max(self._unit.platform.times.upload_gap - since, 0))
 
-    async def _find_task(self, since: float) -> TaskRef | None:
-        unit = self._unit
-        async for _ in unit.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
+    async def _adopt_task(self, write: Write, since: float) -> None:
+        async for _ in self._unit.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
             try:
-                refs = [ref_of(task) for task in await unit.reader.tasks()]
+                refs = [
+                    ref_of(task) for task in await self._tasks() if task["@odata.id"] != "flint"
+                ]
             except NoAnswerError:
                 continue
             if new := [ref for ref in refs if not _among(ref, self._progress.known_tasks)]:
                 self._progress.known_tasks += new
-                return new[-1]
-        return None
+                write.task, write.adopted = new[-1], True
+                return
 
     async def _follow(self, image: Image, write: Write) -> None:
         unit = self._unit
-        if write.task is None or write.sent_at is None:
+        target, kind = unit.target(image), unit.device.kind
+        if write.sent_at is None or (write.task is None and not target.activates_itself):
             write.may_have_written = True
-            raise TryAgainError("the upload led to no task")
-        times, deadline = unit.platform.times, unit.platform.deadlines.write
-        typical = times.arm if image.key in self._progress.staged else times.write(unit.device.kind)
+            raise TryAgainError(write.unanswered or "the upload led to no task")
+        times, deadlines = unit.platform.times, unit.platform.deadlines
+        deadline = deadlines.shelf_write if kind is Kind.POWER else deadlines.write
+        typical = times.arm if image.key in self._progress.staged else times.write(kind, target)
+        if write.task and not write.task.started:
+            with suppress(NoAnswerError):  # task numbers are reused, so learn which this one is
+                task = await unit.link.task(write.task.uri)
+                write.task.started = ref_of(task).started if task else None
         trouble = ""
         async for _ in unit.clock.polls(write.sent_at, typical, deadline):
             try:
-                task = await unit.redfish.find(write.task.uri)
+                if not (trouble := await self._not_written_yet(image, write)):
+                    return
             except NoAnswerError as error:
                 trouble = str(error)
-                continue
-            if task is None or not is_same(
-                write.task, ref_of(task | {"@odata.id": write.task.uri})
-            ):
-                write.may_have_written = True
-                raise TryAgainError("its task vanished")
+        raise DeviceError(
+            f"{image.file} is not written after {format_duration(deadline)}: {trouble}"
+        )
+
+    async def _not_written_yet(self, image: Image, write: Write) -> str:
+        unit = self._unit
+        task = await unit.link.task(write.task.uri) if write.task else None
+        if task and write.task and is_same(write.task, ref_of(task)):
             if is_running(task):
-                trouble = "it is still running, and is left to run"
-                continue
+                return "it is still running, and is left to run"
             outcome = outcome_of(task)
             write.may_have_written |= outcome.may_have_written
             if outcome.error:
                 write.sent_at = None
                 raise type(outcome.error)(f"{image.file}: {outcome.error}")
-            return
-        raise DeviceError(
-            f"{image.file} is not written after {format_duration(deadline)}: {trouble}"
-        )
+        elif not unit.target(image).activates_itself:
+            write.may_have_written = True
+            raise TryAgainError("its task vanished")
+        if not unit.target(image).activates_itself:
+            return ""
+        wrong = list(image.off_target(versions_of(await unit.components())))
+        return f"{some(wrong)} did not report the new version" if wrong else ""
 
 
 def _among(ref: TaskRef, refs: list[TaskRef]) -> bool:
     return any(is_same(known, ref) for known in refs)
 
 
-def _refusal(error: RefusedError) -> DeviceError:
-    if "UpdateInProgress" in error.message_ids or error.status == HTTPStatus.CONFLICT:
-        return TryAgainError(str(error))
-    if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
-        return BadPackageError(str(error))
-    return error
-
-
 def _seriousness(error: BaseException) -> int:
     """Lowest first. An error that is no device's is ours, and must not be hidden."""
-    order = (BadPackageError, DeviceError, AbandonedError)
-    return next((i for i, kind in enumerate(order) if isinstance(error, kind)), -1)
+    ranks = {
+        BadPackageError: 0,
+        LoginError: 0,
+        NeedsResetError: 2,
+        DeviceError: 1,
+        AbandonedError: 3,
+    }
+    return next((rank for kind, rank in ranks.items() if isinstance(error, kind)), -1)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 
+from rollout.devices.api import JsonApi, Resource, dig, objects_at, text_at
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
-from rollout.devices.redfish import Redfish, Resource, dig, objects_at, text_at
 from rollout.model.bundle import is_one_of
+from rollout.model.device import Hardware
 from rollout.model.platform import Dialect
 
 ROOT = "/redfish/v1"
@@ -19,10 +20,10 @@ _MOST_PAGES = 100
 @dataclass(frozen=True)
 class Component:
     version: str | None
-    write_protected: bool
-    stageable: bool
-    spare_state: str | None  # of the inactive slot
-    spare_version: str | None
+    write_protected: bool = False
+    stageable: bool = False
+    spare_state: str | None = None  # of the inactive slot
+    spare_version: str | None = None
 
     def spare_holds(self, state: str, spellings: list[str]) -> bool:
         """The version counts too: an erased slot can say `PendingActivation`."""
@@ -34,7 +35,8 @@ def versions_of(components: dict[str, Component]) -> dict[str, str | None]:
 
 
 class Reader:
-    def __init__(self, redfish: Redfish, expand: bool = False) -> None:
+    def __init__(self, redfish: JsonApi, dialect: Dialect, expand: bool = False) -> None:
+        self._dialect = dialect
         self._redfish = redfish
         self.expand = expand
 
@@ -42,38 +44,49 @@ class Reader:
         root = await self._redfish.get(ROOT)
         self.expand = dig(root, "ProtocolFeaturesSupported", "ExpandQuery", "NoLinks") is True
 
-    async def serial(self, dialect: Dialect, expected: str | None) -> str:
-        serial = text_at(await self._redfish.get(dialect.identity), "SerialNumber")
+    async def identity(self, expected: str | None) -> Hardware:
+        uri = self._dialect.identity
+        plates = [await self._redfish.get(uri)] if uri else await self.members(f"{ROOT}/Chassis")
+        plate = next((plate for plate in plates if text_at(plate, "SerialNumber")), None)
+        serial = text_at(plate, "SerialNumber")
         if serial is None:
-            raise DeviceError(f"{dialect.identity} has no SerialNumber, so it can't be identified")
+            raise DeviceError(
+                f"{uri or 'its chassis'} has no SerialNumber, so it can't be identified"
+            )
         if expected not in (None, serial):
             raise DeviceError(
                 f"its serial number is {serial}, and the inventory says {expected}. "
-                "Correct its address, or import the new serial number if it was replaced."
+                "Correct its address, or run `rollout repair` if it was replaced."
             )
-        return serial
+        return Hardware(serial, text_at(plate, "Manufacturer"), text_at(plate, "PartNumber"))
 
     async def components(self) -> dict[str, Component]:
-        return {_name(member): _component(member) for member in await self.members(_INVENTORY)}
+        found = {_name(member): _component(member) for member in await self.members(_INVENTORY)}
+        for name, place in self._dialect.version_fields.items():
+            found[name] = Component(text_at(await self._redfish.get(place.uri), place.field))
+        return found
 
     async def tasks(self) -> list[Resource]:
-        return await self.members(_TASKS)
+        return await self._members_if_offered(_TASKS)
 
-    async def background_copies(self, dialect: Dialect) -> dict[str, str]:
+    async def background_copies(self) -> dict[str, str]:
         """The roots of trust whose copy has not completed, each with its status."""
-        roots = await self.members(f"{ROOT}/Chassis", dialect.roots_of_trust)
+        roots = await self.members(f"{ROOT}/Chassis", self._dialect.roots_of_trust)
         status = {_name(r): text_at(r, "Oem", "Nvidia", "BackgroundCopyStatus") for r in roots}
         return {name: state for name, state in status.items() if state and state != "Completed"}
 
-    async def leaks(self, dialect: Dialect) -> list[str]:
+    async def leaks(self, uri: str | None) -> list[str]:
+        detectors = await self._members_if_offered(uri) if uri else []
+        states = {_name(d): text_at(d, "DetectorState") for d in detectors}
+        return [f"{name} is {s}" for name, s in states.items() if s not in ("OK", "Absent")]
+
+    async def _members_if_offered(self, uri: str) -> list[Resource]:
         try:
-            detectors = await self.members(dialect.leak_detectors) if dialect.leak_detectors else []
+            return await self.members(uri)
         except RefusedError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             return []
-        states = {_name(d): text_at(d, "DetectorState") for d in detectors}
-        return [f"{name} is {s}" for name, s in states.items() if s not in ("OK", "Absent")]
 
     async def members(self, uri: str, named: str = "*") -> list[Resource]:
         """Every member's body, in one request where the device can expand."""

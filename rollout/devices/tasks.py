@@ -1,9 +1,16 @@
 """What an update task says. Its word is never success: that is a version read back."""
 
 from dataclasses import dataclass
+from http import HTTPStatus
 
-from rollout.devices.errors import BadPackageError, DeviceError, TryAgainError
-from rollout.devices.redfish import Reply, Resource, message_id, objects_at, quote, text_at
+from rollout.devices.api import Reply, Resource, message_id, objects_at, quote, text_at
+from rollout.devices.errors import (
+    BadPackageError,
+    DeviceError,
+    NeedsResetError,
+    RefusedError,
+    TryAgainError,
+)
 from rollout.model.progress import TaskRef
 
 # Any other state, even one that we don't know, may still be writing.
@@ -91,8 +98,23 @@ def outcome_of(task: Resource) -> Outcome:
         return Outcome(BadPackageError(reason), wrote)
     if state in ("Cancelled", "Interrupted") or any(text in said.lower() for text in _PASSING):
         return Outcome(TryAgainError(reason), wrote)
+    if state == "Completed" and not complaints:
+        return Outcome(NeedsResetError(reason), may_have_written=True)
     # A failure with no account of itself may have got any distance.
     return Outcome(DeviceError(reason), wrote or not complaints)
+
+
+def meaning_of(error: DeviceError) -> DeviceError:
+    """What to do about an upload that was turned away."""
+    if not isinstance(error, RefusedError):
+        return error
+    if "UpdateInProgress" in error.message_ids or error.status == HTTPStatus.CONFLICT:
+        return TryAgainError(str(error))
+    if "InsufficientStorage" in error.message_ids:
+        return NeedsResetError(str(error))
+    if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        return BadPackageError(str(error))
+    return error
 
 
 def _arguments(message: Resource) -> list[str]:

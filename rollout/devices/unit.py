@@ -11,29 +11,34 @@ from typing import Protocol, TypeVar
 import structlog
 
 from rollout.clock import Clock
-from rollout.devices.errors import NoAnswerError
-from rollout.devices.reading import Reader
-from rollout.devices.redfish import Redfish
+from rollout.devices.access import Access, Doors
+from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.link import Link
+from rollout.devices.reading import Component, versions_of
+from rollout.files.images import ImageStore
 from rollout.model.bundle import Image
-from rollout.model.device import Device
-from rollout.model.platform import Dialect, Platform
+from rollout.model.device import Device, Hardware, Source
+from rollout.model.observations import CommandResult, Sighting
+from rollout.model.platform import Dialect, Platform, Target, TrayDialect
 from rollout.model.progress import Progress
+from rollout.model.release import Release
 
 T = TypeVar("T")
 log = structlog.get_logger()
 
 _READ_ATTEMPTS = 4
 _BETWEEN_READS = 15.0
+_LEASE_ATTEMPTS = 5
 
 
 class Warden(Protocol):
-    """The procedure's link to the scheduler and the journal."""
+    """The procedure's link to the scheduler and the journal. No device means the whole pod."""
 
-    async def confirm(self, device: Device) -> None:
-        """Read the holds again. Raises DeviceError unless the device may be disturbed."""
+    async def confirm(self, device: Device | None) -> None:
+        """Read the holds again. Raises DeviceError unless it may be disturbed."""
 
-    async def journal(self, device: Device, action: str) -> float:
-        """Store the intent with the device's progress. Returns the lease's monotonic end."""
+    async def journal(self, device: Device | None, action: str) -> float:
+        """Store the intent with its progress. Returns the lease's monotonic end."""
 
     def changed(self, device: Device) -> None:
         """Its progress is to go in the next write."""
@@ -41,10 +46,9 @@ class Warden(Protocol):
     def raise_alarm(self, reason: str) -> None:
         """Stop the rollout: every other pod would meet the same."""
 
-    def saw(
-        self, device: Device, serial: str, versions: Mapping[str, str | None], by: Sequence[Image]
-    ) -> None:
-        """Its versions are to go in the next write, with the images that we activated."""
+    def saw(self, sighting: Sighting) -> None: ...
+
+    def ran(self, result: CommandResult) -> None: ...
 
 
 class AbandonedError(Exception):
@@ -52,25 +56,78 @@ class AbandonedError(Exception):
 
 
 @dataclass
-class Unit:
-    device: Device
+class Setting:
+    """What the devices of one pod share during one phase."""
+
     platform: Platform
-    dialect: Dialect
-    images: list[Image]
-    files: Mapping[str, Path]  # by SHA-256
-    progress: Progress
-    redfish: Redfish
-    reader: Reader
+    access: Access
+    store: ImageStore
     clock: Clock
     warden: Warden
     upload_slots: asyncio.Semaphore
+    values: Mapping[str, str]  # for the site's commands
+    keeps_power: bool  # nothing but controllers is restarted
     may_power_on: bool  # even if we found it off
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
 
+
+class Unit:
+    def __init__(
+        self, setting: Setting, device: Device, progress: Progress, release: Release, force: bool
+    ) -> None:
+        """With `force`, an image is written even over a later version."""
+        self.setting = setting
+        self.device = device
+        self.progress = progress
+        self.release = release
+        self.force = force
+        self.platform, self.clock, self.site = setting.platform, setting.clock, setting.access.site
+        self.dialect = self.platform.dialect(device.kind) or Dialect(targets={})
+        doors = Doors(setting.access, device, self.platform.name)
+        self.link = Link(doors, self.dialect, progress.expand)
+        self.redfish, self.reader = doors.redfish, self.link.reader
+        self.identify(progress.hardware)
+
+    def identify(self, hardware: Hardware | None) -> None:
+        self.progress.hardware = hardware
+        self.images = self.release.images_for(self.platform, self.device.kind, hardware)
+        self.sources = {Source.REDFISH}.union(*(image.sources for image in self.images))
+
+    @property
+    def tray(self) -> TrayDialect:
+        if not isinstance(self.dialect, TrayDialect):
+            raise DeviceError("a power shelf is never powered or reset by us")
+        return self.dialect
+
+    @property
+    def needed(self) -> list[Image]:
+        return [image for image in self.images if image.key in self.progress.needed]
+
+    def target(self, image: Image) -> Target:
+        return self.dialect.targets[image.target]
+
+    async def file(self, image: Image) -> Path:
+        return await asyncio.to_thread(self.setting.store.path_of, image)
+
+    async def components(self) -> dict[str, Component]:
+        return await self.link.components(self.sources)
+
+    async def confirm_identity(self) -> Hardware:
+        known = self.progress.hardware.serial if self.progress.hardware else self.device.serial
+        return await self.patiently(lambda: self.reader.identity(known))
+
+    def saw(
+        self, hardware: Hardware, components: dict[str, Component], by: Sequence[Image]
+    ) -> None:
+        versions, pins = versions_of(components), self.link.doors.pins
+        self.setting.warden.saw(
+            Sighting(self.device.name, hardware, versions, self.sources, pins, by)
+        )
+
     def changed(self) -> None:
         self.progress.expand = self.reader.expand
-        self.warden.changed(self.device)
+        self.setting.warden.changed(self.device)
 
     async def patiently(self, read: Callable[[], Awaitable[T]]) -> T:
         """BMCs drop a request now and then."""
@@ -87,15 +144,18 @@ class Unit:
         self, action: str, note: Callable[[], None], disruptive: bool = True
     ) -> AsyncIterator[float]:
         """Confirm the hold, `note` the attempt in the progress, journal it, and yield the lease."""
-        with self.uninterrupted():
-            if disruptive:
-                await self.warden.confirm(self.device)
-            note()
-            lease_until = await self.warden.journal(self.device, action)
-            while time.monotonic() > lease_until:
+        warden = self.setting.warden
+        with self.setting.uninterrupted():
+            for attempt in range(_LEASE_ATTEMPTS):
                 if disruptive:
-                    await self.warden.confirm(self.device)
-                lease_until = await self.warden.journal(self.device, action)
+                    await warden.confirm(self.device)
+                if not attempt:
+                    note()
+                lease_until = await warden.journal(self.device, action)
+                if time.monotonic() < lease_until:
+                    break
+            else:
+                raise TimeoutError("the database is too slow to grant a lease")
             log.debug("sending", action=action)
             try:
                 yield lease_until

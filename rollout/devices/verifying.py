@@ -1,40 +1,51 @@
-"""Success: every expected version, read back from a device that is up."""
+"""Success: every expected version, read back from a device that is up and no less healthy."""
 
-from rollout.devices.checks import confirm_identity, stray_images
+from rollout.devices import health
+from rollout.devices.checks import stray_images
 from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.hooks import sort_faults
 from rollout.devices.power import is_booted
-from rollout.devices.reading import versions_of
+from rollout.devices.reading import Component, versions_of
 from rollout.devices.unit import Unit
+from rollout.model.platform import Kind
 from rollout.model.text import some
+
+
+async def note_health(unit: Unit) -> None:
+    """Before the first write, so that what we cause can be told from what was there."""
+    progress = unit.progress
+    if unit.device.kind is not Kind.POWER and progress.powered_on and not progress.suspect:
+
+        async def look() -> list[str]:
+            return await health.faults(unit, await unit.redfish.get(unit.tray.system))
+
+        progress.faults_before = await unit.patiently(look)
 
 
 async def verify(unit: Unit) -> None:
     """Components report in over the minutes after a boot, so a wrong answer is not yet final."""
     progress, clock = unit.progress, unit.clock
-    typical = unit.platform.times.verify if progress.power else 0
-    versions = None
+    typical = unit.platform.times.verify if progress.needs_power_cycle and progress.power else 0
+    components = None
     trouble = ""
-    async for _ in clock.polls(
-        progress.activated_at or clock.now(), typical, unit.platform.deadlines.verify
-    ):
+    began = progress.activated_at or clock.now()
+    async for _ in clock.polls(began, typical, unit.platform.deadlines.verify):
         try:
-            components = await unit.reader.components()
-            versions = versions_of(components)
-            trouble = _mismatches(unit, versions) or stray_images(unit.images, components)
-            if not trouble and not is_booted(unit, await unit.redfish.get(unit.dialect.system)):
-                trouble = "it is not up"
+            components = await unit.components()
+            trouble = _wrong_firmware(unit, components) or await _unwell(unit)
         except NoAnswerError as error:
-            trouble = str(error)
+            trouble = f"it failed verification: {error}"
         if not trouble:
             break
-    if versions is not None:
+    if components is not None:
         activated = [image for image in unit.images if image.key in progress.writes]
-        unit.warden.saw(unit.device, await confirm_identity(unit), versions, by=activated)
+        unit.saw(await unit.confirm_identity(), components, by=activated)
     if trouble:
-        raise DeviceError(f"it failed verification: {trouble}")
+        raise DeviceError(trouble)
 
 
-def _mismatches(unit: Unit, versions: dict[str, str | None]) -> str:
+def _wrong_firmware(unit: Unit, components: dict[str, Component]) -> str:
+    versions = versions_of(components)
     wrong = [
         f"{name} is {versions[name] or 'blank'}, not {spellings[0]}"
         if name in versions
@@ -42,4 +53,17 @@ def _mismatches(unit: Unit, versions: dict[str, str | None]) -> str:
         for image in unit.images
         for name, spellings in image.off_target(versions).items()
     ]
-    return some(wrong, 3)
+    trouble = some(wrong, 3) or stray_images(unit.images, components)
+    return trouble and f"it failed verification: {trouble}"
+
+
+async def _unwell(unit: Unit) -> str:
+    if unit.device.kind is Kind.POWER:
+        return ""
+    system = await unit.redfish.get(unit.tray.system)
+    if not unit.setting.keeps_power and not is_booted(unit, system):
+        return "it failed verification: it is not up"
+    if not unit.progress.drained:
+        return ""  # it was on target already, and we have changed nothing
+    unit.progress.earlier_faults = []
+    return sort_faults(unit.progress, await health.faults(unit, system))

@@ -59,23 +59,13 @@ class Home:
         return self.site.scheduler
 
     def scheduler_token(self) -> str | None:
-        return self._secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)
-
-    def bmc_password(self) -> str:
-        bmc = self.site.bmc
-        password = self._secret("bmc.password", bmc.password_env, bmc.password_file)
-        if password is None:
-            raise InputError(
-                f"{self.site_file}: no BMC password is named. "
-                "Set bmc.password_env or bmc.password_file."
-            )
-        return password
+        return self.secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)
 
     def resolve(self, path: Path) -> Path:
         """A path in `site.yaml` is relative to the home."""
         return self.path / path.expanduser()
 
-    def _secret(self, key: str, variable: str | None, file: Path | None) -> str | None:
+    def secret(self, key: str, variable: str | None, file: Path | None) -> str | None:
         place = f"{self.site_file}: {key}"
         if variable and file:
             raise InputError(f"{place}_env and {key}_file are both set. Keep one.")

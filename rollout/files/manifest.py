@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
+from rollout.files.fwpkg import Package, is_package, read_package
 from rollout.files.images import sha256_of
 from rollout.files.yaml_file import Location, YamlFile
-from rollout.model.bundle import Bundle, Image
-from rollout.model.errors import suggest
-from rollout.model.platform import Platform
+from rollout.model.bundle import Activation, Bundle, Image
+from rollout.model.device import Source
+from rollout.model.errors import InputError, suggest
+from rollout.model.platform import Platform, TrayDialect, Via
 
 
 @dataclass(frozen=True)
@@ -15,27 +17,33 @@ class Manifest:
     file: YamlFile
     bundle: Bundle  # each image has its SHA-256, and its file's name without the folder
     sources: dict[str, Path]  # by SHA-256
+    packages: dict[str, Package]  # those that are PLDM packages
 
 
 def read_manifest(path: Path, platforms: dict[str, Platform]) -> Manifest:
     file = YamlFile(path)
     bundle = file.parse(Bundle)
-    sources = {}
+    sources, packages = {}, {}
     expected_by: dict[tuple[str, str, str], int] = {}
     for index, image in enumerate(bundle.images):
         here = ("images", index)
         _check_target(file, here, image, platforms)
-        for key in ((p, image.kind, pattern) for p in image.platforms for pattern in image.expect):
+        variant = f"{image.kind} {image.match}"
+        for key in ((p, variant, pattern) for p in image.platforms for pattern in image.expect):
             if expected_by.setdefault(key, index) != index:
                 raise file.error(
                     (*here, "expect", key[2]),
-                    f"images[{expected_by[key]}] expects it too, on {key[0]}. Keep one.",
+                    f"images[{expected_by[key]}] expects it too, on {key[0]}. "
+                    "Keep one, or give each a `match`.",
                 )
         source = path.parent / image.file
         image.sha256 = _hash(file, here, image, source)
+        if is_package(source):
+            packages[image.sha256] = _read_package(file, here, image, source, platforms)
         image.file = PureWindowsPath(image.file).name
         sources[image.sha256] = source
-    return Manifest(file, bundle, sources)
+    _check_order(file, bundle, platforms)
+    return Manifest(file, bundle, sources, packages)
 
 
 def _check_target(
@@ -55,6 +63,47 @@ def _check_target(
                 f"a {name} {image.kind} device has no target {image.target!r}. "
                 f"{suggest(image.target, dialect.targets)}",
             )
+        target = dialect.targets[image.target]
+        can_reset = isinstance(dialect, TrayDialect) and dialect.manager_of(target.controller)
+        if image.activation is Activation.CONTROLLER_RESET and not can_reset:
+            raise file.error(
+                (*here, "activation"),
+                f"{image.target} has no controller to reset. Remove this line.",
+            )
+        source = {Via.FLINT: Source.NIC}.get(target.via[0], Source.NVOS)
+        if not target.via[0].is_redfish and source not in image.sources:
+            raise file.error(
+                (*here, "expect"), f"this target's component ids begin with `{source}:`. Add one."
+            )
+
+
+def _check_order(file: YamlFile, bundle: Bundle, platforms: dict[str, Platform]) -> None:
+    for kind, order in bundle.order.items():
+        dialects = (platforms[name].dialect(kind) for name in bundle.platforms)
+        known = {target for dialect in dialects if dialect for target in dialect.targets}
+        for target in order:
+            if target not in known:
+                raise file.error(
+                    ("order", kind), f"no target is {target!r}. {suggest(target, known)}"
+                )
+
+
+def _read_package(
+    file: YamlFile, here: Location, image: Image, source: Path, platforms: dict[str, Platform]
+) -> Package:
+    try:
+        package = read_package(source)
+    except InputError as error:
+        raise file.error((*here, "file"), str(error)) from None
+    dialects = (platforms[name].dialect(image.kind) for name in image.platforms)
+    unpacked = any(dialect and dialect.targets[image.target].unpack_as for dialect in dialects)
+    if unpacked and len(package.components) != 1:
+        raise file.error(
+            (*here, "file"),
+            f"{image.target} takes one image, and this package has {len(package.components)}. "
+            "Name the image's own file.",
+        )
+    return package
 
 
 def _hash(file: YamlFile, here: Location, image: Image, source: Path) -> str:

@@ -18,7 +18,7 @@ from pydantic_settings import (
 from rollout.files.yaml_file import YamlFile, dotted, explain
 from rollout.model.device import base_url
 from rollout.model.errors import InputError
-from rollout.model.values import FileModel, Name, written
+from rollout.model.values import Duration, FileModel, Name, written
 
 
 class TemporalSettings(FileModel):
@@ -45,13 +45,67 @@ class SchedulerSettings(FileModel):
         return self
 
 
-class BmcSettings(FileModel):
-    username: Annotated[str, Field(pattern="^[^:]+$")] = "admin"
+Argv = Annotated[list[str], Field(min_length=1)]
+
+
+class LoginSettings(FileModel):
+    username: Annotated[str, Field(pattern="^[^:]+$")] | None = None
     password_env: str | None = None
     password_file: Path | None = None
-    ca_file: Path | None = None
-    verify_tls: bool = True
+    password_command: Argv | None = None
+    key_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _one_password(self) -> Self:
+        if sum(map(bool, (self.password_env, self.password_file, self.password_command))) > 1:
+            raise ValueError("it names more than one source for its password. Keep one.")
+        return self
+
+    @property
+    def has_secret(self) -> bool:
+        return bool(
+            self.password_env or self.password_file or self.password_command or self.key_file
+        )
+
+
+class ServiceSettings(LoginSettings):
+    """How to log in to one kind of service, and how to know that it is the right one."""
+
+    platforms: dict[Name, LoginSettings] = written({})
+    devices: dict[Name, LoginSettings] = written({})  # by glob
+    ca_file: Path | Literal["system"] | None = None
+    known_hosts: Path | None = None
+    verify_identity: bool = True
     allow_plain_http: bool = False
+
+    @property
+    def logins(self) -> dict[str, LoginSettings]:
+        """Each of them, by its place in the section."""
+        by_platform = {f".platforms.{name}": login for name, login in self.platforms.items()}
+        return (
+            {"": self} | by_platform | {f".devices.{g}": login for g, login in self.devices.items()}
+        )
+
+
+class SshSettings(ServiceSettings):
+    sudo: bool = False
+
+
+class Command(FileModel):
+    command: Argv
+    deadline: Duration = written("30m")
+
+
+class Hooks(FileModel):
+    after_drain: Command | None = None
+    before_power_on: Command | None = None
+    after_boot: Command | None = None
+    burn_in: Command | None = None
+
+
+class HealthCommand(Command):
+    per: Literal["tray", "pod"] = "tray"
+    also_before: bool = True
 
 
 class PlatformSettings(FileModel):
@@ -66,9 +120,19 @@ class Site(FileModel, BaseSettings):
     database: str | None = None
     temporal: TemporalSettings = written({})
     scheduler: SchedulerSettings | None = None
-    bmc: BmcSettings = written({})
+    bmc: ServiceSettings = written({})
+    nvos: ServiceSettings | None = None
+    ssh: SshSettings | None = None
+    image_url: str | None = None
+    hooks: Hooks = written({})
+    health: dict[Name, HealthCommand] = written({})
     platforms: dict[Name, PlatformSettings] = written({})
     speed: Annotated[float, Field(gt=0, le=100_000)] = 1.0
+
+    @property
+    def services(self) -> dict[str, ServiceSettings]:
+        sections = {"bmc": self.bmc, "nvos": self.nvos, "ssh": self.ssh}
+        return {name: section for name, section in sections.items() if section}
 
     @classmethod
     def settings_customise_sources(

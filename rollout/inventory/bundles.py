@@ -1,26 +1,30 @@
 """Registering bundles."""
 
-from sqlalchemy import select
+from functools import lru_cache
+
+from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.files.images import ImageStore
 from rollout.files.manifest import Manifest
 from rollout.inventory.commands import Operator
-from rollout.inventory.tables import BundleRow
+from rollout.inventory.tables import BundleRow, PodRow
 from rollout.model.bundle import Bundle
 from rollout.model.errors import InputError, suggest
+from rollout.model.platform import Platform
+from rollout.model.release import Catalogue
 
 
 def is_new(session: Session, manifest: Manifest) -> bool:
     """False if this very bundle has been added before."""
     bundle = manifest.bundle
     names = list(session.scalars(select(BundleRow.name)))
-    if bundle.rollback_to and bundle.rollback_to not in names:
-        raise manifest.file.error(
-            ("rollback_to",),
-            f"no bundle is named {bundle.rollback_to!r}. Add that one first, or remove this line.",
-        )
+    for key, other in (("rollback_to", bundle.rollback_to), ("extends", bundle.extends)):
+        if other and other not in names:
+            raise manifest.file.error(
+                (key,), f"no bundle is named {other!r}. Add that one first, or remove this line."
+            )
     if bundle.name in names and find_bundle(session, bundle.name) != bundle:
         raise manifest.file.error(
             ("name",),
@@ -61,6 +65,24 @@ def _row(session: Session, name: str) -> BundleRow:
 
 def find_bundle(session: Session, name: str) -> Bundle:
     return Bundle.model_validate(_row(session, name).manifest)
+
+
+def catalogue(session: Session) -> Catalogue:
+    manifests = select(cast(BundleRow.manifest, Text)).order_by(BundleRow.added_at)
+    return Catalogue([_parse(manifest) for manifest in session.scalars(manifests)])
+
+
+@lru_cache(maxsize=1024)
+def _parse(manifest: str) -> Bundle:
+    return Bundle.model_validate_json(manifest)
+
+
+def adopt(pod: PodRow, name: str, known: Catalogue, platform: Platform) -> None:
+    """The pod has been given this bundle. A fix is its baseline only if it extends the last."""
+    bundle = known.bundles[name]
+    pod.layers = known.layers_after(name, pod.layers, platform)
+    if not bundle.is_fix or pod.baseline == bundle.extends:
+        pod.baseline = name
 
 
 def describe_bundle(session: Session, name: str) -> dict[str, object]:

@@ -116,6 +116,10 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
             run.step(run.pod(name), PodStep.OUT)
             run.pod(name).out_at = run.now
             run.log("pod_out", pod=name)
+        case actions.Patch(name):
+            run.step(run.pod(name), PodStep.PATCHING)
+            run.pod(name).out_at = run.now
+            run.log("pod_patching", pod=name)
         case actions.Reserve(name):
             noted = note_holds(run, name, fleet.nodes[name].reservable, HoldPurpose.RESERVED)
             for label, nodes in noted.items():

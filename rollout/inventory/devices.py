@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import fields
 from fnmatch import fnmatchcase
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.tables import ComponentRow, DeviceRow, FabricRow, PodRow
@@ -50,12 +51,13 @@ def _matches(value: str, glob: str) -> bool:
 
 
 def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
-    columns = (DeviceRow.name, DeviceRow.pod, DeviceRow.kind, DeviceRow.bmc, DeviceRow.node)
-    query = select(*columns, DeviceRow.serial, DeviceRow.excluded).order_by(DeviceRow.name)
+    query = select(*(getattr(DeviceRow, field.name) for field in fields(Device))).order_by(
+        DeviceRow.name
+    )
     if len(pods) == 1:
         query = query.where(DeviceRow.pod == pods[0])
     wanted = set(pods)
-    return [Device(*row) for row in session.execute(query) if row.pod in wanted]
+    return [Device(**row._mapping) for row in session.execute(query) if row.pod in wanted]
 
 
 def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
@@ -81,7 +83,10 @@ def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, object
             "node": device.node,
             "os": device.os,
             "serial": device.serial,
+            "manufacturer": device.manufacturer,
+            "part_number": device.part_number,
             "baseline": pod.baseline,
+            "layers": pod.layers,
             "excluded": device.excluded,
             "scanned_at": device.scanned_at and device.scanned_at.isoformat(),
             "firmware": dict(sorted(firmware[device.name].items())),
@@ -97,3 +102,10 @@ def find_device(session: Session, name: str) -> DeviceRow:
         names = session.scalars(select(DeviceRow.name))
         raise InputError(f"No device is named {name!r}. {suggest(name, names)}")
     return device
+
+
+def forget_hardware(session: Session, device: DeviceRow) -> None:
+    """Other hardware is in the slot now. The history of the old stays, under its serial number."""
+    session.execute(delete(ComponentRow).where(ComponentRow.device == device.name))
+    device.manufacturer = device.part_number = device.scanned_at = None
+    device.pins, device.has_faults = {}, False

@@ -1,7 +1,7 @@
 """Component versions, and the history of their changes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 
 from sqlalchemy import delete, insert, select, update
 from sqlalchemy.orm import Session
@@ -9,16 +9,8 @@ from sqlalchemy.orm import Session
 from rollout.clock import utc_now
 from rollout.inventory.tables import ComponentRow, DeviceRow, FirmwareChangeRow, RolloutRow
 from rollout.model.bundle import Image
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """Everything that a device reported at one moment."""
-
-    device: str
-    serial: str | None
-    versions: Mapping[str, str | None]
-    activated: Sequence[Image] = ()  # what we put on it since it was last seen
+from rollout.model.device import source_of
+from rollout.model.observations import Sighting
 
 
 def record_sightings(
@@ -34,9 +26,15 @@ def record_sightings(
         known[device][component] = version
 
     now = utc_now()
+    # What was not read this time, such as NVOS's parts, stays as it was.
+    versions = {
+        device: {name: v for name, v in known[device].items() if source_of(name) not in s.sources}
+        | dict(s.versions)
+        for device, s in latest.items()
+    }
     changes = []
     for device, sighting in latest.items():
-        before, after = known[device], sighting.versions
+        before, after = known[device], versions[device]
         for component in sorted(before.keys() | after.keys()):
             if before.get(component) == after.get(component):
                 continue
@@ -44,7 +42,7 @@ def record_sightings(
             changes.append(
                 {
                     "device": device,
-                    "serial": sighting.serial,
+                    "serial": sighting.hardware.serial,
                     "component": component,
                     "previous": before.get(component),
                     "version": after.get(component),
@@ -54,18 +52,21 @@ def record_sightings(
                     "changed_by": rollout.started_by if rollout and sighting.activated else None,
                 }
             )
-    stale = [device for device, sighting in latest.items() if known[device] != sighting.versions]
+    stale = [device for device in latest if known[device] != versions[device]]
     components = [
         {"device": device, "name": name, "version": version}
         for device in stale
-        for name, version in latest[device].versions.items()
+        for name, version in versions[device].items()
     ]
     if stale:
         session.execute(delete(ComponentRow).where(ComponentRow.device.in_(stale)))
     for table, rows in ((ComponentRow, components), (FirmwareChangeRow, changes)):
         if rows:
             session.connection().execute(insert(table), rows)
-    seen = [{"name": s.device, "serial": s.serial, "scanned_at": now} for s in latest.values()]
+    seen = [
+        {"name": s.device, "pins": dict(s.pins), "scanned_at": now} | asdict(s.hardware)
+        for s in latest.values()
+    ]
     session.execute(update(DeviceRow), seen)
     return len(changes)
 

@@ -16,7 +16,7 @@ from rollout.inventory.tables import (
 )
 from rollout.model.jobs import Job, Snapshot, reserved_label
 from rollout.model.platform import Kind, Platform
-from rollout.model.states import HoldPurpose, PodStep
+from rollout.model.states import HoldPurpose, Mode, PodStep
 from rollout.planning.state import PodView
 
 
@@ -42,13 +42,17 @@ class Fleet:
         self.nodes: dict[str, Nodes] = {}
         self._snapshot = snapshot
         self._id = rollout.id if rollout else None
+        # Work in place needs a pod's claim, but not its nodes.
+        self._in_place = rollout is not None and rollout.mode is not Mode.OUTAGE
         self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
         ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose))
         self._ledger = {node: (owner, purpose) for node, owner, purpose in ledger}
 
         trays: dict[str, list[str]] = defaultdict(list)
         compute = select(DeviceRow.pod, DeviceRow.node).where(DeviceRow.kind == Kind.COMPUTE)
-        for pod, node in session.connection().execute(compute.order_by(DeviceRow.name)):
+        for pod, node in session.connection().execute(
+            compute.order_by(DeviceRow.has_faults, DeviceRow.name)
+        ):
             trays[pod].append(node or "")
         self.jobs = _with_pods(snapshot.jobs, trays)
 
@@ -82,7 +86,7 @@ class Fleet:
             if purpose is HoldPurpose.UNSOUND:
                 continue
             if owner != self._id:
-                view.other_rollout = owner
+                view.other_rollout = view.other_rollout if self._in_place else owner
                 continue
             if purpose is HoldPurpose.WORK:
                 continue

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
 from rollout.files.table import read_rows
+from rollout.inventory.devices import forget_hardware
 from rollout.inventory.platforms import store_platforms
 from rollout.inventory.tables import (
     ClaimRow,
-    ComponentRow,
     DeviceRow,
     FabricRow,
     HoldRow,
@@ -19,7 +19,7 @@ from rollout.inventory.tables import (
     RackRow,
     RolloutRow,
 )
-from rollout.model.device import base_url
+from rollout.model.device import OsAddress, base_url
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
@@ -98,6 +98,8 @@ def _entry(cells: dict[str, str], old: _Entry | None, platforms: dict[str, Platf
         try:
             if column == "bmc" and value:
                 base_url(value)
+            elif column == "os" and value:
+                OsAddress.parse(value)
             elif value:
                 check_name(value)
             elif column in _REQUIRED:
@@ -132,7 +134,7 @@ def _used_twice(devices: dict[str, _Entry], lines: dict[str, int]) -> list[tuple
     problems = []
     owners: dict[tuple[str, str], str] = {}
     for entry in sorted(devices.values(), key=lambda entry: lines.get(entry.name, 0)):
-        for column, value in (("bmc", base_url(entry.bmc)), ("node", entry.node)):
+        for column, value in (("bmc", base_url(entry.bmc)), ("node", entry.node), ("os", entry.os)):
             if value and (owner := owners.setdefault((column, value), entry.name)) != entry.name:
                 text = f"{column}: {value} belongs to {owner} too. Give each device its own."
                 problems.append((lines.get(entry.name, 1), text))
@@ -221,6 +223,4 @@ def _store(session: Session, changed: list[_Entry], before: dict[str, _Entry]) -
             session.execute(statement, values)
     for entry in changed:
         if before.get(entry.name, entry).serial not in (None, entry.serial):
-            # Other hardware is in the slot now, and its versions are not known.
-            session.execute(delete(ComponentRow).where(ComponentRow.device == entry.name))
-            session.get_one(DeviceRow, entry.name).scanned_at = None
+            forget_hardware(session, session.get_one(DeviceRow, entry.name))

@@ -1,26 +1,35 @@
 """A pod's journal: its devices' progress and our intents, fenced by the pod's epoch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
-from rollout.inventory.bundles import find_bundle
+from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
-from rollout.inventory.firmware import Sighting, record_sightings
+from rollout.inventory.firmware import record_sightings
 from rollout.inventory.holds import holds_on
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
-from rollout.inventory.tables import DeviceResultRow, IntentRow, PhaseResultRow, PodRow
-from rollout.model.bundle import Bundle
+from rollout.inventory.tables import (
+    DeviceResultRow,
+    DeviceRow,
+    IntentRow,
+    OutputRow,
+    PhaseResultRow,
+    PodRow,
+)
 from rollout.model.device import Device
 from rollout.model.jobs import reserved_label
+from rollout.model.observations import CommandResult, Sighting
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
-from rollout.model.progress import Progress
-from rollout.model.states import HoldPurpose, Phase, PodStep
+from rollout.model.progress import PodProgress, Progress, Tally
+from rollout.model.release import Release
+from rollout.model.states import HoldPurpose, Mode, Phase, PodStep
 
 # Real seconds from journalling an intent to sending it. A successor waits this out.
 LEASE_SECONDS = 5.0
@@ -28,6 +37,7 @@ LEASE_SECONDS = 5.0
 _WHILE_PREPARING = {PodStep.PREPARING: {Phase.CHECK, Phase.STAGE, Phase.VERIFY, Phase.RELEASE}}
 _WHILE_UPGRADING = {
     PodStep.OUT: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
+    PodStep.PATCHING: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
     PodStep.FINISHING: {Phase.LATE_TRAYS, Phase.RELEASE},
 }
 
@@ -55,14 +65,28 @@ class Shift:
     epoch: int
     lease_until: datetime | None  # the previous attempt's
     speed: float
-    in_service: bool
+    step: PodStep
+    mode: Mode
+    repairs: str | None
     policy: Policy
-    bundle: Bundle
+    bundle: str
+    wanted: Release
+    whole: Release  # with all that lies under it, for a device that has missed some
     platform: Platform
     devices: list[Device]
     progress: dict[str, Progress]
+    pod_progress: PodProgress
     holder: str
     our_labels: set[str]
+    drained_nodes: set[str]
+    shared_racks: set[str]
+
+    @property
+    def keeps_power(self) -> bool:
+        return self.wanted.keeps_power and self.repairs is None
+
+    def tally(self) -> Tally:
+        return Tally(self.platform, self.progress.values(), self.pod_progress)
 
 
 @dataclass
@@ -70,9 +94,16 @@ class Entry:
     """What has happened since the last write."""
 
     progress: dict[str, dict[str, Any]] = field(default_factory=dict)
-    intents: list[tuple[str, str]] = field(default_factory=list)  # (device, action)
+    pod_progress: dict[str, Any] | None = None
+    intents: list[tuple[str | None, str]] = field(default_factory=list)  # (device, action)
     sightings: list[Sighting] = field(default_factory=list)
+    outputs: list[CommandResult] = field(default_factory=list)
     alarm: str | None = None
+
+    def add_progress(self, shift: Shift, devices: Iterable[str]) -> "Entry":
+        self.progress = _dump({name: shift.progress[name] for name in devices})
+        self.pod_progress = shift.pod_progress.model_dump(mode="json", exclude_defaults=True)
+        return self
 
 
 def take_over(
@@ -92,19 +123,32 @@ def take_over(
         session.add(begun := PhaseResultRow(**this_phase, started_at=run.now))
         session.flush()
 
-    devices = [d for d in devices_of(session, [pod_name]) if d.kind is not Kind.POWER]
+    platform, known = stored_platforms(session)[pod.platform], catalogue(session)
+    bundle, repairs = run.row.bundle, run.row.repairs
+    if repairs and bundle in pod.layers:
+        wanted = whole = known.release(pod.layers)
+    else:
+        wanted = known.wanted(bundle, pod.layers)
+        whole = known.release(known.layers_after(bundle, pod.layers, platform))
+    devices = devices_of(session, [pod_name])
+    if run.row.mode is Mode.REPAIR:
+        devices = [device for device in devices if device.name == repairs]
+    elif not wanted.images_for(platform, Kind.POWER):
+        devices = [device for device in devices if device.kind is not Kind.POWER]
+
     progress = load_progress(session, rollout_id, pod_name)
     holds = holds_on(session, pod_name)
     unsound = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNSOUND}
+    quarantined = pod.quarantined_by is not None
     fresh = {
-        d.name: Progress(kind=d.kind, suspect=d.node in unsound or pod.quarantined_by is not None)
+        d.name: Progress(kind=d.kind, suspect=quarantined or d.node in unsound or d.name == repairs)
         for d in devices
         if d.name not in progress
     }
     if fresh:
-        session.execute(insert(DeviceResultRow), _rows(rollout_id, pod_name, dump(fresh)))
+        session.execute(insert(DeviceResultRow), _rows(rollout_id, pod_name, _dump(fresh)))
+    progress |= fresh
     holder = run.row.holder
-    inherited = {hold.label for hold in holds.values()}
     return Shift(
         rollout=rollout_id,
         pod=pod_name,
@@ -113,15 +157,31 @@ def take_over(
         epoch=pod.epoch,
         lease_until=pod.lease_until,
         speed=run.row.speed,
-        in_service=result.step is not PodStep.OUT,
+        step=result.step,
+        mode=run.row.mode,
+        repairs=repairs,
         policy=run.policy,
-        bundle=find_bundle(session, run.row.bundle),
-        platform=stored_platforms(session)[pod.platform],
+        bundle=bundle,
+        wanted=wanted,
+        whole=whole,
+        platform=platform,
         devices=devices,
-        progress={d.name: (progress | fresh)[d.name] for d in devices},
+        progress={device.name: progress[device.name] for device in devices},
+        pod_progress=PodProgress.model_validate(result.progress or {"suspect": quarantined}),
         holder=holder,
-        our_labels={holder, reserved_label(holder), *inherited},
+        our_labels={holder, reserved_label(holder), *(hold.label for hold in holds.values())},
+        drained_nodes={node for node, hold in holds.items() if hold.drained},
+        shared_racks=_shared_racks(session, pod, devices),
     )
+
+
+def _shared_racks(session: Session, pod: PodRow, devices: list[Device]) -> set[str]:
+    """Of those with our power shelves, the racks that also power another pod."""
+    racks = {device.rack for device in devices if device.kind is Kind.POWER}
+    others = select(DeviceRow.rack).where(
+        DeviceRow.fabric == pod.fabric, DeviceRow.rack.in_(racks), DeviceRow.pod != pod.name
+    )
+    return set(session.scalars(others)) if racks else set()
 
 
 def load_progress(session: Session, rollout_id: str, pod: str) -> dict[str, Progress]:
@@ -131,13 +191,20 @@ def load_progress(session: Session, rollout_id: str, pod: str) -> dict[str, Prog
     return {name: Progress.model_validate(saved) for name, saved in session.execute(query)}
 
 
-def dump(progress: dict[str, Progress]) -> dict[str, dict[str, Any]]:
+def _dump(progress: dict[str, Progress]) -> dict[str, dict[str, Any]]:
     return {name: p.model_dump(mode="json", exclude_defaults=True) for name, p in progress.items()}
 
 
 def _rows(rollout: str, pod: str, progress: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     return [
-        {"rollout": rollout, "pod": pod, "device": name, "error": p.get("error"), "progress": p}
+        {
+            "rollout": rollout,
+            "pod": pod,
+            "device": name,
+            "error": p.get("error"),
+            "earlier_faults": "\n".join(p.get("earlier_faults", ())) or None,
+            "progress": p,
+        }
         for name, p in progress.items()
     ]
 
@@ -153,12 +220,18 @@ def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
     run = fenced_run(session, shift)
     if entry.progress:
         session.execute(update(DeviceResultRow), _rows(run.id, shift.pod, entry.progress))
+    if entry.pod_progress is not None:
+        run.pod(shift.pod).progress = entry.pod_progress
+    session.add_all(
+        OutputRow(rollout=run.id, pod=shift.pod, at=run.now, **asdict(output))
+        for output in entry.outputs
+    )
     record_sightings(session, entry.sightings, run.row)
     if entry.alarm:
         result = run.pod(shift.pod)
         result.alarm = result.alarm or entry.alarm
     if entry.intents:
-        common = {"rollout": run.id, "epoch": shift.epoch, "at": run.now}
+        common = {"rollout": run.id, "pod": shift.pod, "epoch": shift.epoch, "at": run.now}
         rows = [common | {"device": device, "action": action} for device, action in entry.intents]
         session.connection().execute(insert(IntentRow), rows)
         session.get_one(PodRow, shift.pod).lease_until = run.now + timedelta(seconds=LEASE_SECONDS)

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from rollout.inventory.fleet import Fleet
 from rollout.inventory.run import Run
 from rollout.inventory.tables import MoveRow, PlanRow, RolloutPodRow
-from rollout.model.states import ON_BUNDLE, RolloutState
+from rollout.model.states import ON_BUNDLE, Mode, RolloutState
 from rollout.planning.state import FleetState, Move, MoveKind, PodView
 
 
@@ -20,6 +20,7 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         jobs=fleet.jobs,
         reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves or ()},
         waves=run.row.waves,
+        in_place=run.row.mode is not Mode.OUTAGE,
         wave=run.row.wave,
         wave_opened_at=run.t(run.row.wave_opened_at),
         soak_until=run.maybe_t(run.row.soak_until),

@@ -1,27 +1,31 @@
 """Gathering what a plan is made from, and storing it."""
 
 import secrets
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.files.home import Home
+from rollout.files.site import Site
+from rollout.inventory.bundles import catalogue
 from rollout.inventory.commands import Operator
-from rollout.inventory.devices import all_firmware, devices_of, select_pods
+from rollout.inventory.devices import all_firmware, devices_of
+from rollout.inventory.drift import differences
 from rollout.inventory.fleet import Fleet
 from rollout.inventory.platforms import stored_platforms
-from rollout.inventory.tables import HoldRow, PlanRow
-from rollout.model.bundle import Bundle
-from rollout.model.device import Device
+from rollout.inventory.tables import HoldRow, PlanRow, PodRow
+from rollout.model.device import Device, Source
 from rollout.model.errors import InputError, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
-from rollout.model.states import HoldPurpose
-from rollout.model.text import some
+from rollout.model.release import Release
+from rollout.model.states import HoldPurpose, Mode
+from rollout.model.text import count, some
 from rollout.planning.plan import Request
 
 
@@ -31,20 +35,22 @@ def new_plan_id() -> str:
 
 def gather(
     session: Session,
-    bundle: Bundle,
+    bundle: str,
     policy: Policy,
-    selectors: Sequence[str],
+    selected: Sequence[str],
     snapshot: Snapshot,
-    profiles: dict[str, Platform],
+    home: Home,
 ) -> Request:
-    fleet = Fleet(session, snapshot, stored_platforms(session) | profiles, rollout=None)
+    fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
         raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
-    platforms = bundle.platforms
-    selected = [p for p in select_pods(session, selectors) if fleet.pods[p].pool[1] in platforms]
+    known = catalogue(session)
+    release = known.release([bundle])
+    platforms = {name for each in release.bundles for name in each.platforms}
+    selected = [pod for pod in selected if fleet.pods[pod].pool[1] in platforms]
     if not selected:
         raise InputError(
-            f"{bundle.name} has images for {some(sorted(platforms))}, and no selected pod is one "
+            f"{bundle} has images for {some(sorted(platforms))}, and no selected pod is one "
             "of those. Change --select or the bundle."
         )
     for name in policy.canary.pods:
@@ -53,36 +59,36 @@ def gather(
                 f"The policy's canary.pods: {name!r} is not selected. {suggest(name, selected)}"
             )
 
+    is_live = release.keeps_power and policy.reset_controllers_while_running
+    request = Request(
+        bundle, release, policy, fleet.platforms, fleet.pods, fleet.jobs, list(selected), {}
+    )
+    request.mode = Mode.LIVE if is_live else Mode.OUTAGE
+    devices = devices_of(session, selected)
     members: dict[str, list[Device]] = defaultdict(list)
-    for device in devices_of(session, selected):
+    for device in devices:
         members[device.pod].append(device)
     firmware = all_firmware(session)
+    layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
     unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNSOUND)
-    unverified = set(session.scalars(unsound))
-    unfit = {}
-    for name, devices in members.items():
+    unverified = set() if release.keeps_power else set(session.scalars(unsound))
+    for name, own in members.items():
         pod = fleet.pods[name]
         platform = fleet.platforms[pod.pool[1]]
-        on_target = _on_target(bundle, platform, devices, firmware)
+        wanted = known.wanted(bundle, layers[name])
+        on_target = not any(differences(wanted, platform, own, firmware).values())
         pod.upgraded = on_target and name not in unverified and not pod.quarantined
-        if reason := _unfit(platform, devices):
-            unfit[name] = reason
-    return Request(bundle, policy, fleet.platforms, fleet.pods, fleet.jobs, selected, unfit)
-
-
-def _on_target(
-    bundle: Bundle,
-    platform: Platform,
-    devices: list[Device],
-    firmware: Mapping[str, Mapping[str, str | None]],
-) -> bool:
-    """A device that was never scanned has no versions, and so needs everything."""
-    images = {kind: bundle.images_for(platform, kind) for kind in Kind}
-    return not any(
-        image.off_target(firmware.get(device.name, {}))
-        for device in devices
-        for image in images[device.kind]
-    )
+        if reason := _unfit(platform, own) or _out_of_reach(wanted, platform, own, home.site):
+            request.unfit[name] = reason
+        racks = Counter(device.rack for device in own if device.kind is Kind.POWER)
+        most = request.shelves_in_a_rack.get(platform.name, 0)
+        request.shelves_in_a_rack[platform.name] = max([most, *racks.values()])
+        if not racks and wanted.images_for(platform, Kind.POWER):
+            request.warnings = [
+                "Some pods have no power shelves in the inventory, so none is updated."
+            ]
+    request.checks = checks_in_force(home.site, devices, release.keeps_power)
+    return request
 
 
 def _unfit(platform: Platform, devices: list[Device]) -> str | None:
@@ -95,6 +101,44 @@ def _unfit(platform: Platform, devices: list[Device]) -> str | None:
         if len(listed) - len(excluded) < least:
             return f"it can't do without the excluded {some(excluded)} (`inventory exclude --lift`)"
     return None
+
+
+def _out_of_reach(
+    release: Release, platform: Platform, devices: list[Device], site: Site
+) -> str | None:
+    for kind, section in ((Kind.SWITCH, "nvos"), (Kind.COMPUTE, "ssh")):
+        for image in release.images_for(platform, kind):
+            lacking = [device.name for device in devices if device.kind is kind and not device.os]
+            if image.sources != {Source.REDFISH} and (lacking or section not in site.services):
+                needs = (
+                    f"an `os` address for {some(lacking, 2)}"
+                    if lacking
+                    else f"`{section}` in site.yaml"
+                )
+                return f"{image.file} needs {needs}"
+    return None
+
+
+def checks_in_force(site: Site, devices: Sequence[Device], keeps_power: bool) -> list[str]:
+    """What will run before a pod is released, and what won't."""
+    checks = ["every expected version; device health, GPU count and NVLink ports, over Redfish"]
+    for kind, section, what in (
+        (Kind.COMPUTE, "ssh", "each GPU's fabric state and cluster UUID"),
+        (Kind.SWITCH, "nvos", "the switches' fabric manager"),
+    ):
+        own = [device for device in devices if device.kind is kind]
+        reachable = sum(device.os is not None for device in own)
+        if own and not reachable:
+            checks.append(f"not {what}: the inventory has no `os` addresses")
+        elif own and section not in site.services:
+            checks.append(f"not {what}: site.yaml has no `{section}`")
+        elif own:
+            checks.append(f"{what}, on {reachable:,} of {count(len(own), 'tray')}")
+    commands = [f"the health command {name}, for each {c.per}" for name, c in site.health.items()]
+    commands += [f"the hook {name}" for name, hook in site.hooks if hook]
+    if keeps_power and commands:
+        return [*checks, "no hooks or health commands, since no host is restarted"]
+    return checks + commands
 
 
 def store_plan(session: Session, plan: Plan, policy: Policy, operator: Operator) -> None:

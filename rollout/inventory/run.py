@@ -11,7 +11,7 @@ from rollout.inventory.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow,
 from rollout.model.errors import InputError, suggest
 from rollout.model.events import Event, event
 from rollout.model.policy import Policy
-from rollout.model.states import CLAIMED, POD_TRANSITIONS, PauseCause, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PauseCause, PodStep, RolloutState
 
 
 class Run:
@@ -64,12 +64,12 @@ class Run:
         if pod.step is PodStep.CLOSING:
             pod.closed_at = None
             self.note_idle(pod, 0)
-        if step in CLAIMED and pod.step not in CLAIMED:
+        if step in IN_FLIGHT and pod.step not in IN_FLIGHT:
             self.session.add(ClaimRow(pod=pod.pod, rollout=self.id))
-        elif pod.step in CLAIMED and step not in CLAIMED:
+        elif pod.step in IN_FLIGHT and step not in IN_FLIGHT:
             self.session.execute(delete(ClaimRow).where(ClaimRow.pod == pod.pod))
         pod.step, pod.reason = step, reason
-        if step not in CLAIMED:
+        if step not in IN_FLIGHT:
             pod.phase = None
         self.row.last_progress = self.now
 

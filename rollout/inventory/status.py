@@ -10,10 +10,12 @@ from rollout.inventory.run import Run
 from rollout.inventory.tables import (
     DeviceResultRow,
     MoveRow,
+    OutputRow,
     PhaseResultRow,
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.model.errors import InputError, suggest
 from rollout.model.states import PodStep, public_state
 from rollout.model.status import PhaseStatus, PodStatus, Status
 from rollout.planning.cost import COST_EVENTS, lost_gpu_hours
@@ -60,11 +62,19 @@ def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
         return round(run.clock.between(start, end) / 60, 1) if start and end else None
 
     failed: dict[str, dict[str, str]] = defaultdict(dict)
-    errors = select(DeviceResultRow.pod, DeviceResultRow.device, DeviceResultRow.error).where(
-        DeviceResultRow.rollout == run.id, DeviceResultRow.error.is_not(None)
+    earlier: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for row in rows:
+        if faults := row.progress.get("earlier_faults"):
+            earlier[row.pod][row.pod] = faults
+    error, faults = DeviceResultRow.error, DeviceResultRow.earlier_faults
+    notable = select(DeviceResultRow.pod, DeviceResultRow.device, error, faults).where(
+        DeviceResultRow.rollout == run.id, error.is_not(None) | faults.is_not(None)
     )
-    for pod, device, error in run.session.execute(errors):
-        failed[pod][device] = error or ""
+    for device in run.session.execute(notable):
+        if device.error:
+            failed[device.pod][device.device] = device.error
+        if device.earlier_faults:
+            earlier[device.pod][device.device] = device.earlier_faults.split("\n")
     phases: dict[str, list[PhaseStatus]] = defaultdict(list)
     results = select(PhaseResultRow).where(PhaseResultRow.rollout == run.id)
     for result in run.session.connection().execute(results.order_by(PhaseResultRow.id)):
@@ -81,6 +91,7 @@ def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
             minutes=minutes(row.out_at, row.back_at or run.now),
             minutes_since_check=minutes(row.checked_at, row.back_at),
             failed_devices=failed[row.pod],
+            earlier_faults=earlier[row.pod],
             phases=phases[row.pod],
         )
         for row in rows
@@ -110,4 +121,16 @@ def list_rollouts(session: Session) -> list[dict[str, object]]:
             "started_by": row.started_by,
         }
         for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
+    ]
+
+
+def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:
+    pods = [row.pod for row in Run(session, rollout_id).pods()]
+    if pod is not None and pod not in pods:
+        raise InputError(f"--pod {pod}: {rollout_id} has no such pod. {suggest(pod, pods)}")
+    query = select(OutputRow).filter_by(rollout=rollout_id, **({"pod": pod} if pod else {}))
+    return [
+        {key: getattr(row, key) for key in ("pod", "device", "name", "failure", "output")}
+        | {"at": row.at.isoformat()}
+        for row in session.scalars(query.order_by(OutputRow.id))
     ]

@@ -4,7 +4,9 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.inventory.bundles import adopt, catalogue
 from rollout.inventory.commands import Operator
+from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
 from rollout.inventory.tables import (
     DeviceResultRow,
@@ -41,6 +43,8 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
             id=plan.id,
             bundle=plan.bundle,
             policy=session.get_one(PlanRow, plan.id).policy,
+            mode=plan.mode,
+            repairs=plan.repairs,
             holder=f"rollout:{plan.id}",
             speed=speed,
             state=RolloutState.RUNNING,
@@ -64,9 +68,10 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
         row.rollout, row.position = plan.id, position
     session.add_all(rows)
     up_to_date = set(plan.up_to_date)
+    known_bundles, platforms = catalogue(session), stored_platforms(session)
     for pod in session.scalars(select(PodRow)):
         if pod.name in up_to_date:
-            pod.baseline = plan.bundle
+            adopt(pod, plan.bundle, known_bundles, platforms[pod.platform])
     _record(Run(session, plan.id), "start", "started", operator)
 
 
@@ -136,7 +141,7 @@ def _try_again(run: Run, pod: RolloutPodRow) -> None:
     pod.checked_at = pod.out_at = pod.back_at = None
     pod.accepted = pod.lateness_accepted = False
     pod.attempted_devices = pod.failed_devices = 0
-    pod.staged, pod.usable_after = False, True
+    pod.staged, pod.usable_after, pod.progress = False, True, {}
     run.session.execute(delete(DeviceResultRow).filter_by(rollout=run.id, pod=pod.pod))
 
 

@@ -20,7 +20,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from rollout.model.platform import Kind
-from rollout.model.states import HoldPurpose, PauseCause, Phase, PodStep, RolloutState
+from rollout.model.states import HoldPurpose, Mode, PauseCause, Phase, PodStep, RolloutState
 
 
 class UtcDateTime(TypeDecorator[datetime]):
@@ -82,6 +82,9 @@ class PodRow(Base):
     fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
     platform: Mapped[str] = mapped_column(ForeignKey("platforms.name"))
     baseline: Mapped[str | None] = mapped_column(ForeignKey("bundles.name"))
+    layers: Mapped[list[str]] = mapped_column(
+        default=list
+    )  # the baseline, and what shows through it
     quarantined_by: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
     epoch: Mapped[int] = mapped_column(default=0)
     lease_until: Mapped[datetime | None]
@@ -101,6 +104,10 @@ class DeviceRow(Base):
     os: Mapped[str | None]
     node: Mapped[str | None]
     serial: Mapped[str | None]
+    manufacturer: Mapped[str | None]
+    part_number: Mapped[str | None]
+    pins: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    has_faults: Mapped[bool] = mapped_column(default=False)  # so a replica gets it last
     excluded: Mapped[str | None]
     scanned_at: Mapped[datetime | None]
 
@@ -152,6 +159,8 @@ class RolloutRow(Base):
     id: Mapped[str] = mapped_column(ForeignKey("plans.id"), primary_key=True)
     bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
     policy: Mapped[dict[str, Any]]  # the plan's, with what `resume` has changed
+    mode: Mapped[Mode]
+    repairs: Mapped[str | None]  # the device
     holder: Mapped[str]  # the label on its holds
     speed: Mapped[float]
     state: Mapped[RolloutState]
@@ -191,6 +200,7 @@ class RolloutPodRow(Base):
     attempted_devices: Mapped[int] = mapped_column(default=0)
     failed_devices: Mapped[int] = mapped_column(default=0)
     alarm: Mapped[str | None]
+    progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
     accepted: Mapped[bool] = mapped_column(default=False)
     lateness_accepted: Mapped[bool] = mapped_column(default=False)
 
@@ -213,6 +223,7 @@ class DeviceResultRow(Base):
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
     device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
     error: Mapped[str | None]
+    earlier_faults: Mapped[str | None]  # a line for each
     progress: Mapped[dict[str, Any]]
 
 
@@ -222,10 +233,25 @@ class IntentRow(Base):
     __tablename__ = "intents"
     id: Mapped[int] = mapped_column(primary_key=True)
     rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
-    device: Mapped[str] = mapped_column(ForeignKey("devices.name"))
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    device: Mapped[str | None] = mapped_column(ForeignKey("devices.name"))
     action: Mapped[str]
     epoch: Mapped[int]
     at: Mapped[datetime]
+
+
+class OutputRow(Base):
+    """Append-only: what each of a site's hooks and health commands printed."""
+
+    __tablename__ = "command_outputs"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), index=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    device: Mapped[str | None] = mapped_column(ForeignKey("devices.name"))
+    name: Mapped[str]
+    at: Mapped[datetime]
+    failure: Mapped[str | None]
+    output: Mapped[str]
 
 
 class ClaimRow(Base):
@@ -246,6 +272,7 @@ class HoldRow(Base):
     rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
     label: Mapped[str]
     purpose: Mapped[HoldPurpose]
+    drained: Mapped[bool] = mapped_column(default=False)  # seen with no job since it was placed
     placed_at: Mapped[datetime]
 
 

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from sqlalchemy import update
 from sqlalchemy.orm import Session
 
+from rollout.inventory.bundles import adopt, catalogue
 from rollout.inventory.holds import NodesByLabel, by_label, holds_on, note_holds
-from rollout.inventory.journal import Entry, Shift, dump, end_shift, fenced_run
+from rollout.inventory.journal import Entry, Shift, end_shift, fenced_run
 from rollout.inventory.run import Run
-from rollout.inventory.tables import PodRow, RolloutPodRow
+from rollout.inventory.tables import DeviceRow, PodRow, RolloutPodRow
+from rollout.model.platform import Kind
 from rollout.model.progress import DeviceStep, Tally
-from rollout.model.states import HoldPurpose, PodStep
+from rollout.model.states import HoldPurpose, Mode, PodStep
 from rollout.model.text import count
 
 
@@ -35,33 +38,48 @@ def note_drain(session: Session, shift: Shift) -> NodesByLabel:
     return note_holds(fenced_run(session, shift), shift.pod, nodes, HoldPurpose.WORK)
 
 
+def note_drained(session: Session, shift: Shift, entry: Entry, summary: str) -> None:
+    end_shift(session, shift, entry, summary)
+    nodes = {device.node for device in shift.devices if shift.mode is not Mode.LIVE}
+    for hold in holds_on(session, shift.pod).values():
+        hold.drained |= hold.node in nodes
+
+
 def conclude(session: Session, shift: Shift, failure: str | None) -> Conclusion:
     """`failure` is why the work stopped short, where no device is to blame."""
-    step = Run(session, shift.rollout).pod(shift.pod).step
-    if failure and step is PodStep.FINISHING:
-        for progress in shift.progress.values():
-            if progress.step < DeviceStep.VERIFIED:
-                progress.error = progress.error or failure
-    tally = Tally(shift.platform, shift.progress.values())
+    tally = shift.tally()
+    reason = _why(shift, tally) if tally.doomed else failure or ""
+    if shift.step is PodStep.PREPARING and not (reason or tally.passed):
+        return Conclusion(Verdict.READY, "", [], [], {})
+    # Neither of these can take the rest of the pod out of service, whatever becomes of its trays.
+    stays_in_service = shift.step is PodStep.FINISHING or shift.mode is Mode.REPAIR
+    if stays_in_service and reason:
+        for progress in tally.devices:
+            if progress.step < DeviceStep.VERIFIED or not tally.pod.cleared:
+                progress.error = progress.error or reason
     holds = holds_on(session, shift.pod)
     nodes = {d.node: shift.progress[d.name] for d in shift.devices if d.node}
-    reason = _why(shift, tally) if tally.doomed else failure or ""
+    for_work = [node for node in nodes if node in holds and holds[node].purpose is HoldPurpose.WORK]
 
-    if step is PodStep.FINISHING or tally.reached(DeviceStep.VERIFIED):
-        ours = (HoldPurpose.WORK, HoldPurpose.UNSOUND)
-        held = [hold for hold in holds.values() if hold.purpose in ours]
-        sound = [
-            h for h in held if (p := nodes[h.node]).step is DeviceStep.VERIFIED and not p.error
+    if stays_in_service or tally.passed:
+        # A tray that only missed a controller's fix is as fit to train as it was.
+        unsound = [n for n, p in nodes.items() if p.error and (p.touched or not shift.keeps_power)]
+        mended = [
+            node
+            for node, p in nodes.items()
+            if node in holds and holds[node].purpose is HoldPurpose.UNSOUND and not p.error
         ]
-        inherited = by_label(hold for hold in sound if hold.label != shift.holder)
-        unsound = [node for node, progress in nodes.items() if progress.error]
-        return Conclusion(Verdict.BACK, "", [hold.node for hold in sound], unsound, inherited)
-    if step is PodStep.PREPARING and not reason:
-        return Conclusion(Verdict.READY, "", [], [], {})
-    if any(progress.touched for progress in tally.devices):
+        sound = [
+            node
+            for node in for_work + mended
+            if node not in unsound
+            and (nodes[node].error or nodes[node].step is DeviceStep.VERIFIED)
+        ]
+        inherited = by_label(holds[node] for node in sound if holds[node].label != shift.holder)
+        return Conclusion(Verdict.BACK, "", sound, unsound, inherited)
+    if tally.pod.hooked or any(progress.touched for progress in tally.trays + tally.switches):
         return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {})
-    ours_for_work = [node for node, hold in holds.items() if hold.purpose is HoldPurpose.WORK]
-    return Conclusion(Verdict.UNCHANGED, reason, ours_for_work, [], {})
+    return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {})
 
 
 def note_unsound(session: Session, shift: Shift, conclusion: Conclusion) -> NodesByLabel:
@@ -71,12 +89,14 @@ def note_unsound(session: Session, shift: Shift, conclusion: Conclusion) -> Node
 
 
 def _why(shift: Shift, tally: Tally) -> str:
-    failed = {name: p for name, p in shift.progress.items() if p.error}
+    if tally.pod.error:
+        return tally.pod.error
+    failed = {name: p for name, p in shift.progress.items() if p.error and p.kind is not Kind.POWER}
     for name, progress in failed.items():
-        if any(progress is switch for switch in tally.switches):
+        if progress.kind is Kind.SWITCH:
             return f"switch {name}: {progress.error}"
     name, first = next(iter(failed.items()))
-    spare = len(tally.trays) - shift.platform.least_good_trays
+    spare = len(tally.trays) - tally.least_good_trays
     return f"{count(len(failed), 'tray')} failed, and it can spare {spare}. {name}: {first.error}"
 
 
@@ -86,13 +106,13 @@ def record_conclusion(
     """Called once the scheduler agrees. Returns a summary and the pod's new step."""
     run = fenced_run(session, shift)
     result, pod = run.pod(shift.pod), session.get_one(PodRow, shift.pod)
-    tally = Tally(shift.platform, shift.progress.values())
+    tally = shift.tally()
     note_holds(run, shift.pod, conclusion.sound, HoldPurpose.RESERVED)
     result.usable_after = tally.good_trays >= shift.platform.trays_needed
     result.attempted_devices = sum(p.attempted for p in tally.devices)
     result.failed_devices = sum(p.attempted and p.error is not None for p in tally.devices)
     was_out = result.step is PodStep.OUT
-    if was_out:
+    if was_out or result.step is PodStep.PATCHING:
         result.back_at = run.now
 
     match conclusion.verdict:
@@ -102,7 +122,7 @@ def record_conclusion(
             run.log("pod_staged" if result.staged else "pod_checked", pod=shift.pod)
             summary = "ready for its turn"
         case Verdict.BACK:
-            pod.baseline, pod.quarantined_by = run.row.bundle, None
+            _note_in_service(session, shift, pod)
             if was_out:
                 run.log("pod_back", pod=shift.pod)
             summary = _come_back(run, result, shift, tally)
@@ -117,8 +137,21 @@ def record_conclusion(
             run.step(result, PodStep.QUARANTINED, conclusion.reason)
             run.log("pod_quarantined", pod=shift.pod, reason=conclusion.reason)
             summary = f"quarantined: {conclusion.reason}"
-    end_shift(session, shift, Entry(progress=dump(shift.progress)), summary)
+    end_shift(session, shift, Entry().add_progress(shift, shift.progress), summary)
     return summary, result.step
+
+
+def _note_in_service(session: Session, shift: Shift, pod: PodRow) -> None:
+    if not (shift.repairs and shift.bundle in pod.layers):
+        adopt(pod, shift.bundle, catalogue(session), shift.platform)
+    pod.quarantined_by = None
+    checked = [
+        {"name": name, "has_faults": bool(progress.earlier_faults)}
+        for name, progress in shift.progress.items()
+        if progress.drained and progress.step is DeviceStep.VERIFIED
+    ]
+    if checked:
+        session.execute(update(DeviceRow), checked)
 
 
 def _come_back(run: Run, result: RolloutPodRow, shift: Shift, tally: Tally) -> str:
@@ -129,7 +162,7 @@ def _come_back(run: Run, result: RolloutPodRow, shift: Shift, tally: Tally) -> s
     for name, progress in shift.progress.items():
         if progress.error:
             run.log("device_left_behind", pod=shift.pod, device=name, reason=progress.error)
-    left = f"{count(tally.failed, 'tray')} left behind" if tally.failed else None
+    left = f"{count(tally.failed, 'device')} left behind" if tally.failed else None
     run.step(result, PodStep.DEGRADED if left else PodStep.UPGRADED, left)
     run.log(f"pod_{result.step}", pod=shift.pod)
     return f"degraded: {left}" if left else "upgraded"

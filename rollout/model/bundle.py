@@ -1,20 +1,20 @@
 """A named, immutable set of firmware images, and the versions that devices report on it."""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, PrivateAttr
 
+from rollout.model.device import Hardware, Source, source_of
 from rollout.model.platform import Kind, Platform
-from rollout.model.values import FileModel, Name, only_default
+from rollout.model.values import FileModel, Name, OneOrMore
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-OneOrMore = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)]
+class Activation(StrEnum):
+    POWER_CYCLE = "power_cycle"
+    CONTROLLER_RESET = "controller_reset"
 
 
 def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
@@ -24,6 +24,22 @@ def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
     return version.strip().casefold() in {s.casefold() for s in spellings}
 
 
+def names(pattern: str, component: str) -> bool:
+    """A glob stays within its source: `*` is not `nvos:image`."""
+    return fnmatchcase(component, pattern) and source_of(component) is source_of(pattern)
+
+
+class Match(FileModel):
+    """Globs, in any case."""
+
+    manufacturer: Name = "*"
+    part_number: Name = "*"
+
+    def fits(self, hardware: Hardware) -> bool:
+        pairs = (hardware.manufacturer, self.manufacturer), (hardware.part_number, self.part_number)
+        return all(fnmatchcase((has or "").casefold(), glob.casefold()) for has, glob in pairs)
+
+
 class Image(FileModel):
     file: Annotated[str, Field(min_length=1)]
     sha256: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{64})?$")] = ""
@@ -31,15 +47,35 @@ class Image(FileModel):
     kind: Kind
     target: Name
     expect: Annotated[dict[Name, OneOrMore], Field(min_length=1)]
-    activation: Annotated[str, only_default("power_cycle")] = "power_cycle"
-    match: Annotated[dict[str, str] | None, only_default(None)] = None
+    activation: Activation = Activation.POWER_CYCLE
+    match: Match | None = None
+    _overridden: tuple[str, ...] = PrivateAttr(default=())
 
     @property
     def key(self) -> str:
         return f"{self.target}:{self.sha256[:12]}"
 
+    @property
+    def sources(self) -> set[Source]:
+        return set(map(source_of, self.expect))
+
+    @property
+    def is_partly_overridden(self) -> bool:
+        return bool(self._overridden)
+
+    def without(self, patterns: Iterable[str]) -> "Image | None":
+        """This image, less the components that another speaks for. None if that is all of them."""
+        taken = [p for p in patterns if any(names(p, own) or names(own, p) for own in self.expect)]
+        expect = {own: v for own, v in self.expect.items() if not any(names(p, own) for p in taken)}
+        if not expect:
+            return None
+        rest = self.model_copy(update={"expect": expect})
+        rest._overridden = (*self._overridden, *taken)
+        return rest
+
     def covers(self, component: str) -> bool:
-        return any(fnmatchcase(component, pattern) for pattern in self.expect)
+        expected = any(names(pattern, component) for pattern in self.expect)
+        return expected and not any(names(pattern, component) for pattern in self._overridden)
 
     def off_target(self, versions: Mapping[str, str | None]) -> dict[str, list[str]]:
         """Components that don't report what is expected, each with its accepted spellings.
@@ -48,9 +84,11 @@ class Image(FileModel):
         """
         wrong = {}
         for pattern, spellings in self.expect.items():
-            matched = [name for name in versions if fnmatchcase(name, pattern)]
+            matched = [name for name in versions if names(pattern, name)]
             for name in matched or [pattern]:
-                if not is_one_of(versions.get(name), spellings):
+                if not is_one_of(versions.get(name), spellings) and (
+                    not matched or self.covers(name)
+                ):
                     wrong[name] = spellings
         return wrong
 
@@ -58,19 +96,22 @@ class Image(FileModel):
 class Bundle(FileModel):
     name: Name
     rollback_to: Name | None = None
-    extends: Annotated[Name | None, only_default(None)] = None
+    extends: Name | None = None
+    order: dict[Kind, list[Name]] = Field(default_factory=dict)
     images: Annotated[list[Image], Field(min_length=1)]
 
     @property
     def platforms(self) -> set[str]:
         return {name for image in self.images for name in image.platforms}
 
+    @property
+    def needs_no_power_cycle(self) -> bool:
+        return all(image.activation is Activation.CONTROLLER_RESET for image in self.images)
+
+    @property
+    def is_fix(self) -> bool:
+        """It goes on top of whatever a pod runs, and doesn't bring what it extends with it."""
+        return self.extends is not None and self.needs_no_power_cycle
+
     def images_for(self, platform: Platform, kind: Kind) -> list[Image]:
-        """A device's images, in the order of the profile's targets."""
-        dialect = platform.dialect(kind)
-        return [
-            image
-            for target in (dialect.targets if dialect else ())
-            for image in self.images
-            if image.kind is kind and image.target == target and platform.name in image.platforms
-        ]
+        return [i for i in self.images if i.kind is kind and platform.name in i.platforms]

@@ -2,12 +2,38 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 from urllib.parse import urlsplit
 
 from rollout.model.platform import Kind
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class Source(StrEnum):
+    """Where a component's version is read. All but Redfish's ids carry it as a prefix."""
+
+    REDFISH = "redfish"
+    NVOS = "nvos"
+    NIC = "nic"
+
+
+_PREFIXES = {"nvos": Source.NVOS, "nic": Source.NIC}
+
+
+def source_of(component: str) -> Source:
+    return _PREFIXES.get(component.partition(":")[0], Source.REDFISH)
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """What is in a slot."""
+
+    serial: str
+    manufacturer: str | None = None
+    part_number: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,9 +42,39 @@ class Device:
     pod: str
     kind: Kind
     bmc: str
+    rack: str = ""
+    os: str | None = None
     node: str | None = None
     serial: str | None = None
+    manufacturer: str | None = None
+    part_number: str | None = None
     excluded: str | None = None  # the operator's reason
+    pins: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by service
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """None until it has been read."""
+        known = self.serial and (self.manufacturer or self.part_number)
+        return Hardware(self.serial or "", self.manufacturer, self.part_number) if known else None
+
+
+@dataclass(frozen=True)
+class OsAddress:
+    ssh_host: str
+    ssh_port: int
+    web: str  # NVOS's REST API
+
+    @classmethod
+    def parse(cls, address: str) -> "OsAddress":
+        """A host or `host:port` for SSH. A web URL may follow, where that is not `https://host`."""
+        first, *more = address.split()
+        ssh = urlsplit(base_url(first.removeprefix("ssh://")))
+        if ("://" in first and not first.startswith("ssh://")) or len(more) > 1:
+            raise ValueError(
+                f"{address!r} is not an OS address. Write a host, or host:port for SSH."
+            )
+        host = ssh.hostname or ""
+        return cls(host, ssh.port or 22, base_url(more[0] if more else host))
 
 
 def _is_ipv6(text: str) -> bool:

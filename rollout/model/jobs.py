@@ -91,3 +91,28 @@ class Snapshot(Jobs):
 def reserved_label(holder: str) -> str:
     """The label on a sound node that we keep from queued jobs."""
     return f"{holder}/reserved"
+
+
+def jobs_on(snapshot: Snapshot, pod: str, nodes: set[str]) -> list[str]:
+    """Those anywhere in the pod whose nodes these are."""
+    return [
+        job.name
+        for job in snapshot.jobs
+        for replica in job.replicas
+        if replica.state is not ReplicaState.STOPPED
+        and (pod in replica.pods or not nodes.isdisjoint(replica.nodes))
+    ]
+
+
+def jobs_that_may_be_on(
+    snapshot: Snapshot, pod: str, nodes: set[str], drained: set[str]
+) -> list[str]:
+    """A replica that lists no nodes may be on any in its pod that is up and not `drained`."""
+    in_doubt = bool(nodes - drained - snapshot.down)
+    return [
+        job.name
+        for job in snapshot.jobs
+        for replica in job.replicas
+        if replica.state is not ReplicaState.STOPPED
+        and (nodes & set(replica.nodes) if replica.nodes else in_doubt and pod in replica.pods)
+    ]

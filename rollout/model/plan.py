@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from rollout.model.states import Mode
+
 
 class Wave(BaseModel):
     pods: list[str]
@@ -30,6 +32,8 @@ class Forecast(BaseModel):
 class Plan(BaseModel):
     id: str
     bundle: str
+    mode: Mode
+    repairs: str | None = None  # the device
     pods: int
     gpus: int
     waves: list[Wave]
@@ -37,6 +41,7 @@ class Plan(BaseModel):
     up_to_date: list[str]
     reserves: list[Reserve]
     staging: bool
+    checks: list[str]
     budget_minutes: float
     forecast: Forecast
     warnings: list[str]

@@ -5,9 +5,9 @@ from enum import StrEnum
 from fractions import Fraction
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from rollout.model.values import Duration, FileModel, Name
+from rollout.model.values import Duration, FileModel, Name, listed, written
 
 # With fewer of its GPUs good than this, a pod is quarantined: two trays of 18 may be lost.
 _LEAST_GOOD_SHARE = Fraction(8, 9)
@@ -22,11 +22,49 @@ class Kind(StrEnum):
     POWER = "power"
 
 
+class Via(StrEnum):
+    MULTIPART = "multipart"
+    SIMPLE_UPDATE = "simple_update"
+    RAW_PUSH = "raw_push"
+    NVOS_FIRMWARE = "nvos_firmware"
+    NVOS_IMAGE = "nvos_image"
+    FLINT = "flint"
+
+    @property
+    def is_redfish(self) -> bool:
+        return self in (Via.MULTIPART, Via.SIMPLE_UPDATE, Via.RAW_PUSH)
+
+
 class Target(FileModel):
     """Where an image goes. One controller takes its images in turn; two work side by side."""
 
+    # The first that the device offers is used. NVIDIA's BMCs force whatever comes by raw push,
+    # so it is never a fallback unless a profile lists it.
+    via: Annotated[list[Via], BeforeValidator(listed), Field(min_length=1)] = written("multipart")
     uris: list[Uri] = Field(default_factory=list)
     controller: Name = "bmc"
+    push_uri: Uri | None = None  # for a raw push, where the service names none
+    activates_itself: bool = False  # its controller restarts, so its task can't be followed
+    part: Name | None = None  # NVOS's name for it
+    folder: Name | None = None  # where NVOS wants the file
+    unpack_as: Name | None = None  # send the package's one image, with this file extension
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if len(self.via) > 1 and not all(via.is_redfish for via in self.via):
+            raise ValueError("only Redfish's ways can be alternatives. List one.")
+        if Via.NVOS_FIRMWARE in self.via and not self.part:
+            raise ValueError("it needs a `part`. Add it.")
+        if self.via[0] in (Via.NVOS_FIRMWARE, Via.NVOS_IMAGE) and not self.folder:
+            raise ValueError("it needs a `folder`. Add it.")
+        return self
+
+
+class VersionField(FileModel):
+    """A version that a device keeps outside its firmware inventory."""
+
+    uri: Uri
+    field: Name
 
 
 class Cycle(FileModel):
@@ -37,18 +75,28 @@ class Cycle(FileModel):
 
 
 class Dialect(FileModel):
-    """The Redfish resources of one kind of tray."""
+    """A power shelf's Redfish resources. It has no power action: those would cut a rack's power."""
 
-    identity: Uri
+    identity: Uri | None = None  # by default, the first chassis with a serial number
+    write_protect: Uri | None = None
+    roots_of_trust: str = "*RoT*"
+    version_fields: dict[Name, VersionField] = Field(default_factory=dict)
+    targets: dict[Name, Target]
+
+
+class TrayDialect(Dialect):
     system: Uri
     manager: Uri
+    other_managers: dict[Name, Uri] = Field(default_factory=dict)  # by controller
     cycle: Cycle
-    write_protect: Uri | None = None
     leak_detectors: Uri | None = None
-    roots_of_trust: str = "*RoT*"
     back_when: list[Uri] = Field(default_factory=list)  # these answer once a cycle is over
     booted: list[Name] = Field(default_factory=list)  # values of BootProgress.LastState
-    targets: dict[Name, Target]
+    processors: Uri | None = None
+    nvlinks_per_gpu: NonNegativeInt = 0
+
+    def manager_of(self, controller: str) -> str | None:
+        return self.manager if controller == "bmc" else self.other_managers.get(controller)
 
 
 class StepTimes(FileModel):
@@ -63,9 +111,15 @@ class StepTimes(FileModel):
     switch_write: Duration
     switch_restart: Duration
     verify: Duration
+    controller_reset: Duration
+    shelf_write: Duration
+    nic_write: Duration
 
-    def write(self, kind: Kind) -> float:
-        return self.switch_write if kind is Kind.SWITCH else self.tray_write
+    def write(self, kind: Kind, target: Target) -> float:
+        if Via.FLINT in target.via:
+            return self.nic_write
+        by_kind = {Kind.SWITCH: self.switch_write, Kind.POWER: self.shelf_write}
+        return by_kind.get(kind, self.tray_write)
 
 
 class Deadlines(FileModel):
@@ -74,6 +128,7 @@ class Deadlines(FileModel):
     busy: Duration
     drain: Duration
     write: Duration
+    shelf_write: Duration
     power_off: Duration
     restart: Duration
     boot: Duration
@@ -102,8 +157,9 @@ class Platform(FileModel):
     times: StepTimes
     deadlines: Deadlines
     faults: FaultRates
-    compute: Dialect
-    switch: Dialect | None = None
+    compute: TrayDialect
+    switch: TrayDialect | None = None
+    power: Dialect | None = None
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -111,6 +167,9 @@ class Platform(FileModel):
             raise ValueError(f"gpus_needed is over the {self.gpus} GPUs of a {self.name} pod.")
         if self.switch_trays and self.switch is None:
             raise ValueError("it has switch trays, so it needs a `switch` section.")
+        for target in self.power.targets.values() if self.power else ():
+            if not target.activates_itself or not target.via[0].is_redfish:
+                raise ValueError("a power shelf's target must be Redfish's, with activates_itself.")
         return self
 
     @property
@@ -135,4 +194,4 @@ class Platform(FileModel):
         return self.compute_trays if kind is Kind.COMPUTE else self.switch_trays
 
     def dialect(self, kind: Kind) -> Dialect | None:
-        return {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch}.get(kind)
+        return {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch, Kind.POWER: self.power}[kind]

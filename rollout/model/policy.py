@@ -63,7 +63,7 @@ class Policy(FileModel):
     )
     approve_after: Annotated[list[int], only_default([])] = written([])
     stage_while_running: bool = False
-    reset_controllers_while_running: Annotated[bool, only_default(False)] = False
+    reset_controllers_while_running: bool = False
     power_on_if_found_off: bool = False
     on_failure: Annotated[str, only_default("pause")] = "pause"
     deadline: Annotated[Duration | None, only_default(None)] = None

@@ -9,7 +9,8 @@ from enum import IntEnum
 
 from pydantic import BaseModel, Field
 
-from rollout.model.platform import Kind, Platform
+from rollout.model.device import Hardware
+from rollout.model.platform import Kind, Platform, Via
 
 
 class DeviceStep(IntEnum):
@@ -33,17 +34,10 @@ class Write(BaseModel):
     attempts: int = 0
     sent_at: float | None = None
     task: TaskRef | None = None
+    unanswered: str | None = None
+    adopted: bool = False  # we heard of no task, and took the one that appeared
     done: bool = False
     may_have_written: bool = False
-
-
-class PowerAction(BaseModel):
-    attempts: int = 0
-    sent_at: float = 0.0
-    acknowledged: bool = False
-    refusal: str | None = None
-    seen_down: bool = False
-    done: bool = False
 
 
 class Uptime(BaseModel):
@@ -54,19 +48,54 @@ class Uptime(BaseModel):
     last_reset: str | None
 
 
-class Progress(BaseModel):
+class PowerAction(BaseModel):
+    attempts: int = 0
+    sent_at: float = 0.0
+    acknowledged: bool = False
+    refusal: str | None = None
+    seen_down: bool = False
+    done: bool = False
+    uptime: Uptime | None = None
+
+
+class Route(BaseModel):
+    """How an image gets to a device, found by asking the device."""
+
+    via: Via
+    uri: str = ""
+    targets: list[str] = Field(default_factory=list)
+
+
+class Checked(BaseModel):
+    """What a device and a whole pod have in common: commands run, and faults found."""
+
+    suspect: bool = False  # an earlier rollout left it behind, so no fault of it is excused
+    drained: bool = False  # or, where nothing is drained, its turn has come
+    error: str | None = None
+    hooked: bool = False  # a hook has begun to change it
+    ran: list[str] = Field(default_factory=list)
+    faults_before: list[str] = Field(default_factory=list)
+    earlier_faults: list[str] = Field(default_factory=list)  # those that it still has
+    cluster_uuid: str | None = None
+
+
+class PodProgress(Checked):
+    opened: bool = False  # what comes between the drain and the first write is done
+    cleared: bool = False  # what comes between verification and release is done
+
+
+class Progress(Checked):
     kind: Kind
     step: DeviceStep = DeviceStep.NEW
-    drained: bool = False
-    suspect: bool = False  # an earlier rollout left it behind, so nothing about it is assumed
+    login_refused: bool = False
 
-    error: str | None = None
-
-    # What the last survey found.
+    # What the last check found.
     expand: bool = False
-    push_uri: str = ""
+    hardware: Hardware | None = None
     powered_on: bool = True
+    needs_power_cycle: bool = False
     needed: list[str] = Field(default_factory=list)
+    routes: dict[str, Route] = Field(default_factory=dict)
     stageable: list[str] = Field(default_factory=list)
     staged: list[str] = Field(default_factory=list)
     armed: list[str] = Field(default_factory=list)
@@ -74,18 +103,16 @@ class Progress(BaseModel):
 
     writes: dict[str, Write] = Field(default_factory=dict)
     power: dict[str, PowerAction] = Field(default_factory=dict)
-    uptime: Uptime | None = None
     activated_at: float | None = None
 
     def afresh(self) -> "Progress":
-        """After the drain, for the check that is made again then."""
-        return Progress(kind=self.kind, suspect=self.suspect, drained=True)
+        """For the second check, after the drain. A login that was refused is not tried again."""
+        error = self.error if self.login_refused else None
+        return Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
 
     @property
     def has_work(self) -> bool:
-        # A tray that was left behind may have booted before its switches, or not since them.
-        must_reboot = self.suspect and self.kind is Kind.COMPUTE
-        return self.error is None and (bool(self.needed) or not self.powered_on or must_reboot)
+        return self.error is None and (bool(self.needed) or self.needs_power_cycle)
 
     @property
     def touched(self) -> bool:
@@ -102,11 +129,15 @@ class Progress(BaseModel):
 class Tally:
     """The devices of one pod, counted against what its platform needs."""
 
-    def __init__(self, platform: Platform, devices: Iterable[Progress]) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, devices: Iterable[Progress], pod: PodProgress) -> None:
+        self.pod = pod
         self.devices = list(devices)
         self.switches = [d for d in self.devices if d.kind is Kind.SWITCH]
         self.trays = [d for d in self.devices if d.kind is Kind.COMPUTE]
+        self.shelves = [d for d in self.devices if d.kind is Kind.POWER]
+        # A repair has just the one tray.
+        self.least_good_trays = min(platform.least_good_trays, len(self.trays))
+        self._trays_to_release = platform.trays_to_release
 
     @property
     def good_trays(self) -> int:
@@ -116,8 +147,9 @@ class Tally:
     def doomed(self) -> bool:
         """It has a bad switch, or too few trays left."""
         return (
-            any(switch.error for switch in self.switches)
-            or self.good_trays < self._platform.least_good_trays
+            self.pod.error is not None
+            or any(switch.error for switch in self.switches)
+            or self.good_trays < self.least_good_trays
         )
 
     def reached(self, step: DeviceStep) -> bool:
@@ -125,7 +157,11 @@ class Tally:
         if self.doomed or any(switch.step < step for switch in self.switches):
             return False
         there = sum(tray.error is None and tray.step >= step for tray in self.trays)
-        return there >= min(self._platform.trays_to_release, self.good_trays)
+        return there >= min(self._trays_to_release, self.good_trays)
+
+    @property
+    def passed(self) -> bool:
+        return self.pod.cleared and self.reached(DeviceStep.VERIFIED)
 
     def at(self, step: DeviceStep) -> int:
         return sum(d.error is None and d.step >= step for d in self.devices)

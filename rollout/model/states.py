@@ -19,6 +19,12 @@ class RolloutState(StrEnum):
         return self not in (RolloutState.RUNNING, RolloutState.PAUSED)
 
 
+class Mode(StrEnum):
+    OUTAGE = "outage"  # pods are drained
+    LIVE = "live"  # controllers are reset under running jobs
+    REPAIR = "repair"  # one compute tray is cycled, while the rest of its pod trains
+
+
 class PauseCause(StrEnum):
     OPERATOR = "operator"
     GATE = "gate"  # resuming accepts the evidence so far
@@ -31,6 +37,7 @@ class PodStep(StrEnum):
     READY = "ready"
     CLOSING = "closing"
     OUT = "out"
+    PATCHING = "patching"  # being upgraded while it stays in service
     FINISHING = "finishing"  # back in service, with late trays still held
     UPGRADED = "upgraded"
     DEGRADED = "degraded"
@@ -42,7 +49,8 @@ _S = PodStep
 POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
     _S.PENDING: {_S.PREPARING, _S.BLOCKED},
     _S.PREPARING: {_S.READY, _S.BLOCKED, _S.UPGRADED, _S.DEGRADED},
-    _S.READY: {_S.CLOSING, _S.OUT, _S.BLOCKED},
+    _S.READY: {_S.CLOSING, _S.OUT, _S.PATCHING, _S.BLOCKED},
+    _S.PATCHING: {_S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
     _S.CLOSING: {_S.READY, _S.OUT, _S.BLOCKED},
     _S.OUT: {_S.FINISHING, _S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
     _S.FINISHING: {_S.UPGRADED, _S.DEGRADED},
@@ -52,9 +60,9 @@ POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
     _S.QUARANTINED: set(),
 }
 
-# A rollout has its claim on a pod in exactly these steps.
-CLAIMED = frozenset({_S.PREPARING, _S.CLOSING, _S.OUT, _S.FINISHING})
-IN_FLIGHT = frozenset({_S.PREPARING, _S.OUT, _S.FINISHING})
+# A rollout has its claim on a pod in exactly these steps. A closed pod has only its holds, since
+# it may wait for days, and an urgent fix must be able to reach it.
+IN_FLIGHT = frozenset({_S.PREPARING, _S.OUT, _S.PATCHING, _S.FINISHING})
 NOT_OUT_YET = frozenset({_S.PENDING, _S.PREPARING, _S.READY, _S.CLOSING})
 ON_BUNDLE = frozenset({_S.FINISHING, _S.UPGRADED, _S.DEGRADED})
 
@@ -63,7 +71,7 @@ def public_state(step: PodStep, staged: bool) -> str:
     """The name that `status` gives a step."""
     if step in (_S.PREPARING, _S.READY):
         return "staged" if staged else "pending"
-    return "upgrading" if step in (_S.OUT, _S.FINISHING) else step.value
+    return "upgrading" if step in IN_FLIGHT else step.value
 
 
 class Phase(StrEnum):

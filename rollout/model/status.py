@@ -22,6 +22,7 @@ class PodStatus(BaseModel):
     minutes: float | None
     minutes_since_check: float | None
     failed_devices: dict[str, str]
+    earlier_faults: dict[str, list[str]]  # by device, or under the pod's own name
     phases: list[PhaseStatus]
 
 

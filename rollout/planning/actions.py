@@ -37,6 +37,13 @@ class TakeOut:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """Upgrade it while it stays in service."""
+
+    pod: str
+
+
+@dataclass(frozen=True)
 class Block:
     pod: str
     reason: str
@@ -111,6 +118,7 @@ Action = (
     | Reopen
     | NoteIdle
     | TakeOut
+    | Patch
     | Block
     | Reserve
     | Unreserve

@@ -5,7 +5,7 @@ The rules that the steps cite by number are listed in docs/architecture.md.
 
 from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, PauseCause, PodStep
-from rollout.planning.actions import Decision, Prepare
+from rollout.planning.actions import Decision, Patch, Prepare
 from rollout.planning.advance import advance
 from rollout.planning.board import Board, is_old
 from rollout.planning.closing import close_pods, keep_closed
@@ -25,6 +25,19 @@ def decide(state: FleetState, policy: Policy, now: float) -> Decision:
     evidence = Evidence.of(board.ours, policy.budget.p90, now)
     _enforce_gates(board, evidence)
     restart_replicas(board)
+    if not state.in_place:
+        _free_pods(board)
+    elif board.admitting:
+        _patch_pods(board)
+        _prepare_pods(board)
+    lift_unneeded_holds(board)
+    advance(board, evidence)
+    _explain_the_rest(board)
+    board.decision.in_flight |= any(board.steps[step] for step in IN_FLIGHT)
+    return board.decision
+
+
+def _free_pods(board: Board) -> None:
     if board.admitting:
         take_idle_pods(board)
         move_replicas(board)
@@ -33,11 +46,22 @@ def decide(state: FleetState, policy: Policy, now: float) -> Decision:
         close_pods(board)
         _prepare_pods(board)
         keep_spares(board)
-    lift_unneeded_holds(board)
-    advance(board, evidence)
-    _explain_the_rest(board)
-    board.decision.in_flight |= any(board.steps[step] for step in IN_FLIGHT)
-    return board.decision
+
+
+def _patch_pods(board: Board) -> None:
+    """This is writing under running jobs, as staging is, so it has the same limit."""
+    limit = board.policy.limits.pods_staging.of(len(board.state.pods))
+    room = limit - board.steps[PodStep.PATCHING]
+    for pod in board.ours:
+        if pod.step is not PodStep.READY or not board.is_due(pod):
+            continue
+        if pod.other_rollout:
+            board.wait(pod, f"waits for rollout {pod.other_rollout}")
+        elif room > 0:
+            room -= 1
+            board.do(Patch(pod.name))
+        else:
+            board.wait(pod, f"waits its turn (limits.pods_staging is {limit})")
 
 
 def _enforce_gates(board: Board, evidence: Evidence) -> None:
@@ -46,12 +70,12 @@ def _enforce_gates(board: Board, evidence: Evidence) -> None:
     if reason := evidence.failure(board.policy) or evidence.early_breach(board.policy):
         board.pause(PauseCause.GATE, reason)
     for pod in board.ours:
-        if pod.step is PodStep.OUT and pod.out_at is not None:
+        if pod.step in (PodStep.OUT, PodStep.PATCHING) and pod.out_at is not None:
             board.wake_at(pod.out_at + board.policy.budget.p90 + 1)
 
 
 def _prepare_pods(board: Board) -> None:
-    staging = board.policy.stage_while_running
+    staging = board.policy.stage_while_running and not board.state.in_place
     if staging:
         limit = board.policy.limits.pods_staging.of(len(board.state.pods))
         queued = f"waits to be staged (limits.pods_staging is {limit})"

@@ -2,12 +2,19 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rollout.model.platform import Kind, Platform
+from rollout.model.platform import Platform
 
 _SIGMA = 0.1  # every step time is log-normal
 _CHECK_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class ImageWork:
+    lane: str  # images in one lane are written in turn
+    seconds: float
+    staged: bool
 
 
 @dataclass(frozen=True)
@@ -15,9 +22,11 @@ class Work:
     """What a bundle asks of one platform."""
 
     platform: Platform
-    tray_controllers: tuple[str, ...]  # the controller of each tray image, in order
-    switch_images: int
-    staged: bool
+    tray: tuple[ImageWork, ...]
+    switch: tuple[ImageWork, ...]
+    shelf: tuple[ImageWork, ...]
+    shelves_in_a_rack: int
+    keeps_power: bool
 
 
 @dataclass(frozen=True)
@@ -38,31 +47,36 @@ class Dice:
 
     def pod(self, work: Work) -> PodDraw:
         platform = work.platform
-        switches = platform.switch_trays if work.switch_images else 0
+        times = platform.times
+        switches = platform.switch_trays if work.switch else 0
         trays = range(platform.compute_trays)
         enough = platform.trays_to_release
 
-        prepare = _CHECK_SECONDS
-        if work.staged:
-            writes = [self._flash(work, Kind.COMPUTE, arming=False) for _ in trays]
-            writes += [self._flash(work, Kind.SWITCH, arming=False) for _ in range(switches)]
-            prepare += max(writes)
+        staging = [self._stage(platform, work.tray) for _ in trays]
+        staging += [self._stage(platform, work.switch) for _ in range(switches)]
+        prepare = _CHECK_SECONDS + max(staging)
 
-        armed = [self._flash(work, Kind.COMPUTE, work.staged) for _ in trays]
-        switches_armed = [self._flash(work, Kind.SWITCH, work.staged) for _ in range(switches)]
+        shelves = sum(self._flash(platform, work.shelf) for _ in range(work.shelves_in_a_rack))
+        armed = [shelves + self._flash(platform, work.tray) for _ in trays]
+        switches_armed = [shelves + self._flash(platform, work.switch) for _ in range(switches)]
         flashed = max([sorted(armed)[enough - 1], *switches_armed])
-        restarts = [self._restart(platform, platform.times.switch_restart) for _ in range(switches)]
-        switches_up = flashed + max(restarts, default=0.0)
+        restart = times.controller_reset if work.keeps_power else times.switch_restart
+        switches_up = flashed + max(
+            (self._restart(platform, restart) for _ in range(switches)), default=0
+        )
 
         good, dead = [], []
         for ready in armed:
-            off = max(ready, flashed) + self._time(platform.times.power_off)
-            if self._happens(platform.faults.dead_tray):
+            off = max(ready, flashed) + self._time(times.power_off)
+            if work.keeps_power or not (work.tray or switches):
+                reset = self._restart(platform, times.controller_reset) if work.tray else 0
+                good.append(max(ready, flashed, switches_up - reset) + reset)
+            elif self._happens(platform.faults.dead_tray):
                 dead.append(off + platform.deadlines.restart)
-                continue
-            cycled = off + self._restart(platform, platform.times.aux_cycle)
-            booted = max(cycled, switches_up) + self._time(platform.times.host_boot)
-            good.append(booted + self._time(platform.times.verify))
+            else:
+                cycled = off + (self._restart(platform, times.aux_cycle) if work.tray else 0)
+                booted = max(cycled, switches_up) + self._time(times.host_boot)
+                good.append(booted + self._time(times.verify))
         finish = max(good + dead)
         quarantined = len(good) < platform.least_good_trays
         return PodDraw(
@@ -75,16 +89,18 @@ class Dice:
             usable=not quarantined and len(good) >= platform.trays_needed,
         )
 
-    def _flash(self, work: Work, kind: Kind, arming: bool) -> float:
-        times, faults = work.platform.times, work.platform.faults
-        controllers = work.tray_controllers if kind is Kind.COMPUTE else ("",) * work.switch_images
+    def _stage(self, platform: Platform, images: tuple[ImageWork, ...]) -> float:
+        return self._flash(platform, tuple(replace(i, staged=False) for i in images if i.staged))
+
+    def _flash(self, platform: Platform, images: tuple[ImageWork, ...]) -> float:
+        times, faults = platform.times, platform.faults
         busy_until: dict[str, float] = {}
-        for index, controller in enumerate(controllers):
-            start = max(index * times.upload_gap, busy_until.get(controller, 0.0))
+        for index, image in enumerate(images):
+            start = max(index * times.upload_gap, busy_until.get(image.lane, 0.0))
             # Arming writes nothing, so it can't stall.
-            stalls = not arming and self._happens(faults.stalled_write)
-            took = self._time(times.arm if arming else times.write(kind))
-            busy_until[controller] = start + took + (faults.stall if stalls else 0.0)
+            stalls = not image.staged and self._happens(faults.stalled_write)
+            took = self._time(times.arm if image.staged else image.seconds)
+            busy_until[image.lane] = start + took + (faults.stall if stalls else 0.0)
         return max(busy_until.values(), default=0.0)
 
     def _restart(self, platform: Platform, typical: float) -> float:

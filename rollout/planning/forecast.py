@@ -1,15 +1,15 @@
 """What a rollout is likely to take and to cost, from seeded simulations."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import fmean
 
-from rollout.model.bundle import Bundle
 from rollout.model.plan import Forecast
-from rollout.model.platform import Kind, Platform
+from rollout.model.platform import Kind, Platform, Via
 from rollout.model.policy import Policy
+from rollout.model.release import Release
 from rollout.planning.cost import lost_gpu_hours
-from rollout.planning.draws import Dice, PodDraw, Work
+from rollout.planning.draws import Dice, ImageWork, PodDraw, Work
 from rollout.planning.gates import nearest_rank
 from rollout.planning.simulation import Simulation
 from rollout.planning.state import FleetState, PodView
@@ -19,19 +19,29 @@ DRAWS = 20
 _DISTINCT_PODS = 200
 
 
-def work_for(bundle: Bundle, platform: Platform, staged: bool) -> Work:
-    targets = platform.compute.targets
-    controllers = [targets[i.target].controller for i in bundle.images_for(platform, Kind.COMPUTE)]
-    return Work(platform, tuple(controllers), len(bundle.images_for(platform, Kind.SWITCH)), staged)
+def work_for(
+    release: Release, platform: Platform, staging: bool, shelves_in_a_rack: int = 0
+) -> Work:
+    def images(kind: Kind) -> tuple[ImageWork, ...]:
+        dialect = platform.dialect(kind)
+        # A device gets only one of the variants that `match` chooses between.
+        variants = {(i.target, *i.expect): i for i in release.images_for(platform, kind)}
+        targets = [dialect.targets[image.target] for image in variants.values() if dialect]
+        return tuple(
+            ImageWork(
+                lane="" if release.order(kind) else target.controller,
+                seconds=platform.times.write(kind, target),
+                staged=staging and target.via[0] is Via.MULTIPART,
+            )
+            for target in targets
+        )
+
+    trays, switches, shelves = images(Kind.COMPUTE), images(Kind.SWITCH), images(Kind.POWER)
+    return Work(platform, trays, switches, shelves, shelves_in_a_rack, release.keeps_power)
 
 
-def pod_draws(
-    state: FleetState, bundle: Bundle, policy: Policy, dice: Dice
-) -> Callable[[PodView], PodDraw]:
-    work = {
-        name: work_for(bundle, platform, policy.stage_while_running)
-        for name, platform in state.platforms.items()
-    }
+def pod_draws(work: Mapping[str, Work], dice: Dice) -> Callable[[PodView], PodDraw]:
+    """`work` is by platform."""
     drawn: dict[str, list[PodDraw]] = {name: [] for name in work}
 
     def draw(pod: PodView) -> PodDraw:
@@ -44,8 +54,8 @@ def pod_draws(
     return draw
 
 
-def simulate(state: FleetState, bundle: Bundle, policy: Policy, dice: Dice) -> Simulation:
-    simulation = Simulation(state, policy, pod_draws(state, bundle, policy, dice))
+def simulate(state: FleetState, work: Mapping[str, Work], policy: Policy, dice: Dice) -> Simulation:
+    simulation = Simulation(state, policy, pod_draws(work, dice))
     simulation.run()
     return simulation
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout.model.policy import Policy
-from rollout.model.states import ON_BUNDLE, PodStep
+from rollout.model.states import IN_FLIGHT, ON_BUNDLE, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.state import PodView
@@ -49,7 +49,7 @@ class Evidence:
             evidence.alarm = evidence.alarm or pod.alarm
             if pod.out_at is None or pod.accepted:
                 continue
-            if pod.step not in (PodStep.OUT, PodStep.FINISHING):
+            if pod.step not in IN_FLIGHT:
                 evidence.finished.append(pod)
             if pod.lateness_accepted:
                 continue

@@ -122,6 +122,8 @@ class Simulation:
                 self._log("pod_blocked", pod=name, reason=reason)
             case actions.TakeOut(name):
                 self._take_out(pods[name])
+            case actions.Patch(name):
+                self._patch(pods[name])
             case actions.Reserve(name):
                 pods[name].holding = pods[name].reserved = True
             case actions.Unreserve(name):
@@ -186,6 +188,15 @@ class Simulation:
         drain = CHECKPOINT_SECONDS if drains else 0.0
         self.after(drain + draw.out, back)
         self.after(drain + draw.finish, finish)
+
+    def _patch(self, pod: PodView) -> None:
+        def done() -> None:
+            pod.step, pod.back_at, pod.upgraded = PodStep.UPGRADED, self.now, True
+            self._log("pod_upgraded", pod=pod.name)
+
+        pod.step, pod.out_at = PodStep.PATCHING, self.now
+        self._log("pod_patching", pod=pod.name)
+        self.after(self._draws[pod.name].finish, done)
 
     def _move(self, number: int) -> Move:
         return next(move for move in self.state.moves if move.id == number)

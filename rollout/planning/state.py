@@ -75,6 +75,7 @@ class FleetState:
     jobs: list[Job]
     reserves: dict[Pool, int]
     waves: int
+    in_place: bool = False  # no pod is drained, so jobs and spares play no part
     wave: int = 1
     wave_opened_at: float = 0.0
     soak_until: float | None = None

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
 
-from rollout.model.text import count
-from rollout.report.text import facts, table
+from rollout.files.fwpkg import Package
+from rollout.model.text import count, some
+from rollout.report.text import facts, grouped, table
 
 Record = Mapping[str, Any]
 
@@ -87,3 +89,50 @@ def bundle_view(bundle: Record) -> RenderableType:
         ]
         parts += ["", facts(rows)]
     return Group(*parts)
+
+
+def packages_view(packages: Mapping[Path, Package]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for path, package in packages.items():
+        signed = "signed" if package.signed else "not signed"
+        rows = [("File", path), ("Version", package.version)]
+        rows += [("Format", f"PLDM {package.revision}, {signed}; its checksums are right")]
+        rows += [("For", ", ".join(map(" ".join, r.descriptors))) for r in package.records]
+        names = package.part_names()
+        components = (
+            (f"0x{c.identifier:04X}", names.get(index, ""), c.version, f"{c.size:,}")
+            for index, c in enumerate(package.components)
+        )
+        parts += ["", facts(rows), "", table(("Component", "Part", "Version", "Bytes"), components)]
+    return Group(*parts[1:])
+
+
+def drift_view(drift: Record) -> RenderableType:
+    off = grouped(
+        (d["device"], f"{d['component']} is {d['version'] or 'missing'}, not {d['expected'][0]}")
+        for d in drift["off_baseline"]
+    )
+    changed = grouped(
+        (
+            c["device"],
+            f"{c['component']} went from {c['previous']} to {c['version']}",
+        )
+        for c in drift["unexplained_changes"]
+    )
+    mixed = grouped(
+        (m["pod"], f"{m['component']}: {', '.join(m['versions'])}") for m in drift["mixed_pods"]
+    )
+    unknown = grouped(
+        [(name, "never scanned") for name in drift["not_scanned"]]
+        + [(name, "no rollout has given it a baseline") for name in drift["no_baseline"]]
+    )
+    parts: list[RenderableType] = []
+    for heading, groups in (
+        ("Off the baseline", off),
+        ("Changed behind our back", changed),
+        ("Mixed firmware", mixed),
+        ("Not known", unknown),
+    ):
+        if groups:
+            parts += ["", table((heading, ""), ((some(n, 3), what) for what, n in groups.items()))]
+    return Group(*parts[1:]) if parts else "No drift, as of the last scan."

@@ -1,12 +1,57 @@
 """A plan, in the terminal."""
 
+from collections.abc import Mapping
+
 from rich.console import Group, RenderableType
 
+from rollout.model.device import Device
+from rollout.model.observations import Sighting
 from rollout.model.plan import Plan
+from rollout.model.states import Mode
 from rollout.model.text import count, some
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 _MOST_RESERVES_SHOWN = 12
+_WITHOUT_MOVES = {
+    Mode.OUTAGE: "no job is stopped",
+    Mode.LIVE: "none: controllers are reset under the running jobs",
+    Mode.REPAIR: "none: only this tray is cycled",
+}
+
+
+def _checks(plan: Plan) -> list[tuple[str, object]]:
+    return [("" if index else "Checks", check) for index, check in enumerate(plan.checks)]
+
+
+def repair_view(
+    plan: Plan,
+    device: Device,
+    sighting: Sighting,
+    changes: Mapping[str, list[str]],
+    takes_over: str | None,
+) -> RenderableType:
+    serial = sighting.hardware.serial
+    rows: list[tuple[str, object]] = [
+        ("Device", f"{device.name}, in {device.pod}"),
+        (
+            "Serial",
+            serial if device.serial in (None, serial) else f"{serial}, in place of {device.serial}",
+        ),
+    ]
+    if any(device.pins.get(name, pin) != pin for name, pin in sighting.pins.items()):
+        rows.append(("Identity", "its new certificate or host key will be trusted"))
+    if takes_over:
+        rows.append(("Hold", f"{takes_over}'s, which is lifted once it is verified"))
+    rows += [("Baseline", plan.bundle)]
+    rows += [
+        ("", f"{name}: {sighting.versions.get(name) or '?'} to {to[0]}")
+        for name, to in changes.items()
+    ]
+    if plan.mode is Mode.REPAIR:
+        return facts([*rows, ("Moves", _WITHOUT_MOVES[plan.mode]), *_checks(plan)])
+    return Group(
+        facts(rows), "", plain("This needs its whole pod out of service."), plan_view(plan)
+    )
 
 
 def plan_view(plan: Plan) -> RenderableType:
@@ -26,11 +71,12 @@ def plan_view(plan: Plan) -> RenderableType:
     if plan.pods:
         rows += [
             ("Staging", "while jobs run" if plan.staging else "off (stage_while_running)"),
-            ("Moves", ", ".join(moves) or "no job is stopped"),
+            ("Moves", ", ".join(moves) or _WITHOUT_MOVES[plan.mode]),
             ("Duration", f"{hours(forecast.hours_p50)} (P50), {hours(forecast.hours_p90)} (P90)"),
             ("Pod P90", plain(p90, "bold red" if plan.over_budget else "")),
             ("Cost", f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"),
         ]
+        rows += _checks(plan)
     parts: list[RenderableType] = [facts(rows)]
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))

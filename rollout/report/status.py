@@ -50,11 +50,15 @@ def status_view(status: Status) -> RenderableType:
         if pod.state != "blocked"
         for failure in pod.failed_devices.items()
     )
+    earlier = grouped(
+        (name, some(faults, 2)) for _, pod in pods for name, faults in pod.earlier_faults.items()
+    )
     for headings, groups in (
         (("In progress", "Phase"), busy),
         (("Waiting", "Why"), {} if status.state.ended else waiting),
         (("Needs attention", "Why"), stuck),
         (("Left behind", "Why"), left),
+        (("Faulty before the upgrade", "And still"), earlier),
     ):
         if groups:
             rows = [(some(names, 3), why) for why, names in groups.items()]

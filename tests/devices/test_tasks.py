@@ -1,7 +1,7 @@
 import pytest
 
-from rollout.devices.errors import BadPackageError, DeviceError, TryAgainError
-from rollout.devices.redfish import Reply
+from rollout.devices.api import Reply
+from rollout.devices.errors import BadPackageError, DeviceError, NeedsResetError, TryAgainError
 from rollout.devices.tasks import is_running, outcome_of, task_in
 
 
@@ -23,7 +23,7 @@ def detected(reason):
         (task("Completed", said("NvidiaUpdate.1.0.DebugTokenEraseFailed")), type(None)),
         (task("Completed", detected("No Matching Devices"), status="Critical"), BadPackageError),
         (task("Completed", said("Update.1.3.NoTargetsDetermined")), BadPackageError),
-        (task("Completed", status="Critical"), DeviceError),
+        (task("Completed", status="Critical"), NeedsResetError),
         (task("Completed", said("Update.1.1.ApplyFailed")), DeviceError),
         (task("Completed", said("Update.1.3.UpdateSkippedVersionTooLow")), DeviceError),
         (task("Cancelled"), TryAgainError),

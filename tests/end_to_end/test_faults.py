@@ -22,7 +22,7 @@ LEFT_BEHIND = {
     "never_returns": "did not come back from its power cycle",
     "writes_nothing": "FW_BMC_0 is GB3-2509-02.0, not GB3-2612-01.0",
     "unreachable": "no answer",
-    "other_password": "refused our username and password",
+    "link_goes_down": "since the upgrade: GPU_0 NVLink_7 is down",
     "other_serial": "its serial number is X",
     "powered_off": "found powered off",
     "leak_once_off": "coolant leak",
@@ -54,7 +54,8 @@ def done(tmp_path_factory):
 def test_every_device_is_on_target_or_named_and_nothing_unsound_is_free(done):
     assert (done.result.code, done.result.json["state"]) == (4, "partial")
     untouched = done.devices_of(DEAD_SWITCH, TWO_TRAYS)
-    done.assert_clean([*TRAYS.values(), *untouched], held=TRAYS.values())
+    unhealthy = TRAYS["link_goes_down"]
+    done.assert_clean({*TRAYS.values(), *untouched} - {unhealthy}, held=TRAYS.values())
 
 
 @pytest.mark.parametrize("fault", LEFT_BEHIND)
@@ -88,7 +89,6 @@ def test_what_is_not_ours_is_left_as_it_was(done):
     assert {done.devices[TRAYS[fault]].power for fault in ("powered_off", "leak_once_off")} == {
         "Off"
     }
-    assert done.devices[TRAYS["other_password"]].bad_logins == 2  # one for each check
 
 
 def test_a_devices_failure_is_logged_with_its_name(done):

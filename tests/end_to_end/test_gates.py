@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from rollout.emulator import packages
 from rollout.emulator.faults import Fault
 
 from fleets import job
@@ -10,10 +11,12 @@ from sites import states, until
 
 def test_a_package_that_devices_refuse_stops_everything_before_a_drain(make_site):
     site = make_site(3)
-    site.files.bundle.with_name("small-compute-hgx.fwpkg").write_bytes(b"not a package")
+    for_other_gpus = packages.Package("H100", (packages.Entry("HGX_FW_BMC", 0x10, 1, "2"),))
+    hgx = site.files.bundle.with_name("small-compute-hgx.fwpkg")
+    hgx.write_bytes(packages.build(for_other_gpus, "wrong", 1000))
     result = site.load().serve().roll_out(waves=[1, "100%"])
     assert result.code == 3
-    assert "Invalid FW Package" in result.json["reason"]
+    assert "No Matching Devices" in result.json["reason"]
     assert list(states(result).values()) == ["blocked", "pending", "pending"]
     site.assert_clean(site.devices, held=[])
 

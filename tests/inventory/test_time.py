@@ -12,11 +12,13 @@ from rollout.inventory.claims import claims_to_check
 from rollout.inventory.commands import Operator
 from rollout.inventory.database import Database
 from rollout.inventory.decisions import make_decision
-from rollout.inventory.firmware import Sighting, firmware_history, record_sightings
+from rollout.inventory.firmware import firmware_history, record_sightings
 from rollout.inventory.plans import find_plan
 from rollout.inventory.run import Run
 from rollout.inventory.status import rollout_status
+from rollout.model.device import Hardware
 from rollout.model.jobs import Snapshot
+from rollout.model.observations import Sighting
 from rollout.model.states import Phase, PodStep
 
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
@@ -28,7 +30,7 @@ def started(make_site):
     site = make_site(1).load()
     plan_id = site.plan(budget={"p90": "2h"})["id"]
     database = Database.open(Home(site.path).database_url)
-    with freeze_time(NOON, real_asyncio=True) as clock, database.write() as session:
+    with freeze_time(NOON, real_asyncio=True, ignore=["_pytest"]) as clock, database.write() as session:
         steering.start(session, find_plan(session, plan_id), 60, Operator("ada"))
         run = Run(session, plan_id)
         for step in (PodStep.PREPARING, PodStep.READY, PodStep.OUT):
@@ -76,7 +78,7 @@ def test_a_claimed_pods_workflow_is_checked_again_after_ten_seconds(started):
 def test_history_has_a_row_for_each_change_with_when_it_was_seen(started):
     session, _, clock = started
     for version in ("1", "1", "2"):
-        record_sightings(session, [Sighting("pod-01-c01", "S1", {"BMC": version})])
+        record_sightings(session, [Sighting("pod-01-c01", Hardware("S1"), {"BMC": version})])
         clock.tick(timedelta(days=1))
     history = firmware_history(session, "pod-01-c01")
     assert [(c["seen_at"][:10], c["previous"], c["version"]) for c in history] == [

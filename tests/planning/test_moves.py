@@ -9,12 +9,14 @@ from rollout.planning.draws import Dice
 from rollout.planning.forecast import simulate
 from rollout.planning.state import Move, MoveKind
 
-from fleets import REFERENCE_BUNDLE, job, opening, pods, policy
+from fleets import job, opening, pods, policy, request
 
 
 def play(fleet, jobs, **settings):
     rules = policy(**{"limits": {"pods_out": "100%"}} | settings)
-    return simulate(opening(fleet, jobs, rules), REFERENCE_BUNDLE, rules, Dice(0, faults=False))
+    return simulate(
+        opening(fleet, jobs, rules), request(fleet, jobs, rules).work, rules, Dice(0, faults=False)
+    )
 
 
 def happened(run, name):

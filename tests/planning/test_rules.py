@@ -12,7 +12,7 @@ from rollout.planning.draws import Dice
 from rollout.planning.forecast import pod_draws
 from rollout.planning.simulation import Simulation
 
-from fleets import PLATFORMS, REFERENCE_BUNDLE, job, opening, pods, policy
+from fleets import PLATFORMS, job, opening, pods, policy, request
 
 
 class Watched(Simulation):
@@ -125,7 +125,9 @@ def watched_run(seed, dead_tray, interfere):
         )
         for name, platform in PLATFORMS.items()
     }
-    run = Watched(state, rules, pod_draws(state, REFERENCE_BUNDLE, rules, Dice(seed)))
+    asked = request(fleet, jobs, rules)
+    asked.platforms = state.platforms
+    run = Watched(state, rules, pod_draws(asked.work, Dice(seed)))
     run.decisions = 0
     run.most_out = rules.limits.pods_out.of(len(fleet))
     if rules.limits.pods_out.is_share:

@@ -15,3 +15,4 @@ compute:
     uri: /redfish/v1/Managers/BMC_0/Actions/Manager.Reset
     reset_type: GracefulRestart
 switch: null
+power: null

@@ -1,11 +1,13 @@
-"""HTTP to one BMC."""
+"""HTTP to one device: its BMC's Redfish, or its NVOS."""
 
 import base64
 import json
 import ssl
 import time
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -14,7 +16,7 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from rollout.devices.errors import DeviceError, LoginError, NoAnswerError, RefusedError
-from rollout.model.device import base_url, is_loopback
+from rollout.devices.keyring import Login
 
 Resource = dict[str, Any]
 
@@ -23,45 +25,50 @@ _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 _UPLOAD_TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
 LARGEST_REPLY = 8 * 2**20
 _LONGEST_QUOTE = 300
+_ACCEPT = {"Accept": "application/json"}
 
 
-@dataclass(frozen=True)
-class Access:
-    """How a site's BMCs are reached."""
+REPIN = "If it was replaced run `rollout repair`, and otherwise `inventory scan --repin`."
 
-    session: aiohttp.ClientSession
-    username: str
-    password: str = field(repr=False)
-    tls: ssl.SSLContext | bool
-    allow_plain_http: bool
+Trust = ssl.SSLContext | aiohttp.Fingerprint | bool
 
 
 @dataclass(frozen=True)
 class Reply:
     body: Resource
     location: str | None
+    text: str = ""  # a short reply that is not a JSON object
 
 
-class _LeasedJson(aiohttp.BytesPayload):
+class _Leased(aiohttp.Payload):
     """Checks the lease once connected, which is the last moment at which a send can be stopped."""
 
-    def __init__(self, body: Resource, lease_until: float) -> None:
-        super().__init__(json.dumps(body).encode(), content_type="application/json")
-        self._lease_until = lease_until
+    lease_until: float
 
     def _check_lease(self) -> None:
-        if time.monotonic() > self._lease_until:
+        if time.monotonic() > self.lease_until:
             raise ConnectionAbortedError("its lease ran out before the request could be sent")
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        self._check_lease()
-        await super().write(writer)
+        await self.write_with_length(writer, None)
 
     async def write_with_length(
         self, writer: AbstractStreamWriter, content_length: int | None
     ) -> None:
         self._check_lease()
         await super().write_with_length(writer, content_length)
+
+
+class _LeasedJson(_Leased, aiohttp.BytesPayload):
+    def __init__(self, body: Resource, lease_until: float) -> None:
+        super().__init__(json.dumps(body).encode(), content_type="application/json")
+        self.lease_until = lease_until
+
+
+class _LeasedFile(_Leased, aiohttp.BufferedReaderPayload):
+    def __init__(self, file: BufferedReader, lease_until: float) -> None:
+        super().__init__(file, disposition=None, content_type="application/octet-stream")
+        self.lease_until = lease_until
 
 
 def dig(resource: object, *keys: str) -> Any:
@@ -90,35 +97,49 @@ def quote(text: str) -> str:
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
-class Redfish:
+class JsonApi:
     """Basic authentication on every request: sessions leak, and a BMC allows only a few."""
 
-    def __init__(self, access: Access, address: str) -> None:
-        self._access = access
-        self._base = base_url(address)
-        self._parts = urlsplit(self._base)
-        plain = self._parts.scheme == "http"
-        self._exposes_password = plain and not (access.allow_plain_http or is_loopback(self._base))
-        token = base64.b64encode(f"{access.username}:{access.password}".encode()).decode()
-        self._headers = {"Authorization": f"Basic {token}", "Accept": "application/json"}
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        base: str,
+        root: str,
+        login: Callable[[], Awaitable[Login]],
+        trust: Callable[[], Awaitable[Trust]],
+    ) -> None:
+        self._http = http
+        self._base, self._parts, self._root = base, urlsplit(base), root
+        self._find_login, self._find_trust = login, trust
+        self._login: Login | None = None
+        self._trust: Trust = True
+        self._refused: LoginError | None = None
 
-    async def get(self, uri: str) -> Resource:
-        body = (await self._request("GET", uri, None, _TIMEOUT)).body
-        if not body:
+    async def get(self, uri: str, may_be_empty: bool = False) -> Resource:
+        reply = await self._request("GET", uri, None, _TIMEOUT)
+        if not reply.body and not (may_be_empty and reply.text.strip() == "{}"):
             raise NoAnswerError(f"GET {uri}: the reply is not a JSON object")
-        return body
+        return reply.body
 
-    async def find(self, uri: str) -> Resource | None:
+    async def find(self, uri: str, may_be_empty: bool = False) -> Resource | None:
         """None if the device has no such resource."""
         try:
-            return await self.get(uri)
+            return await self.get(uri, may_be_empty)
         except RefusedError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
 
-    async def post(self, uri: str, body: Resource, lease_until: float) -> None:
-        await self._request("POST", uri, _LeasedJson(body, lease_until), _TIMEOUT)
+    async def post(self, uri: str, body: Resource, lease_until: float) -> Reply:
+        return await self._request("POST", uri, _LeasedJson(body, lease_until), _TIMEOUT)
+
+    async def patch(self, uri: str, body: Resource, etag: str | None) -> None:
+        headers = {"If-Match": etag} if etag and etag.isprintable() else {}
+        await self._request("PATCH", uri, aiohttp.JsonPayload(body), _TIMEOUT, headers)
+
+    async def push(self, uri: str, path: Path, lease_until: float) -> Reply:
+        with path.open("rb") as file:
+            return await self._request("POST", uri, _LeasedFile(file, lease_until), _UPLOAD_TIMEOUT)
 
     async def upload(
         self, uri: str, parameters: Resource, path: Path, filename: str, lease_until: float
@@ -133,54 +154,76 @@ class Redfish:
             return await self._request("POST", uri, form, _UPLOAD_TIMEOUT)
 
     def path_of(self, link: str) -> str:
-        """A device's link as a path from the Redfish root. Credentials go to no other host."""
+        """A device's link as a path from the API's root. Credentials go to no other host."""
         try:
             url, base = urlsplit(link), self._parts
         except ValueError:
             raise DeviceError(f"it gave a malformed link: {quote(link)}") from None
-        path = url.path if url.path.startswith("/redfish/") else url.path.removeprefix(base.path)
+        path = url.path if url.path.startswith(self._root) else url.path.removeprefix(base.path)
         elsewhere = url.netloc and url.netloc.removesuffix(":443").lower() != base.netloc
         # Behind a gateway, `..` would lead to another device.
-        if elsewhere or not path.startswith("/redfish/") or ".." in unquote(path):
+        if elsewhere or not path.startswith(self._root) or ".." in unquote(path):
             raise DeviceError(f"it gave a link that leads off the device: {quote(link)}")
         return path + (f"?{url.query}" if url.query else "")
 
     async def _request(
-        self, method: str, uri: str, data: aiohttp.Payload | None, timeout: aiohttp.ClientTimeout
+        self,
+        method: str,
+        uri: str,
+        data: aiohttp.Payload | None,
+        timeout: aiohttp.ClientTimeout,
+        headers: Mapping[str, str] | None = None,
     ) -> Reply:
-        if self._exposes_password:
-            raise DeviceError(
-                "plain HTTP would expose the password. Use https, or set bmc.allow_plain_http."
-            )
+        if self._refused:
+            raise self._refused
+        if self._login is None:
+            self._trust, self._login = await self._find_trust(), await self._find_login()
+        password = self._login.password or ""
+        token = base64.b64encode(f"{self._login.username}:{password}".encode()).decode()
         request = f"{method} {uri}"
         try:
-            async with self._access.session.request(
+            async with self._http.request(
                 method,
                 self._base + self.path_of(uri),
                 data=data,
-                headers=self._headers,
+                headers={"Authorization": f"Basic {token}", **_ACCEPT, **(headers or {})},
                 timeout=timeout,
-                ssl=self._access.tls,
+                ssl=self._trust,
                 allow_redirects=False,
             ) as response:
-                body = await _read_json(request, response)
+                raw = await _read(request, response)
+        except aiohttp.ServerFingerprintMismatch:
+            raise DeviceError(f"its certificate is not the one that was pinned. {REPIN}") from None
         except aiohttp.ClientConnectorCertificateError as error:
-            raise DeviceError(
-                f"its certificate is not trusted: {error.certificate_error}. Set bmc.ca_file."
-            ) from None
+            why = error.certificate_error
+            raise DeviceError(f"its certificate is not trusted: {why}. Check ca_file.") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise NoAnswerError(f"{request}: no answer ({str(error) or 'timed out'})") from None
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._refused = LoginError(
+                "it refused our username and password (401). Check site.yaml."
+            )
+            raise self._refused
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-            raise _failure(request, response.status, body)
-        return Reply(body, response.headers.get("Location"))
+            # An error page may echo the request.
+            for secret in filter(None, (token, password)):
+                raw = raw.replace(secret.encode(), b"***")
+            raise _failure(request, response.status, _parse(raw))
+        body = _parse(raw)
+        text = "" if body else raw[:_LONGEST_QUOTE].decode(errors="replace")
+        return Reply(body, response.headers.get("Location"), text)
 
 
-async def _read_json(request: str, response: aiohttp.ClientResponse) -> Resource:
+async def _read(request: str, response: aiohttp.ClientResponse) -> bytearray:
     raw = bytearray()
     async for chunk in response.content.iter_any():
         raw += chunk
         if len(raw) > LARGEST_REPLY:
             raise DeviceError(f"{request}: the reply is over {LARGEST_REPLY >> 20} MiB")
+    return raw
+
+
+def _parse(raw: bytearray) -> Resource:
     try:
         body = json.loads(raw)
     except (ValueError, RecursionError):
@@ -189,11 +232,10 @@ async def _read_json(request: str, response: aiohttp.ClientResponse) -> Resource
 
 
 def _failure(request: str, status: int, body: Resource) -> DeviceError:
-    if status == HTTPStatus.UNAUTHORIZED:
-        return LoginError("it refused our username and password (401). Check `bmc` in site.yaml.")
     messages = objects_at(body, "error", "@Message.ExtendedInfo")
     said = " ".join(text_at(m, "Message") or message_id(m) for m in messages)
-    text = f"{request}: {status} {quote(said or text_at(body, 'error', 'message') or '')}".strip()
+    said = said or text_at(body, "error", "message") or text_at(body, "detail") or ""
+    text = f"{request}: {status} {quote(said)}".strip()
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS:
         return NoAnswerError(text)
     return RefusedError(text, status, frozenset(map(message_id, messages)))

@@ -1,0 +1,143 @@
+"""Reaching a site's devices: each one's logins, and the proof that it is the right device."""
+
+import asyncio
+import hashlib
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from rollout.devices.api import JsonApi, Trust
+from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.keyring import Keyring
+from rollout.files.home import Home
+from rollout.files.site import ServiceSettings
+from rollout.model.device import Device, OsAddress, base_url, is_loopback
+from rollout.model.errors import InputError
+from rollout.model.platform import Kind
+
+if TYPE_CHECKING:
+    from rollout.devices.shell import Shell
+
+_CONNECTS_WITHIN = 10.0
+
+
+class Access:
+    def __init__(self, home: Home, http: aiohttp.ClientSession) -> None:
+        self.home = home
+        self.site = home.site
+        self.http = http
+        self.keyring = Keyring(home)
+
+    def check(self) -> None:
+        """Raises InputError for what would fail on every device."""
+        self.keyring.check()
+        _ = self.authorities
+
+    @cached_property
+    def authorities(self) -> dict[str, ssl.SSLContext]:
+        contexts = {}
+        for name, settings in self.site.services.items():
+            if ca := settings.ca_file:
+                file = None if str(ca) == "system" else self.home.path / ca
+                try:
+                    contexts[name] = ssl.create_default_context(cafile=file)
+                except OSError as error:
+                    place = f"{self.home.site_file}: {name}.ca_file"
+                    raise InputError(f"{place}: {error.strerror}. Name a PEM file.") from None
+        return contexts
+
+
+class Doors:
+    """The ways in to one device. `pins` gains each fingerprint that is seen for the first time."""
+
+    def __init__(self, access: Access, device: Device, platform: str) -> None:
+        self._access = access
+        self._device = device
+        self._platform = platform
+        self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
+        self.pins = dict(device.pins)
+        self.redfish = self._api("bmc", base_url(device.bmc), "/redfish/")
+
+    @property
+    def has_os(self) -> bool:
+        known = self._device.os is not None and self._device.kind is not Kind.POWER
+        return known and self._os_service in self._access.site.services
+
+    @cached_property
+    def nvos(self) -> JsonApi:
+        return self._api("nvos", self._os().web, "/nvue_v1/")
+
+    @asynccontextmanager
+    async def shell(self) -> AsyncIterator["Shell"]:
+        address, access = self._os(), self._access
+        try:
+            from rollout.devices.shell import connect
+        except ImportError:
+            raise DeviceError("SSH needs the `ssh` extra: pip install '.[ssh]'") from None
+        settings = access.site.services[self._os_service]
+        login = await access.keyring.login(self._os_service, self._device, self._platform)
+        known_hosts = settings.known_hosts and access.home.resolve(settings.known_hosts)
+        sudo = bool(access.site.ssh and access.site.ssh.sudo)
+        async with connect(
+            address, login, self.pins, known_hosts, settings.verify_identity, sudo
+        ) as shell:
+            yield shell
+
+    def _os(self) -> OsAddress:
+        if self._device.os is None or not self.has_os:
+            raise DeviceError(f"it needs an `os` address, and `{self._os_service}` in site.yaml")
+        return OsAddress.parse(self._device.os)
+
+    def _api(self, service: str, url: str, root: str) -> JsonApi:
+        access = self._access
+        return JsonApi(
+            access.http,
+            url,
+            root,
+            login=lambda: access.keyring.login(service, self._device, self._platform),
+            trust=lambda: self._trust(service, access.site.services[service], url),
+        )
+
+    async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:
+        if url.startswith("http://"):
+            if not (settings.allow_plain_http or is_loopback(url)):
+                raise DeviceError(
+                    "plain HTTP would expose the password. "
+                    f"Use https, or set {service}.allow_plain_http."
+                )
+            return True
+        if not settings.verify_identity:
+            return False
+        if authority := self._access.authorities.get(service):
+            return authority
+        if service not in self.pins:
+            self.pins[service] = await _fingerprint(url)
+        return _pinned(self.pins[service])
+
+
+@lru_cache(maxsize=100_000)
+def _pinned(fingerprint: str) -> aiohttp.Fingerprint:
+    """aiohttp reuses a connection only for the very same object."""
+    return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
+
+
+async def _fingerprint(url: str) -> str:
+    """Nothing is sent on this connection."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    address = urlsplit(url)
+    try:
+        async with asyncio.timeout(_CONNECTS_WITHIN):
+            _, writer = await asyncio.open_connection(
+                address.hostname, address.port or 443, ssl=context
+            )
+    except OSError as error:
+        raise NoAnswerError(f"no answer ({str(error) or 'timed out'})") from None
+    certificate = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
+    writer.transport.abort()
+    return hashlib.sha256(certificate).hexdigest()

@@ -1,0 +1,206 @@
+"""The order of things, for each device and for the pod as a whole."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import structlog
+
+from rollout.devices import checks, flashing, power
+from rollout.devices.crew import Crew
+from rollout.devices.errors import BadPackageError, DeviceError, LoginError
+from rollout.devices.hooks import Subject
+from rollout.devices.unit import AbandonedError, Setting, Unit
+from rollout.devices.verifying import note_health, verify
+from rollout.model.platform import Kind
+from rollout.model.progress import DeviceStep, Progress
+from rollout.model.states import Phase
+
+log = structlog.get_logger()
+
+
+class Procedure:
+    def __init__(
+        self, crew: Crew, setting: Setting, units: list[Unit], left_out: Mapping[str, str]
+    ) -> None:
+        """`left_out` names the devices that are not ours to touch, and why."""
+        self._crew = crew
+        self._tally, self._phase = crew.tally, crew.phase
+        self._setting = setting
+        self._units = units
+        self._left_out = left_out
+
+    async def run(self) -> None:
+        units = [unit for unit in self._units if unit.progress.error is None]
+        await self._crew.run([*map(self._device, units), self._pod()])
+
+    async def _pod(self) -> None:
+        tally, pod, crew = self._tally, self._tally.pod, self._crew
+        if self._phase in (Phase.CHECK, Phase.STAGE):
+            return
+        runs_commands = pod.drained and not self._setting.keeps_power
+        subject = Subject(self._setting, pod, None, self._pod_values)
+        try:
+            if not pod.opened and await crew.until(lambda: tally.reached(DeviceStep.CHECKED)):
+                if runs_commands:
+                    await subject.health_before()
+                    await subject.hook("after_drain")
+                pod.opened = True
+                crew.changed()
+            if self._phase is Phase.VERIFY and not pod.cleared:
+                pod.cleared = await self._clear(subject if runs_commands else None)
+        except DeviceError as error:
+            log.warning("the pod failed", error=str(error))
+            pod.error = str(error)
+
+    async def _clear(self, subject: Subject | None) -> bool:
+        tally = self._tally
+        if not await self._crew.until(lambda: tally.reached(DeviceStep.VERIFIED)):
+            return False
+        verified = [unit for unit in self._units if _is_verified(unit.progress)]
+        clusters = Counter(u.progress.cluster_uuid for u in verified if u.progress.cluster_uuid)
+        tally.pod.cluster_uuid = next((uuid for uuid, _ in clusters.most_common(1)), None)
+        for unit in verified:
+            if stranger := self._in_another_cluster(unit):
+                self._fail(unit, DeviceError(stranger))
+        if not await self._crew.until(lambda: tally.reached(DeviceStep.VERIFIED)):
+            return False
+        if subject:
+            await subject.health_after()
+            await subject.hook("burn_in")
+        return True
+
+    def _pod_values(self) -> dict[str, str]:
+        """The nodes that are still in the running: once some are verified, only those."""
+        step = DeviceStep.VERIFIED if self._phase is Phase.VERIFY else DeviceStep.CHECKED
+        good = [u.device for u in self._units if not u.progress.error and u.progress.step >= step]
+        return {"nodes": ",".join(device.node for device in good if device.node)}
+
+    def _in_another_cluster(self, unit: Unit) -> str | None:
+        ours, its = self._tally.pod.cluster_uuid, unit.progress.cluster_uuid
+        return (
+            f"its GPUs are in the cluster {its}, not {ours}"
+            if ours and its and ours != its
+            else None
+        )
+
+    async def _device(self, unit: Unit) -> None:
+        structlog.contextvars.bind_contextvars(device=unit.device.name)
+        try:
+            await self._steps(unit)
+        except AbandonedError:
+            log.debug("left as it is, since its pod can't be upgraded")
+        except DeviceError as error:
+            self._fail(unit, error)
+
+    def _fail(self, unit: Unit, error: DeviceError) -> None:
+        name, progress = unit.device.name, unit.progress
+        log.warning("device failed", device=name, error=str(error))
+        progress.error, progress.login_refused = str(error), isinstance(error, LoginError)
+        if isinstance(error, BadPackageError):
+            self._setting.warden.raise_alarm(f"{name} refused the package: {error}")
+        elif isinstance(error, LoginError):
+            self._setting.warden.raise_alarm(f"{name} can't be logged in to: {error}")
+        unit.changed()
+        self._crew.changed()
+
+    def _arrive(self, unit: Unit, step: DeviceStep) -> None:
+        unit.progress.step = step
+        unit.changed()
+        self._crew.changed()
+
+    def _subject(self, unit: Unit) -> Subject | None:
+        device = unit.device
+        if (
+            device.kind is not Kind.COMPUTE
+            or self._setting.keeps_power
+            or not unit.progress.drained
+        ):
+            return None
+        values = {"device": device.name, "node": device.node or "", "bmc": device.bmc}
+        values |= {"os": device.os or "", "nodes": device.node or ""}
+        return Subject(self._setting, unit.progress, device, lambda: values)
+
+    async def _steps(self, unit: Unit) -> None:
+        progress, subject = unit.progress, self._subject(unit)
+        if progress.step < DeviceStep.CHECKED:
+            if reason := self._left_out.get(unit.device.name):
+                raise DeviceError(reason)
+            await checks.check(unit)
+            # Once a switch has restarted, it is too late to see how things were.
+            if progress.drained and not any(switch.power for switch in self._tally.switches):
+                if not progress.ran:
+                    await note_health(unit)
+                if subject and progress.powered_on:
+                    await subject.health_before()
+            self._arrive(unit, DeviceStep.CHECKED)
+        if self._phase is Phase.STAGE:
+            await flashing.stage(unit)
+            unit.changed()
+        if self._phase in (Phase.CHECK, Phase.STAGE):
+            return
+
+        is_shelf = unit.device.kind is Kind.POWER
+        if progress.drained and progress.step < DeviceStep.ARMED:
+            await self._await_turn(unit)
+            await flashing.arm(unit)
+            self._arrive(unit, DeviceStep.ARMED)
+        if self._phase is Phase.FLASH and not is_shelf:
+            return  # no power is cut until the pod is known to be able to come back
+        if progress.drained and progress.step < DeviceStep.ACTIVATED and not is_shelf:
+            await self._activate(unit, subject)
+            progress.activated_at = unit.clock.now()
+            self._arrive(unit, DeviceStep.ACTIVATED)
+        if progress.step < DeviceStep.VERIFIED:
+            await verify(unit)
+            if stranger := self._in_another_cluster(unit):
+                raise DeviceError(stranger)
+            if subject:
+                await subject.health_after()
+            self._arrive(unit, DeviceStep.VERIFIED)
+
+    async def _await_turn(self, unit: Unit) -> None:
+        """Shelves go first, one at a time in a rack: whether their output holds is not known."""
+        shelves = [u for u in self._units if u.device.kind is Kind.POWER]
+        if unit in shelves:
+            shelves = [
+                u for u in shelves[: shelves.index(unit)] if u.device.rack == unit.device.rack
+            ]
+
+        def is_clear() -> bool:
+            settled = all(u.progress.error or _is_verified(u.progress) for u in shelves)
+            return self._tally.pod.opened and settled
+
+        if not await self._crew.until(is_clear) and not unit.progress.writes:
+            raise AbandonedError
+        casualty = next((u for u in shelves if u.progress.error and u.progress.touched), None)
+        if casualty and unit.device.kind is Kind.POWER and unit.progress.needed:
+            raise DeviceError(f"it was not tried, since {casualty.device.name} failed in its rack")
+
+    async def _activate(self, unit: Unit, subject: Subject | None) -> None:
+        progress, switches = unit.progress, self._tally.switches
+        is_tray = unit.device.kind is Kind.COMPUTE
+        # A tray must boot after its switches, even if it has nothing new itself.
+        progress.needs_power_cycle |= is_tray and any(s.needs_power_cycle for s in switches)
+        if not progress.has_work:
+            return
+        if self._tally.doomed and not power.has_begun(unit):
+            raise AbandonedError
+        if not progress.needs_power_cycle:
+            await power.reset_controllers(unit, unit.needed, "reset")
+        elif not is_tray:
+            await power.cycle(unit)
+        else:
+            await power.power_off(unit)
+            if progress.needed:
+                await power.cycle(unit)
+            await self._crew.until(lambda: all(s.step >= DeviceStep.ACTIVATED for s in switches))
+            await power.power_off_again(unit)
+            if subject:
+                await subject.hook("before_power_on")
+            await power.power_on(unit)
+            if subject:
+                await subject.hook("after_boot")
+
+
+def _is_verified(progress: Progress) -> bool:
+    return progress.error is None and progress.step is DeviceStep.VERIFIED

@@ -1,0 +1,149 @@
+"""A repair: a rollout of a pod's own baseline, forced on one device."""
+
+from dataclasses import asdict, dataclass, replace
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.files.home import Home
+from rollout.inventory import plans, steering
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.commands import Operator
+from rollout.inventory.devices import devices_of, find_device, forget_hardware
+from rollout.inventory.drift import differences
+from rollout.inventory.firmware import record_sightings
+from rollout.inventory.holds import holds_on, note_holds
+from rollout.inventory.run import Run
+from rollout.inventory.tables import ClaimRow, DeviceRow, HoldRow, PodRow, RolloutRow
+from rollout.model.bundle import Image
+from rollout.model.device import Device
+from rollout.model.errors import InputError
+from rollout.model.jobs import Snapshot, jobs_that_may_be_on
+from rollout.model.observations import Sighting
+from rollout.model.plan import Plan
+from rollout.model.platform import Kind
+from rollout.model.policy import Policy
+from rollout.model.states import HoldPurpose, Mode
+from rollout.planning.plan import make_plan
+
+
+@dataclass(frozen=True)
+class Repair:
+    device: Device
+    sighting: Sighting  # of what is in its slot now
+    changes: dict[str, list[str]]
+    images: list[Image]
+    takes_over: str | None  # someone else's label
+    policy: Policy
+    plan: Plan
+
+
+def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
+    """With its platform's name."""
+    pod = session.get_one(PodRow, find_device(session, name).pod)
+    device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
+    if device.excluded is not None:
+        raise InputError(f"{name} is excluded. Run `rollout inventory exclude --lift` on it first.")
+    _refuse_if_claimed(session, pod.name)
+    _bundle_of(session, pod)
+    return device, pod.platform
+
+
+def plan_repair(
+    session: Session,
+    device: Device,
+    sighting: Sighting,
+    snapshot: Snapshot,
+    home: Home,
+    take_over: bool,
+    power_on: bool,
+) -> Repair:
+    serial = sighting.hardware.serial
+    twin = select(DeviceRow.name).where(DeviceRow.serial == serial, DeviceRow.name != device.name)
+    if serial != device.serial and (other := session.scalar(twin)):
+        raise InputError(
+            f"The device at {device.bmc} has the serial number of {other}. Correct the addresses; "
+            f"or if it was moved, import {other}'s new serial number first."
+        )
+    pod = session.get_one(PodRow, device.pod)
+    alone = device.kind is Kind.COMPUTE and pod.quarantined_by is None
+    label = _label_to_take_over(session, device, snapshot, take_over)
+    if alone:
+        _refuse_if_busy(session, device, snapshot)
+
+    policy = Policy.model_validate({"waves": ["100%"], "power_on_if_found_off": power_on})
+    bundle = _bundle_of(session, pod)
+    request = plans.gather(session, bundle, policy, [pod.name], snapshot, home)
+    known = catalogue(session)
+    layers = (
+        pod.layers
+        if bundle in pod.layers
+        else known.layers_after(bundle, pod.layers, request.platforms[pod.platform])
+    )
+    request.release = known.release(layers)
+    request.fleet[pod.name].upgraded = False
+    request.mode = Mode.REPAIR if alone else Mode.OUTAGE
+    request.checks = plans.checks_in_force(
+        home.site, [device] if alone else devices_of(session, [pod.name]), False
+    )
+    if alone:
+        request.unfit = {}
+    plan, _ = make_plan(plans.new_plan_id(), request)
+    plan.repairs = device.name
+    found = replace(device, **asdict(sighting.hardware))
+    platform = request.platforms[pod.platform]
+    changes = differences(request.release, platform, [found], {device.name: sighting.versions})
+    images = request.release.images_for(platform, device.kind, sighting.hardware)
+    return Repair(device, sighting, changes[device.name], images, label, policy, plan)
+
+
+def start_repair(session: Session, repair: Repair, speed: float, operator: Operator) -> None:
+    device = repair.device
+    _refuse_if_claimed(session, device.pod)
+    if repair.sighting.hardware.serial != device.serial:
+        forget_hardware(session, session.get_one(DeviceRow, device.name))
+        session.flush()
+    record_sightings(session, [repair.sighting])
+    plans.store_plan(session, repair.plan, repair.policy, operator)
+    session.flush()
+    steering.start(session, repair.plan, speed, operator)
+    operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)
+    if device.node:
+        # Their hold stays on until the tray is verified, so that it is never free before then.
+        note_holds(Run(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNSOUND)
+        if repair.takes_over:
+            session.get_one(HoldRow, device.node).label = repair.takes_over
+
+
+def _bundle_of(session: Session, pod: PodRow) -> str:
+    """A quarantined pod goes on to the bundle that it was being given."""
+    if pod.quarantined_by:
+        return session.get_one(RolloutRow, pod.quarantined_by).bundle
+    if not pod.layers:
+        raise InputError(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
+    return pod.baseline if pod.baseline in pod.layers and pod.baseline else pod.layers[-1]
+
+
+def _refuse_if_claimed(session: Session, pod: str) -> None:
+    if claim := session.get(ClaimRow, pod):
+        raise InputError(f"Rollout {claim.rollout} is working on {pod}. Try again when it is done.")
+
+
+def _label_to_take_over(
+    session: Session, device: Device, snapshot: Snapshot, take_over: bool
+) -> str | None:
+    label = snapshot.holds.get(device.node or "")
+    ours = session.get(HoldRow, device.node or "")
+    if label is None or (ours and ours.label == label):
+        return None
+    if not take_over:
+        raise InputError(
+            f"{device.name} is held by {label}. Pass --take-over if they are done with it."
+        )
+    return label
+
+
+def _refuse_if_busy(session: Session, device: Device, snapshot: Snapshot) -> None:
+    drained = {node for node, hold in holds_on(session, device.pod).items() if hold.drained}
+    if jobs := jobs_that_may_be_on(snapshot, device.pod, {device.node or ""}, drained):
+        raise InputError(f"{jobs[0]} may be running on {device.name}. Drain that node first.")

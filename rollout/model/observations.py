@@ -1,0 +1,27 @@
+"""What is learnt from a device, on its way to the inventory."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rollout.model.bundle import Image
+from rollout.model.device import Hardware, Source
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a device reported at one moment."""
+
+    device: str
+    hardware: Hardware
+    versions: Mapping[str, str | None]
+    sources: Collection[Source] = (Source.REDFISH,)  # those that were read
+    pins: Mapping[str, str] = field(default_factory=dict)
+    activated: Sequence[Image] = ()  # what we put on it since it was last seen
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    name: str
+    device: str | None  # None: it was for the whole pod
+    failure: str | None
+    output: str

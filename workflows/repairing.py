@@ -1,0 +1,35 @@
+"""Looking at a device that is to be repaired. Nothing is changed yet."""
+
+from dataclasses import replace
+
+from rollout.devices.errors import DeviceError
+from rollout.devices.scanning import scan
+from rollout.files.home import Home
+from rollout.inventory.database import Database
+from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.repairs import Repair, device_to_repair, plan_repair
+from rollout.model.errors import InputError
+from rollout.schedulers.base import SchedulerError
+from workflows.services import open_services
+
+
+async def prepare_repair(
+    home: Home, database: Database, name: str, take_over: bool, power_on: bool
+) -> Repair:
+    with database.read() as session:
+        device, platform_name = device_to_repair(session, name)
+        platform = stored_platforms(session)[platform_name]
+    async with open_services(home, database) as services:
+        services.check(())
+        try:
+            # It may be other hardware, with a certificate of its own.
+            unknown = replace(device, serial=None, pins={})
+            sighting, _ = await scan(services.connections.access, unknown, platform)
+            snapshot = await services.snapshot()
+        except (DeviceError, SchedulerError) as error:
+            raise InputError(f"{name} can't be repaired until this is mended: {error}") from None
+        repair = await database.reading(
+            plan_repair, device, sighting, snapshot, home, take_over, power_on
+        )
+        services.check(repair.images)
+    return repair
