@@ -1,6 +1,7 @@
 # Each value is the default, so keep only what you change. docs/files.md explains them.
 waves: [1, 2%, 10%, 100%]
 stage_while_running: false
+reset_controllers_while_running: false
 power_on_if_found_off: false
 max_wait: 7d
 budget:

@@ -30,7 +30,10 @@ def started(make_site):
     site = make_site(1).load()
     plan_id = site.plan(budget={"p90": "2h"})["id"]
     database = Database.open(Home(site.path).database_url)
-    with freeze_time(NOON, real_asyncio=True, ignore=["_pytest"]) as clock, database.write() as session:
+    with (
+        freeze_time(NOON, real_asyncio=True, ignore=["_pytest"]) as clock,
+        database.write() as session,
+    ):
         steering.start(session, find_plan(session, plan_id), 60, Operator("ada"))
         run = Run(session, plan_id)
         for step in (PodStep.PREPARING, PodStep.READY, PodStep.OUT):

@@ -1,0 +1,83 @@
+"""Running the real commands in a temporary home, and holding figures to their targets."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+from urllib.request import urlopen
+
+from rollout.emulator.files import SiteFiles
+from rollout.files.home import Home
+from rollout.processes import child_process
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: Any
+    seconds: float
+    peak_mb: float
+
+
+class Bench(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.path = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rollout-bench-")))
+        self.files = SiteFiles.of(Home(self.path))
+
+    def _command(self, arguments: tuple[object, ...]) -> list[str]:
+        return [sys.executable, "-m", "rollout", "--home", str(self.path), *map(str, arguments)]
+
+    def run(self, *arguments: object, codes: tuple[int, ...] = (0,)) -> Measured:
+        began = time.monotonic()
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            child = subprocess.Popen([*self._command(arguments), "--json"], stdout=out, stderr=err)
+            _, status, usage = os.wait4(child.pid, 0)
+            seconds = time.monotonic() - began
+            child.returncode = os.waitstatus_to_exitcode(status)
+            out.seek(0)
+            err.seek(0)
+            if child.returncode not in codes:
+                said = (out.read(2000) + err.read()[-2000:]).decode(errors="replace")
+                sys.exit(f"rollout {arguments[0]} exited with {child.returncode}: {said}")
+            return Measured(json.load(out), seconds, usage.ru_maxrss * 1024 / 1e6)
+
+    def serve(self, *arguments: object) -> int:
+        """Returns its process id, once it is ready."""
+        log = self.path / f"{arguments[0]}.log"
+        errors = self.enter_context(log.open("wb"))
+        child = self.enter_context(child_process(self._command(arguments), subprocess.PIPE, errors))
+        if not (child.stdout and child.stdout.readline().startswith(b"ready")):
+            sys.exit(f"rollout {arguments[0]} did not start: {log.read_text()}")
+        return child.pid
+
+    def record(self) -> Any:
+        """The emulator's own."""
+        with urlopen(f"{Home(self.path).scheduler.url}/record") as reply:
+            return json.load(reply)
+
+
+def peak_mb(pid: int) -> float:
+    """Linux only."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._missed = False
+
+    def at_most(self, what: str, figure: float, target: float) -> None:
+        self.holds(f"{what}: {figure:,.6g} (at most {target:,.6g})", figure <= target)
+
+    def holds(self, what: str, met: bool) -> None:
+        self._missed |= not met
+        print(f"{'ok    ' if met else 'MISSED'} {what}", flush=True)
+
+    def exit(self) -> NoReturn:
+        sys.exit(int(self._missed))
