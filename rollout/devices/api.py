@@ -67,7 +67,7 @@ class _LeasedJson(_Leased, aiohttp.BytesPayload):
 
 class _LeasedFile(_Leased, aiohttp.BufferedReaderPayload):
     def __init__(self, file: BufferedReader, lease_until: float) -> None:
-        super().__init__(file, disposition=None, content_type="application/octet-stream")
+        super().__init__(file, filename=None, content_type="application/octet-stream")
         self.lease_until = lease_until
 
 
