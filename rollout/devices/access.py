@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import shutil
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -38,6 +39,20 @@ class Access:
         self.keyring.check()
         _ = self.authorities
 
+    def check_commands(self) -> None:
+        """Likewise, so that a misspelt one is found before any pod is drained."""
+        commands = {f"hooks.{name}": hook for name, hook in self.site.hooks if hook}
+        for place, each in (
+            commands | {f"health.{n}": c for n, c in self.site.health.items()}
+        ).items():
+            program = each.command[0]
+            path = str(self.home.path / program) if "/" in program else program
+            if "{" not in program and not shutil.which(path):
+                raise InputError(
+                    f"{self.home.site_file}: {place}: {program} is not a program that this worker "
+                    "can run. Name one on PATH, or an executable file relative to the home."
+                )
+
     @cached_property
     def authorities(self) -> dict[str, ssl.SSLContext]:
         contexts = {}
@@ -67,6 +82,10 @@ class Doors:
     def has_os(self) -> bool:
         known = self._device.os is not None and self._device.kind is not Kind.POWER
         return known and self._os_service in self._access.site.services
+
+    @property
+    def verifies_os(self) -> bool:
+        return not self.has_os or self._access.site.services[self._os_service].verify_identity
 
     @cached_property
     def nvos(self) -> JsonApi:

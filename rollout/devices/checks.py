@@ -25,12 +25,14 @@ async def check(unit: Unit) -> None:
         system = await unit.patiently(lambda: unit.redfish.get(unit.tray.system))
         progress.powered_on = text_at(system, "PowerState") == "On"
         if not progress.powered_on:
+            unit.setting.warden.tell("device_found_off", unit.device)
             refuse_if_found_off(unit)
             if unit.sources != {Source.REDFISH}:
                 raise DeviceError(
                     "it is off, and some of its images go through its OS. Power it on."
                 )
 
+    await unit.confirm_os()
     components = await unit.patiently(unit.components)
     unit.saw(hardware, components, by=())
     needed = _needed(unit, components)
@@ -77,7 +79,10 @@ def refuse_if_found_off(unit: Unit) -> None:
 
 
 async def refuse_if_leaking(unit: Unit) -> None:
-    if leaks := await unit.reader.leaks(unit.tray.leak_detectors):
+    progress, reader = unit.progress, unit.reader
+    if progress.leak_detectors is None:
+        progress.leak_detectors = await reader.find_leak_detectors(unit.tray.leak_detectors)
+    if leaks := await reader.leaks(progress.leak_detectors):
         raise DeviceError(f"it may have a coolant leak, so it is not powered on: {some(leaks)}")
 
 

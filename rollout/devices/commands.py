@@ -9,17 +9,37 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 KEPT_BYTES = 64 * 1024
+# Real seconds. Something that a command left running may keep its output open for ever.
+_LAST_WORDS = 1.0
+# From a shell that could not run it, and from ssh that could not connect.
+_NEVER_RAN = (126, 127, 255)
 
 
 @dataclass(frozen=True)
 class Ran:
     failure: str | None
     output: str  # the end of it
+    has_verdict: bool = True  # it ran to its end, and said yes or no
 
 
 def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """In one pass, so that a value that looks like a placeholder stays as it is."""
     return [re.sub(r"\{(\w+)\}", lambda m: values.get(m[1], m[0]), word) for word in argv]
+
+
+class _Listener(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.output = b""
+        self.exited, self.fell_silent = asyncio.Event(), asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output = (self.output + data)[-KEPT_BYTES:]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self.fell_silent.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
 
 
 async def run_command(
@@ -30,32 +50,31 @@ async def run_command(
     hidden_variables: Collection[str] = (),
     with_stderr: bool = True,
 ) -> Ran:
-    """At its deadline it is killed, with everything that it started."""
+    """At its deadline it is killed, with its process group."""
     environment = {k: v for k, v in os.environ.items() if k not in hidden_variables}
     try:
-        process = await asyncio.create_subprocess_exec(
+        process, listener = await asyncio.get_running_loop().subprocess_exec(
+            _Listener,
             *fill_in(argv, values),
             stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT if with_stderr else asyncio.subprocess.DEVNULL,
             env=environment | {f"ROLLOUT_{name.upper()}": value for name, value in values.items()},
             cwd=folder,
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
-        return Ran(f"could not be run: {error}", "")
-    output = b""
+        return Ran(f"could not be run: {error}", "", has_verdict=False)
     try:
-        async with asyncio.timeout(seconds):
-            while process.stdout and (chunk := await process.stdout.read(KEPT_BYTES)):
-                output = (output + chunk)[-KEPT_BYTES:]
-            code = await process.wait()
-        failure = f"exited with {code}" if code else None
-    except TimeoutError:
-        failure = "ran past its deadline"
+        with suppress(TimeoutError):
+            await asyncio.wait_for(listener.exited.wait(), seconds)
+            await asyncio.wait_for(listener.fell_silent.wait(), _LAST_WORDS)
     finally:
-        if process.returncode is None or (process.stdout and not process.stdout.at_eof()):
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-    return Ran(failure, output.decode(errors="replace"))
+        if (code := process.get_returncode()) is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.get_pid(), signal.SIGKILL)
+        with suppress(PermissionError):
+            process.close()
+    output = listener.output.decode(errors="replace")
+    if code is None:
+        return Ran("ran past its deadline", output, has_verdict=False)
+    return Ran(f"exited with {code}" if code else None, output, code not in _NEVER_RAN)

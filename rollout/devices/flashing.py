@@ -126,6 +126,7 @@ class _Flasher:
                 await self._look_again()
             write.attempts += 1
             try:
+                await self._await_bandwidth(image)
                 await self._get_ready(image)
                 return await senders.burn_cards(unit, image, write)
             except NoAnswerError as error:
@@ -163,11 +164,17 @@ class _Flasher:
     async def _tasks(self) -> list[Resource]:
         return await self._unit.link.tasks(self._unit.sources)
 
+    async def _await_bandwidth(self, image: Image) -> None:
+        size = (await self._unit.file(image)).stat().st_size
+        await self._unit.setting.warden.await_bandwidth(size)
+
     async def _get_ready(self, image: Image) -> None:
         unit = self._unit
         if self._failed or unit.setting.pod_is_doomed():
             raise AbandonedError
         await unit.confirm_identity()
+        if not self._progress.routes[image.key].via.is_redfish:
+            await unit.confirm_os()
         await unit.patiently(lambda: senders.get_ready(unit, image))
 
     async def _upload(self, image: Image, write: Write) -> None:
@@ -181,6 +188,7 @@ class _Flasher:
         action = f"{'stage' if self._stage_only else 'arm'} {image.key}"
         async with self._turn:
             await self._leave_a_gap()
+            await self._await_bandwidth(image)
             async with unit.setting.upload_slots:
                 await self._get_ready(image)
                 async with unit.sending(action, note, disruptive=not self._stage_only) as lease:

@@ -1,14 +1,20 @@
-"""What is wrong with a device. Each fault has the same words every time, so two looks compare."""
+"""What is wrong with a device. Each fault has the same words every time, so two looks compare.
+
+What can't be checked is no fault, which could be excused as an old one: it raises NoAnswerError.
+"""
 
 import uuid
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from rollout.devices import nvos
+from rollout.devices.access import Doors
 from rollout.devices.api import Resource, quote, text_at
-from rollout.devices.errors import NoAnswerError, RefusedError
+from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.unit import Unit
-from rollout.model.platform import Kind
+from rollout.model.platform import Kind, Platform
 
+_PEERS_ASKED = 3
 _FABRIC_QUERY = (
     "nvidia-smi",
     "--query-gpu=index,fabric.state,fabric.status,fabric.clusterUuid",
@@ -20,12 +26,30 @@ async def faults(unit: Unit, system: Resource) -> list[str]:
     found = _unhealthy("its system", system)
     if unit.tray.processors:
         found += await _gpu_faults(unit, unit.tray.processors)
-    if unit.link.doors.has_os and unit.platform.switch_trays:
-        is_switch = unit.device.kind is Kind.SWITCH
-        found += await (
-            nvos.fabric_manager_faults(unit.link.doors.nvos) if is_switch else _fabric(unit)
-        )
+    return found + await os_faults(unit)
+
+
+async def os_faults(unit: Unit) -> list[str]:
+    doors = unit.link.doors
+    if not (doors.has_os and unit.platform.switch_trays):
+        return []
+    unit.progress.cluster_uuid = None
+    try:
+        if unit.device.kind is Kind.SWITCH:
+            return await nvos.fabric_manager_faults(doors.nvos)
+        found, unit.progress.cluster_uuid = await _fabric(doors, unit.platform)
+    except NoAnswerError as error:
+        raise NoAnswerError(f"its fabric can't be checked: {error}") from None
     return found
+
+
+async def cluster_of_peers(unit: Unit) -> str:
+    for peer in unit.setting.peers[:_PEERS_ASKED]:
+        with suppress(NoAnswerError):
+            doors = Doors(unit.setting.access, peer, unit.platform.name)
+            if cluster := (await _fabric(doors, unit.platform))[1]:
+                return cluster
+    raise DeviceError("its cluster can't be checked, since no other tray of its pod names one")
 
 
 def _unhealthy(what: str, resource: Resource) -> list[str]:
@@ -55,7 +79,7 @@ async def _gpu_faults(unit: Unit, processors: str) -> list[str]:
                 ports = await reader.members(f"{gpu['@odata.id']}/Ports")
                 found += _link_faults(name, ports, wanted)
     except RefusedError as error:
-        return [f"its GPUs can't be read: {error}"]
+        raise NoAnswerError(f"its GPUs can't be checked: {error}") from None
     return found
 
 
@@ -68,19 +92,15 @@ def _link_faults(gpu: str, ports: list[Resource], wanted: int) -> list[str]:
     )
 
 
-async def _fabric(unit: Unit) -> list[str]:
-    """It also notes the tray's cluster, which must be the same across the pod."""
-    unit.progress.cluster_uuid = None
-    try:
-        async with unit.link.doors.shell() as shell:
-            output = await shell.run(_FABRIC_QUERY)
-    except NoAnswerError:
-        return ["its operating system does not answer"]
+async def _fabric(doors: Doors, platform: Platform) -> tuple[list[str], str | None]:
+    """With the tray's cluster, which must be the same across the pod."""
+    async with doors.shell() as shell:
+        output = await shell.run(_FABRIC_QUERY)
     if output.code:
-        return ["nvidia-smi fails"]
+        raise NoAnswerError(f"nvidia-smi exited with {output.code}")
     rows = [[cell.strip() for cell in line.split(",")] for line in output.text.splitlines()]
     rows = [row for row in rows if len(row) == 4]
-    found = _shortage(len(rows), unit.platform.gpus_per_tray, " from nvidia-smi")
+    found = _shortage(len(rows), platform.gpus_per_tray, " from nvidia-smi")
     clusters = set()
     for index, state, status, cluster in rows:
         if (state, status) != ("Completed", "Success"):
@@ -89,9 +109,9 @@ async def _fabric(unit: Unit) -> list[str]:
             found.append(quote(f"GPU {index} is in no cluster"))
         else:
             clusters.add(cluster.lower())
-    if len(clusters) == 1:
-        unit.progress.cluster_uuid = clusters.pop()
-    return found + (["its GPUs are in different clusters"] if len(clusters) > 1 else [])
+    if len(clusters) > 1:
+        return [*found, "its GPUs are in different clusters"], None
+    return found, next(iter(clusters), None)
 
 
 def _is_cluster(text: str) -> bool:

@@ -69,6 +69,8 @@ class Subject:
                     name, device, ran.failure, access.keyring.scrub(ran.output).replace("\0", "")
                 )
             )
+            if not ran.has_verdict and not changes_it:
+                raise DeviceError(f"the health command {name} {ran.failure}")
             return ran.failure
 
 

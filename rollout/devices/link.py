@@ -4,10 +4,13 @@ from collections.abc import Collection
 
 from rollout.devices import nics, nvos
 from rollout.devices.access import Doors
-from rollout.devices.api import Resource
+from rollout.devices.api import Resource, quote, text_at
+from rollout.devices.errors import DeviceError
 from rollout.devices.reading import Component, Reader
 from rollout.model.device import Source
 from rollout.model.platform import Dialect
+
+_DMI = [f"/sys/class/dmi/id/{name}" for name in ("product_serial", "board_serial", "product_uuid")]
 
 
 class Link:
@@ -15,8 +18,28 @@ class Link:
         self.doors = doors
         self.reader = Reader(doors.redfish, dialect, expand)
 
+    async def confirm_os(self, serial: str, sources: Collection[Source]) -> None:
+        """What goes through the `os` address must reach the device that the BMC answers for."""
+        if set(sources) <= {Source.REDFISH} or not self.doors.verifies_os:
+            return
+        if Source.NVOS in sources:
+            found = [text_at(await self.doors.nvos.get(nvos.PLATFORM), "serial-number") or ""]
+        else:
+            async with self.doors.shell() as shell:
+                found = (await shell.run(["cat", *_DMI], as_root=True)).text.splitlines()
+        names = {name.strip().casefold() for name in found} - {""}
+        if serial.casefold() not in names and names.isdisjoint(await self.reader.other_names()):
+            said = quote(", ".join(sorted(names)) or "nothing")
+            raise DeviceError(
+                f"its operating system calls itself {said}, and its BMC knows no such name. "
+                "Check its `os` address."
+            )
+
     async def components(self, sources: Collection[Source]) -> dict[str, Component]:
-        found = await self.reader.components()
+        return await self.reader.components() | await self.os_components(sources)
+
+    async def os_components(self, sources: Collection[Source]) -> dict[str, Component]:
+        found: dict[str, Component] = {}
         if Source.NVOS in sources:
             found |= await nvos.components(self.doors.nvos)
         if Source.NIC in sources:

@@ -4,13 +4,13 @@ import re
 from urllib.parse import quote as escape
 
 from rollout.devices.api import JsonApi, Reply, Resource, dig, quote, text_at
-from rollout.devices.errors import NoAnswerError
 from rollout.devices.reading import Component
 from rollout.model.platform import Target, Via
 from rollout.model.progress import TaskRef
 
 ROOT = "/nvue_v1"
 JOBS = f"{ROOT}/action"
+PLATFORM = f"{ROOT}/platform"
 SYSTEM = f"{ROOT}/system"
 POWER_CYCLE = {"@power-cycle": {"state": "start", "parameters": {"force": True}}}
 
@@ -73,11 +73,8 @@ async def tasks(api: JsonApi) -> list[Resource]:
 
 async def fabric_manager_faults(api: JsonApi) -> list[str]:
     """Only the switches with the cluster enabled run one."""
-    try:
-        if text_at(await api.find(f"{ROOT}/cluster"), "state") != "enabled":
-            return []
-        manager = await api.find(f"{ROOT}/cluster/apps/nmx-controller")
-    except NoAnswerError:
-        return ["NVOS does not answer"]
+    if text_at(await api.find(f"{ROOT}/cluster"), "state") != "enabled":
+        return []
+    manager = await api.find(f"{ROOT}/cluster/apps/nmx-controller")
     status = text_at(manager, "status") or "missing"
     return [] if status == "ok" else [f"its fabric manager is {quote(status)}"]

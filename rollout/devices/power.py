@@ -75,6 +75,7 @@ async def cycle(unit: Unit) -> None:
             if text_at(await unit.redfish.get(unit.tray.system), "PowerState") != "On":
                 refuse_if_found_off(unit)
             await _confirm_safe_to_cut(unit)
+            await unit.confirm_os()
         else:
             await unit.confirm_identity()
         await refuse_if_leaking(unit)  # a tray may boot by itself after a cycle

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import structlog
 
-from rollout.devices import checks, flashing, power
+from rollout.devices import checks, flashing, health, power
 from rollout.devices.crew import Crew
 from rollout.devices.errors import BadPackageError, DeviceError, LoginError
 from rollout.devices.hooks import Subject
@@ -16,6 +16,8 @@ from rollout.model.progress import DeviceStep, Progress
 from rollout.model.states import Phase
 
 log = structlog.get_logger()
+
+_NOT_TRIED = "it was not tried"
 
 
 class Procedure:
@@ -37,7 +39,7 @@ class Procedure:
         tally, pod, crew = self._tally, self._tally.pod, self._crew
         if self._phase in (Phase.CHECK, Phase.STAGE):
             return
-        runs_commands = pod.drained and not self._setting.keeps_power
+        runs_commands = pod.drained and not (self._setting.keeps_power or self._setting.pod_trains)
         subject = Subject(self._setting, pod, None, self._pod_values)
         try:
             if not pod.opened and await crew.until(lambda: tally.reached(DeviceStep.CHECKED)):
@@ -58,7 +60,8 @@ class Procedure:
             return False
         verified = [unit for unit in self._units if _is_verified(unit.progress)]
         clusters = Counter(u.progress.cluster_uuid for u in verified if u.progress.cluster_uuid)
-        tally.pod.cluster_uuid = next((uuid for uuid, _ in clusters.most_common(1)), None)
+        if clusters and not tally.pod.cluster_uuid:
+            tally.pod.cluster_uuid = clusters.most_common(1)[0][0]
         for unit in verified:
             if stranger := self._in_another_cluster(unit):
                 self._fail(unit, DeviceError(stranger))
@@ -96,6 +99,7 @@ class Procedure:
         name, progress = unit.device.name, unit.progress
         log.warning("device failed", device=name, error=str(error))
         progress.error, progress.login_refused = str(error), isinstance(error, LoginError)
+        self._setting.warden.tell("device_failed", unit.device, reason=str(error))
         if isinstance(error, BadPackageError):
             self._setting.warden.raise_alarm(f"{name} refused the package: {error}")
         elif isinstance(error, LoginError):
@@ -116,8 +120,8 @@ class Procedure:
             or not unit.progress.drained
         ):
             return None
-        values = {"device": device.name, "node": device.node or "", "bmc": device.bmc}
-        values |= {"os": device.os or "", "nodes": device.node or ""}
+        values = {"device": device.name, "node": device.node or "", "bmc_address": device.bmc}
+        values |= {"os_address": device.os or "", "nodes": device.node or ""}
         return Subject(self._setting, unit.progress, device, lambda: values)
 
     async def _steps(self, unit: Unit) -> None:
@@ -132,6 +136,10 @@ class Procedure:
                     await note_health(unit)
                 if subject and progress.powered_on:
                     await subject.health_before()
+            elif progress.has_work and progress.powered_on and not progress.suspect:
+                # Not for the faults: a check that can't be made should stop it before the drain.
+                await unit.patiently(lambda: health.os_faults(unit))
+                progress.cluster_uuid = None
             self._arrive(unit, DeviceStep.CHECKED)
         if self._phase is Phase.STAGE:
             await flashing.stage(unit)
@@ -152,6 +160,8 @@ class Procedure:
             self._arrive(unit, DeviceStep.ACTIVATED)
         if progress.step < DeviceStep.VERIFIED:
             await verify(unit)
+            if progress.cluster_uuid and self._setting.peers:
+                self._tally.pod.cluster_uuid = await health.cluster_of_peers(unit)
             if stranger := self._in_another_cluster(unit):
                 raise DeviceError(stranger)
             if subject:
@@ -161,20 +171,21 @@ class Procedure:
     async def _await_turn(self, unit: Unit) -> None:
         """Shelves go first, one at a time in a rack: whether their output holds is not known."""
         shelves = [u for u in self._units if u.device.kind is Kind.POWER]
-        if unit in shelves:
-            shelves = [
-                u for u in shelves[: shelves.index(unit)] if u.device.rack == unit.device.rack
-            ]
+        rack = [u for u in shelves if u.device.rack == unit.device.rack] if unit in shelves else []
+        before_it = rack[: rack.index(unit)] if rack else shelves
 
         def is_clear() -> bool:
-            settled = all(u.progress.error or _is_verified(u.progress) for u in shelves)
-            return self._tally.pod.opened and settled
+            checked = all(u.progress.error or u.progress.step >= DeviceStep.CHECKED for u in rack)
+            settled = all(u.progress.error or _is_verified(u.progress) for u in before_it)
+            return self._tally.pod.opened and checked and settled
 
         if not await self._crew.until(is_clear) and not unit.progress.writes:
             raise AbandonedError
-        casualty = next((u for u in shelves if u.progress.error and u.progress.touched), None)
-        if casualty and unit.device.kind is Kind.POWER and unit.progress.needed:
-            raise DeviceError(f"it was not tried, since {casualty.device.name} failed in its rack")
+        # One that can't be read may be down, or still being written.
+        failed = [u for u in rack if u.progress.error and u.device.excluded is None]
+        if failed and unit.progress.needed and not unit.progress.writes:
+            cause = min(failed, key=lambda u: (u.progress.error or "").startswith(_NOT_TRIED))
+            raise DeviceError(f"{_NOT_TRIED}, since {cause.device.name} failed in its rack")
 
     async def _activate(self, unit: Unit, subject: Subject | None) -> None:
         progress, switches = unit.progress, self._tally.switches

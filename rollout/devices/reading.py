@@ -1,5 +1,6 @@
 """Reading a device. Nothing here changes it."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http import HTTPStatus
@@ -15,6 +16,8 @@ UPDATE_SERVICE = f"{ROOT}/UpdateService"
 _INVENTORY = f"{UPDATE_SERVICE}/FirmwareInventory"
 _TASKS = f"{ROOT}/TaskService/Tasks"
 _MOST_PAGES = 100
+_SHARED_BY_A_RACK = "CBC_*"  # cable cartridges
+_IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros name nothing
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class Reader:
             )
         return Hardware(serial, text_at(plate, "Manufacturer"), text_at(plate, "PartNumber"))
 
+    async def other_names(self) -> set[str]:
+        """Makers differ on which of these an operating system reports."""
+        parts = await self.members(f"{ROOT}/Systems") + await self.members(f"{ROOT}/Chassis")
+        own = [part for part in parts if not fnmatchcase(_name(part), _SHARED_BY_A_RACK)]
+        names = (text_at(part, key) or "" for part in own for key in ("SerialNumber", "UUID"))
+        return {name.casefold() for name in names if _IS_NO_PLACEHOLDER.search(name)}
+
     async def components(self) -> dict[str, Component]:
         found = {_name(member): _component(member) for member in await self.members(_INVENTORY)}
         for name, place in self._dialect.version_fields.items():
@@ -75,8 +85,24 @@ class Reader:
         status = {_name(r): text_at(r, "Oem", "Nvidia", "BackgroundCopyStatus") for r in roots}
         return {name: state for name, state in status.items() if state and state != "Completed"}
 
-    async def leaks(self, uri: str | None) -> list[str]:
-        detectors = await self._members_if_offered(uri) if uri else []
+    async def find_leak_detectors(self, likely: str | None) -> list[str]:
+        """The collection that the profile names, or else those that any chassis links to."""
+        if likely and await self._redfish.find(likely):
+            return [likely]
+        found = []
+        for chassis in await self.members(f"{ROOT}/Chassis"):
+            if link := text_at(chassis, "LeakDetectors", "@odata.id"):
+                found.append(link)
+                continue
+            resource: Resource | None = chassis
+            for key in ("ThermalSubsystem", "LeakDetection"):
+                link = text_at(resource, key, "@odata.id")
+                resource = await self._redfish.find(link) if link else None
+            found += filter(None, [text_at(resource, "LeakDetectors", "@odata.id")])
+        return found
+
+    async def leaks(self, uris: list[str]) -> list[str]:
+        detectors = [detector for uri in uris for detector in await self.members(uri)]
         states = {_name(d): text_at(d, "DetectorState") for d in detectors}
         return [f"{name} is {s}" for name, s in states.items() if s not in ("OK", "Absent")]
 

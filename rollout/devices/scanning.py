@@ -1,7 +1,10 @@
 """Reading one device's identity and versions."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
 from rollout.devices.access import Access, Doors
-from rollout.devices.errors import NoAnswerError
+from rollout.devices.errors import DeviceError, NoAnswerError
 from rollout.devices.link import Link
 from rollout.devices.reading import versions_of
 from rollout.model.device import Device, Source
@@ -9,25 +12,34 @@ from rollout.model.observations import Sighting
 from rollout.model.platform import Dialect, Kind, Platform
 
 
-async def scan(access: Access, device: Device, platform: Platform) -> tuple[Sighting, str | None]:
-    """Its BMC must answer. If its operating system doesn't, the second value says why."""
+async def scan(
+    access: Access, device: Device, platform: Platform
+) -> tuple[Sighting, DeviceError | None]:
+    """Its BMC must be read. If its operating system can't be, the second value says why."""
     doors = Doors(access, device, platform.name)
     link = Link(doors, platform.dialect(device.kind) or Dialect(targets={}))
 
-    async def read(*sources: Source) -> Sighting:
+    async def read_bmc() -> Sighting:
         await link.reader.probe()
         hardware = await link.reader.identity(device.serial)
-        versions = versions_of(await link.components(sources))
-        return Sighting(device.name, hardware, versions, {Source.REDFISH, *sources}, doors.pins)
+        versions = versions_of(await link.reader.components())
+        return Sighting(device.name, hardware, versions, pins=dict(doors.pins))
 
-    sources = [Source.NVOS if device.kind is Kind.SWITCH else Source.NIC] if doors.has_os else []
+    async def read_os() -> Sighting:
+        sources = {Source.REDFISH, Source.NVOS if device.kind is Kind.SWITCH else Source.NIC}
+        await link.confirm_os(seen.hardware.serial, sources)
+        versions = {**seen.versions, **versions_of(await link.os_components(sources))}
+        return replace(seen, versions=versions, sources=sources, pins=doors.pins)
+
+    seen = await _twice(read_bmc)
     try:
-        return await read(*sources), None
-    except NoAnswerError:
-        pass  # BMCs drop a request now and then
+        return await _twice(read_os) if doors.has_os else seen, None
+    except DeviceError as error:
+        return seen, error
+
+
+async def _twice(read: Callable[[], Awaitable[Sighting]]) -> Sighting:
     try:
-        return await read(*sources), None
-    except NoAnswerError as error:
-        if not sources:
-            raise
-        return await read(), str(error)
+        return await read()
+    except NoAnswerError:  # BMCs drop a request now and then
+        return await read()

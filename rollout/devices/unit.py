@@ -46,6 +46,10 @@ class Warden(Protocol):
     def raise_alarm(self, reason: str) -> None:
         """Stop the rollout: every other pod would meet the same."""
 
+    def tell(self, event: str, device: Device, **details: object) -> None: ...
+
+    async def await_bandwidth(self, size: int) -> None: ...
+
     def saw(self, sighting: Sighting) -> None: ...
 
     def ran(self, result: CommandResult) -> None: ...
@@ -67,6 +71,8 @@ class Setting:
     upload_slots: asyncio.Semaphore
     values: Mapping[str, str]  # for the site's commands
     keeps_power: bool  # nothing but controllers is restarted
+    pod_trains: bool  # one tray is being repaired
+    peers: Sequence[Device]  # the pod's other sound trays, in that case
     may_power_on: bool  # even if we found it off
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
@@ -116,6 +122,10 @@ class Unit:
     async def confirm_identity(self) -> Hardware:
         known = self.progress.hardware.serial if self.progress.hardware else self.device.serial
         return await self.patiently(lambda: self.reader.identity(known))
+
+    async def confirm_os(self) -> None:
+        serial = self.progress.hardware.serial if self.progress.hardware else ""
+        await self.patiently(lambda: self.link.confirm_os(serial, self.sources))
 
     def saw(
         self, hardware: Hardware, components: dict[str, Component], by: Sequence[Image]

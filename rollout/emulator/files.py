@@ -59,7 +59,9 @@ def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
     files = SiteFiles.of(home)
     for manifest, release in ((files.bundle, NEW), (files.earlier_bundle, OLD), (files.fix, FIX)):
         _write_bundle(site, manifest, release, image_bytes)
-    files.policy.write_text(yaml.safe_dump(POLICY, sort_keys=False))
+    # Power shelves are written one at a time, which takes hours.
+    budget = {"budget": {"p90": "12h"}} if site.world.whole_rack else {}
+    files.policy.write_text(yaml.safe_dump(POLICY | budget, sort_keys=False))
     with files.inventory.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file, lineterminator="\n")
         os_column = ["os"] if site.os_addresses else []

@@ -2,6 +2,7 @@
 
 import math
 import random
+import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -145,6 +146,10 @@ class Tray:
     def strikes(self, fault: Fault, chance: float = 0.0, once: bool = False) -> bool:
         by_chance = self._dice.random() < chance and self.world.random_faults
         return self.has(fault, once) or by_chance
+
+    @property
+    def uuid(self) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, self.serial))
 
     @property
     def sku(self) -> str:

@@ -52,6 +52,9 @@ class Host:
         names = [name for name, part in tray.parts.items() if part.controller == "host"]
         cards = {f"/dev/mst/{name.lower()}_pciconf0": name for name in names}
         match words:
+            case ["cat", *files] if all(file.startswith("/sys/class/dmi/id/") for file in files):
+                dmi = {"product_uuid": tray.uuid, "board_serial": f"B{tray.serial}"}
+                return 0, "\n".join(dmi.get(Path(file).name, "N/A") for file in files)
             case ["mst", "start"]:
                 return 0, "Starting MST (Mellanox Software Tools) driver set"
             case ["mst", "status", "-v"]:

@@ -42,6 +42,7 @@ def _read(tray: Tray, path: str) -> Body:
     manages = tray is tray.pod.switches[0]
     failing = tray.upgraded and tray.has(Fault.FABRIC_MANAGER_FAILS)
     resources: dict[str, Body] = {
+        "/platform": {"serial-number": tray.serial},
         "/platform/firmware": {
             name: {"actual-firmware": part.active.version}
             for name, part in tray.parts.items()

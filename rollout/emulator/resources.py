@@ -22,6 +22,7 @@ SYSTEM_RESET = f"{SYSTEM}/Actions/ComputerSystem.Reset"
 MANAGER_RESET = f"{MANAGER}/Actions/Manager.Reset"
 LARGEST_IMAGE = 200 * 2**20
 _LEAK_DETECTORS = "/Chassis/Chassis_0/ThermalSubsystem/LeakDetection/LeakDetectors"
+_SWITCH_LEAK_DETECTORS = "/Chassis/System_0/LeakDetectors"
 _PROCESSORS = "/Systems/HGX_Baseboard_0/Processors"
 _NVLINKS = [f"NVLink_{index}" for index in range(18)]
 
@@ -62,9 +63,12 @@ def _members(tray: Tray, path: str) -> list[str] | None:
     if tray.kind is Kind.POWER:
         return {"/Chassis": ["PowerShelf_0"], "/Managers": ["PMC_0"]}.get(path)
     if tray.kind is Kind.SWITCH:
-        return {"/Chassis": _SWITCH_CHASSIS, "/Systems": ["System_0"], "/Managers": ["BMC_0"]}.get(
-            path
-        )
+        return {
+            "/Chassis": _SWITCH_CHASSIS,
+            "/Systems": ["System_0"],
+            "/Managers": ["BMC_0"],
+            _SWITCH_LEAK_DETECTORS: ["leakage1"],
+        }.get(path)
     gpus = [f"GPU_{index}" for index in range(tray.gpus if tray.gpus_report else 0)]
     if path.startswith(_PROCESSORS) and path.endswith("/Ports"):
         return _NVLINKS if path.split("/")[-2] in gpus else None
@@ -101,12 +105,14 @@ def _member(tray: Tray, parent: str, name: str) -> Body:
         body = _task(tray, tray.tasks[name])
     elif parent == "/Chassis":
         body = _chassis(tray, name)
-    elif parent == _LEAK_DETECTORS:
+        if tray.kind is Kind.SWITCH and name == "System_0":
+            body["LeakDetectors"] = _link(_SWITCH_LEAK_DETECTORS)
+    elif parent in (_LEAK_DETECTORS, _SWITCH_LEAK_DETECTORS):
         body = {"DetectorState": "Critical" if Fault.LEAK in tray.faults else "OK"}
     elif parent == _PROCESSORS:
         body = {"ProcessorType": name[:3], "Status": {"Health": "OK", "State": "Enabled"}}
     elif parent != SESSIONS:
-        body = _system(tray) if parent == "/Systems" else _manager(tray, name)
+        body = _system(tray) | {"UUID": tray.uuid} if parent == "/Systems" else _manager(tray, name)
     return {"@odata.id": f"{ROOT}{parent}/{name}", "Id": name, "Name": name, **body}
 
 

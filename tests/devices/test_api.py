@@ -59,7 +59,8 @@ def test_real_devices_are_read(capture, name, kind, members, component, version,
         await reader.probe()
         hardware = await reader.identity(None)
         assert (hardware.serial, hardware.manufacturer) == ("0000000000000", "NVIDIA")
-        assert (await reader.tasks(), await reader.leaks(dialect.leak_detectors)) == ([], [])
+        detectors = await reader.find_leak_detectors(dialect.leak_detectors)
+        assert (await reader.tasks(), await reader.leaks(detectors)) == ([], [])
         assert await reader.background_copies() == copies
         for manager in (dialect.manager, *dialect.other_managers.values(), *dialect.back_when):
             assert await redfish.find(manager)

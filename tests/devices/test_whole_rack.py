@@ -1,11 +1,18 @@
 """NVOS, network cards, power shelves, hooks and health commands, over real SSH and SFTP."""
 
+import asyncio
 import json
 import sys
 
 import pytest
 
+from rollout.devices.access import Access
+from rollout.devices.commands import run_command
+from rollout.files.home import Home
+from rollout.model.errors import InputError
+
 from driving import drive_each_pod
+from fleets import job
 from sites import Site
 
 FAULTS = {
@@ -147,3 +154,58 @@ def test_a_hook_that_runs_past_its_deadline_is_killed_and_its_pod_is_not_flashed
         "the hook after_drain ran past its deadline",
     )
     assert "uploads" not in site.record["counts"]
+
+
+def test_swapped_os_addresses_are_found_before_anything_goes_through_them(make_site):
+    site = make_site(2, [job("training", "pod-02", movable=False)], whole_rack=True, shelves=0)
+    addresses, text = site.emulated.os_addresses, site.files.inventory.read_text()
+    for slot in ("c01", "s01"):
+        ours, theirs = (f"{addresses[f'pod-0{n}-{slot}']}\n" for n in (1, 2))
+        text = text.replace(ours, "\0").replace(theirs, ours).replace("\0", theirs)
+    site.files.inventory.write_text(text)
+    scanned = site.load()("inventory", "scan", "--json").json
+    assert (scanned["scanned"], len(scanned["failed"])) == (22, 4)
+    pod = drive_each_pod(site, "--select", "pod=pod-01")["pod-01"]
+    assert (pod["state"], "Check its `os` address" in pod["reason"]) == ("blocked", True)
+    assert ("uploads" in site.record["counts"], site.record["violations"]) == (False, [])
+
+
+def test_a_check_that_cant_be_made_stops_the_pod_before_its_drain(make_site):
+    site = make_site(1, whole_rack=True, shelves=0)
+    site.edit(site.files.bundle, lambda bundle: bundle.update(images=bundle["images"][:1]))
+    site.do(lambda: [site.emulated.listeners._hosts[f"pod-01-c0{n}"].close() for n in (1, 2)])
+    pod = drive_each_pod(site.load())["pod-01"]
+    assert (pod["state"], "its fabric can't be checked" in pod["reason"]) == ("blocked", True)
+    assert site.events(site.id, "pod_drained") == []
+
+
+def test_a_health_command_that_never_ran_is_not_excused(make_site):
+    site = make_site(1).load()
+    site.configure(health={"nccl": {"command": ["sh", "-c", "no-such-test"], "per": "pod"}})
+    pod = drive_each_pod(site)["pod-01"]
+    assert (pod["state"], "exited with 127" in pod["reason"]) == ("blocked", True)
+    site.configure(health={"nccl": {"command": ["./no-such-test"]}})
+    with pytest.raises(InputError, match=r"health\.nccl: \./no-such-test is not a program"):
+        Access(Home(site.path), None).check_commands()
+
+
+@pytest.mark.parametrize(
+    ("script", "failure"),
+    [("sleep 5 & echo ok", None), ("echo ok; sleep 600", "ran past its deadline")],
+)
+def test_a_command_is_judged_by_its_own_exit(tmp_path, script, failure):
+    ran = asyncio.run(run_command(["sh", "-c", script], {}, 3, tmp_path))
+    assert (ran.failure, ran.output) == (failure, "ok\n")
+
+
+def test_a_shelf_that_cant_be_read_stops_the_others_in_its_rack(make_site):
+    site = make_site(1, faults={"pod-01-p03": "unreachable"}, whole_rack=True, shelves=3)
+    site.edit(site.files.bundle, lambda bundle: bundle.update(images=bundle["images"][-1:]))
+    failed = drive_each_pod(site.load())["pod-01"]["failed_devices"]
+    assert failed["pod-01-p02"] == "it was not tried, since pod-01-p03 failed in its rack"
+    assert "uploads" not in site.record["counts"]
+
+
+def test_a_switchs_leak_detectors_are_found_by_their_link(make_site):
+    pod = drive_each_pod(make_site(1, faults={"pod-01-s01": "leak"}).load())["pod-01"]
+    assert (pod["state"], "leakage1 is Critical" in pod["reason"]) == ("blocked", True)
