@@ -3,7 +3,9 @@ waves: [1, 2%, 10%, 100%]
 stage_while_running: false
 reset_controllers_while_running: false
 power_on_if_found_off: false
+deadline: null               # such as 12h
 max_wait: 7d
+windows: []                  # such as [{days: [mon, tue], from: "09:00", to: "17:00", timezone: Europe/Oslo}]
 budget:
   p90: 2h
 training:
@@ -15,6 +17,8 @@ limits:
   pods_closing: 10%
   failed_pods: 2%
   failed_devices: 2%
+  power_mw_per_minute: null
+  upload_gbps: null
 canary:
   pods: []
   soak: 1h

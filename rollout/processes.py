@@ -67,7 +67,11 @@ def child_process(
 
 def tune_for_many_devices() -> None:
     _raise_file_limit()
-    # With the defaults, a sixth of a worker's time goes on collecting what is never garbage.
+    collect_garbage_rarely()
+
+
+def collect_garbage_rarely() -> None:
+    """With the defaults, a sixth of our time goes on collecting what is never garbage."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
 

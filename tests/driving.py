@@ -19,9 +19,9 @@ from workflows.pod_activities import pod_activity
 from workflows.services import open_services
 
 
-def drive_each_pod(site, **settings):
+def drive_each_pod(site, *arguments, **settings):
     """Take every pod through its phases at once, and return their statuses."""
-    plan = Plan.model_validate(site.plan(**{"stage_while_running": False} | settings))
+    plan = Plan.model_validate(site.plan(*arguments, **{"stage_while_running": False} | settings))
     home = Home(site.path)
     database = Database.open(home.database_url)
     with database.write() as session:

@@ -5,9 +5,8 @@ from rollout.model.bundle import Bundle
 from rollout.model.jobs import Job
 from rollout.model.policy import Policy
 from rollout.model.release import Release
-from rollout.planning.plan import Request, opening_state
+from rollout.planning.request import Request, Scenario
 from rollout.planning.state import PodView
-from rollout.planning.waves import cut_waves
 
 PLATFORMS = load_platforms()
 REFERENCE_BUNDLE = Bundle(
@@ -40,5 +39,4 @@ def request(fleet, jobs, rules):
 
 
 def opening(fleet, jobs, rules):
-    waves = cut_waves(fleet, list(fleet), list(jobs), rules)
-    return opening_state(request(fleet, jobs, rules), waves)
+    return Scenario(request(fleet, jobs, rules)).opening_state()

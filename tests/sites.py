@@ -178,16 +178,18 @@ class Site(ExitStack):
         path.write_text(yaml.safe_dump(document))
 
     def events(self, rollout_id, *names):
-        events = self.ok("events", rollout_id)["events"]
+        events = self.ok("events", rollout_id, *["--all"] * bool(names))["events"]
         return [event for event in events if not names or event["event"] in names]
 
     def assert_clean(self, left_behind=(), held=None):
-        """By the emulator's own record."""
+        """By the emulator's own record, and by the audit of each rollout."""
         record = self.record
         assert record["violations"] == []
         assert sorted(record["off_target"]) == sorted(left_behind)
         assert sorted(record["holds"]) == sorted(left_behind if held is None else held)
         assert record["replicas_down"] == []
+        for each in self.ok("list")["rollouts"]:
+            assert self("audit", each["id"], "--json").json["violations"] == []
 
     def devices_of(self, *pods):
         return [name for name, device in self.devices.items() if device.pod.name in pods]

@@ -12,7 +12,7 @@ from rollout.devices.procedure import Procedure
 from rollout.devices.unit import Setting, Unit
 from rollout.inventory import journal, verdicts
 from rollout.inventory.journal import Entry, Shift
-from rollout.model.jobs import reserved_label
+from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, Tally
 from rollout.model.states import Mode, Phase, PodStep
 from rollout.model.text import count, some
@@ -76,28 +76,35 @@ class _PhaseWork:
     async def _drain(self, shift: Shift) -> PhaseResult:
         """Drained means that the work is gone, not that it was asked to go."""
         database = self._services.database
+        entry = Entry()
         if not shift.pod_progress.drained:
-            if shift.mode is not Mode.LIVE and (failure := await self._hold_and_wait(shift)):
-                await database.writing(journal.end_shift, shift, Entry(), failure)
-                return PhaseResult(failure, Phase.RELEASE, failure)
+            drained = await self._hold_and_wait(shift)
+            if isinstance(drained, str):
+                await database.writing(journal.end_shift, shift, entry, drained)
+                return PhaseResult(drained, Phase.RELEASE, drained)
+            entry.events.append(("pod_drained", _whose(shift, drained)))
             # The check may be days old, so every device is looked at afresh.
             shift.progress = {name: p.afresh() for name, p in shift.progress.items()}
             shift.pod_progress = PodProgress(suspect=shift.pod_progress.suspect, drained=True)
         summary = "not needed" if shift.mode is Mode.LIVE else "held, with no job on it"
-        entry = Entry().add_progress(shift, shift.progress)
+        entry.add_progress(shift, shift.progress)
         await database.writing(verdicts.note_drained, shift, entry, summary)
         return PhaseResult(summary, Phase.FLASH)
 
-    async def _hold_and_wait(self, shift: Shift) -> str | None:
+    async def _hold_and_wait(self, shift: Shift) -> Snapshot | str:
+        """The look at the scheduler that found the work gone, or why there was none."""
         services, clock = self._services, Clock(shift.speed)
+        if shift.mode is Mode.LIVE:
+            return await read_scheduler(services)
         for label, nodes in (await services.database.writing(verdicts.note_drain, shift)).items():
             await services.connections.scheduler.hold(nodes, label)
         warden, deadline = PodWarden(services, shift), shift.platform.deadlines.drain
         held = {device.node for device in shift.devices if device.node}
         jobs: list[str] = []
         async for _ in clock.polls(clock.now(), 0, deadline):
-            if not (jobs := warden.jobs_in_the_way(await read_scheduler(services), held)):
-                return None
+            snapshot = await read_scheduler(services)
+            if not (jobs := warden.jobs_in_the_way(snapshot, held)):
+                return snapshot
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
     async def _drive_devices(self, shift: Shift, tally: Tally) -> PhaseResult:
@@ -122,6 +129,8 @@ class _PhaseWork:
                 "platform": shift.platform.name,
             },
             keeps_power=shift.keeps_power,
+            pod_trains=shift.mode is Mode.REPAIR,
+            peers=shift.peers,
             may_power_on=shift.policy.power_on_if_found_off,
             pod_is_doomed=lambda: tally.doomed,
             uninterrupted=crew.uninterrupted,
@@ -158,6 +167,17 @@ class _PhaseWork:
         await scheduler.hold(conclusion.sound, reserved_label(shift.holder))
         summary, step = await database.writing(verdicts.record_conclusion, shift, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
+
+
+def _whose(shift: Shift, snapshot: Snapshot) -> dict[str, object]:
+    """For the audit: the devices that may now be disturbed."""
+    theirs = [d.name for d in shift.devices if shift.other_holder(d.node, snapshot.holds)]
+    held = [
+        device.name
+        for device in shift.devices
+        if shift.mode is Mode.LIVE or device.node is None or device.node in snapshot.holds
+    ]
+    return {"devices": [name for name in held if name not in theirs], "held_by_others": theirs}
 
 
 def _next_phase(shift: Shift, tally: Tally) -> Phase:

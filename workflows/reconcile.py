@@ -77,7 +77,11 @@ class Reconciler:
 
     async def _decide(self, rollout: RolloutRef, unfit: str | None) -> Orders:
         read_at = utc_now()
-        snapshot = await self._services.snapshot()
+        try:
+            snapshot = await self._services.snapshot()
+        except SchedulerError:
+            await self._database.writing(decisions.note_blindness, rollout.id)
+            raise
         orders = await self._database.writing(
             decisions.make_decision, rollout.id, snapshot, read_at, unfit
         )

@@ -7,15 +7,14 @@ from rollout.devices.scanning import scan
 from rollout.files.home import Home
 from rollout.inventory.database import Database
 from rollout.inventory.platforms import stored_platforms
-from rollout.inventory.repairs import Repair, device_to_repair, plan_repair
+from rollout.inventory.repairs import Allowances, Repair, device_to_repair, plan_repair
+from rollout.model.device import Source
 from rollout.model.errors import InputError
 from rollout.schedulers.base import SchedulerError
 from workflows.services import open_services
 
 
-async def prepare_repair(
-    home: Home, database: Database, name: str, take_over: bool, power_on: bool
-) -> Repair:
+async def prepare_repair(home: Home, database: Database, name: str, allow: Allowances) -> Repair:
     with database.read() as session:
         device, platform_name = device_to_repair(session, name)
         platform = stored_platforms(session)[platform_name]
@@ -24,12 +23,15 @@ async def prepare_repair(
         try:
             # It may be other hardware, with a certificate of its own.
             unknown = replace(device, serial=None, pins={})
-            sighting, _ = await scan(services.connections.access, unknown, platform)
+            sighting, os_trouble = await scan(services.connections.access, unknown, platform)
             snapshot = await services.snapshot()
         except (DeviceError, SchedulerError) as error:
             raise InputError(f"{name} can't be repaired until this is mended: {error}") from None
-        repair = await database.reading(
-            plan_repair, device, sighting, snapshot, home, take_over, power_on
-        )
+        repair = await database.reading(plan_repair, device, sighting, snapshot, home, allow)
         services.check(repair.images)
+    if os_trouble and any(image.sources != {Source.REDFISH} for image in repair.images):
+        raise InputError(
+            f"Some of {name}'s images go through its operating system, so that must be up "
+            f"first: {os_trouble}"
+        )
     return repair

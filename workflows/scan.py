@@ -75,6 +75,7 @@ async def scan_fleet(
                 seen.append((device, sighting))
                 if os_trouble:
                     result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
+                    refusals += isinstance(os_trouble, LoginError)
             except DeviceError as error:
                 result.failed[device.name] = str(error)
                 refusals += isinstance(error, LoginError)

@@ -63,8 +63,9 @@ class Services:
         return self._connections
 
     def check(self, images: Iterable[Image]) -> None:
-        """Raises InputError unless the credentials and these images are at hand."""
+        """Raises InputError unless the logins, the commands and these images are at hand."""
         self.connections.access.check()
+        self.connections.access.check_commands()
         for image in images:
             self.images.path_of(image)
 

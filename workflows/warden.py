@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from rollout.clock import utc_now
 from rollout.devices.errors import DeviceError
 from rollout.inventory import journal
 from rollout.inventory.journal import Entry, Shift
@@ -44,10 +45,10 @@ class PodWarden:
         """The devices that we leave alone, and why."""
         reasons = {}
         for device in self._shift.devices:
-            label = snapshot.holds.get(device.node or "")
+            label = self._shift.other_holder(device.node, snapshot.holds)
             if device.excluded is not None:
                 reasons[device.name] = f"it is excluded: {device.excluded}"
-            elif label is not None and label not in self._shift.our_labels:
+            elif label is not None:
                 reasons[device.name] = f"it is held by {label}"
             elif device.kind is Kind.POWER and device.rack in self._shift.shared_racks:
                 reasons[device.name] = "its rack powers other pods too"
@@ -71,8 +72,7 @@ class PodWarden:
 
     def _obstacle(self, snapshot: Snapshot, node: str | None) -> str | None:
         """Without a node, it is for something that touches them all."""
-        label = snapshot.holds.get(node or "")
-        if label is not None and label not in self._shift.our_labels:
+        if label := self._shift.other_holder(node, snapshot.holds):
             return f"it is now held by {label}"
         if self._shift.mode is Mode.LIVE:
             return None
@@ -94,6 +94,16 @@ class PodWarden:
 
     def raise_alarm(self, reason: str) -> None:
         self._entry.alarm = self._entry.alarm or reason
+
+    def tell(self, event: str, device: Device, **details: object) -> None:
+        self._entry.events.append((event, {"device": device.name, **details}))
+        self.changed(device)
+
+    async def await_bandwidth(self, size: int) -> None:
+        """Uploads begin at the limit's pace. Slowing each one would run into a BMC's time-outs."""
+        if seconds := self._shift.policy.limits.upload_seconds(size):
+            begins = await self._services.database.writing(journal.book_link, self._shift, seconds)
+            await asyncio.sleep((begins - utc_now()).total_seconds())
 
     def saw(self, sighting: Sighting) -> None:
         self._entry.sightings.append(sighting)

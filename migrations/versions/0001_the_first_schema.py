@@ -30,6 +30,8 @@ def upgrade() -> None:
     op.create_table(
         "fabrics",
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("uploads_booked_until", sa.DateTime(), nullable=True),
+        sa.Column("link_busy_until", sa.DateTime(), nullable=True),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_fabrics")),
     )
     op.create_table(
@@ -55,6 +57,16 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.ForeignKeyConstraint(["fabric"], ["fabrics.name"], name=op.f("fk_racks_fabric")),
         sa.PrimaryKeyConstraint("fabric", "name", name=op.f("pk_racks")),
+    )
+    op.create_table(
+        "swings",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("fabric", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("megawatts", sa.Double(), nullable=False),
+        sa.Column("matters_until", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(["fabric"], ["fabrics.name"], name=op.f("fk_swings_fabric")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_swings")),
     )
     op.create_table(
         "rollouts",
@@ -102,6 +114,8 @@ def upgrade() -> None:
         sa.Column("started_at", sa.DateTime(), nullable=False),
         sa.Column("started_by", sa.Text(), nullable=False),
         sa.Column("ended_at", sa.DateTime(), nullable=True),
+        sa.Column("looked_at", sa.DateTime(), nullable=True),
+        sa.Column("is_blind", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["bundle"], ["bundles.name"], name=op.f("fk_rollouts_bundle")),
         sa.ForeignKeyConstraint(["id"], ["plans.id"], name=op.f("fk_rollouts_id")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_rollouts")),
@@ -128,6 +142,7 @@ def upgrade() -> None:
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("origin", sa.JSON(), nullable=False),
         sa.Column("promised", sa.JSON(), nullable=False),
+        sa.Column("trays", sa.Integer(), nullable=True),
         sa.Column("stop_op", sa.Text(), nullable=False),
         sa.Column("stopped_at", sa.DateTime(), nullable=False),
         sa.Column("stop_acknowledged", sa.Boolean(), nullable=False),
@@ -159,6 +174,13 @@ def upgrade() -> None:
             ["quarantined_by"], ["rollouts.id"], name=op.f("fk_pods_quarantined_by")
         ),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_pods")),
+    )
+    op.create_table(
+        "seen",
+        sa.Column("rollout", sa.Text(), nullable=False),
+        sa.Column("fleet", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_seen_rollout")),
+        sa.PrimaryKeyConstraint("rollout", name=op.f("pk_seen")),
     )
     op.create_table(
         "claims",

@@ -1,4 +1,4 @@
-"""`rollout status`, `list`, `events`, `output` and `log`. They read SQL alone."""
+"""`rollout status`, `list`, `events`, `audit`, `output` and `log`. They read SQL alone."""
 
 from typing import Annotated
 
@@ -42,14 +42,47 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
 
 
 @app.command()
-def events(context: typer.Context, rollout_id: RolloutId, as_json: Json = False) -> None:
+def events(
+    context: typer.Context,
+    rollout_id: RolloutId,
+    everything: Annotated[
+        bool, typer.Option("--all", help="With every hold, upload and power action.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show what happened in a rollout, in order."""
+    from rollout.inventory.auditing import every_event
     from rollout.inventory.run import Run
+    from rollout.planning.witness import BOOKKEEPING
     from rollout.report.status import event_line
 
     with common.open_database(common.home_of(context)).read() as session:
-        happened = Run(session, rollout_id).events()
+        if everything:
+            happened = every_event(session, rollout_id)
+        else:
+            happened = [
+                e for e in Run(session, rollout_id).events() if e["event"] not in BOOKKEEPING
+            ]
     common.report(as_json, {"events": happened}, "\n".join(map(event_line, happened)))
+
+
+@app.command()
+def audit(context: typer.Context, rollout_id: RolloutId, as_json: Json = False) -> None:
+    """Check a rollout's events against the rules. Exits 1 if it broke any."""
+    from dataclasses import asdict
+
+    from rollout.inventory.auditing import every_event, ground_of
+    from rollout.planning.audit import audit
+    from rollout.report.status import audit_view
+
+    with common.open_database(common.home_of(context)).read() as session:
+        happened, ground = every_event(session, rollout_id), ground_of(session, rollout_id)
+    breaches = audit(happened, ground)
+    document = {"id": rollout_id, "events": len(happened), "clean": not breaches}
+    violations = {"violations": [asdict(breach) for breach in breaches]}
+    common.report(as_json, document | violations, audit_view(len(happened), breaches))
+    if breaches:
+        raise typer.Exit(common.ExitCode.FAILED)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`rollout plan`."""
+"""`rollout plan` and `capacity`."""
 
 import json
 from pathlib import Path
@@ -28,6 +28,9 @@ def plan(
         Path | None, typer.Option(help="Plan for these jobs, not the scheduler's.")
     ] = None,
     timeline: Annotated[Path | None, typer.Option(help="Write one draw, as JSON Lines.")] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Set other strategies beside it.")
+    ] = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
@@ -39,8 +42,10 @@ def plan(
     from rollout.inventory.platforms import store_platforms
     from rollout.model.policy import Policy
     from rollout.planning.plan import make_plan
+    from rollout.processes import collect_garbage_rarely
     from rollout.report.plan import plan_view
 
+    collect_garbage_rarely()
     home = common.home_of(context)
     rules = load(policy, Policy) if policy else Policy()
     database = common.open_database(home)
@@ -50,7 +55,7 @@ def plan(
     snapshot = _what_if(database, jobs) if jobs else read_scheduler(home, database)
     with database.read() as session:
         request = plans.gather(session, bundle, rules, pods, snapshot, home)
-    made, events = make_plan(plans.new_plan_id(), request)
+    made, events = make_plan(plans.new_plan_id(), request, compare)
     if timeline:
         try:
             timeline.write_text("".join(json.dumps(event) + "\n" for event in events))
@@ -62,6 +67,40 @@ def plan(
     common.report(as_json, made.model_dump(mode="json"), plan_view(made))
     if not as_json:
         common.show(f"\nTo run it: rollout start {made.id}")
+
+
+@app.command()
+def capacity(
+    context: typer.Context,
+    active_gpus: Annotated[int, typer.Option(min=1, max=10**9, help="That train at once.")],
+    platform: Annotated[str, typer.Option(help="A profile's name.")] = "clemente",
+    spare_pods: Annotated[str, typer.Option(help="A count, or a share of those active.")] = "2%",
+    as_json: Json = False,
+) -> None:
+    """Show how many pods and GPUs it takes to keep this many GPUs training."""
+    from rollout.model.errors import suggest
+    from rollout.model.text import count
+    from rollout.model.values import CountOrShare
+    from rollout.planning.sizing import pods_for
+
+    platforms = common.home_of(context).platforms
+    if platform not in platforms:
+        raise InputError(f"--platform {platform}: unknown platform. {suggest(platform, platforms)}")
+    try:
+        share = CountOrShare.parse(spare_pods)
+    except ValueError as error:
+        raise InputError(f"--spare-pods: {error}") from None
+    profile = platforms[platform]
+    active, spare = pods_for(active_gpus, profile, share)
+    pods = active + spare
+    gpus, megawatts = pods * profile.gpus, round(pods * profile.megawatts, 2)
+    common.report(
+        as_json,
+        {"pods": pods, "gpus": gpus}
+        | {"active_pods": active, "spare_pods": spare, "megawatts": megawatts},
+        f"{count(pods, f'{platform} pod')}, {count(gpus, 'GPU')}, {megawatts:,} MW: {active:,} "
+        f"that each train on {profile.gpus_needed} of {profile.gpus} GPUs, and {spare:,} spare.",
+    )
 
 
 def _what_if(database: "Database", jobs: Path) -> "Snapshot":

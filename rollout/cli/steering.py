@@ -78,6 +78,9 @@ def repair(
         bool, typer.Option("--take-over", help="Lift someone else's hold once it is verified.")
     ] = False,
     power_on: Annotated[bool, typer.Option("--power-on", help="Even if it is found off.")] = False,
+    allow_mixed: Annotated[
+        bool, typer.Option("--allow-mixed", help="Even if it can't be made to match its pod.")
+    ] = False,
     yes: Yes = False,
     wait: Wait = False,
     reason: Reason = None,
@@ -86,13 +89,15 @@ def repair(
     """Bring a replaced or left-behind device to its pod's baseline, up or down."""
     import asyncio
 
-    from rollout.inventory.repairs import start_repair
+    from rollout.inventory.repairs import Allowances, start_repair
     from rollout.report.plan import repair_view
     from workflows.repairing import prepare_repair
 
     home = common.home_of(context)
     database = common.open_database(home)
-    found = asyncio.run(prepare_repair(home, database, device, take_over, power_on))
+    found = asyncio.run(
+        prepare_repair(home, database, device, Allowances(take_over, power_on, allow_mixed))
+    )
     client = _connect(home)
     common.show(
         repair_view(found.plan, found.device, found.sighting, found.changes, found.takes_over),

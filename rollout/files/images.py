@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from rollout.model.bundle import Image
@@ -30,6 +31,11 @@ class ImageStore:
             with copy.open("rb") as file:
                 os.fsync(file.fileno())
             copy.replace(self._folder / sha256)
+
+    def sizes(self, images: Iterable[Image]) -> dict[str, int]:
+        """By SHA-256, of those that are there."""
+        paths = (self._folder / image.sha256 for image in images)
+        return {path.name: path.stat().st_size for path in paths if path.is_file()}
 
     def path_of(self, image: Image) -> Path:
         """The file, once it is known to hold what was added. It is hashed again if it changes."""

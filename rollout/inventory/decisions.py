@@ -3,9 +3,9 @@
 import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
@@ -14,7 +14,7 @@ from rollout.inventory.holds import NodesByLabel, note_holds, unsound_holds
 from rollout.inventory.planner_state import planner_state
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
-from rollout.inventory.tables import MoveRow
+from rollout.inventory.tables import FabricRow, MoveRow, SeenRow, SwingRow
 from rollout.model.jobs import ReplicaState, Snapshot
 from rollout.model.states import (
     IN_FLIGHT,
@@ -25,9 +25,15 @@ from rollout.model.states import (
     RolloutState,
 )
 from rollout.model.text import count
-from rollout.planning import actions
+from rollout.planning import actions, witness
 from rollout.planning.cost import stop_details
 from rollout.planning.decide import decide
+from rollout.planning.pacing import swing_ends
+from rollout.planning.state import FleetState, Swing
+
+_STARTING = (actions.StartReplica, actions.NoteSwing)
+# A decision's `now` is when it asked the scheduler, which may be this long before it is made.
+_STALE_LOOK = timedelta(minutes=10)
 
 
 @dataclass
@@ -58,7 +64,12 @@ def make_decision(
     pods = run.pods()
     state = planner_state(run, fleet, pods)
     decision = decide(state, run.policy, run.t(read_at))
+    _note_what_was_seen(run, state, read_at)
     for action in decision.actions:
+        if told := witness.choice(state, action):
+            lifts = isinstance(action, actions.Unreserve)
+            nodes = {"nodes": fleet.nodes[told[1]["pod"]].reserved} if lifts else {}
+            run.log(told[0], **told[1], **nodes)
         _journal(run, fleet, action, orders)
     for pod in pods:
         if pod.step in NOT_OUT_YET:
@@ -77,12 +88,12 @@ def make_decision(
     }
     for move in moves:
         move.seen_stopped |= (move.job, move.replica) in stopped
-    only_retries = all(isinstance(action, actions.StartReplica) for action in decision.actions)
+    only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
     run.row.settled = not decision.in_flight and only_retries
     failing = [
         f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
     ]
-    troubles = dict.fromkeys(decision.reasons_to_pause + failing)
+    troubles = dict.fromkeys(filter(None, [*decision.reasons_to_pause, *failing, decision.stalled]))
     run.row.trouble = "; ".join(t for t in troubles if t != run.row.reason) or None
     orders.start = [
         move
@@ -93,6 +104,17 @@ def make_decision(
     orders.decided = decision.actions
     orders.wake_at = None if decision.wake_at is None else run.instant(decision.wake_at)
     return orders
+
+
+def _note_what_was_seen(run: Run, state: FleetState, read_at: datetime) -> None:
+    seen = run.session.get(SeenRow, run.id) or SeenRow(rollout=run.id, fleet={})
+    now = witness.look(state)
+    for name, details in witness.changes(seen.fleet, now, run.maybe_t(run.row.looked_at) or 0.0):
+        run.log(name, **details)
+    if run.row.looked_at is None or run.row.is_blind:
+        run.log("scheduler_read")
+    seen.fleet, run.row.looked_at, run.row.is_blind = now, read_at, False
+    run.session.add(seen)
 
 
 def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> None:
@@ -139,6 +161,10 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
             )
             run.session.delete(row)
             run.row.last_progress = run.now
+        case actions.NoteSwing(fabric, megawatts):
+            _note_swing(run, Swing(fabric, run.t(run.now), megawatts))
+        case actions.BookUploads(fabric, until):
+            run.session.get_one(FabricRow, fabric).uploads_booked_until = run.instant(until)
         case actions.Soak(until):
             run.row.soak_until = run.instant(until)
             run.log("soak", until=run.row.soak_until.isoformat())
@@ -154,6 +180,19 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
             _finish(run, state)
 
 
+def _note_swing(run: Run, swing: Swing) -> None:
+    ends = swing_ends(swing, run.policy.limits.power_mw_per_minute or swing.megawatts)
+    run.session.execute(delete(SwingRow).where(SwingRow.matters_until < run.now - _STALE_LOOK))
+    run.session.add(
+        SwingRow(
+            fabric=swing.fabric,
+            at=run.now,
+            megawatts=swing.megawatts,
+            matters_until=run.instant(ends),
+        )
+    )
+
+
 def _operation(run: Run) -> str:
     return f"{run.id}-{secrets.token_hex(6)}"
 
@@ -166,20 +205,25 @@ def _stop(run: Run, fleet: Fleet, stop: actions.StopReplica) -> MoveRow:
         kind=stop.kind,
         origin=stop.origin,
         promised=stop.promised,
+        trays=stop.trays,
         stop_op=_operation(run),
         stopped_at=run.now,
     )
     run.session.add(move)
     job = next(job for job in fleet.jobs if job.name == stop.job)
-    details = stop_details(job, len(stop.origin), fleet.platforms[stop.pool[1]])
-    run.log("replica_stop", job=stop.job, replica=stop.replica, move=stop.kind, **details)
+    run.log("replica_stop", **stop_details(stop, job, fleet.platforms[stop.pool[1]]))
     return move
 
 
 def _start(run: Run, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
-    trays = fleet.platforms[fleet.pods[pods[0]].pool[1]].trays_needed
-    move.destination = pods
-    move.nodes = [node for pod in pods for node in fleet.nodes[pod].fit[:trays]]
+    trays = move.trays or fleet.platforms[fleet.pods[pods[0]].pool[1]].trays_needed
+    taken: set[str] = set()
+    if move.trays:
+        taken.update(node for job in fleet.jobs for r in job.replicas for node in r.nodes)
+        others = run.session.scalars(select(MoveRow.nodes).where(MoveRow.id != move.id))
+        taken.update(node for nodes in others for node in nodes)
+    free = ([node for node in fleet.nodes[pod].fit if node not in taken] for pod in pods)
+    move.destination, move.nodes = pods, [node for nodes in free for node in nodes[:trays]]
     move.start_op, move.started_at = _operation(run), None
 
 
@@ -212,6 +256,13 @@ def start_failed(session: Session, move_id: int, failure: str, refused: bool) ->
     move.start_failure, move.failing_since = failure, move.failing_since or utc_now()
     if refused:
         move.destination, move.nodes = [], []
+
+
+def note_blindness(session: Session, rollout_id: str) -> None:
+    run = Run(session, rollout_id)
+    if not run.row.is_blind:
+        run.row.is_blind = True
+        run.log("scheduler_unreadable")
 
 
 def note_trouble(session: Session, rollout_id: str, trouble: str) -> None:

@@ -19,6 +19,13 @@ from rollout.model.release import Release
 Firmware = Mapping[str, Mapping[str, str | None]]  # by device, then by component
 
 
+def images_to_compare(release: Release, platform: Platform, device: Device) -> list[Image]:
+    """Hardware that no image fits is compared with them all, so that it never looks fine."""
+    hardware = device.hardware
+    fits = hardware and not release.misfit(platform, device.kind, hardware)
+    return release.images_for(platform, device.kind, hardware if fits else None)
+
+
 def differences(
     release: Release, platform: Platform, devices: Sequence[Device], firmware: Firmware
 ) -> dict[str, dict[str, list[str]]]:
@@ -26,11 +33,9 @@ def differences(
     images: dict[object, list[Image]] = {}
     found = {}
     for device in devices:
-        hardware, sort = device.hardware, (device.kind, device.manufacturer, device.part_number)
+        sort = (device.kind, device.manufacturer, device.part_number)
         if sort not in images:
-            # Hardware that no image fits is compared with them all, so that it never looks fine.
-            fits = hardware and not release.misfit(platform, device.kind, hardware)
-            images[sort] = release.images_for(platform, device.kind, hardware if fits else None)
+            images[sort] = images_to_compare(release, platform, device)
         versions = firmware.get(device.name, {})
         found[device.name] = {
             n: to for i in images[sort] for n, to in i.off_target(versions).items()

@@ -98,7 +98,9 @@ class Fleet:
                 if node not in self._snapshot.down:
                     nodes.fit.append(node)
         view.holding = bool(nodes.reserved)
-        enough = len(nodes.fit) >= self.platforms[view.pool[1]].trays_needed
+        platform = self.platforms[view.pool[1]]
+        view.trays_lost = platform.compute_trays - len(nodes.fit)
+        enough = len(nodes.fit) >= platform.trays_needed
         view.usable = enough and not view.quarantined and not view.out_elsewhere
         return nodes
 

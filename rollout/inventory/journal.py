@@ -1,6 +1,6 @@
 """A pod's journal: its devices' progress and our intents, fenced by the pod's epoch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -17,6 +17,7 @@ from rollout.inventory.run import Run
 from rollout.inventory.tables import (
     DeviceResultRow,
     DeviceRow,
+    FabricRow,
     IntentRow,
     OutputRow,
     PhaseResultRow,
@@ -74,16 +75,22 @@ class Shift:
     whole: Release  # with all that lies under it, for a device that has missed some
     platform: Platform
     devices: list[Device]
+    peers: list[Device]  # of a tray that is repaired alone: those that are sound
     progress: dict[str, Progress]
     pod_progress: PodProgress
     holder: str
-    our_labels: set[str]
+    labels: dict[str, str]  # in our ledger, by node
     drained_nodes: set[str]
     shared_racks: set[str]
 
     @property
     def keeps_power(self) -> bool:
         return self.wanted.keeps_power and self.repairs is None
+
+    def other_holder(self, node: str | None, holds: Mapping[str, str]) -> str | None:
+        label = holds.get(node or "")
+        ours = (self.holder, reserved_label(self.holder), self.labels.get(node or ""))
+        return None if label in ours else label
 
     def tally(self) -> Tally:
         return Tally(self.platform, self.progress.values(), self.pod_progress)
@@ -98,6 +105,7 @@ class Entry:
     intents: list[tuple[str | None, str]] = field(default_factory=list)  # (device, action)
     sightings: list[Sighting] = field(default_factory=list)
     outputs: list[CommandResult] = field(default_factory=list)
+    events: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     alarm: str | None = None
 
     def add_progress(self, shift: Shift, devices: Iterable[str]) -> "Entry":
@@ -130,7 +138,7 @@ def take_over(
     else:
         wanted = known.wanted(bundle, pod.layers)
         whole = known.release(known.layers_after(bundle, pod.layers, platform))
-    devices = devices_of(session, [pod_name])
+    devices = members = devices_of(session, [pod_name])
     if run.row.mode is Mode.REPAIR:
         devices = [device for device in devices if device.name == repairs]
     elif not wanted.images_for(platform, Kind.POWER):
@@ -166,10 +174,13 @@ def take_over(
         whole=whole,
         platform=platform,
         devices=devices,
+        peers=[
+            d for d in members if d.os and d.node and d.node not in unsound and d not in devices
+        ],
         progress={device.name: progress[device.name] for device in devices},
         pod_progress=PodProgress.model_validate(result.progress or {"suspect": quarantined}),
         holder=holder,
-        our_labels={holder, reserved_label(holder), *(hold.label for hold in holds.values())},
+        labels={node: hold.label for node, hold in holds.items()},
         drained_nodes={node for node, hold in holds.items() if hold.drained},
         shared_racks=_shared_racks(session, pod, devices),
     )
@@ -227,6 +238,8 @@ def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
         for output in entry.outputs
     )
     record_sightings(session, entry.sightings, run.row)
+    for name, details in entry.events:
+        run.log(name, pod=shift.pod, **details)
     if entry.alarm:
         result = run.pod(shift.pod)
         result.alarm = result.alarm or entry.alarm
@@ -245,3 +258,12 @@ def end_shift(session: Session, shift: Shift, entry: Entry, summary: str) -> Run
     result = session.get_one(PhaseResultRow, shift.result_id)
     result.ended_at, result.summary = run.now, summary
     return run
+
+
+def book_link(session: Session, shift: Shift, seconds: float) -> datetime:
+    """When an upload that takes up this much of its fabric's share may begin."""
+    run = fenced_run(session, shift)
+    fabric = session.get_one(FabricRow, session.get_one(PodRow, shift.pod).fabric)
+    begins = max(run.now, fabric.link_busy_until or run.now)
+    fabric.link_busy_until = begins + timedelta(seconds=seconds / shift.speed)
+    return begins

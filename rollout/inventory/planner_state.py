@@ -4,22 +4,28 @@ from sqlalchemy import select
 
 from rollout.inventory.fleet import Fleet
 from rollout.inventory.run import Run
-from rollout.inventory.tables import MoveRow, PlanRow, RolloutPodRow
+from rollout.inventory.tables import FabricRow, MoveRow, PlanRow, RolloutPodRow, SwingRow
+from rollout.model.plan import PodTimes
 from rollout.model.states import ON_BUNDLE, Mode, RolloutState
-from rollout.planning.state import FleetState, Move, MoveKind, PodView
+from rollout.planning.state import FleetState, Move, MoveKind, PodView, Swing, Tactics
 
 
 def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
     views = {row.pod: _with_result(run, fleet.pods[row.pod], row) for row in pods}
     views |= {name: view for name, view in fleet.pods.items() if name not in views}
     moves = run.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
-    reserves = run.session.scalar(select(PlanRow.document["reserves"]).where(PlanRow.id == run.id))
+    frozen = (PlanRow.document[key] for key in ("reserves", "step_times", "aim_hours"))
+    reserves, times, aim = run.session.execute(select(*frozen).where(PlanRow.id == run.id)).one()
+    booked = run.session.execute(select(FabricRow.name, FabricRow.uploads_booked_until))
     return FleetState(
         pods=views,
         platforms=fleet.platforms,
         jobs=fleet.jobs,
-        reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves or ()},
+        reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves},
         waves=run.row.waves,
+        times={platform: PodTimes.model_validate(each) for platform, each in times.items()},
+        began=run.row.started_at.timestamp(),
+        tactics=Tactics(aim=None if aim is None else aim * 3600),
         in_place=run.row.mode is not Mode.OUTAGE,
         wave=run.row.wave,
         wave_opened_at=run.t(run.row.wave_opened_at),
@@ -31,6 +37,11 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         aborting=run.row.aborting,
         moves=[_move(run, fleet, move) for move in moves if move.rollout == run.id],
         moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != run.id},
+        swings=[
+            Swing(row.fabric, run.t(row.at), row.megawatts)
+            for row in run.session.scalars(select(SwingRow))
+        ],
+        uploads_until={fabric: run.t(until) for fabric, until in booked if until},
     )
 
 
@@ -62,4 +73,5 @@ def _move(run: Run, fleet: Fleet, row: MoveRow) -> Move:
         failing_since=run.maybe_t(row.failing_since),
         destination=row.destination or None,
         started_at=run.maybe_t(row.started_at),
+        trays=row.trays,
     )

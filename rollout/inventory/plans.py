@@ -3,19 +3,22 @@
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.files.home import Home
+from rollout.files.images import ImageStore
 from rollout.files.site import Site
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.commands import Operator
-from rollout.inventory.devices import all_firmware, devices_of
-from rollout.inventory.drift import differences
+from rollout.inventory.devices import devices_of
 from rollout.inventory.fleet import Fleet
+from rollout.inventory.needs import Needs
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.recorded import recorded_upgrades
 from rollout.inventory.tables import HoldRow, PlanRow, PodRow
 from rollout.model.device import Device, Source
 from rollout.model.errors import InputError, suggest
@@ -26,7 +29,7 @@ from rollout.model.policy import Policy
 from rollout.model.release import Release
 from rollout.model.states import HoldPurpose, Mode
 from rollout.model.text import count, some
-from rollout.planning.plan import Request
+from rollout.planning.request import Request
 
 
 def new_plan_id() -> str:
@@ -64,20 +67,25 @@ def gather(
         bundle, release, policy, fleet.platforms, fleet.pods, fleet.jobs, list(selected), {}
     )
     request.mode = Mode.LIVE if is_live else Mode.OUTAGE
+    request.now = utc_now().timestamp()
+    request.image_sizes = ImageStore(home.images).sizes(release.images)
+    request.recorded = recorded_upgrades(session, fleet.platforms, home.site.speed)
     devices = devices_of(session, selected)
     members: dict[str, list[Device]] = defaultdict(list)
     for device in devices:
         members[device.pod].append(device)
-    firmware = all_firmware(session)
+    needs = Needs(session)
     layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
     unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNSOUND)
     unverified = set() if release.keeps_power else set(session.scalars(unsound))
+    wanted_on = cache(lambda below: known.wanted(bundle, below))
     for name, own in members.items():
         pod = fleet.pods[name]
         platform = fleet.platforms[pod.pool[1]]
-        wanted = known.wanted(bundle, layers[name])
-        on_target = not any(differences(wanted, platform, own, firmware).values())
-        pod.upgraded = on_target and name not in unverified and not pod.quarantined
+        wanted = wanted_on(tuple(layers[name]))
+        lacking = needs.of_pod(wanted, platform, own)
+        request.needed[platform.name] = lacking.union(request.needed.get(platform.name, ()))
+        pod.upgraded = not lacking and name not in unverified and not pod.quarantined
         if reason := _unfit(platform, own) or _out_of_reach(wanted, platform, own, home.site):
             request.unfit[name] = reason
         racks = Counter(device.rack for device in own if device.kind is Kind.POWER)
@@ -108,8 +116,10 @@ def _out_of_reach(
 ) -> str | None:
     for kind, section in ((Kind.SWITCH, "nvos"), (Kind.COMPUTE, "ssh")):
         for image in release.images_for(platform, kind):
+            if image.sources == {Source.REDFISH}:
+                continue
             lacking = [device.name for device in devices if device.kind is kind and not device.os]
-            if image.sources != {Source.REDFISH} and (lacking or section not in site.services):
+            if lacking or section not in site.services:
                 needs = (
                     f"an `os` address for {some(lacking, 2)}"
                     if lacking
@@ -119,7 +129,9 @@ def _out_of_reach(
     return None
 
 
-def checks_in_force(site: Site, devices: Sequence[Device], keeps_power: bool) -> list[str]:
+def checks_in_force(
+    site: Site, devices: Sequence[Device], keeps_power: bool, one_tray: bool = False
+) -> list[str]:
     """What will run before a pod is released, and what won't."""
     checks = ["every expected version; device health, GPU count and NVLink ports, over Redfish"]
     for kind, section, what in (
@@ -134,8 +146,13 @@ def checks_in_force(site: Site, devices: Sequence[Device], keeps_power: bool) ->
             checks.append(f"not {what}: site.yaml has no `{section}`")
         elif own:
             checks.append(f"{what}, on {reachable:,} of {count(len(own), 'tray')}")
-    commands = [f"the health command {name}, for each {c.per}" for name, c in site.health.items()]
-    commands += [f"the hook {name}" for name, hook in site.hooks if hook]
+    commands = [
+        f"the health command {name}, for each {command.per}"
+        for name, command in site.health.items()
+        if command.per == "tray" or not one_tray
+    ]
+    hooks = ("before_power_on", "after_boot") if one_tray else dict(site.hooks)
+    commands += [f"the hook {name}" for name in hooks if getattr(site.hooks, name)]
     if keeps_power and commands:
         return [*checks, "no hooks or health commands, since no host is restarted"]
     return checks + commands

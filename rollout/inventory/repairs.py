@@ -1,5 +1,6 @@
 """A repair: a rollout of a pod's own baseline, forced on one device."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 
 from sqlalchemy import select
@@ -14,8 +15,8 @@ from rollout.inventory.drift import differences
 from rollout.inventory.firmware import record_sightings
 from rollout.inventory.holds import holds_on, note_holds
 from rollout.inventory.run import Run
-from rollout.inventory.tables import ClaimRow, DeviceRow, HoldRow, PodRow, RolloutRow
-from rollout.model.bundle import Image
+from rollout.inventory.tables import ClaimRow, ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
+from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import Device
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
@@ -24,7 +25,15 @@ from rollout.model.plan import Plan
 from rollout.model.platform import Kind
 from rollout.model.policy import Policy
 from rollout.model.states import HoldPurpose, Mode
+from rollout.model.text import some
 from rollout.planning.plan import make_plan
+
+
+@dataclass(frozen=True)
+class Allowances:
+    take_over: bool
+    power_on: bool
+    mixed: bool
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,7 @@ def plan_repair(
     sighting: Sighting,
     snapshot: Snapshot,
     home: Home,
-    take_over: bool,
-    power_on: bool,
+    allow: Allowances,
 ) -> Repair:
     serial = sighting.hardware.serial
     twin = select(DeviceRow.name).where(DeviceRow.serial == serial, DeviceRow.name != device.name)
@@ -67,11 +75,11 @@ def plan_repair(
         )
     pod = session.get_one(PodRow, device.pod)
     alone = device.kind is Kind.COMPUTE and pod.quarantined_by is None
-    label = _label_to_take_over(session, device, snapshot, take_over)
+    label = _label_to_take_over(session, device, snapshot, allow.take_over)
     if alone:
         _refuse_if_busy(session, device, snapshot)
 
-    policy = Policy.model_validate({"waves": ["100%"], "power_on_if_found_off": power_on})
+    policy = Policy.model_validate({"waves": ["100%"], "power_on_if_found_off": allow.power_on})
     bundle = _bundle_of(session, pod)
     request = plans.gather(session, bundle, policy, [pod.name], snapshot, home)
     known = catalogue(session)
@@ -81,10 +89,10 @@ def plan_repair(
         else known.layers_after(bundle, pod.layers, request.platforms[pod.platform])
     )
     request.release = known.release(layers)
-    request.fleet[pod.name].upgraded = False
+    request.fleet[pod.name].upgraded, request.needed, request.recorded = False, {}, {}
     request.mode = Mode.REPAIR if alone else Mode.OUTAGE
     request.checks = plans.checks_in_force(
-        home.site, [device] if alone else devices_of(session, [pod.name]), False
+        home.site, [device] if alone else devices_of(session, [pod.name]), False, alone
     )
     if alone:
         request.unfit = {}
@@ -94,6 +102,8 @@ def plan_repair(
     platform = request.platforms[pod.platform]
     changes = differences(request.release, platform, [found], {device.name: sighting.versions})
     images = request.release.images_for(platform, device.kind, sighting.hardware)
+    if not allow.mixed:
+        _refuse_if_left_mixed(session, device, sighting, images)
     return Repair(device, sighting, changes[device.name], images, label, policy, plan)
 
 
@@ -122,6 +132,30 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
     if not pod.layers:
         raise InputError(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
     return pod.baseline if pod.baseline in pod.layers and pod.baseline else pod.layers[-1]
+
+
+def _refuse_if_left_mixed(
+    session: Session, device: Device, sighting: Sighting, images: list[Image]
+) -> None:
+    """The baseline may not cover all that the device came with."""
+    peers = select(ComponentRow.name, ComponentRow.version).join(DeviceRow)
+    peers = peers.where(
+        DeviceRow.pod == device.pod, DeviceRow.kind == device.kind, DeviceRow.name != device.name
+    )
+    theirs: dict[str, list[str]] = defaultdict(list)
+    for name, version in session.execute(peers.distinct()):
+        theirs[name] += [version] if version else []
+    odd = [
+        f"{name} {version} beside {theirs[name][0]}"
+        for name, version in sighting.versions.items()
+        if version and theirs[name] and not is_one_of(version, theirs[name])
+        if not any(image.covers(name) for image in images)
+    ]
+    if odd:
+        raise InputError(
+            f"{device.pod}'s baseline has no image for all of {device.name}, which would run "
+            f"{some(odd, 2)}. Roll out a bundle that covers it, or pass --allow-mixed."
+        )
 
 
 def _refuse_if_claimed(session: Session, pod: str) -> None:

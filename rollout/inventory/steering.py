@@ -17,6 +17,7 @@ from rollout.inventory.tables import (
     RolloutRow,
 )
 from rollout.model.errors import InputError
+from rollout.model.jobs import holder_label
 from rollout.model.plan import Plan
 from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, RolloutState
 from rollout.model.text import some
@@ -45,7 +46,7 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
             policy=session.get_one(PlanRow, plan.id).policy,
             mode=plan.mode,
             repairs=plan.repairs,
-            holder=f"rollout:{plan.id}",
+            holder=holder_label(plan.id),
             speed=speed,
             state=RolloutState.RUNNING,
             waves=max(len(plan.waves), 1),
@@ -107,7 +108,7 @@ def resume(
     run.policy.limits.pods_out = pods_out or run.policy.limits.pods_out
     run.row.policy = run.policy.model_dump(mode="json")
     _set_running(run, "")
-    _record(run, "resume", "resumed", operator)
+    _record(run, "resume", "resumed", operator, pods_out=pods_out and str(pods_out))
 
 
 def abort(session: Session, rollout_id: str, operator: Operator) -> None:
@@ -155,6 +156,6 @@ def _by(verb: str, operator: Operator) -> str:
     return f"{verb} by {operator.name}" + (f": {operator.reason}" if operator.reason else "")
 
 
-def _record(run: Run, command: str, event: str, operator: Operator) -> None:
+def _record(run: Run, command: str, event: str, operator: Operator, **details: object) -> None:
     operator.did(run.session, command, run.id)
-    run.log(event, by=operator.name, reason=_by(event, operator))
+    run.log(event, by=operator.name, reason=_by(event, operator), **details)

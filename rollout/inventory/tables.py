@@ -60,6 +60,20 @@ class Base(DeclarativeBase):
 class FabricRow(Base):
     __tablename__ = "fabrics"
     name: Mapped[str] = mapped_column(primary_key=True)
+    # Under limits.upload_gbps: when the pods admitted so far, and the uploads begun, will be done.
+    uploads_booked_until: Mapped[datetime | None]
+    link_busy_until: Mapped[datetime | None]
+
+
+class SwingRow(Base):
+    """Load lately switched off or on, under limits.power_mw_per_minute."""
+
+    __tablename__ = "swings"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
+    at: Mapped[datetime]
+    megawatts: Mapped[float]
+    matters_until: Mapped[datetime]
 
 
 class RackRow(Base):
@@ -179,6 +193,16 @@ class RolloutRow(Base):
     started_at: Mapped[datetime]
     started_by: Mapped[str]
     ended_at: Mapped[datetime | None]
+    looked_at: Mapped[datetime | None]  # the last decision's reading of the scheduler
+    is_blind: Mapped[bool] = mapped_column(default=False)  # the last try at one failed
+
+
+class SeenRow(Base):
+    """What a rollout's last decision saw, so that only changes become events."""
+
+    __tablename__ = "seen"
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    fleet: Mapped[dict[str, Any]]
 
 
 class RolloutPodRow(Base):
@@ -288,6 +312,7 @@ class MoveRow(Base):
     kind: Mapped[str]
     origin: Mapped[list[str]]
     promised: Mapped[list[str]]
+    trays: Mapped[int | None]
     stop_op: Mapped[str]
     stopped_at: Mapped[datetime]
     stop_acknowledged: Mapped[bool] = mapped_column(default=False)

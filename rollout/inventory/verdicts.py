@@ -1,5 +1,6 @@
 """What a pod's devices add up to, and what that does to its step, its baseline and its holds."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -11,6 +12,7 @@ from rollout.inventory.holds import NodesByLabel, by_label, holds_on, note_holds
 from rollout.inventory.journal import Entry, Shift, end_shift, fenced_run
 from rollout.inventory.run import Run
 from rollout.inventory.tables import DeviceRow, PodRow, RolloutPodRow
+from rollout.model.jobs import is_our_label
 from rollout.model.platform import Kind
 from rollout.model.progress import DeviceStep, Tally
 from rollout.model.states import HoldPurpose, Mode, PodStep
@@ -108,6 +110,9 @@ def record_conclusion(
     result, pod = run.pod(shift.pod), session.get_one(PodRow, shift.pod)
     tally = shift.tally()
     note_holds(run, shift.pod, conclusion.sound, HoldPurpose.RESERVED)
+    for hold in holds_on(session, shift.pod).values() if shift.repairs else ():
+        if hold.node in conclusion.unsound and not is_our_label(hold.label):
+            hold.label = shift.holder  # a take-over that failed lapses: their hold is theirs again
     result.usable_after = tally.good_trays >= shift.platform.trays_needed
     result.attempted_devices = sum(p.attempted for p in tally.devices)
     result.failed_devices = sum(p.attempted and p.error is not None for p in tally.devices)
@@ -123,8 +128,7 @@ def record_conclusion(
             summary = "ready for its turn"
         case Verdict.BACK:
             _note_in_service(session, shift, pod)
-            if was_out:
-                run.log("pod_back", pod=shift.pod)
+            _log_return(run, shift, was_out)
             summary = _come_back(run, result, shift, tally)
         case Verdict.UNCHANGED:
             if was_out:
@@ -134,11 +138,32 @@ def record_conclusion(
             summary = f"blocked, with nothing changed: {conclusion.reason}"
         case Verdict.QUARANTINED:
             pod.quarantined_by = run.id
+            _keep_a_partial_fix(session, shift, pod)
             run.step(result, PodStep.QUARANTINED, conclusion.reason)
             run.log("pod_quarantined", pod=shift.pod, reason=conclusion.reason)
             summary = f"quarantined: {conclusion.reason}"
     end_shift(session, shift, Entry().add_progress(shift, shift.progress), summary)
     return summary, result.step
+
+
+def _keep_a_partial_fix(session: Session, shift: Shift, pod: PodRow) -> None:
+    """Some of its devices have the fix, which an earlier bundle must not undo."""
+    known = catalogue(session)
+    has_landed = any(p.writes and p.step is DeviceStep.VERIFIED for p in shift.progress.values())
+    if has_landed and known.bundles[shift.bundle].is_fix:
+        pod.layers = known.layers_after(shift.bundle, pod.layers, shift.platform)
+
+
+def _log_return(run: Run, shift: Shift, was_out: bool) -> None:
+    verified = {
+        name: progress.kind
+        for name, progress in shift.progress.items()
+        if progress.step is DeviceStep.VERIFIED and not progress.error
+    }
+    run.log("devices_verified", pod=shift.pod, devices=list(verified))
+    if was_out:
+        kinds = Counter(verified.values())
+        run.log("pod_back", pod=shift.pod, trays=kinds[Kind.COMPUTE], switches=kinds[Kind.SWITCH])
 
 
 def _note_in_service(session: Session, shift: Shift, pod: PodRow) -> None:

@@ -88,6 +88,14 @@ class Snapshot(Jobs):
         return cls(jobs=jobs, holds={}, down=set())
 
 
+def holder_label(rollout_id: str) -> str:
+    return f"rollout:{rollout_id}"
+
+
+def is_our_label(label: str) -> bool:
+    return label.startswith(holder_label(""))
+
+
 def reserved_label(holder: str) -> str:
     """The label on a sound node that we keep from queued jobs."""
     return f"{holder}/reserved"

@@ -1,5 +1,7 @@
 """A plan: what is frozen before a rollout starts, and what it is expected to cost."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from rollout.model.states import Mode
@@ -19,6 +21,30 @@ class Reserve(BaseModel):
     platform: str
     spares: int
     reserve: int
+    needed: int  # for every replica to move once and wait for no slow pod, with the reserve
+
+
+class PodTimes(BaseModel):
+    """What the planner expects of one platform's pods."""
+
+    source: Literal["profile", "recorded"]
+    recorded_pods: int  # that did the same work here
+    work: str  # equal for plans that ask the same of a pod
+    out_percentiles: list[float]  # seconds, from the 1st to the 100th
+    staging_bytes: int
+    out_bytes: int
+
+    @property
+    def p50(self) -> float:
+        return self.out_percentiles[49]
+
+    @property
+    def p90(self) -> float:
+        return self.out_percentiles[89]
+
+    def slowest(self, pods: int, stand_ins: int = 0) -> float:
+        """How long until all but the slowest `stand_ins` of these pods are back."""
+        return self.out_percentiles[max(pods - stand_ins, 1) * 100 // (pods + 1)]
 
 
 class Forecast(BaseModel):
@@ -27,6 +53,17 @@ class Forecast(BaseModel):
     pod_p90_minutes: float
     lost_gpu_hours: float
     moves: dict[str, int]
+    restarts: dict[str, int]  # by job, in the median draw
+    most_restarts: int  # of one job, in any draw
+    most_replicas_down: int  # of one job, at once, in any draw
+    spares_needed: int
+    draws: int
+
+
+class Strategy(BaseModel):
+    name: str
+    forecast: Forecast
+    pods_blocked: int
 
 
 class Plan(BaseModel):
@@ -43,7 +80,12 @@ class Plan(BaseModel):
     staging: bool
     checks: list[str]
     budget_minutes: float
+    deadline_hours: float | None
+    # Moves are chosen so as to end by this time, which is set for the P90 to meet the deadline.
+    aim_hours: float | None
+    step_times: dict[str, PodTimes]  # by platform
     forecast: Forecast
+    comparison: list[Strategy] = []
     warnings: list[str]
 
     @property

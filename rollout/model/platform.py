@@ -182,6 +182,10 @@ class Platform(FileModel):
         return math.ceil(self.gpus_needed / self.gpus_per_tray)
 
     @property
+    def megawatts(self) -> float:
+        return self.kw / 1000
+
+    @property
     def least_good_trays(self) -> int:
         return math.ceil(self.compute_trays * _LEAST_GOOD_SHARE)
 

@@ -1,7 +1,7 @@
 """How careful a rollout is. Every field has a default."""
 
-from itertools import pairwise
-from typing import Annotated, Any
+from itertools import count, pairwise
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
@@ -15,6 +15,9 @@ from rollout.model.values import (
     only_default,
     written,
 )
+from rollout.model.windows import Window
+
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Budget(FileModel):
@@ -39,6 +42,12 @@ class Training(FileModel):
             return min(amount.of(spares), spares)
         return max(int(amount.value * spares), 1 if amount.value and spares >= 2 else 0)
 
+    def spares_for(self, usable: int) -> int:
+        """The fewest that leave this many above the reserve. With a reserve of 100%, none do."""
+        if self.spare_reserve.is_share and self.spare_reserve.value == 1:
+            return usable
+        return next(n for n in count(usable) if n - self.reserve_of(n) >= usable)
+
 
 class Limits(FileModel):
     pods_out: PositiveAmount = written("10%")
@@ -46,8 +55,12 @@ class Limits(FileModel):
     pods_closing: PositiveAmount = written("10%")
     failed_pods: Amount = written("2%")
     failed_devices: Amount = written("2%")
-    power_mw_per_minute: Annotated[float | None, only_default(None)] = None
-    upload_gbps: Annotated[float | None, only_default(None)] = None
+    power_mw_per_minute: Rate | None = None
+    upload_gbps: Rate | None = None
+
+    def upload_seconds(self, size: int) -> float:
+        """How long this many bytes take up a fabric's share."""
+        return size * 8 / (self.upload_gbps * 1e9) if self.upload_gbps else 0.0
 
 
 class Canary(FileModel):
@@ -66,9 +79,9 @@ class Policy(FileModel):
     reset_controllers_while_running: bool = False
     power_on_if_found_off: bool = False
     on_failure: Annotated[str, only_default("pause")] = "pause"
-    deadline: Annotated[Duration | None, only_default(None)] = None
+    deadline: Duration | None = None
     max_wait: Duration = written("7d")
-    windows: Annotated[list[Any], only_default([])] = written([])
+    windows: list[Window] = written([])
     budget: Budget = written({})
     training: Training = written({})
     limits: Limits = written({})

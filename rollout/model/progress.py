@@ -94,6 +94,7 @@ class Progress(Checked):
     hardware: Hardware | None = None
     powered_on: bool = True
     needs_power_cycle: bool = False
+    leak_detectors: list[str] | None = None  # None: not looked for yet
     needed: list[str] = Field(default_factory=list)
     routes: dict[str, Route] = Field(default_factory=dict)
     stageable: list[str] = Field(default_factory=list)
@@ -108,7 +109,9 @@ class Progress(Checked):
     def afresh(self) -> "Progress":
         """For the second check, after the drain. A login that was refused is not tried again."""
         error = self.error if self.login_refused else None
-        return Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
+        fresh = Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
+        fresh.leak_detectors = self.leak_detectors
+        return fresh
 
     @property
     def has_work(self) -> bool:

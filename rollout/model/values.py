@@ -1,6 +1,5 @@
 """The values that input files are made of: durations, amounts and names."""
 
-import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
@@ -75,7 +74,8 @@ class CountOrShare:
 
     def of(self, total: int) -> int:
         """The count, or the share of `total` rounded up."""
-        return math.ceil(self.value * total) if self.is_share else int(self.value)
+        scaled = self.value.numerator * (total if self.is_share else 1)
+        return -(-scaled // self.value.denominator)
 
     def __str__(self) -> str:
         if not self.is_share:
@@ -140,12 +140,13 @@ class FileModel(BaseModel):
         if not isinstance(data, dict):
             return data
         if info.context != IGNORE_UNKNOWN_KEYS:
+            known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in data:
-                if key not in cls.model_fields:
+                if key not in known:
                     raise PydanticCustomError(
                         "unknown_key",
                         "unknown key. {hint}",
-                        {"key": key, "hint": suggest(str(key), cls.model_fields)},
+                        {"key": key, "hint": suggest(str(key), known)},
                     )
         # A section whose lines are all commented out is null, and means its defaults.
         return {key: value for key, value in data.items() if value is not None}

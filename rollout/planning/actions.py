@@ -67,6 +67,7 @@ class StopReplica:
     pool: Pool
     origin: list[str]
     promised: list[str]
+    trays: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,20 @@ class StartReplica:
 class EndMove:
     move: int
     running: bool  # False: its job has ended, or it never stopped
+
+
+@dataclass(frozen=True)
+class NoteSwing:
+    fabric: str
+    megawatts: float
+
+
+@dataclass(frozen=True)
+class BookUploads:
+    """For the pod of the next action."""
+
+    fabric: str
+    until: float
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,8 @@ Action = (
     | RepeatStop
     | StartReplica
     | EndMove
+    | NoteSwing
+    | BookUploads
     | Soak
     | PassGate
     | Pause
@@ -137,6 +154,7 @@ Action = (
 class Decision:
     actions: list[Action] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
+    stalled: str | None = None  # nothing can start, and nothing is on its way to change that
     reasons_to_pause: list[str] = field(default_factory=list)  # even if it is paused already
     wake_at: float | None = None  # when time alone could change the answer
     in_flight: bool = False  # pods or replicas are on their way, and need nobody's help

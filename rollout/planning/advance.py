@@ -1,55 +1,54 @@
 """When a wave is over, and when the rollout is."""
 
-from rollout.model.states import IN_FLIGHT, ON_BUNDLE, PauseCause, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, RolloutState
+from rollout.model.text import count
 from rollout.model.values import format_duration
 from rollout.planning.actions import Block, Finish, PassGate, Soak
-from rollout.planning.board import Board, is_old
-from rollout.planning.gates import Evidence
+from rollout.planning.board import Board
+from rollout.planning.census import WaveCensus
 from rollout.planning.restarts import SETTLE_SECONDS
-from rollout.planning.state import PodView
 
 
-def advance(board: Board, evidence: Evidence) -> None:
-    state = board.state
+def advance(board: Board) -> None:
+    state, census = board.state, board.census
     if board.decision.actions:
         return
     if state.aborting:
-        if not state.moves and not any(board.steps[step] for step in IN_FLIGHT):
+        if not state.moves and not board.count(*IN_FLIGHT):
             board.do(Finish(RolloutState.ABORTED))
         return
-    admitted = [pod for pod in board.ours if pod.wave <= state.wave]
-    if board.paused or any(pod.step in IN_FLIGHT for pod in admitted):
+    admitted = [census.waves[number] for number in range(1, state.wave + 1)]
+    if board.paused or any(wave.in_flight for wave in admitted):
         return
-    waiting = [pod for pod in admitted if is_old(pod)]
+    waiting = any(wave.old for wave in admitted)
     is_last = state.wave == state.waves
     if (waiting or is_last) and state.moves:
         return
-    if waiting and not _may_pass_on(board, admitted, waiting):
+    if waiting and not _may_pass_on(board, admitted):
         return
 
-    if breach := evidence.p90_breach(board.policy):
+    evidence = census.evidence
+    if breach := evidence.p90_breach(board.now):
         board.pause(PauseCause.GATE, breach)
     elif is_last:
-        whole = all(pod.step is PodStep.UPGRADED for pod in board.ours)
-        board.do(PassGate(state.wave, evidence.summary()))
+        whole = board.count(PodStep.UPGRADED, None) == len(state.pods)
+        board.do(PassGate(state.wave, evidence.summary(board.now)))
         board.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
-    elif not _has_result(admitted) and state.accepted_wave < state.wave:
+    elif not any(wave.results for wave in admitted) and state.accepted_wave < state.wave:
         board.pause(
             PauseCause.GATE,
             f"no pod of wave {state.wave} was upgraded, so the bundle is untested. Mend its "
             "blocked pods; or if they had the bundle already, abort, scan and plan again",
         )
     elif _has_soaked(board):
-        board.do(PassGate(state.wave, evidence.summary()))
+        board.do(PassGate(state.wave, evidence.summary(board.now)))
 
 
-def _has_result(pods: list[PodView]) -> bool:
-    return any(pod.step in ON_BUNDLE and pod.out_at is not None for pod in pods)
-
-
-def _may_pass_on(board: Board, admitted: list[PodView], waiting: list[PodView]) -> bool:
+def _may_pass_on(board: Board, admitted: list[WaveCensus]) -> bool:
     """Nothing can start and nothing is in flight: may the next wave have the pods that wait?"""
     state = board.state
+    if board.pacing.frees_at is not None:
+        return False
     settled_at = state.last_progress + SETTLE_SECONDS
     if board.now < settled_at:
         board.wake_at(settled_at)
@@ -57,22 +56,28 @@ def _may_pass_on(board: Board, admitted: list[PodView], waiting: list[PodView]) 
     if board.too_few_slots:
         board.pause(PauseCause.STUCK, board.too_few_slots)
         return False
-    closing = board.steps[PodStep.CLOSING]
-    gives_up_at = state.wave_opened_at + board.policy.max_wait
+    closing = board.count(PodStep.CLOSING)
+    waiting = [pod for wave in admitted for pod in wave.old.values()]
     if state.wave < state.waves:
-        if _has_result([pod for pod in admitted if pod.wave == state.wave]):
+        if admitted[-1].results:
             return True
         # With no result of its own, a wave waits for what is sure to come free.
         if not closing and not any(pod.other_rollout for pod in waiting):
             return True
-    if closing:
-        return False  # each closed pod has a max_wait of its own
+    if board.census.at[PodStep.CLOSING].keys() & board.census.occupants.keys():
+        return False  # each has a max_wait of its own
+    waited = format_duration(board.policy.max_wait)
+    gives_up_at = state.wave_opened_at + board.policy.max_wait
     if board.now < gives_up_at:
         board.wake_at(gives_up_at)
+        board.decision.stalled = (
+            f"nothing can start: {count(len(waiting), 'pod')} can't be freed as things stand, "
+            f"and will be blocked when max_wait ({waited}) has passed"
+        )
         return False
-    waited = format_duration(board.policy.max_wait)
-    for pod in waiting:
-        reason = board.decision.waiting.get(pod.name, "could not be started")
+    reasons = board.explain()
+    for pod in board.census.in_order(waiting):
+        reason = reasons.get(pod.name, "could not be started")
         board.do(Block(pod.name, f"{reason}; max_wait ({waited}) has passed"))
     return False
 

@@ -1,133 +1,125 @@
 """The working copy that the steps of one decision share, so that none spends what another has."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
-from rollout.model.jobs import Job, Replica, ReplicaState
+from rollout.model.jobs import Job, ReplicaState
 from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
 from rollout.planning.actions import Action, Decision, Pause, Reserve, TakeOut
+from rollout.planning.census import Census, PoolCensus
+from rollout.planning.pacing import Pacing
 from rollout.planning.state import FleetState, PodView, Pool
 
+SHOWING_HOLDS = "waits for the scheduler to show our holds"
 
-@dataclass(slots=True)
-class Placed:
-    """A replica, with the pods of ours that it is on."""
 
-    job: Job
-    replica: Replica
-    pods: list[PodView]
-    immovable: str | None  # why it must be waited for
+class Spares:
+    """One pool's pods that could carry a replica, carry none, and are not yet given to anyone."""
+
+    def __init__(self, census: Census, pool: PoolCensus, reserve: int) -> None:
+        self._position = census.position
+        self.reserve = reserve
+        self.settled = dict(pool.settled)  # this rollout won't disturb them again
+        self.unsettled = dict(pool.unsettled)
+        self.unheld = len(pool.unheld)  # what rule 4 counts
+        self.returning = len(pool.returning)
+        self.backlog = pool.backlog
+        # What stopped replicas lack, by their first pod: those that shared one will do so again.
+        self.debts: dict[str, int] = {}
+        self.old_spare_waits = False  # for an upgraded spare to take its place in the reserve
+
+    def __len__(self) -> int:
+        return len(self.settled) + len(self.unsettled)
+
+    def __contains__(self, pod: PodView) -> bool:
+        return pod.name in self.settled or pod.name in self.unsettled
 
     @property
-    def name(self) -> str:
-        return f"{self.job.name}/{self.replica.name}"
-
-
-@dataclass(slots=True)
-class Spares:
-    """One pool's pods that could carry a replica and carry none."""
-
-    reserve: int
-    free: list[PodView] = field(default_factory=list)  # not yet given to anyone
-    unheld: int = 0  # what rule 4 counts
-    returning: int = 0  # out now, and expected back
-    owed: int = 0  # stopped replicas still lack this many
-    old_spare_waits: bool = False  # for an upgraded spare to take its place in the reserve
+    def owed(self) -> int:
+        return sum(self.debts.values())
 
     @property
     def above_reserve(self) -> int:
         return max(self.unheld - self.reserve, 0)
 
+    def withdraw(self, pod: PodView) -> None:
+        if self.settled.pop(pod.name, None) or self.unsettled.pop(pod.name, None):
+            self.unheld -= not pod.holding
 
-def place_replicas(jobs: list[Job], pods: dict[str, PodView]) -> list[Placed]:
-    placed = []
-    for job in jobs:
-        for replica in job.replicas:
-            on = [pods[name] for name in replica.pods if name in pods]
-            if not on or replica.state is ReplicaState.STOPPED:
-                continue
-            immovable = None
-            if not job.movable:
-                immovable = "is not movable"
-            elif replica.gpus is not None:
-                immovable = "shares its pods"
-            elif len(on) < len(replica.pods):
-                immovable = "also runs on pods that are not in the inventory"
-            elif any(pod.pool != on[0].pool for pod in on):
-                immovable = "spans fabrics or platforms"
-            placed.append(Placed(job, replica, on, immovable))
-    return placed
+    def destinations(self) -> list[PodView]:
+        """Best first."""
+        position = self._position
+        return sorted(
+            self.settled.values(),
+            key=lambda pod: (not pod.upgraded, not pod.holding, position[pod.name]),
+        )
 
-
-def is_old(pod: PodView) -> bool:
-    """This rollout has yet to take it out."""
-    return pod.step in NOT_OUT_YET
+    def reservable(self) -> list[PodView]:
+        """Rule 4: the destinations that can be reserved while the reserve stays unheld."""
+        allowance = self.above_reserve
+        chosen = []
+        for pod in self.destinations():
+            if pod.holding or allowance:
+                allowance -= not pod.holding
+                chosen.append(pod)
+        return chosen
 
 
 class Board:
-    def __init__(self, state: FleetState, policy: Policy, now: float) -> None:
+    def __init__(self, state: FleetState, census: Census, policy: Policy, now: float) -> None:
         self.state = state
+        self.census = census
         self.policy = policy
         self.now = now
         self.decision = Decision()
+        self.pacing = Pacing(state, policy, now, self.decision.actions)
         self.paused = state.paused
-        self.jobs = {job.name: job for job in state.jobs}
-        self.placed = place_replicas(state.jobs, state.pods)
-        self.occupants: dict[str, list[Placed]] = defaultdict(list)
-        for placed in self.placed:
-            for pod in placed.pods:
-                self.occupants[pod.name].append(placed)
-
-        self.ours = [pod for pod in state.pods.values() if pod.step is not None]
-        self.steps = Counter(pod.step for pod in self.ours)
+        self.pods_out = len(census.out)
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
         self.going_out: set[str] = set()
+        self.seats: set[tuple[str, str, str]] = set()  # (job, replica, pod), for those that share
+        self.seated: Counter[str] = Counter()  # the trays that they take, by pod
         self.too_few_slots: str | None = None
+        self._spares: dict[Pool, Spares] = {}
+        self._down: dict[str, set[str]] = {}
+        self._waits: list[tuple[Iterable[PodView], str]] = []
 
-        self.quarantined = 0
-        self.pods_out = 0
-        self.spares: dict[Pool, Spares] = {}
-        for pod in state.pods.values():
-            self._count(pod)
-        self.out_limit = self._out_limit()
+    def spares(self, pool: Pool) -> Spares:
+        if (spares := self._spares.get(pool)) is None:
+            reserve = self.state.reserves.get(pool, 0)
+            spares = self._spares[pool] = Spares(self.census, self.census.pools[pool], reserve)
+        return spares
 
-    def _count(self, pod: PodView) -> None:
-        spares = self.spares.get(pod.pool)
-        if spares is None:
-            spares = self.spares[pod.pool] = Spares(self.state.reserves.get(pod.pool, 0))
-        if pod.step is PodStep.OUT:
-            self.pods_out += 1
-            spares.returning += pod.usable_after
-        elif pod.quarantined or pod.out_elsewhere:
-            self.pods_out += 1
-            self.quarantined += pod.quarantined
-        elif pod.usable and pod.step is not PodStep.CLOSING and pod.name not in self.occupants:
-            spares.free.append(pod)
-            spares.unheld += not pod.holding
-
-    def _out_limit(self) -> int:
-        limit = self.policy.limits.pods_out
+    @cached_property
+    def out_limit(self) -> int:
+        limit, jobs = self.policy.limits.pods_out, self.census.jobs
         slots = limit.of(len(self.state.pods))
         if not limit.is_share:
             return slots
-        sizes = [len(p.pods) for p in self.placed if not p.immovable and self.may_be_down(p.job)]
+        sizes = [
+            len(placed.pods)
+            for placed in self.census.placed.values()
+            if len(placed.pods) >= slots and not placed.immovable and self.may_be_down(placed.job)
+        ]
         sizes += [
             len(move.origin)
             for move in self.state.moves
-            if move.job in self.jobs and self.may_be_down(self.jobs[move.job])
+            if move.job in jobs and self.may_be_down(jobs[move.job])
         ]
         return max(slots, max(sizes, default=0) + 1)
 
     @property
-    def admitting(self) -> bool:
-        return not (self.paused or self.state.aborting)
+    def usable_slots(self) -> int:
+        """How many pods could be out at once."""
+        return self.out_limit - len(self.census.quarantined)
 
     @property
-    def free_slots(self) -> int:
-        return max(self.out_limit - self.pods_out, 0)
+    def admitting(self) -> bool:
+        return not (self.paused or self.state.aborting)
 
     def platform(self, pod: PodView) -> Platform:
         return self.state.platforms[pod.pool[1]]
@@ -138,28 +130,33 @@ class Board:
 
     def may_be_down(self, job: Job) -> bool:
         """Whether a replica may stay stopped for the length of an upgrade."""
-        return job.spare_replicas > 0 or self.policy.training.allow_pause
+        return self.policy.training.allow_pause or job.spare_replicas > 0
 
-    def others_down(self, job: Job, replica: str) -> int:
-        return sum(
-            other.state is not ReplicaState.RUNNING or (job.name, other.name) in self.moving
-            for other in job.replicas
-            if other.name != replica
-        )
+    def down(self, job: Job) -> set[str]:
+        """Its replicas that are not running, or that someone is moving."""
+        if (down := self._down.get(job.name)) is None:
+            down = self._down[job.name] = {
+                replica.name
+                for replica in job.replicas
+                if replica.state is not ReplicaState.RUNNING
+                or (job.name, replica.name) in self.moving
+            }
+        return down
 
-    def may_stop(self, job: Job, replica: str) -> bool:
+    def may_stop(self, job: Job, replicas: set[str]) -> bool:
         """Rule 2."""
-        return self.others_down(job, replica) < max(1, job.spare_replicas)
+        down = len(self.down(job) | replicas)
+        return down <= 1 or down <= job.spare_replicas
 
     def slots_lacking(self, wanted: int) -> str | None:
         """Rule 5: why this many more pods can't go out now, if they can't."""
-        if wanted <= self.free_slots:
+        if wanted <= self.out_limit - self.pods_out:
             return None
         if wanted > self.out_limit:
             return f"{wanted} pods must go out together, but limits.pods_out is {self.out_limit}"
-        if wanted > self.out_limit - self.quarantined:
+        if wanted > self.usable_slots:
             self.too_few_slots = (
-                f"{self.quarantined} quarantined of the {self.out_limit} pods that "
+                f"{len(self.census.quarantined)} quarantined of the {self.out_limit} pods that "
                 f"limits.pods_out allows, and the next step needs {wanted} more"
             )
             return self.too_few_slots
@@ -168,11 +165,20 @@ class Board:
     def do(self, action: Action) -> None:
         self.decision.actions.append(action)
 
-    def wait(self, pod: PodView, reason: str) -> None:
-        self.decision.waiting.setdefault(pod.name, reason)
+    def wait(self, pods: Iterable[PodView], reason: str) -> None:
+        """They are gone through only if the decision is explained. A pod's first reason stands."""
+        self._waits.append((pods, reason))
 
-    def wake_at(self, time: float) -> None:
-        if time > self.now:
+    def explain(self) -> dict[str, str]:
+        waiting = self.decision.waiting
+        for pods, reason in self._waits:
+            for pod in pods:
+                waiting.setdefault(pod.name, reason)
+        self._waits = []
+        return waiting
+
+    def wake_at(self, time: float | None) -> None:
+        if time is not None and time > self.now:
             self.decision.wake_at = min(time, self.decision.wake_at or time)
 
     def pause(self, cause: PauseCause, reason: str) -> None:
@@ -181,44 +187,28 @@ class Board:
             self.paused = True
             self.do(Pause(cause, reason))
 
-    def withdraw(self, pod: PodView) -> None:
-        """It is no longer a spare that a later step may use."""
-        spares = self.spares[pod.pool]
-        for index, free in enumerate(spares.free):
-            if free is pod:
-                del spares.free[index]
-                spares.unheld -= not pod.holding
-                return
-
-    def keep(self, pod: PodView) -> bool:
-        """Reserve it. True once the scheduler shows that no new job can land on it."""
-        if pod.name not in self.kept:
-            self.kept.add(pod.name)
-            self.withdraw(pod)
-            if not pod.reserved:
-                self.do(Reserve(pod.name))
-        return pod.reserved
+    def keep(self, pods: Sequence[PodView]) -> bool:
+        """Reserve these, of one pool. True once the scheduler shows that no job can land there."""
+        if not pods:
+            return True
+        spares, shown = self.spares(pods[0].pool), True
+        for pod in pods:
+            shown &= pod.reserved
+            if pod.name not in self.kept:
+                self.kept.add(pod.name)
+                spares.withdraw(pod)
+                if not pod.reserved:
+                    self.do(Reserve(pod.name))
+        return shown
 
     def take_out(self, pod: PodView) -> None:
         self.going_out.add(pod.name)
+        self.pacing.book_uploads(pod, staging=False)
         self.do(TakeOut(pod.name))
 
     def spend_slot(self, pod: PodView) -> None:
         self.pods_out += not pod.quarantined
-        self.spares[pod.pool].returning += pod.usable_after
+        self.spares(pod.pool).returning += pod.usable_after
 
-    def destinations(self, pool: Pool) -> list[PodView]:
-        """Free pods that this rollout won't disturb again, best first."""
-        free = self.spares[pool].free
-        settled = [pod for pod in free if not is_old(pod) and pod.step is not PodStep.BLOCKED]
-        return sorted(settled, key=lambda pod: (not pod.upgraded, not pod.holding))
-
-    def above_reserve(self, pool: Pool) -> list[PodView]:
-        """Rule 4: the destinations that can be reserved while the reserve stays unheld."""
-        allowance = self.spares[pool].above_reserve
-        chosen = []
-        for pod in self.destinations(pool):
-            if pod.holding or allowance:
-                allowance -= not pod.holding
-                chosen.append(pod)
-        return chosen
+    def count(self, *steps: PodStep | None) -> int:
+        return sum(len(self.census.at[step]) for step in steps)

@@ -1,90 +1,107 @@
 """The wait: pods of a job that can't be moved take no new work, and go out when it ends."""
 
-import math
-
-from rollout.model.jobs import Job
 from rollout.model.states import PodStep
 from rollout.model.values import format_duration
 from rollout.planning.actions import Block, Close, NoteIdle, Reopen
-from rollout.planning.board import Board, Placed
+from rollout.planning.board import Board
+from rollout.planning.parties import Party, Placed, ends_in
 from rollout.planning.state import PodView
 
 
 def keep_closed(board: Board) -> None:
     """Pods stay closed through a pause only while their jobs run: then they would just idle."""
-    for pod in board.ours:
-        if pod.step is not PodStep.CLOSING or pod.closed_at is None:
+    census = board.census
+    for pod in census.in_order(census.at[PodStep.CLOSING].values()):
+        if pod.closed_at is None or pod.name in board.going_out:
             continue
-        occupants = board.occupants.get(pod.name)
-        if board.state.aborting or (board.paused and not occupants):
+        party = census.party_on.get(pod.name)
+        if board.state.aborting or (board.paused and not party):
             board.do(Reopen(pod.name))
-        elif pod.name in board.going_out:
-            continue
-        elif board.now >= pod.closed_at + board.policy.max_wait and occupants:
+        elif party and board.now >= pod.closed_at + board.policy.max_wait:
             waited = format_duration(board.policy.max_wait)
-            board.do(Block(pod.name, f"{_waits_for(occupants)}; max_wait ({waited}) has passed"))
+            reason = f"{_waits_for(board, pod, party)}; max_wait ({waited}) has passed"
+            board.do(Block(pod.name, reason))
         else:
-            board.keep(pod)
+            board.keep([pod])
             board.wake_at(pod.closed_at + board.policy.max_wait)
-            if occupants:
-                board.wait(pod, f"closed: {_waits_for(occupants)}")
+            if party:
+                board.wait([pod], f"closed: {_waits_for(board, pod, party)}")
             if (idle := _idle_gpus(board, pod)) != pod.idle_gpus:
                 board.do(NoteIdle(pod.name, idle))
 
 
 def close_pods(board: Board) -> None:
-    """A job's pods are closed together, and those that free soonest first."""
+    """A job's pods are closed together, and those that will be free soonest first."""
     groups: dict[str, dict[str, PodView]] = {}
-    for placed in board.placed:
-        for pod in placed.pods:
-            if placed.immovable or len(board.occupants[pod.name]) > 1:
-                groups.setdefault(placed.job.name, {})[pod.name] = pod
+    for party in board.census.with_work:
+        for placed in _waited_for(party, party.members):
+            groups.setdefault(placed.job.name, {}).update((pod.name, pod) for pod in placed.pods)
+    if not groups:
+        return
     setting = board.policy.limits.pods_closing
     limit = setting.of(len(board.state.pods))
     if setting.is_share:
         limit = max([limit, *map(len, groups.values())])
 
-    closing = board.steps[PodStep.CLOSING]
+    free_in = {name: _free_in(board, name) for pods in groups.values() for name in pods}
+    closing = board.count(PodStep.CLOSING)
     closed_now: set[str] = set()
-    for job in sorted(groups, key=lambda name: ends_in(board.jobs[name])):
+    for job in sorted(groups, key=lambda job: (max(map(free_in.__getitem__, groups[job])), job)):
         due = [
             pod
             for pod in groups[job].values()
             if board.is_due(pod) and pod.step is not PodStep.CLOSING and pod.name not in closed_now
         ]
-        other = next((pod.other_rollout for pod in due if pod.other_rollout), None)
-        if other:
+        if other := next((pod.other_rollout for pod in due if pod.other_rollout), None):
             reason = f"waits for rollout {other}"
         elif any(pod.step is not PodStep.READY for pod in due):
-            reason = f"waits for the other pods of {job} to be checked"
+            reason = "waits for its job's other pods to be checked or staged"
+        elif len(due) > limit:
+            reason = f"{len(due)} pods must be closed together, but limits.pods_closing is {limit}"
         elif closing + len(due) > limit:
-            reason = f"waits to be closed for {job} (limits.pods_closing is {limit})"
+            reason = f"waits its turn to be closed (limits.pods_closing is {limit})"
         else:
             closing += len(due)
-            for pod in due:
+            for pod in board.census.in_order(due):
                 closed_now.add(pod.name)
                 board.do(Close(pod.name))
-                board.keep(pod)
+                board.keep([pod])
             continue
-        for pod in due:
-            if pod.step is PodStep.READY:
-                board.wait(pod, reason)
+        board.wait([pod for pod in due if pod.step is PodStep.READY], reason)
+
+    for party, standing in board.census.with_work.items():
+        if party.immovable and party.is_shared:
+            ready = [pod for pod in standing.due if pod.step is PodStep.READY]
+            board.wait(ready, f"its jobs share another pod with one that {party.immovable}")
 
 
-def ends_in(job: Job) -> float:
-    return math.inf if job.ends_in is None else job.ends_in
+def _waited_for(party: Party, among: list[Placed]) -> list[Placed]:
+    """Once these have ended, the rest of the party can be moved."""
+    if not party.immovable:
+        return []
+    if any(placed.immovable for placed in party.members):
+        return [placed for placed in among if placed.immovable]
+    return among
 
 
-def _waits_for(occupants: list[Placed]) -> str:
-    last = max(occupants, key=lambda placed: (placed.immovable is not None, ends_in(placed.job)))
-    why = f", which {last.immovable}" if last.immovable else ""
-    return f"waits for the end of {last.job.name}{why}"
+def _free_in(board: Board, pod: str) -> float:
+    waited_for = _waited_for(board.census.party_on[pod], board.census.occupants[pod])
+    return max(ends_in(placed.job) for placed in waited_for)
+
+
+def _waits_for(board: Board, pod: PodView, party: Party) -> str:
+    here = board.census.occupants[pod.name]
+    waited_for = _waited_for(party, here) or _waited_for(party, party.members)
+    if not waited_for:
+        return f"waits for {party.name} to be moved"
+    last = max(waited_for, key=lambda placed: (ends_in(placed.job), placed.name))
+    return f"waits for the end of {last.job.name}, which {last.immovable or party.immovable}"
 
 
 def _idle_gpus(board: Board, pod: PodView) -> int:
     whole = board.platform(pod).gpus_needed
     busy = sum(
         whole if placed.replica.gpus is None else placed.replica.gpus // len(placed.pods)
-        for placed in board.occupants.get(pod.name, ())
+        for placed in board.census.occupants.get(pod.name, ())
     )
     return max(whole - busy, 0)

@@ -1,35 +1,46 @@
 """Lost GPU-hours, from events: the same sum for a forecast and for a real rollout."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollout.model.events import Event
 from rollout.model.jobs import Job
 from rollout.model.platform import Platform
+from rollout.planning.actions import StopReplica
+from rollout.planning.parties import megawatts
 
 COST_EVENTS = ("replica_stop", "replica_start", "replica_running", "replica_gone", "pod_idle")
 
 
-def stop_details(job: Job, pods: int, platform: Platform) -> dict[str, object]:
-    """What a `replica_stop` event carries so that it can be costed later."""
-    pods_in_job = sum(len(replica.pods) or pods for replica in job.replicas)
+def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, object]:
+    """What a `replica_stop` event carries, so that it can be costed and audited later."""
+    pods = len(stop.origin)
+    # A stopped replica has no pods, and is taken to be the size of this one.
+    gpus = {r.name: r.gpus or (len(r.pods) or pods) * platform.gpus_needed for r in job.replicas}
     return {
-        "gpus": pods * platform.gpus_needed,
-        "job_gpus": pods_in_job * platform.gpus_needed,
-        "job_runs_on": job.spare_replicas > 0,
+        "job": stop.job,
+        "replica": stop.replica,
+        "move": stop.kind,
+        "origin": stop.origin,
+        "promised": stop.promised,
+        "megawatts": round(megawatts(platform, pods, stop.trays), 6),
+        "gpus": gpus[stop.replica],
+        "job_gpus": sum(gpus.values()),
+        "spare_replicas": job.spare_replicas,
         "restart": job.restart,
         "leave_stall": job.leave_stall,
         "join_stall": job.join_stall,
     }
 
 
-@dataclass
+@dataclass(eq=False)
 class _Span:
     start: float
     end: float
     gpus: int
     replica: str | None  # None: a stall, whose GPUs include those that are down
+    stop: Event
 
 
 def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
@@ -59,24 +70,34 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
 def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
     began, job_gpus = stop["t"], stop["job_gpus"]
     back = started + stop["restart"] if returns else started
-    if not stop["job_runs_on"]:
-        return [_Span(began, back, job_gpus, None)]
+    if not stop["spare_replicas"]:
+        return [_Span(began, back, job_gpus, None, stop)]
     left = began + stop["leave_stall"]
-    spans = [_Span(began, back, stop["gpus"], stop["replica"])]
+    spans = [_Span(began, back, stop["gpus"], stop["replica"], stop)]
     if not returns:
-        return [*spans, _Span(began, min(left, back), job_gpus, None)]
-    joining = _Span(back, back + stop["join_stall"], job_gpus - stop["gpus"], None)
-    return [*spans, _Span(began, left, job_gpus, None), joining]
+        return [*spans, _Span(began, min(left, back), job_gpus, None, stop)]
+    joining = _Span(back, back + stop["join_stall"], job_gpus - stop["gpus"], None, stop)
+    return [*spans, _Span(began, left, job_gpus, None, stop), joining]
 
 
 def _gpu_seconds(spans: list[_Span]) -> float:
     """Stalls that overlap count once, and a replica that is down is not also stalled."""
     edges = [(s.start, 1, s) for s in spans] + [(s.end, -1, s) for s in spans]
-    active: Counter[tuple[str | None, int]] = Counter()
+    active: set[_Span] = set()
     total = before = 0.0
     for time, change, span in sorted(edges, key=lambda edge: edge[0]):
-        stalled = [gpus for replica, gpus in +active if replica is None]
-        total += (time - before) * (max(stalled) if stalled else sum(g for _, g in +active))
-        active[span.replica, span.gpus] += change
+        total += (time - before) * _gpus_lost(active)
+        if change > 0:
+            active.add(span)
+        else:
+            active.discard(span)
         before = time
     return total
+
+
+def _gpus_lost(spans: set[_Span]) -> int:
+    down = {span.replica: span for span in spans if span.replica is not None}.values()
+    stalled = [span.gpus for span in spans if span.replica is None]
+    # With too many replicas down, the whole job stands still.
+    stalled += [s.stop["job_gpus"] for s in down if len(down) > s.stop["spare_replicas"]]
+    return max([*stalled, sum(span.gpus for span in down)])

@@ -1,80 +1,121 @@
-"""Random pod upgrades, drawn device by device from a platform's step times and fault rates."""
+"""Random pod upgrades: device by device from a platform's profile, or from a site's own record."""
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
-from rollout.model.platform import Platform
+from rollout.model.plan import PodTimes
+from rollout.planning.work import ImageWork, Work
 
-_SIGMA = 0.1  # every step time is log-normal
+# Every step time is log-normal, with a sigma of 0.1. Picking a quantile is quicker than drawing.
+_FACTORS = [math.exp(NormalDist(0, 0.1).inv_cdf((n + 0.5) / 1024)) for n in range(1024)]
 _CHECK_SECONDS = 10.0
+# With fewer, a P90 means nothing.
+ENOUGH_RECORDED = 10
 
 
-@dataclass(frozen=True)
-class ImageWork:
-    lane: str  # images in one lane are written in turn
-    seconds: float
-    staged: bool
+@dataclass(frozen=True, slots=True)
+class Recorded:
+    """A pod that was upgraded here."""
+
+    work: str
+    prepare: float
+    out: float
+    finish: float
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a bundle asks of one platform."""
-
-    platform: Platform
-    tray: tuple[ImageWork, ...]
-    switch: tuple[ImageWork, ...]
-    shelf: tuple[ImageWork, ...]
-    shelves_in_a_rack: int
-    keeps_power: bool
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PodDraw:
     prepare: float
-    out: float  # the pod upgrade time
-    finish: float  # from going out until its last tray is verified or given up
+    out: float  # the pod upgrade time, from when its jobs have gone
+    finish: float  # until its last tray is verified or given up
     devices: int
     dead_trays: int
     quarantined: bool
     usable: bool
 
 
-class Dice:
-    def __init__(self, seed: int, faults: bool = True) -> None:
-        self.random = random.Random(seed)
+class Deck:
+    """Upgrades of one platform's pods, drawn once for every simulation to deal from."""
+
+    def __init__(self, work: Work, size: int, recorded: Sequence[Recorded] = ()) -> None:
+        dice = _Dice(work, faults=True)
+        self.draws = [dice.pod() for _ in range(size)]
+        fair = _Dice(work, faults=False)
+        self.typical = sorted((fair.pod() for _ in range(9)), key=_out)[4]
+        alike = [pod for pod in recorded if pod.work == work.name]
+        if is_enough := len(alike) >= ENOUGH_RECORDED:
+            self._take_times_from(alike)
+        out = sorted(map(_out, self.draws))
+        self.times = PodTimes(
+            source="recorded" if is_enough else "profile",
+            recorded_pods=len(alike),
+            work=work.name,
+            out_percentiles=[round(out[(2 * n + 1) * size // 200]) for n in range(100)],
+            staging_bytes=work.bytes_to_send(stageable_only=True) if work.staging else 0,
+            out_bytes=work.bytes_to_send(),
+        )
+
+    def _take_times_from(self, recorded: list[Recorded]) -> None:
+        """Rank for rank. Failures stay the profile's, as does a tail too rare to have been seen."""
+        recorded, size = sorted(recorded, key=_out), len(self.draws)
+        self.draws.sort(key=_out)
+        for rank, draw in enumerate(self.draws):
+            index = rank * (len(recorded) + 1) // size
+            pod = recorded[min(index, len(recorded) - 1)]
+            if not draw.quarantined and (index < len(recorded) or draw.out < pod.out):
+                finish = max(pod.finish, draw.finish if draw.dead_trays else 0)
+                self.draws[rank] = replace(draw, prepare=pod.prepare, out=pod.out, finish=finish)
+        median = recorded[len(recorded) // 2]
+        self.typical = replace(
+            self.typical, prepare=median.prepare, out=median.out, finish=median.finish
+        )
+
+
+def _out(pod: PodDraw | Recorded) -> float:
+    return pod.out
+
+
+class _Dice:
+    def __init__(self, work: Work, faults: bool) -> None:
+        self._random = random.Random(0)
+        self._work = work
+        self._platform = work.platform
         self._faults = faults
 
-    def pod(self, work: Work) -> PodDraw:
-        platform = work.platform
+    def pod(self) -> PodDraw:
+        work, platform = self._work, self._platform
         times = platform.times
-        switches = platform.switch_trays if work.switch else 0
+        switches = range(platform.switch_trays if work.switch else 0)
         trays = range(platform.compute_trays)
-        enough = platform.trays_to_release
+        enough = len(trays) if work.one_at_a_time else platform.trays_to_release
 
-        staging = [self._stage(platform, work.tray) for _ in trays]
-        staging += [self._stage(platform, work.switch) for _ in range(switches)]
+        staging = [self._stage(work.tray) for _ in trays]
+        staging += [self._stage(work.switch) for _ in switches]
         prepare = _CHECK_SECONDS + max(staging)
 
-        shelves = sum(self._flash(platform, work.shelf) for _ in range(work.shelves_in_a_rack))
-        armed = [shelves + self._flash(platform, work.tray) for _ in trays]
-        switches_armed = [shelves + self._flash(platform, work.switch) for _ in range(switches)]
-        flashed = max([sorted(armed)[enough - 1], *switches_armed])
+        shelves = sum(self._flash(work.shelf) for _ in range(work.shelves_in_a_rack))
+        switches_armed = max((shelves + self._flash(work.switch) for _ in switches), default=0)
+        trays_begin = max(shelves, switches_armed if work.one_at_a_time else 0)
+        armed = [trays_begin + self._flash(work.tray) for _ in trays]
+        flashed = max(sorted(armed)[enough - 1], switches_armed)
         restart = times.controller_reset if work.keeps_power else times.switch_restart
-        switches_up = flashed + max(
-            (self._restart(platform, restart) for _ in range(switches)), default=0
-        )
+        switches_up = flashed + max((self._restart(restart) for _ in switches), default=0)
 
         good, dead = [], []
         for ready in armed:
             off = max(ready, flashed) + self._time(times.power_off)
-            if work.keeps_power or not (work.tray or switches):
-                reset = self._restart(platform, times.controller_reset) if work.tray else 0
-                good.append(max(ready, flashed, switches_up - reset) + reset)
+            if work.keeps_power:
+                reset = self._restart(times.controller_reset) if work.tray else 0
+                good.append(max(max(ready, flashed) + reset, switches_up))
+            elif work.shelf and not (work.tray or switches):
+                good.append(ready)
             elif self._happens(platform.faults.dead_tray):
                 dead.append(off + platform.deadlines.restart)
             else:
-                cycled = off + (self._restart(platform, times.aux_cycle) if work.tray else 0)
+                cycled = off + (self._restart(times.aux_cycle) if work.tray else 0)
                 booted = max(cycled, switches_up) + self._time(times.host_boot)
                 good.append(booted + self._time(times.verify))
         finish = max(good + dead)
@@ -83,32 +124,41 @@ class Dice:
             prepare=prepare,
             out=sorted(good)[enough - 1] if len(good) >= enough else finish,
             finish=finish,
-            devices=platform.compute_trays + switches,
+            devices=len(trays) + len(switches),
             dead_trays=len(dead),
             quarantined=quarantined,
             usable=not quarantined and len(good) >= platform.trays_needed,
         )
 
-    def _stage(self, platform: Platform, images: tuple[ImageWork, ...]) -> float:
-        return self._flash(platform, tuple(replace(i, staged=False) for i in images if i.staged))
+    def _stage(self, images: tuple[ImageWork, ...]) -> float:
+        if not self._work.staging:
+            return 0.0
+        return self._write([image for image in images if image.stageable], arming=False)
 
-    def _flash(self, platform: Platform, images: tuple[ImageWork, ...]) -> float:
-        times, faults = platform.times, platform.faults
+    def _flash(self, images: Sequence[ImageWork]) -> float:
+        return self._write(images, arming=self._work.staging)
+
+    def _write(self, images: Sequence[ImageWork], arming: bool) -> float:
+        times, faults = self._platform.times, self._platform.faults
+        if not images:
+            return 0.0
         busy_until: dict[str, float] = {}
         for index, image in enumerate(images):
             start = max(index * times.upload_gap, busy_until.get(image.lane, 0.0))
-            # Arming writes nothing, so it can't stall.
-            stalls = not image.staged and self._happens(faults.stalled_write)
-            took = self._time(times.arm if image.staged else image.seconds)
-            busy_until[image.lane] = start + took + (faults.stall if stalls else 0.0)
-        return max(busy_until.values(), default=0.0)
+            if arming and image.stageable:  # it writes nothing, so it can't stall
+                took = self._time(times.arm)
+            else:
+                took = self._time(image.seconds)
+                took += faults.stall if self._happens(faults.stalled_write) else 0.0
+            busy_until[image.lane] = start + took
+        return max(busy_until.values())
 
-    def _restart(self, platform: Platform, typical: float) -> float:
-        slow = self._happens(platform.faults.slow_restart)
-        return self._time(typical) + (platform.faults.slow_by if slow else 0.0)
+    def _restart(self, typical: float) -> float:
+        slow = self._happens(self._platform.faults.slow_restart)
+        return self._time(typical) + (self._platform.faults.slow_by if slow else 0.0)
 
     def _time(self, typical: float) -> float:
-        return typical * math.exp(self.random.gauss(0, _SIGMA))
+        return typical * _FACTORS[self._random.getrandbits(10)]
 
     def _happens(self, chance: float) -> bool:
-        return self._faults and self.random.random() < chance
+        return self._faults and self._random.random() < chance

@@ -1,77 +1,91 @@
 """What a rollout is likely to take and to cost, from seeded simulations."""
 
+import random
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import fmean
 
+from rollout.model.events import Event
 from rollout.model.plan import Forecast
-from rollout.model.platform import Kind, Platform, Via
-from rollout.model.policy import Policy
-from rollout.model.release import Release
+from rollout.model.states import RolloutState
 from rollout.planning.cost import lost_gpu_hours
-from rollout.planning.draws import Dice, ImageWork, PodDraw, Work
+from rollout.planning.draws import PodDraw
 from rollout.planning.gates import nearest_rank
+from rollout.planning.request import Scenario
 from rollout.planning.simulation import Simulation
-from rollout.planning.state import FleetState, PodView
+from rollout.planning.sizing import spares_needed
+from rollout.planning.state import PodView
 
 DRAWS = 20
-# Beyond this many pods of a platform, a simulation reuses its earlier draws.
-_DISTINCT_PODS = 200
 
 
-def work_for(
-    release: Release, platform: Platform, staging: bool, shelves_in_a_rack: int = 0
-) -> Work:
-    def images(kind: Kind) -> tuple[ImageWork, ...]:
-        dialect = platform.dialect(kind)
-        # A device gets only one of the variants that `match` chooses between.
-        variants = {(i.target, *i.expect): i for i in release.images_for(platform, kind)}
-        targets = [dialect.targets[image.target] for image in variants.values() if dialect]
-        return tuple(
-            ImageWork(
-                lane="" if release.order(kind) else target.controller,
-                seconds=platform.times.write(kind, target),
-                staged=staging and target.via[0] is Via.MULTIPART,
-            )
-            for target in targets
-        )
-
-    trays, switches, shelves = images(Kind.COMPUTE), images(Kind.SWITCH), images(Kind.POWER)
-    return Work(platform, trays, switches, shelves, shelves_in_a_rack, release.keeps_power)
+@dataclass
+class Outlook:
+    forecast: Forecast
+    timeline: list[Event]  # of the first draw
+    blocked: dict[str, str]  # even with no fault
+    draws_paused: int
 
 
-def pod_draws(work: Mapping[str, Work], dice: Dice) -> Callable[[PodView], PodDraw]:
-    """`work` is by platform."""
-    drawn: dict[str, list[PodDraw]] = {name: [] for name in work}
-
-    def draw(pod: PodView) -> PodDraw:
-        earlier = drawn[pod.pool[1]]
-        if len(earlier) == _DISTINCT_PODS:
-            return dice.random.choice(earlier)
-        earlier.append(dice.pod(work[pod.pool[1]]))
-        return earlier[-1]
-
-    return draw
+def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
+    """With no seed, every pod takes the typical time and nothing fails."""
+    decks, dice = scenario.decks, random.Random(seed)
+    if seed is None:
+        return lambda pod: decks[pod.pool[1]].typical
+    return lambda pod: dice.choice(decks[pod.pool[1]].draws)
 
 
-def simulate(state: FleetState, work: Mapping[str, Work], policy: Policy, dice: Dice) -> Simulation:
-    simulation = Simulation(state, policy, pod_draws(work, dice))
-    simulation.run()
-    return simulation
+def simulate(scenario: Scenario, seed: int | None) -> Simulation:
+    run = Simulation(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+    run.run()
+    return run
 
 
-def summarise(runs: list[Simulation], fault_free: Simulation) -> Forecast:
-    hours = [run.now / 3600 for run in runs]
-    minutes = [
-        (pod.back_at - pod.out_at) / 60
-        for run in runs
-        for pod in run.state.pods.values()
-        if pod.out_at is not None and pod.back_at is not None
-    ]
-    return Forecast(
+def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
+    hours, lost, restarts, most_down, paused = [], [], [], 0, 0
+    seconds_out: list[int] = []
+    timeline: list[Event] = []
+    for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
+        run = simulate(scenario, seed)
+        timeline = timeline or run.events
+        hours.append(run.now / 3600)
+        lost.append(lost_gpu_hours(run.events, run.now))
+        restarts.append(Counter(e["job"] for e in run.events if e["event"] == "replica_stop"))
+        most_down = max(most_down, most_replicas_down(run.events))
+        paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
+        seconds_out += [
+            round(pod.back_at - pod.out_at)
+            for pod in run.state.pods.values()
+            if pod.out_at is not None and pod.back_at is not None
+        ]
+    fair = simulate(scenario, None)
+    forecast = Forecast(
         hours_p50=round(nearest_rank(hours, 50), 2),
         hours_p90=round(nearest_rank(hours, 90), 2),
-        pod_p90_minutes=round(nearest_rank(minutes, 90), 1) if minutes else 0.0,
-        lost_gpu_hours=round(fmean(lost_gpu_hours(run.events, run.now) for run in runs), 1),
-        moves=Counter(e["move"] for e in fault_free.events if e["event"] == "replica_stop"),
+        pod_p90_minutes=round(nearest_rank(seconds_out, 90) / 60, 1) if seconds_out else 0.0,
+        lost_gpu_hours=round(fmean(lost), 1),
+        moves=Counter(e["move"] for e in fair.events if e["event"] == "replica_stop"),
+        restarts={
+            job.name: int(nearest_rank([draw[job.name] for draw in restarts], 50))
+            for job in scenario.request.jobs
+        },
+        most_restarts=max(max(draw.values(), default=0) for draw in restarts),
+        most_replicas_down=most_down,
+        spares_needed=sum(spares_needed(scenario).values()),
+        draws=draws,
     )
+    return Outlook(forecast, timeline, fair.blocked, paused)
+
+
+def most_replicas_down(events: list[Event]) -> int:
+    """Of any one job."""
+    down: Counter[str] = Counter()
+    most = 0
+    for event in events:
+        if event["event"] == "replica_stop":
+            down[event["job"]] += 1
+            most = max(most, down[event["job"]])
+        elif event["event"] in ("replica_running", "replica_gone"):
+            down[event["job"]] -= 1
+    return most

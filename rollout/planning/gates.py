@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, ON_BUNDLE, PodStep
@@ -32,81 +31,105 @@ def is_late(pod: PodView, budget: float, now: float) -> bool:
     return (now if pod.back_at is None else pod.back_at) - pod.out_at > budget
 
 
-@dataclass
 class Evidence:
     """The results that no operator has accepted yet."""
 
-    planned: int
-    finished: list[PodView]  # went out, and have a final result
-    late: list[PodView]
-    punctual: list[PodView]
-    alarm: str | None
+    def __init__(self, planned: int, budget: float) -> None:
+        self._planned = planned
+        self._budget = budget
+        self._alarms: dict[str, str] = {}
+        self._devices: dict[str, tuple[int, int]] = {}  # of the pods with a final result
+        self._attempted = self._failed = 0
+        self._quarantined: dict[str, int] = {}  # with their waves
+        self._late: set[str] = set()
+        self._punctual: set[str] = set()
+        self._on_the_clock: dict[str, float] = {}  # with when they become late
 
-    @classmethod
-    def of(cls, pods: list[PodView], budget: float, now: float) -> "Evidence":
-        evidence = cls(len(pods), [], [], [], None)
-        for pod in pods:
-            evidence.alarm = evidence.alarm or pod.alarm
-            if pod.out_at is None or pod.accepted:
-                continue
-            if pod.step not in IN_FLIGHT:
-                evidence.finished.append(pod)
-            if pod.lateness_accepted:
-                continue
-            if is_late(pod, budget, now):
-                evidence.late.append(pod)
-            elif pod.step in ON_BUNDLE:
-                evidence.punctual.append(pod)
-        return evidence
+    def weigh(self, pod: PodView) -> None:
+        """Take in a pod's result, in place of its last."""
+        name = pod.name
+        if pod.alarm:
+            self._alarms[name] = pod.alarm
+        elif self._alarms:
+            self._alarms.pop(name, None)
+        if pod.out_at is None:
+            return
+        self._strike_out(name)
+        if pod.accepted:
+            return
+        if pod.step not in IN_FLIGHT:
+            self._devices[name] = (pod.attempted_devices, pod.failed_devices)
+            self._attempted += pod.attempted_devices
+            self._failed += pod.failed_devices
+        if pod.step is PodStep.QUARANTINED:
+            self._quarantined[name] = pod.wave
+        if pod.lateness_accepted:
+            return
+        if pod.back_at is None and pod.step in IN_FLIGHT:
+            self._on_the_clock[name] = pod.out_at + self._budget
+        elif is_late(pod, self._budget, pod.back_at or 0.0):
+            self._late.add(name)
+        elif pod.step in ON_BUNDLE:
+            self._punctual.add(name)
 
-    @property
-    def judged(self) -> int:
-        return len(self.late) + len(self.punctual)
+    def _strike_out(self, name: str) -> None:
+        attempted, failed = self._devices.pop(name, (0, 0))
+        self._attempted -= attempted
+        self._failed -= failed
+        self._quarantined.pop(name, None)
+        self._on_the_clock.pop(name, None)
+        self._late.discard(name)
+        self._punctual.discard(name)
+
+    def late(self, now: float) -> list[str]:
+        return sorted([*self._late, *(n for n, at in self._on_the_clock.items() if now > at)])
+
+    def next_late_at(self, now: float) -> float | None:
+        return min((at for at in self._on_the_clock.values() if now <= at), default=None)
 
     def failure(self, policy: Policy) -> str | None:
         """Checked after every pod."""
-        if self.alarm:
-            return self.alarm
-        quarantined = [pod for pod in self.finished if pod.step is PodStep.QUARANTINED]
-        names = some([pod.name for pod in quarantined])
-        if any(pod.wave == 1 for pod in quarantined):
-            return f"a pod of the first wave was quarantined: {names}"
-        allowed = policy.limits.failed_pods.of(len(self.finished))
-        if len(quarantined) > allowed:
+        if self._alarms:
+            return self._alarms[min(self._alarms)]
+        if quarantined := len(self._quarantined):
+            names = some(sorted(self._quarantined))
+            if 1 in self._quarantined.values():
+                return f"a pod of the first wave was quarantined: {names}"
+            allowed = policy.limits.failed_pods.of(len(self._devices))
+            if quarantined > allowed:
+                return (
+                    f"{quarantined} of {count(len(self._devices), 'pod')} attempted were "
+                    f"quarantined, and limits.failed_pods allows {allowed}: {names}"
+                )
+        allowed = policy.limits.failed_devices.of(self._attempted)
+        if self._failed > allowed:
             return (
-                f"{len(quarantined)} of {count(len(self.finished), 'pod')} attempted were "
-                f"quarantined, and limits.failed_pods allows {allowed}: {names}"
-            )
-        attempted = sum(pod.attempted_devices for pod in self.finished)
-        failed = sum(pod.failed_devices for pod in self.finished)
-        allowed = policy.limits.failed_devices.of(attempted)
-        if failed > allowed:
-            return (
-                f"{failed} of {count(attempted, 'device')} attempted failed, "
+                f"{self._failed} of {count(self._attempted, 'device')} attempted failed, "
                 f"and limits.failed_devices allows {allowed}"
             )
         return None
 
-    def early_breach(self, policy: Policy) -> str | None:
+    def early_breach(self, now: float) -> str | None:
         """Checked whenever a pod finishes or becomes late."""
-        if self.late and budget_alarm(self.judged, len(self.late), self.planned):
-            return self._breach(policy)
+        late = self.late(now)
+        if late and budget_alarm(len(late) + len(self._punctual), len(late), self._planned):
+            return self._breach(late)
         return None
 
-    def p90_breach(self, policy: Policy) -> str | None:
+    def p90_breach(self, now: float) -> str | None:
         """Checked at each wave's gate: the nearest-rank P90 is late once a tenth of pods are."""
-        return self._breach(policy) if len(self.late) * 10 > self.judged else None
+        late = self.late(now)
+        return self._breach(late) if len(late) * 10 > len(late) + len(self._punctual) else None
 
-    def _breach(self, policy: Policy) -> str:
+    def _breach(self, late: list[str]) -> str:
         return (
-            f"the P90 budget of {format_duration(policy.budget.p90)} is breached: "
-            f"{len(self.late)} of {count(self.judged, 'pod')} late or quarantined "
-            f"({some([pod.name for pod in self.late])})"
+            f"the P90 budget of {format_duration(self._budget)} is breached: {len(late)} of "
+            f"{count(len(late) + len(self._punctual), 'pod')} late or quarantined ({some(late)})"
         )
 
-    def summary(self) -> str:
-        failed = sum(pod.failed_devices for pod in self.finished)
+    def summary(self, now: float) -> str:
+        late = len(self.late(now))
         return (
-            f"{count(self.judged, 'pod')} judged, {len(self.late)} late, "
-            f"{count(failed, 'device')} failed"
+            f"{count(late + len(self._punctual), 'pod')} judged, {late} late, "
+            f"{count(self._failed, 'device')} failed"
         )

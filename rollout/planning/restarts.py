@@ -1,12 +1,13 @@
 """Rule 8: a replica that we stopped is always started again, whatever else is going on."""
 
 from rollout.model.jobs import Job, Replica, ReplicaState
-from rollout.model.states import PauseCause, PodStep
+from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
 from rollout.model.text import count
 from rollout.model.values import format_duration
 from rollout.planning.actions import EndMove, RepeatStop, StartReplica
 from rollout.planning.board import Board
-from rollout.planning.state import Move, PodView
+from rollout.planning.parties import megawatts, trays_taken
+from rollout.planning.state import Move, MoveKind, PodView
 
 # A scheduler may take this long to show that nodes are back, or that a job has gone.
 SETTLE_SECONDS = 120.0
@@ -17,7 +18,7 @@ _START_GRACE = 1800.0
 def restart_replicas(board: Board) -> None:
     promised = {move.id: _withhold_promised(board, move) for move in board.state.moves}
     for move in board.state.moves:
-        job = board.jobs.get(move.job)
+        job = board.census.jobs.get(move.job)
         replica = next((r for r in job.replicas if r.name == move.replica), None) if job else None
         if job is None or replica is None:
             board.do(EndMove(move.id, running=False))
@@ -45,15 +46,31 @@ def _withhold_promised(board: Board, move: Move) -> list[PodView]:
     """Keep a move's pods from everyone else, and return those that are still fit for it."""
     if move.started_at is not None:
         return []
-    fit = []
-    for name in move.destination or move.promised:
-        pod = board.state.pods[name]
-        occupants = board.occupants.get(name, ())
-        alone = all((p.job.name, p.replica.name) == (move.job, move.replica) for p in occupants)
-        if pod.usable and alone:
-            board.keep(pod)
-            fit.append(pod)
+    pods = map(board.state.pods.__getitem__, move.destination or move.promised)
+    fit = [pod for pod in pods if pod.usable and _has_room(board, move, pod)]
+    board.keep(fit)
+    _seat(board, move, fit)
     return fit
+
+
+def _has_room(board: Board, move: Move, pod: PodView) -> bool:
+    others = board.census.occupants.get(pod.name, [])
+    if others:
+        others = [p for p in others if (p.job.name, p.replica.name) != (move.job, move.replica)]
+    if move.trays is None:
+        return not others and pod.name not in board.seated
+    platform = board.platform(pod)
+    # A replica that has been promised its seat may still be sitting in it.
+    others = [p for p in others if (p.job.name, p.replica.name, pod.name) not in board.seats]
+    taken = trays_taken(others, platform) + board.seated[pod.name]
+    return taken + move.trays <= platform.compute_trays - pod.trays_lost
+
+
+def _seat(board: Board, move: Move, pods: list[PodView]) -> None:
+    for pod in pods if move.trays else ():
+        if (move.job, move.replica, pod.name) not in board.seats:
+            board.seats.add((move.job, move.replica, pod.name))
+            board.seated[pod.name] += move.trays or 0
 
 
 def _await_stop(board: Board, move: Move, job: Job, replica: Replica, fit: list[PodView]) -> None:
@@ -68,16 +85,15 @@ def _await_stop(board: Board, move: Move, job: Job, replica: Replica, fit: list[
         if not draining:
             board.do(EndMove(move.id, running=False))
             return
-        if board.may_stop(job, move.replica) and destination_stands:
+        may_stop = move.kind is MoveKind.PAUSE or board.may_stop(job, {move.replica})
+        if may_stop and destination_stands:
             board.do(RepeatStop(move.id))
     deadline = board.platform(origin[0]).deadlines.drain
     if running and not draining and board.state.steered_at > move.stopped_at + deadline:
         board.do(EndMove(move.id, running=False))  # the operator knows, and has moved on
         return
-    board.spares[move.pool].owed += len(move.origin) - len(fit)
-    for pod in origin:
-        if pod.step is not PodStep.OUT:
-            board.keep(pod)
+    board.spares(move.pool).debts[move.origin[0]] = len(move.origin) - len(fit)
+    board.keep([pod for pod in origin if pod.step is not PodStep.OUT])
     _wait_until(
         board,
         move.stopped_at + deadline,
@@ -111,28 +127,35 @@ def _wait_until(board: Board, deadline: float, complaint: str) -> None:
 
 def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
     """True if there are enough, and it is started on them."""
-    size = len(move.origin)
-    spares = board.spares[move.pool]
-    pods = (promised + board.destinations(move.pool))[:size]
-    coming = max(spares.returning - spares.owed, 0)
+    size, spares = len(move.origin), board.spares(move.pool)
+    coming = max(spares.returning - spares.owed + spares.debts.get(move.origin[0], 0), 0)
+    offered = _shared_with_others(board, move) + spares.destinations()
+    # Replicas that share are sure to fit only as they were before.
+    if coming and (not board.state.tactics.stand_ins or _awaits_shared_pod(board, move)):
+        offered = [pod for pod in offered if pod.name in move.origin]
+    elif move.trays:
+        offered.sort(key=lambda pod: pod.name not in move.origin)
+    pods = _fill(board, move, promised, offered)
     if len(pods) + coming < size:
         # Nothing on its way can fill the gap. An old pod means a second stop, but that is better.
-        taken = {pod.name for pod in pods}
-        pods += [pod for pod in spares.free if pod.name not in taken][: size - len(pods)]
+        pods = _fill(board, move, pods, board.census.in_order(spares.unsettled.values()))
 
-    if len(pods) == size:
+    waits_for_ramp = len(pods) == size and not _claim_ramp(board, move, pods[0])
+    if len(pods) == size and not waits_for_ramp:
+        _seat(board, move, pods)
         for pod in pods:
             board.kept.add(pod.name)
-            board.withdraw(pod)
+            spares.withdraw(pod)
         board.do(StartReplica(move.id, [pod.name for pod in pods]))
         return True
 
     # The reserve stays unheld until the moment that it completes the replica.
-    for pod in pods:
-        if pod.holding or spares.above_reserve:
-            board.keep(pod)
-    spares.owed += size - sum(pod.name in board.kept for pod in pods)
-    if spares.returning:
+    board.keep([pod for pod in pods if pod.holding])
+    board.keep([pod for pod in pods if pod in spares][: spares.above_reserve])
+    kept = [pod for pod in pods if pod.name in board.kept]
+    _seat(board, move, kept)
+    spares.debts[move.origin[0]] = size - len(kept)
+    if spares.returning or waits_for_ramp:
         board.decision.in_flight = True
         return False
     _wait_until(
@@ -143,3 +166,34 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
         "It will be started as soon as there are enough.",
     )
     return False
+
+
+def _fill(board: Board, move: Move, pods: list[PodView], offered: list[PodView]) -> list[PodView]:
+    if move.trays is not None:
+        names = {pod.name for pod in pods}
+        distinct = {pod.name: pod for pod in offered if pod.name not in names}.values()
+        offered = [pod for pod in distinct if _has_room(board, move, pod)]
+    return (pods + offered)[: len(move.origin)]
+
+
+def _shared_with_others(board: Board, move: Move) -> list[PodView]:
+    """A replica that shares goes where others have gone, before it takes a whole spare."""
+    if move.trays is None:
+        return []
+    pods = [board.state.pods[name] for name in board.seated]
+    pods += [pod for placed in board.census.placed.values() if placed.trays for pod in placed.pods]
+    fit = [p for p in pods if p.pool == move.pool and p.usable and p.step not in NOT_OUT_YET]
+    return sorted(board.census.in_order(fit), key=lambda pod: not pod.holding)
+
+
+def _awaits_shared_pod(board: Board, move: Move) -> bool:
+    returning = board.census.pools[move.pool].returning
+    return move.trays is not None and any(name in returning for name in move.origin)
+
+
+def _claim_ramp(board: Board, move: Move, pod: PodView) -> bool:
+    load = megawatts(board.platform(pod), len(move.origin), move.trays)
+    if board.pacing.ramp(move.pool[0], load):
+        return False
+    board.pacing.swing(move.pool[0], load)
+    return True

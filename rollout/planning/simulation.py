@@ -9,17 +9,18 @@ from dataclasses import replace
 from rollout.model.events import Event, event
 from rollout.model.jobs import CHECKPOINT_SECONDS, Job, Replica, ReplicaState
 from rollout.model.policy import Policy
-from rollout.model.states import PauseCause, PodStep, RolloutState
+from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep, RolloutState
 from rollout.planning import actions
-from rollout.planning.board import is_old
+from rollout.planning.census import Census
 from rollout.planning.cost import stop_details
 from rollout.planning.decide import decide
 from rollout.planning.draws import PodDraw
 from rollout.planning.gates import is_late
-from rollout.planning.state import FleetState, Move, PodView
+from rollout.planning.pacing import swing_ends
+from rollout.planning.state import FleetState, Move, PodView, Swing
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
-_TICK = 15.0
+_TICK = 30.0
 
 
 class Simulation:
@@ -30,10 +31,13 @@ class Simulation:
     ) -> None:
         self.state = replace(
             start,
-            pods={name: copy(pod) for name, pod in start.pods.items()},
-            jobs=[job.model_copy(deep=True) for job in start.jobs],
+            pods={name: pod.copy() for name, pod in start.pods.items()},
+            jobs=[],
             moves=[],
+            swings=[],
+            uploads_until={},
         )
+        self.census = Census(self.state, policy.budget.p90)
         self.policy = policy
         self.now = 0.0
         self.events: list[Event] = []
@@ -44,15 +48,14 @@ class Simulation:
         self._draws: dict[str, PodDraw] = {}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
-        self._jobs = {job.name: job for job in self.state.jobs}
+        for job in start.jobs:
+            self.submit(job.model_copy(update={"replicas": [copy(r) for r in job.replicas]}))
 
     def run(self) -> None:
-        for job in self.state.jobs:
-            self._play_job(job)
         while self.outcome is None:
             decision = self.decide()
             for action in decision.actions:
-                self._apply(action)
+                self.apply(action)
             if decision.actions:
                 continue
             coming = [when for when, _, _ in self._agenda[:1]]
@@ -64,13 +67,37 @@ class Simulation:
                 self._pass_time(max(coming[0], self.now + _TICK))
             else:
                 self.outcome = RolloutState.PAUSED
-                self._give_up(decision.waiting, "nothing could free it")
+                self._give_up(decide(self.state, self.policy, self.now).waiting, "nothing frees it")
 
     def decide(self) -> actions.Decision:
-        return decide(self.state, self.policy, self.now)
+        return decide(self.state, self.policy, self.now, self.census, explain=False)
 
     def after(self, delay: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), happen))
+
+    def pod(self, name: str) -> PodView:
+        """To be changed."""
+        self.census.touch(pod := self.state.pods[name])
+        return pod
+
+    def log(self, name: str, **details: object) -> None:
+        self.events.append(event(self.now, name, **details))
+
+    def submit(self, job: Job) -> None:
+        self.state.jobs.append(job)
+        self.census.add_job(job)
+        if job.ends_in is not None:
+            self.after(job.ends_in, lambda: self.end(job))
+        for replica in job.replicas:
+            if replica.state is ReplicaState.STARTING:
+                self._become(job, replica, ReplicaState.RUNNING, job.restart)
+            elif replica.state is ReplicaState.STOPPING:
+                self._become(job, replica, ReplicaState.STOPPED, CHECKPOINT_SECONDS)
+
+    def end(self, job: Job) -> None:
+        if job.name in self.census.jobs:
+            self.state.jobs = [other for other in self.state.jobs if other is not job]
+            self.census.remove_job(job)
 
     def _pass_time(self, until: float) -> None:
         while self._agenda and self._agenda[0][0] <= until:
@@ -79,85 +106,91 @@ class Simulation:
             happen()
         self.now = until
 
-    def _log(self, name: str, **details: object) -> None:
-        self.events.append(event(self.now, name, **details))
-
     def _give_up(self, waiting: dict[str, str], otherwise: str) -> None:
         for pod in self.state.pods.values():
-            if is_old(pod):
+            if pod.step in NOT_OUT_YET:
                 self.blocked[pod.name] = waiting.get(pod.name, otherwise)
 
-    def _play_job(self, job: Job) -> None:
-        if job.ends_in is not None:
-            self.after(job.ends_in, lambda: self.state.jobs.remove(job))
-        for replica in job.replicas:
-            if replica.state is ReplicaState.STARTING:
-                self._become(replica, ReplicaState.RUNNING, job.restart)
-            elif replica.state is ReplicaState.STOPPING:
-                self._become(replica, ReplicaState.STOPPED, CHECKPOINT_SECONDS)
-
-    def _become(self, replica: Replica, state: ReplicaState, delay: float) -> None:
+    def _become(self, job: Job, replica: Replica, state: ReplicaState, delay: float) -> None:
         def happen() -> None:
             replica.state = state
             if state is ReplicaState.STOPPED:
                 replica.pods = []
+                self.census.rehouse(job, replica)
 
         self.after(delay, happen)
 
-    def _apply(self, action: actions.Action) -> None:
-        state, pods = self.state, self.state.pods
+    def apply(self, action: actions.Action) -> None:
+        state = self.state
         match action:
-            case actions.Prepare(name):
-                self._prepare(pods[name])
-            case actions.Close(name):
-                pods[name].step, pods[name].closed_at = PodStep.CLOSING, self.now
-                self._log("pod_closed", pod=name)
-            case actions.Reopen(name):
-                self._leave_closing(pods[name], PodStep.READY)
-            case actions.NoteIdle(name, gpus):
-                self._note_idle(pods[name], gpus)
-            case actions.Block(name, reason):
-                self._leave_closing(pods[name], PodStep.BLOCKED)
-                self.blocked[name] = reason
-                self._log("pod_blocked", pod=name, reason=reason)
-            case actions.TakeOut(name):
-                self._take_out(pods[name])
-            case actions.Patch(name):
-                self._patch(pods[name])
             case actions.Reserve(name):
-                pods[name].holding = pods[name].reserved = True
+                pod = self.pod(name)
+                pod.holding = pod.reserved = True
             case actions.Unreserve(name):
-                pods[name].holding = pods[name].reserved = False
+                pod = self.pod(name)
+                pod.holding = pod.reserved = False
+            case actions.Prepare(name):
+                self._prepare(self.pod(name))
+            case actions.TakeOut(name):
+                self._take_out(self.pod(name))
+            case actions.Close(name):
+                pod = self.pod(name)
+                pod.step, pod.closed_at = PodStep.CLOSING, self.now
+                self.log("pod_closed", pod=name)
+            case actions.Reopen(name):
+                self._leave_closing(self.pod(name), PodStep.READY)
+                self.log("pod_reopened", pod=name)
+            case actions.NoteIdle(name, gpus):
+                self._note_idle(self.pod(name), gpus)
+            case actions.Block(name, reason):
+                self._leave_closing(self.pod(name), PodStep.BLOCKED)
+                self.blocked[name] = reason
+                self.log("pod_blocked", pod=name, reason=reason)
+            case actions.Patch(name):
+                self._patch(self.pod(name))
             case actions.StopReplica():
                 self._stop(action)
             case actions.RepeatStop(move):
-                self._move(move).stop_acknowledged = True
+                self.move(move).stop_acknowledged = True
             case actions.StartReplica(move, destination):
-                self._start(self._move(move), destination)
+                self._start(self.move(move), destination)
             case actions.EndMove(move, running):
-                self._end(self._move(move), running)
+                self._end(self.move(move), running)
+            case actions.NoteSwing(fabric, megawatts):
+                limit = self.policy.limits.power_mw_per_minute or megawatts
+                recent = [swing for swing in state.swings if swing_ends(swing, limit) > self.now]
+                state.swings = [*recent, Swing(fabric, self.now, megawatts)]
+            case actions.BookUploads(fabric, until):
+                state.uploads_until[fabric] = until
             case actions.Soak(until):
                 state.soak_until = until
             case actions.PassGate(wave, evidence):
-                self._log("gate", wave=wave, verdict="pass", reason=evidence)
+                self.log("gate", wave=wave, verdict="pass", reason=evidence)
                 state.wave, state.wave_opened_at = min(wave + 1, state.waves), self.now
             case actions.Pause(cause, reason):
                 self._pause(cause, reason)
             case actions.Finish(outcome):
                 self.outcome = outcome
+                self.log("ended", state=outcome)
+
+    def _uploading(self, pod: PodView) -> float:
+        return max(self.state.uploads_until.get(pod.pool[0], 0.0) - self.now, 0.0)
 
     def _prepare(self, pod: PodView) -> None:
+        staged = self.policy.stage_while_running and not self.state.in_place
+
         def ready() -> None:
-            pod.step = PodStep.READY
+            self.pod(pod.name).step = PodStep.READY
+            self.log("pod_staged" if staged else "pod_checked", pod=pod.name)
 
         pod.step = PodStep.PREPARING
-        self._draws[pod.name] = self._draw(pod)
-        self.after(self._draws[pod.name].prepare, ready)
+        draw = self._draws[pod.name] = self._draw(pod)
+        self.after(draw.prepare + (self._uploading(pod) if staged else 0.0), ready)
 
     def _note_idle(self, pod: PodView, gpus: int) -> None:
         if gpus != pod.idle_gpus:
             pod.idle_gpus = gpus
-            self._log("pod_idle", pod=pod.name, gpus=gpus)
+            self.log("pod_idle", pod=pod.name, gpus=gpus)
 
     def _leave_closing(self, pod: PodView, step: PodStep) -> None:
         self._note_idle(pod, 0)
@@ -168,14 +201,17 @@ class Simulation:
         others_spoil_it = not pod.usable and not pod.quarantined
 
         def back() -> None:
+            self.census.touch(pod)
             pod.back_at, pod.upgraded = self.now, not draw.quarantined
             pod.quarantined = draw.quarantined
             pod.usable = draw.usable and not others_spoil_it
+            pod.trays_lost += draw.dead_trays
             pod.holding = pod.reserved = not draw.quarantined
             pod.step = PodStep.QUARANTINED if draw.quarantined else PodStep.FINISHING
-            self._log("pod_quarantined" if draw.quarantined else "pod_back", pod=pod.name)
+            self.log("pod_quarantined" if draw.quarantined else "pod_back", pod=pod.name)
 
         def finish() -> None:
+            self.census.touch(pod)
             pod.attempted_devices, pod.failed_devices = draw.devices, draw.dead_trays
             if not draw.quarantined:
                 pod.step = PodStep.DEGRADED if draw.dead_trays else PodStep.UPGRADED
@@ -183,57 +219,62 @@ class Simulation:
         self._leave_closing(pod, PodStep.OUT)
         pod.out_at = self.now
         pod.usable = pod.holding = pod.reserved = False
-        self._log("pod_out", pod=pod.name)
-        drains = any(pod.name in move.origin for move in self.state.moves)
-        drain = CHECKPOINT_SECONDS if drains else 0.0
-        self.after(drain + draw.out, back)
-        self.after(drain + draw.finish, finish)
+        self.log("pod_out", pod=pod.name)
+        drain = CHECKPOINT_SECONDS if pod.name in self.census.occupants else 0.0
+        delay = max(drain, self._uploading(pod))
+        self.after(delay + draw.out, back)
+        self.after(delay + draw.finish, finish)
 
     def _patch(self, pod: PodView) -> None:
         def done() -> None:
+            self.census.touch(pod)
             pod.step, pod.back_at, pod.upgraded = PodStep.UPGRADED, self.now, True
-            self._log("pod_upgraded", pod=pod.name)
+            self.log("pod_upgraded", pod=pod.name)
 
         pod.step, pod.out_at = PodStep.PATCHING, self.now
-        self._log("pod_patching", pod=pod.name)
-        self.after(self._draws[pod.name].finish, done)
+        self.log("pod_patching", pod=pod.name)
+        self.after(self._uploading(pod) + self._draws[pod.name].finish, done)
 
-    def _move(self, number: int) -> Move:
+    def move(self, number: int) -> Move:
         return next(move for move in self.state.moves if move.id == number)
 
-    def _replica(self, move: Move) -> Replica:
-        return next(r for r in self._jobs[move.job].replicas if r.name == move.replica)
+    def _replica(self, move: Move) -> tuple[Job, Replica]:
+        job = self.census.jobs[move.job]
+        return job, next(replica for replica in job.replicas if replica.name == move.replica)
 
     def _stop(self, stop: actions.StopReplica) -> None:
         move = Move(next(self._numbers), **vars(stop), stopped_at=self.now, stop_acknowledged=True)
         self.state.moves.append(move)
-        platform = self.state.platforms[move.pool[1]]
-        details = stop_details(self._jobs[move.job], len(move.origin), platform)
-        self._log("replica_stop", job=move.job, replica=move.replica, move=move.kind, **details)
-        self._replica(move).state = ReplicaState.STOPPING
-        self._become(self._replica(move), ReplicaState.STOPPED, CHECKPOINT_SECONDS)
+        job, replica = self._replica(move)
+        self.log("replica_stop", **stop_details(stop, job, self.state.platforms[move.pool[1]]))
+        replica.state = ReplicaState.STOPPING
+        self._become(job, replica, ReplicaState.STOPPED, CHECKPOINT_SECONDS)
 
     def _start(self, move: Move, pods: list[str]) -> None:
         move.destination, move.started_at = pods, self.now
-        replica = self._replica(move)
+        job, replica = self._replica(move)
         replica.pods, replica.state = list(pods), ReplicaState.STARTING
-        self._become(replica, ReplicaState.RUNNING, self._jobs[move.job].restart)
-        self._log("replica_start", job=move.job, replica=move.replica, pods=pods)
+        self.census.rehouse(job, replica)
+        self._become(job, replica, ReplicaState.RUNNING, job.restart)
+        self.log("replica_start", job=move.job, replica=move.replica, pods=pods)
 
     def _end(self, move: Move, running: bool) -> None:
         self.state.moves.remove(move)
-        if not running:
-            self._log("replica_gone", job=move.job, replica=move.replica)
+        self.log(
+            "replica_running" if running else "replica_gone", job=move.job, replica=move.replica
+        )
 
     def _pause(self, cause: PauseCause, reason: str) -> None:
-        self._log("paused", reason=reason)
+        self.log("paused", cause=cause, reason=reason)
         if cause is not PauseCause.GATE:
             self.state.paused = True
             self._give_up({}, reason)
             return
+        self.log("resumed")
         self.failed_gates += 1
         self.state.accepted_wave = self.state.wave
         for pod in self.state.pods.values():
-            finished = pod.back_at is not None and pod.step is not PodStep.FINISHING
-            pod.accepted |= finished
-            pod.lateness_accepted |= is_late(pod, self.policy.budget.p90, self.now)
+            if pod.out_at is not None and not pod.accepted:
+                self.census.touch(pod)
+                pod.accepted = pod.back_at is not None and pod.step is not PodStep.FINISHING
+                pod.lateness_accepted |= is_late(pod, self.policy.budget.p90, self.now)

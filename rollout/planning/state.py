@@ -1,9 +1,11 @@
 """What the planner sees. Times are seconds of fleet time from the rollout's start."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
+from operator import attrgetter
 
 from rollout.model.jobs import Job
+from rollout.model.plan import PodTimes
 from rollout.model.platform import Platform
 from rollout.model.states import PodStep
 
@@ -18,6 +20,25 @@ class MoveKind(StrEnum):
     PAUSE = "pause"
 
 
+@dataclass(frozen=True)
+class Tactics:
+    """How moves are chosen. All but `aim` are only for the strategies that a plan compares."""
+
+    aim: float | None = None  # when to be done by
+    moves: frozenset[MoveKind] = frozenset(MoveKind)
+    stand_ins: bool = True  # spares replace slow pods, and not only failed ones
+    together: bool = True  # a pause may take several replicas at once
+
+
+@dataclass(frozen=True, slots=True)
+class Swing:
+    """Load switched off or on."""
+
+    fabric: str
+    at: float
+    megawatts: float
+
+
 @dataclass(slots=True)
 class PodView:
     name: str
@@ -28,6 +49,7 @@ class PodView:
     upgraded: bool = False
     usable: bool = True  # enough trays are sound, up and not held by others to carry a replica
     usable_after: bool = True  # and still will be without those that failed their check
+    trays_lost: int = 0
     quarantined: bool = False
     out_elsewhere: bool = False
     other_rollout: str | None = None  # has a claim or a hold on it
@@ -46,6 +68,12 @@ class PodView:
     alarm: str | None = None  # something that every other pod would meet too
     accepted: bool = False  # an operator resumed knowing this result
     lateness_accepted: bool = False  # or knowing only that it was late
+
+    def copy(self) -> "PodView":
+        return PodView(*_POD_FIELDS(self))
+
+
+_POD_FIELDS = attrgetter(*(each.name for each in fields(PodView)))
 
 
 @dataclass(slots=True)
@@ -66,6 +94,7 @@ class Move:
     start_failure: str | None = None
     failing_since: float | None = None
     started_at: float | None = None  # when the scheduler acknowledged the start
+    trays: int | None = None  # in each pod, where it shares them
 
 
 @dataclass(slots=True)
@@ -75,6 +104,9 @@ class FleetState:
     jobs: list[Job]
     reserves: dict[Pool, int]
     waves: int
+    times: dict[str, PodTimes]  # by platform
+    began: float = 0.0  # epoch seconds, for the windows
+    tactics: Tactics = field(default_factory=Tactics)
     in_place: bool = False  # no pod is drained, so jobs and spares play no part
     wave: int = 1
     wave_opened_at: float = 0.0
@@ -86,3 +118,5 @@ class FleetState:
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)
+    swings: list[Swing] = field(default_factory=list)  # the recent ones, of every rollout
+    uploads_until: dict[str, float] = field(default_factory=dict)  # by fabric; what is admitted

@@ -1,27 +1,26 @@
 """Cutting the selected pods into waves."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import zip_longest
 
-from rollout.model.jobs import Job
 from rollout.model.policy import Policy
-from rollout.planning.board import Placed, place_replicas
-from rollout.planning.closing import ends_in
+from rollout.planning.census import Census
+from rollout.planning.parties import Party, ends_in
 from rollout.planning.state import PodView, Pool
 
 Unit = list[PodView]  # pods that go in one wave, so that no replica is stopped twice
 
 
-def count_spares(fleet: dict[str, PodView], jobs: list[Job]) -> Counter[Pool]:
-    busy = {pod.name for placed in place_replicas(jobs, fleet) for pod in placed.pods}
-    return Counter(pod.pool for pod in fleet.values() if pod.usable and pod.name not in busy)
+def count_spares(fleet: dict[str, PodView], census: Census) -> Counter[Pool]:
+    return Counter(p.pool for p in fleet.values() if p.usable and p.name not in census.occupants)
 
 
 def cut_waves(
-    fleet: dict[str, PodView], selected: list[str], jobs: list[Job], policy: Policy
+    fleet: dict[str, PodView], selected: list[str], census: Census, policy: Policy
 ) -> list[list[str]]:
     named = [name for name in dict.fromkeys(policy.canary.pods) if name in selected]
-    units = _units(fleet, [name for name in selected if name not in named], jobs, policy)
+    units = _units(fleet, [name for name in selected if name not in named], census, policy)
     waves = [named] if named else []
     placed = Counter(fleet[name].pool[1] for name in named)
     for size in policy.waves[len(waves) :]:
@@ -42,46 +41,56 @@ def cut_waves(
 
 
 def _units(
-    fleet: dict[str, PodView], selected: list[str], jobs: list[Job], policy: Policy
+    fleet: dict[str, PodView], selected: list[str], census: Census, policy: Policy
 ) -> list[Unit]:
     """Spares, spread over pools; then whole replicas; then what must be waited for."""
-    placed = place_replicas(jobs, fleet)
-    spares = count_spares(fleet, jobs)
-    busy = {pod.name for replica in placed for pod in replica.pods}
-    waited_for = {pod.name for replica in placed if replica.immovable for pod in replica.pods}
+    spares = count_spares(fleet, census)
+    idle = [fleet[name] for name in selected if name not in census.occupants]
+    units = _spread([pod] for pod in sorted(idle, key=lambda pod: not pod.usable))
 
-    idle: dict[Pool, list[PodView]] = {}
-    for pod in sorted((fleet[n] for n in selected if n not in busy), key=lambda p: not p.usable):
-        idle.setdefault(pod.pool, []).append(pod)
-    units = [[pod] for rank in zip_longest(*_alternate_platforms(idle)) for pod in rank if pod]
-
-    def difficulty(replica: Placed) -> tuple[int, float]:
-        pool = replica.pods[0].pool
-        usable_spares = spares[pool] - policy.training.reserve_of(spares[pool])
-        if any(pod.name in waited_for for pod in replica.pods):
-            return 3, ends_in(replica.job)
-        if len(replica.pods) <= usable_spares:
+    def difficulty(party: Party) -> tuple[int, float]:
+        usable_spares = spares[party.pool] - policy.training.reserve_of(spares[party.pool])
+        if party.immovable:
+            return 3, max(ends_in(placed.job) for placed in party.members)
+        if len(party.pods) <= usable_spares:
             return 0, 0
-        if replica.job.spare_replicas or policy.training.allow_pause:
+        if policy.training.allow_pause or all(p.job.spare_replicas for p in party.members):
             return 1, 0
         return (2 if usable_spares else 4), 0
 
-    left = set(selected) & busy
+    left = set(selected)
+    by_difficulty: dict[tuple[int, float], list[Unit]] = {}
     whole_jobs: dict[str, Unit] = {}
-    for replica in sorted(placed, key=difficulty):
-        pods = [pod for pod in replica.pods if pod.name in left]
-        left.difference_update(pod.name for pod in pods)
-        if pods and replica.job.name in whole_jobs:
-            whole_jobs[replica.job.name] += pods
+    parties = dict.fromkeys(
+        census.party_on[placed.pods[0].name] for placed in census.placed.values()
+    )
+    for party in parties:
+        pods, job = [pod for pod in party.pods if pod.name in left], party.members[0].job.name
+        if pods and party.immovable and job in whole_jobs:
+            whole_jobs[job] += pods
         elif pods:
-            units.append(pods)
-            if replica.immovable:
-                whole_jobs[replica.job.name] = pods
+            by_difficulty.setdefault(difficulty(party), []).append(pods)
+            whole_jobs |= {job: pods} if party.immovable else {}
+    for key in sorted(by_difficulty):
+        units += _alternate_jobs(_spread(by_difficulty[key]), census)
     return units
 
 
-def _alternate_platforms(idle: dict[Pool, list[PodView]]) -> list[list[PodView]]:
-    by_platform: dict[str, list[list[PodView]]] = {}
-    for pool in sorted(idle):
-        by_platform.setdefault(pool[1], []).append(idle[pool])
-    return [pods for rank in zip_longest(*by_platform.values()) for pods in rank if pods]
+def _alternate_jobs(units: list[Unit], census: Census) -> list[Unit]:
+    """A job's replicas must go one by one, but different jobs' can go side by side."""
+    by_job: dict[str, list[Unit]] = {}
+    for unit in units:
+        by_job.setdefault(census.occupants[unit[0].name][0].job.name, []).append(unit)
+    return [unit for rank in zip_longest(*by_job.values()) for unit in rank if unit]
+
+
+def _spread(units: Iterable[Unit]) -> list[Unit]:
+    """One from each pool in turn, so that a pool's spares are back before its next replica goes."""
+    by_pool: dict[Pool, list[Unit]] = {}
+    for unit in units:
+        by_pool.setdefault(unit[0].pool, []).append(unit)
+    by_platform: dict[str, list[list[Unit]]] = {}
+    for pool in sorted(by_pool):
+        by_platform.setdefault(pool[1], []).append(by_pool[pool])
+    pools = [pool for rank in zip_longest(*by_platform.values()) for pool in rank if pool]
+    return [unit for rank in zip_longest(*pools) for unit in rank if unit]

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 
 from rollout.model.device import Device
 from rollout.model.observations import Sighting
-from rollout.model.plan import Plan
+from rollout.model.plan import Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
+from rollout.planning.draws import ENOUGH_RECORDED
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
-_MOST_RESERVES_SHOWN = 12
 _WITHOUT_MOVES = {
     Mode.OUTAGE: "no job is stopped",
     Mode.LIVE: "none: controllers are reset under the running jobs",
@@ -54,12 +55,69 @@ def repair_view(
     )
 
 
-def plan_view(plan: Plan) -> RenderableType:
-    forecast = plan.forecast
-    moves = [
+def _moves(forecast: Forecast) -> str:
+    return ", ".join(
         count(n, kind.replace("_", " ").replace("rotate", "rotation"))
         for kind, n in forecast.moves.items()
+    )
+
+
+def _duration(plan: Plan) -> Text:
+    forecast, deadline = plan.forecast, plan.deadline_hours
+    text = f"{hours(forecast.hours_p50)} (P50), {hours(forecast.hours_p90)} (P90)"
+    if deadline is None:
+        return plain(text)
+    style = "bold red" if forecast.hours_p90 > deadline else ""
+    return plain(f"{text}, against a deadline of {hours(deadline)}", style)
+
+
+def _restarts(forecast: Forecast) -> list[tuple[str, object]]:
+    jobs = grouped((job, str(times)) for job, times in forecast.restarts.items() if times)
+    most_first = sorted(jobs, key=int, reverse=True)
+    return [
+        ("" if index else "Restarts", f"{times} for {some(jobs[times], 3)}")
+        for index, times in enumerate(most_first)
     ]
+
+
+def _step_times(plan: Plan) -> list[tuple[str, object]]:
+    def source(times: PodTimes) -> str:
+        recorded = f"{count(times.recorded_pods, 'like upgrade')} recorded here"
+        if times.source == "recorded":
+            return f"from {recorded}"
+        return f"from its profile ({recorded}, of the {ENOUGH_RECORDED} needed)"
+
+    return [
+        ("" if index else "Step times", f"{platform}: {source(times)}")
+        for index, (platform, times) in enumerate(plan.step_times.items())
+    ]
+
+
+def _reserves(plan: Plan) -> list[tuple[object, ...]]:
+    alike: dict[tuple[object, ...], list[str]] = {}
+    for pool in plan.reserves:
+        figures = (pool.platform, pool.spares, pool.reserve, pool.needed)
+        alike.setdefault(figures, []).append(pool.fabric)
+    return [(some(fabrics, 2), *figures) for figures, fabrics in alike.items()]
+
+
+def _comparison(strategies: list[Strategy]) -> RenderableType:
+    rows = (
+        (
+            each.name + (f" ({count(each.pods_blocked, 'pod')} blocked)" * bool(each.pods_blocked)),
+            f"{each.forecast.hours_p50:,.1f}",
+            f"{each.forecast.hours_p90:,.1f}",
+            f"{each.forecast.pod_p90_minutes:,.0f} min",
+            f"{each.forecast.lost_gpu_hours:,.0f}",
+            sum(each.forecast.restarts.values()),
+        )
+        for each in strategies
+    )
+    return table(("Strategy", "Hours", "P90", "Pod P90", "GPU-hours", "Restarts"), rows)
+
+
+def plan_view(plan: Plan) -> RenderableType:
+    forecast = plan.forecast
     p90 = f"{forecast.pod_p90_minutes:g} min, against a budget of {minutes(plan.budget_minutes)}"
     rows: list[tuple[str, object]] = [
         ("Plan", plan.id),
@@ -71,19 +129,21 @@ def plan_view(plan: Plan) -> RenderableType:
     if plan.pods:
         rows += [
             ("Staging", "while jobs run" if plan.staging else "off (stage_while_running)"),
-            ("Moves", ", ".join(moves) or _WITHOUT_MOVES[plan.mode]),
-            ("Duration", f"{hours(forecast.hours_p50)} (P50), {hours(forecast.hours_p90)} (P90)"),
+            ("Moves", _moves(forecast) or _WITHOUT_MOVES[plan.mode]),
+            ("Duration", _duration(plan)),
             ("Pod P90", plain(p90, "bold red" if plan.over_budget else "")),
             ("Cost", f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"),
         ]
-        rows += _checks(plan)
+        rows += [*_restarts(forecast), *_step_times(plan), *_checks(plan)]
     parts: list[RenderableType] = [facts(rows)]
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))
         parts += ["", table(("Wave", "Pods", "Which"), waves)]
-    if plan.reserves and len(plan.reserves) <= _MOST_RESERVES_SHOWN:
-        reserves = ((r.fabric, r.platform, r.spares, r.reserve) for r in plan.reserves)
-        parts += ["", table(("Fabric", "Platform", "Spares", "Kept in reserve"), reserves)]
+    if plan.reserves:
+        headings = ("Fabric", "Platform", "Spares", "Kept in reserve", "Needed")
+        parts += ["", table(headings, _reserves(plan))]
+    if plan.comparison:
+        parts += ["", _comparison(plan.comparison)]
     if plan.blocked:
         blocked = grouped((pod.pod, pod.reason) for pod in plan.blocked)
         parts += ["", table(("Blocked", "Why"), ((some(p), why) for why, p in blocked.items()))]

@@ -10,7 +10,8 @@ from rich.text import Text
 from rollout.model.events import Event
 from rollout.model.states import RolloutState
 from rollout.model.status import PodStatus, Status
-from rollout.model.text import printable, some
+from rollout.model.text import count, printable, some
+from rollout.planning.audit import Breach
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 # Each state has a mark of its own, so the picture reads without colour too.
@@ -27,7 +28,16 @@ _LOOKS = {
 _STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red"}
 _BAR_WIDTH = 24
 _MOST_ROWS = 8
-_COSTING_DETAILS = {"job_gpus", "job_runs_on", "restart", "leave_stall", "join_stall"}
+_COSTING_DETAILS = {
+    "origin",
+    "promised",
+    "megawatts",
+    "job_gpus",
+    "spare_replicas",
+    "restart",
+    "leave_stall",
+    "join_stall",
+}
 
 
 def status_view(status: Status) -> RenderableType:
@@ -117,14 +127,25 @@ def progress_line(status: Status) -> str:
 
 
 def event_line(event: Event) -> str:
-    seconds = round(event["t"])
     details = [
         f"{key}={','.join(value) if isinstance(value, list) else value}"
         for key, value in event.items()
         if key not in {"t", "event", "at"} | _COSTING_DETAILS and value is not None
     ]
-    when = f"{seconds // 3600:3}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    return printable(f"{when}  {event['event']:18}  {' '.join(details)}")
+    return printable(f"{_clock(event['t'])}  {event['event']:18}  {' '.join(details)}")
+
+
+def _clock(t: float) -> str:
+    seconds = round(t)
+    return f"{seconds // 3600:3}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def audit_view(events: int, breaches: Sequence[Breach]) -> RenderableType:
+    if not breaches:
+        return f"No rule was broken, in {count(events, 'event')}."
+    rows = ((_clock(b.t), b.rule, b.subject, b.what) for b in breaches)
+    summary = f"{count(len(breaches), 'violation')}, in {count(events, 'event')}."
+    return Group(table(("At", "Rule", "Of", "What happened"), rows), "", plain(summary, "bold red"))
 
 
 def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:

@@ -7,6 +7,8 @@ import structlog
 from rollout import logs
 from workflows import markdown
 
+from sites import rollout
+
 
 def test_users_text_stays_text_in_the_terminal(make_site):
     site = make_site(1).load()
@@ -41,3 +43,13 @@ def test_help_loads_none_of_the_heavy_libraries():
     assert {"typer"} == {"typer", "sqlalchemy", "temporalio", "aiohttp"} & set(
         loaded.stdout.split()
     )
+
+
+def test_capacity(tmp_path):
+    def capacity(*options):
+        return rollout(tmp_path, "capacity", "--active-gpus", 32768, *options)
+
+    sized = capacity("--platform", "catalina", "--json").json
+    assert (sized["pods"], sized["gpus"]) == (523, 37_656)
+    assert capacity("--platform", "gb200-nvl72", "--spare-pods", 4).out.startswith("460 gb200")
+    assert "Did you mean 'catalina'" in capacity("--platform", "catalin").err

@@ -39,6 +39,7 @@ def test_sushy_reads_its_inventory_over_verified_tls(make_site, monkeypatch):
     address = site.emulated.bmc_addresses["pod-01-c01"]
     root = sushy.Sushy(address, username="admin", password=site.emulated.password, verify=authority)
     members = root.get_update_service().firmware_inventory.get_members()
+    root._auth.close()  # or it logs out when it is collected, long after the site has gone
     ours = site.ok("inventory", "list")["devices"][0]["firmware"]
     assert {member.identity: member.version for member in members} == ours
     assert len(ours) == 13

@@ -47,7 +47,7 @@ def done(tmp_path_factory):
         site.devices[TRAYS["leak_once_off"]].add_fault(Fault.ALWAYS_ON)
         site.scheduler.holds[TRAYS["held"]] = "technician"
         site.ok("inventory", "exclude", TRAYS["excluded"], "--reason", "bent pin")
-        site.result = site.roll_out()
+        site.result = site.roll_out(limits={"failed_devices": "100%"})
         yield site
 
 
@@ -71,7 +71,7 @@ def test_passing_faults_cost_no_device(done):
 
 def test_a_pod_does_not_wait_for_its_dead_tray(done):
     events = [e["event"] for e in done.events(done.result.json["id"]) if e.get("pod") == "pod-01"]
-    assert events[-3:] == ["pod_back", "device_left_behind", "pod_degraded"]
+    assert events[-4:] == ["pod_back", "device_failed", "device_left_behind", "pod_degraded"]
     assert "late tray" in str(done.result.json["pods"]["pod-01"]["phases"])
 
 

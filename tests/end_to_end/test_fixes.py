@@ -185,3 +185,47 @@ def test_no_credential_reaches_a_log_a_history_the_database_or_a_command_line(
     ]
     for secret in (password.encode(), base64.b64encode(f"admin:{password}".encode())):
         assert not any(secret in haystack for haystack in haystacks)
+
+
+def test_a_take_over_that_fails_lapses_and_makes_no_other_hold_ours(make_site):
+    site = make_site(1).load().serve()
+    assert site.roll_out(bundle=with_earlier(site)).code == 0
+    site.scheduler.holds["pod-01-c09"] = "technician"
+    site.do(lambda: site.emulated.replace("pod-01-c09", FIX))
+    site.devices["pod-01-c09"].add_fault("update_blocked")
+    assert site("repair", "pod-01-c09", "--take-over", "--yes", "--wait").code == 4
+    site.scheduler.holds["pod-01-c03"] = "technician"
+    failed = site.roll_out().json["pods"]["pod-01"]["failed_devices"]
+    assert failed == dict.fromkeys(("pod-01-c03", "pod-01-c09"), "it is held by technician")
+
+
+def with_earlier(site):
+    site.ok("bundle", "add", site.files.earlier_bundle)
+    return RELEASE_NAMES[OLD]
+
+
+def test_repair_does_not_free_a_tray_that_would_not_match_its_pod(make_site):
+    site = make_site(1, whole_rack=True, shelves=0)
+    site.edit(site.files.bundle, lambda bundle: bundle.update(images=bundle["images"][:1]))
+    site.configure(hooks={"burn_in": {"command": ["true"]}})
+    assert site.load().serve().roll_out().code == 0
+    tray = site.devices["pod-01-c09"]
+    site.do(lambda: site.emulated.replace(tray.name, NEW))
+    refused = site("repair", tray.name, "--yes")
+    assert (refused.code, "or pass --allow-mixed" in refused.err) == (2, True)
+
+    site.do(lambda: (site.emulated.replace(tray.name, OLD), tray.add_fault("joins_other_cluster")))
+    repaired = site("repair", tray.name, "--yes", "--wait", "--json").json
+    assert "are in the cluster" in repaired["pods"]["pod-01"]["failed_devices"][tray.name]
+    site.do(lambda: site.emulated.replace(tray.name, OLD))
+    repaired = site("repair", tray.name, "--yes", "--wait", "--json")
+    assert (repaired.code, site.ok("output", repaired.json["id"])["outputs"]) == (0, [])
+
+
+def test_a_fix_that_only_partly_landed_is_not_undone(make_site):
+    site = make_site(1, faults={f"pod-01-c0{n}": "writes_nothing" for n in (1, 2)}).load().serve()
+    fixing = site.roll_out(bundle=with_fix(site), reset_controllers_while_running=True)
+    assert states(fixing) == {"pod-01": "quarantined"}
+    site("abort", fixing.json["id"], "--yes", "--wait")
+    site.do(lambda: [device.faults.clear() for device in site.devices.values()])
+    assert (site.roll_out().code, bmc_versions(site)) == (0, {FIXED_VERSION})

@@ -66,7 +66,7 @@ def test_a_version_matches_but_for_case_and_padding_and_a_missing_one_never_does
         ("- 1", ":1: it should hold `key: value` lines"),
         ("waves: &a [*a]", "too large or too deep"),
         ("stage_while_running: maybe", "it should be true or false"),
-        ("windows: [{days: [mon]}]", "windows: this version of rollout can't honour that"),
+        ("windows: [{days: [mon]}]", "windows[0].from: it is missing"),
         ("on_failure: rollback", "on_failure: this version of rollout can't honour that"),
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
 from rollout.model.events import event
+from rollout.planning.actions import StopReplica
 from rollout.planning.cost import lost_gpu_hours, stop_details
 
 from fleets import PLATFORMS, job
@@ -9,8 +10,8 @@ BIG = job("big", "a", "b", "c", "d", min_replicas=2)
 
 
 def stop(t, replica, of=BIG):
-    details = stop_details(of, 1, PLATFORMS["clemente"])
-    return event(t, "replica_stop", job=of.name, replica=replica, **details)
+    action = StopReplica(of.name, replica, "rotate", ("f1", "clemente"), ["pod"], [])
+    return event(t, "replica_stop", **stop_details(action, of, PLATFORMS["clemente"]))
 
 
 def start(t, replica, of=BIG):
@@ -37,3 +38,7 @@ def test_a_job_that_needs_every_replica_stands_still_throughout():
 
 def test_a_replica_still_down_counts_until_now():
     assert gpu_seconds(stop(0, "r0"), until=1000) == 64 * 1000 + 192 * 180
+
+
+def test_with_more_replicas_down_than_it_can_spare_the_whole_job_stands_still():
+    assert gpu_seconds(stop(0, "r0"), stop(0, "r1"), stop(0, "r2"), until=1000) == 256 * 1000

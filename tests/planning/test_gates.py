@@ -16,7 +16,10 @@ def finish(pod, minutes=20, step=PodStep.UPGRADED, failed=0, wave=2):
 
 
 def failure(fleet):
-    return Evidence.of(list(fleet.values()), 2 * HOUR, HOUR).failure(policy())
+    evidence = Evidence(len(fleet), 2 * HOUR)
+    for pod in fleet.values():
+        evidence.weigh(pod)
+    return evidence.failure(policy())
 
 
 def test_nearest_rank():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from rollout.model.jobs import ReplicaState
@@ -5,26 +7,11 @@ from rollout.model.states import PauseCause, PodStep, RolloutState
 from rollout.planning import actions
 from rollout.planning.cost import lost_gpu_hours
 from rollout.planning.decide import decide
-from rollout.planning.draws import Dice
-from rollout.planning.forecast import simulate
+from rollout.planning.request import Scenario
 from rollout.planning.state import Move, MoveKind
 
 from fleets import job, opening, pods, policy, request
-
-
-def play(fleet, jobs, **settings):
-    rules = policy(**{"limits": {"pods_out": "100%"}} | settings)
-    return simulate(
-        opening(fleet, jobs, rules), request(fleet, jobs, rules).work, rules, Dice(0, faults=False)
-    )
-
-
-def happened(run, name):
-    return [event for event in run.events if event["event"] == name]
-
-
-def moves(run):
-    return [event["move"] for event in happened(run, "replica_stop")]
+from playing import Witnessed, play, sharing
 
 
 def all_ready(state):
@@ -35,21 +22,21 @@ def all_ready(state):
 
 def test_a_gang_job_swaps_onto_upgraded_spares_and_loses_only_a_restart():
     run = play(pods(5), [job("gang", "p3 p4")])
-    assert moves(run) == ["swap"]
-    assert set(happened(run, "replica_start")[0]["pods"]) <= {"p0", "p1", "p2"}
+    assert run.moves == ["swap"]
+    assert set(run.happened("replica_start")[0]["pods"]) <= {"p0", "p1", "p2"}
     assert lost_gpu_hours(run.events, run.now) == pytest.approx(128 * 11 / 60, rel=0.01)
     assert run.outcome is RolloutState.COMPLETE
 
 
 def test_its_old_pods_are_the_next_jobs_spares():
     run = play(pods(3), [job("a", "p1"), job("b", "p2")])
-    assert [start["pods"] for start in happened(run, "replica_start")] == [["p0"], ["p1"]]
+    assert [start["pods"] for start in run.happened("replica_start")] == [["p0"], ["p1"]]
 
 
 def test_replicas_rotate_one_at_a_time():
     run = play(pods(6), [job("big", "p0 p1", "p2 p3", "p4 p5", min_replicas=2)])
-    assert moves(run) == ["rotate"] * 3
-    stops, starts = happened(run, "replica_stop"), happened(run, "replica_start")
+    assert run.moves == ["rotate"] * 3
+    stops, starts = run.happened("replica_stop"), run.happened("replica_start")
     assert all(
         stop["t"] >= start["t"] + 600 for stop, start in zip(stops[1:], starts, strict=False)
     )
@@ -57,28 +44,26 @@ def test_replicas_rotate_one_at_a_time():
 
 def test_too_few_spares_mean_partial_swaps_or_a_pause_where_it_is_allowed_and_cheaper():
     gang = job("gang", "p1 p2 p3 p4 p5")
-    assert moves(play(pods(6), [gang])) == ["partial_swap"] * 4 + ["swap"]
-    assert moves(play(pods(6), [gang], training={"allow_pause": True})) == ["pause"]
+    assert play(pods(6), [gang]).moves == ["partial_swap"] * 4 + ["swap"]
+    assert play(pods(6), [gang], training={"allow_pause": True}).moves == ["pause"]
 
 
 def test_a_gang_job_with_no_spare_is_never_stopped():
     run = play(pods(2), [job("gang", "p0 p1")])
-    assert moves(run) == []
+    assert run.moves == []
     assert "training.allow_pause" in run.blocked["p0"]
 
 
 def test_a_job_that_is_not_movable_is_waited_for_with_its_pods_closed_together():
     run = play(pods(3), [job("fixed", "p1 p2", movable=False, ends_in="5h")])
-    assert moves(run) == []
-    assert len({event["t"] for event in happened(run, "pod_closed")}) == 1
-    assert [e["t"] >= 5 * 3600 for e in happened(run, "pod_out")] == [False, True, True]
+    assert run.moves == []
+    assert len({event["t"] for event in run.happened("pod_closed")}) == 1
+    assert [e["t"] >= 5 * 3600 for e in run.happened("pod_out")] == [False, True, True]
 
 
 def test_gpus_idle_in_a_closed_pod_are_lost():
-    small = job("small", "p0", ends_in="2h")
-    small.replicas[0].gpus = 8
-    run = play(pods(1), [small])
-    closed_for = 2 - happened(run, "pod_closed")[0]["t"] / 3600
+    run = play(pods(1), [sharing("small", "p0", 8, movable=False, ends_in="2h")])
+    closed_for = 2 - run.happened("pod_closed")[0]["t"] / 3600
     assert abs(lost_gpu_hours(run.events, run.now) - 56 * closed_for) < 0.5
 
 
@@ -161,8 +146,8 @@ def test_deciding_changes_nothing_in_the_state():
 
 def test_the_second_wave_waits_for_the_soak():
     run = play(pods(4), [], canary={"soak": "3h"})
-    first_back = happened(run, "pod_back")[0]["t"]
-    assert happened(run, "pod_out")[1]["t"] >= first_back + 3 * 3600
+    first_back = run.happened("pod_back")[0]["t"]
+    assert run.happened("pod_out")[1]["t"] >= first_back + 3 * 3600
 
 
 def stopped_once(replica_state, **progress):
@@ -191,3 +176,53 @@ def test_a_stop_that_never_happens_is_dropped_once_an_operator_has_seen_it():
     assert "was asked to stop" in decide(state, policy(), 2000).reasons_to_pause[0]
     state.steered_at = 2100
     assert decide(state, policy(), 2200).actions == [actions.EndMove(1, running=False)]
+
+
+def test_small_jobs_that_share_a_pod_swap_together_and_cost_only_their_own_gpus():
+    run = play(pods(2), [sharing(name, "p1", 8) for name in "abc"])
+    assert [start["pods"] for start in run.happened("replica_start")] == [["p0"]] * 3
+    assert lost_gpu_hours(run.events, run.now) == pytest.approx(24 * 11 / 60, rel=0.01)
+
+
+def test_with_no_spare_they_pause_together_and_come_back_to_the_one_pod():
+    run = play(pods(1), [sharing(name, "p0", 32) for name in "ab"], training={"allow_pause": True})
+    assert (run.moves, run.outcome) == (["pause"] * 2, "complete")
+
+
+def test_a_movable_job_stays_until_the_one_beside_it_that_cant_move_has_ended():
+    jobs = [sharing("movable", "p1", 8), sharing("fixed", "p1", 8, movable=False, ends_in="3h")]
+    run = play(pods(2), jobs)
+    (stop,) = run.happened("replica_stop")
+    assert (stop["job"], stop["t"] >= 3 * 3600, run.outcome) == ("movable", True, "complete")
+
+
+def test_the_pods_that_will_be_free_soonest_are_closed_first():
+    ends = {"a": ("p0", "1h"), "b": ("p0", "9h"), "c": ("p1", "5h"), "d": ("p2", "2h")}
+    jobs = [sharing(n, on, 8, movable=False, ends_in=end) for n, (on, end) in ends.items()]
+    run = play(pods(3), jobs, waves=["100%"], limits={"pods_closing": 1, "pods_staging": 3})
+    assert [each["pod"] for each in run.happened("pod_closed")] == ["p2", "p1", "p0"]
+    assert max(back.back_at - back.out_at for back in run.state.pods.values()) < 25 * 60
+
+
+def test_a_job_that_needs_every_replica_pauses_them_all_at_once():
+    run = play(
+        pods(3), [job("rigid", "p0", "p1", "p2")], waves=["100%"], training={"allow_pause": True}
+    )
+    assert (run.moves, len({e["t"] for e in run.happened("replica_stop")})) == (["pause"] * 3, 1)
+
+
+def test_a_spare_stands_in_for_a_rotating_replicas_slowest_pod():
+    asked = request(pods(7), [job("big", "p1 p2 p3", "p4 p5 p6", min_replicas=1)], policy())
+    run = Witnessed(scenario := Scenario(asked))
+    typical = scenario.decks["clemente"].typical
+    run._draw = lambda pod: replace(typical, out=3000, finish=3000) if pod.name == "p2" else typical
+    run.run()
+    stop, start = run.happened("replica_stop")[0], run.happened("replica_start")[0]
+    assert (sorted(start["pods"]), start["t"] - stop["t"] < 1300) == (["p0", "p1", "p3"], True)
+
+
+def test_a_rollout_that_cant_go_on_says_so_long_before_max_wait():
+    rules = policy(waves=["100%"])
+    decision = decide(all_ready(opening(pods(1), [job("gang", "p0")], rules)), rules, 1000)
+    assert "nothing can start: 1 pod can't be freed" in decision.stalled
+    assert "training.allow_pause" in decision.waiting["p0"]

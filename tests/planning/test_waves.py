@@ -1,13 +1,13 @@
 import pytest
 
 from rollout.planning.plan import make_plan
-from rollout.planning.waves import cut_waves
+from rollout.planning.request import Scenario
 
 from fleets import job, pods, policy, request
 
 
 def waves(fleet, jobs=(), **settings):
-    return cut_waves(fleet, list(fleet), list(jobs), policy(**settings))
+    return Scenario(request(fleet, jobs, policy(**settings))).waves
 
 
 def test_sizes_are_cumulative_and_a_wave_that_adds_nothing_is_dropped():
@@ -45,11 +45,3 @@ def test_waves_that_stop_short_say_so():
 @pytest.mark.parametrize(("spares", "reserve"), [(0, 0), (1, 0), (2, 1), (3, 1), (7, 1), (8, 2)])
 def test_the_default_reserve(spares, reserve):
     assert policy().training.reserve_of(spares) == reserve
-
-
-@pytest.mark.parametrize(("staged", "low", "high"), [(True, 17, 22), (False, 27, 55)])
-def test_the_forecast_is_seeded_and_near_the_reference_times(staged, low, high):
-    asked = request(pods(12), [], policy(stage_while_running=staged))
-    plan, timeline = make_plan("id", asked)
-    assert (plan, timeline) == make_plan("id", asked)
-    assert low < plan.forecast.pod_p90_minutes < high

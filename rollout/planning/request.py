@@ -1,0 +1,107 @@
+"""What a plan is made from, and the rollout that it sets up."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from rollout.model.jobs import Job
+from rollout.model.platform import Kind, Platform
+from rollout.model.policy import Policy
+from rollout.model.release import Release
+from rollout.model.states import Mode, PodStep
+from rollout.planning.census import Census
+from rollout.planning.draws import Deck, Recorded
+from rollout.planning.state import FleetState, PodView, Tactics
+from rollout.planning.waves import count_spares, cut_waves
+from rollout.planning.work import Work, work_for
+
+# A replica of 128 pods waits on its few slowest, so a deck must hold a few hundred slow ones.
+_DECK_SIZES = (500, 4_000)
+
+
+@dataclass
+class Request:
+    bundle: str
+    release: Release
+    policy: Policy
+    platforms: dict[str, Platform]
+    fleet: dict[str, PodView]
+    jobs: list[Job]
+    selected: list[str]  # those not `upgraded` need the bundle
+    unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
+    mode: Mode = Mode.OUTAGE
+    now: float = 0.0  # epoch seconds
+    image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
+    checks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # These three are by platform.
+    shelves_in_a_rack: dict[str, int] = field(default_factory=dict)  # the most
+    needed: dict[str, Collection[tuple[Kind, str]]] = field(default_factory=dict)
+    recorded: dict[str, list[Recorded]] = field(default_factory=dict)
+
+    @property
+    def staging(self) -> bool:
+        return self.policy.stage_while_running and self.mode is Mode.OUTAGE
+
+    @property
+    def needy(self) -> list[str]:
+        return [name for name in self.selected if not self.fleet[name].upgraded]
+
+    def work(self, platform: str) -> Work:
+        shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
+        work = work_for(self.release, self.platforms[platform], shelves, self.image_sizes, needed)
+        return replace(work, staging=self.staging)
+
+
+@dataclass
+class Scenario:
+    """A request with its waves cut, ready to be played out."""
+
+    request: Request
+    tactics: Tactics = field(default_factory=Tactics)
+    as_usual: bool = False
+
+    @cached_property
+    def census(self) -> Census:
+        """Of the fleet before the rollout."""
+        request = self.request
+        jobs = request.jobs if request.mode is Mode.OUTAGE else []
+        return Census(FleetState(request.fleet, request.platforms, jobs, {}, 1, {}), 0)
+
+    @cached_property
+    def waves(self) -> list[list[str]]:
+        request = self.request
+        fit = [name for name in request.needy if name not in request.unfit]
+        return cut_waves(request.fleet, fit, self.census, request.policy)
+
+    @cached_property
+    def decks(self) -> dict[str, Deck]:
+        request, decks = self.request, {}
+        pods = [request.fleet[name].pool[1] for name in request.needy]
+        for platform in sorted(set(pods)):
+            least, most = _DECK_SIZES
+            size = min(max(20 * pods.count(platform), least), most)
+            work = request.work(platform)
+            work = work.as_usual() if self.as_usual else work
+            decks[platform] = Deck(work, size, request.recorded.get(platform, ()))
+        return decks
+
+    def opening_state(self) -> FleetState:
+        request, pods = self.request, {}
+        for number, wave in enumerate(self.waves, start=1):
+            for name in wave:
+                pod = pods[name] = request.fleet[name].copy()
+                pod.step, pod.wave = PodStep.PENDING, number
+        pods |= {name: pod for name, pod in request.fleet.items() if name not in pods}
+        spares = count_spares(request.fleet, self.census) if request.mode is Mode.OUTAGE else {}
+        return FleetState(
+            pods,
+            request.platforms,
+            request.jobs,
+            reserves={pool: request.policy.training.reserve_of(n) for pool, n in spares.items()},
+            waves=max(len(self.waves), 1),
+            times={platform: deck.times for platform, deck in self.decks.items()},
+            began=request.now,
+            tactics=self.tactics,
+            in_place=request.mode is not Mode.OUTAGE,
+        )

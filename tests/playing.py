@@ -1,0 +1,137 @@
+"""Simulated rollouts that keep the record that a real one does, so that they can be audited."""
+
+import random
+from functools import cache
+
+from rollout.model.states import NOT_OUT_YET, PodStep
+from rollout.planning import witness
+from rollout.planning.audit import Ground, audit
+from rollout.planning.decide import decide
+from rollout.planning.draws import Deck
+from rollout.planning.forecast import dealer
+from rollout.planning.request import Scenario
+from rollout.planning.simulation import Simulation
+from rollout.planning.state import Tactics
+
+from fleets import PLATFORMS, job, pods, policy, request
+
+FRIDAY_NOON = 1_798_200_000  # 2026-12-25, UTC
+
+
+class Witnessed(Simulation):
+    def __init__(self, scenario, seed=None):
+        super().__init__(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+        self._seen, self._looked_at, self._decisions = {}, 0.0, 0
+
+    def decide(self):
+        seen = witness.look(self.state)
+        for name, details in witness.changes(self._seen, seen, self._looked_at):
+            self.log(name, **details)
+        self._seen, self._looked_at = seen, self.now
+        self._decisions += 1
+        assert self._decisions < 5000, "it goes round in circles"
+        decision = super().decide()
+        self.afresh = decide(self.state, self.policy, self.now)
+        assert decision.actions == self.afresh.actions, "the census is stale"
+        for pod in self.state.pods.values() if not decision.actions else ():
+            if pod.step in NOT_OUT_YET and pod.step is not PodStep.PREPARING:
+                assert self.afresh.waiting.get(pod.name), f"{pod.name} waits with no reason"
+        return decision
+
+    def apply(self, action):
+        if told := witness.choice(self.state, action):
+            self.log(told[0], **told[1])
+        super().apply(action)
+
+    def happened(self, name):
+        return [event for event in self.events if event["event"] == name]
+
+    @property
+    def moves(self):
+        return [event["move"] for event in self.happened("replica_stop")]
+
+    def breaches(self):
+        state = self.state
+        pools = {name: pod.pool for name, pod in state.pods.items()}
+        waves = {name: pod.wave for name, pod in state.pods.items()}
+        ground = Ground(self.policy, state.platforms, pools, waves, state.reserves, state.began)
+        return audit(self.events, ground)
+
+
+def play(fleet, jobs, now=FRIDAY_NOON, image_size=0, audited=True, **settings):
+    """With typical times and no faults."""
+    asked = request(fleet, jobs, policy(**{"limits": {"pods_out": "100%"}} | settings))
+    asked.now, asked.image_sizes = now, {"": image_size}
+    run = Witnessed(Scenario(asked))
+    run.run()
+    assert not audited or run.breaches() == []
+    return run
+
+
+def sharing(name, on, gpus, **settings):
+    small = job(name, on, **settings)
+    small.replicas[0].gpus = gpus
+    return small
+
+
+def random_jobs(dice, free, platform, first):
+    jobs = []
+    while free:
+        size, replicas = dice.randint(1, 3), dice.choice([1, 1, 2, 3])
+        taken, free = free[: size * replicas], free[size * replicas :]
+        shares = platform != "hgx-h100" and dice.random() < 0.2
+        for _ in range(dice.randint(2, 4) if shares else 1):
+            movable = dice.random() < 0.8
+            ends = dice.random() < (0.2 if movable else 0.9)
+            settings = {"movable": movable, "ends_in": f"{dice.randint(1, 600)}m" if ends else None}
+            name = f"j{first + len(jobs)}"
+            if shares:
+                on = dice.sample(taken, min(len(taken), dice.choice([1, 1, 2])))
+                jobs.append(
+                    sharing(name, " ".join(on), dice.choice([4, 8, 16]) * len(on), **settings)
+                )
+            else:
+                on = [" ".join(taken[i : i + size]) for i in range(0, len(taken), size)]
+                jobs.append(job(name, *on, min_replicas=dice.randint(1, len(on)), **settings))
+    return jobs
+
+
+def random_run(seed, dead_tray=0.0):
+    """A random fleet, with random jobs and a random policy, ready to run."""
+    dice, fleet, jobs = random.Random(seed), {}, []
+    for pool in range(dice.randint(1, 3)):
+        platform = dice.choice(["clemente", "gb200-nvl72", "hgx-h100"])
+        here = pods(dice.randint(1, 14), f"p{pool}-", f"f{pool % 2}", platform)
+        fleet |= here
+        jobs += random_jobs(
+            dice, list(here)[dice.choice([0, 0, 1, 2, 3, 5]) :], platform, len(jobs)
+        )
+    window = {"days": ["mon", "fri"], "from": "22:00", "to": "02:30", "timezone": "Asia/Tokyo"}
+    rules = policy(
+        waves=dice.choice([["100%"], [1, "50%", "100%"], [1, "2%", "10%", "100%"]]),
+        stage_while_running=dice.random() < 0.5,
+        windows=[window] * (dice.random() < 0.2),
+        canary={"soak": dice.choice(["0s", "1h"])},
+        training={"allow_pause": dice.random() < 0.3, "spare_reserve": dice.choice(["25%", 0, 2])},
+        limits={
+            "pods_out": dice.choice(["10%", "50%", "100%", 1, 3]),
+            "power_mw_per_minute": dice.choice([None, None, 0.1, 0.5]),
+            "upload_gbps": dice.choice([None, None, 0.2]),
+        },
+    )
+    asked = request(fleet, jobs, rules)
+    asked.now, asked.image_sizes = FRIDAY_NOON, {"": 10**8}
+    scenario = Scenario(asked, Tactics(aim=dice.choice([None, None, 0, 4 * 3600])))
+    scenario.decks = {
+        pod.pool[1]: _deck(pod.pool[1], asked.staging, dead_tray) for pod in fleet.values()
+    }
+    return Witnessed(scenario, seed), dice
+
+
+@cache
+def _deck(name, staging, dead_tray):
+    asked = request({}, [], policy(stage_while_running=staging))
+    faults = PLATFORMS[name].faults.model_copy(update={"dead_tray": dead_tray})
+    asked.platforms = {name: PLATFORMS[name].model_copy(update={"faults": faults})}
+    asked.image_sizes = {"": 10**8}
+    return Deck(asked.work(name), 300)
