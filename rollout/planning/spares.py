@@ -68,6 +68,8 @@ def keep_spares(board: Board) -> None:
         spares = board.spares(pool)
         # An old spare in the reserve can go out only once another has been released in its place.
         room = len(spares) - spares.reserve - spares.old_spare_waits
+        if room <= 0:
+            continue
         allowance = spares.above_reserve
         vacated = [pod for pod in spares.unsettled.values() if pod.holding and board.is_due(pod)]
         candidates = spares.destinations() + board.census.in_order(vacated)
