@@ -55,6 +55,7 @@ class Witnessed(Simulation):
         pools = {name: pod.pool for name, pod in state.pods.items()}
         waves = {name: pod.wave for name, pod in state.pods.items()}
         ground = Ground(self.policy, state.platforms, pools, waves, state.reserves, state.began)
+        ground.p90.update((platform, times.p90) for platform, times in state.times.items())
         return audit(self.events, ground)
 
 

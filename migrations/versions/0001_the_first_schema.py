@@ -109,6 +109,7 @@ def upgrade() -> None:
         sa.Column("accepted_wave", sa.Integer(), nullable=False),
         sa.Column("wave_opened_at", sa.DateTime(), nullable=False),
         sa.Column("soak_until", sa.DateTime(), nullable=True),
+        sa.Column("stalled_since", sa.DateTime(), nullable=True),
         sa.Column("last_progress", sa.DateTime(), nullable=False),
         sa.Column("steered_at", sa.DateTime(), nullable=False),
         sa.Column("started_at", sa.DateTime(), nullable=False),

@@ -44,7 +44,8 @@ def add_faults(site: EmulatedSite, faults: Iterable[str]) -> None:
 
 
 def add_jobs(site: EmulatedSite, specs: list[PodSpec], file: Path | None) -> None:
-    for job in read_jobs(file, site.pods) if file else usual_jobs(specs):
+    gpus = {name: pod.platform.gpus for name, pod in site.pods.items()}
+    for job in read_jobs(file, gpus, site.devices) if file else usual_jobs(specs):
         site.scheduler.submit(job)
 
 

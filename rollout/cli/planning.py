@@ -105,11 +105,11 @@ def capacity(
 
 def _what_if(database: "Database", jobs: Path) -> "Snapshot":
     from rollout.files.jobs import read_jobs
-    from rollout.inventory.devices import select_pods
+    from rollout.inventory.devices import gpus_of_pods, pods_of_nodes
     from rollout.model.jobs import Snapshot
 
     with database.read() as session:
-        return Snapshot.of(read_jobs(jobs, select_pods(session)))
+        return Snapshot.of(read_jobs(jobs, gpus_of_pods(session), pods_of_nodes(session)))
 
 
 def read_scheduler(home: "Home", database: "Database") -> "Snapshot":

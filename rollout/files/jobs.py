@@ -1,6 +1,6 @@
 """Reading a jobs file."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rollout.files.yaml_file import YamlFile
@@ -8,11 +8,11 @@ from rollout.model.errors import suggest
 from rollout.model.jobs import Job, Jobs
 
 
-def read_jobs(path: Path, pods: Collection[str]) -> list[Job]:
-    """A misspelt pod would look idle, so every one must be known."""
+def read_jobs(path: Path, gpus: Mapping[str, int], nodes: Collection[str]) -> list[Job]:
+    """`gpus` are by pod. A misspelt pod or node would look idle, so every one must be known."""
     file = YamlFile(path)
     jobs = file.parse(Jobs).jobs
-    known = set(pods)
+    known = gpus.keys()
     whole_pods: dict[str, str] = {}
     for j, job in enumerate(jobs):
         for r, replica in enumerate(job.replicas):
@@ -24,4 +24,10 @@ def read_jobs(path: Path, pods: Collection[str]) -> list[Job]:
                     raise file.error(
                         here, f"{whole_pods[pod]} has all of {pod}. Give `gpus` where they share."
                     )
+            for node in replica.nodes:
+                if node not in nodes:
+                    problem = f"no node is named {node!r}. {suggest(node, nodes)}"
+                    raise file.error((*here[:-1], "nodes"), problem)
+            if replica.pods and (replica.gpus or 0) > (most := sum(gpus[p] for p in replica.pods)):
+                raise file.error((*here[:-1], "gpus"), f"its pods have only {most}. Lower it.")
     return jobs

@@ -58,5 +58,6 @@ def ground_of(session: Session, rollout_id: str) -> Ground:
         reserves={(pool.fabric, pool.platform): pool.reserve for pool in plan.reserves},
         began=run.row.started_at.timestamp(),
         in_place=run.row.mode is not Mode.OUTAGE,
+        p90={platform: times.p90 for platform, times in plan.step_times.items()},
         device_of={node or "": name for node, name in session.execute(nodes)},
     )

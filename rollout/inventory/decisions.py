@@ -26,6 +26,7 @@ from rollout.model.states import (
 )
 from rollout.model.text import count
 from rollout.planning import actions, witness
+from rollout.planning.advance import stalled_since
 from rollout.planning.cost import stop_details
 from rollout.planning.decide import decide
 from rollout.planning.pacing import swing_ends
@@ -88,6 +89,8 @@ def make_decision(
     }
     for move in moves:
         move.seen_stopped |= (move.job, move.replica) in stopped
+    stalled = stalled_since(decision, state.stalled_since, run.t(read_at))
+    run.row.stalled_since = None if stalled is None else run.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
     run.row.settled = not decision.in_flight and only_retries
     failing = [

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.tables import ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.model.device import Device
 from rollout.model.errors import InputError, suggest
@@ -17,6 +18,17 @@ _SELECT_KEYS = ("fabric", "platform", "pod", "rack")
 
 def fabric_names(session: Session) -> Sequence[str]:
     return session.scalars(select(FabricRow.name)).all()
+
+
+def gpus_of_pods(session: Session) -> dict[str, int]:
+    platforms = stored_platforms(session)
+    pods = session.execute(select(PodRow.name, PodRow.platform))
+    return {name: platforms[platform].gpus for name, platform in pods}
+
+
+def pods_of_nodes(session: Session) -> dict[str, str]:
+    nodes = session.execute(select(DeviceRow.node, DeviceRow.pod))
+    return {node: pod for node, pod in nodes if node}
 
 
 def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:

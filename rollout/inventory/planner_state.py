@@ -31,6 +31,7 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         wave_opened_at=run.t(run.row.wave_opened_at),
         soak_until=run.maybe_t(run.row.soak_until),
         accepted_wave=run.row.accepted_wave,
+        stalled_since=run.maybe_t(run.row.stalled_since),
         last_progress=run.t(run.row.last_progress),
         steered_at=run.t(run.row.steered_at),
         paused=run.row.state is RolloutState.PAUSED,

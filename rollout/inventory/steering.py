@@ -149,6 +149,7 @@ def _try_again(run: Run, pod: RolloutPodRow) -> None:
 def _set_running(run: Run, reason: str) -> None:
     run.row.state, run.row.reason = RolloutState.RUNNING, reason
     run.row.pause_cause, run.row.trouble, run.row.settled = None, None, False
+    run.row.stalled_since = None
     run.row.last_progress = run.row.wave_opened_at = run.row.steered_at = run.now
 
 

@@ -188,6 +188,7 @@ class RolloutRow(Base):
     accepted_wave: Mapped[int] = mapped_column(default=0)
     wave_opened_at: Mapped[datetime]
     soak_until: Mapped[datetime | None]
+    stalled_since: Mapped[datetime | None]
     last_progress: Mapped[datetime]
     steered_at: Mapped[datetime]
     started_at: Mapped[datetime]

@@ -58,6 +58,8 @@ class Forecast(BaseModel):
     most_replicas_down: int  # of one job, at once, in any draw
     spares_needed: int
     draws: int
+    draws_needing_repairs: int  # pods that it had damaged held it up
+    draws_unfinished: int  # faults left more pods blocked than the plan lists
 
 
 class Strategy(BaseModel):

@@ -17,7 +17,7 @@ from rollout.model.values import (
 )
 from rollout.model.windows import Window
 
-Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=0.001, allow_inf_nan=False)]
 
 
 class Budget(FileModel):
@@ -44,9 +44,11 @@ class Training(FileModel):
 
     def spares_for(self, usable: int) -> int:
         """The fewest that leave this many above the reserve. With a reserve of 100%, none do."""
-        if self.spare_reserve.is_share and self.spare_reserve.value == 1:
-            return usable
-        return next(n for n in count(usable) if n - self.reserve_of(n) >= usable)
+        amount = self.spare_reserve
+        if not usable or not amount.is_share or amount.value == 1:
+            return usable + (amount.of(0) if usable else 0)
+        least = max(int((usable - 1) / (1 - amount.value)), usable)
+        return next(n for n in count(least) if n - self.reserve_of(n) >= usable)
 
 
 class Limits(FileModel):

@@ -23,6 +23,7 @@ from rollout.model.errors import suggest
 _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([dhms])\s*")
+_FOR_EVER = 36_500 * 86_400.0  # longer would run off the end of the calendar
 _LONGEST_NAME = 120
 
 # Validation context for data from a program, which may carry more than we read.
@@ -36,7 +37,8 @@ def parse_duration(text: object) -> float:
         return 0.0
     if not written or _DURATION_PART.sub("", written):
         raise ValueError(f"{text!r} is not a duration. Write it like 90s, 20m, 1h30m or 3d.")
-    return sum(float(n) * _UNIT_SECONDS[unit] for n, unit in _DURATION_PART.findall(written))
+    seconds = sum(float(n) * _UNIT_SECONDS[unit] for n, unit in _DURATION_PART.findall(written))
+    return min(seconds, _FOR_EVER)
 
 
 def format_duration(seconds: float) -> str:

@@ -70,7 +70,7 @@ class Window(FileModel):
 
     @model_validator(mode="after")
     def _lasts(self) -> Self:
-        if self.opens == self.closes:
+        if self.opens == self.closes or (self.opens, self.closes) == (_DAY_MINUTES, 0):
             raise ValueError("it ends as it begins. For a whole day, write 00:00 to 24:00.")
         return self
 

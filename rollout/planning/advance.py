@@ -3,7 +3,7 @@
 from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, RolloutState
 from rollout.model.text import count
 from rollout.model.values import format_duration
-from rollout.planning.actions import Block, Finish, PassGate, Soak
+from rollout.planning.actions import Block, Decision, Finish, PassGate, Soak
 from rollout.planning.board import Board
 from rollout.planning.census import WaveCensus
 from rollout.planning.restarts import SETTLE_SECONDS
@@ -44,6 +44,13 @@ def advance(board: Board) -> None:
         board.do(PassGate(state.wave, evidence.summary(board.now)))
 
 
+def stalled_since(decision: Decision, before: float | None, now: float) -> float | None:
+    """Only a decision with no action can tell."""
+    if decision.actions:
+        return before
+    return (now if before is None else before) if decision.stalled else None
+
+
 def _may_pass_on(board: Board, admitted: list[WaveCensus]) -> bool:
     """Nothing can start and nothing is in flight: may the next wave have the pods that wait?"""
     state = board.state
@@ -67,7 +74,8 @@ def _may_pass_on(board: Board, admitted: list[WaveCensus]) -> bool:
     if board.census.at[PodStep.CLOSING].keys() & board.census.occupants.keys():
         return False  # each has a max_wait of its own
     waited = format_duration(board.policy.max_wait)
-    gives_up_at = state.wave_opened_at + board.policy.max_wait
+    began = board.now if state.stalled_since is None else state.stalled_since
+    gives_up_at = began + board.policy.max_wait
     if board.now < gives_up_at:
         board.wake_at(gives_up_at)
         board.decision.stalled = (

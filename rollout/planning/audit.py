@@ -12,7 +12,7 @@ from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.text import some
 from rollout.model.values import CountOrShare
-from rollout.model.windows import DAYS
+from rollout.model.windows import DAYS, Window
 
 Pool = tuple[str, str]
 ReplicaId = tuple[str, str]
@@ -32,6 +32,7 @@ class Ground:
     reserves: dict[Pool, int]
     began: float = 0.0
     in_place: bool = False
+    p90: dict[str, float] = field(default_factory=dict)  # forecast, by platform
     device_of: dict[str, str] = field(default_factory=dict)  # by node
 
 
@@ -56,6 +57,16 @@ def _id(event: Event) -> ReplicaId:
     return event["job"], event["replica"]
 
 
+def _is_open(window: Window, instant: float) -> bool:
+    local = datetime.fromtimestamp(instant, ZoneInfo(window.timezone))
+    if local.fold and _is_open(window, instant - local.minute * 60 - 60):
+        return True  # it opened in the hour that the clocks then repeated
+    since_opening = (local.hour * 60 + local.minute - window.opens) % 1440
+    opened = local - timedelta(minutes=since_opening)
+    length = (window.closes - window.opens) % 1440 or 1440
+    return since_opening < length and DAYS[opened.weekday()] in window.days
+
+
 class _Auditor:
     """It keeps its own account of the fleet, and has a method for each event that bears on it."""
 
@@ -64,6 +75,7 @@ class _Auditor:
         self.breaches: list[Breach] = []
         self.now = 0.0
         self.pods_out = ground.policy.limits.pods_out
+        self.fleet_size = len(ground.pools)
         self.gates_passed = 0
         self.standing_still: str | None = None
         self.is_blind = False
@@ -80,7 +92,8 @@ class _Auditor:
         self.closed: set[str] = set()
         self.swings: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
-        self.drained_at: dict[str, float] = {}
+        self.patching: set[str] = set()
+        self.drained: dict[str, tuple[float, float]] = {}  # from when, and until when
         self.ours_to_disturb: dict[str, set[str]] = {}  # devices, by pod
         self.not_ours: set[str] = set()
         self.stay_off: dict[str, str] = {}  # devices, with why
@@ -92,18 +105,29 @@ class _Auditor:
     def size(self, limit: CountOrShare, at_least: int = 0) -> int:
         if not limit.is_share:
             return int(limit.value)
-        return max(math.ceil(limit.value * len(self.ground.pools)), at_least)
+        return max(math.ceil(limit.value * self.fleet_size), at_least)
 
     def is_sound(self, pod: str) -> bool:
         unsound = (self.out, self.marked["unusable"], self.marked["quarantined"])
         return not any(pod in pods for pods in unsound)
 
+    def on_fleet_seen(self, event: Event) -> None:
+        self.fleet_size = event["pods"]
+
+    def stayed(self, seen: Event, until: float) -> None:
+        """A replica is known to have been on its pods from when it was seen there."""
+        for pod in seen["pods"]:
+            drained, back = self.drained.get(pod, (math.inf, math.inf))
+            if until > drained and seen["t"] < back:
+                self.broke(1, pod, f"{'/'.join(_id(seen))} was on it after it was called drained")
+                del self.drained[pod]
+
     def on_replica_seen(self, event: Event) -> None:
         key, pods = _id(event), event["pods"]
+        for seen in filter(None, (self.replicas.get(key), event)):
+            self.stayed(seen, event["unchanged_at"])
         for pod in self.replicas[key]["pods"] if key in self.replicas else ():
             self.on_pod[pod].discard(key)
-            if event["unchanged_at"] > self.drained_at.get(pod, math.inf):
-                self.broke(1, pod, f"{'/'.join(key)} was still on it after it was called drained")
         self.replicas[key] = event
         for pod in pods:
             self.on_pod[pod].add(key)
@@ -142,19 +166,13 @@ class _Auditor:
             self.broke(10, subject, "it was begun while the scheduler could not be read")
         if self.standing_still:
             self.broke(6, subject, f"it was begun after the rollout was {self.standing_still}")
-        moments = (self.ground.began + self.now + shift for shift in (0, -_LEEWAY, _LEEWAY))
-        if self.policy.windows and not any(map(self.is_in_a_window, moments)):
+        if not self.is_in_a_window(self.now):
             self.broke("windows", subject, "it was begun outside every window")
 
-    def is_in_a_window(self, instant: float) -> bool:
-        for window in self.policy.windows:
-            local = datetime.fromtimestamp(instant, ZoneInfo(window.timezone))
-            since_opening = (local.hour * 60 + local.minute - window.opens) % 1440
-            opened = local - timedelta(minutes=since_opening)
-            length = (window.closes - window.opens) % 1440 or 1440
-            if since_opening < length and DAYS[opened.weekday()] in window.days:
-                return True
-        return False
+    def is_in_a_window(self, t: float) -> bool:
+        moments = [self.ground.began + t + shift for shift in (0, -_LEEWAY, _LEEWAY)]
+        windows = self.policy.windows
+        return not windows or any(_is_open(w, moment) for w in windows for moment in moments)
 
     def swing(self, subject: str, fabric: str, megawatts: float, shares: bool = False) -> None:
         """Only what can't be split may pass the limit: a pod, a replica, or those that share."""
@@ -179,7 +197,7 @@ class _Auditor:
                 self.broke("limits.pods_staging", pod, f"{len(self.preparing)} pods at once")
 
     def on_pod_staged(self, event: Event) -> None:
-        for pods in (self.preparing, self.closed):
+        for pods in (self.preparing, self.closed, self.patching):
             pods.discard(event["pod"])
 
     on_pod_checked = on_pod_blocked = on_pod_upgraded = on_pod_degraded = on_pod_staged
@@ -218,6 +236,9 @@ class _Auditor:
 
     def begin_work(self, pod: str) -> None:
         self.admit(pod)
+        takes = self.ground.p90.get(self.ground.pools[pod][1], 0.0)
+        if self.is_in_a_window(self.now) and not self.is_in_a_window(self.now + takes):
+            self.broke("windows", pod, "it was forecast to overrun its window")
         if self.ground.waves[pod] > self.gates_passed + 1:
             self.broke(6, pod, f"it went before the gate of wave {self.ground.waves[pod] - 1}")
         if pod in self.marked["taken_elsewhere"] or pod in self.marked["out_elsewhere"]:
@@ -225,6 +246,9 @@ class _Auditor:
 
     def on_pod_patching(self, event: Event) -> None:
         self.begin_work(event["pod"])
+        self.patching.add(event["pod"])
+        if len(self.patching) > self.size(self.policy.limits.pods_staging):
+            self.broke("limits.pods_staging", event["pod"], f"{len(self.patching)} pods at once")
 
     def on_pod_out(self, event: Event) -> None:
         pod = event["pod"]
@@ -245,7 +269,7 @@ class _Auditor:
 
     def on_pod_drained(self, event: Event) -> None:
         if event["pod"] in self.out:
-            self.drained_at[event["pod"]] = self.now
+            self.drained[event["pod"]] = (self.now, math.inf)
         self.ours_to_disturb[event["pod"]] = set(event["devices"])
         for device in event["devices"]:
             self.stay_off.pop(device, None)  # each is checked afresh
@@ -280,7 +304,8 @@ class _Auditor:
         pod = event["pod"]
         self.out.discard(pod)
         self.marked["quarantined"].discard(pod)
-        self.drained_at.pop(pod, None)
+        if pod in self.drained:
+            self.drained[pod] = (self.drained[pod][0], min(self.drained[pod][1], self.now))
         platform = self.ground.platforms[self.ground.pools[pod][1]]
         if "trays" in event and (
             event["switches"] < platform.switch_trays
@@ -291,6 +316,7 @@ class _Auditor:
 
     def on_pod_quarantined(self, event: Event) -> None:
         self.out.discard(event["pod"])
+        self.patching.discard(event["pod"])
         self.marked["quarantined"].add(event["pod"])
 
     def on_replica_stop(self, event: Event) -> None:
@@ -345,5 +371,7 @@ class _Auditor:
     on_replica_gone = on_replica_running
 
     def on_ended(self, event: Event) -> None:
+        for seen in self.replicas.values():
+            self.stayed(seen, self.now)
         for key in sorted(self.stops.keys() - self.started):
             self.broke(8, "/".join(key), "the rollout ended with it stopped")

@@ -146,6 +146,11 @@ class Board:
     def may_stop(self, job: Job, replicas: set[str]) -> bool:
         """Rule 2."""
         down = len(self.down(job) | replicas)
+        if self.policy.training.allow_pause:  # one that someone has stopped won't be back soon
+            down -= sum(
+                r.state is ReplicaState.STOPPED and (job.name, r.name) not in self.moving
+                for r in job.replicas
+            )
         return down <= 1 or down <= job.spare_replicas
 
     def slots_lacking(self, wanted: int) -> str | None:

@@ -7,6 +7,8 @@ from rollout.planning.board import Board
 from rollout.planning.parties import Party, Placed, ends_in
 from rollout.planning.state import PodView
 
+_LONGEST_IDLE = 2 * 3600.0
+
 
 def keep_closed(board: Board) -> None:
     """Pods stay closed through a pause only while their jobs run: then they would just idle."""
@@ -56,6 +58,8 @@ def close_pods(board: Board) -> None:
             reason = f"waits for rollout {other}"
         elif any(pod.step is not PodStep.READY for pod in due):
             reason = "waits for its job's other pods to be checked or staged"
+        elif due and (untimely := _untimely(board, due, max(free_in[pod.name] for pod in due))):
+            reason = untimely
         elif len(due) > limit:
             reason = f"{len(due)} pods must be closed together, but limits.pods_closing is {limit}"
         elif closing + len(due) > limit:
@@ -73,6 +77,28 @@ def close_pods(board: Board) -> None:
         if party.immovable and party.is_shared:
             ready = [pod for pod in standing.due if pod.step is PodStep.READY]
             board.wait(ready, f"its jobs share another pod with one that {party.immovable}")
+
+
+def _untimely(board: Board, pods: list[PodView], free_in: float) -> str | None:
+    """Why closing them now would only idle GPUs. Those that have waited in vain are blocked."""
+    state, max_wait = board.state, board.policy.max_wait
+    waited, takes = board.now - state.wave_opened_at, state.times[pods[0].pool[1]].p90
+    if not board.pacing.ever_fits(takes):
+        return board.pacing.window(takes)
+    if state.wave == state.waves and waited >= max_wait and free_in > max_wait:
+        reason = _waits_for(board, pods[0], board.census.party_on[pods[0].name])
+        for pod in pods:
+            if not any(isinstance(a, Block) and a.pod == pod.name for a in board.decision.actions):
+                board.do(
+                    Block(pod.name, f"{reason}; max_wait ({format_duration(max_wait)}) has passed")
+                )
+        return reason
+    # After half of max_wait, idling is better than never finding a job that ends in a window.
+    may_wait = waited < max_wait / 2 and free_in < max_wait
+    if may_wait and (board.pacing.delay(takes, free_in) or 0) > _LONGEST_IDLE:
+        board.pacing.look_again_in(max_wait / 2 - waited)
+        return "is not closed yet, since its job ends long before a window opens (windows)"
+    return None
 
 
 def _waited_for(party: Party, among: list[Placed]) -> list[Placed]:

@@ -40,14 +40,25 @@ class PodDraw:
 class Deck:
     """Upgrades of one platform's pods, drawn once for every simulation to deal from."""
 
-    def __init__(self, work: Work, size: int, recorded: Sequence[Recorded] = ()) -> None:
+    def __init__(
+        self, work: Work, size: int, recorded: Sequence[Recorded] = (), pace: float = 1.0
+    ) -> None:
+        """`pace` is how much slower than its profile the site has been at other work."""
         dice = _Dice(work, faults=True)
         self.draws = [dice.pod() for _ in range(size)]
         fair = _Dice(work, faults=False)
         self.typical = sorted((fair.pod() for _ in range(9)), key=_out)[4]
         alike = [pod for pod in recorded if pod.work == work.name]
         if is_enough := len(alike) >= ENOUGH_RECORDED:
+            by_profile = self.typical.out
             self._take_times_from(alike)
+            pace = self.typical.out / by_profile if by_profile else 1.0
+        elif pace != 1:
+            self.typical, *self.draws = (
+                replace(d, prepare=d.prepare * pace, out=d.out * pace, finish=d.finish * pace)
+                for d in (self.typical, *self.draws)
+            )
+        self.pace = pace
         out = sorted(map(_out, self.draws))
         self.times = PodTimes(
             source="recorded" if is_enough else "profile",

@@ -18,6 +18,7 @@ from rollout.planning.sizing import spares_needed
 from rollout.planning.state import PodView
 
 DRAWS = 20
+REPAIRS_TAKE = 4 * 3600.0  # assumed
 
 
 @dataclass
@@ -38,6 +39,7 @@ def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]
 
 def simulate(scenario: Scenario, seed: int | None) -> Simulation:
     run = Simulation(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+    run.repairs_take = REPAIRS_TAKE
     run.run()
     return run
 
@@ -46,6 +48,7 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
     hours, lost, restarts, most_down, paused = [], [], [], 0, 0
     seconds_out: list[int] = []
     timeline: list[Event] = []
+    fair, repaired, unfinished = simulate(scenario, None), 0, 0
     for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
         run = simulate(scenario, seed)
         timeline = timeline or run.events
@@ -54,12 +57,13 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         restarts.append(Counter(e["job"] for e in run.events if e["event"] == "replica_stop"))
         most_down = max(most_down, most_replicas_down(run.events))
         paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
+        repaired += run.repairs > 0
+        unfinished += len(run.blocked) > len(fair.blocked)
         seconds_out += [
             round(pod.back_at - pod.out_at)
             for pod in run.state.pods.values()
             if pod.out_at is not None and pod.back_at is not None
         ]
-    fair = simulate(scenario, None)
     forecast = Forecast(
         hours_p50=round(nearest_rank(hours, 50), 2),
         hours_p90=round(nearest_rank(hours, 90), 2),
@@ -74,6 +78,8 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         most_replicas_down=most_down,
         spares_needed=sum(spares_needed(scenario).values()),
         draws=draws,
+        draws_needing_repairs=repaired,
+        draws_unfinished=unfinished,
     )
     return Outlook(forecast, timeline, fair.blocked, paused)
 

@@ -85,6 +85,8 @@ def _leaving(standing: Standing) -> list[PodView]:
 def _choose(board: Board, party: Party, standing: Standing, supply: _Supply) -> list[_Choice] | str:
     """What to begin now, or what it waits for. Waiting costs nothing."""
     leaving, ready, in_prospect = _leaving(standing), supply.ready, supply.in_prospect
+    if not board.pacing.ever_fits(upgrade := board.state.times[party.pool[1]].p90):
+        return board.pacing.window(upgrade) or ""
     if party.is_shared:
         ready = [pod for pod in ready if _trays(board, pod) >= party.trays]
         in_prospect -= len(supply.ready) - len(ready)

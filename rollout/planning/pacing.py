@@ -38,6 +38,18 @@ class Pacing:
     def _until(self, time: float) -> None:
         self.frees_at = min(time, self.frees_at or time)
 
+    def ever_fits(self, seconds: float) -> bool:
+        return self.delay(seconds, 0.0) is not None
+
+    def delay(self, seconds: float, ready_in: float) -> float | None:
+        """How long work that is ready then would wait for a window. None: for ever."""
+        ready = self._state.began + self._now + ready_in
+        start = next_start(self._windows, ready, seconds) if self._windows else ready
+        return None if start is None else start - ready
+
+    def look_again_in(self, seconds: float) -> None:
+        self._until(self._now + seconds)
+
     def window(self, seconds: float) -> str | None:
         if not self._windows:
             return None

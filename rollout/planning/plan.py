@@ -6,7 +6,7 @@ from rollout.model.events import Event
 from rollout.model.plan import BlockedPod, Plan, Reserve, Wave
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
-from rollout.planning.forecast import Outlook
+from rollout.planning.forecast import REPAIRS_TAKE, Outlook
 from rollout.planning.request import Request, Scenario
 from rollout.planning.sizing import spares_needed
 from rollout.planning.strategies import compare, meet_deadline
@@ -74,6 +74,19 @@ def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
             f"In {outlook.draws_paused} of {forecast.draws} draws the rollout paused for an "
             "operator. The forecast leaves out the time spent paused."
         )
+    if forecast.draws_needing_repairs:
+        yield (
+            f"In {forecast.draws_needing_repairs} of {forecast.draws} draws it ran out of sound "
+            f"pods and waited for repairs, which are taken to last {format_duration(REPAIRS_TAKE)} "
+            "each time. More spares would avoid that."
+        )
+    if forecast.draws_unfinished:
+        yield (
+            f"In {forecast.draws_unfinished} of {forecast.draws} draws, faults kept it from "
+            "reaching every pod. Those draws count only the work that was done."
+        )
+    if others := sorted({p.other_rollout for p in request.fleet.values() if p.other_rollout}):
+        yield f"The forecast leaves out any wait for the pods that rollout {some(others)} has."
     if policy.deadline is not None and forecast.hours_p90 * 3600 > policy.deadline:
         yield (
             f"No choice of moves meets the deadline of {format_duration(policy.deadline)}, so this "

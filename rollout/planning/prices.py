@@ -47,7 +47,9 @@ def _options(board: Board, party: Party, leaving: int, spares: int) -> list[Opti
     siblings = _siblings(board, party)
     turns = math.ceil((1 + len(siblings)) / max(job.spare_replicas, 1))
     can_rotate = all(placed.job.spare_replicas for placed in party.members)
-    may_rotate = can_rotate and MoveKind.ROTATE in board.state.tactics.moves
+    stay_down = restart + max(times.p90, times.slowest(leaving))
+    fits = leaving <= board.out_limit and board.pacing.ever_fits(stay_down)
+    may_rotate = fits and can_rotate and MoveKind.ROTATE in board.state.tactics.moves
     options = []
 
     if spares and (spares >= leaving or not may_rotate):
@@ -58,7 +60,8 @@ def _options(board: Board, party: Party, leaving: int, spares: int) -> list[Opti
         kind = MoveKind.SWAP if stops == 1 else MoveKind.PARTIAL_SWAP
         options.append(Option(kind, stops * _stop_cost(party, 0), takes, []))
 
-    if not (can_rotate or board.policy.training.allow_pause):
+    # With nothing else to offer, one that doesn't fit is kept, so that its limit is named.
+    if not (can_rotate or board.policy.training.allow_pause) or (options and not fits):
         return options
     outage = times.slowest(leaving, spares if board.state.tactics.stand_ins else 0)
     kind = MoveKind.ROTATE if can_rotate else MoveKind.PAUSE
@@ -70,7 +73,8 @@ def _options(board: Board, party: Party, leaving: int, spares: int) -> list[Opti
         down = restart + times.slowest(leaving * together)
         takes = math.ceil((1 + len(siblings)) / together) * down
         cost = _gpus(job, party) * down / together
-        options.append(Option(MoveKind.PAUSE, cost, takes, company))
+        if board.pacing.ever_fits(down):
+            options.append(Option(MoveKind.PAUSE, cost, takes, company))
     return options
 
 

@@ -60,6 +60,7 @@ class Scenario:
     request: Request
     tactics: Tactics = field(default_factory=Tactics)
     as_usual: bool = False
+    paces: dict[str, float] = field(default_factory=dict)  # by platform; see Deck
 
     @cached_property
     def census(self) -> Census:
@@ -83,7 +84,9 @@ class Scenario:
             size = min(max(20 * pods.count(platform), least), most)
             work = request.work(platform)
             work = work.as_usual() if self.as_usual else work
-            decks[platform] = Deck(work, size, request.recorded.get(platform, ()))
+            decks[platform] = Deck(
+                work, size, request.recorded.get(platform, ()), self.paces.get(platform, 1.0)
+            )
         return decks
 
     def opening_state(self) -> FleetState:
@@ -93,6 +96,9 @@ class Scenario:
                 pod = pods[name] = request.fleet[name].copy()
                 pod.step, pod.wave = PodStep.PENDING, number
         pods |= {name: pod for name, pod in request.fleet.items() if name not in pods}
+        for name in [name for name, pod in pods.items() if pod.other_rollout]:
+            pod = pods[name] = pods[name].copy()
+            pod.other_rollout, pod.out_elsewhere, pod.usable = None, False, not pod.quarantined
         spares = count_spares(request.fleet, self.census) if request.mode is Mode.OUTAGE else {}
         return FleetState(
             pods,

@@ -11,6 +11,7 @@ from rollout.model.jobs import CHECKPOINT_SECONDS, Job, Replica, ReplicaState
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep, RolloutState
 from rollout.planning import actions
+from rollout.planning.advance import stalled_since
 from rollout.planning.census import Census
 from rollout.planning.cost import stop_details
 from rollout.planning.decide import decide
@@ -43,6 +44,9 @@ class Simulation:
         self.events: list[Event] = []
         self.blocked: dict[str, str] = {}
         self.failed_gates = 0
+        self.repairs_take: float | None = None  # None: nobody comes
+        self.repairs = 0
+        self._damaged: list[PodView] = []
         self.outcome: RolloutState | None = None
         self._draw = draw
         self._draws: dict[str, PodDraw] = {}
@@ -57,6 +61,11 @@ class Simulation:
             for action in decision.actions:
                 self.apply(action)
             if decision.actions:
+                continue
+            state = self.state
+            state.stalled_since = stalled_since(decision, state.stalled_since, self.now)
+            if self.repairs_take and self._damaged and (state.paused or decision.stalled):
+                self._repair(self.repairs_take)
                 continue
             coming = [when for when, _, _ in self._agenda[:1]]
             if self.state.paused and not decision.in_flight:
@@ -105,6 +114,22 @@ class Simulation:
             self.state.last_progress = self.now
             happen()
         self.now = until
+
+    def _repair(self, seconds: float) -> None:
+        """The pods that it has damaged hold it up, so someone mends them and resumes."""
+        self._pass_time(self.now + seconds)
+        self.repairs += 1
+        for pod in self._damaged:
+            self.census.touch(pod)
+            pod.step, pod.trays_lost, pod.quarantined = PodStep.UPGRADED, 0, False
+            pod.usable = pod.upgraded = pod.accepted = True
+        self._damaged = []
+        self.blocked = {
+            p: why for p, why in self.blocked.items() if p in self.census.at[PodStep.BLOCKED]
+        }
+        self.state.paused, self.state.stalled_since = False, None
+        self.state.last_progress = self.now
+        self.log("resumed")
 
     def _give_up(self, waiting: dict[str, str], otherwise: str) -> None:
         for pod in self.state.pods.values():
@@ -213,6 +238,7 @@ class Simulation:
         def finish() -> None:
             self.census.touch(pod)
             pod.attempted_devices, pod.failed_devices = draw.devices, draw.dead_trays
+            self._damaged += [] if draw.usable else [pod]
             if not draw.quarantined:
                 pod.step = PodStep.DEGRADED if draw.dead_trays else PodStep.UPGRADED
 

@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections import Counter
 from functools import lru_cache
+from statistics import fmean
 
 from rollout.model.platform import Platform
 from rollout.model.values import CountOrShare
@@ -21,7 +23,10 @@ def pods_for(active_gpus: int, platform: Platform, spare_pods: CountOrShare) -> 
 
 
 def spares_needed(scenario: Scenario) -> dict[Pool, int]:
-    """Enough for each replica to be stopped once, and to wait for no slow pod nine times in ten."""
+    """Enough for each replica to be stopped once, and to wait for no slow pod nine times in ten.
+
+    That is with the pods that the rollout will have damaged by its end.
+    """
     request = scenario.request
     needy, training = set(request.needy), request.policy.training
     swapping: dict[Pool, int] = {}
@@ -39,10 +44,18 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
             standing_in[pool] = max(standing_in.get(pool, 0), _bad_pods(pods, bad_share[pool[1]]))
         else:
             swapping[pool] = max(swapping.get(pool, 0), pods)
+    sizes = Counter(request.fleet[name].pool for name in needy)
+    lost = {
+        pool: _bad_pods(sizes[pool], fmean(not d.usable for d in scenario.decks[pool[1]].draws))
+        for pool in swapping | standing_in
+    }
     # A swap may not plan on the reserve, but a stopped replica may use it.
     return {
-        pool: max(standing_in.get(pool, 0), training.spares_for(swapping.get(pool, 0)))
-        for pool in swapping | standing_in
+        pool: max(
+            standing_in[pool] + lost[pool] if pool in standing_in else 0,
+            training.spares_for(swapping[pool] + lost[pool]) if pool in swapping else 0,
+        )
+        for pool in lost
     }
 
 

@@ -112,6 +112,7 @@ class FleetState:
     wave_opened_at: float = 0.0
     soak_until: float | None = None
     accepted_wave: int = 0  # an operator let this wave pass with no result
+    stalled_since: float | None = None
     last_progress: float = 0.0
     steered_at: float = 0.0  # when an operator last resumed or aborted
     paused: bool = False

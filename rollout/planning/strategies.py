@@ -35,7 +35,11 @@ def meet_deadline(scenario: Scenario) -> Outlook:
 
     def badness(outlook: Outlook) -> tuple[int, float, float]:
         overrun = max(outlook.forecast.hours_p90 * 3600 - deadline, 0)
-        return len(outlook.blocked), overrun, outlook.forecast.lost_gpu_hours
+        return (
+            len(outlook.blocked) + outlook.forecast.draws_unfinished,
+            overrun,
+            outlook.forecast.lost_gpu_hours,
+        )
 
     scenario.tactics, best = min(tried, key=lambda each: badness(each[1]))
     return best
@@ -47,6 +51,7 @@ def compare(scenario: Scenario, own: Outlook) -> list[Strategy]:
 
     rows = [row("this plan", own.forecast, own.blocked)]
     for name, other in _alternatives(scenario) if scenario.waves else ():
+        other.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
         outlook = look_ahead(other, _DRAWS_TO_COMPARE)
         rows.append(row(name, outlook.forecast, outlook.blocked))
     return rows

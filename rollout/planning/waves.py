@@ -46,6 +46,10 @@ def _units(
     """Spares, spread over pools; then whole replicas; then what must be waited for."""
     spares = count_spares(fleet, census)
     idle = [fleet[name] for name in selected if name not in census.occupants]
+    # Where all are in the reserve, none can go out until an upgraded pod has come free.
+    all_kept = {pool for pool, n in spares.items() if n <= policy.training.reserve_of(n)}
+    kept = [[pod] for pod in idle if pod.usable and pod.pool in all_kept]
+    idle = [pod for pod in idle if not (pod.usable and pod.pool in all_kept)]
     units = _spread([pod] for pod in sorted(idle, key=lambda pod: not pod.usable))
 
     def difficulty(party: Party) -> tuple[int, float]:
@@ -73,7 +77,7 @@ def _units(
             whole_jobs |= {job: pods} if party.immovable else {}
     for key in sorted(by_difficulty):
         units += _alternate_jobs(_spread(by_difficulty[key]), census)
-    return units
+    return units + kept
 
 
 def _alternate_jobs(units: list[Unit], census: Census) -> list[Unit]:

@@ -12,7 +12,7 @@ Told = tuple[str, dict[str, Any]]
 
 BOOKKEEPING = frozenset(
     {"replica_seen", "replica_placed", "scheduler_read", "device_action", "devices_verified"}
-    | {"pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
+    | {"fleet_seen", "pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
 )
 
 
@@ -43,11 +43,13 @@ def look(state: FleetState) -> Seen:
         }
         if any(marks.values()):
             pods[name] = {"pod": name, "marks": [mark for mark, is_so in marks.items() if is_so]}
-    return {"replica_seen": replicas, "pod_seen": pods}
+    return {"replica_seen": replicas, "pod_seen": pods, "fleet_seen": {"pods": len(state.pods)}}
 
 
 def changes(before: Seen, now: Seen, last_look: float) -> Iterator[Told]:
     """`last_look` is when things were last known to be as `before`."""
+    if before.get("fleet_seen") != now["fleet_seen"]:
+        yield "fleet_seen", now["fleet_seen"]
     was, replicas = before.get("replica_seen", {}), now["replica_seen"]
     gone = {key: was[key] | {"state": "gone", "pods": []} for key in was if key not in replicas}
     for key, replica in (gone | replicas).items():

@@ -101,10 +101,21 @@ def _reserves(plan: Plan) -> list[tuple[object, ...]]:
     return [(some(fabrics, 2), *figures) for figures, fabrics in alike.items()]
 
 
+def _caveats(strategy: Strategy) -> str:
+    forecast = strategy.forecast
+    repairs, unfinished = forecast.draws_needing_repairs, forecast.draws_unfinished
+    notes = {
+        f"{count(strategy.pods_blocked, 'pod')} blocked": strategy.pods_blocked,
+        f"repairs in {repairs} of {forecast.draws} draws": repairs,
+        f"unfinished in {unfinished} of {forecast.draws} draws": unfinished,
+    }
+    return "".join(f" ({note})" for note, applies in notes.items() if applies)
+
+
 def _comparison(strategies: list[Strategy]) -> RenderableType:
     rows = (
         (
-            each.name + (f" ({count(each.pods_blocked, 'pod')} blocked)" * bool(each.pods_blocked)),
+            each.name + _caveats(each),
             f"{each.forecast.hours_p50:,.1f}",
             f"{each.forecast.hours_p90:,.1f}",
             f"{each.forecast.pod_p90_minutes:,.0f} min",

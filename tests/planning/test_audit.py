@@ -1,5 +1,6 @@
 """Each rule is broken on purpose, in the planner or in a device's record, and the audit says so."""
 
+from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -100,6 +101,7 @@ def sent(does):
 
 
 SEEN = {"job": "j", "replica": "r0", "shares": False, "movable": True, "spare_replicas": 0}
+RUNNING = told("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0)
 GOOD = SimpleNamespace(
     held=told("pod_seen", marks=["held", "reserved"]),
     out=told("pod_out"),
@@ -120,9 +122,14 @@ GOOD = SimpleNamespace(
         (["1", "1"], {"drained": []}),
         (["1"], {"back": [GOOD.back, sent("change")]}),
         (["1"], {"off": [
-            told("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0),
+            RUNNING,
             told("replica_seen", **SEEN, state="gone", pods=[], unchanged_at=99),
         ]}),
+        (["1"], {"off": [RUNNING | {"unchanged_at": 3}]}),
+        (["1"], {
+            "drained": [RUNNING, GOOD.drained],
+            "released": [told("ended")],
+        }),
         (["6"], {"held": [told("pod_seen", marks=["reserved", "taken_elsewhere"])]}),
         (["6"], {"out": [told("paused"), GOOD.out]}),
         (["7"], {"verified": []}),
@@ -140,4 +147,21 @@ def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
     ground = Ground(
         policy(), PLATFORMS, {"p0": ("f1", "clemente")}, {"p0": 1}, {}, device_of={"node": "tray"}
     )
+    assert [breach.rule for breach in audit(events, ground)] == rules
+
+
+@pytest.mark.parametrize(
+    ("began", "rules"),
+    [
+        ("2027-11-07T06:10Z", []),
+        ("2027-11-07T09:50Z", ["windows"]),
+        ("2027-11-07T05:10Z", ["windows"]),
+    ],
+)
+def test_work_must_begin_in_a_window_and_be_forecast_to_end_in_it(began, rules):
+    window = {"from": "01:30", "to": "05:00", "timezone": "America/New_York"}
+    began = datetime.fromisoformat(began).timestamp()
+    place = {"p0": ("f1", "clemente")}, {"p0": 1}, {}
+    ground = Ground(policy(windows=[window]), PLATFORMS, *place, began, p90={"clemente": 1200})
+    events = [{"t": 0} | each for each in (GOOD.held, GOOD.out)]
     assert [breach.rule for breach in audit(events, ground)] == rules

@@ -57,3 +57,31 @@ def test_strategies_are_set_side_by_side():
     assert (more.moves, more.lost_gpu_hours < plan.forecast.lost_gpu_hours) == ({"swap": 4}, True)
     assert set(row("partial swaps alone").moves) == {"swap", "partial_swap"}
     assert all(each.pods_blocked == 0 for each in plan.comparison)
+
+
+def test_too_few_spares_for_the_pods_that_will_die_is_slower_and_not_quicker():
+    def plan(spares):
+        replicas = (" ".join(f"p{16 * r + n}" for n in range(16)) for r in range(6))
+        fleet = pods(96 + spares, platform="gb200-nvl72")
+        return make_plan("id", request(fleet, [job("big", *replicas, min_replicas=5)], policy()))[0]
+
+    none = plan(0)
+    enough = plan(none.forecast.spares_needed)
+    assert none.forecast.draws_needing_repairs > 15 > 3 > enough.forecast.draws_needing_repairs
+    assert none.forecast.hours_p50 > enough.forecast.hours_p50
+    assert any("waited for repairs" in warning for warning in none.warnings)
+
+
+def test_strategies_with_no_record_are_as_slow_as_the_site_has_been():
+    asked = request(pods(18), [BIG], policy())
+    asked.recorded = {"clemente": [Recorded(asked.work("clemente").name, 2400, 5000, 5100)] * 50}
+    plan, _ = make_plan("id", asked, comparing=True)
+    unstaged = next(each for each in plan.comparison if each.name == "without staging")
+    assert unstaged.forecast.hours_p50 > plan.forecast.hours_p50
+
+
+def test_another_rollouts_claim_is_not_taken_to_last_for_ever():
+    fleet = pods(12)
+    fleet["p5"].other_rollout = "other"
+    plan, _ = make_plan("id", request(fleet, [], policy()))
+    assert (plan.blocked, plan.forecast.hours_p90 < 6) == ([], True)
