@@ -75,6 +75,9 @@ class Targets:
     def at_most(self, what: str, figure: float, target: float) -> None:
         self.holds(f"{what}: {figure:,.6g} (at most {target:,.6g})", figure <= target)
 
+    def at_least(self, what: str, figure: float, target: float) -> None:
+        self.holds(f"{what}: {figure:,.6g} (at least {target:,.6g})", figure >= target)
+
     def holds(self, what: str, met: bool) -> None:
         self._missed |= not met
         print(f"{'ok    ' if met else 'MISSED'} {what}", flush=True)

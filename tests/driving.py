@@ -53,6 +53,6 @@ def drive_each_pod(site, *arguments, **settings):
     pods = site.ok("status", plan.id)["pods"]
     with database.read() as session:
         for row in Run(session, plan.id).pods():
-            pods[row.pod]["alarm"] = row.alarm
+            pods[row.pod]["alarm"] = row.alarm or row.lockout
     site.id = plan.id
     return pods

@@ -112,7 +112,8 @@ def random_run(seed, dead_tray=0.0):
         waves=dice.choice([["100%"], [1, "50%", "100%"], [1, "2%", "10%", "100%"]]),
         stage_while_running=dice.random() < 0.5,
         windows=[window] * (dice.random() < 0.2),
-        canary={"soak": dice.choice(["0s", "1h"])},
+        canary={"soak": dice.choice(["0s", "1h"]), "rule_out": 10 if seed % 4 == 0 else None},
+        approve_after=[1] * (seed % 7 == 0),
         training={"allow_pause": dice.random() < 0.3, "spare_reserve": dice.choice(["25%", 0, 2])},
         limits={
             "pods_out": dice.choice(["10%", "50%", "100%", 1, 3]),

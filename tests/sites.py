@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import yaml
+from aiohttp import web
 
 from rollout.cli.main import main
 from rollout.emulator.faults import Fault
@@ -137,6 +138,15 @@ class Site(ExitStack):
         self.ok("bundle", "add", self.files.bundle)
         return self
 
+    def load_both(self):
+        """With the firmware that the fleet runs, so that there is a way back."""
+        self.ok("bundle", "add", self.files.earlier_bundle)
+        self.load().ok("inventory", "scan")
+        return self
+
+    def standing(self, bundle=None):
+        return self.ok("bundle", "show", bundle or self.files.bundle_name)["status"]
+
     def spawn(self, *arguments):
         log = self.enter_context((self.path / f"{arguments[0]}.log").open("ab"))
         command = [sys.executable, "-m", "rollout", "--home", str(self.path), *arguments]
@@ -148,14 +158,17 @@ class Site(ExitStack):
         self.server = self.spawn("serve", "--port=0", "--ui-port=0")
         return self
 
-    def plan(self, *arguments, bundle=None, **settings):
+    def policy(self, **settings):
         policy = POLICY | {
             key: POLICY[key] | value if isinstance(POLICY.get(key), dict) else value
             for key, value in settings.items()
         }
         (self.path / "policy.yaml").write_text(yaml.safe_dump(policy))
+        return self.path / "policy.yaml"
+
+    def plan(self, *arguments, bundle=None, **settings):
         name = bundle or self.files.bundle_name
-        return self.ok("plan", name, "--policy", self.path / "policy.yaml", *arguments)
+        return self.ok("plan", name, "--policy", self.policy(**settings), *arguments)
 
     def start(self, *arguments, **settings):
         return self.ok("start", self.plan(*arguments, **settings)["id"], "--yes", "--over-budget")[
@@ -191,8 +204,36 @@ class Site(ExitStack):
         for each in self.ok("list")["rollouts"]:
             assert self("audit", each["id"], "--json").json["violations"] == []
 
+    def assert_as_it_was(self, but=()):
+        """Every device is up on the old release, with nothing armed."""
+        self.assert_clean(self.devices, held=but)
+        changed = self.do(
+            lambda: [
+                n for n, d in self.devices.items() if d.upgraded or d.armed_parts() or not d.booted
+            ]
+        )
+        assert sorted(changed) == sorted(but)
+
     def devices_of(self, *pods):
         return [name for name, device in self.devices.items() if device.pod.name in pods]
+
+
+@contextmanager
+def web_server(handle):
+    """Yields its URL."""
+    with background_loop() as run:
+
+        async def start():
+            runner = web.ServerRunner(web.Server(handle), shutdown_timeout=0.1)
+            await runner.setup()
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            return runner
+
+        runner = run(start())
+        try:
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finally:
+            run(runner.cleanup())
 
 
 def states(result):

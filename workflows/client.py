@@ -8,7 +8,6 @@ from temporalio.api.operatorservice.v1 import (
     ListSearchAttributesRequest,
 )
 from temporalio.client import Client
-from temporalio.common import SearchAttributePair, TypedSearchAttributes
 from temporalio.service import RPCError
 
 from rollout.files.home import Home
@@ -57,10 +56,6 @@ async def _register_attributes(client: Client) -> None:
 
 async def wake(client: Client, rollout: RolloutRef) -> None:
     """Have the rollout look at SQL now, starting its workflow if none is running."""
-    attributes = [
-        SearchAttributePair(contracts.ROLLOUT, rollout.id),
-        SearchAttributePair(contracts.BUNDLE, rollout.bundle),
-    ]
     try:
         await client.start_workflow(
             contracts.ROLLOUT_WORKFLOW,
@@ -68,7 +63,7 @@ async def wake(client: Client, rollout: RolloutRef) -> None:
             id=rollout.workflow_id,
             task_queue=contracts.CONTROL_QUEUE,
             start_signal=contracts.WAKE_SIGNAL,
-            search_attributes=TypedSearchAttributes(attributes),
+            search_attributes=rollout.search_attributes,
             static_summary=markdown.summary(f"roll out {rollout.bundle}"),
         )
     except RPCError as error:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from temporalio.common import SearchAttributeKey
+from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
 from rollout.model.states import Phase
 
@@ -19,6 +19,7 @@ PHASE = SearchAttributeKey.for_keyword("Phase")
 KEYWORD_ATTRIBUTES = (ROLLOUT, BUNDLE, FABRIC, POD, PHASE)
 
 ROLLOUT_WORKFLOW = "Rollout"
+CANARY_WORKFLOW = "Canary"
 WAKE_SIGNAL = "wake"
 
 
@@ -34,6 +35,11 @@ class RolloutRef:
     @property
     def workflow_id(self) -> str:
         return f"rollout-{self.id}"
+
+    @property
+    def search_attributes(self) -> TypedSearchAttributes:
+        pairs = [SearchAttributePair(ROLLOUT, self.id), SearchAttributePair(BUNDLE, self.bundle)]
+        return TypedSearchAttributes(pairs)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,20 @@ class Reconciled:
     lines: list[str]
     wake_after: float  # real seconds
     launch: list[PodRef] = field(default_factory=list)
+    run_probes: bool = False
+    rollback: RolloutRef | None = None  # that takes over from it
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    schedule: str
+    due_at: float  # epoch seconds
+
+
+@dataclass(frozen=True)
+class TrialBegun:
+    outcome: str
+    rollout: RolloutRef | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rollout.devices.crew import Crew
 from rollout.devices.procedure import Procedure
 from rollout.devices.unit import Setting, Unit
 from rollout.inventory import journal, verdicts
+from rollout.inventory.bans import ban_on
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, Tally
@@ -79,6 +80,8 @@ class _PhaseWork:
         entry = Entry()
         if not shift.pod_progress.drained:
             drained = await self._hold_and_wait(shift)
+            # What is staged from a bundle that has failed meanwhile is never armed.
+            drained = await database.reading(ban_on, shift.goal or [shift.bundle]) or drained
             if isinstance(drained, str):
                 await database.writing(journal.end_shift, shift, entry, drained)
                 return PhaseResult(drained, Phase.RELEASE, drained)
@@ -132,6 +135,8 @@ class _PhaseWork:
             pod_trains=shift.mode is Mode.REPAIR,
             peers=shift.peers,
             may_power_on=shift.policy.power_on_if_found_off,
+            only_inspects=shift.mode is Mode.VERIFY,
+            tainted=shift.tainted,
             pod_is_doomed=lambda: tally.doomed,
             uninterrupted=crew.uninterrupted,
         )
@@ -140,7 +145,13 @@ class _PhaseWork:
             progress = shift.progress[device.name]
             release = shift.whole if progress.suspect else shift.wanted
             units.append(
-                Unit(setting, device, progress, release, force=device.name == shift.repairs)
+                Unit(
+                    setting,
+                    device,
+                    progress,
+                    release,
+                    force=shift.forced or device.name == shift.repairs,
+                )
             )
         working = asyncio.create_task(Procedure(crew, setting, units, left_out).run())
         try:

@@ -10,11 +10,11 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.clock import utc_now
-from rollout.inventory import decisions, holds
+from rollout.inventory import decisions, holds, rollbacks
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.claims import Claim, claims_to_check
 from rollout.inventory.decisions import Orders
-from rollout.inventory.run import Run
+from rollout.inventory.run import Run, in_charge
 from rollout.inventory.status import pods_by_state
 from rollout.inventory.tables import MoveRow
 from rollout.model.errors import InputError
@@ -24,6 +24,7 @@ from rollout.schedulers.base import SchedulerError, StartRefusedError
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 from workflows.heartbeat import heartbeating
 from workflows.services import Services
+from workflows.watching import Watcher
 
 log = structlog.get_logger()
 
@@ -37,7 +38,8 @@ _SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
 
 
 class Reconciler:
-    def __init__(self, services: Services, client: Client) -> None:
+    def __init__(self, services: Services, client: Client, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._services = services
         self._database = services.database
         self._client = client
@@ -49,10 +51,13 @@ class Reconciler:
             orders = Orders(holder="")
             try:
                 unfit = await self._unfit_to_upgrade(rollout)
+                await self._watcher.compare(rollout.id)
                 for _ in range(_ROUNDS):
                     orders = await self._decide(rollout, unfit)
                     if not await self._carry_out(rollout, orders) or not orders.decided:
                         break
+                if orders.hand_over:
+                    await self._hand_over(rollout)
             except (SchedulerError, InputError) as error:
                 # Rule 10: nothing more is decided until it is mended, and `status` says why.
                 log.warning("the rollout can't go on for now", error=str(error))
@@ -65,6 +70,16 @@ class Reconciler:
             launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
             return await self._database.reading(_report, rollout, orders, launch, more)
+
+    async def _hand_over(self, rollout: RolloutRef) -> None:
+        home, snapshot = self._services.connections.home, await self._services.snapshot()
+        try:
+            if planned := await self._database.reading(
+                rollbacks.plan_rollback, rollout.id, None, snapshot, home
+            ):
+                await self._database.writing(rollbacks.hand_over, planned, None)
+        except InputError as error:
+            await self._database.writing(decisions.note_no_way_back, rollout.id, str(error))
 
     async def _unfit_to_upgrade(self, rollout: RolloutRef) -> str | None:
         """Why this worker couldn't upgrade a pod if one were taken out."""
@@ -145,9 +160,9 @@ def _report(
     session: Session, rollout: RolloutRef, orders: Orders, launch: list[PodRef], more: bool
 ) -> Reconciled:
     run = Run(session, rollout.id)
-    row = run.row
+    row, successor = run.row, in_charge(session, rollout.id)
     states = pods_by_state(session, rollout.id)
-    done = f"{states['upgraded'] + states['degraded']} of {states.total()}"
+    done = f"{states['upgraded'] + states['degraded'] + states['rolled_back']} of {states.total()}"
     poll = max(_POLL / row.speed, _SHORTEST_POLL)
     if orders.replicas_moving or orders.decided:
         poll = _POLL_WHILE_MOVING / row.speed
@@ -157,11 +172,13 @@ def _report(
         wave=row.wave,
         headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
         lines=[
-            *filter(None, (row.reason, row.trouble)),
+            *filter(None, (row.reason, row.trouble, row.inconclusive)),
             *(f"{pods} {state}" for state, pods in sorted(states.items())),
         ],
         wake_after=0 if more else _wake_after(run.now, poll, orders.wake_at),
         launch=launch,
+        run_probes=orders.run_probes,
+        rollback=None if successor.id == run.id else RolloutRef(successor.id, successor.row.bundle),
     )
 
 

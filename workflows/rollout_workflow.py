@@ -1,12 +1,13 @@
 """A rollout: reconcile, start the pod workflows that it asks for, sleep, and again."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy, SearchAttributePair, TypedSearchAttributes
-from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.exceptions import ActivityError, WorkflowAlreadyStartedError
 
 from workflows import contracts, markdown
 from workflows.contracts import PodRef, Reconciled, RolloutRef
@@ -20,6 +21,7 @@ _FOR_EVER = RetryPolicy(maximum_interval=timedelta(seconds=10))
 class RolloutWorkflow:
     def __init__(self) -> None:
         self._woken = False
+        self._probing: asyncio.Task[None] | None = None
 
     @workflow.signal(name=contracts.WAKE_SIGNAL)
     def wake(self) -> None:
@@ -43,15 +45,48 @@ class RolloutWorkflow:
             _show(now, shown)
             shown = now
             await asyncio.gather(*map(_launch, now.launch))
+            if now.rollback:
+                await start_rollout(now.rollback, f"roll back to {now.rollback.bundle}")
             if now.ended:
                 return now.state
+            if now.run_probes and not self._probing:
+                self._probing = asyncio.create_task(self._probe(rollout))
             if now.wake_after:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=now.wake_after)
             info = workflow.info()
             too_long = info.get_current_history_length() > _LONGEST_HISTORY
-            if too_long or info.is_continue_as_new_suggested():
+            if (too_long and not self._probing) or info.is_continue_as_new_suggested():
                 workflow.continue_as_new(rollout)
+
+    async def _probe(self, rollout: RolloutRef) -> None:
+        """Beside the decisions: a probe may take an hour, and a stopped replica can't wait."""
+        with suppress(ActivityError):  # with no result, they are asked for again
+            await workflow.execute_activity(
+                "probe",
+                rollout,
+                start_to_close_timeout=timedelta(hours=24),
+                heartbeat_timeout=timedelta(seconds=20),
+                retry_policy=RetryPolicy(maximum_attempts=5),
+                summary="run the policy's probes",
+            )
+        self._probing, self._woken = None, True
+
+
+async def start_rollout(rollout: RolloutRef, summary: str) -> Awaitable[str] | None:
+    """As a child that outlives its parent. None if it is running already."""
+    try:
+        return await workflow.start_child_workflow(
+            RolloutWorkflow.run,
+            rollout,
+            id=rollout.workflow_id,
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            search_attributes=rollout.search_attributes,
+            static_summary=markdown.summary(summary),
+        )
+    except WorkflowAlreadyStartedError:
+        return None
 
 
 def _show(now: Reconciled, before: Reconciled | None) -> None:

@@ -11,6 +11,7 @@ from rollout.devices.access import Access
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory.database import Database
+from rollout.inventory.halts import halt_in_force
 from rollout.inventory.holds import all_labels
 from rollout.model.bundle import Image
 from rollout.model.jobs import Snapshot
@@ -27,20 +28,20 @@ class Connections:
     """What one version of `site.yaml` gives."""
 
     def __init__(self, home: Home, database: Database, http: aiohttp.ClientSession) -> None:
-        self._home = home
+        self.home = home
         self._database = database
         self._http = http
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        settings = self._home.scheduler
+        settings = self.home.scheduler
         if settings.kind == "none":
             return NoScheduler(lambda: self._database.reading(all_labels))
-        return HttpScheduler(self._http, settings.url or "", self._home.scheduler_token())
+        return HttpScheduler(self._http, settings.url or "", self.home.scheduler_token())
 
     @cached_property
     def access(self) -> Access:
-        return Access(self._home, self._http)
+        return Access(self.home, self._http)
 
 
 class Services:
@@ -49,9 +50,10 @@ class Services:
         self.images = ImageStore(home.images)
         self.upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
         self._home = home
-        self._http = http
+        self.http = http
         self._site_changed_at = self._site_mtime()
         self._connections = Connections(home, database, http)
+        self.halts: Batcher[str | None] = Batcher(lambda: database.reading(halt_in_force))
         self._snapshots: Batcher[Snapshot] = Batcher(lambda: self.connections.scheduler.state())
 
     @property
@@ -59,7 +61,7 @@ class Services:
         """A running worker follows changes to `site.yaml`."""
         if (changed_at := self._site_mtime()) != self._site_changed_at:
             self._site_changed_at = changed_at
-            self._connections = Connections(Home(self._home.path), self.database, self._http)
+            self._connections = Connections(Home(self._home.path), self.database, self.http)
         return self._connections
 
     def check(self, images: Iterable[Image]) -> None:

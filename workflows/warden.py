@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from rollout.clock import utc_now
-from rollout.devices.errors import DeviceError
+from rollout.devices.errors import DeviceError, HaltedError
 from rollout.inventory import journal
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.device import Device
@@ -39,7 +39,7 @@ class PodWarden:
         self._nodes = {device.node for device in shift.devices if device.node}
         self._changed: set[str] = set()
         self._entry = Entry()
-        self._writes: Batcher[float] = Batcher(self._write)
+        self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
 
     def not_ours(self, snapshot: Snapshot) -> dict[str, str]:
         """The devices that we leave alone, and why."""
@@ -87,13 +87,23 @@ class PodWarden:
         self._entry.intents.append((device.name if device else None, action))
         if device:
             self.changed(device)
-        return await self._writes.next_run()
+        lease_until, may_go_on = await self._writes.next_run()
+        if not (may_go_on or journal.goes_on_in_a_halt(action)):
+            raise HaltedError
+        return lease_until
+
+    async def await_end_of_halt(self) -> None:
+        while await self._services.halts.next_run():
+            await asyncio.sleep(_BETWEEN_TRIES)
 
     def changed(self, device: Device) -> None:
         self._changed.add(device.name)
 
-    def raise_alarm(self, reason: str) -> None:
-        self._entry.alarm = self._entry.alarm or reason
+    def raise_alarm(self, reason: str, blames_bundle: bool) -> None:
+        if blames_bundle:
+            self._entry.alarm = self._entry.alarm or reason
+        else:
+            self._entry.lockout = self._entry.lockout or reason
 
     def tell(self, event: str, device: Device, **details: object) -> None:
         self._entry.events.append((event, {"device": device.name, **details}))
@@ -126,8 +136,8 @@ class PodWarden:
         changed, self._changed = self._changed, set()
         return entry.add_progress(self._shift, changed)
 
-    async def _write(self) -> float:
+    async def _write(self) -> tuple[float, bool]:
         """One transaction for all the pod's devices that have something to say."""
         lease_until = time.monotonic() + journal.LEASE_SECONDS
-        await self._services.database.writing(journal.write_entry, self._shift, self._take_entry())
-        return lease_until
+        database, entry = self._services.database, self._take_entry()
+        return lease_until, await database.writing(journal.write_intents, self._shift, entry)

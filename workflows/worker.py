@@ -12,16 +12,21 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from rollout.inventory.devices import fabric_names
 from rollout.model.states import Phase
+from workflows.canary_workflow import CanaryWorkflow
 from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
+from workflows.notifying import Notifier
 from workflows.pod_activities import pod_activity
 from workflows.pod_workflow import PodWorkflow
+from workflows.probing import Prober
 from workflows.reconcile import Reconciler
 from workflows.rollout_workflow import RolloutWorkflow
 from workflows.services import Services
+from workflows.trials import Trials
+from workflows.watching import Watcher
 
 log = structlog.get_logger()
 
-WORKFLOWS = [RolloutWorkflow, PodWorkflow]
+WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
 # An activity mostly waits, and a pod without a slot would be out of service doing nothing.
 _SLOTS = 10_000
 _NEW_FABRICS_EVERY = 1.0
@@ -41,12 +46,15 @@ async def run_worker(
     stop: asyncio.Event,
 ) -> None:
     """With no `fabrics` it serves them all, including those imported later."""
+    watcher = Watcher(services)
     control = Worker(
         client,
         task_queue=CONTROL_QUEUE,
         workflows=WORKFLOWS,
         activities=[
-            Reconciler(services, client).reconcile,
+            Reconciler(services, client, watcher).reconcile,
+            Prober(services).probe,
+            Trials(services).begin_trial,
             *(pod_activity(services, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),
@@ -68,6 +76,8 @@ async def run_worker(
                 await workers.enter_async_context(worker)
                 log.info("serving a fabric", fabric=fabric)
 
+        for chore in (watcher.keep_watch(), Notifier(services).keep_notifying()):
+            workers.callback(asyncio.create_task(chore).cancel)
         await workers.enter_async_context(control)
         await serve_new_fabrics()
         on_ready()

@@ -12,7 +12,22 @@ def upgrade() -> None:
         "bundles",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("manifest", sa.JSON(), nullable=False),
-        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column(
+            "status",
+            sa.Enum(
+                "candidate", "promoted", "banned", name="bundlestatus", native_enum=False, length=24
+            ),
+            nullable=False,
+        ),
+        sa.Column("status_reason", sa.Text(), nullable=True),
+        sa.Column(
+            "status_before_ban",
+            sa.Enum(
+                "candidate", "promoted", "banned", name="bundlestatus", native_enum=False, length=24
+            ),
+            nullable=True,
+        ),
+        sa.Column("banned_by_rollout", sa.Text(), nullable=True),
         sa.Column("added_at", sa.DateTime(), nullable=False),
         sa.Column("added_by", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_bundles")),
@@ -35,10 +50,55 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name", name=op.f("pk_fabrics")),
     )
     op.create_table(
+        "halts",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("lifted_at", sa.DateTime(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_halts")),
+    )
+    op.create_table(
+        "interruption_coverage",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.Column("since", sa.DateTime(), nullable=False),
+        sa.Column("until", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_interruption_coverage")),
+    )
+    op.create_table(
         "platforms",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("profile", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_platforms")),
+    )
+    op.create_table(
+        "schedules",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("cron", sa.Text(), nullable=False),
+        sa.Column("timezone", sa.Text(), nullable=False),
+        sa.Column("window", sa.Double(), nullable=False),
+        sa.Column("policy", sa.JSON(), nullable=False),
+        sa.Column("selectors", sa.JSON(), nullable=False),
+        sa.Column("canary_pods", sa.JSON(), nullable=False),
+        sa.Column("last_run_at", sa.DateTime(), nullable=True),
+        sa.Column("last_outcome", sa.Text(), nullable=True),
+        sa.Column("last_rollout", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_schedules")),
+    )
+    op.create_table(
+        "watch",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("read_at", sa.DateTime(), nullable=False),
+        sa.Column("unreadable", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_watch")),
+    )
+    op.create_table(
+        "webhooks",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("last_event", sa.Integer(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("busy_until", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_webhooks")),
     )
     op.create_table(
         "plans",
@@ -75,10 +135,21 @@ def upgrade() -> None:
         sa.Column("policy", sa.JSON(), nullable=False),
         sa.Column(
             "mode",
-            sa.Enum("outage", "live", "repair", name="mode", native_enum=False, length=24),
+            sa.Enum(
+                "outage", "live", "repair", "verify", name="mode", native_enum=False, length=24
+            ),
+            nullable=False,
+        ),
+        sa.Column(
+            "purpose",
+            sa.Enum(
+                "upgrade", "trial", "rollback", "mend", name="purpose", native_enum=False, length=24
+            ),
             nullable=False,
         ),
         sa.Column("repairs", sa.Text(), nullable=True),
+        sa.Column("undoes", sa.Text(), nullable=True),
+        sa.Column("schedule", sa.Text(), nullable=True),
         sa.Column("holder", sa.Text(), nullable=False),
         sa.Column("speed", sa.Double(), nullable=False),
         sa.Column(
@@ -89,6 +160,7 @@ def upgrade() -> None:
                 "complete",
                 "partial",
                 "aborted",
+                "rolled_back",
                 name="rolloutstate",
                 native_enum=False,
                 length=24,
@@ -98,17 +170,36 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text(), nullable=False),
         sa.Column(
             "pause_cause",
-            sa.Enum("operator", "gate", "stuck", name="pausecause", native_enum=False, length=24),
+            sa.Enum(
+                "operator",
+                "gate",
+                "budget",
+                "untested",
+                "approval",
+                "halt",
+                "stuck",
+                name="pausecause",
+                native_enum=False,
+                length=24,
+            ),
             nullable=True,
         ),
         sa.Column("trouble", sa.Text(), nullable=True),
         sa.Column("settled", sa.Boolean(), nullable=False),
         sa.Column("aborting", sa.Boolean(), nullable=False),
+        sa.Column("rolling_back", sa.Boolean(), nullable=False),
+        sa.Column("rollback_to", sa.Text(), nullable=True),
         sa.Column("waves", sa.Integer(), nullable=False),
         sa.Column("wave", sa.Integer(), nullable=False),
         sa.Column("accepted_wave", sa.Integer(), nullable=False),
         sa.Column("wave_opened_at", sa.DateTime(), nullable=False),
+        sa.Column("approved_wave", sa.Integer(), nullable=False),
         sa.Column("soak_until", sa.DateTime(), nullable=True),
+        sa.Column("inconclusive", sa.Text(), nullable=True),
+        sa.Column("compared_since", sa.DateTime(), nullable=False),
+        sa.Column("comparison", sa.JSON(), nullable=False),
+        sa.Column("probes", sa.JSON(), nullable=False),
+        sa.Column("probed_at", sa.DateTime(), nullable=True),
         sa.Column("stalled_since", sa.DateTime(), nullable=True),
         sa.Column("last_progress", sa.DateTime(), nullable=False),
         sa.Column("steered_at", sa.DateTime(), nullable=False),
@@ -119,6 +210,7 @@ def upgrade() -> None:
         sa.Column("is_blind", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["bundle"], ["bundles.name"], name=op.f("fk_rollouts_bundle")),
         sa.ForeignKeyConstraint(["id"], ["plans.id"], name=op.f("fk_rollouts_id")),
+        sa.ForeignKeyConstraint(["undoes"], ["rollouts.id"], name=op.f("fk_rollouts_undoes")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_rollouts")),
     )
     op.create_table(
@@ -132,6 +224,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_events")),
     )
     with op.batch_alter_table("events", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_events_name_at"), ["name", "at"], unique=False)
         batch_op.create_index(batch_op.f("ix_events_rollout"), ["rollout"], unique=False)
 
     op.create_table(
@@ -166,6 +259,8 @@ def upgrade() -> None:
         sa.Column("baseline", sa.Text(), nullable=True),
         sa.Column("layers", sa.JSON(), nullable=False),
         sa.Column("quarantined_by", sa.Text(), nullable=True),
+        sa.Column("handed_off", sa.Text(), nullable=True),
+        sa.Column("running_gpus", sa.Integer(), nullable=True),
         sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("lease_until", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(["baseline"], ["bundles.name"], name=op.f("fk_pods_baseline")),
@@ -183,6 +278,18 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["rollout"], ["rollouts.id"], name=op.f("fk_seen_rollout")),
         sa.PrimaryKeyConstraint("rollout", name=op.f("pk_seen")),
     )
+    op.create_table(
+        "baseline_history",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("layers", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_baseline_history_pod")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_baseline_history")),
+    )
+    with op.batch_alter_table("baseline_history", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_baseline_history_pod"), ["pod"], unique=False)
+
     op.create_table(
         "claims",
         sa.Column("pod", sa.Text(), nullable=False),
@@ -248,6 +355,30 @@ def upgrade() -> None:
         batch_op.create_index(batch_op.f("ix_holds_pod"), ["pod"], unique=False)
 
     op.create_table(
+        "interruptions",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("incident", sa.Text(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_interruptions_pod")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_interruptions")),
+        sa.UniqueConstraint("at", "pod", "incident", name=op.f("uq_interruptions_at_pod_incident")),
+    )
+    op.create_table(
+        "load_history",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("pod", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("gpus", sa.Integer(), nullable=False),
+        sa.ForeignKeyConstraint(["pod"], ["pods.name"], name=op.f("fk_load_history_pod")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_load_history")),
+    )
+    with op.batch_alter_table("load_history", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_load_history_at"), ["at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_load_history_pod"), ["pod"], unique=False)
+
+    op.create_table(
         "phase_results",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("rollout", sa.Text(), nullable=False),
@@ -303,6 +434,7 @@ def upgrade() -> None:
                 "degraded",
                 "quarantined",
                 "blocked",
+                "skipped",
                 name="podstep",
                 native_enum=False,
                 length=24,
@@ -337,6 +469,11 @@ def upgrade() -> None:
         sa.Column("attempted_devices", sa.Integer(), nullable=False),
         sa.Column("failed_devices", sa.Integer(), nullable=False),
         sa.Column("alarm", sa.Text(), nullable=True),
+        sa.Column("lockout", sa.Text(), nullable=True),
+        sa.Column("goal", sa.JSON(), nullable=False),
+        sa.Column("was_loaded", sa.Boolean(), nullable=False),
+        sa.Column("excused", sa.Boolean(), nullable=False),
+        sa.Column("skip_asked", sa.Text(), nullable=True),
         sa.Column("progress", sa.JSON(), nullable=False),
         sa.Column("accepted", sa.Boolean(), nullable=False),
         sa.Column("lateness_accepted", sa.Boolean(), nullable=False),

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, Reason
+from rollout.cli.common import Json, Reason, Yes
 from rollout.model.text import count
 
-app = typer.Typer(help="Register firmware bundles, and show them.", no_args_is_help=True)
+app = typer.Typer(
+    help="Register firmware bundles, show them, promote and ban them.", no_args_is_help=True
+)
 
 
 @app.command()
@@ -58,6 +60,52 @@ def show(context: typer.Context, name: str, as_json: Json = False) -> None:
     with common.open_database(common.home_of(context)).read() as session:
         bundle = describe_bundle(session, name)
     common.report(as_json, bundle, bundle_view(bundle))
+
+
+@app.command()
+def promote(
+    context: typer.Context,
+    name: str,
+    yes: Yes = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Mark a bundle as good, so that no schedule tries it or any older candidate."""
+    from rollout.inventory import bans
+    from rollout.inventory.bundles import describe_bundle
+
+    operator = common.operator(reason)
+    with common.open_database(common.home_of(context)).write() as session:
+        describe_bundle(session, name)
+        bans.promote(session, name, operator.by("promoted"))
+        operator.did(session, "bundle promote", name)
+        bundle = describe_bundle(session, name)
+    common.report(as_json, bundle, f"{name} is promoted.")
+
+
+@app.command()
+def ban(
+    context: typer.Context,
+    name: str,
+    lift: Annotated[bool, typer.Option("--lift", help="Allow it again.")] = False,
+    yes: Yes = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Keep a bundle from every device. Rollouts of it pause; pods that have it keep it."""
+    from rollout.inventory import bans
+    from rollout.inventory.bundles import describe_bundle
+
+    desk = common.dispatch(context, reason)
+    with desk.database.write() as session:
+        if not lift:
+            bans.ban(session, name, desk.operator.by("banned"))
+        if not lift or bans.lift_ban(session, name, desk.operator.by("its ban was lifted")):
+            desk.operator.did(session, "bundle ban" + " --lift" * lift, name)
+        bundle = describe_bundle(session, name)
+    desk.wake_all()
+    status = "a candidate" if bundle["status"] == "candidate" else bundle["status"]
+    common.report(as_json, bundle, f"{name} is {status}.")
 
 
 @app.command()

@@ -7,8 +7,9 @@ import getpass
 import json
 import os
 import sys
+from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -17,9 +18,12 @@ from rollout.model.errors import InputError
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
+    from rollout.cli.dispatch import Dispatch
     from rollout.files.home import Home
     from rollout.inventory.commands import Operator
     from rollout.inventory.database import Database
+
+T = TypeVar("T")
 
 # Wide enough that a piped table has one line for each row.
 _PIPED_WIDTH = 400
@@ -48,6 +52,19 @@ Select = Annotated[
 ]
 
 
+def parsed(flag: str, given: str | None, parse: Callable[[str], T]) -> T | None:
+    from pydantic import ValidationError
+
+    from rollout.files.yaml_file import explain
+
+    try:
+        return None if given is None else parse(given)
+    except ValidationError as error:
+        raise InputError(f"{flag}: {explain(error.errors()[0])[1]}") from None
+    except (ValueError, InputError) as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
 def home_of(context: typer.Context) -> "Home":
     from rollout.files.home import Home
 
@@ -70,6 +87,12 @@ def operator(reason: str | None) -> "Operator":
     except (KeyError, OSError):  # a container's user may have no name
         name = f"uid {os.getuid()}"
     return Operator(name, reason)
+
+
+def dispatch(context: typer.Context, reason: str | None) -> "Dispatch":
+    from rollout.cli.dispatch import Dispatch
+
+    return Dispatch(context, reason)
 
 
 def console(stderr: bool = False) -> "Console":

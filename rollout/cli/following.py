@@ -28,9 +28,14 @@ _SERVER_MAY_RESTART_FOR = 30.0
 _EXIT_CODES = {
     RolloutState.COMPLETE: ExitCode.DONE,
     RolloutState.ABORTED: ExitCode.FAILED,
+    RolloutState.ROLLED_BACK: ExitCode.FAILED,
     RolloutState.PAUSED: ExitCode.PAUSED,
     RolloutState.PARTIAL: ExitCode.LEFT_BEHIND,
 }
+
+
+def exit_code(status: Status) -> ExitCode:
+    return _EXIT_CODES[status.state]
 
 
 def read_status(database: Database, rollout_id: str) -> Status:
@@ -47,7 +52,7 @@ def follow_and_report(
 ) -> NoReturn:
     status = follow(home, database, rollout_id, through_pauses)
     report_status(status, as_json)
-    raise typer.Exit(_EXIT_CODES[status.state])
+    raise typer.Exit(exit_code(status))
 
 
 def follow(home: Home, database: Database, rollout_id: str, through_pauses: bool = False) -> Status:

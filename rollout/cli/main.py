@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from rollout.cli import bundles, demo, inventory, looking, planning, servers, steering
+from rollout.cli import (
+    bundles,
+    demo,
+    inventory,
+    looking,
+    planning,
+    pods,
+    reliability,
+    schedules,
+    servers,
+    steering,
+    undoing,
+)
 from rollout.cli.common import ExitCode
 from rollout.model.errors import FailedError, InputError
 from rollout.model.text import printable
@@ -20,10 +32,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, planning, steering, looking, servers):
+for module in (demo, planning, steering, undoing, pods, looking, reliability, servers):
     app.add_typer(module.app)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")
+app.add_typer(pods.pod_app, name="pod")
+app.add_typer(schedules.app, name="schedule")
+app.add_typer(reliability.interruptions_app, name="interruptions")
 app.add_typer(servers.db_app, name="db")
 
 

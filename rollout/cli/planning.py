@@ -11,7 +11,6 @@ from rollout.cli.common import Json, Reason, Select
 from rollout.model.errors import InputError
 
 if TYPE_CHECKING:
-    from rollout.files.home import Home
     from rollout.inventory.database import Database
     from rollout.model.jobs import Snapshot
 
@@ -46,13 +45,13 @@ def plan(
     from rollout.report.plan import plan_view
 
     collect_garbage_rarely()
-    home = common.home_of(context)
     rules = load(policy, Policy) if policy else Policy()
-    database = common.open_database(home)
+    desk = common.dispatch(context, reason)
+    home, database = desk.home, desk.database
     with database.read() as session:
         find_bundle(session, bundle)
         pods = select_pods(session, select or ())
-    snapshot = _what_if(database, jobs) if jobs else read_scheduler(home, database)
+    snapshot = _what_if(database, jobs) if jobs else desk.snapshot(", or plan with --jobs")
     with database.read() as session:
         request = plans.gather(session, bundle, rules, pods, snapshot, home)
     made, events = make_plan(plans.new_plan_id(), request, compare)
@@ -63,7 +62,7 @@ def plan(
             raise InputError(f"--timeline {timeline}: {error.strerror}. Check the path.") from None
     with database.write() as session:
         store_platforms(session, home.platforms)
-        plans.store_plan(session, made, rules, common.operator(reason))
+        plans.store_plan(session, made, rules, desk.operator)
     common.report(as_json, made.model_dump(mode="json"), plan_view(made))
     if not as_json:
         common.show(f"\nTo run it: rollout start {made.id}")
@@ -110,21 +109,3 @@ def _what_if(database: "Database", jobs: Path) -> "Snapshot":
 
     with database.read() as session:
         return Snapshot.of(read_jobs(jobs, gpus_of_pods(session), pods_of_nodes(session)))
-
-
-def read_scheduler(home: "Home", database: "Database") -> "Snapshot":
-    import asyncio
-
-    from rollout.schedulers.base import SchedulerError
-    from workflows.services import open_services
-
-    async def read() -> "Snapshot":
-        async with open_services(home, database) as services:
-            return await services.snapshot()
-
-    try:
-        return asyncio.run(read())
-    except SchedulerError as error:
-        raise InputError(
-            f"{home.site_file}: scheduler: {error}. Check that it is running, or plan with --jobs."
-        ) from None

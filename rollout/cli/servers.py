@@ -7,6 +7,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json
+from rollout.emulator.faults import BadBundle
 from rollout.model.errors import InputError
 
 app = typer.Typer()
@@ -81,6 +82,12 @@ def emulate(
     fault: Annotated[
         list[str] | None, typer.Option(metavar="DEVICE=FAULT", help="Globs work. Repeatable.")
     ] = None,
+    bad_bundle: Annotated[
+        BadBundle | None, typer.Option(help="What is wrong with the new release.")
+    ] = None,
+    gpu_hours_between: Annotated[
+        float | None, typer.Option(min=1, max=1e12, help="Interruptions. [default: 50000]")
+    ] = None,
     whole_rack: Annotated[
         bool, typer.Option("--whole-rack", help="With NVOS, network cards and power shelves.")
     ] = False,
@@ -104,7 +111,18 @@ def emulate(
     if jobs and not scheduler:
         raise InputError("--jobs needs a scheduler. Drop it or --no-scheduler.")
     specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
-    site = EmulatedSite(specs, speed, seed, random_faults, scheduler, whole_rack, own_ports, tls)
+    site = EmulatedSite(
+        specs,
+        speed,
+        seed,
+        random_faults,
+        scheduler,
+        whole_rack,
+        own_ports,
+        tls,
+        bad_bundle=bad_bundle,
+        gpu_hours_between=gpu_hours_between,
+    )
     add_faults(site, fault or ())
     if scheduler:
         add_jobs(site, specs, jobs)

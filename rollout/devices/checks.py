@@ -35,7 +35,10 @@ async def check(unit: Unit) -> None:
     await unit.confirm_os()
     components = await unit.patiently(unit.components)
     unit.saw(hardware, components, by=())
+    if unit.setting.only_inspects:
+        return  # verification says what is off target
     needed = _needed(unit, components)
+    progress.tainted = any(_is_tainted(unit, image, components) for image in needed)
     progress.needed = [image.key for image in needed]
     # A tray that was left behind may have booted before its switches, or not since them.
     progress.needs_power_cycle = has_power_to_cycle and (
@@ -57,6 +60,18 @@ async def check(unit: Unit) -> None:
     if isinstance(options, list) and "StageOnly" in options:
         progress.stageable = [i.key for i in needed if _stageable(unit, i, components)]
     note_slots(unit, components)
+    if progress.tainted:
+        progress.staged, progress.armed = [], []
+
+
+def _is_tainted(unit: Unit, image: Image, components: dict[str, Component]) -> bool:
+    """A device arms whatever is staged under the right version, without comparing the bytes."""
+    banned = [v for sha, each in unit.setting.tainted.items() if sha != image.sha256 for v in each]
+    return any(
+        part.spare_holds(state, wanted) and is_one_of(part.spare_version, banned)
+        for part, wanted in _to_change(image, components)
+        for state in ("Staged", "PendingActivation")
+    )
 
 
 def _needed(unit: Unit, components: dict[str, Component]) -> list[Image]:

@@ -20,6 +20,7 @@ class Ran:
     failure: str | None
     output: str  # the end of it
     has_verdict: bool = True  # it ran to its end, and said yes or no
+    code: int | None = None
 
 
 def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -77,4 +78,4 @@ async def run_command(
     output = listener.output.decode(errors="replace")
     if code is None:
         return Ran("ran past its deadline", output, has_verdict=False)
-    return Ran(f"exited with {code}" if code else None, output, code not in _NEVER_RAN)
+    return Ran(f"exited with {code}" if code else None, output, code not in _NEVER_RAN, code)

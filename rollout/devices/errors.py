@@ -32,3 +32,7 @@ class TryAgainError(DeviceError):
 
 class NeedsResetError(DeviceError):
     """Its controller is stuck, and a reset of that controller often frees it."""
+
+
+class HaltedError(Exception):
+    """Nothing was sent. Once the halt is lifted, the device is looked at again."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -12,6 +13,7 @@ from rollout.devices.checks import copies_under_way, note_slots, shows_slots, wa
 from rollout.devices.errors import (
     BadPackageError,
     DeviceError,
+    HaltedError,
     LoginError,
     NeedsResetError,
     NoAnswerError,
@@ -20,7 +22,7 @@ from rollout.devices.errors import (
 )
 from rollout.devices.reading import versions_of
 from rollout.devices.tasks import is_running, is_same, meaning_of, outcome_of, ref_of
-from rollout.devices.unit import AbandonedError, Unit
+from rollout.devices.unit import AbandonedError, Unit, taking_back
 from rollout.model.bundle import Image
 from rollout.model.platform import Kind, Via
 from rollout.model.progress import TaskRef, Write
@@ -180,10 +182,12 @@ class _Flasher:
     async def _upload(self, image: Image, write: Write) -> None:
         unit = self._unit
 
-        def note() -> None:
+        def note() -> Callable[[], None]:
+            take_back = taking_back(write, self._progress.writes, image.key)
             write.attempts += 1
             write.sent_at, write.adopted = unit.clock.now(), False
             self._progress.writes[image.key] = write
+            return take_back
 
         action = f"{'stage' if self._stage_only else 'arm'} {image.key}"
         async with self._turn:
@@ -279,6 +283,7 @@ def _seriousness(error: BaseException) -> int:
         LoginError: 0,
         NeedsResetError: 2,
         DeviceError: 1,
-        AbandonedError: 3,
+        HaltedError: 3,
+        AbandonedError: 4,
     }
     return next((rank for kind, rank in ranks.items() if isinstance(error, kind)), -1)

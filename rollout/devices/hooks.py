@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rollout.devices.commands import run_command
-from rollout.devices.errors import DeviceError
+from rollout.devices.errors import DeviceError, HaltedError
 from rollout.devices.unit import Setting
 from rollout.files.site import Command, HealthCommand
 from rollout.model.device import Device
@@ -56,8 +56,13 @@ class Subject:
         setting, access = self.setting, self.setting.access
         with setting.uninterrupted():
             await setting.warden.confirm(self.device)
+            was_hooked = self.progress.hooked
             self.progress.hooked |= changes_it
-            await setting.warden.journal(self.device, f"run {name}")
+            try:
+                await setting.warden.journal(self.device, f"run {name}")
+            except HaltedError:
+                self.progress.hooked = was_hooked
+                raise
             values = {**setting.values, **self.values(), "step": name}
             seconds = setting.clock.real(command.deadline)
             ran = await run_command(

@@ -8,7 +8,7 @@ import structlog
 
 from rollout.devices.api import JsonApi, Resource, dig, text_at
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
-from rollout.devices.unit import Unit
+from rollout.devices.unit import Unit, taking_back
 from rollout.model.progress import PowerAction, Uptime
 from rollout.model.values import format_duration
 
@@ -145,11 +145,13 @@ async def _send(unit: Unit, step: Step, action: PowerAction) -> None:
     request = step.requests[min(action.attempts, len(step.requests) - 1)]
     uptime = await step.before_sending()
 
-    def note() -> None:
+    def note() -> Callable[[], None]:
+        take_back = taking_back(action, unit.progress.power, step.name)
         action.attempts += 1
         action.sent_at = unit.clock.now()
         action.seen_down, action.refusal, action.uptime = False, None, uptime
         unit.progress.power[step.name] = action
+        return take_back
 
     async with unit.sending(f"{step.name}: {request.get('ResetType', 'NVOS')}", note) as lease:
         try:

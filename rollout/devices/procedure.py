@@ -1,13 +1,13 @@
 """The order of things, for each device and for the pod as a whole."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import structlog
 
 from rollout.devices import checks, flashing, health, power
 from rollout.devices.crew import Crew
-from rollout.devices.errors import BadPackageError, DeviceError, LoginError
+from rollout.devices.errors import BadPackageError, DeviceError, HaltedError, LoginError
 from rollout.devices.hooks import Subject
 from rollout.devices.unit import AbandonedError, Setting, Unit
 from rollout.devices.verifying import note_health, verify
@@ -33,7 +33,15 @@ class Procedure:
 
     async def run(self) -> None:
         units = [unit for unit in self._units if unit.progress.error is None]
-        await self._crew.run([*map(self._device, units), self._pod()])
+        await self._crew.run([*map(self._device, units), self._through_halts(self._pod)])
+
+    async def _through_halts(self, work: Callable[[], Awaitable[None]]) -> None:
+        """A halt may last for days, so the work begins again from its progress, with new looks."""
+        while True:
+            try:
+                return await work()
+            except HaltedError:
+                await self._setting.warden.await_end_of_halt()
 
     async def _pod(self) -> None:
         tally, pod, crew = self._tally, self._tally.pod, self._crew
@@ -49,7 +57,8 @@ class Procedure:
                 pod.opened = True
                 crew.changed()
             if self._phase is Phase.VERIFY and not pod.cleared:
-                pod.cleared = await self._clear(subject if runs_commands else None)
+                is_inspected = self._setting.only_inspects and pod.suspect
+                pod.cleared = await self._clear(subject if runs_commands or is_inspected else None)
         except DeviceError as error:
             log.warning("the pod failed", error=str(error))
             pod.error = str(error)
@@ -69,6 +78,7 @@ class Procedure:
             return False
         if subject:
             await subject.health_after()
+        if subject and not self._setting.only_inspects:
             await subject.hook("burn_in")
         return True
 
@@ -89,7 +99,7 @@ class Procedure:
     async def _device(self, unit: Unit) -> None:
         structlog.contextvars.bind_contextvars(device=unit.device.name)
         try:
-            await self._steps(unit)
+            await self._through_halts(lambda: self._steps(unit))
         except AbandonedError:
             log.debug("left as it is, since its pod can't be upgraded")
         except DeviceError as error:
@@ -101,24 +111,22 @@ class Procedure:
         progress.error, progress.login_refused = str(error), isinstance(error, LoginError)
         self._setting.warden.tell("device_failed", unit.device, reason=str(error))
         if isinstance(error, BadPackageError):
-            self._setting.warden.raise_alarm(f"{name} refused the package: {error}")
+            self._setting.warden.raise_alarm(f"{name} refused the package: {error}", True)
         elif isinstance(error, LoginError):
-            self._setting.warden.raise_alarm(f"{name} can't be logged in to: {error}")
+            self._setting.warden.raise_alarm(f"{name} can't be logged in to: {error}", False)
         unit.changed()
         self._crew.changed()
 
     def _arrive(self, unit: Unit, step: DeviceStep) -> None:
         unit.progress.step = step
+        unit.progress.reached_at[step] = unit.clock.now()
         unit.changed()
         self._crew.changed()
 
     def _subject(self, unit: Unit) -> Subject | None:
         device = unit.device
-        if (
-            device.kind is not Kind.COMPUTE
-            or self._setting.keeps_power
-            or not unit.progress.drained
-        ):
+        is_ours = unit.progress.drained or (self._setting.only_inspects and unit.progress.suspect)
+        if device.kind is not Kind.COMPUTE or self._setting.keeps_power or not is_ours:
             return None
         values = {"device": device.name, "node": device.node or "", "bmc_address": device.bmc}
         values |= {"os_address": device.os or "", "nodes": device.node or ""}

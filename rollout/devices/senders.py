@@ -1,6 +1,7 @@
 """The ways to hand an image to a device."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -9,7 +10,7 @@ from rollout.devices.api import Resource, dig, text_at
 from rollout.devices.errors import BadPackageError, DeviceError, NoAnswerError, RefusedError
 from rollout.devices.reading import UPDATE_SERVICE, Component, versions_of
 from rollout.devices.tasks import task_in
-from rollout.devices.unit import Unit
+from rollout.devices.unit import Unit, taking_back
 from rollout.files.fwpkg import is_package, read_package
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.platform import Via
@@ -93,9 +94,11 @@ async def burn_cards(unit: Unit, image: Image, write: Write) -> None:
     """flint has no task to follow: it returns when the card is written."""
     path = _remote_path(unit, image)
 
-    def note() -> None:
+    def note() -> Callable[[], None]:
+        take_back = taking_back(write, unit.progress.writes, image.key)
         write.may_have_written = True
         unit.progress.writes[image.key] = write
+        return take_back
 
     async with unit.link.doors.shell() as shell:
         cards, psid = await nics.cards(shell), await nics.image_psid(shell, path)

@@ -12,7 +12,7 @@ import structlog
 
 from rollout.clock import Clock
 from rollout.devices.access import Access, Doors
-from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.errors import DeviceError, HaltedError, NoAnswerError
 from rollout.devices.link import Link
 from rollout.devices.reading import Component, versions_of
 from rollout.files.images import ImageStore
@@ -20,10 +20,11 @@ from rollout.model.bundle import Image
 from rollout.model.device import Device, Hardware, Source
 from rollout.model.observations import CommandResult, Sighting
 from rollout.model.platform import Dialect, Platform, Target, TrayDialect
-from rollout.model.progress import Progress
+from rollout.model.progress import PowerAction, Progress, Write
 from rollout.model.release import Release
 
 T = TypeVar("T")
+R = TypeVar("R", Write, PowerAction)
 log = structlog.get_logger()
 
 _READ_ATTEMPTS = 4
@@ -38,12 +39,17 @@ class Warden(Protocol):
         """Read the holds again. Raises DeviceError unless it may be disturbed."""
 
     async def journal(self, device: Device | None, action: str) -> float:
-        """Store the intent with its progress. Returns the lease's monotonic end."""
+        """Store the intent with its progress. Returns the lease's monotonic end.
+
+        Raises HaltedError during a halt.
+        """
+
+    async def await_end_of_halt(self) -> None: ...
 
     def changed(self, device: Device) -> None:
         """Its progress is to go in the next write."""
 
-    def raise_alarm(self, reason: str) -> None:
+    def raise_alarm(self, reason: str, blames_bundle: bool) -> None:
         """Stop the rollout: every other pod would meet the same."""
 
     def tell(self, event: str, device: Device, **details: object) -> None: ...
@@ -74,6 +80,9 @@ class Setting:
     pod_trains: bool  # one tray is being repaired
     peers: Sequence[Device]  # the pod's other sound trays, in that case
     may_power_on: bool  # even if we found it off
+    only_inspects: bool  # it was mended by hand
+    # Versions of a banned bundle's images that may lie staged here, by SHA-256.
+    tainted: Mapping[str, set[str]]
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
 
@@ -87,7 +96,7 @@ class Unit:
         self.device = device
         self.progress = progress
         self.release = release
-        self.force = force
+        self._force = force
         self.platform, self.clock, self.site = setting.platform, setting.clock, setting.access.site
         self.dialect = self.platform.dialect(device.kind) or Dialect(targets={})
         doors = Doors(setting.access, device, self.platform.name)
@@ -99,6 +108,10 @@ class Unit:
         self.progress.hardware = hardware
         self.images = self.release.images_for(self.platform, self.device.kind, hardware)
         self.sources = {Source.REDFISH}.union(*(image.sources for image in self.images))
+
+    @property
+    def force(self) -> bool:
+        return self._force or self.progress.tainted
 
     @property
     def tray(self) -> TrayDialect:
@@ -151,17 +164,25 @@ class Unit:
 
     @asynccontextmanager
     async def sending(
-        self, action: str, note: Callable[[], None], disruptive: bool = True
+        self, action: str, note: Callable[[], Callable[[], None]], disruptive: bool = True
     ) -> AsyncIterator[float]:
-        """Confirm the hold, `note` the attempt in the progress, journal it, and yield the lease."""
+        """Confirm the hold, `note` the attempt in the progress, journal it, and yield the lease.
+
+        `note` returns what takes it back.
+        """
         warden = self.setting.warden
         with self.setting.uninterrupted():
             for attempt in range(_LEASE_ATTEMPTS):
                 if disruptive:
                     await warden.confirm(self.device)
                 if not attempt:
-                    note()
-                lease_until = await warden.journal(self.device, action)
+                    take_back = note()
+                try:
+                    lease_until = await warden.journal(self.device, action)
+                except HaltedError:
+                    take_back()
+                    self.changed()
+                    raise
                 if time.monotonic() < lease_until:
                     break
             else:
@@ -171,3 +192,16 @@ class Unit:
                 yield lease_until
             finally:
                 self.changed()
+
+
+def taking_back(record: R, records: dict[str, R], key: str) -> Callable[[], None]:
+    """What restores a record of an attempt, and its place, to how they are now."""
+    before, was_listed = dict(record), key in records
+
+    def take_back() -> None:
+        for name, value in before.items():
+            setattr(record, name, value)
+        if not was_listed:
+            records.pop(key, None)
+
+    return take_back

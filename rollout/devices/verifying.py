@@ -35,7 +35,7 @@ async def verify(unit: Unit) -> None:
             trouble = _wrong_firmware(unit, components) or await _unwell(unit)
         except NoAnswerError as error:
             trouble = f"it failed verification: {error}"
-        if not trouble:
+        if not trouble or unit.setting.only_inspects:
             break
     if components is not None:
         activated = [image for image in unit.images if image.key in progress.writes]
@@ -63,7 +63,7 @@ async def _unwell(unit: Unit) -> str:
     system = await unit.redfish.get(unit.tray.system)
     if not unit.setting.keeps_power and not is_booted(unit, system):
         return "it failed verification: it is not up"
-    if not unit.progress.drained:
+    if not (unit.progress.drained or (unit.setting.only_inspects and unit.progress.suspect)):
         return ""  # it was on target already, and we have changed nothing
     unit.progress.earlier_faults = []
     return sort_faults(unit.progress, await health.faults(unit, system))

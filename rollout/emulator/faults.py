@@ -121,3 +121,13 @@ class Fault(StrEnum):
     NEEDS_IF_MATCH = auto()
     REFUSES_IF_MATCH = auto()
     PATCH_ALREADY_EXISTS = auto()
+
+
+class BadBundle(StrEnum):
+    """What is wrong with the new release. Going back to the old one cures all but a dead tray."""
+
+    REFUSED = auto()
+    KILLS_SWITCHES = auto()  # each reports Critical, though its BMC answers
+    KILLS_TWO_TRAYS = auto()  # in every pod
+    SLOW = auto()  # three times
+    INTERRUPTS = auto()  # ten times as often

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rollout.emulator.faults import Fault
-from rollout.emulator.firmware import OLD, Family, families
+from rollout.emulator.faults import BadBundle, Fault
+from rollout.emulator.firmware import NEW, OLD, Family, families
 from rollout.emulator.record import Record, Violation
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind, Platform
@@ -38,6 +38,7 @@ class World:
     random_faults: bool
     whole_rack: bool
     password: str
+    bad_bundle: BadBundle | None = None
     workload: Workload = field(init=False)
 
 
@@ -115,7 +116,8 @@ class Tray:
         self.restarted_at = dict.fromkeys(("bmc", "hmc"), -1e6)
         self.copying_until = self.locked_until = 0.0
         self.applies_at_once = False  # a power shelf's setting
-        self.upgraded = False  # it has activated something
+        self.upgraded = False  # it has activated something, and not gone back
+        self.slowdown = 1
         self.lied = False  # it said that a write went well, and wrote nothing
         self.lost_fabric = False  # a switch has restarted since it began to boot
 
@@ -146,6 +148,11 @@ class Tray:
     def strikes(self, fault: Fault, chance: float = 0.0, once: bool = False) -> bool:
         by_chance = self._dice.random() < chance and self.world.random_faults
         return self.has(fault, once) or by_chance
+
+    def suffers(self, badness: BadBundle) -> bool:
+        return self.world.bad_bundle is badness and any(
+            part.active.stamp == NEW for part in self.parts.values()
+        )
 
     @property
     def uuid(self) -> str:
@@ -183,7 +190,7 @@ class Tray:
         return any(controller in (None, task.controller) for task in running)
 
     def takes(self, typical: float) -> float:
-        return typical * math.exp(self._dice.gauss(0, _SIGMA))
+        return typical * self.slowdown * math.exp(self._dice.gauss(0, _SIGMA))
 
     def violate(self, violation: Violation) -> None:
         self.world.record.violate(self.world.timeline.now, violation, self.name)
@@ -292,6 +299,9 @@ class Tray:
         self._later(lingers, self._go_dark)
         if self.strikes(Fault.NEVER_RETURNS, 0 if is_switch else platform.faults.dead_tray):
             return
+        is_deadly = self.world.bad_bundle is BadBundle.KILLS_TWO_TRAYS
+        if is_deadly and self in self.pod.trays[:2] and any(p.inactive.stamp == NEW for p in armed):
+            return
         took = self.takes(platform.times.switch_restart if is_switch else platform.times.aux_cycle)
         if self.strikes(Fault.SLOW_RESTART, platform.faults.slow_restart):
             took += platform.faults.slow_by
@@ -333,7 +343,8 @@ class Tray:
             part.active = Slot(new.version, new.stamp, "Activated")
             part.inactive = Slot(new.version, new.stamp, "Inactive")
         now = self.restarted_at[controller] = self.world.timeline.now
-        self.upgraded |= bool(armed)
+        if armed:
+            self.upgraded = any(part.active.stamp != OLD for part in self.parts.values())
         if armed and self.kind is not Kind.POWER:
             self.copying_until = now + self.takes(_BACKGROUND_COPY)
 

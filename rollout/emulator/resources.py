@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from rollout.emulator.faults import Fault
+from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.hardware import Part, Slot, Task, Tray
 from rollout.model.platform import Kind
 
@@ -244,6 +244,7 @@ def _chassis(tray: Tray, name: str) -> Body:
 def _system(tray: Tray) -> Body:
     is_switch = tray.kind is Kind.SWITCH
     unwell = tray.upgraded and Fault.HEALTH_GOES_CRITICAL in tray.faults
+    unwell |= tray.kind is Kind.SWITCH and tray.suffers(BadBundle.KILLS_SWITCHES)
     progress = "OSRunning" if tray.booted else "PCIResourceConfigStarted"
     return {
         "PowerState": tray.power,

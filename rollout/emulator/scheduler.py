@@ -73,8 +73,6 @@ class Scheduler:
             raise web.HTTPServiceUnavailable
         if (request.method, path) == ("GET", "/state"):
             return web.json_response(self._state())
-        if (request.method, path) == ("GET", "/interruptions"):
-            return web.json_response({"interruptions": []})
         verbs = {"/hold": self._hold, "/release": self._release}
         verbs |= {"/stop": self._stop, "/start": self._start}
         if request.method != "POST" or path not in verbs:

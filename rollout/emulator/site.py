@@ -3,13 +3,16 @@
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
 
 from rollout.emulator import bmc, nvos
+from rollout.emulator.faults import BadBundle
 from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD
 from rollout.emulator.hardware import Pod, Tray, World
+from rollout.emulator.interruptions import USUAL_GPU_HOURS_BETWEEN, Interruptions
 from rollout.emulator.layout import PodSpec
 from rollout.emulator.listeners import Listeners
 from rollout.emulator.record import Record
@@ -33,6 +36,8 @@ class EmulatedSite:
         own_ports: bool = False,
         tls: bool = False,
         shelves: int = _SHELVES_IN_A_RACK,
+        bad_bundle: BadBundle | None = None,
+        gpu_hours_between: float | None = None,
     ) -> None:
         """A `whole_rack` has NVOS, network cards and power shelves. `tls` means `own_ports` too."""
         self._own_ports, self._tls = own_ports or tls, tls
@@ -44,7 +49,7 @@ class EmulatedSite:
         self.password = secrets.token_urlsafe(12)
         self.url = ""
         self.world = World(
-            Timeline(speed), Record(), seed, random_faults, whole_rack, self.password
+            Timeline(speed), Record(), seed, random_faults, whole_rack, self.password, bad_bundle
         )
         self.pods = {spec.name: self._build_pod(spec) for spec in specs}
         self.devices = {
@@ -52,6 +57,9 @@ class EmulatedSite:
         }
         self.scheduler = Scheduler(self.world, self.pods, has_scheduler)
         self.world.workload = self.scheduler
+        self.interruptions = Interruptions(self.world, list(self.pods.values()), speed)
+        if gpu_hours_between or random_faults or bad_bundle is BadBundle.INTERRUPTS:
+            self.interruptions.begin(gpu_hours_between or USUAL_GPU_HOURS_BETWEEN)
 
     def _build_pod(self, spec: PodSpec) -> Pod:
         pod = Pod(spec.name, spec.fabric, spec.platform)
@@ -128,12 +136,23 @@ class EmulatedSite:
         match path.split("/"):
             case ["", "bmc" | "nvos", name, *_] if name in self.devices:
                 return await self._handle_device(request, name)
+            case ["", "interruptions"] if request.method == "GET":
+                return self._interruptions(request.query.get("since", "2000-01-01T00:00Z"))
             case ["", "record"]:
                 return web.json_response(self.report())
             case ["", "replace", name] if name in self.devices and request.method == "POST":
                 self.replace(name, OLD)
                 return web.json_response({"serial": self.devices[name].serial})
         return await self.scheduler.handle(request, path)
+
+    def _interruptions(self, since: str) -> web.Response:
+        if not (self.scheduler.answers and self.interruptions.answers):
+            raise web.HTTPServiceUnavailable
+        try:
+            found = self.interruptions.since(datetime.fromisoformat(since).astimezone(UTC))
+        except ValueError:
+            raise web.HTTPBadRequest(text="`since` is not an ISO 8601 time") from None
+        return web.json_response({"interruptions": found})
 
     async def _handle_device(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
         self.world.timeline.catch_up()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from rollout.emulator.faults import Fault
-from rollout.emulator.firmware import FIX
+from rollout.emulator.faults import BadBundle, Fault
+from rollout.emulator.firmware import FIX, NEW
 from rollout.emulator.hardware import Part, Slot, Task, Tray
 from rollout.emulator.packages import Entry, Package
 from rollout.emulator.record import Violation
@@ -77,6 +77,11 @@ class _Update:
         if not matched or tray.has(Fault.NO_MATCHING_DEVICES):
             # The task itself "completes": only a message says that nothing was done.
             return self._fail(_SERVICE, "No Matching Devices", "Completed")
+        is_new = any(entry.stamp == NEW for entry in upload.package.entries)
+        badness = tray.world.bad_bundle if is_new else None
+        tray.slowdown = 3 if badness is BadBundle.SLOW else 1
+        if badness is BadBundle.REFUSED:
+            return self._fail(next(iter(matched)), _LASTING_REASONS[Fault.AUTHENTICATION_FAILED])
         if reason := self._reason_to_fail():
             return self._fail(next(iter(matched)), reason)
         for fault, (message_id, severity, state) in _BARE_ENDINGS.items():

@@ -108,6 +108,24 @@ class HealthCommand(Command):
     also_before: bool = True
 
 
+class Webhook(FileModel):
+    url: str | None = None
+    url_env: str | None = None  # Slack's URLs are secrets
+    url_file: Path | None = None
+    format: Literal["json", "slack"] = "json"
+    events: list[Literal["paused", "gate", "pod_quarantined", "ended"]] = written(
+        ["paused", "gate", "pod_quarantined", "ended"]
+    )
+
+    @model_validator(mode="after")
+    def _has_one_url(self) -> Self:
+        if sum(map(bool, (self.url, self.url_env, self.url_file))) != 1:
+            raise ValueError("it needs just one of `url`, `url_env` and `url_file`.")
+        if self.url and not self.url.startswith(("http://", "https://")):
+            raise ValueError("its `url` must begin with https:// or http://.")
+        return self
+
+
 class PlatformSettings(FileModel):
     gpus_needed: PositiveInt
 
@@ -126,6 +144,7 @@ class Site(FileModel, BaseSettings):
     image_url: str | None = None
     hooks: Hooks = written({})
     health: dict[Name, HealthCommand] = written({})
+    webhooks: dict[Name, Webhook] = written({})
     platforms: dict[Name, PlatformSettings] = written({})
     speed: Annotated[float, Field(gt=0, le=100_000)] = 1.0
 

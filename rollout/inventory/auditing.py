@@ -28,6 +28,7 @@ _DOES = {
 def every_event(session: Session, rollout_id: str) -> list[Event]:
     """With each upload, power action and command from the journal."""
     run = Run(session, rollout_id)
+    otherwise = "check" if run.row.mode is Mode.VERIFY else "change"
     intents = select(IntentRow).where(
         IntentRow.rollout == rollout_id, IntentRow.device.is_not(None)
     )
@@ -38,7 +39,7 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
             pod=row.pod,
             device=row.device,
             action=row.action,
-            does=_DOES.get(row.action.split()[0].rstrip(":"), "change"),
+            does=_DOES.get(row.action.split()[0].rstrip(":"), otherwise),
             at=row.at.isoformat(),
         )
         for row in session.connection().execute(intents.order_by(IntentRow.id))

@@ -9,7 +9,7 @@ from rollout.clock import utc_now
 from rollout.files.images import ImageStore
 from rollout.files.manifest import Manifest
 from rollout.inventory.commands import Operator
-from rollout.inventory.tables import BundleRow, PodRow
+from rollout.inventory.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.model.bundle import Bundle
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform
@@ -54,7 +54,7 @@ def add_bundle(session: Session, manifest: Manifest, operator: Operator) -> bool
     return True
 
 
-def _row(session: Session, name: str) -> BundleRow:
+def bundle_row(session: Session, name: str) -> BundleRow:
     row = session.get(BundleRow, name)
     if row is None:
         names = list(session.scalars(select(BundleRow.name)))
@@ -64,7 +64,7 @@ def _row(session: Session, name: str) -> BundleRow:
 
 
 def find_bundle(session: Session, name: str) -> Bundle:
-    return Bundle.model_validate(_row(session, name).manifest)
+    return Bundle.model_validate(bundle_row(session, name).manifest)
 
 
 def catalogue(session: Session) -> Catalogue:
@@ -77,18 +77,32 @@ def _parse(manifest: str) -> Bundle:
     return Bundle.model_validate_json(manifest)
 
 
-def adopt(pod: PodRow, name: str, known: Catalogue, platform: Platform) -> None:
+def adopt(session: Session, pod: PodRow, name: str, known: Catalogue, platform: Platform) -> None:
     """The pod has been given this bundle. A fix is its baseline only if it extends the last."""
     bundle = known.bundles[name]
-    pod.layers = known.layers_after(name, pod.layers, platform)
+    set_layers(session, pod, known.layers_after(name, pod.layers, platform))
     if not bundle.is_fix or pod.baseline == bundle.extends:
         pod.baseline = name
 
 
+def restore(session: Session, pod: PodRow, layers: list[str], known: Catalogue) -> None:
+    set_layers(session, pod, layers)
+    pod.baseline = None
+    for name in layers:
+        if not known.bundles[name].is_fix or pod.baseline == known.bundles[name].extends:
+            pod.baseline = name
+
+
+def set_layers(session: Session, pod: PodRow, layers: list[str]) -> None:
+    if layers != pod.layers:
+        pod.layers = layers
+        session.add(BaselineChangeRow(pod=pod.name, at=utc_now(), layers=layers))
+
+
 def describe_bundle(session: Session, name: str) -> dict[str, object]:
-    row = _row(session, name)
+    row = bundle_row(session, name)
     added = {"added_at": row.added_at.isoformat(), "added_by": row.added_by}
-    return row.manifest | {"status": row.status} | added
+    return row.manifest | {"status": row.status.value, "status_reason": row.status_reason} | added
 
 
 def list_bundles(session: Session) -> list[dict[str, object]]:

@@ -14,6 +14,9 @@ class Operator:
     name: str
     reason: str | None = None
 
+    def by(self, verb: str) -> str:
+        return f"{verb} by {self.name}" + (f": {self.reason}" if self.reason else "")
+
     def did(self, session: Session, command: str, subject: str) -> None:
         session.add(
             CommandRow(

@@ -9,10 +9,14 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.inventory import gate_results
+from rollout.inventory.bans import ban_on
 from rollout.inventory.fleet import Fleet
+from rollout.inventory.halts import stand_still
 from rollout.inventory.holds import NodesByLabel, note_holds, unsound_holds
 from rollout.inventory.planner_state import planner_state
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.rollbacks import pods_to_undo
 from rollout.inventory.run import Run
 from rollout.inventory.tables import FabricRow, MoveRow, SeenRow, SwingRow
 from rollout.model.jobs import ReplicaState, Snapshot
@@ -20,11 +24,11 @@ from rollout.model.states import (
     IN_FLIGHT,
     NOT_OUT_YET,
     HoldPurpose,
+    Mode,
     PauseCause,
     PodStep,
     RolloutState,
 )
-from rollout.model.text import count
 from rollout.planning import actions, witness
 from rollout.planning.advance import stalled_since
 from rollout.planning.cost import stop_details
@@ -33,6 +37,7 @@ from rollout.planning.pacing import swing_ends
 from rollout.planning.state import FleetState, Swing
 
 _STARTING = (actions.StartReplica, actions.NoteSwing)
+_ENDING = (actions.Pause, actions.Finish)
 # A decision's `now` is when it asked the scheduler, which may be this long before it is made.
 _STALE_LOOK = timedelta(minutes=10)
 
@@ -48,6 +53,8 @@ class Orders:
     stop: list[MoveRow] = field(default_factory=list)
     start: list[MoveRow] = field(default_factory=list)
     replicas_moving: bool = False
+    hand_over: bool = False  # to its rollback
+    run_probes: bool = False
     wake_at: datetime | None = None
 
 
@@ -59,6 +66,8 @@ def make_decision(
     orders = Orders(run.row.holder)
     if run.row.state.ended:
         return orders
+    halted = stand_still(run)
+    unfit = unfit or (None if run.row.mode is Mode.VERIFY else ban_on(session, [run.row.bundle]))
     if unfit and run.row.state is RolloutState.RUNNING and not run.row.aborting:
         run.pause(PauseCause.STUCK, unfit)
     fleet = Fleet(session, snapshot, stored_platforms(session), run.row)
@@ -66,6 +75,12 @@ def make_decision(
     state = planner_state(run, fleet, pods)
     decision = decide(state, run.policy, run.t(read_at))
     _note_what_was_seen(run, state, read_at)
+    is_to_hand_over = run.row.rolling_back and not decision.in_flight and bool(pods_to_undo(run))
+    if is_to_hand_over:  # a replica that is short of pods is for the rollback to start
+        decision.actions = [a for a in decision.actions if not isinstance(a, _ENDING)]
+        orders.hand_over = not decision.actions
+    if decision.inconclusive:
+        gate_results.note_inconclusive(run, decision.inconclusive)
     for action in decision.actions:
         if told := witness.choice(state, action):
             lifts = isinstance(action, actions.Unreserve)
@@ -92,19 +107,22 @@ def make_decision(
     stalled = stalled_since(decision, state.stalled_since, run.t(read_at))
     run.row.stalled_since = None if stalled is None else run.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
-    run.row.settled = not decision.in_flight and only_retries
+    is_quiet = not (decision.in_flight or is_to_hand_over)
+    run.row.settled = only_retries and (is_quiet or bool(halted))
     failing = [
         f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
     ]
-    troubles = dict.fromkeys(filter(None, [*decision.reasons_to_pause, *failing, decision.stalled]))
-    run.row.trouble = "; ".join(t for t in troubles if t != run.row.reason) or None
+    troubles = dict.fromkeys(
+        filter(None, [halted, *decision.reasons_to_pause, *failing, decision.stalled])
+    )
+    run.row.trouble = "; ".join(t for t in troubles if t not in run.row.reason) or None
     orders.start = [
         move
         for move in moves
         if move.destination and move.started_at is None and (move.job, move.replica) in stopped
     ]
     orders.replicas_moving = bool(moves)
-    orders.decided = decision.actions
+    orders.decided, orders.run_probes = decision.actions, decision.wants_probes
     orders.wake_at = None if decision.wake_at is None else run.instant(decision.wake_at)
     return orders
 
@@ -168,19 +186,17 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
             _note_swing(run, Swing(fabric, run.t(run.now), megawatts))
         case actions.BookUploads(fabric, until):
             run.session.get_one(FabricRow, fabric).uploads_booked_until = run.instant(until)
+        case actions.NoteLoaded(name):
+            run.pod(name).was_loaded = True
         case actions.Soak(until):
             run.row.soak_until = run.instant(until)
-            run.log("soak", until=run.row.soak_until.isoformat())
+            run.log("soak", wave=run.row.wave, until=run.row.soak_until.isoformat())
         case actions.PassGate(wave, evidence):
-            run.log("gate", wave=wave, verdict="pass", reason=evidence)
-            run.row.wave = min(wave + 1, run.row.waves)
-            run.row.wave_opened_at = run.now
+            gate_results.pass_gate(run, wave, evidence)
         case actions.Pause(cause, reason):
-            if cause is PauseCause.GATE:
-                run.log("gate", wave=run.row.wave, verdict="fail", reason=reason)
-            run.pause(cause, reason)
+            gate_results.stop(run, cause, reason)
         case actions.Finish(state):
-            _finish(run, state)
+            gate_results.finish(run, state)
 
 
 def _note_swing(run: Run, swing: Swing) -> None:
@@ -230,17 +246,6 @@ def _start(run: Run, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
     move.start_op, move.started_at = _operation(run), None
 
 
-def _finish(run: Run, state: RolloutState) -> None:
-    if state is RolloutState.PARTIAL:
-        short = sum(pod.step is not PodStep.UPGRADED for pod in run.pods())
-        run.row.reason = f"{count(short, 'pod')} not wholly upgraded"
-    elif state is RolloutState.ABORTED:
-        # It may have paused since, for a replica that could not be started.
-        run.row.reason = run.events("aborted")[-1]["reason"]
-    run.row.state, run.row.ended_at = state, run.now
-    run.log("ended", state=state)
-
-
 def stop_acknowledged(session: Session, move_id: int) -> None:
     session.get_one(MoveRow, move_id).stop_acknowledged = True
 
@@ -274,3 +279,10 @@ def note_trouble(session: Session, rollout_id: str, trouble: str) -> None:
     run.row.trouble = trouble
     moving = session.scalar(select(MoveRow.id).where(MoveRow.rollout == rollout_id))
     run.row.settled = moving is None and not any(pod.step in IN_FLIGHT for pod in run.pods())
+
+
+def note_no_way_back(session: Session, rollout_id: str, why: str) -> None:
+    run = Run(session, rollout_id)
+    if run.row.state is RolloutState.RUNNING:
+        run.pause(PauseCause.STUCK, why)
+    run.row.settled = True

@@ -61,8 +61,10 @@ class Fleet:
             RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
         )
         out_elsewhere = set(session.scalars(out))
-        columns = (PodRow.fabric, PodRow.platform, PodRow.baseline, PodRow.quarantined_by)
-        for name, fabric, platform, baseline, quarantined_by in session.execute(
+        # One that has been handed to repair is held, but counts against no limit.
+        counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
+        columns = (PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
+        for name, fabric, platform, baseline, quarantined in session.execute(
             select(PodRow.name, *columns).order_by(PodRow.name)
         ):
             if name not in trays:
@@ -71,7 +73,7 @@ class Fleet:
                 name,
                 (fabric, platform),
                 upgraded=rollout is not None and baseline == rollout.bundle,
-                quarantined=quarantined_by is not None,
+                quarantined=bool(quarantined),
                 out_elsewhere=name in out_elsewhere,
                 other_rollout=claims.get(name) if claims.get(name) != self._id else None,
             )

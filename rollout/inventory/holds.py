@@ -7,11 +7,23 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.run import Run
-from rollout.inventory.tables import HoldRow
+from rollout.inventory.tables import (
+    DeviceResultRow,
+    DeviceRow,
+    HoldRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
 from rollout.model.jobs import reserved_label
 from rollout.model.states import HoldPurpose
 
 NodesByLabel = dict[str, list[str]]
+
+_WHY = {
+    HoldPurpose.RESERVED: "sound, and kept from queued jobs",
+    HoldPurpose.WORK: "being upgraded",
+}
 
 
 def by_label(holds: Iterable[HoldRow]) -> NodesByLabel:
@@ -50,6 +62,32 @@ def note_holds(run: Run, pod: str, nodes: Iterable[str], purpose: HoldPurpose) -
         hold.rollout = run.id
         noted.append(hold)
     return by_label(noted)
+
+
+def list_holds(session: Session) -> list[dict[str, object]]:
+    """With why each unsound node was left behind, by the latest word on it."""
+    errors = (
+        select(DeviceRow.node, DeviceResultRow.error)
+        .join(DeviceRow, DeviceRow.name == DeviceResultRow.device)
+        .join(RolloutRow, RolloutRow.id == DeviceResultRow.rollout)
+        .join(HoldRow, HoldRow.node == DeviceRow.node)
+        .where(DeviceResultRow.error.is_not(None), HoldRow.purpose == HoldPurpose.UNSOUND)
+    )
+    failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
+    holds = []
+    for hold, pod in session.execute(
+        select(HoldRow, PodRow).join(PodRow).order_by(HoldRow.pod, HoldRow.node)
+    ):
+        reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
+        if pod.quarantined_by and hold.purpose is HoldPurpose.UNSOUND:
+            result = session.get(RolloutPodRow, (pod.quarantined_by, pod.name))
+            reason = f"quarantined: {(result and result.reason) or reason}"
+        holds.append(
+            {key: getattr(hold, key) for key in ("node", "pod", "purpose", "label", "rollout")}
+            | {"since": hold.placed_at.isoformat(), "reason": reason}
+            | {"handed_off": pod.handed_off if hold.purpose is HoldPurpose.UNSOUND else None}
+        )
+    return holds
 
 
 def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:

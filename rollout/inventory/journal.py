@@ -8,9 +8,11 @@ from typing import Any
 from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
+from rollout.inventory.bans import staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import record_sightings
+from rollout.inventory.halts import halt_in_force
 from rollout.inventory.holds import holds_on
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
@@ -30,7 +32,7 @@ from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.progress import PodProgress, Progress, Tally
 from rollout.model.release import Release
-from rollout.model.states import HoldPurpose, Mode, Phase, PodStep
+from rollout.model.states import HoldPurpose, Mode, Phase, PodStep, Purpose
 
 # Real seconds from journalling an intent to sending it. A successor waits this out.
 LEASE_SECONDS = 5.0
@@ -69,6 +71,9 @@ class Shift:
     step: PodStep
     mode: Mode
     repairs: str | None
+    forced: bool
+    goal: list[str]  # the layers that it is to end with, where the bundle doesn't say
+    tainted: dict[str, set[str]]
     policy: Policy
     bundle: str
     wanted: Release
@@ -107,6 +112,7 @@ class Entry:
     outputs: list[CommandResult] = field(default_factory=list)
     events: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     alarm: str | None = None
+    lockout: str | None = None
 
     def add_progress(self, shift: Shift, devices: Iterable[str]) -> "Entry":
         self.progress = _dump({name: shift.progress[name] for name in devices})
@@ -133,8 +139,8 @@ def take_over(
 
     platform, known = stored_platforms(session)[pod.platform], catalogue(session)
     bundle, repairs = run.row.bundle, run.row.repairs
-    if repairs and bundle in pod.layers:
-        wanted = whole = known.release(pod.layers)
+    if result.goal:
+        wanted = whole = known.release(result.goal)
     else:
         wanted = known.wanted(bundle, pod.layers)
         whole = known.release(known.layers_after(bundle, pod.layers, platform))
@@ -168,11 +174,14 @@ def take_over(
         step=result.step,
         mode=run.row.mode,
         repairs=repairs,
+        forced=run.row.purpose is Purpose.ROLLBACK,
+        goal=result.goal,
+        tainted=staged_from_banned(session, pod_name),
         policy=run.policy,
         bundle=bundle,
         wanted=wanted,
         whole=whole,
-        platform=platform,
+        platform=platform.within(run.policy.budget.p90),
         devices=devices,
         peers=[
             d for d in members if d.os and d.node and d.node not in unsound and d not in devices
@@ -226,6 +235,20 @@ def fenced_run(session: Session, shift: Shift) -> Run:
     return Run(session, shift.rollout)
 
 
+def goes_on_in_a_halt(action: str) -> bool:
+    """A tray that is through its power cycle may boot."""
+    return action.startswith("on:")
+
+
+def write_intents(session: Session, shift: Shift, entry: Entry) -> bool:
+    """False during a halt, when only those that go on in one are journalled."""
+    is_halted = bool(entry.intents and halt_in_force(session))
+    if is_halted:
+        entry.intents = [intent for intent in entry.intents if goes_on_in_a_halt(intent[1])]
+    write_entry(session, shift, entry)
+    return not is_halted
+
+
 def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
     """Intents in the entry start a new lease."""
     run = fenced_run(session, shift)
@@ -240,9 +263,9 @@ def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
     record_sightings(session, entry.sightings, run.row)
     for name, details in entry.events:
         run.log(name, pod=shift.pod, **details)
-    if entry.alarm:
+    if entry.alarm or entry.lockout:
         result = run.pod(shift.pod)
-        result.alarm = result.alarm or entry.alarm
+        result.alarm, result.lockout = result.alarm or entry.alarm, result.lockout or entry.lockout
     if entry.intents:
         common = {"rollout": run.id, "pod": shift.pod, "epoch": shift.epoch, "at": run.now}
         rows = [common | {"device": device, "action": action} for device, action in entry.intents]

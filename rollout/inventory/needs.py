@@ -30,6 +30,9 @@ class Needs:
             )
         }
 
+    def is_scanned(self, device: Device) -> bool:
+        return device.name in self._sort_of
+
     def of_pod(self, release: Release, platform: Platform, devices: Sequence[Device]) -> Lacking:
         lacking: Lacking = set()
         wanted = (platform.name, *(bundle.name for bundle in release.bundles))

@@ -2,11 +2,12 @@
 
 from sqlalchemy import select
 
+from rollout.inventory.findings import findings_of
 from rollout.inventory.fleet import Fleet
 from rollout.inventory.run import Run
 from rollout.inventory.tables import FabricRow, MoveRow, PlanRow, RolloutPodRow, SwingRow
 from rollout.model.plan import PodTimes
-from rollout.model.states import ON_BUNDLE, Mode, RolloutState
+from rollout.model.states import ON_BUNDLE, Mode, PauseCause, RolloutState
 from rollout.planning.state import FleetState, Move, MoveKind, PodView, Swing, Tactics
 
 
@@ -29,6 +30,10 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         in_place=run.row.mode is not Mode.OUTAGE,
         wave=run.row.wave,
         wave_opened_at=run.t(run.row.wave_opened_at),
+        purpose=run.row.purpose,
+        findings=findings_of(run),
+        approved_wave=run.row.approved_wave,
+        awaits_approval=run.row.pause_cause is PauseCause.APPROVAL,
         soak_until=run.maybe_t(run.row.soak_until),
         accepted_wave=run.row.accepted_wave,
         stalled_since=run.maybe_t(run.row.stalled_since),
@@ -53,7 +58,8 @@ def _with_result(run: Run, view: PodView, row: RolloutPodRow) -> PodView:
     view.closed_at, view.idle_gpus = run.maybe_t(row.closed_at), row.idle_gpus
     view.out_at, view.back_at = run.maybe_t(row.out_at), run.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices
-    view.alarm, view.accepted = row.alarm, row.accepted
+    view.alarm, view.lockout = row.alarm, row.lockout
+    view.accepted, view.was_loaded = row.accepted or row.excused, row.was_loaded
     view.lateness_accepted = row.lateness_accepted
     return view
 

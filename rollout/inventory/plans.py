@@ -12,6 +12,7 @@ from rollout.clock import utc_now
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.files.site import Site
+from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.commands import Operator
 from rollout.inventory.devices import devices_of
@@ -19,7 +20,9 @@ from rollout.inventory.fleet import Fleet
 from rollout.inventory.needs import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.recorded import recorded_upgrades
+from rollout.inventory.reliability import recent_gpu_hours_between
 from rollout.inventory.tables import HoldRow, PlanRow, PodRow
+from rollout.inventory.way_back import Goals
 from rollout.model.device import Device, Source
 from rollout.model.errors import InputError, suggest
 from rollout.model.jobs import Snapshot
@@ -27,7 +30,7 @@ from rollout.model.plan import Plan
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
-from rollout.model.states import HoldPurpose, Mode
+from rollout.model.states import HoldPurpose, Mode, Purpose
 from rollout.model.text import count, some
 from rollout.planning.request import Request
 
@@ -43,12 +46,15 @@ def gather(
     selected: Sequence[str],
     snapshot: Snapshot,
     home: Home,
+    purpose: Purpose = Purpose.UPGRADE,
+    layers_wanted: Sequence[str] = (),
 ) -> Request:
+    """With `layers_wanted`, every selected pod is taken to need all of those."""
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
         raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
     known = catalogue(session)
-    release = known.release([bundle])
+    release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}
     selected = [pod for pod in selected if fleet.pods[pod].pool[1] in platforms]
     if not selected:
@@ -67,6 +73,7 @@ def gather(
         bundle, release, policy, fleet.platforms, fleet.pods, fleet.jobs, list(selected), {}
     )
     request.mode = Mode.LIVE if is_live else Mode.OUTAGE
+    request.purpose = purpose
     request.now = utc_now().timestamp()
     request.image_sizes = ImageStore(home.images).sizes(release.images)
     request.recorded = recorded_upgrades(session, fleet.platforms, home.site.speed)
@@ -96,6 +103,19 @@ def gather(
                 "Some pods have no power shelves in the inventory, so none is updated."
             ]
     request.checks = checks_in_force(home.site, devices, release.keeps_power)
+    if layers_wanted:
+        request.needed, request.recorded = {}, {}
+        for name in selected:
+            fleet.pods[name].upgraded = False
+    if purpose.judges_its_bundle:
+        refuse_if_banned(session, [bundle])
+        with_repair = select(PodRow.name, PodRow.handed_off).where(PodRow.handed_off.is_not(None))
+        request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
+        goals = Goals(session, bundle)
+        planned = {name: members[name] for name in request.needy if name not in request.unfit}
+        by_scan = goals.match_by_scan(needs, planned)
+        request.way_back = goals.find(planned, by_scan).summary(by_scan)
+        request.gpu_hours_between = recent_gpu_hours_between(session, home.site.speed)
     return request
 
 

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from rollout.clock import Clock
 from rollout.inventory.tables import PhaseResultRow, PlanRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.model.platform import Platform
-from rollout.model.states import Phase, PodStep
+from rollout.model.states import Phase, PodStep, Purpose
 from rollout.planning.draws import Recorded
 
 _LATEST_ROLLOUTS = 50
@@ -22,7 +22,7 @@ def recorded_upgrades(
     rollouts = (
         select(RolloutRow.id, RolloutRow.policy, PlanRow.document["step_times"])
         .join(PlanRow, PlanRow.id == RolloutRow.id)
-        .where(RolloutRow.speed == speed, RolloutRow.repairs.is_(None))
+        .where(RolloutRow.speed == speed, RolloutRow.purpose.in_((Purpose.UPGRADE, Purpose.TRIAL)))
         .order_by(RolloutRow.started_at.desc())
         .limit(_LATEST_ROLLOUTS)
     )

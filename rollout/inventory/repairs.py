@@ -8,12 +8,14 @@ from sqlalchemy.orm import Session
 
 from rollout.files.home import Home
 from rollout.inventory import plans, steering
+from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.commands import Operator
 from rollout.inventory.devices import devices_of, find_device, forget_hardware
 from rollout.inventory.drift import differences
 from rollout.inventory.firmware import record_sightings
 from rollout.inventory.holds import holds_on, note_holds
+from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
 from rollout.inventory.tables import ClaimRow, ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
 from rollout.model.bundle import Image, is_one_of
@@ -24,7 +26,7 @@ from rollout.model.observations import Sighting
 from rollout.model.plan import Plan
 from rollout.model.platform import Kind
 from rollout.model.policy import Policy
-from rollout.model.states import HoldPurpose, Mode
+from rollout.model.states import HoldPurpose, Mode, Purpose
 from rollout.model.text import some
 from rollout.planning.plan import make_plan
 
@@ -53,7 +55,7 @@ def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
         raise InputError(f"{name} is excluded. Run `rollout inventory exclude --lift` on it first.")
-    _refuse_if_claimed(session, pod.name)
+    refuse_if_claimed(session, pod.name)
     _bundle_of(session, pod)
     return device, pod.platform
 
@@ -81,15 +83,11 @@ def plan_repair(
 
     policy = Policy.model_validate({"waves": ["100%"], "power_on_if_found_off": allow.power_on})
     bundle = _bundle_of(session, pod)
-    request = plans.gather(session, bundle, policy, [pod.name], snapshot, home)
-    known = catalogue(session)
-    layers = (
-        pod.layers
-        if bundle in pod.layers
-        else known.layers_after(bundle, pod.layers, request.platforms[pod.platform])
+    layers = intended_layers(session, pod)
+    refuse_if_banned(session, layers)
+    request = plans.gather(
+        session, bundle, policy, [pod.name], snapshot, home, Purpose.MEND, layers
     )
-    request.release = known.release(layers)
-    request.fleet[pod.name].upgraded, request.needed, request.recorded = False, {}, {}
     request.mode = Mode.REPAIR if alone else Mode.OUTAGE
     request.checks = plans.checks_in_force(
         home.site, [device] if alone else devices_of(session, [pod.name]), False, alone
@@ -109,7 +107,7 @@ def plan_repair(
 
 def start_repair(session: Session, repair: Repair, speed: float, operator: Operator) -> None:
     device = repair.device
-    _refuse_if_claimed(session, device.pod)
+    refuse_if_claimed(session, device.pod)
     if repair.sighting.hardware.serial != device.serial:
         forget_hardware(session, session.get_one(DeviceRow, device.name))
         session.flush()
@@ -117,6 +115,8 @@ def start_repair(session: Session, repair: Repair, speed: float, operator: Opera
     plans.store_plan(session, repair.plan, repair.policy, operator)
     session.flush()
     steering.start(session, repair.plan, speed, operator)
+    goal = intended_layers(session, session.get_one(PodRow, device.pod))
+    Run(session, repair.plan.id).pod(device.pod).goal = goal
     operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)
     if device.node:
         # Their hold stays on until the tray is verified, so that it is never free before then.
@@ -132,6 +132,16 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
     if not pod.layers:
         raise InputError(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
     return pod.baseline if pod.baseline in pod.layers and pod.baseline else pod.layers[-1]
+
+
+def intended_layers(session: Session, pod: PodRow) -> list[str]:
+    bundle = _bundle_of(session, pod)
+    if pod.quarantined_by and (goal := Run(session, pod.quarantined_by).pod(pod.name).goal):
+        return goal
+    if bundle in pod.layers:
+        return pod.layers
+    platform = stored_platforms(session)[pod.platform]
+    return catalogue(session).layers_after(bundle, pod.layers, platform)
 
 
 def _refuse_if_left_mixed(
@@ -158,7 +168,7 @@ def _refuse_if_left_mixed(
         )
 
 
-def _refuse_if_claimed(session: Session, pod: str) -> None:
+def refuse_if_claimed(session: Session, pod: str) -> None:
     if claim := session.get(ClaimRow, pod):
         raise InputError(f"Rollout {claim.rollout} is working on {pod}. Try again when it is done.")
 

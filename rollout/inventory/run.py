@@ -82,3 +82,35 @@ class Run:
         self.row.state, self.row.settled = RolloutState.PAUSED, False
         self.row.pause_cause, self.row.reason = cause, reason
         self.log("paused", cause=cause, reason=reason)
+
+    def set_running(self, reason: str = "") -> None:
+        row = self.row
+        row.state, row.reason = RolloutState.RUNNING, reason
+        row.pause_cause, row.trouble, row.stalled_since, row.settled = None, None, None, False
+        row.last_progress = row.wave_opened_at = row.steered_at = self.now
+
+    def wind_down(self, reason: str, by: str | None, rolling_back: bool) -> None:
+        self.row.aborting, self.row.rolling_back = True, rolling_back
+        self.set_running(reason)
+        self.log("aborted", by=by, reason=reason, rolling_back=rolling_back or None)
+
+    def why_it_winds_down(self) -> str:
+        """It may have paused since, and so have another reason."""
+        return str(self.events("aborted")[-1]["reason"]) if self.row.aborting else ""
+
+
+def live_runs(session: Session) -> list[Run]:
+    live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
+    query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
+    return [Run(session, rollout) for rollout in session.scalars(query).all()]
+
+
+def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:
+    query = select(RolloutRow).where(RolloutRow.undoes == rollout_id)
+    return list(session.scalars(query.order_by(RolloutRow.started_at)))
+
+
+def in_charge(session: Session, rollout_id: str) -> Run:
+    """Commands for a rollout that is being rolled back go to its rollback."""
+    live = [row.id for row in rollbacks_of(session, rollout_id) if not row.state.ended]
+    return Run(session, live[-1] if live else rollout_id)

@@ -6,7 +6,9 @@ from datetime import datetime
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from rollout.inventory.run import Run
+from rollout.clock import utc_now
+from rollout.inventory.findings import findings_of
+from rollout.inventory.run import Run, rollbacks_of
 from rollout.inventory.tables import (
     DeviceResultRow,
     MoveRow,
@@ -17,12 +19,34 @@ from rollout.inventory.tables import (
 )
 from rollout.model.errors import InputError, suggest
 from rollout.model.states import PodStep, public_state
-from rollout.model.status import PhaseStatus, PodStatus, Status
+from rollout.model.status import GateStatus, PhaseStatus, PodStatus, Status
 from rollout.planning.cost import COST_EVENTS, lost_gpu_hours
 from rollout.planning.gates import nearest_rank
 
 
 def rollout_status(session: Session, rollout_id: str) -> Status:
+    """A rollout that is rolled back is shown together with its rollback."""
+    status = _own_status(session, rollout_id)
+    why = status.reason
+    for row in rollbacks_of(session, rollout_id):
+        undoing = _own_status(session, row.id)
+        for name, pod in undoing.pods.items():
+            was = status.pods[name]
+            stays = was.state == "quarantined" and pod.state in ("pending", "blocked", "skipped")
+            status.pods[name] = pod.model_copy(
+                update={"wave": was.wave, "state": was.state if stays else pod.state}
+            )
+        status.reason = "; ".join(filter(None, (why, undoing.reason)))
+        status.lost_gpu_hours = round(status.lost_gpu_hours + undoing.lost_gpu_hours, 1)
+        until = (undoing.ended_at or utc_now()) - status.started_at
+        status.hours = round(until.total_seconds() * status.speed / 3600, 2)
+        status.rollback, status.state, status.ended_at = row.id, undoing.state, undoing.ended_at
+        status.pause_cause, status.settled = undoing.pause_cause, undoing.settled
+        status.aborting, status.replicas_down = undoing.aborting, undoing.replicas_down
+    return status
+
+
+def _own_status(session: Session, rollout_id: str) -> Status:
     run = Run(session, rollout_id)
     row = run.row
     elapsed = run.t(row.ended_at or run.now)
@@ -34,12 +58,18 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
         if pod.back_at and pod.step is not PodStep.BLOCKED
         if (minutes := pods[pod.pod].minutes) is not None
     ]
+    findings = findings_of(run)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
     return Status(
         id=row.id,
         bundle=row.bundle,
         state=row.state,
         reason="; ".join(filter(None, (row.reason, row.trouble))),
+        pause_cause=row.pause_cause,
+        purpose=row.purpose,
+        gates=_gates(run),
+        canary=findings.comparison,
+        probes=findings.probes,
         settled=row.settled,
         aborting=row.aborting,
         wave=row.wave,
@@ -55,6 +85,13 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
         replicas_down=[f"{move.job}/{move.replica}" for move in moves],
         pods=dict(sorted(pods.items())),
     )
+
+
+def _gates(run: Run) -> list[GateStatus]:
+    gates = [GateStatus.model_validate(event) for event in run.events("gate")]
+    if run.row.inconclusive:
+        gates[-1].reason = run.row.inconclusive
+    return gates
 
 
 def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
@@ -84,7 +121,7 @@ def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
         )
     return {
         row.pod: PodStatus(
-            state=public_state(row.step, row.staged),
+            state=public_state(row.step, row.staged, run.row.purpose),
             wave=row.wave,
             phase=row.phase,
             reason=row.reason,
@@ -101,9 +138,10 @@ def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
 def pods_by_state(session: Session, rollout_id: str) -> Counter[str]:
     columns = (RolloutPodRow.step, RolloutPodRow.staged)
     query = select(*columns, func.count()).where(RolloutPodRow.rollout == rollout_id)
+    purpose = session.get_one(RolloutRow, rollout_id).purpose
     states: Counter[str] = Counter()
     for step, staged, pods in session.execute(query.group_by(*columns)):
-        states[public_state(step, staged)] += pods
+        states[public_state(step, staged, purpose)] += pods
     return states
 
 
@@ -112,7 +150,8 @@ def list_rollouts(session: Session) -> list[dict[str, object]]:
         {
             "id": row.id,
             "bundle": row.bundle,
-            "state": row.state.value,
+            "state": [row, *rollbacks_of(session, row.id)][-1].state.value,
+            "purpose": row.purpose.value,
             "reason": row.reason,
             "wave": row.wave,
             "waves": row.waves,

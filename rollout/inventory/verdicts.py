@@ -4,18 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from sqlalchemy import update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from rollout.inventory.bundles import adopt, catalogue
+from rollout.inventory.bundles import adopt, catalogue, restore, set_layers
 from rollout.inventory.holds import NodesByLabel, by_label, holds_on, note_holds
 from rollout.inventory.journal import Entry, Shift, end_shift, fenced_run
-from rollout.inventory.run import Run
-from rollout.inventory.tables import DeviceRow, PodRow, RolloutPodRow
+from rollout.inventory.run import Run, live_runs
+from rollout.inventory.tables import DeviceResultRow, DeviceRow, PodRow, RolloutPodRow
 from rollout.model.jobs import is_our_label
 from rollout.model.platform import Kind
 from rollout.model.progress import DeviceStep, Tally
-from rollout.model.states import HoldPurpose, Mode, PodStep
+from rollout.model.states import HoldPurpose, Mode, PodStep, Purpose
 from rollout.model.text import count
 
 
@@ -126,10 +126,15 @@ def record_conclusion(
             run.step(result, PodStep.READY)
             run.log("pod_staged" if result.staged else "pod_checked", pod=shift.pod)
             summary = "ready for its turn"
+            if result.skip_asked:
+                run.step(result, PodStep.SKIPPED, result.skip_asked)
+                run.log("pod_skipped", pod=shift.pod, reason=result.skip_asked)
         case Verdict.BACK:
             _note_in_service(session, shift, pod)
             _log_return(run, shift, was_out)
             summary = _come_back(run, result, shift, tally)
+            if run.row.purpose is Purpose.MEND:
+                _tell_other_rollouts(run, shift, pod)
         case Verdict.UNCHANGED:
             if was_out:
                 run.log("pod_back", pod=shift.pod, unchanged=True)
@@ -151,7 +156,7 @@ def _keep_a_partial_fix(session: Session, shift: Shift, pod: PodRow) -> None:
     known = catalogue(session)
     has_landed = any(p.writes and p.step is DeviceStep.VERIFIED for p in shift.progress.values())
     if has_landed and known.bundles[shift.bundle].is_fix:
-        pod.layers = known.layers_after(shift.bundle, pod.layers, shift.platform)
+        set_layers(session, pod, known.layers_after(shift.bundle, pod.layers, shift.platform))
 
 
 def _log_return(run: Run, shift: Shift, was_out: bool) -> None:
@@ -167,9 +172,11 @@ def _log_return(run: Run, shift: Shift, was_out: bool) -> None:
 
 
 def _note_in_service(session: Session, shift: Shift, pod: PodRow) -> None:
-    if not (shift.repairs and shift.bundle in pod.layers):
-        adopt(pod, shift.bundle, catalogue(session), shift.platform)
-    pod.quarantined_by = None
+    if not shift.goal:
+        adopt(session, pod, shift.bundle, catalogue(session), shift.platform)
+    elif shift.goal != pod.layers:
+        restore(session, pod, shift.goal, catalogue(session))
+    pod.quarantined_by = pod.handed_off = None
     checked = [
         {"name": name, "has_faults": bool(progress.earlier_faults)}
         for name, progress in shift.progress.items()
@@ -177,6 +184,27 @@ def _note_in_service(session: Session, shift: Shift, pod: PodRow) -> None:
     ]
     if checked:
         session.execute(update(DeviceRow), checked)
+
+
+def _tell_other_rollouts(run: Run, shift: Shift, pod: PodRow) -> None:
+    """One that is still under way has given this pod up, and may now count it as done."""
+    mended = [n for n, p in shift.progress.items() if p.step is DeviceStep.VERIFIED and not p.error]
+    for other in live_runs(run.session):
+        row = run.session.get(RolloutPodRow, (other.id, pod.name))
+        if other.id == run.id or not row or row.step not in (PodStep.QUARANTINED, PodStep.DEGRADED):
+            continue
+        its = (DeviceResultRow.rollout == other.id) & (DeviceResultRow.pod == pod.name)
+        cleared = update(DeviceResultRow).where(its, DeviceResultRow.device.in_(mended))
+        run.session.execute(cleared.values(error=None))
+        other.log("devices_verified", pod=pod.name, devices=mended)
+        failing = select(func.count()).where(its, DeviceResultRow.error.is_not(None))
+        step = PodStep.DEGRADED if run.session.scalar(failing) else PodStep.UPGRADED
+        if row.step is PodStep.QUARANTINED and other.row.bundle not in pod.layers:
+            step = PodStep.SKIPPED
+        if step is not row.step:
+            row.accepted = True
+            other.step(row, step, f"mended by {run.id}")
+            other.log("pod_mended", pod=pod.name, by=run.id, state=step)
 
 
 def _come_back(run: Run, result: RolloutPodRow, shift: Shift, tally: Tally) -> str:

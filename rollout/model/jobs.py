@@ -1,13 +1,11 @@
 """What runs on the fleet, as a scheduler or a jobs file tells it."""
 
-from collections import Counter
-from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from rollout.model.values import Duration, FileModel, Name, written
+from rollout.model.values import Duration, FileModel, Name, refuse_repeats, written
 
 # From asking a replica to stop until its pods are free. Only the forecast uses it.
 CHECKPOINT_SECONDS = 60.0
@@ -24,12 +22,6 @@ class ReplicaState(StrEnum):
     STARTING = "starting"
 
 
-def _refuse_repeats(names: Iterable[str], what: str) -> None:
-    for name, times in Counter(names).items():
-        if times > 1:
-            raise ValueError(f"the {what} {name!r} is listed {times} times. List it once.")
-
-
 class Replica(FileModel):
     name: AnyName
     pods: list[Name] = Field(default_factory=list)
@@ -39,7 +31,7 @@ class Replica(FileModel):
 
     @model_validator(mode="after")
     def _runs_somewhere(self) -> Self:
-        _refuse_repeats(self.pods, "pod")
+        refuse_repeats(self.pods, "pod")
         if self.state is ReplicaState.RUNNING and not self.pods and not self.nodes:
             raise ValueError(f"the running replica {self.name!r} names no pods. List its `pods`.")
         return self
@@ -57,7 +49,7 @@ class Job(FileModel):
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
-        _refuse_repeats((replica.name for replica in self.replicas), "replica")
+        refuse_repeats((replica.name for replica in self.replicas), "replica")
         if self.spare_replicas < 0:
             raise ValueError(f"min_replicas is over the {len(self.replicas)} replicas listed.")
         return self
@@ -73,7 +65,7 @@ class Jobs(FileModel):
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        _refuse_repeats((job.name for job in self.jobs), "job")
+        refuse_repeats((job.name for job in self.jobs), "job")
         return self
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from rollout.model.states import Mode
+from rollout.model.states import Mode, Purpose
 
 
 class Wave(BaseModel):
@@ -68,10 +68,31 @@ class Strategy(BaseModel):
     pods_blocked: int
 
 
+class CanaryOutlook(BaseModel):
+    """What the first wave's soak can show, if it sees no interruption."""
+
+    soak_hours: float
+    running_gpus: int
+    control_gpus: int
+    gpu_hours_between_interruptions: float
+    source: Literal["assumed", "recorded"]
+    rules_out: int | None
+    pod_hours_to_rule_out: dict[int, float]  # by ratio; empty with no control pods
+    probes: list[str]
+
+
+class WayBack(BaseModel):
+    possible: bool
+    to: list[str]
+    reason: str | None = None  # why not
+    by_scan: dict[str, list[str]] = {}  # pods with no baseline, by the bundle that they match
+
+
 class Plan(BaseModel):
     id: str
     bundle: str
     mode: Mode
+    purpose: Purpose = Purpose.UPGRADE
     repairs: str | None = None  # the device
     pods: int
     gpus: int
@@ -87,6 +108,10 @@ class Plan(BaseModel):
     aim_hours: float | None
     step_times: dict[str, PodTimes]  # by platform
     forecast: Forecast
+    canary: CanaryOutlook | None = None
+    rollback: WayBack | None = None
+    on_failure: str = "pause"
+    approve_after: list[int] = []
     comparison: list[Strategy] = []
     warnings: list[str]
 

@@ -12,6 +12,9 @@ from rollout.model.values import Duration, FileModel, Name, listed, written
 # With fewer of its GPUs good than this, a pod is quarantined: two trays of 18 may be lost.
 _LEAST_GOOD_SHARE = Fraction(8, 9)
 
+# A longer budget stretches a deadline only so far: a dead device must be given up in the end.
+_MOST_STRETCH = 4
+
 Uri = Annotated[str, Field(pattern=r"^/redfish/v1/")]
 Chance = Annotated[float, Field(ge=0, le=1)]
 
@@ -193,6 +196,26 @@ class Platform(FileModel):
     def trays_to_release(self) -> int:
         """Once this many are verified, the pod doesn't wait for the rest."""
         return max(self.trays_needed, self.least_good_trays)
+
+    def within(self, budget: float) -> "Platform":
+        """With each deadline raised to its step's share of the budget.
+
+        None is lowered: a late pod is counted anyway, and a device given up needs a repair.
+        """
+        times = self.times
+        typical = {
+            "write": times.tray_write,
+            "power_off": times.power_off,
+            "restart": times.aux_cycle,
+            "boot": times.host_boot,
+            "verify": times.verify,
+        }
+        stretched = {}
+        for step, seconds in typical.items():
+            least = getattr(self.deadlines, step)
+            share = round(budget * seconds / (sum(typical.values()) or 1) / 60) * 60
+            stretched[step] = min(max(least, share), least * _MOST_STRETCH)
+        return self.model_copy(update={"deadlines": self.deadlines.model_copy(update=stretched)})
 
     def trays(self, kind: Kind) -> int:
         return self.compute_trays if kind is Kind.COMPUTE else self.switch_trays

@@ -1,10 +1,11 @@
 """How careful a rollout is. Every field has a default."""
 
 from itertools import count, pairwise
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
+from rollout.model.probes import Probe
 from rollout.model.values import (
     Amount,
     CountOrShare,
@@ -12,10 +13,13 @@ from rollout.model.values import (
     FileModel,
     Name,
     PositiveAmount,
-    only_default,
+    refuse_repeats,
     written,
 )
 from rollout.model.windows import Window
+
+# The rises in interruptions that the canary test looks for.
+RATIOS = (2, 3, 5, 10)
 
 Rate = Annotated[float, Field(ge=0.001, allow_inf_nan=False)]
 
@@ -68,19 +72,34 @@ class Limits(FileModel):
 class Canary(FileModel):
     pods: list[Name] = written([])
     soak: Duration = written("1h")
-    rule_out: Annotated[int | None, only_default(None)] = None
+    rule_out: int | None = None
     max_soak: Duration = written("7d")
+    probes: list[Probe] = written([])
+    probe_every: Duration = written("10m")
+
+    @field_validator("rule_out")
+    @classmethod
+    def _is_tested_for(cls, ratio: int | None) -> int | None:
+        if ratio is not None and ratio not in RATIOS:
+            raise ValueError(f"the test doesn't look for a {ratio}-fold rise. Use 2, 3, 5 or 10.")
+        return ratio
+
+    @field_validator("probes")
+    @classmethod
+    def _distinct(cls, probes: list[Probe]) -> list[Probe]:
+        refuse_repeats((probe.name for probe in probes), "probe")
+        return probes
 
 
 class Policy(FileModel):
     waves: Annotated[list[PositiveAmount], Field(min_length=1)] = written(
         ["1", "2%", "10%", "100%"]
     )
-    approve_after: Annotated[list[int], only_default([])] = written([])
+    approve_after: list[PositiveInt] = written([])
     stage_while_running: bool = False
     reset_controllers_while_running: bool = False
     power_on_if_found_off: bool = False
-    on_failure: Annotated[str, only_default("pause")] = "pause"
+    on_failure: Literal["pause", "rollback"] = "pause"
     deadline: Duration | None = None
     max_wait: Duration = written("7d")
     windows: list[Window] = written([])
@@ -88,6 +107,17 @@ class Policy(FileModel):
     training: Training = written({})
     limits: Limits = written({})
     canary: Canary = written({})
+
+    def without_a_canary(self, **changes: object) -> "Policy":
+        """For putting pods right, under the same limits."""
+        plain: dict[str, object] = {
+            "waves": ["100%"],
+            "approve_after": [],
+            "on_failure": "pause",
+            "deadline": None,
+        }
+        plain |= {"canary": {"soak": "0s"}}
+        return Policy.model_validate(self.model_dump(mode="json") | plain | changes)
 
     @field_validator("waves")
     @classmethod

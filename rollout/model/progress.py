@@ -95,6 +95,7 @@ class Progress(Checked):
     powered_on: bool = True
     needs_power_cycle: bool = False
     leak_detectors: list[str] | None = None  # None: not looked for yet
+    tainted: bool = False  # a banned image may be staged, under a version that we now want
     needed: list[str] = Field(default_factory=list)
     routes: dict[str, Route] = Field(default_factory=dict)
     stageable: list[str] = Field(default_factory=list)
@@ -105,6 +106,7 @@ class Progress(Checked):
     writes: dict[str, Write] = Field(default_factory=dict)
     power: dict[str, PowerAction] = Field(default_factory=dict)
     activated_at: float | None = None
+    reached_at: dict[DeviceStep, float] = Field(default_factory=dict)
 
     def afresh(self) -> "Progress":
         """For the second check, after the drain. A login that was refused is not tried again."""

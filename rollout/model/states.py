@@ -13,6 +13,7 @@ class RolloutState(StrEnum):
     COMPLETE = "complete"
     PARTIAL = "partial"
     ABORTED = "aborted"
+    ROLLED_BACK = "rolled_back"
 
     @property
     def ended(self) -> bool:
@@ -23,12 +24,52 @@ class Mode(StrEnum):
     OUTAGE = "outage"  # pods are drained
     LIVE = "live"  # controllers are reset under running jobs
     REPAIR = "repair"  # one compute tray is cycled, while the rest of its pod trains
+    VERIFY = "verify"  # what was mended by hand is read and checked, and nothing is changed
+
+
+class Purpose(StrEnum):
+    UPGRADE = "upgrade"
+    TRIAL = "trial"  # a schedule's canary wave
+    ROLLBACK = "rollback"
+    MEND = "mend"  # of one pod or tray
+
+    @property
+    def judges_its_bundle(self) -> bool:
+        """The others work on hardware that has already given trouble."""
+        return self in (Purpose.UPGRADE, Purpose.TRIAL)
 
 
 class PauseCause(StrEnum):
     OPERATOR = "operator"
-    GATE = "gate"  # resuming accepts the evidence so far
+    GATE = "gate"
+    BUDGET = "budget"
+    UNTESTED = "untested"  # a gate can't judge the bundle, which may not be to blame
+    APPROVAL = "approval"
+    HALT = "halt"
     STUCK = "stuck"  # something must be mended first
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (PauseCause.GATE, PauseCause.BUDGET)
+
+    @property
+    def has_evidence(self) -> bool:
+        """Resuming sets it aside."""
+        return self.is_failure or self is PauseCause.UNTESTED
+
+
+class Answer(StrEnum):
+    """Of a gate, or of one of its probes."""
+
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+
+class BundleStatus(StrEnum):
+    CANDIDATE = "candidate"
+    PROMOTED = "promoted"
+    BANNED = "banned"
 
 
 class PodStep(StrEnum):
@@ -43,21 +84,24 @@ class PodStep(StrEnum):
     DEGRADED = "degraded"
     QUARANTINED = "quarantined"
     BLOCKED = "blocked"
+    SKIPPED = "skipped"
 
 
 _S = PodStep
 POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
-    _S.PENDING: {_S.PREPARING, _S.BLOCKED},
+    _S.PENDING: {_S.PREPARING, _S.BLOCKED, _S.SKIPPED},
     _S.PREPARING: {_S.READY, _S.BLOCKED, _S.UPGRADED, _S.DEGRADED},
-    _S.READY: {_S.CLOSING, _S.OUT, _S.PATCHING, _S.BLOCKED},
+    _S.READY: {_S.CLOSING, _S.OUT, _S.PATCHING, _S.BLOCKED, _S.SKIPPED},
     _S.PATCHING: {_S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
-    _S.CLOSING: {_S.READY, _S.OUT, _S.BLOCKED},
+    _S.CLOSING: {_S.READY, _S.OUT, _S.BLOCKED, _S.SKIPPED},
     _S.OUT: {_S.FINISHING, _S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
     _S.FINISHING: {_S.UPGRADED, _S.DEGRADED},
-    _S.BLOCKED: {_S.PENDING},
     _S.UPGRADED: set(),
-    _S.DEGRADED: set(),
-    _S.QUARANTINED: set(),
+    # Only an operator moves a pod on from these.
+    _S.BLOCKED: {_S.PENDING, _S.SKIPPED},
+    _S.SKIPPED: {_S.PENDING},
+    _S.DEGRADED: {_S.PENDING, _S.UPGRADED},
+    _S.QUARANTINED: {_S.PENDING, _S.UPGRADED, _S.DEGRADED, _S.SKIPPED},
 }
 
 # A rollout has its claim on a pod in exactly these steps. A closed pod has only its holds, since
@@ -67,8 +111,10 @@ NOT_OUT_YET = frozenset({_S.PENDING, _S.PREPARING, _S.READY, _S.CLOSING})
 ON_BUNDLE = frozenset({_S.FINISHING, _S.UPGRADED, _S.DEGRADED})
 
 
-def public_state(step: PodStep, staged: bool) -> str:
+def public_state(step: PodStep, staged: bool, purpose: Purpose) -> str:
     """The name that `status` gives a step."""
+    if purpose is Purpose.ROLLBACK and step in (_S.UPGRADED, _S.DEGRADED):
+        return "rolled_back"
     if step in (_S.PREPARING, _S.READY):
         return "staged" if staged else "pending"
     return "upgrading" if step in IN_FLIGHT else step.value

@@ -5,7 +5,9 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from rollout.model.states import RolloutState
+from rollout.model.interruptions import Comparison
+from rollout.model.probes import ProbeResult
+from rollout.model.states import Answer, PauseCause, Purpose, RolloutState
 
 
 class PhaseStatus(BaseModel):
@@ -26,11 +28,20 @@ class PodStatus(BaseModel):
     phases: list[PhaseStatus]
 
 
+class GateStatus(BaseModel):
+    wave: int
+    verdict: Answer
+    reason: str
+
+
 class Status(BaseModel):
     id: str
     bundle: str
     state: RolloutState
     reason: str
+    pause_cause: PauseCause | None
+    purpose: Purpose
+    rollback: str | None = None  # the id of the rollout that undoes this one
     settled: bool
     aborting: bool
     wave: int
@@ -44,6 +55,9 @@ class Status(BaseModel):
     budget_minutes: float
     lost_gpu_hours: float
     replicas_down: list[str]
+    gates: list[GateStatus]
+    canary: Comparison | None
+    probes: list[ProbeResult]
     pods: dict[str, PodStatus]
 
     @property

@@ -1,6 +1,8 @@
 """The values that input files are made of: durations, amounts and names."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any
@@ -115,15 +117,10 @@ def listed(value: object) -> object:
 OneOrMore = Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)]
 
 
-def only_default(*defaults: object) -> AfterValidator:
-    """For a key of the file format that this version can't honour: ignoring it would be unsafe."""
-
-    def check(value: object) -> object:
-        if value not in defaults:
-            raise ValueError("this version of rollout can't honour that setting. Remove it.")
-        return value
-
-    return AfterValidator(check)
+def refuse_repeats(names: Iterable[str], what: str) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise ValueError(f"the {what} {name!r} is listed {times} times. List it once.")
 
 
 def written(default: object) -> Any:

@@ -104,7 +104,14 @@ class BookUploads:
 
 
 @dataclass(frozen=True)
+class NoteLoaded:
+    pod: str
+
+
+@dataclass(frozen=True)
 class Soak:
+    """The wave has come to its gate. Only the first waits there."""
+
     until: float
 
 
@@ -143,6 +150,7 @@ Action = (
     | EndMove
     | NoteSwing
     | BookUploads
+    | NoteLoaded
     | Soak
     | PassGate
     | Pause
@@ -156,5 +164,7 @@ class Decision:
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
     stalled: str | None = None  # nothing can start, and nothing is on its way to change that
     reasons_to_pause: list[str] = field(default_factory=list)  # even if it is paused already
+    inconclusive: str | None = None  # why the wave's gate can't answer yet
+    wants_probes: bool = False
     wake_at: float | None = None  # when time alone could change the answer
     in_flight: bool = False  # pods or replicas are on their way, and need nobody's help

@@ -1,12 +1,13 @@
 """When a wave is over, and when the rollout is."""
 
-from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, RolloutState
-from rollout.model.text import count
+from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, Purpose, RolloutState
+from rollout.model.text import count, some
 from rollout.model.values import format_duration
-from rollout.planning.actions import Block, Decision, Finish, PassGate, Soak
+from rollout.planning.actions import Block, Decision, Finish, PassGate
 from rollout.planning.board import Board
 from rollout.planning.census import WaveCensus
 from rollout.planning.restarts import SETTLE_SECONDS
+from rollout.planning.soak import clear_gate
 
 
 def advance(board: Board) -> None:
@@ -27,21 +28,28 @@ def advance(board: Board) -> None:
     if waiting and not _may_pass_on(board, admitted):
         return
 
-    evidence = census.evidence
-    if breach := evidence.p90_breach(board.now):
-        board.pause(PauseCause.GATE, breach)
-    elif is_last:
-        whole = board.count(PodStep.UPGRADED, None) == len(state.pods)
-        board.do(PassGate(state.wave, evidence.summary(board.now)))
-        board.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
-    elif not any(wave.results for wave in admitted) and state.accepted_wave < state.wave:
+    has_results = any(wave.results for wave in admitted)
+    is_undoing = state.purpose is Purpose.ROLLBACK
+    missed = [pod.name for pod in census.at[PodStep.BLOCKED].values() if not pod.quarantined]
+    if breach := census.evidence.p90_breach(board.now):
+        board.pause(PauseCause.BUDGET, breach)
+    elif is_last and is_undoing and missed:
         board.pause(
-            PauseCause.GATE,
+            PauseCause.STUCK,
+            f"{some(sorted(missed))} could not be rolled back. Mend that and resume, or "
+            "`rollout pod skip` each",
+        )
+    elif not (is_last or has_results or is_undoing) and state.accepted_wave < state.wave:
+        board.pause(
+            PauseCause.UNTESTED,
             f"no pod of wave {state.wave} was upgraded, so the bundle is untested. Mend its "
             "blocked pods; or if they had the bundle already, abort, scan and plan again",
         )
-    elif _has_soaked(board):
-        board.do(PassGate(state.wave, evidence.summary(board.now)))
+    elif evidence := clear_gate(board, has_results):
+        board.do(PassGate(state.wave, evidence))
+        if is_last:
+            whole = board.count(PodStep.UPGRADED, None) == len(state.pods)
+            board.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
 
 
 def stalled_since(decision: Decision, before: float | None, now: float) -> float | None:
@@ -88,14 +96,3 @@ def _may_pass_on(board: Board, admitted: list[WaveCensus]) -> bool:
         reason = reasons.get(pod.name, "could not be started")
         board.do(Block(pod.name, f"{reason}; max_wait ({waited}) has passed"))
     return False
-
-
-def _has_soaked(board: Board) -> bool:
-    state = board.state
-    if state.wave > 1 or not board.policy.canary.soak:
-        return True
-    if state.soak_until is None:
-        board.do(Soak(board.now + board.policy.canary.soak))
-        return False
-    board.wake_at(state.soak_until)
-    return board.now >= state.soak_until

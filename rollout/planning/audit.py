@@ -78,7 +78,7 @@ class _Auditor:
         self.fleet_size = len(ground.pools)
         self.gates_passed = 0
         self.standing_still: str | None = None
-        self.is_blind = False
+        self.is_blind = self.is_halted = False
 
         self.replicas: dict[ReplicaId, Event] = {}
         self.on_pod: dict[str, set[ReplicaId]] = defaultdict(set)
@@ -157,6 +157,14 @@ class _Auditor:
         self.standing_still = None
         self.pods_out = CountOrShare.parse(event.get("pods_out") or self.pods_out)
 
+    on_approved = on_resumed
+
+    def on_halted(self, event: Event) -> None:
+        self.is_halted = True
+
+    def on_halt_lifted(self, event: Event) -> None:
+        self.is_halted = False
+
     def on_gate(self, event: Event) -> None:
         if event["verdict"] == "pass":
             self.gates_passed = event["wave"]
@@ -201,7 +209,7 @@ class _Auditor:
             pods.discard(event["pod"])
 
     on_pod_checked = on_pod_blocked = on_pod_upgraded = on_pod_degraded = on_pod_staged
-    on_pod_reopened = on_pod_staged
+    on_pod_reopened = on_pod_skipped = on_pod_staged
 
     def on_pod_closed(self, event: Event) -> None:
         self.closed.add(event["pod"])
@@ -284,6 +292,10 @@ class _Auditor:
 
     def on_device_action(self, event: Event) -> None:
         device, does = event["device"], event["does"]
+        if self.is_halted and not event["action"].startswith("on:"):
+            self.broke("halt", device, f"{event['action']!r} was sent during a halt")
+        if does == "check":
+            return
         if does == "stage":
             if not self.policy.stage_while_running:
                 self.broke(1, device, "it was staged, and the policy does not opt in")
@@ -321,6 +333,9 @@ class _Auditor:
 
     def on_replica_stop(self, event: Event) -> None:
         key, name = _id(event), "/".join(_id(event))
+        if event.get("inherited"):  # the rollout that stopped it answers for that
+            self.stops[key], self.destinations[key] = event, event["promised"]
+            return
         seen, may_pause = self.replicas[key], self.policy.training.allow_pause
         self.admit(name)
         self.swing(
@@ -369,6 +384,9 @@ class _Auditor:
         self.started.discard(key)
 
     on_replica_gone = on_replica_running
+
+    def on_replica_handed_over(self, event: Event) -> None:
+        self.stops.pop(_id(event), None)
 
     def on_ended(self, event: Event) -> None:
         for seen in self.replicas.values():

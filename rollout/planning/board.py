@@ -77,6 +77,7 @@ class Board:
         self.decision = Decision()
         self.pacing = Pacing(state, policy, now, self.decision.actions)
         self.paused = state.paused
+        self._may_still_fail = state.awaits_approval
         self.pods_out = len(census.out)
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
@@ -188,8 +189,9 @@ class Board:
 
     def pause(self, cause: PauseCause, reason: str) -> None:
         self.decision.reasons_to_pause.append(reason)
-        if not self.paused:
-            self.paused = True
+        # A wave that waits for approval is still being judged.
+        if not self.paused or (cause.is_failure and self._may_still_fail):
+            self.paused, self._may_still_fail = True, False
             self.do(Pause(cause, reason))
 
     def keep(self, pods: Sequence[PodView]) -> bool:

@@ -1,5 +1,6 @@
 """Lost GPU-hours, from events: the same sum for a forecast and for a real rollout."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from rollout.model.platform import Platform
 from rollout.planning.actions import StopReplica
 from rollout.planning.parties import megawatts
 
-COST_EVENTS = ("replica_stop", "replica_start", "replica_running", "replica_gone", "pod_idle")
+MOVE_ENDS = ("replica_start", "replica_running", "replica_gone", "replica_handed_over")
+COST_EVENTS = ("replica_stop", *MOVE_ENDS, "pod_idle")
 
 
 def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, object]:
@@ -53,7 +55,7 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
         match event["event"]:
             case "replica_stop":
                 stops[event["job"], event["replica"]] = event
-            case "replica_start" | "replica_running" | "replica_gone":
+            case name if name in MOVE_ENDS:
                 if stop := stops.pop((event["job"], event["replica"]), None):
                     returns = event["event"] == "replica_start"
                     spans[event["job"]] += _outage(stop, event["t"], returns)
@@ -65,6 +67,12 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
         spans[stop["job"]] += _outage(stop, until, returns=False)
     lost += sum(event["gpus"] * max(until - event["t"], 0) for event in idle.values())
     return (lost + sum(map(_gpu_seconds, spans.values()))) / 3600
+
+
+def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
+    """The part of the loss that a scheduler doesn't show as running: no stall is in it."""
+    alone = {"leave_stall": 0, "join_stall": 0, "spare_replicas": math.inf}
+    return lost_gpu_hours((e | alone if e["event"] == "replica_stop" else e for e in events), until)
 
 
 def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:

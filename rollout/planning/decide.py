@@ -11,8 +11,10 @@ from rollout.planning.board import Board
 from rollout.planning.census import Census
 from rollout.planning.closing import close_pods, keep_closed
 from rollout.planning.in_service import patch_pods, prepare_pods
+from rollout.planning.loading import load_canary, needs_load
 from rollout.planning.moves import move_replicas
 from rollout.planning.restarts import restart_replicas
+from rollout.planning.soak import regression
 from rollout.planning.spares import keep_spares, lift_unneeded_holds, take_idle_pods
 from rollout.planning.state import FleetState
 
@@ -52,15 +54,22 @@ def _free_pods(board: Board) -> None:
     if board.admitting:
         close_pods(board)
         prepare_pods(board)
-        keep_spares(board)
+        if needs_load(board):
+            load_canary(board)  # what is left idle goes to the queue, which may load it too
+        else:
+            keep_spares(board)
 
 
 def _enforce_gates(board: Board) -> None:
     if board.state.aborting:
         return
     evidence = board.census.evidence
-    if reason := evidence.failure(board.policy) or evidence.early_breach(board.now):
+    if reason := evidence.lockout():
+        board.pause(PauseCause.UNTESTED, reason)
+    elif reason := evidence.failure(board.policy) or regression(board.state.findings):
         board.pause(PauseCause.GATE, reason)
+    elif reason := evidence.early_breach(board.now):
+        board.pause(PauseCause.BUDGET, reason)
     if (late_at := evidence.next_late_at(board.now)) is not None:
         board.wake_at(late_at + 1)
 
@@ -71,8 +80,11 @@ def _explain_the_rest(board: Board) -> None:
         pods = [pod for pod in wave.old.values() if pod.step is not PodStep.PREPARING]
         if not board.admitting:
             board.wait(pods, "the rollout is " + ("aborted" if state.aborting else "paused"))
-        elif state.wave == 1 and state.soak_until is not None:
-            board.wait(pods, "waits for the first wave to soak (canary.soak)")
+        elif state.soak_until is not None and number > state.wave:
+            if board.now < state.soak_until:
+                board.wait(pods, "waits for the first wave to soak (canary.soak)")
+            else:
+                board.wait(pods, f"waits for an answer from the gate of wave {state.wave} (canary)")
         elif number > state.wave:
             board.wait(pods, f"waits for wave {number} (waves)")
     board.explain()

@@ -9,6 +9,8 @@ from statistics import fmean
 from rollout.model.events import Event
 from rollout.model.plan import Forecast
 from rollout.model.states import RolloutState
+from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.canary_outlook import Load
 from rollout.planning.cost import lost_gpu_hours
 from rollout.planning.draws import PodDraw
 from rollout.planning.gates import nearest_rank
@@ -27,6 +29,7 @@ class Outlook:
     timeline: list[Event]  # of the first draw
     blocked: dict[str, str]  # even with no fault
     draws_paused: int
+    canary_load: Load
 
 
 def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
@@ -38,7 +41,9 @@ def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]
 
 
 def simulate(scenario: Scenario, seed: int | None) -> Simulation:
-    run = Simulation(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+    request = scenario.request
+    between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
+    run = Simulation(scenario.opening_state(), request.policy, dealer(scenario, seed), between)
     run.repairs_take = REPAIRS_TAKE
     run.run()
     return run
@@ -81,7 +86,7 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         draws_needing_repairs=repaired,
         draws_unfinished=unfinished,
     )
-    return Outlook(forecast, timeline, fair.blocked, paused)
+    return Outlook(forecast, timeline, fair.blocked, paused, fair.canary_load)
 
 
 def most_replicas_down(events: list[Event]) -> int:

@@ -38,6 +38,7 @@ class Evidence:
         self._planned = planned
         self._budget = budget
         self._alarms: dict[str, str] = {}
+        self._lockouts: dict[str, str] = {}
         self._devices: dict[str, tuple[int, int]] = {}  # of the pods with a final result
         self._attempted = self._failed = 0
         self._quarantined: dict[str, int] = {}  # with their waves
@@ -52,6 +53,10 @@ class Evidence:
             self._alarms[name] = pod.alarm
         elif self._alarms:
             self._alarms.pop(name, None)
+        if pod.lockout:
+            self._lockouts[name] = pod.lockout
+        elif self._lockouts:
+            self._lockouts.pop(name, None)
         if pod.out_at is None:
             return
         self._strike_out(name)
@@ -86,6 +91,9 @@ class Evidence:
 
     def next_late_at(self, now: float) -> float | None:
         return min((at for at in self._on_the_clock.values() if now <= at), default=None)
+
+    def lockout(self) -> str | None:
+        return self._lockouts[min(self._lockouts)] if self._lockouts else None
 
     def failure(self, policy: Policy) -> str | None:
         """Checked after every pod."""

@@ -20,7 +20,7 @@ _SWAPS = (MoveKind.SWAP, MoveKind.PARTIAL_SWAP)
 
 
 @dataclass
-class _Choice:
+class Choice:
     party: Party
     kind: MoveKind
     leaving: list[PodView]  # it won't start on these again before they are upgraded
@@ -46,20 +46,20 @@ def move_replicas(board: Board) -> None:
     candidates.sort(key=lambda c: (not c[1].holding, c[0].position))
     supplies: dict[Pool, _Supply] = {}
     for party, standing in candidates:
-        reason = _obstacle(board, party, standing)
+        reason = obstacle(board, party, standing)
         if reason is None:
             if party.pool not in supplies:
                 supplies[party.pool] = _Supply(board, board.spares(party.pool))
             choices = _choose(board, party, standing, supplies[party.pool])
             if isinstance(choices, str):
                 reason = choices
-            elif (reason := _begin(board, choices)) in (None, SHOWING_HOLDS):
+            elif (reason := begin(board, choices)) in (None, SHOWING_HOLDS):
                 supplies.clear()
         if reason:
             board.wait((pod for pod in standing.due if pod.step in PREPARED), reason)
 
 
-def _obstacle(board: Board, party: Party, standing: Standing) -> str | None:
+def obstacle(board: Board, party: Party, standing: Standing) -> str | None:
     for placed in party.members:
         job = placed.job
         if not (down := board.down(job)):
@@ -82,7 +82,7 @@ def _leaving(standing: Standing) -> list[PodView]:
     return unfit + [pod for pod in standing.due if pod.usable] if unfit else standing.due
 
 
-def _choose(board: Board, party: Party, standing: Standing, supply: _Supply) -> list[_Choice] | str:
+def _choose(board: Board, party: Party, standing: Standing, supply: _Supply) -> list[Choice] | str:
     """What to begin now, or what it waits for. Waiting costs nothing."""
     leaving, ready, in_prospect = _leaving(standing), supply.ready, supply.in_prospect
     if not board.pacing.ever_fits(upgrade := board.state.times[party.pool[1]].p90):
@@ -103,7 +103,7 @@ def _choose(board: Board, party: Party, standing: Standing, supply: _Supply) -> 
     pods = min(len(leaving), in_prospect)
     if len(ready) < pods:
         return _MORE_SPARES
-    return [_Choice(party, option.kind, leaving[:pods], ready[:pods])]
+    return [Choice(party, option.kind, leaving[:pods], ready[:pods])]
 
 
 def _trays(board: Board, pod: PodView) -> int:
@@ -112,13 +112,13 @@ def _trays(board: Board, pod: PodView) -> int:
 
 def _stay_down(
     board: Board, party: Party, option: Option, ready: list[PodView], supply: _Supply
-) -> list[_Choice] | str:
+) -> list[Choice] | str:
     """Rotate or pause: it waits for its own pods, but spares must replace any that are unfit."""
     choices = []
     taken: set[str] = set()
     for each in [party, *option.company]:
         standing = board.census.with_work[each]
-        if each is not party and (reason := _obstacle(board, each, standing)):
+        if each is not party and (reason := obstacle(board, each, standing)):
             return reason
         leaving = _leaving(standing)
         fit = [pod for pod in standing.due if pod.usable and pod.usable_after]
@@ -139,11 +139,11 @@ def _stay_down(
             return "waits for upgraded spares to stand in for its replica's slowest pods"
         taken.update(pod.name for pod in stand_ins)
         leaving = sorted(leaving, key=lambda pod: pod.usable and pod.usable_after)
-        choices.append(_Choice(each, option.kind, leaving, stand_ins))
+        choices.append(Choice(each, option.kind, leaving, stand_ins))
     return choices
 
 
-def _begin(board: Board, choices: list[_Choice]) -> str | None:
+def begin(board: Board, choices: list[Choice]) -> str | None:
     going_out = [pod for choice in choices for pod in choice.leaving if board.is_due(pod)]
     if choices[0].kind in _SWAPS:
         # It doesn't wait for its old pods, so those beyond the limit can follow as spares.
@@ -180,12 +180,12 @@ def _begin(board: Board, choices: list[_Choice]) -> str | None:
     return None
 
 
-def _stopping(choice: _Choice) -> list[Placed]:
+def _stopping(choice: Choice) -> list[Placed]:
     leaving = {pod.name for pod in choice.leaving}
     return [p for p in choice.party.members if any(pod.name in leaving for pod in p.pods)]
 
 
-def _too_soon(board: Board, choices: list[_Choice], load: dict[str, float]) -> str | None:
+def _too_soon(board: Board, choices: list[Choice], load: dict[str, float]) -> str | None:
     """All of a move must fit in its window: its pods' upgrades, and the restart."""
     pacing, longest = board.pacing, 0.0
     for choice in choices:
@@ -201,7 +201,7 @@ def _too_soon(board: Board, choices: list[_Choice], load: dict[str, float]) -> s
     return None
 
 
-def _stop(choice: _Choice, placed: Placed) -> StopReplica:
+def _stop(choice: Choice, placed: Placed) -> StopReplica:
     """Replicas that share a pod are promised the same one in its place."""
     places: dict[str, PodView | None] = dict.fromkeys(pod.name for pod in choice.leaving)
     places.update(zip(list(places), choice.destination, strict=False))

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 
 from rollout.model.events import Event
-from rollout.model.plan import BlockedPod, Plan, Reserve, Wave
+from rollout.model.plan import BlockedPod, CanaryOutlook, Plan, Reserve, Wave
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
+from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.canary_outlook import canary_outlook
 from rollout.planning.forecast import REPAIRS_TAKE, Outlook
 from rollout.planning.request import Request, Scenario
 from rollout.planning.sizing import spares_needed
+from rollout.planning.soak import soak_of
 from rollout.planning.strategies import compare, meet_deadline
 from rollout.planning.waves import count_spares
 
@@ -27,6 +30,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         id=plan_id,
         bundle=request.bundle,
         mode=request.mode,
+        purpose=request.purpose,
         checks=request.checks,
         pods=len(planned),
         gpus=sum(request.platforms[fleet[name].pool[1]].gpus for name in planned),
@@ -49,10 +53,42 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         aim_hours=None if aim is None else aim / 3600,
         step_times=state.times,
         forecast=outlook.forecast,
+        canary=_canary(scenario, outlook),
+        rollback=request.way_back,
+        on_failure=policy.on_failure,
+        approve_after=[wave for wave in sorted(set(policy.approve_after)) if wave <= state.waves],
         comparison=compare(scenario, outlook) if comparing else [],
-        warnings=[*request.warnings, *_warnings(scenario, outlook)],
+        warnings=[
+            *request.warnings,
+            *_warnings(scenario, outlook),
+            *_gate_warnings(scenario, outlook),
+        ],
     )
     return plan, outlook.timeline
+
+
+def _canary(scenario: Scenario, outlook: Outlook) -> CanaryOutlook | None:
+    request = scenario.request
+    if not (scenario.waves and request.purpose.judges_its_bundle):
+        return None
+    soak = soak_of(request.policy, request.purpose, len(scenario.waves))
+    return canary_outlook(outlook.canary_load, request.policy, soak, request.gpu_hours_between)
+
+
+def _gate_warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
+    request, policy, waves = scenario.request, scenario.request.policy, len(scenario.waves)
+    if waves and (beyond := [wave for wave in policy.approve_after if wave > waves]):
+        yield f"approve_after names wave {beyond[0]}, and this plan has {count(waves, 'wave')}."
+    if policy.on_failure == "rollback" and request.way_back and not request.way_back.possible:
+        yield "on_failure is `rollback`, which is not possible here. A failure will pause it."
+    between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
+    ratio, max_soak = policy.canary.rule_out, policy.canary.max_soak
+    if waves and ratio and outlook.canary_load.hours(ratio, between) * 3600 > max_soak:
+        yield (
+            f"The first wave is not expected to rule out a {ratio}-fold rise within max_soak "
+            f"({format_duration(max_soak)}), and will then wait for approval. It needs more pods "
+            "that a job can be moved onto, and pods that are not upgraded to compare them with."
+        )
 
 
 def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:

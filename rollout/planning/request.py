@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rollout.model.jobs import Job
+from rollout.model.plan import WayBack
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
-from rollout.model.states import Mode, PodStep
+from rollout.model.states import Mode, PodStep, Purpose
 from rollout.planning.census import Census
 from rollout.planning.draws import Deck, Recorded
 from rollout.planning.state import FleetState, PodView, Tactics
@@ -30,6 +31,9 @@ class Request:
     selected: list[str]  # those not `upgraded` need the bundle
     unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
     mode: Mode = Mode.OUTAGE
+    purpose: Purpose = Purpose.UPGRADE
+    way_back: WayBack | None = None
+    gpu_hours_between: float | None = None  # interruptions, where enough are on record
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
     checks: list[str] = field(default_factory=list)
@@ -49,7 +53,8 @@ class Request:
 
     def work(self, platform: str) -> Work:
         shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
-        work = work_for(self.release, self.platforms[platform], shelves, self.image_sizes, needed)
+        profile = self.platforms[platform].within(self.policy.budget.p90)
+        work = work_for(self.release, profile, shelves, self.image_sizes, needed)
         return replace(work, staging=self.staging)
 
 
@@ -109,5 +114,6 @@ class Scenario:
             times={platform: deck.times for platform, deck in self.decks.items()},
             began=request.now,
             tactics=self.tactics,
+            purpose=request.purpose,
             in_place=request.mode is not Mode.OUTAGE,
         )

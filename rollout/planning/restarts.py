@@ -155,7 +155,10 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
     kept = [pod for pod in pods if pod.name in board.kept]
     _seat(board, move, kept)
     spares.debts[move.origin[0]] = size - len(kept)
-    if spares.returning or waits_for_ramp:
+    being_mended = board.admitting and any(
+        pod.pool == move.pool and board.is_due(pod) for pod in board.census.quarantined.values()
+    )
+    if spares.returning or waits_for_ramp or being_mended:
         board.decision.in_flight = True
         return False
     _wait_until(

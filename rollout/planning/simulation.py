@@ -2,33 +2,43 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 
 from rollout.model.events import Event, event
+from rollout.model.interruptions import Comparison
 from rollout.model.jobs import CHECKPOINT_SECONDS, Job, Replica, ReplicaState
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep, RolloutState
 from rollout.planning import actions
 from rollout.planning.advance import stalled_since
+from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.canary_outlook import Load, load_of
 from rollout.planning.census import Census
 from rollout.planning.cost import stop_details
 from rollout.planning.decide import decide
 from rollout.planning.draws import PodDraw
 from rollout.planning.gates import is_late
 from rollout.planning.pacing import swing_ends
-from rollout.planning.state import FleetState, Move, PodView, Swing
+from rollout.planning.soak import yet_to_rule_out
+from rollout.planning.state import Findings, FleetState, Move, PodView, Swing
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 _TICK = 30.0
+_LOADING = 900.0  # for replicas to be moved onto the canary
 
 
 class Simulation:
-    """A failed gate is counted and resumed at once. Any other pause ends the run."""
+    """A failed gate is counted and resumed, and approval given, at once. Other pauses end it."""
 
     def __init__(
-        self, start: FleetState, policy: Policy, draw: Callable[[PodView], PodDraw]
+        self,
+        start: FleetState,
+        policy: Policy,
+        draw: Callable[[PodView], PodDraw],
+        gpu_hours_between: float = ASSUMED_GPU_HOURS_BETWEEN,
     ) -> None:
         self.state = replace(
             start,
@@ -37,6 +47,7 @@ class Simulation:
             moves=[],
             swings=[],
             uploads_until={},
+            findings=Findings(probed_at=math.inf),
         )
         self.census = Census(self.state, policy.budget.p90)
         self.policy = policy
@@ -48,6 +59,8 @@ class Simulation:
         self.repairs = 0
         self._damaged: list[PodView] = []
         self.outcome: RolloutState | None = None
+        self.canary_load = Load()  # at the first gate
+        self._gpu_hours_between = gpu_hours_between
         self._draw = draw
         self._draws: dict[str, PodDraw] = {}
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
@@ -189,7 +202,13 @@ class Simulation:
                 state.uploads_until[fabric] = until
             case actions.Soak(until):
                 state.soak_until = until
+                self._rule_out_in_time()
+            case actions.NoteLoaded(name):
+                self.pod(name).was_loaded = True
             case actions.PassGate(wave, evidence):
+                if wave == 1:
+                    self.canary_load = load_of(state, self.census)
+                state.soak_until = None
                 self.log("gate", wave=wave, verdict="pass", reason=evidence)
                 state.wave, state.wave_opened_at = min(wave + 1, state.waves), self.now
             case actions.Pause(cause, reason):
@@ -197,6 +216,21 @@ class Simulation:
             case actions.Finish(outcome):
                 self.outcome = outcome
                 self.log("ended", state=outcome)
+
+    def _rule_out_in_time(self) -> None:
+        """As if no interruption fell on the canary."""
+        ratio = yet_to_rule_out(self.state, self.policy)
+
+        def rule_out() -> None:
+            self.state.findings.comparison = Comparison(ruled_out=ratio)
+
+        def once_loaded() -> None:
+            hours = load_of(self.state, self.census).hours(ratio or 0, self._gpu_hours_between)
+            if hours * 3600 < self.policy.canary.max_soak:
+                self.after(hours * 3600, rule_out)
+
+        if ratio:
+            self.after(_LOADING, once_loaded)
 
     def _uploading(self, pod: PodView) -> float:
         return max(self.state.uploads_until.get(pod.pool[0], 0.0) - self.now, 0.0)
@@ -292,7 +326,11 @@ class Simulation:
 
     def _pause(self, cause: PauseCause, reason: str) -> None:
         self.log("paused", cause=cause, reason=reason)
-        if cause is not PauseCause.GATE:
+        if cause is PauseCause.APPROVAL:
+            self.log("resumed")
+            self.state.approved_wave = self.state.wave
+            return
+        if not cause.has_evidence:
             self.state.paused = True
             self._give_up({}, reason)
             return

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from operator import attrgetter
 
+from rollout.model.interruptions import Comparison
 from rollout.model.jobs import Job
 from rollout.model.plan import PodTimes
 from rollout.model.platform import Platform
-from rollout.model.states import PodStep
+from rollout.model.probes import ProbeResult
+from rollout.model.states import PodStep, Purpose
 
 # A fabric and a platform. A replica never leaves its pool, and spares serve only their own.
 Pool = tuple[str, str]
@@ -59,13 +61,15 @@ class PodView:
 
     closed_at: float | None = None
     idle_gpus: int = 0
+    was_loaded: bool = False  # a replica has been moved just to try it out
 
     # Evidence for the gates.
     out_at: float | None = None
     back_at: float | None = None
     attempted_devices: int = 0
     failed_devices: int = 0
-    alarm: str | None = None  # something that every other pod would meet too
+    alarm: str | None = None  # every other pod would refuse the package too
+    lockout: str | None = None  # or our login
     accepted: bool = False  # an operator resumed knowing this result
     lateness_accepted: bool = False  # or knowing only that it was late
 
@@ -98,6 +102,16 @@ class Move:
 
 
 @dataclass(slots=True)
+class Findings:
+    """What a gate weighs besides the pods' own results."""
+
+    comparison: Comparison | None = None
+    unreadable: str | None = None  # why the scheduler's interruptions can't be read
+    probes: list[ProbeResult] = field(default_factory=list)  # of this wave
+    probed_at: float | None = None
+
+
+@dataclass(slots=True)
 class FleetState:
     pods: dict[str, PodView]  # the whole fleet; this rollout's pods are in the plan's order
     platforms: dict[str, Platform]
@@ -110,12 +124,16 @@ class FleetState:
     in_place: bool = False  # no pod is drained, so jobs and spares play no part
     wave: int = 1
     wave_opened_at: float = 0.0
-    soak_until: float | None = None
+    purpose: Purpose = Purpose.UPGRADE
+    findings: Findings = field(default_factory=Findings)
+    soak_until: float | None = None  # set while this wave stands at its gate
+    approved_wave: int = 0
     accepted_wave: int = 0  # an operator let this wave pass with no result
     stalled_since: float | None = None
     last_progress: float = 0.0
     steered_at: float = 0.0  # when an operator last resumed or aborted
     paused: bool = False
+    awaits_approval: bool = False
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)

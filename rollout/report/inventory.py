@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 
 from rollout.files.fwpkg import Package
 from rollout.model.text import count, some
-from rollout.report.text import facts, grouped, table
+from rollout.report.text import facts, grouped, plain, table
 
 Record = Mapping[str, Any]
 
@@ -76,6 +76,7 @@ def bundles_view(bundles: Sequence[Record]) -> RenderableType:
 
 def bundle_view(bundle: Record) -> RenderableType:
     parts: list[RenderableType] = [bundles_view([bundle])]
+    parts += ["", plain(bundle["status_reason"])] if bundle["status_reason"] else []
     for image in bundle["images"]:
         where = f"{image['target']} on {image['kind']} trays of {', '.join(image['platforms'])}"
         expected = [

@@ -1,5 +1,6 @@
 """A plan, in the terminal."""
 
+import math
 from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
@@ -17,6 +18,7 @@ _WITHOUT_MOVES = {
     Mode.OUTAGE: "no job is stopped",
     Mode.LIVE: "none: controllers are reset under the running jobs",
     Mode.REPAIR: "none: only this tray is cycled",
+    Mode.VERIFY: "none: nothing is written or powered",
 }
 
 
@@ -53,6 +55,51 @@ def repair_view(
     return Group(
         facts(rows), "", plain("This needs its whole pod out of service."), plan_view(plan)
     )
+
+
+def verify_view(pod: str, layers: list[str], plan: Plan) -> RenderableType:
+    return facts([("Pod", pod), ("Against", " + ".join(layers)), *_checks(plan)])
+
+
+def _canary(plan: Plan) -> list[tuple[str, object]]:
+    canary, lines = plan.canary, []
+    if canary is None:
+        return []
+    rise = f"a {canary.rules_out}-fold rise" if canary.rules_out else "no rise"
+    if not canary.control_gpus:
+        lines.append(
+            "no job runs on pods that are not upgraded, so interruptions can't be compared"
+        )
+    else:
+        soak = f"a soak of {hours(canary.soak_hours)}" if canary.soak_hours else "no soak"
+        lines.append(
+            f"{soak}, with {count(canary.running_gpus, 'GPU')} running, can rule out {rise} "
+            "in interruptions"
+        )
+    stricter = [
+        f"{ratio} takes {pod_hours:,.0f}"
+        for ratio, pod_hours in canary.pod_hours_to_rule_out.items()
+        if ratio < (canary.rules_out or math.inf)
+    ]
+    if stricter:
+        lines.append(
+            f"rule_out {', '.join(stricter)} pod-hours, at {canary.source} "
+            f"{canary.gpu_hours_between_interruptions:,.0f} GPU-hours between interruptions"
+        )
+    lines += [f"probes at each gate: {', '.join(canary.probes)}"] * bool(canary.probes)
+    waves = ", ".join(map(str, plan.approve_after))
+    lines += [f"waits for approval after wave {waves}"] * bool(waves)
+    return [("" if index else "Canary", line) for index, line in enumerate(lines)]
+
+
+def _rollback(plan: Plan) -> list[tuple[str, object]]:
+    if plan.rollback is None:
+        return []
+    if not plan.rollback.possible:
+        mend = "Add a bundle of the earlier firmware, and scan; or name it in `rollback_to`"
+        return [("Rollback", plain(f"not possible: {plan.rollback.reason}. {mend}", "yellow"))]
+    when = "on a failed gate" if plan.on_failure == "rollback" else "by command"
+    return [("Rollback", f"possible, to {some(plan.rollback.to)}, {when}")]
 
 
 def _moves(forecast: Forecast) -> str:
@@ -146,6 +193,7 @@ def plan_view(plan: Plan) -> RenderableType:
             ("Cost", f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"),
         ]
         rows += [*_restarts(forecast), *_step_times(plan), *_checks(plan)]
+        rows += [*_canary(plan), *_rollback(plan)]
     parts: list[RenderableType] = [facts(rows)]
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))

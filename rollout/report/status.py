@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rollout.model.events import Event
-from rollout.model.states import RolloutState
+from rollout.model.states import PauseCause, RolloutState
 from rollout.model.status import PodStatus, Status
 from rollout.model.text import count, printable, some
 from rollout.planning.audit import Breach
@@ -17,15 +17,17 @@ from rollout.report.text import facts, grouped, hours, minutes, plain, table
 # Each state has a mark of its own, so the picture reads without colour too.
 _LOOKS = {
     "upgraded": ("#", "green"),
+    "rolled_back": ("<", "magenta"),
     "degraded": ("d", "yellow"),
     "quarantined": ("Q", "bold red"),
     "blocked": ("B", "red"),
+    "skipped": ("-", "yellow"),
     "upgrading": (">", "bold cyan"),
     "closing": ("c", "magenta"),
     "staged": ("s", "blue"),
     "pending": (".", "dim"),
 }
-_STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red"}
+_STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red", "rolled_back": "red"}
 _BAR_WIDTH = 24
 _MOST_ROWS = 8
 _COSTING_DETAILS = {
@@ -52,7 +54,7 @@ def status_view(status: Status) -> RenderableType:
     stuck = grouped(
         (name, f"{pod.state}: {pod.reason}")
         for name, pod in pods
-        if pod.state in ("blocked", "quarantined")
+        if pod.state in ("blocked", "quarantined", "skipped")
     )
     left = grouped(
         failure
@@ -75,19 +77,32 @@ def status_view(status: Status) -> RenderableType:
             if len(rows) > _MOST_ROWS:
                 rows[_MOST_ROWS:] = [("...", f"{len(rows) - _MOST_ROWS} more reasons in --json")]
             parts += ["", table(headings, rows)]
-    if status.state is RolloutState.PAUSED and not status.aborting:
-        parts += ["", plain(f"Next: `rollout resume {status.id}` or `rollout abort {status.id}`")]
+    if status.state is RolloutState.PAUSED and (choices := _choices(status)):
+        parts += ["", plain("Next: " + " or ".join(f"`rollout {each}`" for each in choices))]
     return Group(*parts)
 
 
+def _choices(status: Status) -> list[str]:
+    if status.pause_cause is PauseCause.HALT:
+        return ["halt --lift"]
+    if status.aborting:
+        return []
+    go_on = {
+        PauseCause.APPROVAL: f"approve {status.id}",
+        PauseCause.BUDGET: f"resume {status.id} --reason WHY",
+    }.get(status.pause_cause or PauseCause.OPERATOR, f"resume {status.id}")
+    can_undo = status.purpose.judges_its_bundle and not status.rollback
+    return [go_on, *[f"rollback {status.id}"] * can_undo, f"abort {status.id}"]
+
+
 def _is_final(pod: PodStatus) -> bool:
-    return pod.state in ("upgraded", "degraded", "quarantined", "blocked")
+    return pod.state in ("upgraded", "degraded", "quarantined", "blocked", "skipped", "rolled_back")
 
 
 def _summary(status: Status) -> Iterator[tuple[str, object]]:
     state = plain(status.state, "bold " + _STATE_STYLES.get(status.state, "yellow"))
     if not status.state.ended:
-        state.append(f", wave {status.wave} of {status.waves}", "not bold default")
+        state.append(f", {_stage(status)}", "not bold default")
         if (status.aborting or status.state is RolloutState.PAUSED) and not status.settled:
             state.append(", letting work in flight finish", "not bold default")
     yield "Rollout", f"{status.id} of {status.bundle}"
@@ -105,6 +120,23 @@ def _summary(status: Status) -> Iterator[tuple[str, object]]:
         yield "Pod P90", f"{p90:g} min, within its {budget}"
     down = f"; down now: {some(status.replicas_down)}" if status.replicas_down else ""
     yield "Cost", f"{status.lost_gpu_hours:,.0f} GPU-hours lost{down}"
+    for gate in status.gates[-1:]:
+        if gate.reason not in status.reason:
+            yield "Gate", f"wave {gate.wave}, {gate.verdict}: {gate.reason}"
+    shown = status.reason + "".join(gate.reason for gate in status.gates[-1:])
+    if status.canary and status.canary.canary_gpu_hours and status.canary.figures not in shown:
+        yield "Canary", status.canary.summary
+    for probe in status.probes:
+        yield (
+            "Probe",
+            f"{probe.name}, {'waived' if probe.waived else probe.verdict}: {probe.reason}",
+        )
+
+
+def _stage(status: Status) -> str:
+    if status.rollback:
+        return f"rolling back as {status.rollback}"
+    return f"wave {status.wave} of {status.waves}"
 
 
 def _waves(status: Status) -> Iterator[tuple[int, Text, str]]:
@@ -123,7 +155,7 @@ def progress_line(status: Status) -> str:
     """For a log or a pipe: it changes only when the rollout does."""
     pods = _tally(status.pods_by_state())
     reason = f" ({status.reason})" if status.reason else ""
-    return f"{status.state}{reason}, wave {status.wave} of {status.waves}: {pods}"
+    return f"{status.state}{reason}, {_stage(status)}: {pods}"
 
 
 def event_line(event: Event) -> str:

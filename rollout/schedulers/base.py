@@ -1,8 +1,10 @@
 """What a rollout needs from a scheduler. Every call can be repeated safely."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Protocol
 
+from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
 
 
@@ -16,6 +18,9 @@ class StartRefusedError(SchedulerError):
 
 class Scheduler(Protocol):
     async def state(self) -> Snapshot: ...
+
+    async def interruptions(self, since: datetime) -> list[Interruption] | None:
+        """None if it doesn't report them."""
 
     async def hold(self, nodes: Sequence[str], label: str) -> None:
         """Start nothing new on them. A node that someone else holds stays theirs."""

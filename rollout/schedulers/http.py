@@ -1,17 +1,31 @@
 """A site's own scheduler, behind the small JSON interface in docs/schedulers.md."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import TypeVar
 
 import aiohttp
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rollout.files.yaml_file import dotted, explain
+from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
 from rollout.model.values import IGNORE_UNKNOWN_KEYS
 from rollout.schedulers.base import SchedulerError, StartRefusedError
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class _Interruptions(BaseModel):
+    interruptions: list[Interruption]
+
+
+class _NotOfferedError(SchedulerError):
+    pass
 
 
 class HttpScheduler:
@@ -21,13 +35,23 @@ class HttpScheduler:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def state(self) -> Snapshot:
-        body = await self._call("GET", "/state")
+        return await self._read("/state", Snapshot)
+
+    async def interruptions(self, since: datetime) -> list[Interruption] | None:
         try:
-            return Snapshot.model_validate_json(body, context=IGNORE_UNKNOWN_KEYS)
+            path = f"/interruptions?since={since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            return (await self._read(path, _Interruptions)).interruptions
+        except _NotOfferedError:
+            return None
+
+    async def _read(self, path: str, model: type[M]) -> M:
+        body = await self._call("GET", path)
+        try:
+            return model.model_validate_json(body, context=IGNORE_UNKNOWN_KEYS)
         except ValidationError as error:
             location, problem = explain(error.errors()[0])
             raise SchedulerError(
-                f"the scheduler's reply to GET {self._url}/state is not understood: "
+                f"the scheduler's reply to GET {self._url}{path} is not understood: "
                 f"{dotted(location) or 'the body'}: {problem}"
             ) from None
 
@@ -72,10 +96,9 @@ class HttpScheduler:
         if response.status < HTTPStatus.MULTIPLE_CHOICES:
             return reply
         text = reply[:200].decode(errors="replace")
-        refused = path == "/start" and response.status in (
-            HTTPStatus.CONFLICT,
-            HTTPStatus.NOT_FOUND,
-        )
-        raise (StartRefusedError if refused else SchedulerError)(
-            f"the scheduler answered {request} with {response.status}: {text}"
-        )
+        error_type = SchedulerError
+        if path == "/start" and response.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            error_type = StartRefusedError
+        elif response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.NOT_IMPLEMENTED):
+            error_type = _NotOfferedError
+        raise error_type(f"the scheduler answered {request} with {response.status}: {text}")

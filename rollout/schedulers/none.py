@@ -1,7 +1,9 @@
 """For a fleet that runs no jobs."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
 
+from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
 from rollout.schedulers.base import SchedulerError
 
@@ -14,6 +16,9 @@ class NoScheduler:
 
     async def state(self) -> Snapshot:
         return Snapshot(jobs=[], holds=await self._ledger(), down=set())
+
+    async def interruptions(self, since: datetime) -> list[Interruption] | None:
+        return None
 
     async def hold(self, nodes: Sequence[str], label: str) -> None:
         return

@@ -45,6 +45,15 @@ def assert_refused(site, message, *arguments):
         ("inventory exclude pod-01-c1", "Did you mean 'pod-01-c0"),
         ("emulate --platform clement", "Did you mean 'clemente'?"),
         ("emulate --pods 1 --fault pod-01-c01=leek", "Did you mean 'leak'?"),
+        ("rollback nothing --yes", "No rollout has the id"),
+        ("pod skip pod-1", "Did you mean 'pod-0"),
+        ("pod retry pod-01", "not in any rollout"),
+        ("pod verify pod-01", "No node of pod-01 is held"),
+        ("pod handoff pod-01", "No node of pod-01 is held"),
+        ("bundle ban emulated-2026.21", "Did you mean 'emulated-2026.12'?"),
+        ("schedule create a --cron x --timezone Europe/Pariss", "Did you mean 'Europe/Paris'"),
+        ("schedule trigger a", "Make one with `rollout schedule create`"),
+        ("reliability --since yesterday", "--since: 'yesterday' is not an ISO 8601 time"),
         ("worker", "Start one with `rollout serve`"),
     ],
 )
@@ -92,6 +101,11 @@ def test_planning_needs_the_scheduler_or_a_jobs_file(site):
     jobs.write_text("jobs: [{name: a, movable: true, replicas: [{name: r, pods: [pod-2]}]}]")
     assert_refused(site, "Did you mean 'pod-02'?", "plan", site.files.bundle_name, "--jobs", jobs)
     jobs.write_text(jobs.read_text().replace("pod-2", "pod-02"))
+    good = jobs.read_text()
+    for extra, message in (("nodes: [pod-02-c1]", "Did you mean"), ("gpus: 800", "have only 72")):
+        jobs.write_text(good.replace("pods:", f"{extra}, pods:"))
+        assert_refused(site, message, "plan", site.files.bundle_name, "--jobs", jobs)
+    jobs.write_text(good)
     timeline = site.path / "timeline.jsonl"
     assert site.plan("--jobs", jobs, "--timeline", timeline)["forecast"]["moves"] == {"swap": 1}
     assert '"event": "replica_stop"' in timeline.read_text()

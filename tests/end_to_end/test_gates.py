@@ -1,24 +1,11 @@
-"""A bad or slow bundle is stopped, and an operator can go on or give up."""
+"""A rollout that is stopped, and an operator who goes on or gives up."""
 
 from aiohttp import web
 
-from rollout.emulator import packages
 from rollout.emulator.faults import Fault
 
 from fleets import job
 from sites import states, until
-
-
-def test_a_package_that_devices_refuse_stops_everything_before_a_drain(make_site):
-    site = make_site(3)
-    for_other_gpus = packages.Package("H100", (packages.Entry("HGX_FW_BMC", 0x10, 1, "2"),))
-    hgx = site.files.bundle.with_name("small-compute-hgx.fwpkg")
-    hgx.write_bytes(packages.build(for_other_gpus, "wrong", 1000))
-    result = site.load().serve().roll_out(waves=[1, "100%"])
-    assert result.code == 3
-    assert "No Matching Devices" in result.json["reason"]
-    assert list(states(result).values()) == ["blocked", "pending", "pending"]
-    site.assert_clean(site.devices, held=[])
 
 
 def test_a_quarantined_canary_fails_the_gate_and_stays_held_through_an_abort(make_site):
@@ -40,24 +27,9 @@ def test_a_quarantined_canary_fails_the_gate_and_stays_held_through_an_abort(mak
     # The switch comes up after all. Its trays booted without it, so they must boot again.
     switch = site.devices["pod-01-s01"]
     site.do(lambda: (switch._start_bmc(switch.armed_parts()), switch._finish_cycle()))
+    assert "is banned" in site("plan", site.files.bundle_name).err
+    site.ok("bundle", "ban", "--lift", site.files.bundle_name)
     assert site.roll_out().code == 0
-    site.assert_clean()
-
-
-def test_a_breached_budget_stops_admission_until_someone_resumes(make_site):
-    site = make_site(3, platform="hgx-h100").load().serve()
-    plan = site.plan(budget={"p90": "5m"}, limits={"pods_out": 1})
-    refused = site("start", plan["id"], "--yes")
-    assert (refused.code, "--over-budget" in refused.err) == (2, True)
-
-    result = site("start", plan["id"], "--yes", "--over-budget", "--wait", "--json")
-    assert result.code == 3
-    assert "the P90 budget of 5m is breached" in result.json["reason"]
-    assert sorted(states(result).values()) == ["staged", "staged", "upgraded"]
-    assert result.json["pod_p90_minutes"] > 5
-
-    assert site("resume", plan["id"], typed="n\n").code == 1
-    assert site("resume", plan["id"], "--budget", "100d", "--wait", typed="y\n").code == 0
     site.assert_clean()
 
 

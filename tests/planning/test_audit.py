@@ -38,7 +38,7 @@ def forget_the_replica(board, move, promised):
 
 
 def stop_with_nowhere_to_go(board, party, standing, supply):
-    return [moves._Choice(party, moves.MoveKind.SWAP, standing.due, [])]
+    return [moves.Choice(party, moves.MoveKind.SWAP, standing.due, [])]
 
 
 def stage_everything(board):

@@ -26,7 +26,7 @@ times:
 deadlines:
   busy: 10m         # for someone else's update or a background copy to end
   drain: 30m
-  write: 30m        # a BMC cancels a hung write by itself after about 21 minutes
+  write: 45m        # a BMC cancels a hung write by itself after about 21 minutes
   shelf_write: 1h
   power_off: 10m
   restart: 30m

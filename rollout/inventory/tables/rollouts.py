@@ -1,161 +1,25 @@
-"""The schema. Change it together with a migration: a test holds the two to each other."""
+"""Plans, rollouts and their journals."""
 
-from datetime import UTC, datetime
-from enum import StrEnum
-from typing import Any, ClassVar
+from datetime import datetime
+from typing import Any
 
 from sqlalchemy import (
-    JSON,
-    DateTime,
-    Dialect,
-    Enum,
     ForeignKey,
-    ForeignKeyConstraint,
     Index,
-    MetaData,
-    Text,
-    TypeDecorator,
     UniqueConstraint,
 )
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.orm import Mapped, mapped_column
 
-from rollout.model.platform import Kind
-from rollout.model.states import HoldPurpose, Mode, PauseCause, Phase, PodStep, RolloutState
-
-
-class UtcDateTime(TypeDecorator[datetime]):
-    """SQLite keeps no time zone, so every time is stored as naive UTC."""
-
-    impl = DateTime
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
-
-
-class Base(DeclarativeBase):
-    metadata = MetaData(
-        naming_convention={
-            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
-            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
-            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
-            "pk": "pk_%(table_name)s",
-        }
-    )
-    type_annotation_map: ClassVar[dict[Any, Any]] = {
-        str: Text,
-        datetime: UtcDateTime,
-        dict[str, Any]: JSON,
-        list[str]: JSON,
-        # Plain text in the database, so that a new member needs no migration.
-        StrEnum: Enum(
-            StrEnum, native_enum=False, length=24, values_callable=lambda e: [m.value for m in e]
-        ),
-    }
-
-
-class FabricRow(Base):
-    __tablename__ = "fabrics"
-    name: Mapped[str] = mapped_column(primary_key=True)
-    # Under limits.upload_gbps: when the pods admitted so far, and the uploads begun, will be done.
-    uploads_booked_until: Mapped[datetime | None]
-    link_busy_until: Mapped[datetime | None]
-
-
-class SwingRow(Base):
-    """Load lately switched off or on, under limits.power_mw_per_minute."""
-
-    __tablename__ = "swings"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
-    at: Mapped[datetime]
-    megawatts: Mapped[float]
-    matters_until: Mapped[datetime]
-
-
-class RackRow(Base):
-    __tablename__ = "racks"
-    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"), primary_key=True)
-    name: Mapped[str] = mapped_column(primary_key=True)
-
-
-class PlatformRow(Base):
-    """A copy of the profile, so that every worker reads the one that the plan did."""
-
-    __tablename__ = "platforms"
-    name: Mapped[str] = mapped_column(primary_key=True)
-    profile: Mapped[dict[str, Any]]
-
-
-class PodRow(Base):
-    __tablename__ = "pods"
-    name: Mapped[str] = mapped_column(primary_key=True)
-    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
-    platform: Mapped[str] = mapped_column(ForeignKey("platforms.name"))
-    baseline: Mapped[str | None] = mapped_column(ForeignKey("bundles.name"))
-    layers: Mapped[list[str]] = mapped_column(
-        default=list
-    )  # the baseline, and what shows through it
-    quarantined_by: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
-    epoch: Mapped[int] = mapped_column(default=0)
-    lease_until: Mapped[datetime | None]
-
-
-class DeviceRow(Base):
-    """A slot. The hardware in it is known by its serial number."""
-
-    __tablename__ = "devices"
-    __table_args__ = (ForeignKeyConstraint(["fabric", "rack"], ["racks.fabric", "racks.name"]),)
-    name: Mapped[str] = mapped_column(primary_key=True)
-    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
-    fabric: Mapped[str]
-    rack: Mapped[str]
-    kind: Mapped[Kind]
-    bmc: Mapped[str]
-    os: Mapped[str | None]
-    node: Mapped[str | None]
-    serial: Mapped[str | None]
-    manufacturer: Mapped[str | None]
-    part_number: Mapped[str | None]
-    pins: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    has_faults: Mapped[bool] = mapped_column(default=False)  # so a replica gets it last
-    excluded: Mapped[str | None]
-    scanned_at: Mapped[datetime | None]
-
-
-class ComponentRow(Base):
-    __tablename__ = "components"
-    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
-    name: Mapped[str] = mapped_column(primary_key=True)
-    version: Mapped[str | None]
-
-
-class FirmwareChangeRow(Base):
-    """Append-only. A row with no rollout was observed: we didn't cause it."""
-
-    __tablename__ = "firmware_history"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), index=True)
-    serial: Mapped[str | None]
-    component: Mapped[str]
-    previous: Mapped[str | None]
-    version: Mapped[str | None]
-    image_sha256: Mapped[str | None]
-    seen_at: Mapped[datetime]
-    rollout: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
-    changed_by: Mapped[str | None]
-
-
-class BundleRow(Base):
-    __tablename__ = "bundles"
-    name: Mapped[str] = mapped_column(primary_key=True)
-    manifest: Mapped[dict[str, Any]]
-    status: Mapped[str] = mapped_column(default="candidate")
-    added_at: Mapped[datetime]
-    added_by: Mapped[str]
+from rollout.inventory.tables.base import Base
+from rollout.model.states import (
+    HoldPurpose,
+    Mode,
+    PauseCause,
+    Phase,
+    PodStep,
+    Purpose,
+    RolloutState,
+)
 
 
 class PlanRow(Base):
@@ -174,7 +38,10 @@ class RolloutRow(Base):
     bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
     policy: Mapped[dict[str, Any]]  # the plan's, with what `resume` has changed
     mode: Mapped[Mode]
+    purpose: Mapped[Purpose]
     repairs: Mapped[str | None]  # the device
+    undoes: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
+    schedule: Mapped[str | None]
     holder: Mapped[str]  # the label on its holds
     speed: Mapped[float]
     state: Mapped[RolloutState]
@@ -183,11 +50,19 @@ class RolloutRow(Base):
     trouble: Mapped[str | None]  # what else stood in the way at the last decision
     settled: Mapped[bool] = mapped_column(default=False)
     aborting: Mapped[bool] = mapped_column(default=False)
+    rolling_back: Mapped[bool] = mapped_column(default=False)  # once it has been aborted
+    rollback_to: Mapped[str | None]  # where an operator named it
     waves: Mapped[int]
     wave: Mapped[int] = mapped_column(default=1)
     accepted_wave: Mapped[int] = mapped_column(default=0)
     wave_opened_at: Mapped[datetime]
+    approved_wave: Mapped[int] = mapped_column(default=0)
     soak_until: Mapped[datetime | None]
+    inconclusive: Mapped[str | None]  # why this wave's gate can't answer yet
+    compared_since: Mapped[datetime]
+    comparison: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    probes: Mapped[dict[str, Any]] = mapped_column(default=dict)  # this wave's results, by name
+    probed_at: Mapped[datetime | None]
     stalled_since: Mapped[datetime | None]
     last_progress: Mapped[datetime]
     steered_at: Mapped[datetime]
@@ -225,6 +100,11 @@ class RolloutPodRow(Base):
     attempted_devices: Mapped[int] = mapped_column(default=0)
     failed_devices: Mapped[int] = mapped_column(default=0)
     alarm: Mapped[str | None]
+    lockout: Mapped[str | None]
+    goal: Mapped[list[str]] = mapped_column(default=list)  # its layers, in place of the bundle
+    was_loaded: Mapped[bool] = mapped_column(default=False)
+    excused: Mapped[bool] = mapped_column(default=False)  # whatever becomes of it, no gate counts
+    skip_asked: Mapped[str | None]  # while it was being prepared
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
     accepted: Mapped[bool] = mapped_column(default=False)
     lateness_accepted: Mapped[bool] = mapped_column(default=False)
@@ -330,20 +210,9 @@ class EventRow(Base):
     """Append-only. Each is written with the change that it tells of, so it can't be repeated."""
 
     __tablename__ = "events"
+    __table_args__ = (Index(None, "name", "at"),)
     id: Mapped[int] = mapped_column(primary_key=True)
     rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), index=True)
     at: Mapped[datetime]
     name: Mapped[str]
     details: Mapped[dict[str, Any]]
-
-
-class CommandRow(Base):
-    """Append-only: who changed what, when and why."""
-
-    __tablename__ = "commands"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    at: Mapped[datetime]
-    actor: Mapped[str]
-    command: Mapped[str]
-    subject: Mapped[str]
-    reason: Mapped[str | None]

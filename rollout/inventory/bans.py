@@ -1,0 +1,66 @@
+"""A bundle's standing: a candidate, promoted, or banned from every device."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.bundles import bundle_row, catalogue
+from rollout.inventory.tables import BundleRow, RolloutPodRow, RolloutRow
+from rollout.model.errors import InputError
+from rollout.model.states import BundleStatus
+
+
+def ban(session: Session, name: str, reason: str, by_rollout: str | None = None) -> None:
+    """Resuming `by_rollout` lifts it. A person's ban takes the place of a rollout's."""
+    row = bundle_row(session, name)
+    if row.status is not BundleStatus.BANNED:
+        row.status_before_ban, row.status = row.status, BundleStatus.BANNED
+    elif by_rollout:
+        return
+    row.status_reason, row.banned_by_rollout = reason, by_rollout
+
+
+def lift_ban(session: Session, name: str, reason: str) -> bool:
+    row = bundle_row(session, name)
+    if row.status is not BundleStatus.BANNED:
+        return False
+    row.status, row.status_reason = row.status_before_ban or BundleStatus.CANDIDATE, reason
+    row.status_before_ban = row.banned_by_rollout = None
+    return True
+
+
+def promote(session: Session, name: str, reason: str) -> None:
+    refuse_if_banned(session, [name])
+    row = bundle_row(session, name)
+    row.status, row.status_reason = BundleStatus.PROMOTED, reason
+
+
+def ban_on(session: Session, layers: Iterable[str]) -> str | None:
+    """A bundle that brings a banned one's images with it is as good as banned."""
+    query = select(BundleRow.name, BundleRow.status_reason).filter_by(status=BundleStatus.BANNED)
+    reasons = dict(session.execute(query).all())
+    bundles = catalogue(session).release(list(layers)).bundles if reasons else ()
+    for name in (bundle.name for bundle in bundles if bundle.name in reasons):
+        return f"{name} is banned ({reasons[name]}). `rollout bundle ban --lift {name}` lifts that"
+    return None
+
+
+def refuse_if_banned(session: Session, layers: Iterable[str]) -> None:
+    if reason := ban_on(session, layers):
+        raise InputError(f"{reason}.")
+
+
+def staged_from_banned(session: Session, pod: str) -> dict[str, set[str]]:
+    """The versions, by SHA-256, of the images that a bundle now banned may have left on it."""
+    query = (
+        select(RolloutRow.bundle)
+        .join(BundleRow, BundleRow.name == RolloutRow.bundle)
+        .join(RolloutPodRow, RolloutPodRow.rollout == RolloutRow.id)
+        .where(BundleRow.status == BundleStatus.BANNED, RolloutPodRow.pod == pod)
+    )
+    names = session.scalars(query.distinct()).all()
+    versions: dict[str, set[str]] = {}
+    for image in catalogue(session).release(names).images if names else ():
+        versions.setdefault(image.sha256, set()).update(*image.expect.values())
+    return versions

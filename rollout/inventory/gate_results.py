@@ -1,0 +1,67 @@
+"""What a gate's answer, and a rollout's end, do to the rollout and to its bundle."""
+
+from rollout.inventory.bans import ban, ban_on, promote
+from rollout.inventory.blame import blame
+from rollout.inventory.rollbacks import goals_for
+from rollout.inventory.run import Run
+from rollout.model.errors import InputError
+from rollout.model.states import ON_BUNDLE, Answer, PauseCause, PodStep, Purpose, RolloutState
+from rollout.model.text import count, some
+
+
+def pass_gate(run: Run, wave: int, evidence: str) -> None:
+    row = run.row
+    run.log("gate", wave=wave, verdict=Answer.PASS, reason=evidence)
+    row.soak_until = row.inconclusive = None
+    if wave < row.waves:
+        row.wave, row.wave_opened_at, row.probes, row.probed_at = wave + 1, run.now, {}, None
+
+
+def note_inconclusive(run: Run, why: str) -> None:
+    if run.row.inconclusive is None:
+        run.log("gate", wave=run.row.wave, verdict=Answer.INCONCLUSIVE, reason=why)
+    run.row.inconclusive = why
+
+
+def stop(run: Run, cause: PauseCause, reason: str) -> None:
+    row = run.row
+    reason += blame(run) if cause is PauseCause.BUDGET else ""
+    if cause.has_evidence:
+        verdict = Answer.FAIL if cause.is_failure else Answer.INCONCLUSIVE
+        run.log("gate", wave=row.wave, verdict=verdict, reason=reason)
+        row.inconclusive = None
+    if cause.is_failure and row.purpose.judges_its_bundle:
+        ban(run.session, row.bundle, f"it failed a gate of {run.id}: {reason}", run.id)
+        run.log("bundle_banned", bundle=row.bundle)
+        if run.policy.on_failure == "rollback":
+            try:
+                goals_for(run, None)
+                return run.wind_down(f"rolled back, since {reason}", None, rolling_back=True)
+            except InputError as error:
+                reason += f". {error}"
+    return run.pause(cause, reason)
+
+
+def finish(run: Run, state: RolloutState) -> None:
+    row, pods = run.row, run.pods()
+    short = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
+    if state is RolloutState.ABORTED:
+        row.reason = run.why_it_winds_down()
+        state = RolloutState.ROLLED_BACK if row.rolling_back else state
+    elif row.purpose is Purpose.ROLLBACK:
+        state = RolloutState.ROLLED_BACK
+        row.reason = f"not wholly rolled back: {some(short)}" if short else ""
+    elif state is RolloutState.PARTIAL:
+        row.reason = f"{count(len(short), 'pod')} not wholly upgraded"
+    has_passed = state in (RolloutState.COMPLETE, RolloutState.PARTIAL)
+    was_tried = any(pod.step in ON_BUNDLE and pod.out_at for pod in pods)
+    if (
+        row.purpose is Purpose.TRIAL
+        and has_passed
+        and was_tried
+        and not ban_on(run.session, [row.bundle])
+    ):
+        promote(run.session, row.bundle, f"it passed {run.id}: {run.events('gate')[-1]['reason']}")
+        run.log("bundle_promoted", bundle=row.bundle)
+    row.state, row.ended_at, row.pause_cause, row.inconclusive = state, run.now, None, None
+    run.log("ended", state=state, reason=row.reason or None)

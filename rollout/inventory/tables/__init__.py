@@ -1,0 +1,66 @@
+"""The schema. Change it together with a migration: a test holds the two to each other."""
+
+from rollout.inventory.tables.base import Base, UtcDateTime
+from rollout.inventory.tables.fleet import (
+    BaselineChangeRow,
+    BundleRow,
+    ComponentRow,
+    DeviceRow,
+    FabricRow,
+    FirmwareChangeRow,
+    PlatformRow,
+    PodRow,
+    RackRow,
+    SwingRow,
+)
+from rollout.inventory.tables.operations import CommandRow, HaltRow, ScheduleRow, WebhookRow
+from rollout.inventory.tables.rollouts import (
+    ClaimRow,
+    DeviceResultRow,
+    EventRow,
+    HoldRow,
+    IntentRow,
+    MoveRow,
+    OutputRow,
+    PhaseResultRow,
+    PlanRow,
+    RolloutPodRow,
+    RolloutRow,
+    SeenRow,
+)
+from rollout.inventory.tables.training import CoverageRow, InterruptionRow, LoadChangeRow, WatchRow
+
+__all__ = [
+    "Base",
+    "BaselineChangeRow",
+    "BundleRow",
+    "ClaimRow",
+    "CommandRow",
+    "ComponentRow",
+    "CoverageRow",
+    "DeviceResultRow",
+    "DeviceRow",
+    "EventRow",
+    "FabricRow",
+    "FirmwareChangeRow",
+    "HaltRow",
+    "HoldRow",
+    "IntentRow",
+    "InterruptionRow",
+    "LoadChangeRow",
+    "MoveRow",
+    "OutputRow",
+    "PhaseResultRow",
+    "PlanRow",
+    "PlatformRow",
+    "PodRow",
+    "RackRow",
+    "RolloutPodRow",
+    "RolloutRow",
+    "ScheduleRow",
+    "SeenRow",
+    "SwingRow",
+    "UtcDateTime",
+    "WatchRow",
+    "WebhookRow",
+]

@@ -1,0 +1,80 @@
+"""Interruptions of training, and what they say of a bundle."""
+
+from datetime import datetime
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict
+
+from rollout.model.text import count
+
+
+class Interruption(BaseModel):
+    """Those with one id, at about one time, are one incident."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: str
+    time: AwareDatetime
+    pod: str
+
+
+class Comparison(BaseModel):
+    """Upgraded pods against those of the same platforms that are not upgraded yet."""
+
+    canary_interruptions: int = 0
+    canary_gpu_hours: float = 0.0
+    control_interruptions: int = 0
+    control_gpu_hours: float = 0.0
+    evidence: float = 1.0  # the most that it has been
+    alarm: bool = False
+    ruled_out: int | None = None  # the smallest rise
+
+    @property
+    def figures(self) -> str:
+        return (
+            f"{count(self.canary_interruptions, 'interruption')} in {self.canary_gpu_hours:,.0f} "
+            f"GPU-hours on upgraded pods, against {self.control_interruptions:,} in "
+            f"{self.control_gpu_hours:,.0f} on the rest"
+        )
+
+    @property
+    def summary(self) -> str:
+        if self.alarm:
+            return (
+                f"interruptions have risen: {self.figures} (evidence {self.evidence:,.0f}, of 20)"
+            )
+        rise = f"a {self.ruled_out}-fold rise" if self.ruled_out else "no rise"
+        return f"{self.figures}, which rules out {rise}"
+
+
+class Rate(BaseModel):
+    """One bundle's record on one platform. An interval is at 95%, and None is unbounded."""
+
+    bundle: str | None  # None: what pods ran before their first rollout
+    platform: str
+    gpu_hours: float
+    interruptions: int
+    gpu_hours_between: float | None
+    gpu_hours_between_interval: tuple[float, float | None]
+    per_day_per_8000_gpus: float | None
+    per_day_per_8000_gpus_interval: tuple[float, float | None]
+    # Against the bundle that most of its pods had before it.
+    replaced: str | None = None
+    rate_ratio: float | None = None
+    rate_ratio_interval: tuple[float, float | None] | None = None
+    verdict: str | None = None
+
+
+class Goodput(BaseModel):
+    id: str
+    bundle: str
+    hours: float
+    training_gpu_hours: float
+    lost_gpu_hours: float
+    goodput: float | None
+
+
+class Reliability(BaseModel):
+    periods: list[tuple[datetime, datetime]]
+    bundles: list[Rate]
+    left_out: int  # incidents that a rollout caused, or that fell on more than one bundle
+    rollouts: list[Goodput]

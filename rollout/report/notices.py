@@ -1,0 +1,28 @@
+"""What a webhook says of an event."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.model.text import printable
+
+_LONGEST = 3000
+
+
+def notice_text(rollout: str, bundle: str, event: str, details: Mapping[str, Any]) -> str:
+    match event:
+        case "gate":
+            what = f"has the verdict {details['verdict']} at the gate of wave {details['wave']}"
+        case "pod_quarantined":
+            what = f"has quarantined {details['pod']}"
+        case "ended":
+            what = f"has ended ({details['state']})"
+        case _:
+            what = "is paused"
+    why = f": {details['reason']}" if details.get("reason") else ""
+    return printable(f"Rollout {rollout} of {bundle} {what}{why}")[:_LONGEST]
+
+
+def slack_message(text: str) -> dict[str, Any]:
+    """A device's words must not become a link, or a mention of a whole channel."""
+    escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return {"text": escaped, "mrkdwn": False, "unfurl_links": False}

@@ -1,0 +1,47 @@
+"""Holds and schedules, in the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from rollout.model.text import count, some
+from rollout.report.text import facts, table
+
+Record = Mapping[str, Any]
+
+
+def holds_view(holds: Sequence[Record]) -> RenderableType:
+    alike: dict[tuple[str, str, str], list[Record]] = {}
+    for hold in holds:
+        why = "; ".join(filter(None, (hold["reason"], hold["handed_off"])))
+        alike.setdefault((hold["pod"], hold["rollout"], why), []).append(hold)
+    rows = (
+        (
+            pod,
+            some([h["node"] for h in each]) if len(each) < 3 else count(len(each), "node"),
+            rollout,
+            min(hold["since"] for hold in each)[:16],
+            why,
+        )
+        for (pod, rollout, why), each in alike.items()
+    )
+    return table(("Pod", "Nodes", "Rollout", "Since (UTC)", "Why"), rows)
+
+
+def schedules_view(schedules: Sequence[Record]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for each in schedules:
+        upcoming = ", ".join(time[:16] for time in each["next_runs"])
+        last = each["last_run_at"] and f"{each['last_run_at'][:16]}: {each['last_outcome']}"
+        rows = [
+            ("Schedule", each["name"]),
+            ("When", f"{each['cron']} in {each['timezone']}, up to {each['window']} late"),
+            ("Next (UTC)", each.get("trouble") or ("paused" if each["paused"] else upcoming)),
+            ("Canary pods", some(each["canary_pods"], 6) or "chosen by its first trial"),
+            ("Last run", last or "none yet"),
+        ]
+        if each["last_rollout"]:
+            rows.append(("Rollout", each["last_rollout"]))
+        parts += [facts(rows), ""]
+    return Group(*parts[:-1])

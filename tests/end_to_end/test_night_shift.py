@@ -1,0 +1,77 @@
+"""The commands for 3 a.m.: halt, one pod at a time, and rolling back what has ended."""
+
+from rollout.emulator.faults import Fault
+
+from fleets import job
+from sites import ONE_TRAY, states, until
+
+
+def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_lateness(make_site):
+    site = make_site(2, profile=ONE_TRAY, speed=600).load().serve()
+    rollout = site.start(limits={"pods_out": 1}, stage_while_running=False)
+    until(lambda: site.record["counts"].get("uploads"))
+    assert site.ok("halt", "--reason", "smoke")["halted"]
+    before = site.record["counts"]
+    halted = site.wait(rollout)
+    assert (halted.code, halted.json["reason"].endswith(": smoke")) == (3, True)
+    assert "halt --lift" in site("resume", rollout).err
+
+    since = site.emulated.world.timeline.now
+    until(lambda: site.do(lambda: site.emulated.world.timeline.now) > since + 3600)
+    assert (site.record["counts"], "power_cycles" in before) == (before, False)
+    site.ok("halt", "--lift")
+    assert site.wait(rollout).code == 0
+    assert (site.record["counts"]["writes"], site.record["counts"]["power_cycles"]) == (4, 2)
+    site.assert_clean()
+
+
+def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
+    faults = dict.fromkeys(["pod-01-c01", "pod-02-c01"], "health_goes_critical")
+    site = make_site(4, faults=faults, profile=ONE_TRAY).load().serve()
+    rollout = site.start(waves=[2, "100%"], limits={"pods_out": 2})
+    assert site.wait(rollout).code == 3
+    assert [hold["reason"][:11] for hold in site.ok("holds")["holds"]] == ["quarantined"] * 2
+    assert "pod handoff" in site("pod", "skip", "pod-01").err
+    assert "limits.pods_out" in site("resume", rollout, "--yes", "--wait").out
+
+    refused = site("pod", "verify", "pod-02", "--json")
+    assert (refused.code, "Critical" in refused.json["pods"]["pod-02"]["reason"]) == (1, True)
+    site.devices["pod-02-c01"].faults.clear()
+    before = site.record["counts"]
+    site.ok("pod", "verify", "pod-02")
+    assert site.record["counts"] == before
+
+    site.ok("pod", "handoff", "pod-01", "--reason", "ticket 7")
+    site.ok("pod", "skip", "pod-04")
+    ended = site("resume", rollout, "--pods-out", 1, "--yes", "--wait", "--json")
+    assert list(states(ended).values()) == ["quarantined", "upgraded", "upgraded", "skipped"]
+    assert (ended.code, "ticket 7" in site("holds").out) == (4, True)
+    assert "handed to repair" in site.plan()["blocked"][0]["reason"]
+
+    site.devices["pod-01-c01"].faults.clear()
+    site.ok("pod", "verify", "pod-01")
+    site.ok("pod", "retry", "pod-04", "--yes", "--wait")
+    assert site.ok("holds")["holds"] == []
+    site.assert_clean()
+
+
+def test_a_blocked_pod_is_retried_and_a_finished_rollout_is_undone_under_its_jobs(make_site):
+    faults = {"pod-02-c01": "write_protected"}
+    site = make_site(3, [job("j", "pod-03")], faults=faults, profile=ONE_TRAY).load().serve()
+    waiting = site.roll_out(approve_after=[1])
+    rollout = waiting.json["id"]
+    assert states(waiting)["pod-02"] == "blocked"
+    site.devices["pod-02-c01"].faults.clear()
+    assert site.ok("pod", "retry", "pod-02")["pods"]["pod-02"]["state"] == "pending"
+    assert site("approve", rollout, "--wait").code == 0
+
+    assert "no earlier bundle is known" in site("rollback", rollout, "--yes").err
+    site.ok("bundle", "add", site.files.earlier_bundle)
+    site.devices["pod-02-c01"].faults.add(Fault.WRITE_PROTECTED)
+    stuck = site("rollback", rollout, "--to", "emulated-2026.09", "--yes", "--wait", "--json")
+    assert (stuck.code, "pod-02 could not be rolled back" in stuck.json["reason"]) == (3, True)
+    site.devices["pod-02-c01"].faults.clear()
+    done = site("resume", rollout, "--wait", "--json")
+    assert (done.code, set(states(done).values())) == (1, {"rolled_back"})
+    assert "nothing to undo" in site("rollback", rollout, "--yes").err
+    site.assert_as_it_was()

@@ -1,0 +1,86 @@
+"""Temporal's side of a scheduled canary wave."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleHandle,
+    ScheduleOverlapPolicy,
+    SchedulePolicy,
+    ScheduleSpec,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from rollout.inventory.tables import ScheduleRow
+from rollout.model.errors import FailedError, InputError
+from workflows import contracts, markdown
+
+_RUNS_SHOWN = 3
+
+
+def _id(name: str) -> str:
+    return f"rollout-canary-{name}"
+
+
+@asynccontextmanager
+async def handle_of(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
+    try:
+        yield client.get_schedule_handle(_id(name))
+    except RPCError as error:
+        if error.status is RPCStatusCode.NOT_FOUND:
+            raise InputError(f"Temporal has lost {name}. Delete it, and create it again.") from None
+        raise FailedError(f"Temporal refused: {error.message}. Run it again.") from None
+
+
+async def create(client: Client, row: ScheduleRow) -> None:
+    schedule = Schedule(
+        action=ScheduleActionStartWorkflow(
+            contracts.CANARY_WORKFLOW,
+            row.name,
+            id=_id(row.name),
+            task_queue=contracts.CONTROL_QUEUE,
+            static_summary=markdown.summary(f"the canary wave {row.name}"),
+        ),
+        spec=ScheduleSpec(cron_expressions=[row.cron], time_zone_name=row.timezone),
+        # By default, runs that were missed up to a year ago are made up for.
+        policy=SchedulePolicy(ScheduleOverlapPolicy.SKIP, timedelta(seconds=row.window)),
+    )
+    try:
+        try:
+            await client.create_schedule(_id(row.name), schedule)
+        except ScheduleAlreadyRunningError:  # an earlier `create` died before it was recorded
+            await delete(client, row.name)
+            await client.create_schedule(_id(row.name), schedule)
+    except RPCError as error:
+        if error.status is not RPCStatusCode.INVALID_ARGUMENT:
+            raise FailedError(f"Temporal refused: {error.message}. Run it again.") from None
+        raise InputError(
+            f"--cron {row.cron!r}: {error.message}. Write five fields, like '0 9 * * mon-fri'."
+        ) from None
+    if not (await describe(client, row.name))["next_runs"]:
+        await delete(client, row.name)
+        raise InputError(f"--cron {row.cron!r}: that time never comes. Check its day and month.")
+
+
+async def delete(client: Client, name: str) -> None:
+    with suppress(InputError):
+        async with handle_of(client, name) as handle:
+            await handle.delete()
+
+
+async def describe(client: Client, name: str) -> dict[str, object]:
+    try:
+        async with handle_of(client, name) as handle:
+            found = await handle.describe()
+    except InputError as error:
+        return {"paused": None, "running": False, "next_runs": [], "trouble": str(error)}
+    return {
+        "paused": found.schedule.state.paused,
+        "running": bool(found.info.running_actions),
+        "next_runs": [time.isoformat() for time in found.info.next_action_times[:_RUNS_SHOWN]],
+    }
