@@ -63,9 +63,10 @@ def rollout(home, *arguments, typed=""):
 
 def until(condition, timeout=90):
     gives_up = time.monotonic() + timeout
-    while not (found := condition()):
-        assert time.monotonic() < gives_up, "it never happened"
-        time.sleep(0.02)
+    while (began := time.monotonic()) and not (found := condition()):
+        assert began < gives_up, "it never happened"
+        # A condition that runs a command must leave the processor to what it waits for.
+        time.sleep(min(max(4 * (time.monotonic() - began), 0.02), 0.4))
     return found
 
 

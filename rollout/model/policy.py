@@ -21,7 +21,7 @@ from rollout.model.windows import Window
 # The rises in interruptions that the canary test looks for.
 RATIOS = (2, 3, 5, 10)
 
-Rate = Annotated[float, Field(ge=0.001, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=1e-9, allow_inf_nan=False)]
 
 
 class Budget(FileModel):

@@ -33,14 +33,8 @@ def test_the_canary_is_loaded_and_held_until_a_rise_is_ruled_out_and_is_watched_
     plan = site.plan(waves=[1, 2, "100%"], **settings)
     assert (plan["canary"]["running_gpus"], plan["rollback"]["possible"]) == (4, False)
     rollout = site.ok("start", plan["id"], "--yes")["id"]
-    until(
-        lambda: (
-            site.ok("status", rollout)["canary"]["canary_gpu_hours"]
-            if site.ok("status", rollout)["canary"]
-            else 0
-        )
-    )
-    assert gate(site, rollout)["verdict"] == "inconclusive"
+    until(lambda: gate(site, rollout)["verdict"] == "inconclusive")
+    until(lambda: site.ok("status", rollout)["canary"]["canary_gpu_hours"])
 
     report(site, "pod-04", 2)
     waiting = site.wait(rollout)

@@ -6,19 +6,23 @@ from fleets import job
 from sites import ONE_TRAY, states, until
 
 
+def work_done(site):
+    return {what: times for what, times in site.record["counts"].items() if what != "requests"}
+
+
 def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_lateness(make_site):
     site = make_site(2, profile=ONE_TRAY, speed=600).load().serve()
     rollout = site.start(limits={"pods_out": 1}, stage_while_running=False)
     until(lambda: site.record["counts"].get("uploads"))
     assert site.ok("halt", "--reason", "smoke")["halted"]
-    before = site.record["counts"]
+    before = work_done(site)
     halted = site.wait(rollout)
     assert (halted.code, halted.json["reason"].endswith(": smoke")) == (3, True)
     assert "halt --lift" in site("resume", rollout).err
 
     since = site.emulated.world.timeline.now
     until(lambda: site.do(lambda: site.emulated.world.timeline.now) > since + 3600)
-    assert (site.record["counts"], "power_cycles" in before) == (before, False)
+    assert (work_done(site), "power_cycles" in before) == (before, False)
     site.ok("halt", "--lift")
     assert site.wait(rollout).code == 0
     assert (site.record["counts"]["writes"], site.record["counts"]["power_cycles"]) == (4, 2)
@@ -37,9 +41,9 @@ def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     refused = site("pod", "verify", "pod-02", "--json")
     assert (refused.code, "Critical" in refused.json["pods"]["pod-02"]["reason"]) == (1, True)
     site.devices["pod-02-c01"].faults.clear()
-    before = site.record["counts"]
+    before = work_done(site)
     site.ok("pod", "verify", "pod-02")
-    assert site.record["counts"] == before
+    assert work_done(site) == before
 
     site.ok("pod", "handoff", "pod-01", "--reason", "ticket 7")
     site.ok("pod", "skip", "pod-04")

@@ -67,7 +67,8 @@ def test_a_version_matches_but_for_case_and_padding_and_a_missing_one_never_does
         ("waves: &a [*a]", "too large or too deep"),
         ("stage_while_running: maybe", "it should be true or false"),
         ("windows: [{days: [mon]}]", "windows[0].from: it is missing"),
-        ("on_failure: rollback", "on_failure: this version of rollout can't honour that"),
+        ("canary: {rule_out: 4}", "Use 2, 3, 5 or 10"),
+        ("canary: {probes: [{name: a}]}", "canary.probes[0]: it needs a `command`"),
     ],
 )
 def test_a_bad_policy_gets_its_line_and_a_mend(write, text, message):

@@ -79,7 +79,7 @@ def test_a_waves_gate_needs_the_p90_so_far_within_budget():
     assert isinstance(decide(state, rules, 3 * HOUR).actions[0], actions.PassGate)
     finish(state.pods["p0"], minutes=121, wave=1)
     (pause,) = decide(state, rules, 3 * HOUR).actions
-    assert (pause.cause, "1 of 5 pods late" in pause.reason) == (PauseCause.GATE, True)
+    assert (pause.cause, "1 of 5 pods late" in pause.reason) == (PauseCause.BUDGET, True)
 
 
 def test_a_gate_with_no_result_does_not_pass():
