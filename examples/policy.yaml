@@ -3,6 +3,8 @@ waves: [1, 2%, 10%, 100%]
 stage_while_running: false
 reset_controllers_while_running: false
 power_on_if_found_off: false
+approve_after: []            # wave numbers
+on_failure: pause            # or rollback
 deadline: null               # such as 12h
 max_wait: 7d
 windows: []                  # such as [{days: [mon, tue], from: "09:00", to: "17:00", timezone: Europe/Oslo}]
@@ -22,3 +24,7 @@ limits:
 canary:
   pods: []
   soak: 1h
+  rule_out: null             # 2, 3, 5 or 10
+  max_soak: 7d
+  probes: []                 # see docs/gates.md
+  probe_every: 10m

@@ -8,12 +8,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from rollout.devices.api import JsonApi, Trust
-from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.errors import DeviceError
 from rollout.devices.keyring import Keyring
 from rollout.files.home import Home
 from rollout.files.site import ServiceSettings
@@ -23,8 +22,6 @@ from rollout.model.platform import Kind
 
 if TYPE_CHECKING:
     from rollout.devices.shell import Shell
-
-_CONNECTS_WITHIN = 10.0
 
 
 class Access:
@@ -76,6 +73,7 @@ class Doors:
         self._platform = platform
         self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
         self.pins = dict(device.pins)
+        self._first_sights: dict[str, _FirstSight] = {}
         self.redfish = self._api("bmc", base_url(device.bmc), "/redfish/")
 
     @property
@@ -135,8 +133,8 @@ class Doors:
         if authority := self._access.authorities.get(service):
             return authority
         if service not in self.pins:
-            self.pins[service] = await _fingerprint(url)
-        return _pinned(self.pins[service])
+            self._first_sights.setdefault(service, _FirstSight(self.pins, service))
+        return self._first_sights.get(service) or _pinned(self.pins[service])
 
 
 @lru_cache(maxsize=100_000)
@@ -145,18 +143,14 @@ def _pinned(fingerprint: str) -> aiohttp.Fingerprint:
     return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
 
 
-async def _fingerprint(url: str) -> str:
-    """Nothing is sent on this connection."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    address = urlsplit(url)
-    try:
-        async with asyncio.timeout(_CONNECTS_WITHIN):
-            _, writer = await asyncio.open_connection(
-                address.hostname, address.port or 443, ssl=context
-            )
-    except OSError as error:
-        raise NoAnswerError(f"no answer ({str(error) or 'timed out'})") from None
-    certificate = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
-    writer.transport.abort()
-    return hashlib.sha256(certificate).hexdigest()
+class _FirstSight(aiohttp.Fingerprint):
+    """Pins the first certificate that it is shown. A connection just for that doubles a scan."""
+
+    def __init__(self, pins: dict[str, str], service: str) -> None:
+        super().__init__(bytes(32))
+        self._pins, self._service = pins, service
+
+    def check(self, transport: asyncio.Transport) -> None:
+        certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        seen = hashlib.sha256(certificate).hexdigest()
+        _pinned(self._pins.setdefault(self._service, seen)).check(transport)
