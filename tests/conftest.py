@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from clusters import NotInstalledError
+
 pytest.register_assert_rewrite("sites")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -40,3 +42,36 @@ def public_data():
 @pytest.fixture
 def capture(public_data):
     return lambda name: json.loads((public_data / "redfish" / f"{name}.json").read_text())
+
+
+def _started(cluster, *arguments, **options):
+    try:
+        return cluster(*arguments, **options)
+    except NotInstalledError as error:
+        (pytest.fail if os.environ.get("REQUIRE_CLUSTERS") else pytest.skip)(str(error))
+
+
+@pytest.fixture
+def make_slurm():
+    from clusters.slurm import Slurm
+
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(_started(Slurm, *args, **options))
+
+
+@pytest.fixture(scope="module")
+def _kubernetes():
+    from clusters.kubernetes import Kubernetes
+
+    with _started(Kubernetes, []) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def make_kubernetes(request):
+    def make(nodes):
+        cluster = request.getfixturevalue("_kubernetes")
+        cluster.start_afresh(nodes)
+        return cluster
+
+    return make

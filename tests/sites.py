@@ -14,6 +14,7 @@ from unittest import mock
 import yaml
 from aiohttp import web
 
+from clusters.coupling import Coupling
 from rollout.cli.main import main
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import write_files
@@ -112,6 +113,17 @@ class Site(ExitStack):
         self._run(serving.__aenter__())
         self.callback(lambda: self._run(serving.__aexit__(None, None, None)))
         self.files = write_files(self.emulated, Home(path), image_bytes=2048)
+
+    def couple(self, cluster, **settings):
+        """Put it under a real scheduler."""
+
+        async def begin():
+            return asyncio.create_task(Coupling(self.emulated, cluster).run())
+
+        task = self._run(begin())
+        self.callback(lambda: self.do(task.cancel))
+        self.configure(scheduler=settings)
+        return self
 
     def do(self, change):
         """Read or change the emulator, on its own thread."""

@@ -10,8 +10,8 @@ from rollout.clock import Clock, utc_now
 from rollout.devices.crew import Crew
 from rollout.devices.procedure import Procedure
 from rollout.devices.unit import Setting, Unit
+from rollout.devices.verifying import AGENT_AWAY
 from rollout.inventory import journal, verdicts
-from rollout.inventory.bans import ban_on
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, Tally
@@ -80,8 +80,6 @@ class _PhaseWork:
         entry = Entry()
         if not shift.pod_progress.drained:
             drained = await self._hold_and_wait(shift)
-            # What is staged from a bundle that has failed meanwhile is never armed.
-            drained = await database.reading(ban_on, shift.goal or [shift.bundle]) or drained
             if isinstance(drained, str):
                 await database.writing(journal.end_shift, shift, entry, drained)
                 return PhaseResult(drained, Phase.RELEASE, drained)
@@ -108,6 +106,7 @@ class _PhaseWork:
             snapshot = await read_scheduler(services)
             if not (jobs := warden.jobs_in_the_way(snapshot, held)):
                 return snapshot
+            await services.tend()
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
     async def _drive_devices(self, shift: Shift, tally: Tally) -> PhaseResult:
@@ -169,13 +168,18 @@ class _PhaseWork:
         """Sound nodes become reserved, and the planner frees those that no replica needs."""
         database, scheduler = self._services.database, self._services.connections.scheduler
         conclusion = await database.reading(verdicts.conclude, shift, self._request.failure)
+        away: set[str] = set()
         for label, nodes in conclusion.inherited.items():
-            await scheduler.release(nodes, label)
-        for label, nodes in (
-            await database.writing(verdicts.note_unsound, shift, conclusion)
-        ).items():
+            away |= await scheduler.release(nodes, label)
+        sound = [node for node in conclusion.sound if node not in away]
+        away |= await scheduler.hold(sound, reserved_label(shift.holder))
+        for device in (device for device in shift.devices if device.node in away):
+            shift.progress[device.name].error = shift.progress[device.name].error or AGENT_AWAY
+        conclusion.sound = [node for node in sound if node not in away]
+        conclusion.unsound += sorted(away)
+        unsound = await database.writing(verdicts.note_unsound, shift, conclusion)
+        for label, nodes in unsound.items():
             await scheduler.hold(nodes, label)
-        await scheduler.hold(conclusion.sound, reserved_label(shift.holder))
         summary, step = await database.writing(verdicts.record_conclusion, shift, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 

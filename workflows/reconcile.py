@@ -56,6 +56,7 @@ class Reconciler:
                     orders = await self._decide(rollout, unfit)
                     if not await self._carry_out(rollout, orders) or not orders.decided:
                         break
+                await self._services.tend()
                 if orders.hand_over:
                     await self._hand_over(rollout)
             except (SchedulerError, InputError) as error:
@@ -110,11 +111,14 @@ class Reconciler:
         started = [await self._start(move, orders.holder) for move in orders.start]
         if orders.lift:
             nodes = [node for nodes in orders.lift.values() for node in nodes]
-            for label in (reserved_label(orders.holder), orders.holder):
-                await scheduler.release(nodes, label)
-            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
+            await scheduler.release(nodes, reserved_label(orders.holder))
+            away = await scheduler.release(nodes, orders.holder)
+            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift), away)
         for label, nodes in orders.hold.items():
-            await scheduler.hold(nodes, label)
+            if away := await scheduler.hold(nodes, label):
+                await self._database.writing(holds.forget_reserved, rollout.id, [], away)
+        for closing in orders.close:
+            await scheduler.close(*closing)
         # One job's trouble must not hold up another's.
         for failure in await asyncio.gather(*map(self._stop, orders.stop), return_exceptions=True):
             if failure:

@@ -1,25 +1,32 @@
 """A site's scheduler and BMCs, reached as its `site.yaml` says."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import aiohttp
+import structlog
 
 from rollout.devices.access import Access
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
+from rollout.inventory.briefing import block_unknown_nodes, briefing, expected_nodes
 from rollout.inventory.database import Database
 from rollout.inventory.halts import halt_in_force
 from rollout.inventory.holds import all_labels
 from rollout.model.bundle import Image
+from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot
-from rollout.schedulers.base import Scheduler
+from rollout.schedulers.base import Scheduler, SchedulerError
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.none import NoScheduler
 from workflows.batching import Batcher
 
+log = structlog.get_logger()
+
+_INVENTORY_LASTS = 2.0  # real seconds
 # Each holds a file and a socket open. More at once would only share the same bandwidth.
 _MOST_UPLOADS_AT_ONCE = 200
 
@@ -34,10 +41,23 @@ class Connections:
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        settings = self.home.scheduler
+        settings, speed = self.home.scheduler, self.home.site.speed
+        brief = partial(self._database.reading, briefing)
         if settings.kind == "none":
             return NoScheduler(lambda: self._database.reading(all_labels))
-        return HttpScheduler(self._http, settings.url or "", self.home.scheduler_token())
+        if settings.kind == "http":
+            return HttpScheduler(self._http, settings.url or "", self.home.scheduler_token(), brief)
+        if settings.kind == "slurm":
+            from rollout.schedulers.slurm.scheduler import SlurmScheduler
+
+            return SlurmScheduler(settings, speed, brief)
+        try:
+            from rollout.schedulers.kubernetes.api import Api
+            from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
+        except ImportError:
+            raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
+        api = Api(settings.kubeconfig and self.home.resolve(settings.kubeconfig), settings.context)
+        return KubernetesScheduler(api, settings.not_holds, speed, brief)
 
     @cached_property
     def access(self) -> Access:
@@ -54,7 +74,9 @@ class Services:
         self._site_changed_at = self._site_mtime()
         self._connections = Connections(home, database, http)
         self.halts: Batcher[str | None] = Batcher(lambda: database.reading(halt_in_force))
-        self._snapshots: Batcher[Snapshot] = Batcher(lambda: self.connections.scheduler.state())
+        self._snapshots: Batcher[Snapshot] = Batcher(self._read_scheduler)
+        self._tending: Batcher[None] = Batcher(lambda: self.connections.scheduler.tend())
+        self._expected: tuple[float, dict[str, bool]] = (0.0, {})
 
     @property
     def connections(self) -> Connections:
@@ -74,6 +96,23 @@ class Services:
     async def snapshot(self) -> Snapshot:
         """The scheduler's state, read after this call began. Callers that overlap share a read."""
         return await self._snapshots.next_run()
+
+    async def _read_scheduler(self) -> Snapshot:
+        snapshot = await self.connections.scheduler.state()
+        if snapshot.nodes is not None:
+            if time.monotonic() > self._expected[0]:
+                nodes = await self.database.reading(expected_nodes)
+                self._expected = (time.monotonic() + _INVENTORY_LASTS, nodes)
+            block_unknown_nodes(snapshot, self._expected[1])
+        return snapshot
+
+    async def tend(self) -> None:
+        """Its failure holds nothing up by itself: what is left half done has its own deadline."""
+        if self.connections.scheduler.has_agents:
+            try:
+                await self._tending.next_run()
+            except SchedulerError as error:
+                log.warning("the scheduler refused a step", error=str(error))
 
     def _site_mtime(self) -> int | None:
         try:

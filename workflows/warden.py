@@ -6,6 +6,7 @@ import time
 from rollout.clock import utc_now
 from rollout.devices.errors import DeviceError, HaltedError
 from rollout.inventory import journal
+from rollout.inventory.bans import ban_on
 from rollout.inventory.journal import Entry, Shift
 from rollout.model.device import Device
 from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
@@ -58,9 +59,15 @@ class PodWarden:
 
     def jobs_in_the_way(self, snapshot: Snapshot, nodes: set[str]) -> list[str]:
         shift = self._shift
+        leaving = [name for node in sorted(nodes) for name in snapshot.leaving.get(node, ())]
         if shift.step is PodStep.OUT:
-            return jobs_on(snapshot, shift.pod, self._nodes)
-        return jobs_that_may_be_on(snapshot, shift.pod, nodes, shift.drained_nodes)
+            return jobs_on(snapshot, shift.pod, self._nodes) + leaving
+        return jobs_that_may_be_on(snapshot, shift.pod, nodes, shift.drained_nodes) + leaving
+
+    async def agent_is_away(self, device: Device) -> bool:
+        if device.node is None or not self._services.connections.scheduler.has_agents:
+            return False
+        return device.node in (await read_scheduler(self._services)).down
 
     async def confirm(self, device: Device | None) -> None:
         try:
@@ -91,6 +98,11 @@ class PodWarden:
         if not (may_go_on or journal.goes_on_in_a_halt(action)):
             raise HaltedError
         return lease_until
+
+    async def ban(self) -> str | None:
+        return await self._services.database.reading(
+            ban_on, self._shift.goal or [self._shift.bundle]
+        )
 
     async def await_end_of_halt(self) -> None:
         while await self._services.halts.next_run():

@@ -44,6 +44,7 @@ class Watcher:
         connections, look = self._services.connections, interruptions.Look(utc_now())
         if connections.home.scheduler.kind != "none":
             look.snapshot = await self._services.snapshot()
+            await self._services.tend()
         since = await self._database.reading(interruptions.next_to_ask_since, look.read_at)
         try:
             look.interruptions = await connections.scheduler.interruptions(since)

@@ -66,6 +66,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_interruption_coverage")),
     )
     op.create_table(
+        "job_overrides",
+        sa.Column("job", sa.Text(), nullable=False),
+        sa.Column("terms", sa.JSON(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("until", sa.DateTime(), nullable=False),
+        sa.PrimaryKeyConstraint("job", name=op.f("pk_job_overrides")),
+    )
+    op.create_table(
         "platforms",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("profile", sa.JSON(), nullable=False),
@@ -149,6 +157,7 @@ def upgrade() -> None:
         ),
         sa.Column("repairs", sa.Text(), nullable=True),
         sa.Column("undoes", sa.Text(), nullable=True),
+        sa.Column("retry_in", sa.Text(), nullable=True),
         sa.Column("schedule", sa.Text(), nullable=True),
         sa.Column("holder", sa.Text(), nullable=False),
         sa.Column("speed", sa.Double(), nullable=False),
@@ -193,6 +202,8 @@ def upgrade() -> None:
         sa.Column("wave", sa.Integer(), nullable=False),
         sa.Column("accepted_wave", sa.Integer(), nullable=False),
         sa.Column("wave_opened_at", sa.DateTime(), nullable=False),
+        sa.Column("canary_wave", sa.Integer(), nullable=False),
+        sa.Column("has_failed", sa.Boolean(), nullable=False),
         sa.Column("approved_wave", sa.Integer(), nullable=False),
         sa.Column("soak_until", sa.DateTime(), nullable=True),
         sa.Column("inconclusive", sa.Text(), nullable=True),
@@ -210,6 +221,7 @@ def upgrade() -> None:
         sa.Column("is_blind", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["bundle"], ["bundles.name"], name=op.f("fk_rollouts_bundle")),
         sa.ForeignKeyConstraint(["id"], ["plans.id"], name=op.f("fk_rollouts_id")),
+        sa.ForeignKeyConstraint(["retry_in"], ["rollouts.id"], name=op.f("fk_rollouts_retry_in")),
         sa.ForeignKeyConstraint(["undoes"], ["rollouts.id"], name=op.f("fk_rollouts_undoes")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_rollouts")),
     )

@@ -86,7 +86,8 @@ def operator(reason: str | None) -> "Operator":
         name = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         name = f"uid {os.getuid()}"
-    return Operator(name, reason)
+    # A byte that is not UTF-8 can't be stored.
+    return Operator(name, reason and reason.encode(errors="backslashreplace").decode())
 
 
 def dispatch(context: typer.Context, reason: str | None) -> "Dispatch":

@@ -12,6 +12,7 @@ from rollout.cli import (
     bundles,
     demo,
     inventory,
+    jobs,
     looking,
     planning,
     pods,
@@ -37,6 +38,7 @@ for module in (demo, planning, steering, undoing, pods, looking, reliability, se
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")
 app.add_typer(pods.pod_app, name="pod")
+app.add_typer(jobs.app, name="job")
 app.add_typer(schedules.app, name="schedule")
 app.add_typer(reliability.interruptions_app, name="interruptions")
 app.add_typer(servers.db_app, name="db")

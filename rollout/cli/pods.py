@@ -137,7 +137,7 @@ def handoff(
         tending.hand_off(session, pod, desk.operator)
         why = tending.find_pod(session, pod).handed_off
     desk.wake_all()
-    text = f"{pod} is {why}. It stays held until `rollout pod verify`, `pod retry` or `repair`."
+    text = f"{pod} is {why}. Its holds stay until `rollout pod verify`, `pod retry` or `repair`."
     common.report(as_json, {"pod": pod, "handed_off": why}, text)
 
 

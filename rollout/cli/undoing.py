@@ -1,5 +1,6 @@
 """`rollout rollback` and `halt`."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -87,16 +88,16 @@ def halt(
     import time
 
     from rollout.inventory import halts
+    from rollout.inventory.database import Database
     from rollout.inventory.journal import LEASE_SECONDS
 
-    home = common.home_of(context)
-    if not home.site_file.exists() and not home.site.database:
-        raise InputError(f"{home.path} has no site, so nothing would be halted. Check --home.")
-    database, operator = common.open_database(home), common.operator(reason)
+    database = Database.open(common.home_of(context).database_url_whatever_else_is_wrong())
+    operator = common.operator(reason)
     if lift:
         with database.write() as session:
             was_halted = halts.lift(session, operator)
-        common.dispatch(context, reason).wake_all()
+        with suppress(InputError):
+            common.dispatch(context, reason).wake_all()
         text = "The halt is lifted." if was_halted else "Nothing was halted."
         return common.report(as_json, {"halted": False, "reason": None}, text)
     with database.write() as session:

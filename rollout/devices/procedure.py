@@ -32,6 +32,8 @@ class Procedure:
         self._left_out = left_out
 
     async def run(self) -> None:
+        if self._phase is Phase.FLASH:
+            await self._give_up_if_banned()
         units = [unit for unit in self._units if unit.progress.error is None]
         await self._crew.run([*map(self._device, units), self._through_halts(self._pod)])
 
@@ -42,6 +44,15 @@ class Procedure:
                 return await work()
             except HaltedError:
                 await self._setting.warden.await_end_of_halt()
+                await self._give_up_if_banned()
+
+    async def _give_up_if_banned(self) -> None:
+        """Once anything is armed, finishing is safer than leaving the pod half done."""
+        tally = self._tally
+        if tally.pod.drained and (banned := await self._setting.warden.ban()):
+            has_begun = tally.pod.hooked or any(device.touched for device in tally.devices)
+            tally.pod.error = tally.pod.error or (None if has_begun else banned)
+            self._crew.changed()
 
     async def _pod(self) -> None:
         tally, pod, crew = self._tally, self._tally.pod, self._crew

@@ -44,6 +44,12 @@ class Warden(Protocol):
         Raises HaltedError during a halt.
         """
 
+    async def agent_is_away(self, device: Device) -> bool:
+        """The scheduler has yet to hear from it."""
+
+    async def ban(self) -> str | None:
+        """On what the pod is being given."""
+
     async def await_end_of_halt(self) -> None: ...
 
     def changed(self, device: Device) -> None:

@@ -10,6 +10,8 @@ from rollout.devices.unit import Unit
 from rollout.model.platform import Kind
 from rollout.model.text import some
 
+AGENT_AWAY = "it is up, but the scheduler has not heard from its agent"
+
 
 async def note_health(unit: Unit) -> None:
     """Before the first write, so that what we cause can be told from what was there."""
@@ -66,4 +68,7 @@ async def _unwell(unit: Unit) -> str:
     if not (unit.progress.drained or (unit.setting.only_inspects and unit.progress.suspect)):
         return ""  # it was on target already, and we have changed nothing
     unit.progress.earlier_faults = []
-    return sort_faults(unit.progress, await health.faults(unit, system))
+    if trouble := sort_faults(unit.progress, await health.faults(unit, system)):
+        return trouble
+    is_away = not unit.setting.keeps_power and await unit.setting.warden.agent_is_away(unit.device)
+    return AGENT_AWAY if is_away else ""

@@ -1,6 +1,7 @@
 """The directory that holds one site's settings and state."""
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import platformdirs
 
 from rollout.files.platforms import load_platforms
 from rollout.files.site import SchedulerSettings, Site, load_site
+from rollout.files.text import read_text
+from rollout.files.yaml_file import YamlFile
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform
 
@@ -35,7 +38,10 @@ class Home:
 
     @property
     def database_url(self) -> str:
-        return self.site.database or f"sqlite:///{self.path / 'inventory.db'}"
+        return self._url_of(self.site.database)
+
+    def _url_of(self, named: str | None) -> str:
+        return named or f"sqlite:///{self.path / 'inventory.db'}"
 
     @cached_property
     def platforms(self) -> dict[str, Platform]:
@@ -53,10 +59,26 @@ class Home:
     def scheduler(self) -> SchedulerSettings:
         if self.site.scheduler is None:
             raise InputError(
-                f"{self.site_file}: no scheduler is set. Add `scheduler: {{kind: http, url: ...}}`"
-                ", or `scheduler: {kind: none}` if this fleet runs no jobs."
+                f"{self.site_file}: no scheduler is set. Add `scheduler: {{kind: slurm}}`, or "
+                "kubernetes or http, or `scheduler: {kind: none}` if this fleet runs no jobs."
             )
         return self.site.scheduler
+
+    def database_url_whatever_else_is_wrong(self) -> str:
+        """For the emergency stop, which a typo elsewhere in site.yaml must not hold up."""
+        named, default = os.environ.get("ROLLOUT_DATABASE"), self.path / "inventory.db"
+        if not named and self.site_file.exists():
+            line = re.search(r"(?m)^database\s*:.*$", read_text(self.site_file))
+            try:
+                named = YamlFile(self.site_file).data.get("database")
+            except InputError:
+                if line:
+                    raise
+        if not (named or default.exists()):
+            raise InputError(
+                f"{self.path} has no database, so nothing would be halted. Check --home."
+            )
+        return self._url_of(named)
 
     def scheduler_token(self) -> str | None:
         return self.secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)

@@ -9,9 +9,11 @@ from rollout.files.table import Row, read_rows
 from rollout.files.text import read_text
 from rollout.model.errors import InputError, suggest
 from rollout.model.interruptions import Interruption
+from rollout.model.text import printable
 
 _PLACES = ("pod", "node", "device")
 _CLOCKS_MAY_DIFFER = timedelta(minutes=5)
+_EARLIEST_YEAR = 2000
 _MOST_ERRORS = 20
 
 
@@ -22,6 +24,8 @@ def parse_time(text: str, zone: tzinfo = UTC) -> datetime:
             time = time.replace(tzinfo=zone)
             if time.utcoffset() != time.replace(fold=1).utcoffset():
                 raise InputError(f"{text!r} falls in a clock change of {zone}. Add its offset.")
+        if time.year < _EARLIEST_YEAR:
+            raise InputError(f"{text!r} is before {_EARLIEST_YEAR}. Check the year.")
         return time.astimezone(UTC)
     except (ValueError, OverflowError):
         raise InputError(
@@ -78,4 +82,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
             row = None
         if not isinstance(row, dict):
             raise InputError(f"{path}:{line}: it is not a JSON object. Put one on each line.")
-        yield line, {key.lower(): str(v).strip() for key, v in row.items() if v is not None}
+        yield (
+            line,
+            {key.lower(): printable(str(v).strip()) for key, v in row.items() if v is not None},
+        )

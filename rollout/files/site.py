@@ -28,7 +28,14 @@ class TemporalSettings(FileModel):
 
 
 class SchedulerSettings(FileModel):
-    kind: Literal["http", "none"]
+    kind: Literal["http", "slurm", "kubernetes", "none"]
+    # Others' reservations or taints that say how nodes are shared out, and hold nothing.
+    not_holds: list[str] = written([])
+    command_prefix: list[str] = written([])
+    user: Name | None = None
+    agent_answers_within: Duration = written("2m")
+    kubeconfig: Path | None = None
+    context: str | None = None
     url: str | None = None
     token_env: str | None = None
     token_file: Path | None = None

@@ -1,5 +1,6 @@
 """Making a decision and journalling it in one transaction, before the scheduler hears of it."""
 
+import math
 import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ class Orders:
     holder: str
     decided: list[actions.Action] = field(default_factory=list)
     hold: NodesByLabel = field(default_factory=lambda: defaultdict(list))
+    close: list[tuple[list[str], str, float]] = field(default_factory=list)
     lift: NodesByLabel = field(default_factory=dict)  # nodes by pod
     stop: list[MoveRow] = field(default_factory=list)
     start: list[MoveRow] = field(default_factory=list)
@@ -67,7 +69,8 @@ def make_decision(
     if run.row.state.ended:
         return orders
     halted = stand_still(run)
-    unfit = unfit or (None if run.row.mode is Mode.VERIFY else ban_on(session, [run.row.bundle]))
+    if not (unfit or run.row.has_failed or run.row.mode is Mode.VERIFY):
+        unfit = ban_on(session, [run.row.bundle])
     if unfit and run.row.state is RolloutState.RUNNING and not run.row.aborting:
         run.pause(PauseCause.STUCK, unfit)
     fleet = Fleet(session, snapshot, stored_platforms(session), run.row)
@@ -78,7 +81,7 @@ def make_decision(
     is_to_hand_over = run.row.rolling_back and not decision.in_flight and bool(pods_to_undo(run))
     if is_to_hand_over:  # a replica that is short of pods is for the rollback to start
         decision.actions = [a for a in decision.actions if not isinstance(a, _ENDING)]
-        orders.hand_over = not decision.actions
+        orders.hand_over = all(isinstance(a, _STARTING) for a in decision.actions)
     if decision.inconclusive:
         gate_results.note_inconclusive(run, decision.inconclusive)
     for action in decision.actions:
@@ -87,6 +90,8 @@ def make_decision(
             nodes = {"nodes": fleet.nodes[told[1]["pod"]].reserved} if lifts else {}
             run.log(told[0], **told[1], **nodes)
         _journal(run, fleet, action, orders)
+    if decision.failure:
+        gate_results.fail(run, decision.failure)
     for pod in pods:
         if pod.step in NOT_OUT_YET:
             pod.reason = decision.waiting.get(pod.pod)
@@ -165,8 +170,16 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
             run.log("pod_patching", pod=name)
         case actions.Reserve(name):
             noted = note_holds(run, name, fleet.nodes[name].reservable, HoldPurpose.RESERVED)
+            free_in = fleet.free_in.get(name, math.inf)
             for label, nodes in noted.items():
-                orders.hold[label] += nodes
+                if (
+                    free_in < math.inf
+                    and fleet.pods[name].step
+                    and run.pod(name).step is PodStep.CLOSING
+                ):
+                    orders.close.append((nodes, label, free_in))
+                else:
+                    orders.hold[label] += nodes
         case actions.Unreserve(name):
             orders.lift[name] = fleet.nodes[name].reserved
         case actions.StopReplica():
@@ -191,8 +204,8 @@ def _journal(run: Run, fleet: Fleet, action: actions.Action, orders: Orders) -> 
         case actions.Soak(until):
             run.row.soak_until = run.instant(until)
             run.log("soak", wave=run.row.wave, until=run.row.soak_until.isoformat())
-        case actions.PassGate(wave, evidence):
-            gate_results.pass_gate(run, wave, evidence)
+        case actions.PassGate():
+            gate_results.pass_gate(run, action)
         case actions.Pause(cause, reason):
             gate_results.stop(run, cause, reason)
         case actions.Finish(state):

@@ -7,8 +7,9 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.history import exposure_between
+from rollout.inventory.interruptions import SCHEDULER
 from rollout.inventory.run import Run
-from rollout.inventory.tables import DeviceRow, InterruptionRow, PodRow, WatchRow
+from rollout.inventory.tables import CoverageRow, DeviceRow, InterruptionRow, PodRow, WatchRow
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import Probe, ProbeResult
 from rollout.planning.exposure import compare
@@ -39,7 +40,12 @@ def weigh(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
     """All over again, since an interruption may be reported long after it happened."""
     run = Run(session, rollout_id)
     exposure = exposure_between(session, run.row.compared_since, run.now)
-    return run.row.compared_since, compare(exposure, run.row.bundle, run.row.speed)
+    found = compare(exposure, run.row.bundle, run.row.speed)
+    covered = select(CoverageRow.id).where(
+        (CoverageRow.until >= run.row.compared_since) | (CoverageRow.source == SCHEDULER)
+    )
+    found.is_on_record = session.scalar(covered) is not None
+    return run.row.compared_since, found
 
 
 def note_comparison(session: Session, rollout_id: str, since: datetime, found: Comparison) -> None:

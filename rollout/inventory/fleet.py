@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.inventory.placing import Placing
 from rollout.inventory.tables import (
     ClaimRow,
     DeviceRow,
@@ -14,9 +15,10 @@ from rollout.inventory.tables import (
     RolloutPodRow,
     RolloutRow,
 )
-from rollout.model.jobs import Job, Snapshot, reserved_label
+from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.platform import Kind, Platform
 from rollout.model.states import HoldPurpose, Mode, PodStep
+from rollout.planning.parties import ends_in
 from rollout.planning.state import PodView
 
 
@@ -54,7 +56,18 @@ class Fleet:
             compute.order_by(DeviceRow.has_faults, DeviceRow.name)
         ):
             trays[pod].append(node or "")
-        self.jobs = _with_pods(snapshot.jobs, trays)
+        pools = {
+            name: (fabric, platform)
+            for name, fabric, platform in session.execute(
+                select(PodRow.name, PodRow.fabric, PodRow.platform)
+            )
+        }
+        self.jobs = Placing(trays, pools, platforms, snapshot.nodes).on_pods(snapshot.jobs)
+        # When each pod's jobs that can't be moved will all have ended.
+        self.free_in: dict[str, float] = {}
+        for job in self.jobs:
+            for pod in () if job.movable else (pod for r in job.replicas for pod in r.pods):
+                self.free_in[pod] = max(self.free_in.get(pod, 0.0), ends_in(job))
 
         claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
         out = select(RolloutPodRow.pod).where(
@@ -85,6 +98,8 @@ class Fleet:
         for node in names:
             owner, purpose = self._ledger.get(node, (self._id, None))
             label = self._snapshot.holds.get(node)
+            if label is None and view.name in self.free_in:
+                label = self._snapshot.closed.get(node)
             if purpose is HoldPurpose.UNSOUND:
                 continue
             if owner != self._id:
@@ -105,16 +120,3 @@ class Fleet:
         enough = len(nodes.fit) >= platform.trays_needed
         view.usable = enough and not view.quarantined and not view.out_elsewhere
         return nodes
-
-
-def _with_pods(jobs: list[Job], trays: dict[str, list[str]]) -> list[Job]:
-    """A replica is on the pod of every node that it lists, whatever pods it names."""
-    pod_of = {node: pod for pod, nodes in trays.items() for node in nodes}
-    completed = []
-    for job in jobs:
-        replicas = []
-        for replica in job.replicas:
-            pods = [*replica.pods, *(pod_of[node] for node in replica.nodes if node in pod_of)]
-            replicas.append(replica.model_copy(update={"pods": list(dict.fromkeys(pods))}))
-        completed.append(job.model_copy(update={"replicas": replicas}))
-    return completed

@@ -2,19 +2,25 @@
 
 from rollout.inventory.bans import ban, ban_on, promote
 from rollout.inventory.blame import blame
-from rollout.inventory.rollbacks import goals_for
+from rollout.inventory.rollbacks import goals_for, still_on
 from rollout.inventory.run import Run
 from rollout.model.errors import InputError
 from rollout.model.states import ON_BUNDLE, Answer, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
+from rollout.planning.actions import PassGate
 
 
-def pass_gate(run: Run, wave: int, evidence: str) -> None:
+def pass_gate(run: Run, gate: PassGate) -> None:
     row = run.row
-    run.log("gate", wave=wave, verdict=Answer.PASS, reason=evidence)
-    row.soak_until = row.inconclusive = None
-    if wave < row.waves:
-        row.wave, row.wave_opened_at, row.probes, row.probed_at = wave + 1, run.now, {}, None
+    if gate.has_results or not row.purpose.judges_its_bundle:
+        run.log("gate", wave=gate.wave, verdict=Answer.PASS, reason=gate.evidence)
+    else:
+        why = f"no pod was upgraded; {gate.evidence}"
+        run.log("gate", wave=gate.wave, verdict=Answer.INCONCLUSIVE, reason=why, goes_on=True)
+        row.canary_wave = gate.wave + 1
+    row.soak_until, row.inconclusive, row.has_failed = None, None, False
+    if gate.wave < row.waves:
+        row.wave, row.wave_opened_at, row.probes, row.probed_at = gate.wave + 1, run.now, {}, None
 
 
 def note_inconclusive(run: Run, why: str) -> None:
@@ -23,16 +29,23 @@ def note_inconclusive(run: Run, why: str) -> None:
     run.row.inconclusive = why
 
 
-def stop(run: Run, cause: PauseCause, reason: str) -> None:
+def fail(run: Run, reason: str) -> None:
+    """Once, even if it is paused already or being aborted."""
     row = run.row
+    if not row.has_failed:
+        row.has_failed, row.inconclusive = True, None
+        run.log("gate", wave=row.wave, verdict=Answer.FAIL, reason=reason)
+        if row.purpose.judges_its_bundle:
+            ban(run.session, row.bundle, f"it failed a gate of {run.id}: {reason}", run.id)
+            run.log("bundle_banned", bundle=row.bundle)
+
+
+def stop(run: Run, cause: PauseCause, reason: str) -> None:
     reason += blame(run) if cause is PauseCause.BUDGET else ""
-    if cause.has_evidence:
-        verdict = Answer.FAIL if cause.is_failure else Answer.INCONCLUSIVE
-        run.log("gate", wave=row.wave, verdict=verdict, reason=reason)
-        row.inconclusive = None
-    if cause.is_failure and row.purpose.judges_its_bundle:
-        ban(run.session, row.bundle, f"it failed a gate of {run.id}: {reason}", run.id)
-        run.log("bundle_banned", bundle=row.bundle)
+    if cause is PauseCause.UNTESTED:
+        run.log("gate", wave=run.row.wave, verdict=Answer.INCONCLUSIVE, reason=reason)
+    elif cause.is_failure:
+        fail(run, reason)
         if run.policy.on_failure == "rollback":
             try:
                 goals_for(run, None)
@@ -53,6 +66,10 @@ def finish(run: Run, state: RolloutState) -> None:
         row.reason = f"not wholly rolled back: {some(short)}" if short else ""
     elif state is RolloutState.PARTIAL:
         row.reason = f"{count(len(short), 'pod')} not wholly upgraded"
+    if state is RolloutState.ROLLED_BACK:
+        undone = Run(run.session, row.undoes or run.id).row.bundle
+        if left := still_on(run.session, undone):
+            row.reason = "; ".join(filter(None, (row.reason, f"{undone} is still on {some(left)}")))
     has_passed = state in (RolloutState.COMPLETE, RolloutState.PARTIAL)
     was_tried = any(pod.step in ON_BUNDLE and pod.out_at for pod in pods)
     if (

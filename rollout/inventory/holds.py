@@ -15,7 +15,7 @@ from rollout.inventory.tables import (
     RolloutPodRow,
     RolloutRow,
 )
-from rollout.model.jobs import reserved_label
+from rollout.model.jobs import holder_of, reserved_label
 from rollout.model.states import HoldPurpose
 
 NodesByLabel = dict[str, list[str]]
@@ -90,7 +90,11 @@ def list_holds(session: Session) -> list[dict[str, object]]:
     return holds
 
 
-def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
+def forget_reserved(session: Session, rollout_id: str, pods: list[str], away: set[str]) -> None:
+    """Those whose agents are `away` are still held, until someone verifies them."""
+    for hold in session.scalars(select(HoldRow).where(HoldRow.node.in_(away))):
+        hold.purpose, hold.label = HoldPurpose.UNSOUND, holder_of(hold.label)
+    session.flush()
     ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.RESERVED)
     for pod in pods:
         session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))

@@ -18,10 +18,10 @@ from rollout.inventory.tables import (
     PodRow,
     WatchRow,
 )
-from rollout.model.interruptions import Interruption
+from rollout.model.interruptions import Interruption, NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot
 
-_SCHEDULER = "scheduler"
+SCHEDULER = "scheduler"
 _REPORTED_WITHIN = timedelta(hours=1)
 
 
@@ -29,7 +29,7 @@ _REPORTED_WITHIN = timedelta(hours=1)
 class Look:
     read_at: datetime
     snapshot: Snapshot | None = None
-    interruptions: list[Interruption] | None = None
+    interruptions: Sequence[Interruption | NodeFailure] | None = None
     unreadable: str | None = None
 
 
@@ -50,7 +50,7 @@ def add_interruptions(session: Session, found: Sequence[Interruption], source: s
     known = select(InterruptionRow.at, InterruptionRow.pod, InterruptionRow.incident)
     known = known.where(InterruptionRow.at.between(min(times), max(times)))
     had = {(at, pod, name) for at, pod, name in session.execute(known)}
-    new = sorted({(each.time, each.pod, each.id) for each in found if each.pod in pods} - had)
+    new = sorted({(e.time, e.pod, e.id) for e in found if e.pod in pods} - had)
     rows = [{"at": at, "pod": pod, "incident": name, "source": source} for at, pod, name in new]
     if rows:
         session.connection().execute(insert(InterruptionRow), rows)
@@ -72,22 +72,32 @@ def periods_covered(session: Session) -> list[tuple[datetime, datetime]]:
 
 
 def next_to_ask_since(session: Session, now: datetime) -> datetime:
-    until = session.scalar(select(CoverageRow.until).filter_by(source=_SCHEDULER))
+    until = session.scalar(select(CoverageRow.until).filter_by(source=SCHEDULER))
     return (until or now) - _REPORTED_WITHIN
 
 
+def _on_pods(session: Session, found: Sequence[Interruption | NodeFailure]) -> list[Interruption]:
+    pod_of = pods_of_nodes(session) if any(isinstance(f, NodeFailure) for f in found) else {}
+    return [
+        Interruption(id=each.id, time=each.time, pod=pod_of.get(each.node, ""))
+        if isinstance(each, NodeFailure)
+        else each
+        for each in found
+    ]
+
+
 def note_look(session: Session, look: Look) -> None:
-    add_interruptions(session, look.interruptions or (), _SCHEDULER)
+    add_interruptions(session, _on_pods(session, look.interruptions or ()), SCHEDULER)
     watch = session.get(WatchRow, 1) or WatchRow(id=1, read_at=look.read_at)
     if look.read_at < watch.read_at:
         return  # another worker has looked since
     watch.read_at, watch.unreadable = look.read_at, look.unreadable
     session.add(watch)
     if look.interruptions is not None:
-        if covered := session.scalar(select(CoverageRow).filter_by(source=_SCHEDULER)):
+        if covered := session.scalar(select(CoverageRow).filter_by(source=SCHEDULER)):
             covered.until = look.read_at
         else:
-            add_coverage(session, _SCHEDULER, look.read_at, look.read_at)
+            add_coverage(session, SCHEDULER, look.read_at, look.read_at)
     if look.snapshot:
         _note_loads(session, look.snapshot, look.read_at)
 
@@ -100,9 +110,11 @@ def _note_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
     pod_of = {} if all(replica.pods for replica in running) else pods_of_nodes(session)
     gpus: Counter[str] = Counter()
     for replica in running:
-        on = set(replica.pods) or {pod_of[node] for node in replica.nodes if node in pod_of}
-        for pod in on & whole.keys():
-            gpus[pod] += replica.gpus // len(on) if replica.gpus else whole[pod]
+        for pod in whole.keys() & replica.pods:
+            gpus[pod] += replica.gpus // len(replica.pods) if replica.gpus else whole[pod]
+    a_tray = {name: platforms[platform].gpus_per_tray for name, platform, _ in pods}
+    for node in {node for r in running if not r.pods for node in r.nodes} & pod_of.keys():
+        gpus[pod_of[node]] += a_tray[pod_of[node]]
     changed = [name for name, _, before in pods if before != gpus[name]]
     if changed:
         session.execute(update(PodRow), [{"name": n, "running_gpus": gpus[n]} for n in changed])

@@ -24,7 +24,9 @@ from rollout.inventory.tables import (
     OutputRow,
     PhaseResultRow,
     PodRow,
+    RolloutRow,
 )
+from rollout.inventory.way_back import goal_as_of_now
 from rollout.model.device import Device
 from rollout.model.jobs import reserved_label
 from rollout.model.observations import CommandResult, Sighting
@@ -139,6 +141,9 @@ def take_over(
 
     platform, known = stored_platforms(session)[pod.platform], catalogue(session)
     bundle, repairs = run.row.bundle, run.row.repairs
+    if run.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
+        undone = session.get_one(RolloutRow, run.row.undoes).bundle
+        result.goal = goal_as_of_now(pod, result.goal, undone, known)
     if result.goal:
         wanted = whole = known.release(result.goal)
     else:

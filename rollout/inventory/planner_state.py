@@ -32,6 +32,7 @@ def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetSta
         wave_opened_at=run.t(run.row.wave_opened_at),
         purpose=run.row.purpose,
         findings=findings_of(run),
+        canary_wave=run.row.canary_wave,
         approved_wave=run.row.approved_wave,
         awaits_approval=run.row.pause_cause is PauseCause.APPROVAL,
         soak_until=run.maybe_t(run.row.soak_until),

@@ -21,7 +21,7 @@ from rollout.inventory.needs import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.recorded import recorded_upgrades
 from rollout.inventory.reliability import recent_gpu_hours_between
-from rollout.inventory.tables import HoldRow, PlanRow, PodRow
+from rollout.inventory.tables import OUT_FOR_REPAIR, HoldRow, PlanRow, PodRow
 from rollout.inventory.way_back import Goals
 from rollout.model.device import Device, Source
 from rollout.model.errors import InputError, suggest
@@ -109,7 +109,7 @@ def gather(
             fleet.pods[name].upgraded = False
     if purpose.judges_its_bundle:
         refuse_if_banned(session, [bundle])
-        with_repair = select(PodRow.name, PodRow.handed_off).where(PodRow.handed_off.is_not(None))
+        with_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
         request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
         goals = Goals(session, bundle)
         planned = {name: members[name] for name in request.needy if name not in request.unfit}

@@ -12,14 +12,22 @@ from rollout.inventory import plans, steering
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import find_bundle
 from rollout.inventory.commands import Operator
-from rollout.inventory.run import Run, in_charge, rollbacks_of
-from rollout.inventory.tables import HoldRow, MoveRow, PodRow
+from rollout.inventory.run import Run, in_charge, live_runs, rollbacks_of
+from rollout.inventory.tables import (
+    OUT_FOR_REPAIR,
+    ClaimRow,
+    EventRow,
+    HoldRow,
+    MoveRow,
+    PodRow,
+    RolloutRow,
+)
 from rollout.inventory.way_back import Goals
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, Mode, Purpose, RolloutState
+from rollout.model.states import Mode, Purpose, RolloutState
 from rollout.planning.plan import make_plan
 
 # Nothing can be staged, and each device may first have to finish its background copy.
@@ -35,18 +43,33 @@ class Rollback:
     quarantined: list[str]
 
 
+def _family(run: Run) -> set[str]:
+    related = (RolloutRow.undoes == run.id) | (RolloutRow.retry_in == run.id)
+    return {run.id, *run.session.scalars(select(RolloutRow.id).where(related))}
+
+
 def pods_to_undo(run: Run) -> list[str]:
-    """Those that it changed or is changing, but for any since moved on or handed to repair."""
-    family = {run.id, *(row.id for row in rollbacks_of(run.session, run.id))}
-    touched = {event["pod"] for event in run.events("pod_out", "pod_patching")}
-    in_flight = {pod.pod for pod in run.pods() if pod.step in IN_FLIGHT}
-    query = select(PodRow.name, PodRow.layers, PodRow.quarantined_by).filter_by(handed_off=None)
+    """Those that it changed or is changing, but for any since moved on, or out for repair."""
+    family, session = _family(run), run.session
+    outs = select(EventRow.details).where(
+        EventRow.rollout.in_(family), EventRow.name.in_(("pod_out", "pod_patching"))
+    )
+    touched = {details["pod"] for details in session.scalars(outs)}
+    in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(family))))
+    query = select(PodRow.name, PodRow.layers, PodRow.quarantined_by).where(~OUT_FOR_REPAIR)
     return [
         name
-        for name, layers, quarantined_by in run.session.execute(query.order_by(PodRow.name))
+        for name, layers, quarantined_by in session.execute(query.order_by(PodRow.name))
         if name in touched
         and (run.row.bundle in layers or quarantined_by in family or name in in_flight)
     ]
+
+
+def still_on(session: Session, bundle: str) -> list[str]:
+    """Whoever gave it to them, and even in part."""
+    theirs = set(session.scalars(select(RolloutRow.id).filter_by(bundle=bundle)))
+    pods = session.execute(select(PodRow.name, PodRow.layers, PodRow.quarantined_by))
+    return sorted(name for name, layers, by in pods if bundle in layers or by in theirs)
 
 
 def goals_for(run: Run, to: str | None) -> Goals:
@@ -120,7 +143,7 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
     if is_called_off or steering.is_started(session, rollback.plan.id):
         return
     operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
-    family = [old.id, *(row.id for row in rollbacks_of(session, old.id))]
+    family = _family(old) - {run.id for run in live_runs(session)} | {old.id}
     plans.store_plan(session, rollback.plan, rollback.policy, operator)
     session.flush()
     steering.start(session, rollback.plan, old.row.speed, operator)
@@ -131,7 +154,7 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
     session.execute(update(HoldRow).where(HoldRow.rollout.in_(family)).values(rollout=new.id))
     stops = {(stop["job"], stop["replica"]): stop for stop in old.events("replica_stop")}
     for move in session.scalars(select(MoveRow).filter_by(rollout=old.id)).all():
-        move.rollout = new.id
+        move.rollout, move.failing_since = new.id, None
         stop = {
             k: v for k, v in stops[move.job, move.replica].items() if k not in ("t", "event", "at")
         }

@@ -11,6 +11,7 @@ from rollout.inventory.halts import halt_in_force, stand_still
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run, in_charge
 from rollout.inventory.tables import (
+    OUT_FOR_REPAIR,
     DeviceResultRow,
     DeviceRow,
     PlanRow,
@@ -121,7 +122,7 @@ def resume(
     if run.row.state is RolloutState.RUNNING and not (budget or pods_out):
         return
     sets_aside = run.row.pause_cause is not None and run.row.pause_cause.has_evidence
-    with_repair = set(session.scalars(select(PodRow.name).where(PodRow.handed_off.is_not(None))))
+    with_repair = set(session.scalars(select(PodRow.name).where(OUT_FOR_REPAIR)))
     for pod in run.pods():
         if sets_aside:
             _accept(run, pod)
@@ -129,7 +130,7 @@ def resume(
             try_again(run, pod)
     if sets_aside:
         _accept_findings(run)
-    if bundle_row(session, run.row.bundle).banned_by_rollout == run.id:
+    if sets_aside and bundle_row(session, run.row.bundle).banned_by_rollout == run.id:
         lift_ban(session, run.row.bundle, operator.by(f"{run.id} was resumed"))
         operator.did(session, "bundle ban --lift", run.row.bundle)
     run.policy.budget.p90 = budget or run.policy.budget.p90
@@ -193,7 +194,7 @@ def _accept(run: Run, pod: RolloutPodRow) -> None:
 
 def _accept_findings(run: Run) -> None:
     row = run.row
-    row.accepted_wave = row.wave
+    row.accepted_wave, row.has_failed = row.wave, False
     if row.comparison.get("alarm"):
         row.comparison, row.compared_since = {}, run.now
     row.probes = {

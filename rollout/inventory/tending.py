@@ -7,7 +7,8 @@ from sqlalchemy.orm import Session
 
 from rollout.files.home import Home
 from rollout.inventory import plans, steering
-from rollout.inventory.bundles import catalogue, find_bundle
+from rollout.inventory.bans import ban_on
+from rollout.inventory.bundles import bundle_row, catalogue, find_bundle
 from rollout.inventory.commands import Operator
 from rollout.inventory.devices import devices_of
 from rollout.inventory.drift import differences
@@ -35,6 +36,7 @@ class Errand:
     plan: Plan
     policy: Policy
     goal: list[str]
+    retry_in: str | None = None
 
 
 def find_pod(session: Session, name: str) -> PodRow:
@@ -99,7 +101,7 @@ def plan_retry(
     request.fleet[name].upgraded = False
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.rollback = plans.find_plan(session, rollout_id).rollback
-    return Errand(name, plan, policy, [])
+    return Errand(name, plan, policy, [], run.row.retry_in or run.id)
 
 
 def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
@@ -134,7 +136,7 @@ def hand_off(session: Session, name: str, operator: Operator) -> None:
         row = session.get(RolloutPodRow, (run.id, name))
         if row is None:
             continue
-        row.accepted = True
+        row.accepted |= row.step in (PodStep.QUARANTINED, PodStep.DEGRADED)
         if row.step in NOT_OUT_YET and pod.quarantined_by:
             run.step(row, PodStep.SKIPPED, pod.handed_off)
         elif row.step in _GIVEN_UP and pod.handed_off not in (row.reason or ""):
@@ -152,12 +154,24 @@ def plan_verify(
 ) -> Errand:
     pod = _refuse_unless_held(session, name)
     goal = _goal_to_verify(session, pod, bundle)
+    # One that a rollout's gate banned may be about to be resumed.
+    is_in_doubt = any(
+        bundle_row(session, r.row.bundle).banned_by_rollout == r.id
+        and r.row.bundle in goal
+        and not r.row.aborting
+        for r in live_runs(session)
+    )
+    if not (bundle or is_in_doubt) and (banned := ban_on(session, goal)):
+        raise InputError(
+            f"{name} runs a banned bundle: {banned}. Roll it back, or name it with --bundle."
+        )
     policy = Policy().without_a_canary()
     main = Goals(session, goal[-1]).main_bundle(goal)
     request = plans.gather(session, main, policy, [name], snapshot, home, Purpose.MEND, goal)
     request.mode, request.unfit = Mode.VERIFY, {}
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.checks = [check for check in plan.checks if not check.startswith("the hook")]
+    plan.warnings = list(filter(None, [ban_on(session, goal)]))
     return Errand(name, plan, policy, goal)
 
 
@@ -193,7 +207,8 @@ def start_errand(session: Session, errand: Errand, speed: float, operator: Opera
     plans.store_plan(session, errand.plan, errand.policy, operator)
     session.flush()
     steering.start(session, errand.plan, speed, operator)
-    Run(session, errand.plan.id).pod(errand.pod).goal = errand.goal
+    run = Run(session, errand.plan.id)
+    run.pod(errand.pod).goal, run.row.retry_in = errand.goal, errand.retry_in
     is_verify = errand.plan.mode is Mode.VERIFY
     if not is_verify:
         find_pod(session, errand.pod).handed_off = None

@@ -73,14 +73,16 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
     platforms = {platform for pod, platform, _ in pods if pod in selected}
     known = catalogue(session)
-    # What pods run or would go back to is no news, and nor is what a promoted bundle has replaced.
-    old: set[str | None] = {layer for _, _, layers in pods for layer in layers}
+    # What pods run or would go back to is no news, and nor is what a later bundle has replaced.
+    in_use = {layer for _, _, layers in pods for layer in layers}
+    old: set[str | None] = set(in_use)
     old |= {run.row.bundle for run in live_runs(session)}
     old |= {bundle.rollback_to for bundle in known.bundles.values()}
     old |= {bundle.extends for bundle in known.bundles.values() if bundle.is_fix}
     statuses = dict(session.execute(select(BundleRow.name, BundleRow.status)).all())
     for bundle in reversed(known.bundles.values()):
-        if statuses[bundle.name] is BundleStatus.PROMOTED and not bundle.is_fix:
+        is_trusted = bundle.name in in_use and statuses[bundle.name] is not BundleStatus.BANNED
+        if (is_trusted or statuses[bundle.name] is BundleStatus.PROMOTED) and not bundle.is_fix:
             platforms -= bundle.platforms
         is_new = statuses[bundle.name] is BundleStatus.CANDIDATE and bundle.name not in old
         if is_new and bundle.platforms & platforms and not ban_on(session, [bundle.name]):

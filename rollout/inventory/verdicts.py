@@ -126,9 +126,6 @@ def record_conclusion(
             run.step(result, PodStep.READY)
             run.log("pod_staged" if result.staged else "pod_checked", pod=shift.pod)
             summary = "ready for its turn"
-            if result.skip_asked:
-                run.step(result, PodStep.SKIPPED, result.skip_asked)
-                run.log("pod_skipped", pod=shift.pod, reason=result.skip_asked)
         case Verdict.BACK:
             _note_in_service(session, shift, pod)
             _log_return(run, shift, was_out)
@@ -147,6 +144,9 @@ def record_conclusion(
             run.step(result, PodStep.QUARANTINED, conclusion.reason)
             run.log("pod_quarantined", pod=shift.pod, reason=conclusion.reason)
             summary = f"quarantined: {conclusion.reason}"
+    if result.skip_asked and result.step in (PodStep.READY, PodStep.BLOCKED):
+        run.step(result, PodStep.SKIPPED, result.skip_asked)
+        run.log("pod_skipped", pod=shift.pod, reason=result.skip_asked)
     end_shift(session, shift, Entry().add_progress(shift, shift.progress), summary)
     return summary, result.step
 

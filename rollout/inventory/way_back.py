@@ -12,10 +12,19 @@ from rollout.inventory.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.model.device import Device
 from rollout.model.plan import WayBack
 from rollout.model.platform import Kind, Platform
+from rollout.model.release import Catalogue
 from rollout.model.states import BundleStatus
 from rollout.model.text import some
 
 Layers = tuple[str, ...]
+
+
+def goal_as_of_now(pod: PodRow, goal: list[str], undone: str, known: Catalogue) -> list[str]:
+    """A rollback may wait for days, and must not undo what its pod is given meanwhile."""
+    if undone not in pod.layers and not pod.quarantined_by:
+        return pod.layers or goal
+    later = pod.layers[pod.layers.index(undone) + 1 :] if undone in pod.layers else []
+    return list(dict.fromkeys(goal + [name for name in later if known.bundles[name].is_fix]))
 
 
 class Goals:

@@ -17,6 +17,14 @@ class Interruption(BaseModel):
     pod: str
 
 
+class NodeFailure(BaseModel):
+    """An interruption, from a scheduler that knows nothing of pods."""
+
+    id: str
+    time: AwareDatetime
+    node: str
+
+
 class Comparison(BaseModel):
     """Upgraded pods against those of the same platforms that are not upgraded yet."""
 
@@ -27,9 +35,12 @@ class Comparison(BaseModel):
     evidence: float = 1.0  # the most that it has been
     alarm: bool = False
     ruled_out: int | None = None  # the smallest rise
+    is_on_record: bool = True  # something reports interruptions for these hours
 
     @property
     def figures(self) -> str:
+        if not self.is_on_record:
+            return "nothing reports interruptions"
         return (
             f"{count(self.canary_interruptions, 'interruption')} in {self.canary_gpu_hours:,.0f} "
             f"GPU-hours on upgraded pods, against {self.control_interruptions:,} in "

@@ -1,10 +1,13 @@
 """What runs on the fleet, as a scheduler or a jobs file tells it."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from rollout.model.terms import Terms
 from rollout.model.values import Duration, FileModel, Name, refuse_repeats, written
 
 # From asking a replica to stop until its pods are free. Only the forecast uses it.
@@ -28,6 +31,7 @@ class Replica(FileModel):
     nodes: list[Name] = Field(default_factory=list)
     gpus: PositiveInt | None = None
     state: ReplicaState = ReplicaState.RUNNING
+    may_use: frozenset[str] | None = Field(default=None, exclude=True)  # nodes, if not all
 
     @model_validator(mode="after")
     def _runs_somewhere(self) -> Self:
@@ -40,6 +44,7 @@ class Replica(FileModel):
 class Job(FileModel):
     name: AnyName
     movable: bool = False
+    fixed_because: str | None = None  # why it is not, as in "which ..."
     min_replicas: PositiveInt | None = None
     restart: Duration = written("10m")
     leave_stall: Duration = written("3m")
@@ -74,10 +79,22 @@ class Snapshot(Jobs):
 
     holds: dict[str, str]
     down: set[str]
+    closed: dict[str, str] = Field(default_factory=dict)  # only work that ends in time may start
+    leaving: dict[str, list[str]] = Field(default_factory=dict)  # by node: what is being evicted
+    nodes: set[str] | None = None  # all that it knows, where it says
 
     @classmethod
     def of(cls, jobs: list[Job]) -> "Snapshot":
         return cls(jobs=jobs, holds={}, down=set())
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What our own record adds to a scheduler's."""
+
+    overrides: Mapping[str, Terms] = field(default_factory=dict)  # by job
+    # The replicas that we have stopped, and whether each has been given its new pods.
+    moves: Mapping[tuple[str, str], bool] = field(default_factory=dict)
 
 
 def holder_label(rollout_id: str) -> str:
@@ -91,6 +108,10 @@ def is_our_label(label: str) -> bool:
 def reserved_label(holder: str) -> str:
     """The label on a sound node that we keep from queued jobs."""
     return f"{holder}/reserved"
+
+
+def holder_of(label: str) -> str:
+    return label.removesuffix(reserved_label(""))
 
 
 def jobs_on(snapshot: Snapshot, pod: str, nodes: set[str]) -> list[str]:

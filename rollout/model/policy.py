@@ -1,9 +1,9 @@
 """How careful a rollout is. Every field has a default."""
 
 from itertools import count, pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from rollout.model.probes import Probe
 from rollout.model.values import (
@@ -89,6 +89,17 @@ class Canary(FileModel):
     def _distinct(cls, probes: list[Probe]) -> list[Probe]:
         refuse_repeats((probe.name for probe in probes), "probe")
         return probes
+
+    @model_validator(mode="after")
+    def _can_be_kept(self) -> Self:
+        if "max_soak" in self.model_fields_set and self.max_soak < self.soak:
+            raise ValueError("its `max_soak` is under its `soak`. Raise it.")
+        self.max_soak = max(self.max_soak, self.soak)
+        if not (self.probe_every and all(probe.deadline for probe in self.probes)):
+            raise ValueError(
+                "`probe_every` or a probe's `deadline` is zero. Write a time like 10m."
+            )
+        return self
 
 
 class Policy(FileModel):

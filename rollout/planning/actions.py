@@ -121,6 +121,7 @@ class PassGate:
 
     wave: int
     evidence: str
+    has_results: bool
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,7 @@ class Decision:
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
     stalled: str | None = None  # nothing can start, and nothing is on its way to change that
     reasons_to_pause: list[str] = field(default_factory=list)  # even if it is paused already
+    failure: str | None = None  # of the bundle, whether or not that pauses it
     inconclusive: str | None = None  # why the wave's gate can't answer yet
     wants_probes: bool = False
     wake_at: float | None = None  # when time alone could change the answer

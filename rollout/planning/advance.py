@@ -46,7 +46,7 @@ def advance(board: Board) -> None:
             "blocked pods; or if they had the bundle already, abort, scan and plan again",
         )
     elif evidence := clear_gate(board, has_results):
-        board.do(PassGate(state.wave, evidence))
+        board.do(PassGate(state.wave, evidence, has_results))
         if is_last:
             whole = board.count(PodStep.UPGRADED, None) == len(state.pods)
             board.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))

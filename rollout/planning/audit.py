@@ -166,7 +166,7 @@ class _Auditor:
         self.is_halted = False
 
     def on_gate(self, event: Event) -> None:
-        if event["verdict"] == "pass":
+        if event["verdict"] == "pass" or event.get("goes_on"):
             self.gates_passed = event["wave"]
 
     def admit(self, subject: str) -> None:

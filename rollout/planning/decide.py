@@ -61,13 +61,15 @@ def _free_pods(board: Board) -> None:
 
 
 def _enforce_gates(board: Board) -> None:
-    if board.state.aborting:
+    state, evidence = board.state, board.census.evidence
+    failure = evidence.failure(board.policy, state.canary_wave) or regression(state.findings)
+    board.decision.failure = None if evidence.lockout() else failure
+    if state.aborting:
         return
-    evidence = board.census.evidence
     if reason := evidence.lockout():
         board.pause(PauseCause.UNTESTED, reason)
-    elif reason := evidence.failure(board.policy) or regression(board.state.findings):
-        board.pause(PauseCause.GATE, reason)
+    elif failure:
+        board.pause(PauseCause.GATE, failure)
     elif reason := evidence.early_breach(board.now):
         board.pause(PauseCause.BUDGET, reason)
     if (late_at := evidence.next_late_at(board.now)) is not None:

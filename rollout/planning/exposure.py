@@ -85,8 +85,14 @@ def sweep(
     """Both are in order of time. Changes from before `since` set the scene."""
     exposure = Exposure()
     running: Counter[Group] = Counter()
+    idle: Counter[Group] = Counter()
+
+    def tally(pod: PodLife, sign: int) -> None:
+        running[pod.group] += sign * pod.running
+        idle[pod.group] += sign * pod.full_load * (pod.gpus == 0 and not pod.disturbed_by)
+
     for pod in pods.values():
-        running[pod.group] += pod.running
+        tally(pod, 1)
     counted_to = since
 
     def count_up_to(now: float) -> None:
@@ -103,18 +109,17 @@ def sweep(
         count_up_to(each.at)
         if isinstance(each, Change):
             pod = pods[each.pod]
-            running[pod.group] -= pod.running
+            tally(pod, -1)
             _apply(each, pod)
-            running[pod.group] += pod.running
+            tally(pod, 1)
         elif each.at >= since:
             struck = [pods[name] for name in set(each.pods)]
             if any(pod.disturbed_by for pod in struck):
                 exposure.caused_by_us += 1
                 continue
-            then = running.copy()
-            for pod in struck:  # it was running, even if the last look missed that
-                then[pod.group] += 0 if pod.running else pod.full_load
-            exposure.hits.append(Hit({pod.group for pod in struck}, then))
+            # An idle pod is set against the other idle ones, or it could only ever look bad.
+            at_risk = running if any(pod.running for pod in struck) else idle
+            exposure.hits.append(Hit({pod.group for pod in struck}, at_risk.copy()))
     count_up_to(until)
     return exposure
 

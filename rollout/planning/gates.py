@@ -95,13 +95,13 @@ class Evidence:
     def lockout(self) -> str | None:
         return self._lockouts[min(self._lockouts)] if self._lockouts else None
 
-    def failure(self, policy: Policy) -> str | None:
+    def failure(self, policy: Policy, canary_wave: int = 1) -> str | None:
         """Checked after every pod."""
         if self._alarms:
             return self._alarms[min(self._alarms)]
         if quarantined := len(self._quarantined):
             names = some(sorted(self._quarantined))
-            if 1 in self._quarantined.values():
+            if min(self._quarantined.values()) <= canary_wave:
                 return f"a pod of the first wave was quarantined: {names}"
             allowed = policy.limits.failed_pods.of(len(self._devices))
             if quarantined > allowed:

@@ -44,7 +44,7 @@ def place(
         per_tray = platforms[on[0].pool[1]].gpus_per_tray
         trays = math.ceil(replica.gpus / len(replica.pods) / per_tray)
     if not job.movable:
-        immovable = "is not `movable`"
+        immovable = job.fixed_because or "is not `movable`"
     elif len(on) < len(replica.pods):
         immovable = "also runs on pods that are not in the inventory"
     elif any(pod.pool != on[0].pool for pod in on):

@@ -205,8 +205,9 @@ class Simulation:
                 self._rule_out_in_time()
             case actions.NoteLoaded(name):
                 self.pod(name).was_loaded = True
-            case actions.PassGate(wave, evidence):
-                if wave == 1:
+            case actions.PassGate(wave, evidence, has_results):
+                state.canary_wave += not has_results
+                if wave == state.canary_wave:
                     self.canary_load = load_of(state, self.census)
                 state.soak_until = None
                 self.log("gate", wave=wave, verdict="pass", reason=evidence)

@@ -25,7 +25,7 @@ def regression(findings: Findings) -> str | None:
 
 def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
     wanted, found = policy.canary.rule_out, state.findings.comparison
-    if not wanted or state.wave > 1 or state.approved_wave:
+    if not wanted or state.wave > state.canary_wave or state.approved_wave >= state.wave:
         return None
     return None if found and found.ruled_out and found.ruled_out <= wanted else wanted
 
@@ -54,7 +54,8 @@ def _evidence(board: Board) -> str:
 
 def _is_answered(board: Board) -> bool:
     state, canary, now = board.state, board.policy.canary, board.now
-    soak = soak_of(board.policy, state.purpose, state.waves) if state.wave == 1 else 0.0
+    waves_left, is_canary = state.waves - state.wave + 1, state.wave == state.canary_wave
+    soak = soak_of(board.policy, state.purpose, waves_left) if is_canary else 0.0
     doubts = _doubts(board)
     if state.soak_until is None:
         if not (soak or doubts or canary.probes):

@@ -127,6 +127,7 @@ class FleetState:
     purpose: Purpose = Purpose.UPGRADE
     findings: Findings = field(default_factory=Findings)
     soak_until: float | None = None  # set while this wave stands at its gate
+    canary_wave: int = 1  # the first to have a result
     approved_wave: int = 0
     accepted_wave: int = 0  # an operator let this wave pass with no result
     stalled_since: float | None = None

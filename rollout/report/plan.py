@@ -58,7 +58,8 @@ def repair_view(
 
 
 def verify_view(pod: str, layers: list[str], plan: Plan) -> RenderableType:
-    return facts([("Pod", pod), ("Against", " + ".join(layers)), *_checks(plan)])
+    warnings = [("Warning", plain(warning, "yellow")) for warning in plan.warnings]
+    return facts([("Pod", pod), ("Against", " + ".join(layers)), *_checks(plan), *warnings])
 
 
 def _canary(plan: Plan) -> list[tuple[str, object]]:

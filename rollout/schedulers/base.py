@@ -1,11 +1,11 @@
 """What a rollout needs from a scheduler. Every call can be repeated safely."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import Protocol
 
-from rollout.model.interruptions import Interruption
-from rollout.model.jobs import Snapshot
+from rollout.model.interruptions import Interruption, NodeFailure
+from rollout.model.jobs import Briefing, Snapshot
 
 
 class SchedulerError(Exception):
@@ -16,17 +16,35 @@ class StartRefusedError(SchedulerError):
     """A node is busy, down or held by someone else. Nothing was started."""
 
 
-class Scheduler(Protocol):
-    async def state(self) -> Snapshot: ...
+Brief = Callable[[], Awaitable[Briefing]]
 
-    async def interruptions(self, since: datetime) -> list[Interruption] | None:
+
+class Scheduler(Protocol):
+    # Its nodes run an agent, which must be back before they are.
+    has_agents: bool = False
+
+    async def state(self) -> Snapshot:
+        """It only reads."""
+
+    async def tend(self) -> None:
+        """Take further what the last `state` showed to be half done. It is called often."""
+        return
+
+    async def interruptions(self, since: datetime) -> Sequence[Interruption | NodeFailure] | None:
         """None if it doesn't report them."""
 
-    async def hold(self, nodes: Sequence[str], label: str) -> None:
-        """Start nothing new on them. A node that someone else holds stays theirs."""
+    async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
+        """Start nothing new on them. A node that someone else holds stays theirs.
 
-    async def release(self, nodes: Sequence[str], label: str) -> None:
-        """Lift the holds that have exactly this label."""
+        Returns those that stay held for work and not as reserved, since their agents are away.
+        """
+
+    async def close(self, nodes: Sequence[str], label: str, free_in: float) -> None:
+        """Start nothing on one pod's nodes that would still be running by then."""
+        await self.hold(nodes, label)
+
+    async def release(self, nodes: Sequence[str], label: str) -> set[str]:
+        """Lift the holds that have exactly this label. Returns those whose agents are away."""
 
     async def stop(self, op: str, job: str, replica: str) -> None:
         """Have it checkpoint and stop, and keep it stopped."""

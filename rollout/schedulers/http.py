@@ -12,7 +12,7 @@ from rollout.files.yaml_file import dotted, explain
 from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
 from rollout.model.values import IGNORE_UNKNOWN_KEYS
-from rollout.schedulers.base import SchedulerError, StartRefusedError
+from rollout.schedulers.base import Brief, Scheduler, SchedulerError, StartRefusedError
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
@@ -28,14 +28,22 @@ class _NotOfferedError(SchedulerError):
     pass
 
 
-class HttpScheduler:
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str | None) -> None:
+class HttpScheduler(Scheduler):
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, token: str | None, brief: Brief
+    ) -> None:
+        self._brief = brief
         self._session = session
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def state(self) -> Snapshot:
-        return await self._read("/state", Snapshot)
+        snapshot = await self._read("/state", Snapshot)
+        if fixed := [job for job in snapshot.jobs if not job.movable]:
+            overrides = (await self._brief()).overrides
+            for job in fixed:
+                job.movable = job.name in overrides
+        return snapshot
 
     async def interruptions(self, since: datetime) -> list[Interruption] | None:
         try:
@@ -55,13 +63,15 @@ class HttpScheduler:
                 f"{dotted(location) or 'the body'}: {problem}"
             ) from None
 
-    async def hold(self, nodes: Sequence[str], label: str) -> None:
+    async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
         if nodes:
             await self._call("POST", "/hold", {"nodes": nodes, "holder": label})
+        return set()
 
-    async def release(self, nodes: Sequence[str], label: str) -> None:
+    async def release(self, nodes: Sequence[str], label: str) -> set[str]:
         if nodes:
             await self._call("POST", "/release", {"nodes": nodes, "holder": label})
+        return set()
 
     async def stop(self, op: str, job: str, replica: str) -> None:
         await self._call("POST", "/stop", {"op": op, "job": job, "replica": replica})

@@ -5,10 +5,10 @@ from datetime import datetime
 
 from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
-from rollout.schedulers.base import SchedulerError
+from rollout.schedulers.base import Scheduler, SchedulerError
 
 
-class NoScheduler:
+class NoScheduler(Scheduler):
     """There is nobody to tell of a hold, so our own ledger of holds is the whole truth."""
 
     def __init__(self, ledger: Callable[[], Awaitable[dict[str, str]]]) -> None:
@@ -20,11 +20,11 @@ class NoScheduler:
     async def interruptions(self, since: datetime) -> list[Interruption] | None:
         return None
 
-    async def hold(self, nodes: Sequence[str], label: str) -> None:
-        return
+    async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
+        return set()
 
-    async def release(self, nodes: Sequence[str], label: str) -> None:
-        return
+    async def release(self, nodes: Sequence[str], label: str) -> set[str]:
+        return set()
 
     async def stop(self, op: str, job: str, replica: str) -> None:
         raise SchedulerError(f"{job} can't be stopped: scheduler.kind is none")

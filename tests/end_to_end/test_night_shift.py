@@ -1,6 +1,7 @@
 """The commands for 3 a.m.: halt, one pod at a time, and rolling back what has ended."""
 
 from rollout.emulator.faults import Fault
+from rollout.emulator.firmware import FIXED_VERSION
 
 from fleets import job
 from sites import ONE_TRAY, states, until
@@ -58,6 +59,11 @@ def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     assert site.ok("holds")["holds"] == []
     site.assert_clean()
 
+    site.ok("bundle", "add", site.files.earlier_bundle)
+    undone = site("rollback", rollout, "--to", "emulated-2026.09", "--yes", "--wait", "--json")
+    assert set(states(undone).values()) == {"rolled_back"}
+    site.assert_as_it_was()
+
 
 def test_a_blocked_pod_is_retried_and_a_finished_rollout_is_undone_under_its_jobs(make_site):
     faults = {"pod-02-c01": "write_protected"}
@@ -75,7 +81,41 @@ def test_a_blocked_pod_is_retried_and_a_finished_rollout_is_undone_under_its_job
     stuck = site("rollback", rollout, "--to", "emulated-2026.09", "--yes", "--wait", "--json")
     assert (stuck.code, "pod-02 could not be rolled back" in stuck.json["reason"]) == (3, True)
     site.devices["pod-02-c01"].faults.clear()
+    site.ok("bundle", "add", site.files.fix)
+    fix = {"bundle": "emulated-2026.09-bmc-fix", "reset_controllers_while_running": True}
+    assert site.roll_out("--select", "pod=pod-02", **fix).code == 0
     done = site("resume", rollout, "--wait", "--json")
     assert (done.code, set(states(done).values())) == (1, {"rolled_back"})
     assert "nothing to undo" in site("rollback", rollout, "--yes").err
+    firmware = [device["firmware"] for device in site.ok("inventory", "list")["devices"]]
+    assert [each["FW_BMC_0"] == FIXED_VERSION for each in firmware] == [False, True, False]
+    assert {each["HGX_FW_FPGA_0"] for each in firmware} == {"1.44"}
+    site.assert_clean(site.devices, held=[])
+
+
+def test_a_bundle_banned_during_a_halt_is_not_armed_on_a_pod_that_was_already_out(make_site):
+    site = make_site(2, [job("j", "pod-01", "pod-02", min_replicas=1)], profile=ONE_TRAY).load()
+    vacate, site.scheduler._vacate = site.scheduler._vacate, lambda replica: None
+    rollout = site.serve().start()
+    until(lambda: site.events(rollout, "pod_out"))
+    (site.path / "site.yaml").write_text(
+        (settings := (site.path / "site.yaml").read_text()) + "typo: 1"
+    )
+    site.ok("halt")
+    (site.path / "site.yaml").write_text(settings)
+    site.do(lambda: vacate(site.scheduler.replicas["j"][0]))
+    until(lambda: site.ok("status", rollout)["pods"]["pod-01"]["phase"] == "flash")
+    site.ok("bundle", "ban", site.files.bundle_name)
+    site.ok("halt", "--lift")
+    assert states(site.wait(rollout))["pod-01"] == "blocked"
     site.assert_as_it_was()
+
+
+def test_a_canary_that_fails_during_a_pause_still_bans_its_bundle(make_site):
+    site = make_site(2, faults={"pod-01-c01": "health_goes_critical"}, profile=ONE_TRAY).load()
+    rollout = site.serve().start(waves=[1, "100%"])
+    until(lambda: site.events(rollout, "pod_out"))
+    paused = site("pause", rollout, "--wait", "--json").json
+    assert (paused["pause_cause"], paused["gates"][0]["verdict"]) == ("operator", "fail")
+    assert site("resume", rollout, "--yes", "--wait", "--json").json["pause_cause"] == "gate"
+    assert site.standing() == "banned"

@@ -127,6 +127,12 @@ def test_a_schedule_takes_the_newest_candidate_and_none_that_a_promoted_one_repl
         choice()
 
 
+def test_a_schedule_never_goes_back_to_a_bundle_older_than_what_pods_run(site, session):
+    drive_each_pod(site)
+    with session() as each, pytest.raises(trials.NoTrialError, match="no candidate"):
+        trials.bundle_to_try(each, "s", utc_now())
+
+
 def test_a_run_that_is_late_or_outside_its_windows_does_not_begin(session):
     with session() as each:
         with pytest.raises(trials.NoTrialError, match="over 1m late"):

@@ -2,13 +2,15 @@
 
 import pytest
 
+from rollout.model.states import PodStep
 from rollout.planning.canary import SequentialTest, gpu_hours_to_rule_out
 from rollout.planning.exposure import Change, PodLife, compare, incidents_of, sweep
 from rollout.planning.plan import make_plan
 from rollout.planning.rates import poisson_interval, rate_of, set_against, share_interval
+from rollout.planning.request import Scenario
 
 from fleets import PLATFORMS, job, pods, policy, request
-from playing import play
+from playing import Witnessed, play
 
 HOUR = 3600
 BUSY = [job(f"j{n}", f"p{n}") for n in range(2, 10)]
@@ -58,6 +60,21 @@ def test_what_the_rollout_caused_and_other_platforms_are_left_out():
 def test_with_no_control_pods_left_nothing_is_evidence():
     rest = [Change(HOUR, f"p{n}", layers=("new",)) for n in range(1, 10)]
     assert compared([(5000 + n, str(n), "p0") for n in range(50)], rest).evidence == 1
+
+
+def test_an_idle_canary_is_set_only_against_idle_pods():
+    hits = [(5000 + n, str(n), "p0") for n in range(9)]
+    assert compared(hits, [Change(HOUR, "p0", gpus=0)]).evidence == 1
+    assert compared(hits, [Change(HOUR, f"p{n}", gpus=0) for n in range(5)]).alarm
+
+
+def test_if_the_first_wave_is_let_go_with_no_result_the_next_one_soaks():
+    rules = policy(waves=[1, 2, "100%"], canary={"soak": "9h"})
+    run = Witnessed(Scenario(request(pods(4), [], rules)))
+    run.pod("p0").step = PodStep.BLOCKED
+    run.run()
+    first, second, _ = (gate["t"] / HOUR for gate in run.happened("gate"))
+    assert first < 1 < 9 < second
 
 
 def test_intervals_match_the_published_tables():

@@ -2,6 +2,7 @@
 
 from rollout.inventory.tables.base import Base, UtcDateTime
 from rollout.inventory.tables.fleet import (
+    OUT_FOR_REPAIR,
     BaselineChangeRow,
     BundleRow,
     ComponentRow,
@@ -13,7 +14,13 @@ from rollout.inventory.tables.fleet import (
     RackRow,
     SwingRow,
 )
-from rollout.inventory.tables.operations import CommandRow, HaltRow, ScheduleRow, WebhookRow
+from rollout.inventory.tables.operations import (
+    CommandRow,
+    HaltRow,
+    OverrideRow,
+    ScheduleRow,
+    WebhookRow,
+)
 from rollout.inventory.tables.rollouts import (
     ClaimRow,
     DeviceResultRow,
@@ -31,6 +38,7 @@ from rollout.inventory.tables.rollouts import (
 from rollout.inventory.tables.training import CoverageRow, InterruptionRow, LoadChangeRow, WatchRow
 
 __all__ = [
+    "OUT_FOR_REPAIR",
     "Base",
     "BaselineChangeRow",
     "BundleRow",
@@ -50,6 +58,7 @@ __all__ = [
     "LoadChangeRow",
     "MoveRow",
     "OutputRow",
+    "OverrideRow",
     "PhaseResultRow",
     "PlanRow",
     "PlatformRow",

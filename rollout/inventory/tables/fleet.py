@@ -130,3 +130,7 @@ class BaselineChangeRow(Base):
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
     at: Mapped[datetime]
     layers: Mapped[list[str]]
+
+
+# A degraded pod that is handed off has only some trays with repair, and trains on.
+OUT_FOR_REPAIR = PodRow.handed_off.is_not(None) & PodRow.quarantined_by.is_not(None)

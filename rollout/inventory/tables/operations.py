@@ -28,6 +28,16 @@ class HaltRow(Base):
     lifted_at: Mapped[datetime | None]
 
 
+class OverrideRow(Base):
+    """A job that an operator lets us move, though its owner has not opted in."""
+
+    __tablename__ = "job_overrides"
+    job: Mapped[str] = mapped_column(primary_key=True)
+    terms: Mapped[dict[str, Any]]
+    reason: Mapped[str]
+    until: Mapped[datetime]
+
+
 class ScheduleRow(Base):
     """Temporal keeps when it runs, and whether it is paused."""
 

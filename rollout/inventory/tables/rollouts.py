@@ -41,6 +41,7 @@ class RolloutRow(Base):
     purpose: Mapped[Purpose]
     repairs: Mapped[str | None]  # the device
     undoes: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
+    retry_in: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))  # one that had ended
     schedule: Mapped[str | None]
     holder: Mapped[str]  # the label on its holds
     speed: Mapped[float]
@@ -56,6 +57,8 @@ class RolloutRow(Base):
     wave: Mapped[int] = mapped_column(default=1)
     accepted_wave: Mapped[int] = mapped_column(default=0)
     wave_opened_at: Mapped[datetime]
+    canary_wave: Mapped[int] = mapped_column(default=1)  # the first to have a result
+    has_failed: Mapped[bool] = mapped_column(default=False)  # and nobody has set that aside
     approved_wave: Mapped[int] = mapped_column(default=0)
     soak_until: Mapped[datetime | None]
     inconclusive: Mapped[str | None]  # why this wave's gate can't answer yet

@@ -1,0 +1,28 @@
+# All that rollout may do. The tests run under this role.
+apiVersion: v1
+kind: Namespace
+metadata: {name: rollout}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: rollout, namespace: rollout}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: rollout}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  # Only for moving jobs. It can be a Role in just the namespaces that opt in.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [batch], resources: [jobs, jobs/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: rollout}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rollout}
+subjects: [{kind: ServiceAccount, name: rollout, namespace: rollout}]

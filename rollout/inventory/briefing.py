@@ -1,0 +1,65 @@
+"""What our own record adds to a scheduler's: overrides, moves, and the nodes that we expect."""
+
+from datetime import timedelta
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.inventory.commands import Operator
+from rollout.inventory.tables import DeviceRow, MoveRow, OverrideRow
+from rollout.model.errors import InputError
+from rollout.model.jobs import Briefing, Job, Replica, Snapshot
+from rollout.model.terms import Terms
+
+
+def _in_force(session: Session) -> list[OverrideRow]:
+    return list(session.scalars(select(OverrideRow).where(OverrideRow.until > utc_now())))
+
+
+def briefing(session: Session) -> Briefing:
+    moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.start_op))
+    return Briefing(
+        overrides={row.job: Terms.model_validate(row.terms) for row in _in_force(session)},
+        moves={(job, replica): start_op is not None for job, replica, start_op in moves},
+    )
+
+
+def overridden(session: Session) -> dict[str, str]:
+    return {
+        row.job: f"{row.reason}, until {row.until:%Y-%m-%d %H:%M} UTC" for row in _in_force(session)
+    }
+
+
+def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Operator) -> None:
+    """It lapses, since a scheduler gives names out again."""
+    written = terms.model_dump(mode="json", exclude_none=True)
+    until = utc_now() + timedelta(seconds=seconds)
+    session.merge(OverrideRow(job=job, terms=written, reason=operator.by("allowed"), until=until))
+    operator.did(session, "job allow", job)
+
+
+def disallow(session: Session, job: str, operator: Operator) -> None:
+    if job not in overridden(session):
+        raise InputError(f"No override is in force for {job!r}. See `rollout job list`.")
+    session.execute(delete(OverrideRow).filter_by(job=job))
+    operator.did(session, "job allow --lift", job)
+
+
+def expected_nodes(session: Session) -> dict[str, bool]:
+    """With whether each is excluded."""
+    rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)))
+    return {node: excluded for node, excluded in rows if node}
+
+
+def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> None:
+    """Rule 10: the scheduler may know it by another name, and have a job on it."""
+    unknown = sorted(expected.keys() - (snapshot.nodes or set()))
+    snapshot.holds |= dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
+    for node in unknown:
+        if not expected[node]:
+            because = "the scheduler doesn't know. Correct its `node`, or `inventory exclude` it"
+            replica = Replica(name="unknown", nodes=[node])
+            snapshot.jobs.append(
+                Job(name=f"node {node}", fixed_because=because, replicas=[replica])
+            )

@@ -1,0 +1,70 @@
+"""A scheduler's jobs in the planner's terms: on pods, whole or shared, and movable or not."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from rollout.model.jobs import Job, Replica
+from rollout.model.platform import Platform
+from rollout.planning.state import Pool
+
+
+class Placing:
+    def __init__(
+        self,
+        trays: Mapping[str, list[str]],
+        pools: Mapping[str, Pool],
+        platforms: Mapping[str, Platform],
+        known: set[str] | None,
+    ) -> None:
+        self._pod_of = {node: pod for pod, nodes in trays.items() for node in nodes}
+        self._trays, self._pools, self._platforms = trays, pools, platforms
+        self._unknown = set() if known is None else self._pod_of.keys() - known
+        self._lacking: dict[tuple[int, Pool], str | None] = {}
+        self._replicas_on: Counter[str] = Counter()
+
+    def on_pods(self, jobs: list[Job]) -> list[Job]:
+        """A replica is on the pod of every node that it lists, whatever pods it names."""
+        trays = {id(r): self._trays_taken(r) for job in jobs for r in job.replicas}
+        self._replicas_on = Counter(pod for taken in trays.values() for pod in taken)
+        placed = []
+        for job in jobs:
+            changes: dict[str, object] = {
+                "replicas": [self._placed(r, trays[id(r)]) for r in job.replicas]
+            }
+            obstacles = (self._obstacle(r, trays[id(r)]) for r in job.replicas if job.movable)
+            if because := next(filter(None, obstacles), None):
+                changes |= {"movable": False, "fixed_because": because}
+            placed.append(job.model_copy(update=changes))
+        return placed
+
+    def _trays_taken(self, replica: Replica) -> Counter[str]:
+        return Counter(filter(None, map(self._pod_of.get, replica.nodes)))
+
+    def _placed(self, replica: Replica, taken: Counter[str]) -> Replica:
+        changes: dict[str, object] = {"pods": list(dict.fromkeys([*replica.pods, *taken]))}
+        if taken and not replica.pods and replica.gpus is None:
+            # It is started again on as many trays as it has now.
+            platform = self._platforms[self._pools[next(iter(taken))][1]]
+            is_usual = set(taken.values()) == {platform.trays_needed}
+            if not is_usual or any(self._replicas_on[pod] > 1 for pod in taken):
+                changes["gpus"] = max(taken.values()) * len(taken) * platform.gpus_per_tray
+        return replica.model_copy(update=changes)
+
+    def _obstacle(self, replica: Replica, taken: Counter[str]) -> str | None:
+        if taken and not replica.pods and taken.total() < len(replica.nodes):
+            return "also runs on nodes that are not in the inventory"
+        if not taken or replica.may_use is None:
+            return None
+        key = id(replica.may_use), self._pools[next(iter(taken))]
+        if key not in self._lacking:
+            nodes = (
+                n
+                for pod, pool in self._pools.items()
+                if pool == key[1]
+                for n in self._trays.get(pod, ())
+            )
+            self._lacking[key] = next(
+                (n for n in nodes if n not in replica.may_use and n not in self._unknown), None
+            )
+        barred = self._lacking[key]
+        return barred and f"may not run on every node of its fabric and platform, such as {barred}"

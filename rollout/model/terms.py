@@ -1,0 +1,35 @@
+"""The terms on which a job may be moved, as its owner or an operator writes them."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from rollout.model.values import Duration, Name
+
+OPT_IN = "rollout:movable"
+
+
+class Terms(BaseModel):
+    group: Name | None = None
+    min_replicas: PositiveInt | None = None
+    restart: Duration = Field(default=600.0)
+    # Slurm's alone. As with `sbatch --signal`, B: is for the batch script and not its steps.
+    signal: Annotated[str, Field(pattern=r"^(B:)?[A-Za-z0-9]{1,12}$")] | None = None
+    wait: Duration | None = None  # for its checkpoint; by default, until it says that it is done
+
+    @classmethod
+    def of(cls, words: Mapping[str, str]) -> "Terms":
+        """Raises ValueError, which names the word."""
+        try:
+            return cls.model_validate(words)
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            raise ValueError(f"{key}={words[key][:40]!r} can't be understood") from None
+
+
+def words_of(text: str) -> dict[str, str]:
+    """A comment may have other uses, so what is not `key=value` is passed over."""
+    pairs = (word.partition("=") for word in re.split(r"[\s,;]+", text))
+    return {key: value for key, equals, value in pairs if equals}

@@ -1,0 +1,1 @@
+"""Kubernetes. It needs the `kubernetes` extra."""

@@ -1,0 +1,123 @@
+"""The API server, in plain JSON. lightkube reads the kubeconfig and logs in."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+from lightkube import ConfigError, KubeConfig
+from lightkube.config import client_adapter
+
+from rollout.model.errors import InputError
+from rollout.schedulers.base import SchedulerError
+
+T = TypeVar("T")
+R = TypeVar("R")
+Object = dict[str, Any]
+
+_PAGE = 500
+_AT_ONCE = 16
+_MERGE = {"Content-Type": "application/merge-patch+json"}
+
+
+class RefusedError(SchedulerError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Api:
+    def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
+        try:
+            configs = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_env()
+            config = configs.get(context_name=context)
+            if config is None:
+                raise ConfigError("it has no current context")
+            limits = client_adapter.ConnectionParams(timeout=httpx2.Timeout(60))
+            self._client = client_adapter.AsyncClient(config, limits)
+        except Exception as error:  # YAML's, ssl's and lightkube's share no narrower base
+            raise InputError(
+                f"site.yaml: scheduler.kubeconfig: {type(error).__name__}: "
+                f"{str(error).partition(chr(10))[0]}. Name a file that kubectl can use."
+            ) from None
+
+    async def call(
+        self, method: str, path: str, forgive: Collection[int] = (), **options: Any
+    ) -> Object:
+        """Empty for a status that is forgiven."""
+        try:
+            response = await self._client.request(method, path, **options)
+            if response.status_code in forgive:
+                return {}
+            if response.is_success:
+                return dict(response.json())
+        except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
+            why = str(error) or type(error).__name__
+            raise SchedulerError(f"Kubernetes did not answer {method} {path}: {why}") from None
+        said = f"Kubernetes answered {method} {path} with {response.status_code}"
+        raise RefusedError(f"{said}: {response.text[:300]}", response.status_code)
+
+    async def items(self, path: str, **query: str) -> list[Object]:
+        found: list[Object] = []
+        more: Mapping[str, str] | None = {}
+        while more is not None:
+            page = await self.call("GET", path, params={"limit": _PAGE, **query, **more})
+            found += page["items"] or ()
+            token = page["metadata"].get("continue")
+            more = {"continue": token} if token else None
+        for item in found:
+            item["metadata"].pop("managedFields", None)  # most of its size
+        return found
+
+    async def patch(self, path: str, patch: Object, forgive: Collection[int] = ()) -> Object:
+        return await self.call("PATCH", path, forgive, json=patch, headers=_MERGE)
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """Several at once. All are tried, and then the first failure is raised."""
+    turn = asyncio.Semaphore(_AT_ONCE)
+
+    async def one(item: T) -> R:
+        async with turn:
+            return await work(item)
+
+    results = await asyncio.gather(*map(one, items), return_exceptions=True)
+    for failure in (result for result in results if isinstance(result, BaseException)):
+        raise failure
+    return [result for result in results if not isinstance(result, BaseException)]
+
+
+def annotations(item: Object) -> dict[str, str]:
+    return dict(item.get("metadata", {}).get("annotations") or {})
+
+
+def labels(item: Object) -> dict[str, str]:
+    return item.get("metadata", {}).get("labels") or {}
+
+
+def condition(item: Object, kind: str) -> Object:
+    found = item.get("status", {}).get("conditions") or ()
+    return next((each for each in found if each["type"] == kind), {})
+
+
+def is_ready(item: Object) -> bool:
+    return bool(condition(item, "Ready").get("status") == "True")
+
+
+def instant(text: str | None) -> float:
+    return datetime.fromisoformat(text).timestamp() if text else 0.0
+
+
+def meets(have: Mapping[str, str], requirements: Iterable[Object] | None) -> bool:
+    """An operator that we don't know is not met."""
+    return all(
+        {
+            "In": have.get(each["key"]) in (each.get("values") or ()),
+            "NotIn": have.get(each["key"]) not in (each.get("values") or ()),
+            "Exists": each["key"] in have,
+            "DoesNotExist": each["key"] not in have,
+        }.get(each["operator"], False)
+        for each in requirements or ()
+    )

@@ -1,0 +1,165 @@
+"""Our holds on nodes. The taint is what counts: a cordon leaves no trace of who placed it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from http import HTTPStatus
+from urllib.parse import quote
+
+from rollout.model.jobs import holder_label, holder_of, is_our_label, reserved_label
+from rollout.schedulers.base import SchedulerError
+from rollout.schedulers.kubernetes.api import Api, Object, annotations, is_ready, labels, meets
+
+HOLD = "rollout/hold"  # a taint
+CORDON = "rollout/cordon"  # an annotation: the cordon is ours
+FOR = "rollout/for"  # a taint, a label and an annotation: it awaits one replica's pods
+
+_CORDONED = "a cordon"
+# Kubernetes's own say what state a node is in, and the rest how it is meant to be used.
+_NEVER_HOLDS = ("node.kubernetes.io/*", "nvidia.com/gpu", "kubernetes.io/arch", "rollout/*")
+_RESERVED = ".reserved"
+_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Awaited:
+    job: str
+    replica: str
+    owner: str  # the uid of its controller, which its pods tolerate
+
+
+class Node:
+    def __init__(self, raw: Object, not_holds: list[str]) -> None:
+        self.raw = raw
+        self.name: str = raw["metadata"]["name"]
+        self.taints: list[Object] = raw["spec"].get("taints") or []
+        self.is_cordoned = bool(raw["spec"].get("unschedulable"))
+        self.is_ready = is_ready(raw)
+        self.notes = annotations(raw)
+        self._not_holds = (*_NEVER_HOLDS, *not_holds)
+
+    @property
+    def ours(self) -> str | None:
+        """The label of any rollout's."""
+        for value in (taint.get("value", "") for taint in self.taints if taint["key"] == HOLD):
+            holder = holder_label(value.removesuffix(_RESERVED))
+            return reserved_label(holder) if value.endswith(_RESERVED) else holder
+        return None
+
+    @property
+    def theirs(self) -> str | None:
+        if self.is_cordoned and CORDON not in self.notes:
+            return _CORDONED
+        for taint in self.taints:
+            is_passed_over = any(fnmatchcase(taint["key"], glob) for glob in self._not_holds)
+            if taint["effect"] != "PreferNoSchedule" and not is_passed_over:
+                return f"the taint {taint['key']}"
+        return None
+
+    @property
+    def label(self) -> str | None:
+        return self.theirs or self.ours
+
+    @property
+    def awaits(self) -> Awaited | None:
+        try:
+            return Awaited(*json.loads(self.notes[FOR]))
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    def suits(self, spec: Object) -> bool:
+        """Whether a pod's selector, affinity and tolerations would let it run here."""
+        have = labels(self.raw)
+        affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
+        terms = required.get("nodeSelectorTerms") or [{}]
+        standing = [] if self.theirs else [t for t in self.taints if _is_standing(t)]
+        return (
+            (spec.get("nodeSelector") or {}).items() <= have.items()
+            and any(
+                meets(have, term.get("matchExpressions"))
+                and meets({"metadata.name": self.name}, term.get("matchFields"))
+                for term in terms
+            )
+            and all(_is_tolerated(taint, spec.get("tolerations") or []) for taint in standing)
+        )
+
+    def _without(self, *keys: str) -> list[Object]:
+        return [taint for taint in self.taints if taint["key"] not in keys]
+
+    def holding(self, label: str) -> Object | None:
+        """Each of these returns the patch that it takes, if any."""
+        holder = holder_of(label)
+        if not is_our_label(label) or holder_of(self.ours or label) != holder:
+            return None
+        if self.ours == label and self.is_cordoned:
+            return None
+        value = holder.removeprefix(holder_label("")) + _RESERVED * (label != holder)
+        patch: Object = {"spec": {"taints": [*self._without(HOLD), _taint(HOLD, value)]}}
+        if not self.is_cordoned or CORDON in self.notes:
+            patch["spec"]["unschedulable"] = True
+            patch["metadata"] = {"annotations": {CORDON: holder}}
+        return patch
+
+    def releasing(self, label: str) -> Object | None:
+        if label == self.theirs:  # a repair has been told to take it over
+            key = label.removeprefix("the taint ")
+            return {
+                "spec": {"unschedulable": None} if key == label else {"taints": self._without(key)}
+            }
+        is_left_over = self.ours is None and self.notes.get(CORDON) == holder_of(label)
+        if self.ours != label and not is_left_over:
+            return None
+        return self._uncordoned({"spec": {"taints": self._without(HOLD)}})
+
+    def awaiting(self, awaited: Awaited | None) -> Object | None:
+        if awaited is None:
+            marks = {"annotations": {FOR: None}, "labels": {FOR: None}}
+            return {"spec": {"taints": self._without(FOR)}, "metadata": marks}
+        note = json.dumps([awaited.job, awaited.replica, awaited.owner])
+        return self._uncordoned(
+            {
+                "spec": {"taints": [*self._without(HOLD, FOR), _taint(FOR, awaited.owner)]},
+                "metadata": {"annotations": {FOR: note}, "labels": {FOR: awaited.owner}},
+            }
+        )
+
+    def _uncordoned(self, patch: Object) -> Object:
+        if CORDON in self.notes:
+            patch["spec"]["unschedulable"] = None
+            patch.setdefault("metadata", {}).setdefault("annotations", {})[CORDON] = None
+        return patch
+
+
+def _taint(key: str, value: str) -> Object:
+    return {"key": key, "value": value, "effect": "NoSchedule"}
+
+
+def _is_standing(taint: Object) -> bool:
+    passing = taint["key"].startswith(("node.kubernetes.io/", "rollout/"))
+    return not passing and taint["effect"] != "PreferNoSchedule"
+
+
+def _is_tolerated(taint: Object, tolerations: list[Object]) -> bool:
+    return any(
+        each.get("key", taint["key"]) == taint["key"]
+        and each.get("effect", taint["effect"]) == taint["effect"]
+        and (each.get("operator") == "Exists" or each.get("value") == taint.get("value"))
+        for each in tolerations
+    )
+
+
+async def change_node(
+    api: Api, name: str, not_holds: list[str], change: Callable[[Node], Object | None]
+) -> None:
+    """The patch lands only on the version that it was made for."""
+    path = f"/api/v1/nodes/{quote(name, safe='')}"
+    for _ in range(_ATTEMPTS):
+        raw = await api.call("GET", path, [HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST])
+        if not raw or (patch := change(Node(raw, not_holds))) is None:
+            return
+        patch.setdefault("metadata", {})["resourceVersion"] = raw["metadata"]["resourceVersion"]
+        if await api.patch(path, patch, [HTTPStatus.CONFLICT]):
+            return
+    raise SchedulerError(f"someone else keeps changing the node {name}")

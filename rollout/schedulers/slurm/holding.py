@@ -1,0 +1,137 @@
+"""Our holds in Slurm: a drain with our reason for work, and reservations for the rest."""
+
+import asyncio
+import getpass
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+
+from rollout.files.site import SchedulerSettings
+from rollout.model.jobs import holder_of, is_our_label
+from rollout.schedulers.slurm.commands import Commands
+from rollout.schedulers.slurm.nodes import (
+    Node,
+    Reservation,
+    Use,
+    holds_of,
+    read_nodes,
+    read_reservations,
+    reservation_name,
+)
+
+# An argument may have 128 KiB.
+_NODES_A_COMMAND = 2000
+_GONE = "Requested reservation is invalid"
+_REBOOTED = "Node unexpectedly rebooted"
+_BETWEEN_LOOKS = 0.5
+
+
+def _lists(nodes: Collection[str]) -> Iterator[str]:
+    names = sorted(nodes)
+    for start in range(0, len(names), _NODES_A_COMMAND):
+        yield ",".join(names[start : start + _NODES_A_COMMAND])
+
+
+class Holding:
+    """Slurm has no compare-and-swap, so each change comes straight after a fresh reading."""
+
+    def __init__(self, commands: Commands, settings: SchedulerSettings) -> None:
+        self._commands = commands
+        self._settings = settings
+        self.turn = asyncio.Lock()
+
+    async def read(self) -> tuple[dict[str, Node], list[Reservation]]:
+        reservations = await read_reservations(self._commands, self._settings.not_holds)
+        return await read_nodes(self._commands), reservations
+
+    async def hold(self, names: Sequence[str], label: str) -> set[str]:
+        """The new hold goes on before the old comes off."""
+        holder = holder_of(label)
+        async with self.turn:
+            nodes, reservations = await self.read()
+            others = {n for r in reservations if r.holder not in (None, holder) for n in r.nodes}
+            known = {name for name in names if name in nodes}
+            if label != holder:
+                await self._move_into(Use.KEPT, known - others, holder, reservations)
+            elif is_our_label(label):
+                holds = holds_of(nodes, reservations)
+                theirs = {name for name in known if holder_of(holds.get(name, label)) != holder}
+                await self._drain({n for n in known - theirs if not nodes[n].drained_for}, label)
+                await self._move_into(Use.HELD, theirs - others, holder, reservations)
+                await self.remove(known - theirs, [r for r in reservations if r.holder == holder])
+        return await self._resume(known, holder, nodes) if label != holder else set()
+
+    async def close(self, names: Sequence[str], label: str, real_seconds: float) -> None:
+        async with self.turn:
+            nodes, reservations = await self.read()
+            known, holder = {name for name in names if name in nodes}, holder_of(label)
+            if known:
+                name = reservation_name(holder, Use.CLOSED)
+                await self.reserve(name, known, "MAINT", starts_in=math.ceil(real_seconds))
+                await self.remove(known, [r for r in reservations if r.holder == holder])
+
+    async def release(self, names: Sequence[str], label: str) -> set[str]:
+        async with self.turn:
+            nodes, reservations = await self.read()
+            await self.remove(
+                set(names), [r for r in reservations if r.holder and r.label == label]
+            )
+        return await self._resume({name for name in names if name in nodes}, label, nodes)
+
+    async def _move_into(
+        self, use: Use, names: set[str], holder: str, reservations: list[Reservation]
+    ) -> None:
+        ours = [r for r in reservations if r.holder == holder and r.use is not Use.START]
+        for some in _lists(names.difference(*(r.nodes for r in ours if r.use is use))):
+            await self.reserve(reservation_name(holder, use), some.split(","), "OVERLAP")
+        await self.remove(names, [r for r in ours if r.use is not use])
+
+    async def reserve(
+        self, name: str, nodes: Collection[str], flag: str, starts_in: int = 0, user: str = ""
+    ) -> None:
+        await self._commands.run(
+            *("scontrol", "create", "reservation", f"ReservationName={name}"),
+            f"StartTime=now+{starts_in}" if starts_in > 0 else "StartTime=now",
+            *("Duration=infinite", f"Flags=IGNORE_JOBS,{flag}"),
+            f"Users={user or self._settings.user or getpass.getuser()}",
+            f"Nodes={','.join(sorted(nodes))}",
+        )
+
+    async def remove(self, names: set[str], reservations: list[Reservation]) -> None:
+        """Two workers that both rewrite a list can only leave too much held, which is seen."""
+        for each in reservations:
+            if each.use is not Use.START and each.nodes & names:
+                rest, which = ",".join(sorted(each.nodes - names)), f"ReservationName={each.name}"
+                change = ("update", which, f"Nodes={rest}") if rest else ("delete", which)
+                await self._commands.run("scontrol", *change, forgive=[_GONE])
+
+    async def _drain(self, names: set[str], reason: str) -> None:
+        for some in _lists(names):
+            await self._commands.run(
+                "scontrol", "update", f"NodeName={some}", "State=DRAIN", f"Reason={reason}"
+            )
+
+    async def _resume(self, names: set[str], reason: str, nodes: dict[str, Node]) -> set[str]:
+        """Slurm resumes a dead node too, but gives it no job until it answers. So we wait."""
+        ours = {name for name in names if nodes[name].drained_for == reason}
+        away = {name for name in ours if nodes[name].is_silent}
+        waiting = ours - away
+        gives_up = time.monotonic() + self._settings.agent_answers_within
+        while waiting:
+            # Slurm may notice our power cycle only now, and take the node down for it.
+            down = {name for name in waiting if nodes[name].drained_for in (reason, _REBOOTED)}
+            if time.monotonic() > gives_up:
+                ours = {n for n in waiting if nodes[n].drained_for in (None, _REBOOTED)}
+                await self._drain(ours, reason)
+                break
+            for some in _lists(down):
+                resume = ("scontrol", "update", f"NodeName={some}", "State=RESUME")
+                await self._commands.run(*resume, forgive=["Invalid node state"])
+            await asyncio.sleep(_BETWEEN_LOOKS)
+            nodes = await read_nodes(self._commands)
+            waiting = {
+                name
+                for name in waiting & nodes.keys()
+                if nodes[name].is_silent or nodes[name].drained_for in (reason, _REBOOTED)
+            }
+        return away | waiting

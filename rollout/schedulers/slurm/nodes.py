@@ -1,0 +1,116 @@
+"""Slurm's nodes and reservations, and the holds that they come to."""
+
+import re
+import secrets
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatchcase
+
+from rollout.model.jobs import holder_label, is_our_label, reserved_label
+from rollout.schedulers.slurm.commands import Commands, expand, instant
+
+_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Features", "TimeStamp", "Reason")
+_OUT_OF_SERVICE = {"drain", "down", "fail"}
+_SILENT = {"not_responding", "unknown", "future", "invalid_reg", "inval", "reboot_issued"}
+_SILENT |= {"powered_down", "powering_up", "powering_down"}
+_BUSY = {"allocated", "mixed", "completing"}
+
+
+@dataclass(slots=True)
+class Node:
+    flags: frozenset[str]
+    partitions: set[str]
+    features: str
+    reason: str
+    since: str
+
+    @property
+    def drained_for(self) -> str | None:
+        """Whoever did it. Slurm's own reasons count: a drain would overwrite them too."""
+        return self.reason or "a drain" if self.flags & _OUT_OF_SERVICE else None
+
+    @property
+    def is_silent(self) -> bool:
+        return bool(self.flags & _SILENT)
+
+    @property
+    def is_down(self) -> bool:
+        """After the reboot that we caused, it is `down` until we resume it."""
+        return self.is_silent or ("down" in self.flags and not is_our_label(self.reason))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.flags & _BUSY)
+
+
+class Use(StrEnum):
+    KEPT = "kept"  # sound nodes, from queued jobs
+    HELD = "held"  # beside someone else's drain, for when they lift it
+    CLOSED = "closed"  # from when its pod's jobs end
+    START = "start"  # for one job
+
+
+@dataclass(frozen=True)
+class Reservation:
+    name: str
+    nodes: frozenset[str]
+    is_active: bool
+    starts_at: float
+    holder: str | None  # None: it is someone else's
+    use: Use | None
+    detail: str  # the job of a START
+
+    @property
+    def label(self) -> str | None:
+        if self.holder is None:
+            return f"the reservation {self.name}"
+        labels = {Use.HELD: self.holder, Use.START: None}
+        return labels.get(self.use or Use.KEPT, reserved_label(self.holder))
+
+
+def reservation_name(holder: str, use: Use, detail: str = "") -> str:
+    """Each hold makes its own, so that two workers never rewrite one list to add to it."""
+    rollout = holder.removeprefix(holder_label(""))
+    return f"rollout_{rollout}_{use}_{detail or secrets.token_hex(4)}"
+
+
+async def read_nodes(commands: Commands) -> dict[str, Node]:
+    """There is a row for each partition that a node is in."""
+    nodes: dict[str, Node] = {}
+    states: dict[str, frozenset[str]] = {}
+    for row in await commands.table(["sinfo", "--all", "-N"], _FIELDS):
+        state = row["StateComplete"]
+        flags = states.setdefault(state, frozenset(re.findall(r"[a-z_]+", state.lower())))
+        node = Node(flags, set(), row["Features"], row["Reason"], row["TimeStamp"])
+        nodes.setdefault(row["NodeList"], node).partitions.add(row["PartitionName"])
+    return nodes
+
+
+async def read_reservations(commands: Commands, not_holds: list[str]) -> list[Reservation]:
+    reservations = []
+    for line in (await commands.run("scontrol", "-o", "show", "reservation")).split("\n"):
+        if not (head := re.match(r"ReservationName=(.*?) StartTime=(\S+) ", line)):
+            continue
+        # Newer releases end with a comment, which may look like fields. The first of each stands.
+        fields = dict(reversed(re.findall(r" (\w+)=(\S*)", line[head.end() - 1 :])))
+        ours = re.fullmatch(rf"rollout_(.+)_({'|'.join(Use)})_(\w+)", head[1])
+        if ours or not any(fnmatchcase(head[1], glob) for glob in not_holds):
+            reservations.append(
+                Reservation(
+                    name=head[1],
+                    nodes=expand(fields.get("Nodes", "")),
+                    is_active=fields.get("State") == "ACTIVE",
+                    starts_at=instant(head[2]) or 0.0,
+                    holder=holder_label(ours[1]) if ours else None,
+                    use=Use(ours[2]) if ours else None,
+                    detail=ours[3] if ours else "",
+                )
+            )
+    return reservations
+
+
+def holds_of(nodes: dict[str, Node], reservations: list[Reservation]) -> dict[str, str]:
+    """Where a node has two, someone else's is the one that shows."""
+    labels = [(n, r.label) for r in reservations if r.is_active and r.label for n in r.nodes]
+    labels += [(name, node.drained_for) for name, node in nodes.items() if node.drained_for]
+    return dict(sorted(labels, key=lambda each: not is_our_label(each[1])))

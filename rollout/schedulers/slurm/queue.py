@@ -1,0 +1,174 @@
+"""Slurm's jobs, and what their comments say of moving them."""
+
+import re
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from rollout.model.jobs import Briefing, Replica, ReplicaState
+from rollout.model.terms import OPT_IN, Terms, words_of
+from rollout.schedulers.groups import Member
+from rollout.schedulers.slurm.commands import Commands, expand, instant
+from rollout.schedulers.slurm.nodes import Node, Reservation
+
+CHECKPOINTED = "rollout:checkpointed"  # a job puts it in its own comment
+STOP_MARK = re.compile(r" ?rollout:stopped@(\d+)")  # we put it in its admin comment
+
+_FIELDS = ["JobID", "State", "UserName", "NodeList", "ReqNodes", "Feature", "Partition"]
+_FIELDS += ["Reservation", "Requeue", "BatchFlag", "HetJobID", "RestartCnt", "StartTime"]
+_FIELDS += ["EndTime", "TimeLimit", "Priority", "Admin_Comment", "Comment"]
+_ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED"}
+_ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "LAUNCH_FAILED"}
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_UNLIMITED = ("UNLIMITED", "365-00:00:00")
+
+
+@dataclass
+class SlurmJob:
+    """A state that we don't know is taken to occupy its nodes."""
+
+    row: dict[str, str]
+    briefing: Briefing
+    excluded: str = ""
+
+    @property
+    def id(self) -> str:
+        return self.row["JobID"]
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.row["State"] in _WAITING
+
+    @property
+    def has_ended(self) -> bool:
+        return self.row["State"] in _ENDED
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return frozenset() if self.is_waiting or self.has_ended else expand(self.row["NodeList"])
+
+    @property
+    def ends_at(self) -> float | None:
+        return None if self.row["TimeLimit"] in _UNLIMITED else instant(self.row["EndTime"])
+
+    @cached_property
+    def _terms(self) -> Terms | str | None:
+        if override := self.briefing.overrides.get(self.id):
+            return override
+        if OPT_IN not in re.split(r"[\s,;]+", self.row["Comment"]):
+            return None
+        try:
+            terms = Terms.of(words_of(self.row["Comment"]))
+        except ValueError as error:
+            return f"has a comment whose {error}"
+        # A signal kills a job that doesn't catch it, and a requeue without one loses its work.
+        return terms if terms.signal else "names no `signal=` in its comment"
+
+    @property
+    def terms(self) -> Terms | None:
+        return self._terms if isinstance(self._terms, Terms) else None
+
+    @cached_property
+    def name(self) -> str:
+        """A stopped replica keeps its job's name, whatever becomes of its comment."""
+        moved = (job for job, replica in self.briefing.moves if replica == self.id)
+        group = self.terms and self.terms.group
+        return next(moved, f"{self.row['UserName']}/{group}" if group else self.id)
+
+    @property
+    def is_moving(self) -> bool:
+        return (self.name, self.id) in self.briefing.moves
+
+    @property
+    def stopped_at(self) -> float | None:
+        """Our mark counts only while we mean to start it again, and nobody else has."""
+        mark = STOP_MARK.search(self.row["Admin_Comment"])
+        if not (mark and self.is_moving):
+            return None
+        has_restarted = self.nodes and (instant(self.row["StartTime"]) or 0) > int(mark[1])
+        return None if has_restarted and self.row["State"] == "RUNNING" else float(mark[1])
+
+    @property
+    def has_checkpointed(self) -> bool:
+        return CHECKPOINTED in self.row["Comment"]
+
+    def is_ready_to_requeue(self, speed: float) -> bool:
+        state, terms = self.row["State"], self.terms or Terms()
+        if self.stopped_at is None or state not in ("RUNNING", "COMPLETED", "FAILED"):
+            return False
+        if self.has_checkpointed or self.has_ended:
+            return self.has_checkpointed  # it may leave by itself once it has saved
+        if (terms.signal or "none").lower() == "none":
+            return True
+        return terms.wait is not None and time.time() >= self.stopped_at + terms.wait / speed
+
+    def fixed_because(self) -> str | None:
+        row = self.row
+        if not isinstance(self._terms, Terms):
+            return self._terms or f"has no `{OPT_IN}` in its comment"
+        obstacles = {
+            "is not a batch job": row["BatchFlag"] == "0",
+            "is a heterogeneous job": row["HetJobID"],
+            "was submitted with --no-requeue": row["Requeue"] == "0"
+            and self.id not in self.briefing.overrides,
+            "names its nodes": row["ReqNodes"],
+            "runs in a reservation": row["Reservation"] and not self.is_moving,
+            "has a constraint that is not a plain list": re.search(r"[^\w.:&,-]", row["Feature"]),
+            "is suspended": row["State"] in ("SUSPENDED", "STOPPED"),
+        }
+        return next((reason for reason, applies in obstacles.items() if applies), None)
+
+    def member(self, start: Reservation | None, speed: float) -> Member | None:
+        """None for one that has ended, or that is merely in the queue."""
+        state, nodes, now = self._state(start, speed), self.nodes, time.time()
+        if state is None:
+            return None
+        nodes = start.nodes if start and self.is_waiting else nodes
+        replica = Replica(
+            name=self.id, state=state, nodes=[] if state is ReplicaState.STOPPED else sorted(nodes)
+        )
+        ends_in = (self.ends_at - now) * speed if self.ends_at and self.nodes else None
+        if self.is_moving:
+            return Member(self.name, replica, self.terms or Terms(), None, ends_in)
+        return Member(self.name, replica, self.terms, self.fixed_because(), ends_in)
+
+    def _state(self, start: Reservation | None, speed: float) -> ReplicaState | None:
+        if self.has_ended:
+            return ReplicaState.STOPPING if self.is_ready_to_requeue(speed) else None
+        if self.stopped_at is not None:
+            return ReplicaState.STOPPED if self.is_waiting else ReplicaState.STOPPING
+        if start or self.row["State"] == "CONFIGURING":
+            return ReplicaState.STARTING
+        if not self.nodes:
+            return ReplicaState.STOPPED if self.is_moving or self.name != self.id else None
+        if self.row["State"] == "COMPLETING":
+            return ReplicaState.STOPPING
+        # Slurm can't tell when a job trains again, so its own word on that is taken.
+        age = (time.time() - (instant(self.row["StartTime"]) or 0)) * speed
+        is_fresh = self.terms is not None and age < self.terms.restart
+        return ReplicaState.STARTING if is_fresh else ReplicaState.RUNNING
+
+    @property
+    def confines(self) -> tuple[str, str, str]:
+        return self.row["Partition"], self.row["Feature"], self.excluded
+
+
+def nodes_within(confines: tuple[str, str, str], nodes: dict[str, Node]) -> frozenset[str]:
+    partitions, features = set(confines[0].split(",")), set(re.findall(r"[^&,]+", confines[1]))
+    return frozenset(
+        name
+        for name, node in nodes.items()
+        if node.partitions & partitions
+        and (not features or features <= set(node.features.split(",")))
+    ) - expand(confines[2])
+
+
+async def read_jobs(commands: Commands, briefing: Briefing) -> dict[str, SlurmJob]:
+    rows = await commands.table(["squeue", "--all", "--states=all"], _FIELDS)
+    jobs = {row["JobID"]: SlurmJob(row, briefing) for row in rows}
+    if any(job.terms for job in jobs.values()):  # 22.05 has this field only in the short form
+        for line in (await commands.run("squeue", "--all", "-h", "-o", "%A %x")).split("\n"):
+            number, _, excluded = line.strip().partition(" ")
+            if number in jobs:
+                jobs[number].excluded = excluded
+    return jobs

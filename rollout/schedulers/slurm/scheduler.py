@@ -1,0 +1,228 @@
+"""Slurm behind the scheduler interface."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from rollout.files.site import SchedulerSettings
+from rollout.model.interruptions import NodeFailure
+from rollout.model.jobs import Replica, Snapshot, reserved_label
+from rollout.model.text import some
+from rollout.schedulers.base import Brief, Scheduler, SchedulerError, StartRefusedError
+from rollout.schedulers.groups import Member, jobs_of
+from rollout.schedulers.slurm.commands import Commands
+from rollout.schedulers.slurm.failures import Failures
+from rollout.schedulers.slurm.holding import Holding
+from rollout.schedulers.slurm.nodes import Node, Reservation, Use, holds_of, reservation_name
+from rollout.schedulers.slurm.queue import (
+    CHECKPOINTED,
+    STOP_MARK,
+    SlurmJob,
+    nodes_within,
+    read_jobs,
+)
+
+# Real seconds by which a closing reservation may begin after its pod's last job ends.
+_SLACK = 60.0
+# The job has ended or moved on since we looked.
+_TOO_LATE = ("Invalid job id", "already finished", "already completing", "pending execution")
+
+Chore = list[tuple[str, ...]]  # scontrol's arguments, in turn
+
+
+@dataclass
+class _Cluster:
+    nodes: dict[str, Node]
+    reservations: list[Reservation]
+    jobs: dict[str, SlurmJob]
+
+    @property
+    def starts(self) -> dict[str, Reservation]:
+        return {each.detail: each for each in self.reservations if each.use is Use.START}
+
+
+class SlurmScheduler(Scheduler):
+    has_agents = True
+
+    def __init__(self, settings: SchedulerSettings, speed: float, brief: Brief) -> None:
+        self._commands = Commands(settings.command_prefix)
+        self._holding = Holding(self._commands, settings)
+        self._speed = speed
+        self._brief = brief
+        self._failures = Failures()
+        self._old_nodes: dict[str, frozenset[str]] = {}
+        self._has_chores = False
+
+    async def _read(self) -> _Cluster:
+        """Jobs come last, so that one that got in before a hold is seen with it."""
+        nodes, reservations = await self._holding.read()
+        return _Cluster(nodes, reservations, await read_jobs(self._commands, await self._brief()))
+
+    async def state(self) -> Snapshot:
+        cluster = await self._read()
+        self._failures.look(cluster.jobs, cluster.nodes)
+        self._has_chores = bool(self._chores(cluster))
+        return Snapshot(
+            jobs=jobs_of(self._members(cluster)),
+            holds=holds_of(cluster.nodes, cluster.reservations),
+            down={name for name, node in cluster.nodes.items() if node.is_down},
+            closed=_closed(cluster),
+            nodes=set(cluster.nodes),
+        )
+
+    def _members(self, cluster: _Cluster) -> list[Member]:
+        members, starts = [], cluster.starts
+        allowed: dict[tuple[str, str, str], frozenset[str]] = {}
+        for job in cluster.jobs.values():
+            if member := job.member(starts.get(job.id), self._speed):
+                members.append(member)
+                if job.terms and job.nodes:
+                    if job.confines not in allowed:
+                        allowed[job.confines] = nodes_within(job.confines, cluster.nodes)
+                    member.replica.may_use = allowed[job.confines]
+        listed = {node for member in members for node in member.replica.nodes}
+        if unseen := [n for n, node in cluster.nodes.items() if node.is_busy and n not in listed]:
+            replica = Replica(name="unlisted", nodes=unseen)
+            members.append(Member("other work", replica, None, "squeue does not show us"))
+        return members
+
+    def _chores(self, cluster: _Cluster) -> list[Chore]:
+        chores: list[Chore] = []
+        for job in cluster.jobs.values():
+            if job.is_ready_to_requeue(self._speed):
+                chores.append([("requeuehold", job.id)])
+            elif job.stopped_at is not None and job.is_waiting and job.row["Priority"] != "0":
+                chores.append([("hold", job.id)])  # it has requeued itself
+        for number, start in cluster.starts.items():
+            its = cluster.jobs.get(number)
+            if not (its and its.is_waiting):
+                # Left in it, the job could never run anywhere else.
+                leave = [("update", f"JobId={number}", "Reservation=")] if its and its.nodes else []
+                chores.append([*leave, ("delete", f"ReservationName={start.name}")])
+        return chores
+
+    async def tend(self) -> None:
+        """One job's trouble must not hold up another's."""
+        failure = None
+        if self._has_chores:
+            async with self._holding.turn:
+                for chore in self._chores(await self._read()):
+                    try:
+                        for arguments in chore:
+                            await self._commands.run(
+                                "scontrol", *arguments, forgive=(*_TOO_LATE, "reservation is")
+                            )
+                    except SchedulerError as error:
+                        failure = error
+        if failure:
+            raise failure
+
+    async def interruptions(self, since: datetime) -> list[NodeFailure]:
+        return self._failures.since(since)
+
+    async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
+        return await self._holding.hold(nodes, label) if nodes else set()
+
+    async def close(self, nodes: Sequence[str], label: str, free_in: float) -> None:
+        await self._holding.close(nodes, label, free_in / self._speed)
+
+    async def release(self, nodes: Sequence[str], label: str) -> set[str]:
+        return await self._holding.release(nodes, label) if nodes else set()
+
+    async def stop(self, op: str, job: str, replica: str) -> None:
+        """`tend` requeues it once it has checkpointed."""
+        briefing = await self._brief()
+        found = (await read_jobs(self._commands, briefing)).get(replica)
+        is_wanted = briefing.moves.get((job, replica)) is False
+        if not (found and found.nodes and is_wanted) or found.stopped_at is not None:
+            return
+        if found.terms is None:
+            raise SchedulerError(f"job {replica} is not stopped, since it {found.fixed_because()}")
+        if found.has_checkpointed or found.row["Requeue"] == "0":
+            await self._update(found, "Requeue=1", _comment_without_marker(found))
+        signal = found.terms.signal or "none"
+        if signal.lower() != "none":
+            to_script = ["--batch"] * signal.startswith("B:")
+            await self._commands.run(
+                "scancel", *to_script, f"--signal={signal.removeprefix('B:')}", replica
+            )
+        note = f"{_note(found)} rollout:stopped@{time.time():.0f}".strip()
+        await self._update(found, f"AdminComment={note}")
+        self._old_nodes[replica], self._has_chores = found.nodes, True
+
+    async def start(
+        self,
+        op: str,
+        job: str,
+        replica: str,
+        pods: Sequence[str],
+        nodes: Sequence[str],
+        holder: str,
+    ) -> None:
+        """The nodes pass straight into a reservation of the job's own, so nobody can slip in."""
+        async with self._holding.turn:
+            cluster = await self._read()
+            found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
+            if found is None or found.has_ended:
+                raise StartRefusedError(f"Slurm no longer has job {replica}")
+            if not found.is_waiting:
+                return
+            _refuse_unless_free(cluster, nodes, holder)
+            name = earlier.name if earlier else reservation_name(holder, Use.START, replica)
+            if earlier is None:
+                await self._holding.reserve(name, nodes, "OVERLAP", user=found.row["UserName"])
+            elif earlier.nodes != set(nodes):
+                await self._commands.run(
+                    "scontrol", "update", f"ReservationName={name}", f"Nodes={','.join(nodes)}"
+                )
+            ours = [each for each in cluster.reservations if each.holder == holder]
+            await self._holding.remove(set(nodes), ours)
+            # Slurm delays a requeued job for as long as the old run's credential lasts.
+            now = ["StartTime=now"] * self._old_nodes.pop(replica, frozenset(nodes)).isdisjoint(
+                nodes
+            )
+            await self._update(found, f"Reservation={name}", _comment_without_marker(found), *now)
+            await self._commands.run("scontrol", "release", replica)
+            await self._update(found, f"AdminComment={_note(found)}")
+
+    async def _update(self, job: SlurmJob, *fields: str) -> None:
+        await self._commands.run("scontrol", "update", f"JobId={job.id}", *fields)
+
+
+def _note(job: SlurmJob) -> str:
+    """The site's own part of its admin comment."""
+    return STOP_MARK.sub("", job.row["Admin_Comment"])
+
+
+def _comment_without_marker(job: SlurmJob) -> str:
+    return f"Comment={job.row['Comment'].replace(CHECKPOINTED, '').strip()}"
+
+
+def _refuse_unless_free(cluster: _Cluster, names: Sequence[str], holder: str) -> None:
+    holds, reserved = holds_of(cluster.nodes, cluster.reservations), reserved_label(holder)
+    unfit = [
+        name
+        for name in names
+        if (node := cluster.nodes.get(name)) is None
+        or node.is_down
+        or node.is_busy
+        or holds.get(name, reserved) != reserved
+    ]
+    if unfit:
+        raise StartRefusedError(f"{some(unfit)} is busy, down or held")
+
+
+def _closed(cluster: _Cluster) -> dict[str, str]:
+    """One whose jobs have ended early is left out, so that it is made again."""
+    closing = [r for r in cluster.reservations if r.use is Use.CLOSED and not r.is_active]
+    ends: dict[str, float] = {}
+    for job in cluster.jobs.values() if closing else ():
+        for node in job.nodes:
+            ends[node] = max(ends.get(node, 0.0), job.ends_at or 0.0)
+    return {
+        node: each.label or ""
+        for each in closing
+        if each.starts_at <= max(ends.get(node, 0.0) for node in each.nodes) + _SLACK
+        for node in each.nodes
+    }

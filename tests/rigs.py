@@ -1,0 +1,162 @@
+"""Each scheduler with six nodes, and what its other users can do to it."""
+
+import shlex
+from contextlib import ExitStack
+
+import aiohttp
+
+from clusters.kubernetes import workload
+from rollout.files.site import SchedulerSettings
+from rollout.model.jobs import Briefing
+from rollout.schedulers.http import HttpScheduler
+from rollout.schedulers.kubernetes.api import Api
+from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
+from rollout.schedulers.slurm.scheduler import SlurmScheduler
+
+from fleets import job
+from sites import background_loop, until
+
+NODES = [f"pod-0{n}-c01" for n in range(1, 7)]
+US, KEPT = "rollout:261225-abc", "rollout:261225-abc/reserved"
+MOVABLE = {"rollout/movable": "true", "rollout/restart": "0s"}
+
+
+class Rig(ExitStack):
+    def __init__(self, cluster):
+        super().__init__()
+        self.cluster, self.moves, self.overrides = cluster, {}, {}
+        self.run = self.enter_context(background_loop())
+        self.scheduler = self.run(self.connect())
+
+    async def brief(self):
+        return Briefing(dict(self.overrides), dict(self.moves))
+
+    def __getattr__(self, name):
+        return lambda *arguments: self.run(getattr(self.scheduler, name)(*arguments))
+
+    def look(self):
+        """As a worker does."""
+        self.state()
+        self.tend()
+        return self.state()
+
+    def find(self, name):
+        return next((each for each in self.look().jobs if each.name == name), None)
+
+    def await_replica(self, name, state):
+        def replica():
+            found = self.find(name)
+            return found and found.replicas[0].state == state and found.replicas[0]
+
+        return until(replica, 60)
+
+    def ask_to_stop(self, name, op="stop-1"):
+        self.replica = self.find(name).replicas[0].name
+        self.moves.setdefault((name, self.replica), False)
+        self.stop(op, name, self.replica)
+
+    def ask_to_start(self, name, nodes, op="start-1"):
+        self.moves[name, self.replica] = True
+        self.start(op, name, self.replica, [node[:6] for node in nodes], nodes, US)
+
+
+class Http(Rig):
+    async def connect(self):
+        session = aiohttp.ClientSession()
+        self.callback(lambda: self.run(session.close()))
+        return HttpScheduler(session, self.cluster.emulated.url, None, self.brief)
+
+    def submit(self, movable):
+        self.cluster.do(
+            lambda: self.cluster.scheduler.submit(job("j", "pod-01 pod-02", movable=movable))
+        )
+        return "j"
+
+    def compete(self):
+        self.cluster.scheduler.queue.append(job("rival", "pod-01"))
+
+    def hold_as_another(self, node):
+        self.cluster.scheduler.holds[node] = "technician"
+
+    def lift_as_another(self, node):
+        del self.cluster.scheduler.holds[node]
+
+    def linger(self):
+        scheduler, held_back = self.cluster.scheduler, []
+        scheduler._vacate, vacate = held_back.append, scheduler._vacate
+
+        def let_go():
+            until(lambda: self.cluster.do(lambda: held_back))
+            self.cluster.do(lambda: vacate(held_back[0]))
+
+        return let_go
+
+
+class Slurm(Rig):
+    SAVES = (
+        "save() { until [ ! -e linger ]; do sleep 0.1; done; scontrol update job=$SLURM_JOB_ID "
+        'comment="$(squeue -h -j $SLURM_JOB_ID -o %k) rollout:checkpointed"; }; '
+        "trap save USR1; touch up; while :; do sleep 0.1; done"
+    )
+
+    async def connect(self):
+        settings = {"command_prefix": self.cluster.prefix, "agent_answers_within": "5s"}
+        return SlurmScheduler(SchedulerSettings(kind="slurm", **settings), 1, self.brief)
+
+    def submit(self, movable, *options):
+        comment = "rollout:movable signal=B:USR1 restart=0s" if movable else "mine"
+        number = self.cluster.submit("-N2", f"--comment={comment}", *options, "--wrap", self.SAVES)
+        until((self.cluster.work / "up").exists)
+        return number
+
+    def compete(self):
+        self.cluster.submit("-N1", "--wrap", "sleep 999")
+
+    def hold_as_another(self, node):
+        self.scontrol(f"update nodename={node} state=drain reason='fan | State=IDLE'")
+
+    def lift_as_another(self, node):
+        self.scontrol(f"update nodename={node} state=resume")
+
+    def linger(self):
+        (self.cluster.work / "linger").touch()
+        return (self.cluster.work / "linger").unlink
+
+    def scontrol(self, command):
+        return self.cluster.run("scontrol", *shlex.split(command))
+
+
+class Kubernetes(Rig):
+    async def connect(self):
+        return KubernetesScheduler(Api(self.cluster.kubeconfig, None), [], 1, self.brief)
+
+    def submit(self, movable, kind="Job", name="j", pods=2, gpus=4, **spec):
+        self.cluster.create(workload(kind, name, pods, gpus, MOVABLE if movable else {}, **spec))
+        until(lambda: len(self.running(name)) >= pods)
+        return f"default/{kind}/{name}"
+
+    def running(self, name):
+        pods = (
+            p for p in self.cluster.pods() if p["metadata"].get("labels", {}).get("app") == name
+        )
+        return {
+            p["metadata"]["name"]: p["spec"]["nodeName"]
+            for p in pods
+            if p["status"]["phase"] == "Running"
+        }
+
+    def compete(self):
+        self.cluster.create(workload("Job", "rival", 1, 4))
+
+    def change(self, node, **spec):
+        self.cluster.call("PATCH", f"/api/v1/nodes/{node}", {"spec": spec})
+
+    def hold_as_another(self, node):
+        self.change(node, unschedulable=True)
+
+    def lift_as_another(self, node):
+        self.change(node, unschedulable=None, taints=None)
+
+    def linger(self):
+        self.cluster.slow_to_end.update(NODES)
+        return self.cluster.slow_to_end.clear

@@ -1,0 +1,129 @@
+"""What is Slurm's own, on a real one."""
+
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from rigs import KEPT, NODES, US, Slurm
+from sites import ONE_TRAY, states, until
+
+GANG = Path(__file__).parents[2] / "examples" / "slurm" / "gang.sbatch"
+
+
+@pytest.fixture
+def rig(make_slurm):
+    with Slurm(make_slurm(NODES, timeout=3)) as made:
+        yield made
+
+
+def test_why_a_job_is_waited_for_and_no_comment_can_forge_a_row(rig):
+    opt_in = "--comment=rollout:movable signal=USR1"
+    reasons = {
+        ("--comment=x\n99|RUNNING|root|pod-06-c01|",): "has no `rollout:movable`",
+        ("--comment=rollout:movable signl=USR1",): "names no `signal=`",
+        (f"{opt_in} restart=soon",): "restart='soon' can't be understood",
+        (opt_in, "--no-requeue"): "--no-requeue",
+        (opt_in, "-w", NODES[5]): "names its nodes",
+    }
+    expected = {
+        rig.cluster.submit(*options, "--wrap", "sleep 99"): why for options, why in reasons.items()
+    }
+    until(lambda: len(rig.cluster.busy_nodes()) == 5)
+    jobs = rig.look().jobs
+    assert {job.name: expected[job.name] in job.fixed_because for job in jobs} == dict.fromkeys(
+        expected, True
+    )
+
+
+def test_a_closed_pod_takes_a_short_job_and_not_a_long_one(rig):
+    rig.hold(NODES[2:], US)
+    first = rig.cluster.submit("-t", "30", "--wrap", "sleep 999")
+    until(rig.cluster.busy_nodes)
+    rig.run(rig.scheduler.close(NODES[:2], KEPT, rig.find(first).ends_in))
+    assert rig.look().closed == dict.fromkeys(NODES[:2], KEPT)
+    rig.cluster.submit("-t", "60", "--wrap", "sleep 999")
+    short = rig.cluster.submit("-t", "5", "--wrap", "sleep 999")
+    until(lambda: rig.find(short))
+    assert [job.name for job in rig.look().jobs] in ([first, short], [short, first])
+
+    rig.cluster.run("scancel", first)
+    until(lambda: not rig.look().closed)
+    rig.release(NODES, KEPT)
+    assert "No reservations" in rig.scontrol("show reservation")
+
+
+def test_a_node_that_we_left_behind_stays_held_when_its_technician_is_done(rig):
+    rig.hold_as_another(NODES[0])
+    rig.hold(NODES[:1], US)
+    rig.lift_as_another(NODES[0])
+    team = f"ReservationName=team starttime=now duration=9 users=root nodes={NODES[1]}"
+    rig.scontrol(f"create reservation {team}")
+    assert rig.look().holds == {NODES[0]: US, NODES[1]: "the reservation team"}
+
+
+def test_a_job_that_checkpoints_after_we_have_given_up_is_not_requeued(rig):
+    name, let_go = rig.submit(True), rig.linger()
+    rig.ask_to_stop(name)
+    rig.moves.clear()
+    let_go()
+    until(lambda: "checkpointed" in rig.cluster.run("squeue", "-h", "-o", "%k"))
+    assert rig.find(name).replicas[0].state == "running"
+
+
+def test_a_node_that_fails_under_a_job_is_one_interruption(rig):
+    began = datetime.fromtimestamp(int(time.time()), UTC)
+    name = rig.submit(True)
+    victim = rig.find(name).replicas[0].nodes[1]
+    rig.cluster.stop_agent(victim)
+    rig.cluster.start_agent(victim, rebooted=True)
+    found = until(lambda: rig.look() and rig.interruptions(began))
+    assert [each.node for each in found] == [victim]
+
+
+def test_a_gang_job_ends_with_the_result_of_an_undisturbed_run(make_slurm, make_site):
+    slurm = make_slurm([*NODES, "pod-07-c01"])
+    site = make_site(7, profile=ONE_TRAY, speed=300, has_scheduler=False)
+    site.couple(slurm, kind="slurm", command_prefix=slurm.prefix).load().serve()
+    slurm.run("scontrol", "update", "nodename=pod-07-c01", "state=drain", "reason=bad fan")
+    (slurm.work / "gang").write_text(GANG.read_text())
+    slurm.submit(
+        "-N2", "--wait", "--export=ALL,STEPS=40,PACE=0", slurm.work / "gang", "undisturbed"
+    )
+    gang = slurm.submit("-N2", "--export=ALL,STEPS=40,PACE=0.6", slurm.work / "gang", "moved")
+    rival = slurm.submit("-N7", "--wrap", "true")
+    until(lambda: (slurm.work / "moved.running").exists())
+    assert [job["movable"] for job in site.ok("job", "list")["jobs"]] == [True]
+
+    result = site.roll_out(waves=[1, "100%"], limits={"failed_devices": "100%"})
+    assert list(states(result).values()) == ["upgraded"] * 6 + ["blocked"]
+    assert slurm.run("squeue", "-h", "-t", "all", "-j", gang, "-O", "RestartCnt") == "1"
+    assert slurm.run("squeue", "-h", "-j", rival, "-o", "%T") == "PENDING"
+    until((slurm.work / "moved.result").exists)
+    assert (slurm.work / "moved.result").read_text() == (
+        slurm.work / "undisturbed.result"
+    ).read_text()
+    assert slurm.run("sinfo", "-h", "-R", "-o", "%N %E") == "pod-07-c01 bad fan"
+    assert "No reservations" in slurm.run("scontrol", "show", "reservation")
+    site.assert_clean(["pod-07-c01"], held=[])
+
+
+def test_a_job_that_has_not_opted_in_is_waited_for_until_an_operator_allows_it(
+    make_slurm, make_site
+):
+    slurm = make_slurm(NODES[:2])
+    site = make_site(2, profile=ONE_TRAY, speed=300, has_scheduler=False)
+    site.couple(slurm, kind="slurm", command_prefix=slurm.prefix).load().serve()
+    job = slurm.submit("-t", "600", "-w", NODES[1], "--wrap", "sleep 999")
+    rollout = site.start()
+    until(lambda: "MAINT" in slurm.run("scontrol", "show", "reservation"))
+    until(lambda: site.ok("status", rollout)["pods"]["pod-01"]["state"] == "upgraded")
+    assert "--reason" in site("job", "allow", job, "--yes").err
+    assert "names its nodes" in site("job", "allow", job, "--yes", "--reason", "asked").out
+    assert site.ok("log")["commands"][-1]["command"] == "job allow"
+    assert slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "0"]
+    slurm.run("scancel", job)
+    assert site.wait(rollout).code == 0
+    assert "No reservations" in slurm.run("scontrol", "show", "reservation")
+    site.assert_clean()
