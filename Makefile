@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint clusters
 
 install: .venv/installed
 
@@ -22,3 +22,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The servers for the scheduler tests. Slurm's are Debian's, and need root.
+clusters: install
+	$(BIN)/python -m clusters.kubernetes
+	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)

@@ -45,9 +45,7 @@ class Slurm(ExitStack):
         """A node counts as down once its agent has been silent for `timeout` seconds."""
         super().__init__()
         if os.geteuid() or not all(shutil.which(program, path=_PATH) for program in _PROGRAMS):
-            raise NotInstalledError(
-                "Slurm needs root and: apt-get install slurmctld slurmd slurm-client munge iproute2"
-            )
+            raise NotInstalledError("Slurm needs root, and its servers: run `make clusters`")
         with ExitStack() as stack:
             self.path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
             self._configure(nodes, timeout)

@@ -97,17 +97,17 @@ def test_a_bundle_banned_during_a_halt_is_not_armed_on_a_pod_that_was_already_ou
     site = make_site(2, [job("j", "pod-01", "pod-02", min_replicas=1)], profile=ONE_TRAY).load()
     vacate, site.scheduler._vacate = site.scheduler._vacate, lambda replica: None
     rollout = site.serve().start()
-    until(lambda: site.events(rollout, "pod_out"))
+    pod = until(lambda: site.events(rollout, "pod_out"))[0]["pod"]
     (site.path / "site.yaml").write_text(
         (settings := (site.path / "site.yaml").read_text()) + "typo: 1"
     )
     site.ok("halt")
     (site.path / "site.yaml").write_text(settings)
-    site.do(lambda: vacate(site.scheduler.replicas["j"][0]))
-    until(lambda: site.ok("status", rollout)["pods"]["pod-01"]["phase"] == "flash")
+    site.do(lambda: [vacate(r) for r in site.scheduler.replicas["j"] if pod in r.pods])
+    until(lambda: site.ok("status", rollout)["pods"][pod]["phase"] == "flash")
     site.ok("bundle", "ban", site.files.bundle_name)
     site.ok("halt", "--lift")
-    assert states(site.wait(rollout))["pod-01"] == "blocked"
+    assert states(site.wait(rollout))[pod] == "blocked"
     site.assert_as_it_was()
 
 
