@@ -9,6 +9,7 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rollout needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@$(BIN)/python -m compileall -q rollout workflows
 	@touch $@
 
 demo: install
@@ -23,8 +24,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The servers for the scheduler tests. Slurm's are Debian's, and need root.
+# PostgreSQL, Kubernetes and Slurm, for the tests. Slurm's are Debian's, and need root.
 clusters: install
-	$(BIN)/python -m clusters.kubernetes
+	$(BIN)/python -m clusters
 	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)

@@ -49,12 +49,15 @@ class Bench(ExitStack):
 
     def serve(self, *arguments: object) -> int:
         """Returns its process id, once it is ready."""
+        return self.spawn(*arguments).pid
+
+    def spawn(self, *arguments: object) -> "subprocess.Popen[bytes]":
         log = self.path / f"{arguments[0]}.log"
-        errors = self.enter_context(log.open("wb"))
+        errors = self.enter_context(log.open("ab"))
         child = self.enter_context(child_process(self._command(arguments), subprocess.PIPE, errors))
         if not (child.stdout and child.stdout.readline().startswith(b"ready")):
             sys.exit(f"rollout {arguments[0]} did not start: {log.read_text()}")
-        return child.pid
+        return child
 
     def record(self) -> Any:
         """The emulator's own."""

@@ -1,7 +1,11 @@
-"""Real schedulers on this machine, for the tests and the benchmarks."""
+"""Real servers on this machine, for the tests and the benchmarks."""
 
 import time
 from collections.abc import Callable
+
+import platformdirs
+
+CACHE = platformdirs.user_cache_path("rollout")
 
 
 class NotInstalledError(Exception):

@@ -14,18 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-import platformdirs
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from clusters import NotInstalledError, wait_for
+from clusters import CACHE, NotInstalledError, wait_for
 from rollout.processes import child_process, free_port
 
 Object = dict[str, Any]
 
-PREFIX = platformdirs.user_cache_path("rollout") / "kubernetes"
-_PATH = f"{PREFIX / 'bin'}:{os.environ.get('PATH', '')}"
+_PATH = f"{CACHE}/kubernetes/bin:{os.environ.get('PATH', '')}"
 _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 _RBAC = Path(__file__).parents[1] / "examples" / "kubernetes-rbac.yaml"
 _CONTROLLERS = "disruption,replicaset,deployment,statefulset,daemonset,job,garbagecollector"
@@ -251,22 +249,3 @@ def workload(
         "metadata": {"name": name},
         "spec": spec | {"template": template},
     }
-
-
-def install() -> None:
-    import asyncio
-
-    import rattler
-
-    async def fetch() -> None:
-        wanted = ["kubernetes-server=1.34", "etcd"]
-        system = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], wanted, virtual_packages=system)
-        await rattler.install(records, PREFIX, show_progress=False)
-
-    if not all((PREFIX / "bin" / program).exists() for program in _PROGRAMS):
-        asyncio.run(fetch())
-
-
-if __name__ == "__main__":
-    install()

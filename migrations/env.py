@@ -14,11 +14,13 @@ from sqlalchemy import Connection
 from rollout.files.home import Home
 from rollout.inventory.database import Database
 from rollout.inventory.tables import Base, UtcDateTime
+from rollout.inventory.tables.base import AnyText
 
 
 def render_item(kind: str, item: object, _context: object) -> str | Literal[False]:
     """A migration must not import the models, which go on changing."""
-    return "sa.DateTime()" if kind == "type" and isinstance(item, UtcDateTime) else False
+    plain: dict[type, str] = {UtcDateTime: "sa.DateTime()", AnyText: "sa.Text()"}
+    return plain.get(type(item), False) if kind == "type" else False
 
 
 def migrate(connection: Connection) -> None:

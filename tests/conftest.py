@@ -75,3 +75,22 @@ def make_kubernetes(request):
         return cluster
 
     return make
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from clusters.postgres import Postgres
+
+    with _started(Postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def on_postgres(postgres, monkeypatch):
+    monkeypatch.setenv("ROLLOUT_DATABASE", postgres.new_database())
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def each_database(request):
+    if request.param == "postgres":
+        request.getfixturevalue("on_postgres")

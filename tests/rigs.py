@@ -2,12 +2,13 @@
 
 import shlex
 from contextlib import ExitStack
+from dataclasses import replace
 
 import aiohttp
 
 from clusters.kubernetes import workload
 from rollout.files.site import SchedulerSettings
-from rollout.model.jobs import Briefing
+from rollout.model.jobs import Briefing, Moving
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.kubernetes.api import Api
 from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
@@ -52,11 +53,11 @@ class Rig(ExitStack):
 
     def ask_to_stop(self, name, op="stop-1"):
         self.replica = self.find(name).replicas[0].name
-        self.moves.setdefault((name, self.replica), False)
+        self.moves.setdefault((name, self.replica), Moving(op))
         self.stop(op, name, self.replica)
 
     def ask_to_start(self, name, nodes, op="start-1"):
-        self.moves[name, self.replica] = True
+        self.moves[name, self.replica] = replace(self.moves[name, self.replica], is_placed=True)
         self.start(op, name, self.replica, [node[:6] for node in nodes], nodes, US)
 
 

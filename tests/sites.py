@@ -3,8 +3,6 @@
 import asyncio
 import io
 import json
-import subprocess
-import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -21,7 +19,8 @@ from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
 from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
-from rollout.processes import child_process
+
+from forking import forked
 
 # Nine trays, of which it can spare one, and two switches: a real pod's logic at a third the cost.
 SMALL_PLATFORM = "extends: clemente\ncompute_trays: 9\ngpus_per_tray: 8\nswitch_trays: 2\n"
@@ -95,13 +94,14 @@ class Site(ExitStack):
         platform="small",
         speed=SPEED,
         profile=SMALL_PLATFORM,
+        fabrics=1,
         **options,
     ):
         super().__init__()
         self.path = path
         (path / "platforms").mkdir(parents=True)
         (path / "platforms" / "small.yaml").write_text(profile)
-        specs = lay_out(pods, [Home(path).platforms[platform]])
+        specs = lay_out(pods, [Home(path).platforms[platform]], fabrics)
         self.emulated = EmulatedSite(specs, speed, **{"random_faults": False} | options)
         self.devices, self.scheduler = self.emulated.devices, self.emulated.scheduler
         for device, fault in (faults or {}).items():
@@ -161,10 +161,9 @@ class Site(ExitStack):
         return self.ok("bundle", "show", bundle or self.files.bundle_name)["status"]
 
     def spawn(self, *arguments):
-        log = self.enter_context((self.path / f"{arguments[0]}.log").open("ab"))
-        command = [sys.executable, "-m", "rollout", "--home", str(self.path), *arguments]
-        child = self.enter_context(child_process(command, subprocess.PIPE, log))
-        assert child.stdout.readline().startswith(b"ready"), (self.path / log.name).read_text()
+        log = self.path / f"{arguments[0]}.log"
+        child, said = self.enter_context(forked(["--home", str(self.path), *arguments], log))
+        assert said.startswith(b"ready"), log.read_text()
         return child
 
     def serve(self):

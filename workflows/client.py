@@ -1,6 +1,7 @@
 """Reaching Temporal from a command."""
 
 import asyncio
+from pathlib import Path
 
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import (
@@ -8,7 +9,7 @@ from temporalio.api.operatorservice.v1 import (
     ListSearchAttributesRequest,
 )
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from rollout.files.home import Home
 from rollout.model.errors import FailedError, InputError
@@ -26,9 +27,13 @@ async def connect(home: Home) -> Client:
     address = settings.address or (embedded and embedded.address)
     if not address:
         raise InputError(f"No server is running in {home.path}. Start one with `rollout serve`.")
+    api_key = home.secret("temporal.api_key", settings.api_key_env, settings.api_key_file)
+    tls = _tls(home, api_key is not None)
     try:
         async with asyncio.timeout(_ANSWERS_WITHIN):
-            client = await Client.connect(address, namespace=settings.namespace)
+            client = await Client.connect(
+                address, namespace=settings.namespace, api_key=api_key, tls=tls
+            )
             await _register_attributes(client)
     except (RuntimeError, RPCError, TimeoutError, ValueError) as error:
         why = f": {error.message}" if isinstance(error, RPCError) else ""
@@ -39,7 +44,41 @@ async def connect(home: Home) -> Client:
     return client
 
 
+def _tls(home: Home, has_api_key: bool) -> TLSConfig | bool:
+    settings = home.site.temporal
+
+    def read(key: str) -> bytes | None:
+        file: Path | None = getattr(settings, key)
+        try:
+            return home.resolve(file).read_bytes() if file else None
+        except OSError as error:
+            place = f"{home.site_file}: temporal.{key}"
+            raise InputError(f"{place}: {file}: {error.strerror}. Check the path.") from None
+
+    config = TLSConfig(read("ca_file"), settings.server_name, read("cert_file"), read("key_file"))
+    return config if config != TLSConfig() else settings.tls or has_api_key
+
+
 async def _register_attributes(client: Client) -> None:
+    """Temporal Cloud lets no client list or add them, so first see whether they are there."""
+    keys = (*contracts.KEYWORD_ATTRIBUTES, contracts.WAVE)
+    try:
+        query = " AND ".join(f"{key.name} IS NULL" for key in keys)
+        await client.count_workflows(f"WorkflowId = '' AND {query}")
+    except RPCError as error:
+        if error.status is not RPCStatusCode.INVALID_ARGUMENT:
+            raise
+        try:
+            await _add_attributes(client)
+        except RPCError as refusal:
+            names = ", ".join(key.name for key in contracts.KEYWORD_ATTRIBUTES)
+            raise InputError(
+                f"Temporal would not add our search attributes: {refusal.message}. Add {names} "
+                f"as Keyword, and {contracts.WAVE.name} as Int, to {client.namespace}."
+            ) from None
+
+
+async def _add_attributes(client: Client) -> None:
     service, namespace = client.operator_service, client.namespace
     known = await service.list_search_attributes(ListSearchAttributesRequest(namespace=namespace))
     keyword, integer = (

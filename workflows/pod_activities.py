@@ -19,7 +19,7 @@ from rollout.model.states import Mode, Phase, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from workflows.contracts import PhaseRequest, PhaseResult
-from workflows.heartbeat import heartbeating
+from workflows.heartbeat import handing_over, heartbeating
 from workflows.services import Services
 from workflows.warden import PodWarden, read_scheduler
 
@@ -98,7 +98,7 @@ class _PhaseWork:
         if shift.mode is Mode.LIVE:
             return await read_scheduler(services)
         for label, nodes in (await services.database.writing(verdicts.note_drain, shift)).items():
-            await services.connections.scheduler.hold(nodes, label)
+            await services.scheduler.hold(nodes, label)
         warden, deadline = PodWarden(services, shift), shift.platform.deadlines.drain
         held = {device.node for device in shift.devices if device.node}
         jobs: list[str] = []
@@ -106,6 +106,8 @@ class _PhaseWork:
             snapshot = await read_scheduler(services)
             if not (jobs := warden.jobs_in_the_way(snapshot, held)):
                 return snapshot
+            if activity.is_worker_shutdown():
+                raise handing_over()
             await services.tend()
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
@@ -155,31 +157,36 @@ class _PhaseWork:
         working = asyncio.create_task(Procedure(crew, setting, units, left_out).run())
         try:
             while not (await asyncio.wait([working], timeout=_FLUSH_EVERY))[0]:
+                if activity.is_worker_shutdown():
+                    crew.knock_off()
                 await warden.flush()
             working.result()
         finally:
             working.cancel()
         summary = _summary(self._phase, tally)
         entry = await warden.last_entry()
+        if crew.is_knocking_off:
+            await self._services.database.writing(journal.write_entry, shift, entry)
+            raise handing_over()
         await self._services.database.writing(journal.end_shift, shift, entry, summary)
         return PhaseResult(summary, _next_phase(shift, tally))
 
     async def _release(self, shift: Shift) -> PhaseResult:
         """Sound nodes become reserved, and the planner frees those that no replica needs."""
-        database, scheduler = self._services.database, self._services.connections.scheduler
+        services, database = self._services, self._services.database
         conclusion = await database.reading(verdicts.conclude, shift, self._request.failure)
         away: set[str] = set()
         for label, nodes in conclusion.inherited.items():
-            away |= await scheduler.release(nodes, label)
+            away |= await services.scheduler.release(nodes, label)
         sound = [node for node in conclusion.sound if node not in away]
-        away |= await scheduler.hold(sound, reserved_label(shift.holder))
+        away |= await services.scheduler.hold(sound, reserved_label(shift.holder))
         for device in (device for device in shift.devices if device.node in away):
             shift.progress[device.name].error = shift.progress[device.name].error or AGENT_AWAY
         conclusion.sound = [node for node in sound if node not in away]
         conclusion.unsound += sorted(away)
         unsound = await database.writing(verdicts.note_unsound, shift, conclusion)
         for label, nodes in unsound.items():
-            await scheduler.hold(nodes, label)
+            await services.scheduler.hold(nodes, label)
         summary, step = await database.writing(verdicts.record_conclusion, shift, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 

@@ -16,7 +16,7 @@ from rollout.inventory.findings import ProbeRound, note_probes, probes_to_run
 from rollout.model.probes import Probe, ProbeResult
 from rollout.model.states import Answer
 from workflows.contracts import RolloutRef
-from workflows.heartbeat import heartbeating
+from workflows.heartbeat import handing_over, heartbeating
 from workflows.services import Services
 
 # As monitoring plugins have it: 1 and 2 are bad news, and anything else is no news.
@@ -37,8 +37,14 @@ class Prober:
         database = self._services.database
         async with heartbeating():
             asked = await database.reading(probes_to_run, rollout.id)
-            results = await asyncio.gather(*(self._run(probe, asked) for probe in asked.probes))
-            await database.writing(note_probes, rollout.id, asked, list(results))
+            running = asyncio.gather(*(self._run(probe, asked) for probe in asked.probes))
+            try:
+                while not (await asyncio.wait([running], timeout=1))[0]:
+                    if activity.is_worker_shutdown():
+                        raise handing_over()
+            finally:
+                running.cancel()
+            await database.writing(note_probes, rollout.id, asked, list(running.result()))
 
     async def _run(self, probe: Probe, asked: ProbeRound) -> ProbeResult:
         seconds = Clock(asked.speed).real(probe.deadline)

@@ -1,12 +1,15 @@
 """The rollout's one activity: look, decide, tell the scheduler, and list the pods to launch."""
 
 import asyncio
+from contextlib import suppress
 from datetime import datetime
 
 import structlog
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 from temporalio import activity
 from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.clock import utc_now
@@ -56,17 +59,20 @@ class Reconciler:
                     orders = await self._decide(rollout, unfit)
                     if not await self._carry_out(rollout, orders) or not orders.decided:
                         break
-                await self._services.tend()
                 if orders.hand_over:
                     await self._hand_over(rollout)
             except (SchedulerError, InputError) as error:
                 # Rule 10: nothing more is decided until it is mended, and `status` says why.
                 log.warning("the rollout can't go on for now", error=str(error))
                 await self._database.writing(decisions.note_trouble, rollout.id, str(error))
+            except (ApplicationError, OperationalError):
+                raise
             except Exception as error:
                 trouble = f"the worker keeps failing, and its log says more: {type(error).__name__}"
                 await self._database.writing(decisions.note_trouble, rollout.id, trouble)
                 raise
+            with suppress(InputError):  # even if one job's stop has failed
+                await self._services.tend()
             claims = await self._database.writing(claims_to_check, rollout.id, _MOST_LAUNCHES)
             launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
@@ -107,18 +113,18 @@ class Reconciler:
 
     async def _carry_out(self, rollout: RolloutRef, orders: Orders) -> bool:
         """False if a start failed, so that the world gets time to change."""
-        scheduler = self._services.connections.scheduler
+        services = self._services
         started = [await self._start(move, orders.holder) for move in orders.start]
         if orders.lift:
             nodes = [node for nodes in orders.lift.values() for node in nodes]
-            await scheduler.release(nodes, reserved_label(orders.holder))
-            away = await scheduler.release(nodes, orders.holder)
+            await services.scheduler.release(nodes, reserved_label(orders.holder))
+            away = await services.scheduler.release(nodes, orders.holder)
             await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift), away)
         for label, nodes in orders.hold.items():
-            if away := await scheduler.hold(nodes, label):
+            if away := await services.scheduler.hold(nodes, label):
                 await self._database.writing(holds.forget_reserved, rollout.id, [], away)
         for closing in orders.close:
-            await scheduler.close(*closing)
+            await services.scheduler.close(*closing)
         # One job's trouble must not hold up another's.
         for failure in await asyncio.gather(*map(self._stop, orders.stop), return_exceptions=True):
             if failure:
@@ -127,7 +133,7 @@ class Reconciler:
 
     async def _start(self, move: MoveRow, holder: str) -> bool:
         try:
-            await self._services.connections.scheduler.start(
+            await self._services.scheduler.start(
                 move.start_op or "", move.job, move.replica, move.destination, move.nodes, holder
             )
         except SchedulerError as error:
@@ -140,7 +146,7 @@ class Reconciler:
         return True
 
     async def _stop(self, move: MoveRow) -> None:
-        await self._services.connections.scheduler.stop(move.stop_op, move.job, move.replica)
+        await self._services.scheduler.stop(move.stop_op, move.job, move.replica)
         log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
         await self._database.writing(decisions.stop_acknowledged, move.id)
 

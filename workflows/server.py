@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from temporalio.client import Client
 from temporalio.service import RPCError
@@ -40,20 +41,26 @@ async def embedded_server(
         ui_port = _choose_port("--ui-port", ui_port, _USUAL_UI_PORT)
         if port == ui_port:
             raise InputError(f"--port and --ui-port are both {port}. Change one.")
-        command = [
-            str(binary),
-            *("server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"),
-            f"--db-filename={home.temporal / 'temporal.db'}",
-            f"--namespace={settings.namespace}",
-            *_TUNING,
-            *(f"--search-attribute={key.name}=Keyword" for key in KEYWORD_ATTRIBUTES),
-            f"--search-attribute={WAVE.name}=Int",
-        ]
+        command = server_command(binary, home.temporal, port, ui_port, settings.namespace)
         info = ServerInfo(f"127.0.0.1:{port}", f"http://127.0.0.1:{ui_port}")
         with child_process(command, log_file, log_file) as process:
             client = await _await_server(home, info, process)
             announce(home, info)
             yield info, client, process
+
+
+def server_command(
+    binary: Path, folder: Path, port: int, ui_port: int, namespace: str
+) -> list[str]:
+    return [
+        str(binary),
+        *("server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"),
+        f"--db-filename={folder / 'temporal.db'}",
+        f"--namespace={namespace}",
+        *_TUNING,
+        *(f"--search-attribute={key.name}=Keyword" for key in KEYWORD_ATTRIBUTES),
+        f"--search-attribute={WAVE.name}=Int",
+    ]
 
 
 def _choose_port(flag: str, asked: int | None, usual: int) -> int:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import aiohttp
 import structlog
+from pydantic import ValidationError
 
 from rollout.devices.access import Access
 from rollout.files.home import Home
@@ -23,6 +24,7 @@ from rollout.schedulers.base import Scheduler, SchedulerError
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.none import NoScheduler
 from workflows.batching import Batcher
+from workflows.heartbeat import refuse_if_frozen
 
 log = structlog.get_logger()
 
@@ -86,6 +88,12 @@ class Services:
             self._connections = Connections(Home(self._home.path), self.database, self.http)
         return self._connections
 
+    @property
+    def scheduler(self) -> Scheduler:
+        """For an activity that is about to change something in it."""
+        refuse_if_frozen()
+        return self.connections.scheduler
+
     def check(self, images: Iterable[Image]) -> None:
         """Raises InputError unless the logins, the commands and these images are at hand."""
         self.connections.access.check()
@@ -98,7 +106,13 @@ class Services:
         return await self._snapshots.next_run()
 
     async def _read_scheduler(self) -> Snapshot:
-        snapshot = await self.connections.scheduler.state()
+        try:
+            snapshot = await self.connections.scheduler.state()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise SchedulerError(
+                f"its state is not understood: {problem['loc']}: {problem['msg']}"
+            ) from None
         if snapshot.nodes is not None:
             if time.monotonic() > self._expected[0]:
                 nodes = await self.database.reading(expected_nodes)

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from temporalio import activity
+
 from rollout.clock import utc_now
 from rollout.devices.errors import DeviceError, HaltedError
 from rollout.inventory import journal
@@ -15,6 +17,7 @@ from rollout.model.platform import Kind
 from rollout.model.states import Mode, PodStep
 from rollout.schedulers.base import SchedulerError
 from workflows.batching import Batcher
+from workflows.heartbeat import handing_over
 from workflows.services import Services
 
 # Real seconds. What is unknown blocks, but a scheduler's restart shouldn't cost a pod.
@@ -28,6 +31,8 @@ async def read_scheduler(services: Services) -> Snapshot:
         try:
             return await services.snapshot()
         except SchedulerError:
+            if activity.is_worker_shutdown():
+                raise handing_over() from None
             if time.monotonic() > gives_up:
                 raise
             await asyncio.sleep(_BETWEEN_TRIES)

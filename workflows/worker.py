@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from datetime import timedelta
+from typing import Any
 
 import structlog
 from sqlalchemy.exc import OperationalError
@@ -12,6 +14,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from rollout.inventory.devices import fabric_names
 from rollout.model.states import Phase
+from workflows import heartbeat
 from workflows.canary_workflow import CanaryWorkflow
 from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
 from workflows.notifying import Notifier
@@ -29,6 +32,12 @@ log = structlog.get_logger()
 WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
 # An activity mostly waits, and a pod without a slot would be out of service doing nothing.
 _SLOTS = 10_000
+_OPTIONS: dict[str, Any] = {
+    "max_concurrent_activities": _SLOTS,
+    "max_heartbeat_throttle_interval": timedelta(seconds=2 * heartbeat.EVERY),
+    # For the uploads under way. Everything else hands over within seconds.
+    "graceful_shutdown_timeout": timedelta(minutes=5),
+}
 _NEW_FABRICS_EVERY = 1.0
 
 
@@ -58,10 +67,11 @@ async def run_worker(
             *(pod_activity(services, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),
-        max_concurrent_activities=_SLOTS,
+        **_OPTIONS,
     )
     on_devices = [pod_activity(services, p) for p in Phase if p not in CONTROL_PHASES]
     served: set[str] = set()
+    running = [control]
     async with AsyncExitStack() as workers:
 
         async def serve_new_fabrics() -> None:
@@ -71,9 +81,9 @@ async def run_worker(
                     client,
                     task_queue=fabric_queue(fabric),
                     activities=on_devices,
-                    max_concurrent_activities=_SLOTS,
+                    **_OPTIONS,
                 )
-                await workers.enter_async_context(worker)
+                running.append(await workers.enter_async_context(worker))
                 log.info("serving a fabric", fabric=fabric)
 
         for chore in (watcher.keep_watch(), Notifier(services).keep_notifying()):
@@ -88,3 +98,4 @@ async def run_worker(
                 await serve_new_fabrics()
             except OperationalError as error:
                 log.warning("the database can't be read", error=str(error.orig))
+        await asyncio.gather(*(worker.shutdown() for worker in running))

@@ -3,10 +3,12 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import typer
 from rich.live import Live
+from sqlalchemy.exc import OperationalError
 
 from rollout.cli import common
 from rollout.cli.common import ExitCode
@@ -76,6 +78,15 @@ def follow(home: Home, database: Database, rollout_id: str, through_pauses: bool
     return _poll(home, database, rollout_id, through_pauses, print_change)
 
 
+def _read_patiently(database: Database, rollout_id: str) -> Status:
+    gives_up = time.monotonic() + _SERVER_MAY_RESTART_FOR
+    while time.monotonic() < gives_up:
+        with suppress(OperationalError):
+            return read_status(database, rollout_id)
+        time.sleep(1)
+    return read_status(database, rollout_id)
+
+
 def _poll(
     home: Home,
     database: Database,
@@ -86,7 +97,7 @@ def _poll(
     gives_up = None
     while True:
         began = time.monotonic()
-        status = read_status(database, rollout_id)
+        status = _read_patiently(database, rollout_id)
         if status.state.ended or (status.at_rest and not through_pauses):
             return status
         if home.site.temporal.address or running_server(home):

@@ -96,3 +96,12 @@ def main(arguments: list[str] | None = None) -> None:
         for line in str(error).split("\n"):
             print(f"error: {printable(line)}", file=sys.stderr)
         sys.exit(ExitCode.FAILED if isinstance(error, FailedError) else ExitCode.BAD_INPUT)
+    except Exception as error:
+        if (
+            not getattr(error, "connection_invalidated", False)
+            and type(error).__name__ != "OperationalError"
+        ):
+            raise
+        why = printable(str(getattr(error, "orig", error)).strip().partition("\n")[0])
+        print(f"error: The database failed: {why}. Run the command again.", file=sys.stderr)
+        sys.exit(ExitCode.FAILED)

@@ -1,4 +1,4 @@
-"""The commands that keep running (`serve`, `worker`, `emulate`), and `db upgrade`."""
+"""The commands that keep running (`serve`, `worker`, `emulate`), `doctor` and `db upgrade`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,10 @@ from rollout.model.errors import InputError
 app = typer.Typer()
 db_app = typer.Typer(help="Look after the database.", no_args_is_help=True)
 
+Metrics = Annotated[
+    str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")
+]
+
 
 @app.command()
 def serve(
@@ -23,10 +27,12 @@ def serve(
     ui_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="[default: 8233, or any]")
     ] = None,
+    metrics: Metrics = None,
 ) -> None:
     """Run the embedded Temporal with its web UI, and a worker, until stopped."""
     import asyncio
 
+    from workflows.metrics import serving_metrics
     from workflows.serving import serve_embedded
 
     home = common.home_of(context)
@@ -35,9 +41,10 @@ def serve(
             f"{home.site_file}: temporal.address names another server. "
             "Run `rollout worker`, or remove that setting."
         )
-    if not asyncio.run(
-        serve_embedded(home, common.open_database(home), port, ui_port, common.show)
-    ):
+    database = common.open_database(home)
+    with serving_metrics(database, metrics):
+        was_stopped = asyncio.run(serve_embedded(home, database, port, ui_port, common.show))
+    if not was_stopped:
         common.show(f"The Temporal server died. See {home.temporal / 'server.log'}.", stderr=True)
         raise typer.Exit(common.ExitCode.FAILED)
 
@@ -46,12 +53,14 @@ def serve(
 def worker(
     context: typer.Context,
     fabric: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    metrics: Metrics = None,
 ) -> None:
     """Run a worker for the Temporal that site.yaml names, until stopped."""
     import asyncio
 
     from rollout.inventory.devices import fabric_names
     from rollout.model.errors import suggest
+    from workflows.metrics import serving_metrics
     from workflows.serving import serve_worker
 
     home = common.home_of(context)
@@ -63,7 +72,32 @@ def worker(
             raise InputError(
                 f"--fabric {name}: the inventory has no such fabric. {suggest(name, known)}"
             )
-    asyncio.run(serve_worker(home, database, fabric or (), common.show))
+    with serving_metrics(database, metrics):
+        asyncio.run(serve_worker(home, database, fabric or (), common.show))
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    bmcs: Annotated[int, typer.Option(min=1, max=500, help="How many to read.")] = 12,
+    as_json: Json = False,
+) -> None:
+    """Check the database, Temporal, workers, the scheduler and some BMCs. Exits 1 on a fault."""
+    import asyncio
+    from dataclasses import asdict
+
+    from rollout.report.text import plain, table
+    from workflows.doctor import Doctor
+
+    findings = asyncio.run(Doctor(common.home_of(context), bmcs).examine())
+    is_well = all(each.ok for each in findings)
+    rows = (
+        (each.check, plain("ok", "green") if each.ok else plain("FAILED", "bold red"), each.detail)
+        for each in findings
+    )
+    document = {"ok": is_well, "checks": [asdict(each) for each in findings]}
+    common.report(as_json, document, table(("Check", "", "Found"), rows))
+    raise typer.Exit(common.ExitCode.DONE if is_well else common.ExitCode.FAILED)
 
 
 @app.command()

@@ -20,12 +20,18 @@ class Crew:
         self.phase = phase
         self._on_the_clock = on_the_clock
         self._verified_before = tally.at(DeviceStep.VERIFIED)
+        self.is_knocking_off = False
         self._sending = 0
         self._changed = asyncio.Event()
         self._waiting: list[tuple[Callable[[], bool], asyncio.Event]] = []
 
     def changed(self) -> None:
         self._changed.set()
+
+    def knock_off(self) -> None:
+        """End as soon as nothing is being sent. Another worker will go on from there."""
+        self.is_knocking_off = True
+        self.changed()
 
     async def until(self, condition: Callable[[], bool]) -> bool:
         """False if the pod was doomed first."""
@@ -70,6 +76,8 @@ class Crew:
 
     def _is_over(self) -> bool:
         tally = self.tally
+        if self.is_knocking_off:
+            return True
         match self.phase:
             case Phase.LATE_TRAYS:
                 # Trays that have booted are moments from verifying, and can be released together.

@@ -43,6 +43,7 @@ class Keyring:
             for login in service.logins.values()
         }
         names |= {"ROLLOUT_DATABASE", site.scheduler.token_env if site.scheduler else None}
+        names |= {site.temporal.api_key_env}
         names |= {webhook.url_env for webhook in site.webhooks.values()}
         return {name for name in names if name}
 

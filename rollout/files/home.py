@@ -21,7 +21,6 @@ class Home:
     def __init__(self, path: Path | None = None) -> None:
         self.path = (path or platformdirs.user_data_path("rollout")).expanduser().absolute()
         self.site_file = self.path / "site.yaml"
-        self.images = self.path / "images"
         self.temporal = self.path / "temporal"
 
     def create(self) -> None:
@@ -35,6 +34,10 @@ class Home:
     @cached_property
     def site(self) -> Site:
         return load_site(self.site_file)
+
+    @property
+    def images(self) -> Path:
+        return self.resolve(self.site.image_store or Path("images"))
 
     @property
     def database_url(self) -> str:

@@ -25,6 +25,19 @@ class TemporalSettings(FileModel):
     address: str | None = None
     namespace: Name = "default"
     binary: Path | None = None
+    tls: bool = False  # any of the next six turns it on too
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    server_name: str | None = None
+    api_key_env: str | None = None
+    api_key_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if bool(self.cert_file) != bool(self.key_file):
+            raise ValueError("`cert_file` and `key_file` go together. Add the other.")
+        return self
 
 
 class SchedulerSettings(FileModel):
@@ -148,6 +161,7 @@ class Site(FileModel, BaseSettings):
     bmc: ServiceSettings = written({})
     nvos: ServiceSettings | None = None
     ssh: SshSettings | None = None
+    image_store: Path | None = None
     image_url: str | None = None
     hooks: Hooks = written({})
     health: dict[Name, HealthCommand] = written({})

@@ -9,7 +9,7 @@ from rollout.clock import utc_now
 from rollout.inventory.commands import Operator
 from rollout.inventory.tables import DeviceRow, MoveRow, OverrideRow
 from rollout.model.errors import InputError
-from rollout.model.jobs import Briefing, Job, Replica, Snapshot
+from rollout.model.jobs import Briefing, Job, Moving, Replica, Snapshot
 from rollout.model.terms import Terms
 
 
@@ -18,10 +18,12 @@ def _in_force(session: Session) -> list[OverrideRow]:
 
 
 def briefing(session: Session) -> Briefing:
-    moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.start_op))
+    moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.stop_op, MoveRow.start_op))
     return Briefing(
         overrides={row.job: Terms.model_validate(row.terms) for row in _in_force(session)},
-        moves={(job, replica): start_op is not None for job, replica, start_op in moves},
+        moves={
+            (job, replica): Moving(stop, start is not None) for job, replica, stop, start in moves
+        },
     )
 
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 # The newest migration. Knowing it spares every command the half second that Alembic takes to load.
 SCHEMA_REVISION = "0001"
 _WRITE_LOCK_KEY = 0x726F6C6C
+_FROZEN_AFTER = "15s"
 
 
 def alembic_config() -> "Config":
@@ -40,9 +41,13 @@ class Database:
 
     def __init__(self, url: str) -> None:
         try:
-            self.engine = create_engine(url, pool_size=8, max_overflow=32)
+            self.engine = create_engine(
+                url, pool_size=8, max_overflow=32, pool_pre_ping=not url.startswith("sqlite")
+            )
         except (ArgumentError, ImportError, TypeError, ValueError) as error:
-            why = error if isinstance(error, ImportError) else "it is not a usable database URL"
+            why = "it is not a usable database URL"
+            if isinstance(error, ImportError):
+                why = f"{error}. For PostgreSQL, pip install '.[postgres]'"
             raise InputError(
                 f"site.yaml: database: {why}. Remove it to use SQLite in the home."
             ) from None
@@ -92,6 +97,8 @@ class Database:
         with Session(self.engine, expire_on_commit=False) as session:
             if self._is_sqlite:
                 session.connection().exec_driver_sql("BEGIN")
+            else:  # one moment's view, as SQLite gives
+                session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
             yield session
 
     @contextmanager
@@ -121,6 +128,10 @@ class Database:
     ) -> T:
         def run() -> T:
             with self.write() as session:
+                if not self._is_sqlite:  # a worker that freezes here would stop every other
+                    session.execute(
+                        text(f"SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'")
+                    )
                 return work(session, *args, **kwargs)
 
         return await asyncio.to_thread(run)

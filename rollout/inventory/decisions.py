@@ -101,14 +101,9 @@ def make_decision(
             orders.hold[hold.label].append(hold.node)
 
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
-    stopped = {
-        (job.name, replica.name)
-        for job in snapshot.jobs
-        for replica in job.replicas
-        if replica.state is ReplicaState.STOPPED
-    }
+    states = {(job.name, r.name): r.state for job in snapshot.jobs for r in job.replicas}
     for move in moves:
-        move.seen_stopped |= (move.job, move.replica) in stopped
+        move.seen_stopped |= states.get((move.job, move.replica)) is ReplicaState.STOPPED
     stalled = stalled_since(decision, state.stalled_since, run.t(read_at))
     run.row.stalled_since = None if stalled is None else run.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
@@ -124,7 +119,8 @@ def make_decision(
     orders.start = [
         move
         for move in moves
-        if move.destination and move.started_at is None and (move.job, move.replica) in stopped
+        if move.destination and move.started_at is None  # it may be half done
+        if states.get((move.job, move.replica)) in (ReplicaState.STOPPED, ReplicaState.STARTING)
     ]
     orders.replicas_moving = bool(moves)
     orders.decided, orders.run_probes = decision.actions, decision.wants_probes

@@ -49,7 +49,7 @@ def stop(run: Run, cause: PauseCause, reason: str) -> None:
         if run.policy.on_failure == "rollback":
             try:
                 goals_for(run, None)
-                return run.wind_down(f"rolled back, since {reason}", None, rolling_back=True)
+                return run.wind_down(f"rollback, since {reason}", None, rolling_back=True)
             except InputError as error:
                 reason += f". {error}"
     return run.pause(cause, reason)

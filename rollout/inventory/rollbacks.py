@@ -99,9 +99,9 @@ def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator
     ban(session, run.row.bundle, operator.by(f"{run.id} was rolled back"))
     operator.did(session, "rollback", run.id)
     if not run.row.state.ended:
-        run.wind_down(operator.by("rolled back"), operator.name, rolling_back=True)
+        run.wind_down(operator.by("rollback ordered"), operator.name, rolling_back=True)
     else:
-        run.row.reason = operator.by("rolled back")
+        run.row.reason = operator.by("rollback ordered")
 
 
 def plan_rollback(

@@ -26,10 +26,10 @@ from rollout.planning.gates import nearest_rank
 
 def rollout_status(session: Session, rollout_id: str) -> Status:
     """A rollout that is rolled back is shown together with its rollback."""
-    status = _own_status(session, rollout_id)
+    status = own_status(session, rollout_id)
     why = status.reason
     for row in rollbacks_of(session, rollout_id):
-        undoing = _own_status(session, row.id)
+        undoing = own_status(session, row.id)
         for name, pod in undoing.pods.items():
             was = status.pods[name]
             stays = was.state == "quarantined" and pod.state in ("pending", "blocked", "skipped")
@@ -46,7 +46,7 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
     return status
 
 
-def _own_status(session: Session, rollout_id: str) -> Status:
+def own_status(session: Session, rollout_id: str) -> Status:
     run = Run(session, rollout_id)
     row = run.row
     elapsed = run.t(row.ended_at or run.now)

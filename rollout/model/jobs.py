@@ -89,12 +89,29 @@ class Snapshot(Jobs):
 
 
 @dataclass(frozen=True)
+class Moving:
+    stop_op: str
+    is_placed: bool = False  # it has been given its new pods
+
+
+@dataclass(frozen=True)
 class Briefing:
     """What our own record adds to a scheduler's."""
 
     overrides: Mapping[str, Terms] = field(default_factory=dict)  # by job
-    # The replicas that we have stopped, and whether each has been given its new pods.
-    moves: Mapping[tuple[str, str], bool] = field(default_factory=dict)
+    moves: Mapping[tuple[str, str], Moving] = field(default_factory=dict)  # by job and replica
+
+    def wants_stopped(self, job: str, replica: str, op: str) -> bool:
+        """A late repeat of a stop must not stop it again."""
+        return self.moves.get((job, replica)) == Moving(op)
+
+    def terms_of(self, own: Terms | None, *names: str) -> Terms | None:
+        """An override fills in what the owner has not said."""
+        override = next(filter(None, map(self.overrides.get, names)), None)
+        if override and own:
+            said = {"signal": own.signal, "wait": own.wait} if own.signal else {}
+            return own.model_copy(update={"signal": override.signal, "wait": override.wait} | said)
+        return override
 
 
 def holder_label(rollout_id: str) -> str:

@@ -111,6 +111,20 @@ NOT_OUT_YET = frozenset({_S.PENDING, _S.PREPARING, _S.READY, _S.CLOSING})
 ON_BUNDLE = frozenset({_S.FINISHING, _S.UPGRADED, _S.DEGRADED})
 
 
+POD_STATES = (
+    "pending",
+    "staged",
+    "closing",
+    "upgrading",
+    "upgraded",
+    "degraded",
+    "quarantined",
+    "blocked",
+    "skipped",
+    "rolled_back",
+)
+
+
 def public_state(step: PodStep, staged: bool, purpose: Purpose) -> str:
     """The name that `status` gives a step."""
     if purpose is Purpose.ROLLBACK and step in (_S.UPGRADED, _S.DEGRADED):

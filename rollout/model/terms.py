@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from rollout.model.values import Duration, Name
 
 OPT_IN = "rollout:movable"
+_SIGNALS = "HUP|INT|QUIT|ABRT|ALRM|TERM|USR1|USR2|URG|XCPU|10|12|15"
 
 
 class Terms(BaseModel):
@@ -16,7 +17,7 @@ class Terms(BaseModel):
     min_replicas: PositiveInt | None = None
     restart: Duration = Field(default=600.0)
     # Slurm's alone. As with `sbatch --signal`, B: is for the batch script and not its steps.
-    signal: Annotated[str, Field(pattern=r"^(B:)?[A-Za-z0-9]{1,12}$")] | None = None
+    signal: Annotated[str, Field(pattern=rf"^(?i:none|(B:)?(SIG)?({_SIGNALS}))$")] | None = None
     wait: Duration | None = None  # for its checkpoint; by default, until it says that it is done
 
     @classmethod

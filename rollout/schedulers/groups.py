@@ -7,6 +7,8 @@ from rollout.model.jobs import Job, Replica
 from rollout.model.terms import Terms
 from rollout.model.values import format_duration
 
+_FAR_OFF = 3650 * 86_400.0
+
 
 @dataclass
 class Member:
@@ -36,7 +38,9 @@ def _job(name: str, group: list[Member]) -> Job:
             "fixed_because": fixed_because,
             "min_replicas": min(max(t.min_replicas or len(group) for t in terms), len(group)),
             "restart": format_duration(max(t.restart for t in terms)),
-            "ends_in": format_duration(max(0, *ends)) if len(ends) == len(group) else None,
+            "ends_in": format_duration(min(max(0, *ends), _FAR_OFF))
+            if len(ends) == len(group)
+            else None,
             "replicas": [member.replica for member in group],
         }
     )

@@ -66,7 +66,7 @@ def test_a_server_killed_in_the_middle_of_a_power_cycle_carries_on_without_repea
     rollout_id = site.start()
     until(lambda: site.record["counts"].get("power_cycles"))
     site.server.kill()
-    site.server.wait()
+    site.server.join()
     assert site.ok("status", rollout_id)["state"] == "running"
     assert "rollout serve" in site.wait(rollout_id).err
 

@@ -7,6 +7,8 @@ from rollout.inventory.database import Database
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("each_database")
+
 
 @pytest.fixture
 def site(make_site):

@@ -4,19 +4,30 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
+from rollout.files.home import Home
+from rollout.inventory.commands import Operator, list_commands
 from rollout.inventory.database import SCHEMA_REVISION, Database, alembic_config
 from rollout.inventory.tables import Base
 from rollout.model.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("each_database")
+
 
 def test_the_models_and_the_migrations_agree(tmp_path):
-    with Database.open(f"sqlite:///{tmp_path}/db").engine.connect() as connection:
+    with Database.open(Home(tmp_path).database_url).engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
     assert ScriptDirectory.from_config(alembic_config()).get_heads() == [SCHEMA_REVISION]
 
 
 def test_a_database_from_a_newer_version_is_refused(tmp_path):
-    with Database.open(f"sqlite:///{tmp_path}/db").write() as session:
+    with Database.open(Home(tmp_path).database_url).write() as session:
         session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(InputError, match="Upgrade rollout"):
-        Database.open(f"sqlite:///{tmp_path}/db")
+        Database.open(Home(tmp_path).database_url)
+
+
+def test_text_that_a_database_cannot_hold_is_spelt_out(tmp_path):
+    with Database.open(Home(tmp_path).database_url).write() as session:
+        Operator("ada", "a\0b\ud800\n").did(session, "halt", "everything")
+        session.flush()
+        assert list_commands(session)[0]["reason"] == "a\\x00b\\ud800\n"

@@ -21,6 +21,8 @@ from rollout.model.jobs import Snapshot
 from rollout.model.observations import Sighting
 from rollout.model.states import Phase, PodStep
 
+pytestmark = pytest.mark.usefixtures("each_database")
+
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
 
 

@@ -16,6 +16,8 @@ from rollout.model.plan import Plan
 from driving import drive_each_pod
 from sites import ONE_TRAY
 
+pytestmark = pytest.mark.usefixtures("each_database")
+
 OLD, NEW = "emulated-2026.09", "emulated-2026.12"
 
 

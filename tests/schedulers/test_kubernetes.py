@@ -37,6 +37,39 @@ def test_our_cordon_is_put_back_and_nothing_of_ours_is_left(rig):
     assert (node["spec"], node["metadata"].get("annotations")) == ({}, None)
 
 
+def test_a_cordon_placed_after_ours_was_lifted_is_theirs(rig):
+    rig.hold([A], US)
+    rig.lift_as_another(A)
+    rig.hold_as_another(A)
+    rig.release([A], US)
+    assert rig.look().holds == {A: "a cordon"}
+
+
+def test_a_pod_with_no_gpu_stays_with_the_gpu_pods_of_its_owner(rig):
+    owner = rig.cluster.create(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "ray"}}
+    )
+    link = {"apiVersion": "v1", "kind": "ConfigMap", "name": "ray", "uid": owner["metadata"]["uid"]}
+    for name, limits, notes in (("head", {}, MOVABLE), ("worker", {"nvidia.com/GB200": 1}, {})):
+        metadata = {
+            "name": name,
+            "annotations": notes,
+            "ownerReferences": [link | {"controller": True}],
+        }
+        spec = {
+            "nodeName": A,
+            "containers": [{"name": "c", "image": "none", "resources": {"limits": limits}}],
+        }
+        rig.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    rig.hold([A], US)
+    state = rig.look()
+    assert (state.leaving, [job.movable for job in state.jobs], len(rig.cluster.pods())) == (
+        {},
+        [False],
+        2,
+    )
+
+
 def test_pods_with_no_gpu_are_evicted_within_their_budget_and_daemons_are_left(rig):
     rig.hold(NODES[1:], KEPT)
     rig.submit(False, "Deployment", "web", 1, 0)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from rollout.schedulers.base import StartRefusedError
+
 from rigs import KEPT, NODES, US, Slurm
 from sites import ONE_TRAY, states, until
 
@@ -71,6 +73,34 @@ def test_a_job_that_checkpoints_after_we_have_given_up_is_not_requeued(rig):
     until(lambda: "checkpointed" in rig.cluster.run("squeue", "-h", "-o", "%k"))
     assert rig.find(name).replicas[0].state == "running"
 
+    rig.linger()  # the old checkpoint must not pass for a new one
+    rig.ask_to_stop(name, "stop-2")
+    rig.look()
+    assert rig.cluster.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "0"]
+
+
+def test_one_task_of_an_array_is_moved_alone_and_even_if_it_exits_on_the_signal(rig):
+    terms = "--comment=rollout:movable signal=B:TERM wait=9m restart=0s"
+    script = 'trap "exit 0" TERM; touch up$SLURM_ARRAY_TASK_ID; while :; do sleep 0.1; done'
+    array = rig.cluster.submit("--array=0-2", terms, "--wrap", script)
+    until(lambda: len(list(rig.cluster.work.glob("up?"))) == 3)
+    rig.ask_to_stop(array)
+    rig.await_replica(array, "stopped")
+    rig.ask_to_start(array, NODES[5:])
+    assert rig.await_replica(array, "running").nodes == NODES[5:]
+    assert sorted(rig.cluster.run("squeue", "-h", "-O", "RestartCnt").split()) == ["0", "0", "1"]
+
+
+def test_a_job_is_not_put_where_it_would_run_into_someones_reservation(rig):
+    name = rig.submit(True)
+    later = f"starttime=now+1day duration=60 users=root flags=maint nodes={NODES[5]}"
+    rig.scontrol(f"create reservation ReservationName=later {later}")
+    assert rig.await_replica(name, "running").may_use == set(NODES[:5])
+    rig.ask_to_stop(name)
+    rig.await_replica(name, "stopped")
+    with pytest.raises(StartRefusedError):
+        rig.ask_to_start(name, NODES[4:])
+
 
 def test_a_node_that_fails_under_a_job_is_one_interruption(rig):
     began = datetime.fromtimestamp(int(time.time()), UTC)
@@ -91,16 +121,19 @@ def test_a_gang_job_ends_with_the_result_of_an_undisturbed_run(make_slurm, make_
     slurm.submit(
         "-N2", "--wait", "--export=ALL,STEPS=40,PACE=0", slurm.work / "gang", "undisturbed"
     )
-    gang = slurm.submit("-N2", "--export=ALL,STEPS=40,PACE=0.6", slurm.work / "gang", "moved")
-    rival = slurm.submit("-N7", "--wrap", "true")
-    until(lambda: (slurm.work / "moved.running").exists())
+    gang = slurm.submit("-N2", "--export=ALL,STEPS=40,PACE=1", slurm.work / "gang", "moved")
+    until((slurm.work / "moved.steps").exists)
+    # It wants one node more than is ever free, so it would pounce on those that the gang leaves.
+    slurm.submit("-N5", "--wrap", "ls moved.result > rival.out; touch rival.done")
     assert [job["movable"] for job in site.ok("job", "list")["jobs"]] == [True]
 
     result = site.roll_out(waves=[1, "100%"], limits={"failed_devices": "100%"})
     assert list(states(result).values()) == ["upgraded"] * 6 + ["blocked"]
     assert slurm.run("squeue", "-h", "-t", "all", "-j", gang, "-O", "RestartCnt") == "1"
-    assert slurm.run("squeue", "-h", "-j", rival, "-o", "%T") == "PENDING"
     until((slurm.work / "moved.result").exists)
+    until((slurm.work / "rival.done").exists)
+    assert (slurm.work / "rival.out").read_text() == "moved.result\n"
+    assert (slurm.work / "moved.steps").read_text().split() == [str(n) for n in range(1, 41)]
     assert (slurm.work / "moved.result").read_text() == (
         slurm.work / "undisturbed.result"
     ).read_text()
@@ -115,15 +148,15 @@ def test_a_job_that_has_not_opted_in_is_waited_for_until_an_operator_allows_it(
     slurm = make_slurm(NODES[:2])
     site = make_site(2, profile=ONE_TRAY, speed=300, has_scheduler=False)
     site.couple(slurm, kind="slurm", command_prefix=slurm.prefix).load().serve()
-    job = slurm.submit("-t", "600", "-w", NODES[1], "--wrap", "sleep 999")
+    job = slurm.submit("-t", "600", "--no-requeue", "--wrap", "sleep 999")
     rollout = site.start()
     until(lambda: "MAINT" in slurm.run("scontrol", "show", "reservation"))
-    until(lambda: site.ok("status", rollout)["pods"]["pod-01"]["state"] == "upgraded")
-    assert "--reason" in site("job", "allow", job, "--yes").err
-    assert "names its nodes" in site("job", "allow", job, "--yes", "--reason", "asked").out
-    assert site.ok("log")["commands"][-1]["command"] == "job allow"
+    until(lambda: "upgraded" in states(site("status", rollout, "--json")).values())
     assert slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "0"]
-    slurm.run("scancel", job)
+    assert "--reason" in site("job", "allow", job, "--yes").err
+    site.ok("job", "allow", job, "--yes", "--reason", "its owner said so")
+    assert site.ok("log")["commands"][-1]["reason"] == "its owner said so"
     assert site.wait(rollout).code == 0
+    assert slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "1"]
     assert "No reservations" in slurm.run("scontrol", "show", "reservation")
     site.assert_clean()

@@ -29,6 +29,18 @@ class UtcDateTime(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
+class AnyText(TypeDecorator[str]):
+    """A device may send a NUL or half a surrogate pair, and PostgreSQL stores neither."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if not isinstance(value, str) or value.isprintable():
+            return value
+        return value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
 class Base(DeclarativeBase):
     metadata = MetaData(
         naming_convention={
@@ -39,7 +51,7 @@ class Base(DeclarativeBase):
         }
     )
     type_annotation_map: ClassVar[dict[Any, Any]] = {
-        str: Text,
+        str: AnyText,
         datetime: UtcDateTime,
         dict[str, Any]: JSON,
         list[str]: JSON,

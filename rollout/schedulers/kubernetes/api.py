@@ -17,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Object = dict[str, Any]
 
+MANAGER = "rollout"
 _PAGE = 500
 _AT_ONCE = 16
 _MERGE = {"Content-Type": "application/merge-patch+json"}
@@ -68,11 +69,14 @@ class Api:
             token = page["metadata"].get("continue")
             more = {"continue": token} if token else None
         for item in found:
-            item["metadata"].pop("managedFields", None)  # most of its size
+            if "unschedulable" not in item.get("spec", ()):
+                item["metadata"].pop("managedFields", None)  # most of its size
         return found
 
     async def patch(self, path: str, patch: Object, forgive: Collection[int] = ()) -> Object:
-        return await self.call("PATCH", path, forgive, json=patch, headers=_MERGE)
+        return await self.call(
+            "PATCH", path, forgive, json=patch, headers=_MERGE, params={"fieldManager": MANAGER}
+        )
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:

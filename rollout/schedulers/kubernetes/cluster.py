@@ -73,10 +73,12 @@ class Cluster:
         self, workload: Workload, speed: float, allowed: dict[str, frozenset[str]]
     ) -> list[Member]:
         state, terms = workload.state(speed), workload.terms
-        nodes = sorted({*map(node_of, workload.bound), *workload.awaited_on})
+        is_stopped = state is ReplicaState.STOPPED
+        nodes = sorted(
+            {*map(node_of, workload.bound), *(() if is_stopped else workload.awaited_on)}
+        )
         if not (nodes or workload.is_moving or (terms and terms.group)):
             return []  # it is merely in the queue
-        is_stopped = state is ReplicaState.STOPPED
         replica = Replica(name=workload.replica, state=state, nodes=[] if is_stopped else nodes)
         ends_in = workload.ends_at and (workload.ends_at - time.time()) * speed
         member = Member(workload.job, replica, terms or Terms(), None, ends_in)

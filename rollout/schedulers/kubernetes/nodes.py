@@ -9,7 +9,15 @@ from urllib.parse import quote
 
 from rollout.model.jobs import holder_label, holder_of, is_our_label, reserved_label
 from rollout.schedulers.base import SchedulerError
-from rollout.schedulers.kubernetes.api import Api, Object, annotations, is_ready, labels, meets
+from rollout.schedulers.kubernetes.api import (
+    MANAGER,
+    Api,
+    Object,
+    annotations,
+    is_ready,
+    labels,
+    meets,
+)
 
 HOLD = "rollout/hold"  # a taint
 CORDON = "rollout/cordon"  # an annotation: the cordon is ours
@@ -48,8 +56,17 @@ class Node:
         return None
 
     @property
+    def _is_our_cordon(self) -> bool:
+        """Our annotation outlasts an uncordon, but the server knows who set the field last."""
+        return CORDON in self.notes and all(
+            entry["manager"] == MANAGER
+            for entry in self.raw["metadata"].get("managedFields") or ()
+            if "f:unschedulable" in entry.get("fieldsV1", {}).get("f:spec", ())
+        )
+
+    @property
     def theirs(self) -> str | None:
-        if self.is_cordoned and CORDON not in self.notes:
+        if self.is_cordoned and not self._is_our_cordon:
             return _CORDONED
         for taint in self.taints:
             is_passed_over = any(fnmatchcase(taint["key"], glob) for glob in self._not_holds)
@@ -97,7 +114,7 @@ class Node:
             return None
         value = holder.removeprefix(holder_label("")) + _RESERVED * (label != holder)
         patch: Object = {"spec": {"taints": [*self._without(HOLD), _taint(HOLD, value)]}}
-        if not self.is_cordoned or CORDON in self.notes:
+        if not self.is_cordoned or self._is_our_cordon:
             patch["spec"]["unschedulable"] = True
             patch["metadata"] = {"annotations": {CORDON: holder}}
         return patch
@@ -126,8 +143,9 @@ class Node:
         )
 
     def _uncordoned(self, patch: Object) -> Object:
-        if CORDON in self.notes:
+        if self._is_our_cordon:
             patch["spec"]["unschedulable"] = None
+        if CORDON in self.notes:
             patch.setdefault("metadata", {}).setdefault("annotations", {})[CORDON] = None
         return patch
 

@@ -53,8 +53,8 @@ class KubernetesScheduler(Scheduler):
         self._failures = dict(list(self._failures.items())[-_FAILURES_KEPT:])
         self._vanished_at = {
             (job, replica): self._vanished_at.get((job, replica), now)
-            for (job, replica), is_placed in cluster.briefing.moves.items()
-            if not is_placed and (job.partition("/")[0], replica) not in cluster.workloads.all
+            for (job, replica), move in cluster.briefing.moves.items()
+            if not move.is_placed and (job.partition("/")[0], replica) not in cluster.workloads.all
         }
         lately = [move for move, at in self._vanished_at.items() if now - at < _REPLACED_WITHIN]
         return cluster.snapshot(self._speed, lately)
@@ -76,10 +76,7 @@ class KubernetesScheduler(Scheduler):
         for workload in cluster.workloads.all.values():
             unwanted += workload.marked
             if workload.awaited_on and _has_arrived(workload, cluster):
-                chores += [
-                    partial(self._change, name, lambda now: now.awaiting(None))
-                    for name in workload.awaited_on
-                ]
+                chores.append(partial(self._let_go, workload.awaited_on))
             elif workload.awaited_on:
                 chores += self._admissions(workload)
         return chores + [partial(self._evict, pod) for pod in unwanted if not is_going(pod)]
@@ -96,6 +93,9 @@ class KubernetesScheduler(Scheduler):
 
     async def _change(self, name: str, change: Callable[[Node], Object | None]) -> None:
         await change_node(self._api, name, self._not_holds, change)
+
+    async def _let_go(self, names: list[str]) -> None:
+        await each(lambda name: self._change(name, lambda node: node.awaiting(None)), names)
 
     async def _evict(self, pod: Object) -> None:
         metadata = pod["metadata"]
@@ -133,7 +133,7 @@ class KubernetesScheduler(Scheduler):
         """Its pods get SIGTERM and their grace period either way."""
         cluster = await self._read()
         workload = cluster.workloads.find(job, replica)
-        if cluster.briefing.moves.get((job, replica)) is not False or workload.is_suspended:
+        if not cluster.briefing.wants_stopped(job, replica, op) or workload.is_suspended:
             return
         # Suspending asks no disruption budget, and a gang that is half evicted helps nobody.
         if (
@@ -182,7 +182,9 @@ class KubernetesScheduler(Scheduler):
             return node.label in (None, reserved_label(holder)) and node.awaits in (None, awaited)
 
         if unfit := [name for name in nodes if not is_free(cluster.nodes.get(name))]:
+            await self._let_go(workload.awaited_on)
             raise StartRefusedError(f"{some(unfit)} is busy, down or held")
+        await self._let_go([name for name in workload.awaited_on if name not in nodes])
         await each(lambda chore: chore(), self._admissions(workload))
         await each(
             lambda n: self._change(n, lambda now: now.awaiting(awaited) if is_free(now) else None),

@@ -13,7 +13,7 @@ from rollout.schedulers.kubernetes.api import Object, annotations, instant, is_r
 MOVABLE = "rollout/movable"
 STOPPED = "rollout/stopped"  # on a Job that we suspended, or a pod that we are evicting
 
-_GPUS = ("*/gpu", "*/gpu.*", "nvidia.com/mig-*")
+_GPUS = ("*/gpu", "*/gpu.*", "nvidia.com/*")
 _DEFAULT_BACKOFF_LIMIT = 6
 
 
@@ -76,18 +76,19 @@ class Workload:
 
     @cached_property
     def _terms(self) -> Terms | str:
-        if override := self.briefing.overrides.get(f"{self.namespace}/{self.kind}/{self.name}"):
-            return override
-        if override := self.briefing.overrides.get(f"{self.namespace}/{self.replica}"):
+        keys = ("group", "min_replicas", "restart")
+        words = {key: self.notes.get(f"rollout/{key.replace('_', '-')}") for key in keys}
+        own, trouble = None, None
+        try:
+            own = Terms.of({key: value for key, value in words.items() if value})
+        except ValueError as error:
+            trouble = f"has an annotation whose {error}"
+        names = (f"{self.namespace}/{name}" for name in (self.replica, words["group"]) if name)
+        if override := self.briefing.terms_of(own, *names):
             return override
         if self.notes.get(MOVABLE, "").lower() != "true":
             return f"has no `{MOVABLE}` annotation"
-        keys = ("group", "min_replicas", "restart")
-        words = {key: self.notes.get(f"rollout/{key.replace('_', '-')}") for key in keys}
-        try:
-            return Terms.of({key: value for key, value in words.items() if value})
-        except ValueError as error:
-            return f"has an annotation whose {error}"
+        return own or trouble or ""
 
     @property
     def terms(self) -> Terms | None:
@@ -160,7 +161,9 @@ class Workload:
         if self.awaited_on:
             return ReplicaState.STARTING
         if not self.bound or (
-            self.is_moving and self.unbound and not self.briefing.moves[self.job, self.replica]
+            self.is_moving
+            and self.unbound
+            and not self.briefing.moves[self.job, self.replica].is_placed
         ):
             return ReplicaState.STOPPED
         if self.terms is None:
@@ -198,6 +201,7 @@ class Workloads:
         self._briefing = briefing
         self._notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
         self._jobs = {job["metadata"]["uid"]: job for job in jobs}
+        self._with_gpus = {self._root(pod) for pod in pods if uses_gpus(pod["spec"])}
         for pod in pods:
             self._sort(pod)
         for job in jobs:
@@ -213,6 +217,11 @@ class Workloads:
                 if workload.is_moving or (workload.terms and workload.terms.group):
                     self.all.setdefault((workload.namespace, workload.replica), workload)
 
+    def _root(self, pod: Object) -> str | None:
+        """A launcher or a head node belongs with the GPU pods that share its owner."""
+        uid = controller_of(pod).get("uid")
+        return controller_of(self._jobs[uid]).get("uid", uid) if uid in self._jobs else uid
+
     def _sort(self, pod: Object) -> None:
         owner, metadata = controller_of(pod), pod["metadata"]
         if owner.get("kind") in (
@@ -225,11 +234,16 @@ class Workloads:
             self.unbound[owner.get("uid", "")].append(pod)
         # A pod whose Job we can't see may be its last.
         comes_back = survives_eviction(job) if job else owner and owner["kind"] != "Job"
-        if comes_back and not uses_gpus(pod["spec"]):
-            self.evictable[node_of(pod)].append(pod)
+        if comes_back and self._root(pod) not in self._with_gpus:
+            # One that tolerates everything would only come back, as a DaemonSet's does.
+            if {"operator": "Exists"} not in (pod["spec"].get("tolerations") or ()):
+                self.evictable[node_of(pod)].append(pod)
             return
         workload = self._workload(metadata["namespace"], owner or {"kind": "Pod", **metadata}, pod)
-        self.all.setdefault((workload.namespace, workload.replica), workload).pods.append(pod)
+        whole = self.all.setdefault((workload.namespace, workload.replica), workload)
+        whole.pods.append(pod)
+        if workload.notes.get(MOVABLE, "").lower() != "true":
+            whole.notes.pop(MOVABLE, None)
 
     def _workload(self, namespace: str, owner: Object, pod: Object) -> Workload:
         job = self._jobs.get(owner["uid"])

@@ -48,7 +48,7 @@ class Commands:
         failed = process.returncode or (err and "format specification" in said)
         if failed and not any(words in said for words in forgive):
             raise SchedulerError(f"`{name}` failed: {said[:300]}")
-        return out.decode(errors="surrogateescape")
+        return out.decode(errors="replace")
 
     async def table(self, argv: Sequence[str], fields: Sequence[str]) -> list[dict[str, str]]:
         """A comment can hold any character, so the separator is one that nobody can know."""

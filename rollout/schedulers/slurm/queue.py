@@ -1,5 +1,6 @@
 """Slurm's jobs, and what their comments say of moving them."""
 
+import math
 import re
 import time
 from dataclasses import dataclass
@@ -12,15 +13,39 @@ from rollout.schedulers.slurm.commands import Commands, expand, instant
 from rollout.schedulers.slurm.nodes import Node, Reservation
 
 CHECKPOINTED = "rollout:checkpointed"  # a job puts it in its own comment
-STOP_MARK = re.compile(r" ?rollout:stopped@(\d+)")  # we put it in its admin comment
+# In its admin comment: the stop, when, when to requeue it regardless, and whether it was signalled.
+_STOP_MARK = re.compile(r" ?rollout:stop@([\w-]+)@(\d+)@(\d*)(@sent)?")
 
 _FIELDS = ["JobID", "State", "UserName", "NodeList", "ReqNodes", "Feature", "Partition"]
 _FIELDS += ["Reservation", "Requeue", "BatchFlag", "HetJobID", "RestartCnt", "StartTime"]
-_FIELDS += ["EndTime", "TimeLimit", "Priority", "Admin_Comment", "Comment"]
+_FIELDS += [
+    "EndTime",
+    "TimeLimit",
+    "Priority",
+    "ArrayJobID",
+    "ArrayTaskID",
+    "Admin_Comment",
+    "Comment",
+]
 _ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED"}
 _ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "LAUNCH_FAILED"}
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _UNLIMITED = ("UNLIMITED", "365-00:00:00")
+
+Confines = tuple[str, str, tuple[frozenset[str], ...]]  # partitions, features, and barred nodes
+
+
+@dataclass(frozen=True)
+class Mark:
+    """It holds the terms of the stop, since the job's own may change under way."""
+
+    op: str
+    at: int
+    due: int | None
+    is_sent: bool = False
+
+    def __str__(self) -> str:
+        return f"rollout:stop@{self.op}@{self.at}@{self.due or ''}" + "@sent" * self.is_sent
 
 
 @dataclass
@@ -34,6 +59,27 @@ class SlurmJob:
     @property
     def id(self) -> str:
         return self.row["JobID"]
+
+    @property
+    def address(self) -> str:
+        """One task of an array has the array's id, which to a command means every task."""
+        task = self.row["ArrayTaskID"]
+        return f"{self.row['ArrayJobID']}_{task}" if task.isdigit() else self.id
+
+    @property
+    def sites_note(self) -> str:
+        return _STOP_MARK.sub("", self.row["Admin_Comment"])
+
+    @property
+    def time_limit(self) -> float:
+        """In seconds."""
+        days, _, clock = self.row["TimeLimit"].rpartition("-")
+        if not re.fullmatch(r"\d+(:\d+)+", clock):
+            return math.inf
+        parts = reversed([int(part) for part in clock.split(":")])
+        return int(days or 0) * 86_400 + sum(
+            n * unit for n, unit in zip(parts, (1, 60, 3600), strict=False)
+        )
 
     @property
     def is_waiting(self) -> bool:
@@ -53,16 +99,17 @@ class SlurmJob:
 
     @cached_property
     def _terms(self) -> Terms | str | None:
-        if override := self.briefing.overrides.get(self.id):
+        comment, own, trouble = self.row["Comment"], None, None
+        if OPT_IN in re.split(r"[\s,;]+", comment):
+            try:
+                own = Terms.of(words_of(comment))
+            except ValueError as error:
+                trouble = f"has a comment whose {error}"
+        group = [f"{self.row['UserName']}/{own.group}"] if own and own.group else []
+        if override := self.briefing.terms_of(own, self.id, *group):
             return override
-        if OPT_IN not in re.split(r"[\s,;]+", self.row["Comment"]):
-            return None
-        try:
-            terms = Terms.of(words_of(self.row["Comment"]))
-        except ValueError as error:
-            return f"has a comment whose {error}"
         # A signal kills a job that doesn't catch it, and a requeue without one loses its work.
-        return terms if terms.signal else "names no `signal=` in its comment"
+        return "names no `signal=` in its comment" if own and not own.signal else own or trouble
 
     @property
     def terms(self) -> Terms | None:
@@ -79,28 +126,31 @@ class SlurmJob:
     def is_moving(self) -> bool:
         return (self.name, self.id) in self.briefing.moves
 
-    @property
-    def stopped_at(self) -> float | None:
-        """Our mark counts only while we mean to start it again, and nobody else has."""
-        mark = STOP_MARK.search(self.row["Admin_Comment"])
-        if not (mark and self.is_moving):
+    @cached_property
+    def mark(self) -> Mark | None:
+        """It counts only for the stop under way, and while nobody else has started the job."""
+        found = _STOP_MARK.search(self.row["Admin_Comment"])
+        move = self.briefing.moves.get((self.name, self.id))
+        if not (found and move and move.stop_op == found[1]):
             return None
-        has_restarted = self.nodes and (instant(self.row["StartTime"]) or 0) > int(mark[1])
-        return None if has_restarted and self.row["State"] == "RUNNING" else float(mark[1])
+        if self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > int(found[2]):
+            return None
+        return Mark(found[1], int(found[2]), int(found[3] or 0) or None, bool(found[4]))
 
     @property
     def has_checkpointed(self) -> bool:
         return CHECKPOINTED in self.row["Comment"]
 
-    def is_ready_to_requeue(self, speed: float) -> bool:
-        state, terms = self.row["State"], self.terms or Terms()
-        if self.stopped_at is None or state not in ("RUNNING", "COMPLETED", "FAILED"):
+    def is_ready_to_requeue(self) -> bool:
+        """One that ends on our signal is requeued too, unless it may simply have finished."""
+        state, mark = self.row["State"], self.mark
+        if mark is None or state not in ("RUNNING", "COMPLETED", "FAILED"):
             return False
-        if self.has_checkpointed or self.has_ended:
-            return self.has_checkpointed  # it may leave by itself once it has saved
-        if (terms.signal or "none").lower() == "none":
+        if self.has_checkpointed or state == "FAILED":
             return True
-        return terms.wait is not None and time.time() >= self.stopped_at + terms.wait / speed
+        if state == "COMPLETED":
+            return mark.due is not None and mark.due > mark.at
+        return mark.is_sent and mark.due is not None and time.time() >= mark.due
 
     def fixed_because(self) -> str | None:
         row = self.row
@@ -110,7 +160,7 @@ class SlurmJob:
             "is not a batch job": row["BatchFlag"] == "0",
             "is a heterogeneous job": row["HetJobID"],
             "was submitted with --no-requeue": row["Requeue"] == "0"
-            and self.id not in self.briefing.overrides,
+            and not self.briefing.overrides.keys() & {self.id, self.name},
             "names its nodes": row["ReqNodes"],
             "runs in a reservation": row["Reservation"] and not self.is_moving,
             "has a constraint that is not a plain list": re.search(r"[^\w.:&,-]", row["Feature"]),
@@ -134,8 +184,8 @@ class SlurmJob:
 
     def _state(self, start: Reservation | None, speed: float) -> ReplicaState | None:
         if self.has_ended:
-            return ReplicaState.STOPPING if self.is_ready_to_requeue(speed) else None
-        if self.stopped_at is not None:
+            return ReplicaState.STOPPING if self.is_ready_to_requeue() else None
+        if self.mark and (self.mark.is_sent or self.has_checkpointed or self.is_waiting):
             return ReplicaState.STOPPED if self.is_waiting else ReplicaState.STOPPING
         if start or self.row["State"] == "CONFIGURING":
             return ReplicaState.STARTING
@@ -148,19 +198,23 @@ class SlurmJob:
         is_fresh = self.terms is not None and age < self.terms.restart
         return ReplicaState.STARTING if is_fresh else ReplicaState.RUNNING
 
-    @property
-    def confines(self) -> tuple[str, str, str]:
-        return self.row["Partition"], self.row["Feature"], self.excluded
+    def confines(self, reservations: list[Reservation]) -> Confines:
+        """Others' reservations count if a fresh start would run into them."""
+        until = time.time() + self.time_limit
+        ahead = [
+            r.nodes for r in reservations if not (r.holder or r.is_active) and r.starts_at < until
+        ]
+        return self.row["Partition"], self.row["Feature"], (expand(self.excluded), *ahead)
 
 
-def nodes_within(confines: tuple[str, str, str], nodes: dict[str, Node]) -> frozenset[str]:
+def nodes_within(confines: Confines, nodes: dict[str, Node]) -> frozenset[str]:
     partitions, features = set(confines[0].split(",")), set(re.findall(r"[^&,]+", confines[1]))
     return frozenset(
         name
         for name, node in nodes.items()
         if node.partitions & partitions
         and (not features or features <= set(node.features.split(",")))
-    ) - expand(confines[2])
+    ).difference(*confines[2])
 
 
 async def read_jobs(commands: Commands, briefing: Briefing) -> dict[str, SlurmJob]:

@@ -1,8 +1,9 @@
 """Slurm behind the scheduler interface."""
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from rollout.files.site import SchedulerSettings
@@ -17,7 +18,8 @@ from rollout.schedulers.slurm.holding import Holding
 from rollout.schedulers.slurm.nodes import Node, Reservation, Use, holds_of, reservation_name
 from rollout.schedulers.slurm.queue import (
     CHECKPOINTED,
-    STOP_MARK,
+    Confines,
+    Mark,
     SlurmJob,
     nodes_within,
     read_jobs,
@@ -73,14 +75,15 @@ class SlurmScheduler(Scheduler):
 
     def _members(self, cluster: _Cluster) -> list[Member]:
         members, starts = [], cluster.starts
-        allowed: dict[tuple[str, str, str], frozenset[str]] = {}
+        allowed: dict[Confines, frozenset[str]] = {}
         for job in cluster.jobs.values():
             if member := job.member(starts.get(job.id), self._speed):
                 members.append(member)
                 if job.terms and job.nodes:
-                    if job.confines not in allowed:
-                        allowed[job.confines] = nodes_within(job.confines, cluster.nodes)
-                    member.replica.may_use = allowed[job.confines]
+                    confines = job.confines(cluster.reservations)
+                    if confines not in allowed:
+                        allowed[confines] = nodes_within(confines, cluster.nodes)
+                    member.replica.may_use = allowed[confines]
         listed = {node for member in members for node in member.replica.nodes}
         if unseen := [n for n, node in cluster.nodes.items() if node.is_busy and n not in listed]:
             replica = Replica(name="unlisted", nodes=unseen)
@@ -89,16 +92,22 @@ class SlurmScheduler(Scheduler):
 
     def _chores(self, cluster: _Cluster) -> list[Chore]:
         chores: list[Chore] = []
+        starts = cluster.starts
         for job in cluster.jobs.values():
-            if job.is_ready_to_requeue(self._speed):
-                chores.append([("requeuehold", job.id)])
-            elif job.stopped_at is not None and job.is_waiting and job.row["Priority"] != "0":
-                chores.append([("hold", job.id)])  # it has requeued itself
-        for number, start in cluster.starts.items():
+            if job.is_ready_to_requeue():
+                chores.append([("requeuehold", job.address)])
+            elif (
+                job.mark and job.is_waiting and job.row["Priority"] != "0" and job.id not in starts
+            ):
+                chores.append([("hold", job.address)])  # it has requeued itself
+        for number, start in starts.items():
             its = cluster.jobs.get(number)
-            if not (its and its.is_waiting):
+            if not (its and its.is_waiting and its.is_moving):
                 # Left in it, the job could never run anywhere else.
-                leave = [("update", f"JobId={number}", "Reservation=")] if its and its.nodes else []
+                is_in_it = its and not its.has_ended and its.row["Reservation"] == start.name
+                leave = (
+                    [("update", f"JobId={its.address}", "Reservation=")] if its and is_in_it else []
+                )
                 chores.append([*leave, ("delete", f"ReservationName={start.name}")])
         return chores
 
@@ -134,21 +143,23 @@ class SlurmScheduler(Scheduler):
         """`tend` requeues it once it has checkpointed."""
         briefing = await self._brief()
         found = (await read_jobs(self._commands, briefing)).get(replica)
-        is_wanted = briefing.moves.get((job, replica)) is False
-        if not (found and found.nodes and is_wanted) or found.stopped_at is not None:
+        if not (found and found.nodes and briefing.wants_stopped(job, replica, op)):
+            return
+        if found.mark and (found.mark.is_sent or found.has_checkpointed):
             return
         if found.terms is None:
-            raise SchedulerError(f"job {replica} is not stopped, since it {found.fixed_because()}")
-        if found.has_checkpointed or found.row["Requeue"] == "0":
-            await self._update(found, "Requeue=1", _comment_without_marker(found))
-        signal = found.terms.signal or "none"
-        if signal.lower() != "none":
+            raise SchedulerError(f"we don't stop job {replica}, which {found.fixed_because()}")
+        signal, wait = (found.terms.signal or "none").upper(), found.terms.wait
+        now = int(time.time())
+        due = None if wait is None else now + max(math.ceil(wait / self._speed), 1)
+        mark = Mark(op, now, now if signal == "NONE" else due)
+        # The mark goes first, so that a job that ends on the signal is never forgotten.
+        await self._update(found, _noting(found, mark), _comment_without_marker(found), "Requeue=1")
+        if signal != "NONE":
             to_script = ["--batch"] * signal.startswith("B:")
-            await self._commands.run(
-                "scancel", *to_script, f"--signal={signal.removeprefix('B:')}", replica
-            )
-        note = f"{_note(found)} rollout:stopped@{time.time():.0f}".strip()
-        await self._update(found, f"AdminComment={note}")
+            named = f"--signal={signal.removeprefix('B:')}"
+            await self._commands.run("scancel", *to_script, named, found.address)
+        await self._update(found, _noting(found, replace(mark, is_sent=True)), forgive=_TOO_LATE)
         self._old_nodes[replica], self._has_chores = found.nodes, True
 
     async def start(
@@ -166,9 +177,9 @@ class SlurmScheduler(Scheduler):
             found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
             if found is None or found.has_ended:
                 raise StartRefusedError(f"Slurm no longer has job {replica}")
-            if not found.is_waiting:
+            if not found.is_waiting or (earlier and not found.mark):
                 return
-            _refuse_unless_free(cluster, nodes, holder)
+            _refuse_unless_free(cluster, found, nodes, holder)
             name = earlier.name if earlier else reservation_name(holder, Use.START, replica)
             if earlier is None:
                 await self._holding.reserve(name, nodes, "OVERLAP", user=found.row["UserName"])
@@ -183,34 +194,38 @@ class SlurmScheduler(Scheduler):
                 nodes
             )
             await self._update(found, f"Reservation={name}", _comment_without_marker(found), *now)
-            await self._commands.run("scontrol", "release", replica)
-            await self._update(found, f"AdminComment={_note(found)}")
+            await self._commands.run("scontrol", "release", found.address)
+            await self._update(found, _noting(found, None))
 
-    async def _update(self, job: SlurmJob, *fields: str) -> None:
-        await self._commands.run("scontrol", "update", f"JobId={job.id}", *fields)
+    async def _update(self, job: SlurmJob, *fields: str, forgive: Sequence[str] = ()) -> None:
+        which = f"JobId={job.address}"
+        await self._commands.run("scontrol", "update", which, *fields, forgive=forgive)
 
 
-def _note(job: SlurmJob) -> str:
-    """The site's own part of its admin comment."""
-    return STOP_MARK.sub("", job.row["Admin_Comment"])
+def _noting(job: SlurmJob, mark: Mark | None) -> str:
+    return "AdminComment=" + f"{job.sites_note} {mark or ''}".strip()
 
 
 def _comment_without_marker(job: SlurmJob) -> str:
     return f"Comment={job.row['Comment'].replace(CHECKPOINTED, '').strip()}"
 
 
-def _refuse_unless_free(cluster: _Cluster, names: Sequence[str], holder: str) -> None:
+def _refuse_unless_free(
+    cluster: _Cluster, job: SlurmJob, names: Sequence[str], holder: str
+) -> None:
+    allowed = nodes_within(job.confines(cluster.reservations), cluster.nodes)
     holds, reserved = holds_of(cluster.nodes, cluster.reservations), reserved_label(holder)
     unfit = [
         name
         for name in names
         if (node := cluster.nodes.get(name)) is None
+        or name not in allowed
         or node.is_down
         or node.is_busy
         or holds.get(name, reserved) != reserved
     ]
     if unfit:
-        raise StartRefusedError(f"{some(unfit)} is busy, down or held")
+        raise StartRefusedError(f"{some(unfit)} is busy, down, held or barred to it")
 
 
 def _closed(cluster: _Cluster) -> dict[str, str]:

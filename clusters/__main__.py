@@ -1,0 +1,24 @@
+"""`python -m clusters` fetches the servers that conda-forge has."""
+
+import asyncio
+
+import rattler
+
+from clusters import CACHE
+
+_PACKAGES = {
+    "kubernetes": ["kubernetes-server=1.34", "etcd"],
+    "postgres": ["postgresql"],
+}
+
+
+async def fetch() -> None:
+    system = rattler.VirtualPackage.detect()
+    for name, wanted in _PACKAGES.items():
+        if not (CACHE / name / "fetched").exists():
+            records = await rattler.solve(["conda-forge"], wanted, virtual_packages=system)
+            await rattler.install(records, CACHE / name, show_progress=False)
+            (CACHE / name / "fetched").touch()
+
+
+asyncio.run(fetch())
