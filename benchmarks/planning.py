@@ -18,7 +18,7 @@ from rollout.model.platform import Kind
 _TRAYS = (Kind.COMPUTE, Kind.SWITCH)
 
 
-def load(bench: Bench, fleet: Fleet) -> None:
+def load(bench: Bench, fleet: Fleet) -> Measured:
     """No device is needed to plan, so what a scan would find is written straight to SQL."""
     platform, inventory = fleet.pods[0].platform, bench.path / "inventory.csv"
     devices = [
@@ -33,7 +33,7 @@ def load(bench: Bench, fleet: Fleet) -> None:
         for pod, kind, name in devices:
             place = [pod.fabric, pod.name, pod.name]
             rows.writerow([*place, name, kind, platform.name, f"{name}.invalid", name])
-    bench.run("inventory", "import", inventory)
+    imported = bench.run("inventory", "import", inventory)
     carried = {kind: families(platform, kind, False) for kind in _TRAYS}
     with Database.open(Home(bench.path).database_url).write() as session:
         session.execute(update(DeviceRow).values(manufacturer="NVIDIA", part_number="1"))
@@ -60,11 +60,13 @@ def load(bench: Bench, fleet: Fleet) -> None:
     for name, document in (*documents.items(), ("policy", scenarios.POLICY)):
         (bench.path / f"{name}.yaml").write_text(yaml.safe_dump(document))
     bench.run("bundle", "add", bench.path / "bundle.yaml")
+    return imported
 
 
 def plan(fleet: Fleet, *options: str) -> Measured:
     with Bench() as bench:
-        load(bench, fleet)
+        imported = load(bench, fleet)
+        print(f"       {imported.result['added']:,} devices imported in {imported.seconds:.1f} s")
         files = ("--jobs", bench.path / "jobs.yaml", "--policy", bench.path / "policy.yaml")
         return bench.run("plan", "reference", *files, *options)
 

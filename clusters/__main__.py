@@ -9,6 +9,7 @@ from clusters import CACHE
 _PACKAGES = {
     "kubernetes": ["kubernetes-server=1.34", "etcd"],
     "postgres": ["postgresql"],
+    "compose": ["docker-compose"],
 }
 
 
