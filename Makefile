@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint clusters
+.PHONY: install demo test test-slow lint clusters
 
 install: .venv/installed
 
@@ -16,7 +16,10 @@ demo: install
 	@$(BIN)/rollout demo
 
 test: install
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 3 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

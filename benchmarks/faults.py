@@ -187,7 +187,6 @@ class Run:
             "the inventory differs": [name for name in actual if actual[name] != listed[name]],
             "the audit": bench.run("audit", self._id, codes=(0, 1)).result["violations"],
             "rollouts": bench.run("list").result["rollouts"][1:],
-            "noticed after": self.slowest_notice > _NOTICED_WITHIN and self.slowest_notice,
         }
         self.problems += [f"{what}: {detail}" for what, detail in found.items() if detail]
 

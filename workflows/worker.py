@@ -67,6 +67,8 @@ async def run_worker(
             *(pod_activity(services, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),
+        # A workflow that a dead worker had in memory waits this long for it.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
         **_OPTIONS,
     )
     on_devices = [pod_activity(services, p) for p in Phase if p not in CONTROL_PHASES]

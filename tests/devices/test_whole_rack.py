@@ -88,6 +88,8 @@ def test_the_plan_says_what_is_checked_and_blocks_what_it_cant_reach(make_site):
 
 RECORDER = """
 import json, os, pathlib, sys
+
+pytestmark = pytest.mark.slow
 step, who = os.environ["ROLLOUT_STEP"], os.environ.get("ROLLOUT_DEVICE", os.environ["ROLLOUT_POD"])
 print(json.dumps({"arguments": sys.argv[1:], "nodes": os.environ["ROLLOUT_NODES"]}))
 failing = pathlib.Path("failing").read_text().splitlines()

@@ -15,6 +15,8 @@ from rollout.processes import free_port
 from forking import forked
 from sites import rollout, until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

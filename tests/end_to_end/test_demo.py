@@ -3,6 +3,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_goes_as_scripted_and_ignores_the_users_own_settings(tmp_path):
     done = subprocess.run(

@@ -4,12 +4,16 @@ import asyncio
 import base64
 from pathlib import Path
 
+import pytest
+
 from rollout.emulator.firmware import FIX, FIXED_VERSION, NEW, OLD, RELEASE_NAMES
 from rollout.files.home import Home
 from workflows.client import connect
 
 from fleets import job
 from sites import ONE_TRAY, states, until
+
+pytestmark = pytest.mark.slow
 
 
 def bmc_versions(site):

@@ -1,5 +1,7 @@
 """The commands for 3 a.m.: halt, one pod at a time, and rolling back what has ended."""
 
+import pytest
+
 from rollout.emulator.faults import Fault
 from rollout.emulator.firmware import FIXED_VERSION
 
@@ -13,9 +15,12 @@ def work_done(site):
 
 def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_lateness(make_site):
     site = make_site(2, profile=ONE_TRAY, speed=600).load().serve()
+    timeline = site.emulated.world.timeline
+    timeline.catch_up, catch_up = (lambda: None), timeline.catch_up  # so no write ends yet
     rollout = site.start(limits={"pods_out": 1}, stage_while_running=False)
     until(lambda: site.record["counts"].get("uploads"))
     assert site.ok("halt", "--reason", "smoke")["halted"]
+    timeline.catch_up = catch_up
     before = work_done(site)
     halted = site.wait(rollout)
     assert (halted.code, halted.json["reason"].endswith(": smoke")) == (3, True)
@@ -30,6 +35,7 @@ def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_latenes
     site.assert_clean()
 
 
+@pytest.mark.slow
 def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     faults = dict.fromkeys(["pod-01-c01", "pod-02-c01"], "health_goes_critical")
     site = make_site(4, faults=faults, profile=ONE_TRAY).load().serve()
@@ -65,6 +71,7 @@ def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     site.assert_as_it_was()
 
 
+@pytest.mark.slow
 def test_a_blocked_pod_is_retried_and_a_finished_rollout_is_undone_under_its_jobs(make_site):
     faults = {"pod-02-c01": "write_protected"}
     site = make_site(3, [job("j", "pod-03")], faults=faults, profile=ONE_TRAY).load().serve()

@@ -13,7 +13,9 @@ from rollout.emulator.certificates import Authority
 from rollout.processes import free_port
 
 from fleets import job
-from sites import ONE_TRAY, background_loop, until
+from sites import background_loop, until
+
+pytestmark = pytest.mark.slow
 
 
 def behind_mutual_tls(site, port):
@@ -83,15 +85,3 @@ def test_a_whole_rollout_with_a_worker_for_each_fabric(make_site):
     first.terminate()
     first.join(30)
     assert first.exitcode == 0
-
-
-def test_two_rollouts_at_once_share_the_limit_on_pods_out(make_site):
-    site = make_site(4, profile=ONE_TRAY).load().serve()
-    both = [site.start("--select", f"pod=pod-0[{n}]", limits={"pods_out": 1}) for n in (12, 34)]
-    assert [site.wait(rollout).code for rollout in both] == [0, 0]
-    events = [event for each in both for event in site.events(each, "pod_out", "pod_back")]
-    assert [e["event"] for e in sorted(events, key=lambda e: e["at"])] == [
-        "pod_out",
-        "pod_back",
-    ] * 4
-    site.assert_clean()

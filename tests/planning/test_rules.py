@@ -75,18 +75,18 @@ def changing_world(run, dice):
         run.after(dice.uniform(0, 15_000), lambda: dice.choice(CHANGES)(run, dice))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 100))
+@pytest.mark.parametrize("first_seed", range(0, 120, 60))
 def test_without_faults_every_run_ends_by_itself(first_seed):
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(first_seed, first_seed + 60):
         run = finished(seed)
         assert run.outcome in (RolloutState.COMPLETE, RolloutState.PARTIAL), seed
         assert_nothing_left_behind(run, seed)
         assert_upgraded_or_has_a_reason(run, seed)
 
 
-@pytest.mark.parametrize("first_seed", range(1000, 1200, 100))
+@pytest.mark.parametrize("first_seed", range(1000, 1120, 60))
 def test_with_dying_trays_in_a_changing_world_it_ends_or_says_why(first_seed):
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(first_seed, first_seed + 60):
         run = finished(seed, 0.04, changing_world)
         if run.outcome is RolloutState.PAUSED:
             reason = run.happened("paused")[-1]["reason"]

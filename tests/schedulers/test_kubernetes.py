@@ -123,6 +123,7 @@ def test_a_node_that_goes_silent_under_gpu_work_is_an_interruption(rig):
     assert [each.node for each in found] == list(rig.running("j").values())
 
 
+@pytest.mark.slow
 def test_a_whole_rollout_moves_a_job_that_an_eviction_would_fail(rig, make_site):
     site = make_site(6, profile=ONE_TRAY, speed=300, has_scheduler=False)
     site.couple(

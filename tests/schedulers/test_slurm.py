@@ -112,6 +112,7 @@ def test_a_node_that_fails_under_a_job_is_one_interruption(rig):
     assert [each.node for each in found] == [victim]
 
 
+@pytest.mark.slow
 def test_a_gang_job_ends_with_the_result_of_an_undisturbed_run(make_slurm, make_site):
     slurm = make_slurm([*NODES, "pod-07-c01"])
     site = make_site(7, profile=ONE_TRAY, speed=300, has_scheduler=False)
@@ -142,6 +143,7 @@ def test_a_gang_job_ends_with_the_result_of_an_undisturbed_run(make_slurm, make_
     site.assert_clean(["pod-07-c01"], held=[])
 
 
+@pytest.mark.slow
 def test_a_job_that_has_not_opted_in_is_waited_for_until_an_operator_allows_it(
     make_slurm, make_site
 ):
