@@ -22,7 +22,9 @@ def import_(
     from dataclasses import asdict
 
     from rollout.inventory.importer import import_devices
+    from rollout.processes import collect_garbage_rarely
 
+    collect_garbage_rarely()
     home = common.home_of(context)
     with common.open_database(home).write() as session:
         done = import_devices(session, file, home.platforms)

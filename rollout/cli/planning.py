@@ -46,12 +46,16 @@ def plan(
 
     collect_garbage_rarely()
     rules = load(policy, Policy) if policy else Policy()
-    desk = common.dispatch(context, reason)
-    home, database = desk.home, desk.database
+    home = common.home_of(context)
+    database = common.open_database(home)
     with database.read() as session:
         find_bundle(session, bundle)
         pods = select_pods(session, select or ())
-    snapshot = _what_if(database, jobs) if jobs else desk.snapshot(", or plan with --jobs")
+    snapshot = (
+        _what_if(database, jobs)
+        if jobs
+        else common.dispatch(context, reason).snapshot(", or plan with --jobs")
+    )
     with database.read() as session:
         request = plans.gather(session, bundle, rules, pods, snapshot, home)
     made, events = make_plan(plans.new_plan_id(), request, compare)
@@ -62,7 +66,7 @@ def plan(
             raise InputError(f"--timeline {timeline}: {error.strerror}. Check the path.") from None
     with database.write() as session:
         store_platforms(session, home.platforms)
-        plans.store_plan(session, made, rules, desk.operator)
+        plans.store_plan(session, made, rules, common.operator(reason))
     common.report(as_json, made.model_dump(mode="json"), plan_view(made))
     if not as_json:
         common.show(f"\nTo run it: rollout start {made.id}")

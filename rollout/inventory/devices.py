@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
 from fnmatch import fnmatchcase
+from itertools import starmap
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -68,8 +69,9 @@ def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
     )
     if len(pods) == 1:
         query = query.where(DeviceRow.pod == pods[0])
-    wanted = set(pods)
-    return [Device(**row._mapping) for row in session.execute(query) if row.pod in wanted]
+    session.flush()
+    wanted, rows = set(pods), session.connection().execute(query).all()
+    return [device for device in starmap(Device, rows) if device.pod in wanted]
 
 
 def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:

@@ -216,11 +216,12 @@ def _store(session: Session, changed: list[_Entry], before: dict[str, _Entry]) -
         (insert(RackRow), [{"fabric": fabric, "name": name} for fabric, name in racks]),
         (insert(PodRow), [pod for name, pod in pods.items() if name not in known_pods]),
         (update(PodRow), [pod for name, pod in pods.items() if name in known_pods]),
-        (insert(DeviceRow), [row for name, row in rows.items() if name not in before]),
         (update(DeviceRow), [row for name, row in rows.items() if name in before]),
     ):
         if values:
             session.execute(statement, values)
+    if added := [row for name, row in rows.items() if name not in before]:
+        session.connection().execute(insert(DeviceRow), added)  # in one batch, unlike the ORM
     for entry in changed:
         if before.get(entry.name, entry).serial not in (None, entry.serial):
             forget_hardware(session, session.get_one(DeviceRow, entry.name))

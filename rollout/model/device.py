@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from rollout.model.platform import Kind
 
+_PLAIN_HOST = re.compile(r"[a-z0-9.-]+")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -87,6 +88,8 @@ def _is_ipv6(text: str) -> bool:
 
 def base_url(address: str) -> str:
     """One spelling for a host, `host:port` (both HTTPS) or a URL with an optional path prefix."""
+    if _PLAIN_HOST.fullmatch(address):  # as nearly all are, in an inventory of 400,000
+        return f"https://{address}"
     if "@" in address:
         raise ValueError("the address holds credentials. Name them in site.yaml instead.")
     mend = f"{address!r} is not an address. Write a host, host:port, or an http(s):// URL."
