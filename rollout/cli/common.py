@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from enum import IntEnum
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from rollout.inventory.database import Database
 
 T = TypeVar("T")
+
+AT_THE_END = ExitStack()  # of the command
 
 # Wide enough that a piped table has one line for each row.
 _PIPED_WIDTH = 400
@@ -76,7 +79,9 @@ def open_database(home: "Home") -> "Database":
 
     url = home.database_url
     home.create()
-    return Database.open(url)
+    database = Database.open(url)
+    AT_THE_END.callback(database.engine.dispose)
+    return database
 
 
 def operator(reason: str | None) -> "Operator":

@@ -22,7 +22,7 @@ from rollout.cli import (
     steering,
     undoing,
 )
-from rollout.cli.common import ExitCode
+from rollout.cli.common import AT_THE_END, ExitCode
 from rollout.model.errors import FailedError, InputError
 from rollout.model.text import printable
 
@@ -105,3 +105,5 @@ def main(arguments: list[str] | None = None) -> None:
         why = printable(str(getattr(error, "orig", error)).strip().partition("\n")[0])
         print(f"error: The database failed: {why}. Run the command again.", file=sys.stderr)
         sys.exit(ExitCode.FAILED)
+    finally:
+        AT_THE_END.close()

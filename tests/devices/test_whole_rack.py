@@ -15,6 +15,8 @@ from driving import drive_each_pod
 from fleets import job
 from sites import Site
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "pod-01-p01": "needs_if_match",
     "pod-01-p02": "refuses_if_match",
@@ -88,8 +90,6 @@ def test_the_plan_says_what_is_checked_and_blocks_what_it_cant_reach(make_site):
 
 RECORDER = """
 import json, os, pathlib, sys
-
-pytestmark = pytest.mark.slow
 step, who = os.environ["ROLLOUT_STEP"], os.environ.get("ROLLOUT_DEVICE", os.environ["ROLLOUT_POD"])
 print(json.dumps({"arguments": sys.argv[1:], "nodes": os.environ["ROLLOUT_NODES"]}))
 failing = pathlib.Path("failing").read_text().splitlines()
