@@ -162,3 +162,15 @@ def test_a_job_that_has_not_opted_in_is_waited_for_until_an_operator_allows_it(
     assert slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "1"]
     assert "No reservations" in slurm.run("scontrol", "show", "reservation")
     site.assert_clean()
+
+
+def test_nodes_that_differ_only_in_a_flag_are_told_apart(rig):
+    rig.cluster.submit("-w", NODES[0], "--wrap", "sleep 99")
+    until(rig.cluster.busy_nodes)
+    rig.hold(NODES[:3], US)
+    rig.hold(NODES[3:4], KEPT)
+    rig.cluster.stop_agent(NODES[1])
+    until(lambda: rig.look().down == {NODES[1]})
+    state = rig.look()
+    assert [job.replicas[0].nodes for job in state.jobs] == [NODES[:1]]
+    assert state.holds == dict.fromkeys(NODES[:3], US) | {NODES[3]: KEPT}

@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 from rollout.model.jobs import holder_label, is_our_label, reserved_label
 from rollout.schedulers.slurm.commands import Commands, expand, instant
 
-_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Features", "TimeStamp", "Reason")
+# sinfo merges nodes that agree in the fields asked for. StateLong is there only to keep them apart.
+_FIELDS = ["NodeList", "StateComplete", "StateLong", "PartitionName", "Features"]
+_FIELDS += ["TimeStamp", "Reason"]
 _OUT_OF_SERVICE = {"drain", "down", "fail"}
 _SILENT = {"not_responding", "unknown", "future", "invalid_reg", "inval", "reboot_issued"}
 _SILENT |= {"powered_down", "powering_up", "powering_down"}
@@ -75,14 +77,13 @@ def reservation_name(holder: str, use: Use, detail: str = "") -> str:
 
 
 async def read_nodes(commands: Commands) -> dict[str, Node]:
-    """There is a row for each partition that a node is in."""
+    """A row is the like nodes of one partition. With -N, 28,000 nodes take over a minute."""
     nodes: dict[str, Node] = {}
-    states: dict[str, frozenset[str]] = {}
-    for row in await commands.table(["sinfo", "--all", "-N"], _FIELDS):
-        state = row["StateComplete"]
-        flags = states.setdefault(state, frozenset(re.findall(r"[a-z_]+", state.lower())))
-        node = Node(flags, set(), row["Features"], row["Reason"], row["TimeStamp"])
-        nodes.setdefault(row["NodeList"], node).partitions.add(row["PartitionName"])
+    for row in await commands.table(["sinfo", "--all"], _FIELDS):
+        flags = frozenset(re.findall(r"[a-z_]+", row["StateComplete"].lower()))
+        for name in expand.__wrapped__(row["NodeList"]):  # too large and too changeable to cache
+            node = Node(flags, set(), row["Features"], row["Reason"], row["TimeStamp"])
+            nodes.setdefault(name, node).partitions.add(row["PartitionName"])
     return nodes
 
 
