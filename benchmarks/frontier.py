@@ -1,25 +1,38 @@
 """`frontier` run for real: Temporal, SQL, and HTTP to every emulated tray. Images are 64 KiB.
 
-python -m benchmarks.frontier [PODS_IN_A_REPLICA [SPEED]]    # 128 and 10; 13 is a tenth
+A fleet of a tenth the size runs beside it, so that both have the machine in the same mood.
+
+python -m benchmarks.frontier [SPEED]
 """
 
-import os
 import sys
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
-from benchmarks import scenarios
-from benchmarks.harness import Bench, Targets, peak_mb
+from benchmarks import histories, scenarios
+from benchmarks.harness import Bench, Measured, Targets, children, cpu_seconds, peak_mb
+from rollout.files.home import Home
+
+_STATUS_READS = 5
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+@dataclass
+class Outcome:
+    forecast: dict[str, Any]
+    run: Measured
+    record: dict[str, Any]
+    breaches: list[object]
+    cpu_ms: float  # the worker's, for each device
+    temporal_cpu_ms: float
+    worker_mb: float
+    status_seconds: float
+    largest: histories.Largest
 
 
-def main(size: int = 128, speed: int = 10) -> None:
-    fleet = scenarios.replicated(jobs=1, fabrics=6, size=size, spares=max(size * 6 // 128, 2))
+def roll_out(fleet: scenarios.Fleet, speed: int) -> Outcome:
     with Bench() as bench:
         jobs, policy = bench.path / "jobs.yaml", bench.path / "policy.yaml"
         jobs.write_text(yaml.safe_dump({"jobs": fleet.jobs}))
@@ -30,23 +43,56 @@ def main(size: int = 128, speed: int = 10) -> None:
         bench.run("inventory", "import", bench.files.inventory)
         bench.run("bundle", "add", bench.files.bundle)
         plan = bench.run("plan", bench.files.bundle_name, "--policy", policy).result
-        before = cpu_seconds(worker)
+        before = {pid: cpu_seconds(pid) for pid in (worker, *children(worker))}
         run = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4))
-        cpu, memory, record = cpu_seconds(worker) - before, peak_mb(worker), bench.record()
-        audit = bench.run("audit", plan["id"], codes=(0, 1)).result
-        status = bench.run("status", plan["id"])
-    targets, devices = Targets(), record["devices"]
-    targets.holds(f"{devices:,} devices, with a clean audit", audit["clean"])
-    targets.holds("no violation in the emulator's record", not record["violations"])
-    targets.at_most("minutes", round(run.seconds / 60, 1), 75)
-    targets.at_most(
-        "times the forecast", round(run.result["hours"] / plan["forecast"]["hours_p50"], 2), 1.2
+        ours, temporals = (cpu_seconds(pid) - spent for pid, spent in before.items())
+        record = bench.record()
+        reads = sorted(bench.run("status", plan["id"]).seconds for _ in range(_STATUS_READS))
+        return Outcome(
+            forecast=plan["forecast"],
+            run=run,
+            record=record,
+            breaches=bench.run("audit", plan["id"], codes=(0, 1)).result["violations"],
+            cpu_ms=ours / record["devices"] * 1000,
+            temporal_cpu_ms=temporals / record["devices"] * 1000,
+            worker_mb=peak_mb(worker),
+            status_seconds=reads[_STATUS_READS // 2],
+            largest=histories.largest(Home(bench.path)),
+        )
+
+
+def judge_either(targets: Targets, outcome: Outcome) -> None:
+    record, status, forecast = outcome.record, outcome.run.result, outcome.forecast
+    print(
+        f"{record['devices']:,} devices, {record['devices_on_target']:,} on target: "
+        f"{status['state']} in {status['hours']} h (forecast {forecast['hours_p50']}), "
+        f"{status['lost_gpu_hours']:,} GPU-hours lost (forecast {forecast['lost_gpu_hours']:,}); "
+        f"Temporal's CPU {outcome.temporal_cpu_ms:.1f} ms a device; {outcome.largest}"
     )
-    targets.at_most("pod P90 in minutes", run.result["pod_p90_minutes"], 25)
-    targets.at_most("the worker's MB", round(memory), 2000)
-    targets.at_most("the worker's CPU ms a device", round(cpu / devices * 1000), 50)
-    targets.at_most("requests a device", round(record["counts"]["requests"] / devices), 80)
-    targets.at_most("seconds for `status`", round(status.seconds, 2), 1)
+    targets.holds(f"a clean audit {outcome.breaches[:3]}", not outcome.breaches)
+    targets.holds(f"no violation on record {record['violations'][:3]}", not record["violations"])
+    targets.at_most("the worker's CPU ms a device", round(outcome.cpu_ms, 1), 50)
+    requests = record["counts"]["requests"] / record["devices"]
+    targets.at_most("requests a device", round(requests, 1), 80)
+    targets.at_most("events in a history", outcome.largest.events, 10_000)
+    targets.at_most("bytes in a payload", outcome.largest.payload_bytes, 32_000)
+
+
+def main(speed: int = 10) -> None:
+    fleets = (scenarios.replicated(jobs=1, fabrics=6, size=12, spares=2), scenarios.frontier())
+    targets = Targets()
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(roll_out, fleet, speed) for fleet in fleets]
+        judge_either(targets, tenth := runs[0].result())
+        judge_either(targets, whole := runs[1].result())
+    status = whole.run.result
+    targets.at_most("times the CPU a device at a tenth", round(whole.cpu_ms / tenth.cpu_ms, 2), 1.3)
+    targets.at_most("minutes", round(whole.run.seconds / 60, 1), 75)
+    over = status["hours"] / whole.forecast["hours_p50"]
+    targets.at_most("times the forecast", round(over, 2), 1.2)
+    targets.at_most("pod P90 in minutes", status["pod_p90_minutes"], 25)
+    targets.at_most("the worker's MB", round(whole.worker_mb), 2000)
+    targets.at_most("seconds for `status`", round(whole.status_seconds, 2), 1)
     targets.exit()
 
 

@@ -11,10 +11,10 @@ _SHORTEST_DEADLINE = 10.0
 _SHORTEST_POLL = 0.15
 
 # Shares of a step's typical time. A long step gets an early look, for a quick failure.
-_FIRST_POLLS = (0.4, 0.95)
+_FIRST_POLLS = (0.4, 1.0)
 _LONG_STEP = 300.0
-_POLL_SHARE = 0.06
-_POLL_BOUNDS = (5.0, 30.0)
+_POLL_SHARE = 0.09
+_POLL_BOUNDS = (5.0, 60.0)
 
 
 def utc_now() -> datetime:

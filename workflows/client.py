@@ -1,6 +1,8 @@
 """Reaching Temporal from a command."""
 
 import asyncio
+import logging
+from functools import cache
 from pathlib import Path
 
 from temporalio.api.enums.v1 import IndexedValueType
@@ -9,6 +11,7 @@ from temporalio.api.operatorservice.v1 import (
     ListSearchAttributesRequest,
 )
 from temporalio.client import Client
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from rollout.files.home import Home
@@ -18,6 +21,14 @@ from workflows.contracts import RolloutRef
 from workflows.discovery import running_server
 
 _ANSWERS_WITHIN = 10.0
+
+
+@cache
+def runtime() -> Runtime:
+    """Left alone, the SDK logs to stdout: that spoils --json, and stops it once a pipe is full."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    logs = LoggingConfig(LoggingConfig.default.filter, forwarding)
+    return Runtime(telemetry=TelemetryConfig(logging=logs))
 
 
 async def connect(home: Home) -> Client:
@@ -32,7 +43,7 @@ async def connect(home: Home) -> Client:
     try:
         async with asyncio.timeout(_ANSWERS_WITHIN):
             client = await Client.connect(
-                address, namespace=settings.namespace, api_key=api_key, tls=tls
+                address, namespace=settings.namespace, api_key=api_key, tls=tls, runtime=runtime()
             )
             await _register_attributes(client)
     except (RuntimeError, RPCError, TimeoutError, ValueError) as error:

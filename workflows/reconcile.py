@@ -33,7 +33,8 @@ log = structlog.get_logger()
 
 # One change often allows the next: a pod is reserved, then taken out.
 _ROUNDS = 4
-_MOST_LAUNCHES = 100
+# These two keep a payload from growing with the fleet.
+_MOST_LAUNCHES, _LONGEST_LINE = 100, 2000
 # Fleet seconds. Pods signal when they are done, so this is for what only the scheduler knows.
 _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
 # Real seconds, whatever the speed.
@@ -118,11 +119,12 @@ class Reconciler:
         if orders.lift:
             nodes = [node for nodes in orders.lift.values() for node in nodes]
             await services.scheduler.release(nodes, reserved_label(orders.holder))
-            away = await services.scheduler.release(nodes, orders.holder)
-            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift), away)
+            if away := await services.scheduler.release(nodes, orders.holder):
+                await self._database.writing(holds.keep_held, away)
+            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
         for label, nodes in orders.hold.items():
             if away := await services.scheduler.hold(nodes, label):
-                await self._database.writing(holds.forget_reserved, rollout.id, [], away)
+                await self._database.writing(holds.keep_held, away)
         for closing in orders.close:
             await services.scheduler.close(*closing)
         # One job's trouble must not hold up another's.
@@ -182,7 +184,7 @@ def _report(
         wave=row.wave,
         headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
         lines=[
-            *filter(None, (row.reason, row.trouble, row.inconclusive)),
+            *(text[:_LONGEST_LINE] for text in (row.reason, row.trouble, row.inconclusive) if text),
             *(f"{pods} {state}" for state, pods in sorted(states.items())),
         ],
         wake_after=0 if more else _wake_after(run.now, poll, orders.wake_at),

@@ -14,6 +14,7 @@ from rollout.files.home import Home
 from rollout.model.errors import InputError
 from rollout.processes import child_process, free_port
 from workflows.binary import temporal_binary
+from workflows.client import runtime
 from workflows.contracts import KEYWORD_ATTRIBUTES, WAVE
 from workflows.discovery import ServerInfo, announce, only_server
 
@@ -77,7 +78,9 @@ async def _await_server(home: Home, info: ServerInfo, process: "subprocess.Popen
     while process.poll() is None and time.monotonic() < gives_up:
         await asyncio.sleep(0.1)
         try:
-            client = await Client.connect(info.address, namespace=home.site.temporal.namespace)
+            client = await Client.connect(
+                info.address, namespace=home.site.temporal.namespace, runtime=runtime()
+            )
             await client.count_workflows(query)
         except (RuntimeError, RPCError):
             continue

@@ -76,7 +76,7 @@ class Services:
         self._site_changed_at = self._site_mtime()
         self._connections = Connections(home, database, http)
         self.halts: Batcher[str | None] = Batcher(lambda: database.reading(halt_in_force))
-        self._snapshots: Batcher[Snapshot] = Batcher(self._read_scheduler)
+        self._snapshots: Batcher[Snapshot] = Batcher(self._read_scheduler, rest_share=10)
         self._tending: Batcher[None] = Batcher(lambda: self.connections.scheduler.tend())
         self._expected: tuple[float, dict[str, bool]] = (0.0, {})
 
@@ -122,7 +122,7 @@ class Services:
 
     async def tend(self) -> None:
         """Its failure holds nothing up by itself: what is left half done has its own deadline."""
-        if self.connections.scheduler.has_agents:
+        if self.connections.scheduler.needs_tending:
             try:
                 await self._tending.next_run()
             except SchedulerError as error:

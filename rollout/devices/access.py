@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
-from rollout.devices.api import JsonApi, Trust
+from rollout.devices.api import JsonApi, Trust, Turnstile
 from rollout.devices.errors import DeviceError
 from rollout.devices.keyring import Keyring
 from rollout.files.home import Home
@@ -30,6 +30,7 @@ class Access:
         self.site = home.site
         self.http = http
         self.keyring = Keyring(home)
+        self.turnstile = Turnstile()
 
     def check(self) -> None:
         """Raises InputError for what would fail on every device."""
@@ -118,6 +119,7 @@ class Doors:
             root,
             login=lambda: access.keyring.login(service, self._device, self._platform),
             trust=lambda: self._trust(service, access.site.services[service], url),
+            turnstile=access.turnstile,
         )
 
     async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:

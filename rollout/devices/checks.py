@@ -15,7 +15,8 @@ from rollout.model.values import format_duration
 
 async def check(unit: Unit) -> None:
     progress, kind = unit.progress, unit.device.kind
-    await unit.patiently(unit.reader.probe)
+    if not unit.reader.expand:  # where it has stopped working, the reader falls back by itself
+        await unit.patiently(unit.reader.probe)
     hardware = await unit.confirm_identity()
     unit.identify(hardware)
     if misfit := unit.release.misfit(unit.platform, kind, hardware):

@@ -35,6 +35,8 @@ _ATTEMPTS = 3
 _BEFORE_RETRY = 60.0
 # A BMC takes up to 40 s to turn an upload into a task.
 _TASK_APPEARS_WITHIN = 60.0
+# Staging holds no job up, so it is looked at once nearly every write will have ended.
+_STAGING_SLACK = 1.15
 
 
 async def stage(unit: Unit) -> None:
@@ -237,6 +239,7 @@ class _Flasher:
         times, deadlines = unit.platform.times, unit.platform.deadlines
         deadline = deadlines.shelf_write if kind is Kind.POWER else deadlines.write
         typical = times.arm if image.key in self._progress.staged else times.write(kind, target)
+        typical *= _STAGING_SLACK if self._stage_only else 1
         if write.task and not write.task.started:
             with suppress(NoAnswerError):  # task numbers are reused, so learn which this one is
                 task = await unit.link.task(write.task.uri)

@@ -56,12 +56,11 @@ class Fleet:
             compute.order_by(DeviceRow.has_faults, DeviceRow.name)
         ):
             trays[pod].append(node or "")
-        pools = {
-            name: (fabric, platform)
-            for name, fabric, platform in session.execute(
-                select(PodRow.name, PodRow.fabric, PodRow.platform)
-            )
-        }
+        # One that has been handed to repair is held, but counts against no limit.
+        counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
+        columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
+        rows = session.execute(select(*columns).order_by(PodRow.name)).all()
+        pools = {name: (fabric, platform) for name, fabric, platform, *_ in rows}
         self.jobs = Placing(trays, pools, platforms, snapshot.nodes).on_pods(snapshot.jobs)
         # When each pod's jobs that can't be moved will all have ended.
         self.free_in: dict[str, float] = {}
@@ -74,12 +73,7 @@ class Fleet:
             RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
         )
         out_elsewhere = set(session.scalars(out))
-        # One that has been handed to repair is held, but counts against no limit.
-        counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
-        columns = (PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
-        for name, fabric, platform, baseline, quarantined in session.execute(
-            select(PodRow.name, *columns).order_by(PodRow.name)
-        ):
+        for name, fabric, platform, baseline, quarantined in rows:
             if name not in trays:
                 continue  # its devices have all been moved to other pods
             view = self.pods[name] = PodView(

@@ -90,11 +90,13 @@ def list_holds(session: Session) -> list[dict[str, object]]:
     return holds
 
 
-def forget_reserved(session: Session, rollout_id: str, pods: list[str], away: set[str]) -> None:
-    """Those whose agents are `away` are still held, until someone verifies them."""
+def keep_held(session: Session, away: set[str]) -> None:
+    """Nodes whose agents are away stay held, until someone verifies them."""
     for hold in session.scalars(select(HoldRow).where(HoldRow.node.in_(away))):
         hold.purpose, hold.label = HoldPurpose.UNSOUND, holder_of(hold.label)
-    session.flush()
+
+
+def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
     ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.RESERVED)
     for pod in pods:
         session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))

@@ -112,9 +112,7 @@ def start_repair(session: Session, repair: Repair, speed: float, operator: Opera
         forget_hardware(session, session.get_one(DeviceRow, device.name))
         session.flush()
     record_sightings(session, [repair.sighting])
-    plans.store_plan(session, repair.plan, repair.policy, operator)
-    session.flush()
-    steering.start(session, repair.plan, speed, operator)
+    steering.store_and_start(session, repair.plan, repair.policy, speed, operator)
     goal = intended_layers(session, session.get_one(PodRow, device.pod))
     Run(session, repair.plan.id).pod(device.pod).goal = goal
     operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)

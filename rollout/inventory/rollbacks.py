@@ -10,7 +10,7 @@ from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory import plans, steering
 from rollout.inventory.bans import ban
-from rollout.inventory.bundles import find_bundle
+from rollout.inventory.bundles import catalogue, find_bundle
 from rollout.inventory.commands import Operator
 from rollout.inventory.run import Run, in_charge, live_runs, rollbacks_of
 from rollout.inventory.tables import (
@@ -80,9 +80,8 @@ def goals_for(run: Run, to: str | None) -> Goals:
         raise InputError(f"{run.id} only put a pod back on its baseline, so it can't be undone.")
     if to and find_bundle(run.session, to).name == run.row.bundle:
         raise InputError(f"--to {to}: that is the bundle to undo. Name the earlier one.")
-    way_back = plans.find_plan(run.session, run.id).rollback
     goals = Goals(run.session, run.row.bundle, to or run.row.rollback_to)
-    goals.find(pods_to_undo(run), way_back.by_scan if way_back else {})
+    goals.find(pods_to_undo(run), plans.find_plan(run.session, run.id).matched_by_scan)
     if goals.why_not:
         raise InputError(
             f"{run.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
@@ -120,7 +119,7 @@ def plan_rollback(
         stage_while_running=False,
         reset_controllers_while_running=False,
     )
-    bundle = Counter(map(goals.main_bundle, goals.of.values())).most_common(1)[0][0]
+    bundle = Counter(map(catalogue(session).main_bundle, goals.of.values())).most_common(1)[0][0]
     layers = list(dict.fromkeys(name for goal in goals.of.values() for name in goal))
     request = plans.gather(
         session, bundle, policy, list(goals.of), snapshot, home, Purpose.ROLLBACK, layers
@@ -144,9 +143,7 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
         return
     operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
     family = _family(old) - {run.id for run in live_runs(session)} | {old.id}
-    plans.store_plan(session, rollback.plan, rollback.policy, operator)
-    session.flush()
-    steering.start(session, rollback.plan, old.row.speed, operator)
+    steering.store_and_start(session, rollback.plan, rollback.policy, old.row.speed, operator)
     new = Run(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
     for pod in new.pods():

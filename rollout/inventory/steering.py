@@ -8,6 +8,7 @@ from rollout.inventory.bans import lift_ban, refuse_if_banned
 from rollout.inventory.bundles import adopt, bundle_row, catalogue
 from rollout.inventory.commands import Operator
 from rollout.inventory.halts import halt_in_force, stand_still
+from rollout.inventory.plans import store_plan
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run, in_charge
 from rollout.inventory.tables import (
@@ -22,6 +23,7 @@ from rollout.inventory.tables import (
 from rollout.model.errors import InputError
 from rollout.model.jobs import holder_label
 from rollout.model.plan import Plan
+from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, Answer, Mode, PauseCause, PodStep, RolloutState
 from rollout.model.text import some
 from rollout.model.values import CountOrShare, format_duration
@@ -85,6 +87,14 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
     if reason := halt_in_force(session):
         run.log("halted", reason=reason)
         stand_still(run)
+
+
+def store_and_start(
+    session: Session, plan: Plan, policy: Policy, speed: float, operator: Operator
+) -> None:
+    store_plan(session, plan, policy, operator)
+    session.flush()
+    start(session, plan, speed, operator)
 
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:

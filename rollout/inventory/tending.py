@@ -161,17 +161,18 @@ def plan_verify(
         and not r.row.aborting
         for r in live_runs(session)
     )
-    if not (bundle or is_in_doubt) and (banned := ban_on(session, goal)):
+    banned = ban_on(session, goal)
+    if banned and not (bundle or is_in_doubt):
         raise InputError(
             f"{name} runs a banned bundle: {banned}. Roll it back, or name it with --bundle."
         )
     policy = Policy().without_a_canary()
-    main = Goals(session, goal[-1]).main_bundle(goal)
+    main = catalogue(session).main_bundle(goal)
     request = plans.gather(session, main, policy, [name], snapshot, home, Purpose.MEND, goal)
     request.mode, request.unfit = Mode.VERIFY, {}
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.checks = [check for check in plan.checks if not check.startswith("the hook")]
-    plan.warnings = list(filter(None, [ban_on(session, goal)]))
+    plan.warnings = [banned] if banned else []
     return Errand(name, plan, policy, goal)
 
 
@@ -183,10 +184,8 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
     choices = [intended_layers(session, pod)]
     if pod.quarantined_by:
         run = Run(session, pod.quarantined_by)
-        way_back = plans.find_plan(session, run.id).rollback
-        earlier = Goals(session, run.row.bundle).find(
-            [pod.name], way_back.by_scan if way_back else {}
-        )
+        by_scan = plans.find_plan(session, run.id).matched_by_scan
+        earlier = Goals(session, run.row.bundle).find([pod.name], by_scan)
         choices += earlier.of.values()
     firmware: dict[str, dict[str, str | None]] = {}
     for row in session.scalars(
@@ -204,9 +203,7 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
 
 def start_errand(session: Session, errand: Errand, speed: float, operator: Operator) -> None:
     refuse_if_claimed(session, errand.pod)
-    plans.store_plan(session, errand.plan, errand.policy, operator)
-    session.flush()
-    steering.start(session, errand.plan, speed, operator)
+    steering.store_and_start(session, errand.plan, errand.policy, speed, operator)
     run = Run(session, errand.plan.id)
     run.pod(errand.pod).goal, run.row.retry_in = errand.goal, errand.retry_in
     is_verify = errand.plan.mode is Mode.VERIFY

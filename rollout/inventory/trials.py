@@ -136,9 +136,7 @@ def start_trial(session: Session, name: str, trial: Trial, speed: float) -> None
     ):
         raise NoTrialError("another run has just begun")
     operator = Operator(f"schedule {name}")
-    plans.store_plan(session, trial.plan, trial.policy, operator)
-    session.flush()
-    steering.start(session, trial.plan, speed, operator)
+    steering.store_and_start(session, trial.plan, trial.policy, speed, operator)
     Run(session, trial.plan.id).row.schedule = name
     find_schedule(session, name).canary_pods = trial.canary_pods
     note_outcome(session, name, f"began a trial of {trial.plan.bundle}", trial.plan.id)

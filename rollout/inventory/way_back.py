@@ -82,11 +82,8 @@ class Goals:
         reasons = [f"for {some(pods, 2)}, {why}" for why, pods in self.obstacles.items()]
         return some(reasons, 2) or None
 
-    def main_bundle(self, layers: Sequence[str]) -> str:
-        return next((n for n in reversed(layers) if not self._known.bundles[n].is_fix), layers[-1])
-
     def summary(self, by_scan: dict[str, list[str]]) -> WayBack:
-        to = sorted({self.main_bundle(layers) for layers in self.of.values()})
+        to = sorted({self._known.main_bundle(layers) for layers in self.of.values()})
         return WayBack(possible=not self.obstacles, to=to, reason=self.why_not, by_scan=by_scan)
 
     def _earlier(self, pod: str) -> Layers:
@@ -114,7 +111,7 @@ class Goals:
         for kind in Kind:
             has = {image.target for image in release.images_for(platform, kind)}
             if lacking := {image.target for image in undone.images_for(platform, kind)} - has:
-                return f"{self.main_bundle(layers)} has no {kind} image for {min(lacking)}"
+                return f"{self._known.main_bundle(layers)} has no {kind} image for {min(lacking)}"
         return layers
 
 

@@ -116,5 +116,9 @@ class Plan(BaseModel):
     warnings: list[str]
 
     @property
+    def matched_by_scan(self) -> dict[str, list[str]]:
+        return self.rollback.by_scan if self.rollback else {}
+
+    @property
     def over_budget(self) -> bool:
         return self.forecast.pod_p90_minutes > self.budget_minutes

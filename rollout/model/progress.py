@@ -112,7 +112,7 @@ class Progress(Checked):
         """For the second check, after the drain. A login that was refused is not tried again."""
         error = self.error if self.login_refused else None
         fresh = Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
-        fresh.leak_detectors = self.leak_detectors
+        fresh.expand, fresh.leak_detectors = self.expand, self.leak_detectors
         return fresh
 
     @property

@@ -103,6 +103,9 @@ class Catalogue:
             below.pop(0)  # nothing of it is left
         return below + on_top
 
+    def main_bundle(self, layers: Sequence[str]) -> str:
+        return next((n for n in reversed(layers) if not self.bundles[n].is_fix), layers[-1])
+
     def _outlasting(self, name: str, layers: Sequence[str]) -> list[str]:
         return [n for n in layers if self.bundles[n].is_fix and self._age[n] > self._age[name]]
 

@@ -22,6 +22,7 @@ Brief = Callable[[], Awaitable[Briefing]]
 class Scheduler(Protocol):
     # Its nodes run an agent, which must be back before they are.
     has_agents: bool = False
+    needs_tending: bool = False
 
     async def state(self) -> Snapshot:
         """It only reads."""

@@ -5,24 +5,28 @@ import ssl
 from contextlib import suppress
 from urllib.request import urlopen
 
+import hpack
 import pytest
+from hyperframe.frame import Frame, HeadersFrame
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import histories
 from clusters.temporal import Temporal
 from rollout.emulator.certificates import Authority
+from rollout.files.home import Home
 from rollout.processes import free_port
 
 from fleets import job
-from sites import background_loop, until
+from sites import ONE_TRAY, background_loop, until
 
 pytestmark = pytest.mark.slow
 
 
-def behind_mutual_tls(site, port):
-    """Returns the settings that reach it."""
+def behind_tls(site, port, api_key=None):
+    """It asks for the API key, or else for a certificate. Returns the settings that reach it."""
     authority = Authority(site.path)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cadata=authority.pem.decode())
-    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_mode = ssl.CERT_NONE if api_key else ssl.CERT_REQUIRED
     context.set_alpn_protocols(["h2"])
     authority.issue("either", context)
     (site.path / "ca.pem").write_bytes(authority.pem)
@@ -33,19 +37,31 @@ def behind_mutual_tls(site, port):
                 writer.write(data)
         writer.close()
 
+    async def pipe_while_keyed(reader, writer):
+        decoder = hpack.Decoder()
+        with suppress(OSError, asyncio.IncompleteReadError):
+            writer.write(await reader.readexactly(24))  # HTTP/2's preface
+            while True:
+                frame, length = Frame.parse_frame_header(head := await reader.readexactly(9))
+                body = await reader.readexactly(length)
+                if isinstance(frame, HeadersFrame):
+                    frame.parse_body(memoryview(body))
+                    if ("authorization", f"Bearer {api_key}") not in decoder.decode(frame.data):
+                        break
+                writer.write(head + body)
+        writer.close()
+
     async def forward(reader, writer):
         inner_reader, inner_writer = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(pipe(reader, inner_writer), pipe(inner_reader, writer))
+        inward = pipe_while_keyed if api_key else pipe
+        await asyncio.gather(inward(reader, inner_writer), pipe(inner_reader, writer))
 
     run = site.enter_context(background_loop())
     proxy = run(asyncio.start_server(forward, "127.0.0.1", 0, ssl=context))
-    address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
-    return {
-        "address": address,
-        "ca_file": "ca.pem",
-        "cert_file": "chain.pem",
-        "key_file": "chain.pem",
-    }
+    settings = {"address": f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}", "ca_file": "ca.pem"}
+    if api_key:
+        return settings | {"api_key_file": "key"}
+    return settings | {"cert_file": "chain.pem", "key_file": "chain.pem"}
 
 
 def failed(site):
@@ -55,7 +71,7 @@ def failed(site):
 @pytest.mark.usefixtures("on_postgres")
 def test_a_whole_rollout_with_a_worker_for_each_fabric(make_site):
     site = make_site(4, [job("j", "pod-02")], fabrics=2)
-    temporal = behind_mutual_tls(site, site.enter_context(Temporal()).port)
+    temporal = behind_tls(site, site.enter_context(Temporal()).port)
     site.configure(temporal={key: temporal[key] for key in ("address", "ca_file")})
     assert list(failed(site)) == ["database", "temporal"]
     site.configure(temporal=temporal, image_store="shared")
@@ -85,3 +101,27 @@ def test_a_whole_rollout_with_a_worker_for_each_fabric(make_site):
     first.terminate()
     first.join(30)
     assert first.exitcode == 0
+
+
+def test_every_call_to_temporal_carries_the_api_key(make_site):
+    site = make_site(1, profile=ONE_TRAY).load()
+    site.configure(temporal=behind_tls(site, site.enter_context(Temporal()).port, "s3cret"))
+    (site.path / "key").write_text("wrong-key\n")
+    refused = site("start", site.plan()["id"], "--yes")
+    assert refused.code == 2
+    assert "can't be used" in refused.err
+    assert "wrong-key" not in refused.err
+    (site.path / "key").write_text("s3cret\n")
+    site.spawn("worker")
+    assert site.roll_out().code == 0
+    site.assert_clean()
+
+
+def test_histories_and_payloads_stay_small_with_many_pods_at_once(make_site):
+    site = make_site(260, profile=ONE_TRAY, speed=300).load().serve()
+    assert site.roll_out().code == 0
+    largest = histories.largest(Home(site.path))
+    assert largest.rollout_runs > 1
+    assert largest.events < 4000
+    # A hundred pods are launched at a time, and all 260 would take 35,000 bytes.
+    assert 1000 < largest.payload_bytes < 16_000

@@ -33,6 +33,7 @@ _FAILURES_KEPT = 10_000
 
 class KubernetesScheduler(Scheduler):
     has_agents = True
+    needs_tending = True
 
     def __init__(self, api: Api, not_holds: list[str], speed: float, brief: Brief) -> None:
         self._api = api

@@ -46,6 +46,7 @@ class _Cluster:
 
 class SlurmScheduler(Scheduler):
     has_agents = True
+    needs_tending = True
 
     def __init__(self, settings: SchedulerSettings, speed: float, brief: Brief) -> None:
         self._commands = Commands(settings.command_prefix)

@@ -1,0 +1,44 @@
+"""How large a run's workflow histories and their payloads grew."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+
+from rollout.files.home import Home
+from workflows.client import connect
+
+
+@dataclass
+class Largest:
+    events: int = 0
+    payload_bytes: int = 0
+    rollout_runs: int = 0  # each continue-as-new is another
+
+
+def largest(home: Home) -> Largest:
+    return asyncio.run(_largest(home))
+
+
+async def _largest(home: Home) -> Largest:
+    client, found = await connect(home), Largest()
+    async for run in client.list_workflows():
+        history = await client.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
+        sizes = (size for event in history.events for size in _payload_sizes(event))
+        found.events = max(found.events, len(history.events))
+        found.payload_bytes = max(found.payload_bytes, *sizes)
+        found.rollout_runs += run.workflow_type == "Rollout"
+    return found
+
+
+def _payload_sizes(value: object) -> Iterator[int]:
+    if isinstance(value, Payload):
+        yield len(value.data)
+    elif isinstance(value, Message):
+        for _, member in value.ListFields():
+            yield from _payload_sizes(member)
+    elif not isinstance(value, str | bytes) and hasattr(value, "__iter__"):
+        for member in value.values() if hasattr(value, "values") else value:
+            yield from _payload_sizes(member)
