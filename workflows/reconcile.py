@@ -1,6 +1,7 @@
 """The rollout's one activity: look, decide, tell the scheduler, and list the pods to launch."""
 
 import asyncio
+import time
 from contextlib import suppress
 from datetime import datetime
 
@@ -15,7 +16,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from rollout.clock import utc_now
 from rollout.inventory import decisions, holds, rollbacks
 from rollout.inventory.bundles import catalogue
-from rollout.inventory.claims import Claim, claims_to_check
+from rollout.inventory.claims import Claim, claims_to_check, still_stands
 from rollout.inventory.decisions import Orders
 from rollout.inventory.run import Run, in_charge
 from rollout.inventory.status import pods_by_state
@@ -23,6 +24,7 @@ from rollout.inventory.tables import MoveRow
 from rollout.model.errors import InputError
 from rollout.model.jobs import reserved_label
 from rollout.model.states import PodStep
+from rollout.planning.actions import Prepare
 from rollout.schedulers.base import SchedulerError, StartRefusedError
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 from workflows.heartbeat import heartbeating
@@ -39,6 +41,8 @@ _MOST_LAUNCHES, _LONGEST_LINE = 100, 2000
 _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
 # Real seconds, whatever the speed.
 _SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
+# A large fleet's pods signal all the time, and each decision holds up their journals.
+_REST_PER_DECISION, _LONGEST_REST = 8, 2.0
 
 
 class Reconciler:
@@ -47,6 +51,7 @@ class Reconciler:
         self._services = services
         self._database = services.database
         self._client = client
+        self._rested_at = 0.0
 
     @activity.defn(name="reconcile")
     async def reconcile(self, rollout: RolloutRef) -> Reconciled:
@@ -58,7 +63,8 @@ class Reconciler:
                 await self._watcher.compare(rollout.id)
                 for _ in range(_ROUNDS):
                     orders = await self._decide(rollout, unfit)
-                    if not await self._carry_out(rollout, orders) or not orders.decided:
+                    leads_on = any(not isinstance(each, Prepare) for each in orders.decided)
+                    if not (await self._carry_out(rollout, orders) and leads_on):
                         break
                 if orders.hand_over:
                     await self._hand_over(rollout)
@@ -99,15 +105,22 @@ class Reconciler:
         return None
 
     async def _decide(self, rollout: RolloutRef, unfit: str | None) -> Orders:
+        await asyncio.sleep(self._rested_at - time.monotonic())
         read_at = utc_now()
         try:
             snapshot = await self._services.snapshot()
         except SchedulerError:
             await self._database.writing(decisions.note_blindness, rollout.id)
             raise
-        orders = await self._database.writing(
-            decisions.make_decision, rollout.id, snapshot, read_at, unfit
-        )
+
+        def decide(session: Session) -> Orders:
+            began = time.thread_time()
+            orders = decisions.make_decision(session, rollout.id, snapshot, read_at, unfit)
+            rest = (time.thread_time() - began) * _REST_PER_DECISION
+            self._rested_at = time.monotonic() + min(rest, _LONGEST_REST)
+            return orders
+
+        orders = await self._database.writing(decide)
         for action in orders.decided:
             log.debug("decided", action=type(action).__name__, **vars(action))
         return orders
@@ -164,6 +177,8 @@ class Reconciler:
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
+        if not await self._database.reading(still_stands, rollout.id, claim):
+            return None  # it has just finished
         log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
         return pod
 

@@ -23,6 +23,8 @@ from workflows.services import Services
 # Real seconds. What is unknown blocks, but a scheduler's restart shouldn't cost a pod.
 _SCHEDULER_OUTAGE = 1800.0
 _BETWEEN_TRIES = 1.0
+# A successor finds on the device whatever we had not yet written down.
+_PROGRESS_MAY_WAIT = 6.0
 
 
 async def read_scheduler(services: Services) -> Snapshot:
@@ -45,6 +47,7 @@ class PodWarden:
         self._nodes = {device.node for device in shift.devices if device.node}
         self._changed: set[str] = set()
         self._entry = Entry()
+        self._written_at = time.monotonic()
         self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
 
     def not_ours(self, snapshot: Snapshot) -> dict[str, str]:
@@ -140,7 +143,8 @@ class PodWarden:
         self._changed.update([result.device] if result.device else [])
 
     async def flush(self) -> None:
-        if self._changed or self._entry.sightings or self._entry.outputs:
+        is_due = time.monotonic() > self._written_at + _PROGRESS_MAY_WAIT
+        if self._entry.has_news or (is_due and (self._changed or self._entry.sightings)):
             await self._writes.next_run()
 
     async def last_entry(self) -> Entry:
@@ -155,6 +159,7 @@ class PodWarden:
 
     async def _write(self) -> tuple[float, bool]:
         """One transaction for all the pod's devices that have something to say."""
-        lease_until = time.monotonic() + journal.LEASE_SECONDS
+        self._written_at = time.monotonic()
+        lease_until = self._written_at + journal.LEASE_SECONDS
         database, entry = self._services.database, self._take_entry()
         return lease_until, await database.writing(journal.write_intents, self._shift, entry)

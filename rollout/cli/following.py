@@ -24,7 +24,7 @@ from workflows.discovery import running_server
 
 _SHORTEST_REST = 0.25
 # Reading a large rollout's status takes a while, and should leave the database mostly alone.
-_REST_PER_READ = 10
+_REST_PER_READ = 20
 _SERVER_MAY_RESTART_FOR = 30.0
 
 _EXIT_CODES = {

@@ -30,7 +30,7 @@ def serve(
     metrics: Metrics = None,
 ) -> None:
     """Run the embedded Temporal with its web UI, and a worker, until stopped."""
-    import asyncio
+    import uvloop
 
     from workflows.metrics import serving_metrics
     from workflows.serving import serve_embedded
@@ -43,7 +43,7 @@ def serve(
         )
     database = common.open_database(home)
     with serving_metrics(database, metrics):
-        was_stopped = asyncio.run(serve_embedded(home, database, port, ui_port, common.show))
+        was_stopped = uvloop.run(serve_embedded(home, database, port, ui_port, common.show))
     if not was_stopped:
         common.show(f"The Temporal server died. See {home.temporal / 'server.log'}.", stderr=True)
         raise typer.Exit(common.ExitCode.FAILED)
@@ -56,7 +56,7 @@ def worker(
     metrics: Metrics = None,
 ) -> None:
     """Run a worker for the Temporal that site.yaml names, until stopped."""
-    import asyncio
+    import uvloop
 
     from rollout.inventory.devices import fabric_names
     from rollout.model.errors import suggest
@@ -73,7 +73,7 @@ def worker(
                 f"--fabric {name}: the inventory has no such fabric. {suggest(name, known)}"
             )
     with serving_metrics(database, metrics):
-        asyncio.run(serve_worker(home, database, fabric or (), common.show))
+        uvloop.run(serve_worker(home, database, fabric or (), common.show))
 
 
 @app.command()

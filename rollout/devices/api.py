@@ -6,15 +6,17 @@ import json
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from http import HTTPStatus
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from pydantic_core import from_json
+from yarl import URL
 
 from rollout.devices.errors import DeviceError, LoginError, NoAnswerError, RefusedError
 from rollout.devices.keyring import Login
@@ -35,8 +37,7 @@ REPIN = "If it was replaced run `rollout repair`, and otherwise `inventory scan 
 Trust = ssl.SSLContext | aiohttp.Fingerprint | bool
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     body: Resource
     location: str | None
     text: str = ""  # a short reply that is not a JSON object
@@ -129,6 +130,8 @@ class JsonApi:
         self._base, self._parts, self._root = base, urlsplit(base), root
         self._find_login, self._find_trust = login, trust
         self._login: Login | None = None
+        self._headers: dict[str, str] = {}
+        self._urls: dict[str, URL] = {}
         self._trust: Trust = True
         self._refused: LoginError | None = None
 
@@ -185,6 +188,11 @@ class JsonApi:
             raise DeviceError(f"it gave a link that leads off the device: {quote(link)}")
         return path + (f"?{url.query}" if url.query else "")
 
+    def _url_of(self, link: str) -> URL:
+        if link not in self._urls:
+            self._urls[link] = URL(self._base + self.path_of(link))
+        return self._urls[link]
+
     async def _request(
         self,
         method: str,
@@ -197,15 +205,14 @@ class JsonApi:
             raise self._refused
         if self._login is None:
             self._trust, self._login = await self._find_trust(), await self._find_login()
-        password = self._login.password or ""
-        token = base64.b64encode(f"{self._login.username}:{password}".encode()).decode()
+            self._headers = {"Authorization": f"Basic {_token(self._login)}", **_ACCEPT}
         request = f"{method} {uri}"
         try:
             async with self._http.request(
                 method,
-                self._base + self.path_of(uri),
+                self._url_of(uri),
                 data=data,
-                headers={"Authorization": f"Basic {token}", **_ACCEPT, **(headers or {})},
+                headers={**self._headers, **headers} if headers else self._headers,
                 timeout=timeout,
                 ssl=self._trust,
                 allow_redirects=False,
@@ -216,7 +223,7 @@ class JsonApi:
         except aiohttp.ClientConnectorCertificateError as error:
             why = error.certificate_error
             raise DeviceError(f"its certificate is not trusted: {why}. Check ca_file.") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise NoAnswerError(f"{request}: no answer ({str(error) or 'timed out'})") from None
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._refused = LoginError(
@@ -225,12 +232,16 @@ class JsonApi:
             raise self._refused
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             # An error page may echo the request.
-            for secret in filter(None, (token, password)):
+            for secret in filter(None, (_token(self._login), self._login.password)):
                 raw = raw.replace(secret.encode(), b"***")
             raise _failure(request, response.status, _parse(raw))
         body = _parse(raw)
         text = "" if body else raw[:_LONGEST_QUOTE].decode(errors="replace")
         return Reply(body, response.headers.get("Location"), text)
+
+
+def _token(login: Login) -> str:
+    return base64.b64encode(f"{login.username}:{login.password or ''}".encode()).decode()
 
 
 async def _read(request: str, response: aiohttp.ClientResponse) -> bytearray:
@@ -243,11 +254,12 @@ async def _read(request: str, response: aiohttp.ClientResponse) -> bytearray:
 
 
 def _parse(raw: bytearray) -> Resource:
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError):
-        return {}
-    return body if isinstance(body, dict) else {}
+    # The first is twice as fast. The second takes a byte-order mark, or half a surrogate pair.
+    for load in (from_json, json.loads):
+        with suppress(ValueError, RecursionError):
+            body = load(raw)
+            return body if isinstance(body, dict) else {}
+    return {}
 
 
 def _failure(request: str, status: int, body: Resource) -> DeviceError:

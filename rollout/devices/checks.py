@@ -123,7 +123,7 @@ async def _check_service(unit: Unit, service: Resource) -> None:
             continue
         if service.get("ServiceEnabled") is False:
             raise DeviceError("its update service is disabled")
-        size = (await unit.file(image)).stat().st_size
+        size = await unit.size_of(image)
         if isinstance(largest, int) and 0 < largest < size:
             raise DeviceError(f"{image.file} is {size:,} bytes, and it takes at most {largest:,}")
 

@@ -169,8 +169,7 @@ class _Flasher:
         return await self._unit.link.tasks(self._unit.sources)
 
     async def _await_bandwidth(self, image: Image) -> None:
-        size = (await self._unit.file(image)).stat().st_size
-        await self._unit.setting.warden.await_bandwidth(size)
+        await self._unit.setting.warden.await_bandwidth(await self._unit.size_of(image))
 
     async def _get_ready(self, image: Image) -> None:
         unit = self._unit

@@ -1,9 +1,9 @@
 """Reading a device. Nothing here changes it."""
 
 import re
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http import HTTPStatus
+from typing import NamedTuple
 
 from rollout.devices.api import JsonApi, Resource, dig, objects_at, text_at
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
@@ -20,8 +20,7 @@ _SHARED_BY_A_RACK = "CBC_*"  # cable cartridges
 _IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros name nothing
 
 
-@dataclass(frozen=True)
-class Component:
+class Component(NamedTuple):
     version: str | None
     write_protected: bool = False
     stageable: bool = False
@@ -126,12 +125,13 @@ class Reader:
                 self.expand = False
         members = []
         for link in await self._pages(uri) if links is None else links:
-            if not fnmatchcase(_name(link), named):
+            if named != "*" and not fnmatchcase(_name(link), named):
                 continue
-            is_expanded = any(not key.startswith("@") for key in link)
+            is_expanded = "Id" in link or any(not key.startswith("@") for key in link)
             member = link if is_expanded else await self._redfish.find(_uri(link))
             if member is not None:
-                members.append({"@odata.id": _uri(link)} | member)
+                member.setdefault("@odata.id", _uri(link))
+                members.append(member)
         return members
 
     async def _pages(self, uri: str) -> list[Resource]:

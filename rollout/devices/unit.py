@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -91,6 +91,7 @@ class Setting:
     tainted: Mapping[str, set[str]]
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
+    image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
 
 
 class Unit:
@@ -134,6 +135,12 @@ class Unit:
 
     async def file(self, image: Image) -> Path:
         return await asyncio.to_thread(self.setting.store.path_of, image)
+
+    async def size_of(self, image: Image) -> int:
+        sizes = self.setting.image_sizes
+        if image.sha256 not in sizes:
+            sizes[image.sha256] = (await self.file(image)).stat().st_size
+        return sizes[image.sha256]
 
     async def components(self) -> dict[str, Component]:
         return await self.link.components(self.sources)

@@ -41,3 +41,7 @@ def claims_to_check(session: Session, rollout_id: str, most: int) -> list[Claim]
         claims.append(Claim(row.pod, fabric, wave, step, row.workflow_seen_at is not None))
         row.workflow_seen_at = now
     return claims
+
+
+def still_stands(session: Session, rollout_id: str, claim: Claim) -> bool:
+    return session.get_one(RolloutPodRow, (rollout_id, claim.pod)).step is claim.step

@@ -3,7 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -54,6 +56,8 @@ class Database:
         self._is_sqlite = self.engine.dialect.name == "sqlite"
         # SQLite makes a waiting writer sleep and poll. Our own threads needn't.
         self._writer = threading.Lock()
+        # Writers that wait their turn must not fill the threads that reads and uploads need.
+        self._write_thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
         if self._is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
 
@@ -134,7 +138,8 @@ class Database:
                     )
                 return work(session, *args, **kwargs)
 
-        return await asyncio.to_thread(run)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._write_thread, copy_context().run, run)
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

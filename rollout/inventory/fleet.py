@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.placing import Placing
@@ -47,15 +47,11 @@ class Fleet:
         # Work in place needs a pod's claim, but not its nodes.
         self._in_place = rollout is not None and rollout.mode is not Mode.OUTAGE
         self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
-        ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose))
+        ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)).all()
         self._ledger = {node: (owner, purpose) for node, owner, purpose in ledger}
 
-        trays: dict[str, list[str]] = defaultdict(list)
-        compute = select(DeviceRow.pod, DeviceRow.node).where(DeviceRow.kind == Kind.COMPUTE)
-        for pod, node in session.connection().execute(
-            compute.order_by(DeviceRow.has_faults, DeviceRow.name)
-        ):
-            trays[pod].append(node or "")
+        self._marked = {*self._ledger, *snapshot.holds, *snapshot.closed, *snapshot.down}
+        trays = _trays_by_pod(session)
         # One that has been handed to repair is held, but counts against no limit.
         counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
         columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
@@ -87,9 +83,10 @@ class Fleet:
             self.nodes[name] = self._sort_nodes(view, trays[name])
 
     def _sort_nodes(self, view: PodView, names: list[str]) -> Nodes:
-        nodes = Nodes()
-        view.reserved = True
-        for node in names:
+        is_plain = self._marked.isdisjoint(names)  # as most are, in a large fleet
+        nodes = Nodes(list(names), list(names)) if is_plain else Nodes()
+        view.reserved = not is_plain
+        for node in () if is_plain else names:
             owner, purpose = self._ledger.get(node, (self._id, None))
             label = self._snapshot.holds.get(node)
             if label is None and view.name in self.free_in:
@@ -114,3 +111,14 @@ class Fleet:
         enough = len(nodes.fit) >= platform.trays_needed
         view.usable = enough and not view.quarantined and not view.out_elsewhere
         return nodes
+
+
+def _trays_by_pod(session: Session) -> dict[str, list[str]]:
+    """Those with faults last. The database joins the names, since a row for each is slow."""
+    groups = (DeviceRow.pod, DeviceRow.has_faults)
+    query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
+    query = query.where(DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)
+    trays: dict[str, list[str]] = defaultdict(list)
+    for pod, nodes in session.execute(query).all():
+        trays[pod] += sorted(nodes.split("\n"))
+    return trays

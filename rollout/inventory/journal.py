@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
+from rollout.clock import utc_now
 from rollout.inventory.bans import staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
@@ -24,6 +25,7 @@ from rollout.inventory.tables import (
     OutputRow,
     PhaseResultRow,
     PodRow,
+    RolloutPodRow,
     RolloutRow,
 )
 from rollout.inventory.way_back import goal_as_of_now
@@ -45,6 +47,17 @@ _WHILE_UPGRADING = {
     PodStep.PATCHING: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
     PodStep.FINISHING: {Phase.LATE_TRAYS, Phase.RELEASE},
 }
+
+# Every upload and power action waits for these, so they are built once, and bypass the ORM.
+_EPOCH = select(PodRow.epoch).where(PodRow.name == bindparam("pod"))
+_LEASE = update(PodRow).where(PodRow.name == bindparam("of_pod"))
+_SAVE_POD = update(RolloutPodRow).filter_by(
+    rollout=bindparam("of_rollout"), pod=bindparam("of_pod")
+)
+_SAVE_DEVICE = update(DeviceResultRow).filter_by(
+    rollout=bindparam("of_rollout"), pod=bindparam("of_pod"), device=bindparam("of_device")
+)
+_ADD_INTENT = insert(IntentRow)
 
 
 class SupersededError(Exception):
@@ -116,6 +129,11 @@ class Entry:
     alarm: str | None = None
     lockout: str | None = None
 
+    @property
+    def has_news(self) -> bool:
+        """For a gate or an operator, where progress is only for a successor."""
+        return bool(self.outputs or self.events or self.alarm or self.lockout)
+
     def add_progress(self, shift: Shift, devices: Iterable[str]) -> "Entry":
         self.progress = _dump({name: shift.progress[name] for name in devices})
         self.pod_progress = shift.pod_progress.model_dump(mode="json", exclude_defaults=True)
@@ -165,7 +183,9 @@ def take_over(
         if d.name not in progress
     }
     if fresh:
-        session.execute(insert(DeviceResultRow), _rows(rollout_id, pod_name, _dump(fresh)))
+        which = {"rollout": rollout_id, "pod": pod_name}
+        rows = [which | {"device": name} | _columns(p) for name, p in _dump(fresh).items()]
+        session.connection().execute(insert(DeviceResultRow), rows)
     progress |= fresh
     holder = run.row.holder
     return Shift(
@@ -220,24 +240,20 @@ def _dump(progress: dict[str, Progress]) -> dict[str, dict[str, Any]]:
     return {name: p.model_dump(mode="json", exclude_defaults=True) for name, p in progress.items()}
 
 
-def _rows(rollout: str, pod: str, progress: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {
-            "rollout": rollout,
-            "pod": pod,
-            "device": name,
-            "error": p.get("error"),
-            "earlier_faults": "\n".join(p.get("earlier_faults", ())) or None,
-            "progress": p,
-        }
-        for name, p in progress.items()
-    ]
+def _columns(progress: dict[str, Any]) -> dict[str, Any]:
+    faults = "\n".join(progress.get("earlier_faults", ())) or None
+    return {"error": progress.get("error"), "earlier_faults": faults, "progress": progress}
 
 
 def fenced_run(session: Session, shift: Shift) -> Run:
-    if session.get_one(PodRow, shift.pod).epoch != shift.epoch:
-        raise SupersededError(f"{shift.pod} has been taken over since epoch {shift.epoch}")
+    _fence(session, shift)
     return Run(session, shift.rollout)
+
+
+def _fence(session: Session, shift: Shift) -> None:
+    session.flush()
+    if session.connection().scalar(_EPOCH, {"pod": shift.pod}) != shift.epoch:
+        raise SupersededError(f"{shift.pod} has been taken over since epoch {shift.epoch}")
 
 
 def goes_on_in_a_halt(action: str) -> bool:
@@ -254,38 +270,47 @@ def write_intents(session: Session, shift: Shift, entry: Entry) -> bool:
     return not is_halted
 
 
-def write_entry(session: Session, shift: Shift, entry: Entry) -> Run:
+def write_entry(session: Session, shift: Shift, entry: Entry) -> None:
     """Intents in the entry start a new lease."""
-    run = fenced_run(session, shift)
+    _fence(session, shift)
+    connection, now = session.connection(), utc_now()
+    which = {"of_rollout": shift.rollout, "of_pod": shift.pod}
     if entry.progress:
-        session.execute(update(DeviceResultRow), _rows(run.id, shift.pod, entry.progress))
+        rows = [which | {"of_device": name} | _columns(p) for name, p in entry.progress.items()]
+        connection.execute(_SAVE_DEVICE, rows)
     if entry.pod_progress is not None:
-        run.pod(shift.pod).progress = entry.pod_progress
-    session.add_all(
-        OutputRow(rollout=run.id, pod=shift.pod, at=run.now, **asdict(output))
-        for output in entry.outputs
-    )
-    record_sightings(session, entry.sightings, run.row)
-    for name, details in entry.events:
-        run.log(name, pod=shift.pod, **details)
-    if entry.alarm or entry.lockout:
-        result = run.pod(shift.pod)
-        result.alarm, result.lockout = result.alarm or entry.alarm, result.lockout or entry.lockout
+        connection.execute(_SAVE_POD, which | {"progress": entry.pod_progress})
     if entry.intents:
-        common = {"rollout": run.id, "pod": shift.pod, "epoch": shift.epoch, "at": run.now}
+        common = {"rollout": shift.rollout, "pod": shift.pod, "epoch": shift.epoch, "at": now}
         rows = [common | {"device": device, "action": action} for device, action in entry.intents]
-        session.connection().execute(insert(IntentRow), rows)
-        session.get_one(PodRow, shift.pod).lease_until = run.now + timedelta(seconds=LEASE_SECONDS)
-    return run
+        connection.execute(_ADD_INTENT, rows)
+        _lease(session, shift, now + timedelta(seconds=LEASE_SECONDS))
+    if entry.has_news or entry.sightings:
+        _write_news(Run(session, shift.rollout), shift.pod, entry)
 
 
-def end_shift(session: Session, shift: Shift, entry: Entry, summary: str) -> Run:
+def _write_news(run: Run, pod: str, entry: Entry) -> None:
+    run.session.add_all(
+        OutputRow(rollout=run.id, pod=pod, at=run.now, **asdict(output)) for output in entry.outputs
+    )
+    record_sightings(run.session, entry.sightings, run.row)
+    for name, details in entry.events:
+        run.log(name, pod=pod, **details)
+    if entry.alarm or entry.lockout:
+        result = run.pod(pod)
+        result.alarm, result.lockout = result.alarm or entry.alarm, result.lockout or entry.lockout
+
+
+def _lease(session: Session, shift: Shift, until: datetime | None) -> None:
+    session.connection().execute(_LEASE, {"of_pod": shift.pod, "lease_until": until})
+
+
+def end_shift(session: Session, shift: Shift, entry: Entry, summary: str) -> None:
     """Nothing is being sent any more, so the next phase has no lease to wait for."""
-    run = write_entry(session, shift, entry)
-    session.get_one(PodRow, shift.pod).lease_until = None
+    write_entry(session, shift, entry)
+    _lease(session, shift, None)
     result = session.get_one(PhaseResultRow, shift.result_id)
-    result.ended_at, result.summary = run.now, summary
-    return run
+    result.ended_at, result.summary = utc_now(), summary
 
 
 def book_link(session: Session, shift: Shift, seconds: float) -> datetime:

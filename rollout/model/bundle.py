@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field, PrivateAttr
@@ -24,6 +25,7 @@ def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
     return version.strip().casefold() in {s.casefold() for s in spellings}
 
 
+@lru_cache(maxsize=2**14)
 def names(pattern: str, component: str) -> bool:
     """A glob stays within its source: `*` is not `nvos:image`."""
     return fnmatchcase(component, pattern) and source_of(component) is source_of(pattern)
@@ -82,13 +84,12 @@ class Image(FileModel):
 
         A pattern that matches no component is off target too: missing is not fine.
         """
-        wrong = {}
+        wrong, overridden = {}, self._overridden
         for pattern, spellings in self.expect.items():
             matched = [name for name in versions if names(pattern, name)]
             for name in matched or [pattern]:
-                if not is_one_of(versions.get(name), spellings) and (
-                    not matched or self.covers(name)
-                ):
+                is_anothers = matched and any(names(other, name) for other in overridden)
+                if not (is_anothers or is_one_of(versions.get(name), spellings)):
                     wrong[name] = spellings
         return wrong
 

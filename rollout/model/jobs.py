@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -28,7 +29,7 @@ class ReplicaState(StrEnum):
 class Replica(FileModel):
     name: AnyName
     pods: list[Name] = Field(default_factory=list)
-    nodes: list[Name] = Field(default_factory=list)
+    nodes: list[AnyName] = Field(default_factory=list)
     gpus: PositiveInt | None = None
     state: ReplicaState = ReplicaState.RUNNING
     may_use: frozenset[str] | None = Field(default=None, exclude=True)  # nodes, if not all
@@ -83,6 +84,16 @@ class Snapshot(Jobs):
     leaving: dict[str, list[str]] = Field(default_factory=dict)  # by node: what is being evicted
     nodes: set[str] | None = None  # all that it knows, where it says
 
+    @cached_property
+    def occupants(self) -> list[tuple[str, set[str], set[str]]]:
+        """The job, pods and nodes of each replica that is not stopped."""
+        return [
+            (job.name, set(replica.pods), set(replica.nodes))
+            for job in self.jobs
+            for replica in job.replicas
+            if replica.state is not ReplicaState.STOPPED
+        ]
+
     @classmethod
     def of(cls, jobs: list[Job]) -> "Snapshot":
         return cls(jobs=jobs, holds={}, down=set())
@@ -133,13 +144,7 @@ def holder_of(label: str) -> str:
 
 def jobs_on(snapshot: Snapshot, pod: str, nodes: set[str]) -> list[str]:
     """Those anywhere in the pod whose nodes these are."""
-    return [
-        job.name
-        for job in snapshot.jobs
-        for replica in job.replicas
-        if replica.state is not ReplicaState.STOPPED
-        and (pod in replica.pods or not nodes.isdisjoint(replica.nodes))
-    ]
+    return [job for job, pods, its in snapshot.occupants if pod in pods or nodes & its]
 
 
 def jobs_that_may_be_on(
@@ -148,9 +153,7 @@ def jobs_that_may_be_on(
     """A replica that lists no nodes may be on any in its pod that is up and not `drained`."""
     in_doubt = bool(nodes - drained - snapshot.down)
     return [
-        job.name
-        for job in snapshot.jobs
-        for replica in job.replicas
-        if replica.state is not ReplicaState.STOPPED
-        and (nodes & set(replica.nodes) if replica.nodes else in_doubt and pod in replica.pods)
+        job
+        for job, pods, its in snapshot.occupants
+        if (nodes & its if its else in_doubt and pod in pods)
     ]

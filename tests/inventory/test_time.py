@@ -109,7 +109,7 @@ def test_polls_are_sparse_until_a_step_is_nearly_due():
         while clock.since(began) < 660:
             frozen.tick(clock.until_next_poll(began, 600))
             polls.append(round(clock.since(began)))
-    assert polls == [240, 600, 654, 713, 773]
+    assert polls == [240, 600, 654, 713]
 
 
 def test_a_late_retry_of_the_preparation_does_not_take_a_pod_from_its_upgrade(started):
