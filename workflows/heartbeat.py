@@ -10,9 +10,10 @@ from datetime import timedelta
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-EVERY = 2.0
-# Temporal starts another attempt after 20 s of silence, which may have begun two beats ago.
-_MAY_BE_REPLACED_AFTER = 12.0
+_EVERY = 2.0
+SENT_EVERY = timedelta(seconds=7)  # each is a write to Temporal's database
+# Temporal starts another attempt after 20 s of silence, which may have begun at the last one sent.
+_MAY_BE_REPLACED_AFTER = 10.0
 
 
 class _Pulse:
@@ -48,7 +49,7 @@ async def heartbeating(describe: Callable[[], str] = str) -> AsyncIterator[None]
         while True:
             pulse.is_steady()
             activity.heartbeat(describe())
-            await asyncio.sleep(EVERY)
+            await asyncio.sleep(_EVERY)
 
     task = asyncio.create_task(beat())
     try:

@@ -9,6 +9,7 @@ from temporalio import activity
 from rollout.clock import Clock, utc_now
 from rollout.devices.crew import Crew
 from rollout.devices.procedure import Procedure
+from rollout.devices.turnstile import is_urgent
 from rollout.devices.unit import Setting, Unit
 from rollout.devices.verifying import AGENT_AWAY
 from rollout.inventory import journal, verdicts
@@ -38,8 +39,13 @@ def pod_activity(services: Services, phase: Phase) -> PhaseActivity:
             rollout=request.rollout, pod=request.pod, phase=phase.value
         )
         work = _PhaseWork(services, request, phase)
-        async with heartbeating(work.describe):
-            result = await work.run()
+        attempt = (request.rollout, request.pod, request.going_out)
+        services.at_work.append(attempt)
+        try:
+            async with heartbeating(work.describe):
+                result = await work.run()
+        finally:
+            services.at_work.remove(attempt)
         log.info(result.summary)
         return result
 
@@ -118,6 +124,7 @@ class _PhaseWork:
             progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
         ):
             left_out = warden.not_ours(await read_scheduler(self._services))
+        is_urgent.set(shift.step is PodStep.OUT)
         crew = Crew(tally, self._phase, on_the_clock=shift.step is PodStep.OUT)
         setting = Setting(
             platform=shift.platform,

@@ -24,7 +24,7 @@ from rollout.inventory.tables import MoveRow
 from rollout.model.errors import InputError
 from rollout.model.jobs import reserved_label
 from rollout.model.states import PodStep
-from rollout.planning.actions import Prepare
+from rollout.planning.actions import Prepare, TakeOut
 from rollout.schedulers.base import SchedulerError, StartRefusedError
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 from workflows.heartbeat import heartbeating
@@ -42,7 +42,7 @@ _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
 # Real seconds, whatever the speed.
 _SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
 # A large fleet's pods signal all the time, and each decision holds up their journals.
-_REST_PER_DECISION, _LONGEST_REST = 8, 2.0
+_REST_PER_DECISION, _LONGEST_REST = 15, 2.5
 
 
 class Reconciler:
@@ -63,7 +63,9 @@ class Reconciler:
                 await self._watcher.compare(rollout.id)
                 for _ in range(_ROUNDS):
                     orders = await self._decide(rollout, unfit)
-                    leads_on = any(not isinstance(each, Prepare) for each in orders.decided)
+                    kinds = set(map(type, orders.decided))
+                    # The clock of a pod that is out runs until it has been launched.
+                    leads_on = TakeOut not in kinds and kinds - {Prepare}
                     if not (await self._carry_out(rollout, orders) and leads_on):
                         break
                 if orders.hand_over:
@@ -170,6 +172,8 @@ class Reconciler:
         pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
         if not claim.launched:
             return pod
+        if (rollout.id, claim.pod, going_out) in self._services.at_work:
+            return None  # an activity is cancelled within seconds of its workflow's closing
         try:
             description = await self._client.get_workflow_handle(pod.workflow_id).describe()
             if description.status is WorkflowExecutionStatus.RUNNING:

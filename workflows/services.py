@@ -71,6 +71,7 @@ class Services:
         self.database = database
         self.images = ImageStore(home.images)
         self.upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
+        self.at_work: list[tuple[str, str, bool]] = []  # a rollout, a pod, and whether it is out
         self._home = home
         self.http = http
         self._site_changed_at = self._site_mtime()

@@ -34,7 +34,7 @@ WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
 _SLOTS = 10_000
 _OPTIONS: dict[str, Any] = {
     "max_concurrent_activities": _SLOTS,
-    "max_heartbeat_throttle_interval": timedelta(seconds=2 * heartbeat.EVERY),
+    "max_heartbeat_throttle_interval": heartbeat.SENT_EVERY,
     # For the uploads under way. Everything else hands over within seconds.
     "graceful_shutdown_timeout": timedelta(minutes=5),
 }

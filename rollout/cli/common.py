@@ -49,6 +49,8 @@ Wait = Annotated[
 RolloutId = Annotated[
     str, typer.Argument(metavar="ID", help="The rollout's id, which is its plan's.")
 ]
+DeviceName = Annotated[str, typer.Argument(metavar="DEVICE")]
+Sheet = Annotated[str | None, typer.Option(help="Of an .xlsx file, where several would do.")]
 Select = Annotated[
     list[str] | None,
     typer.Option(metavar="K=V", help="fabric, platform, pod or rack, with globs. Repeatable."),

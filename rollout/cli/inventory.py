@@ -1,40 +1,15 @@
-"""`rollout inventory`."""
+"""The `rollout inventory` commands that read devices, or keep rollouts off them."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rollout.cli import common
-from rollout.cli.common import ExitCode, Json, Reason, Select
+from rollout.cli import common, listing
+from rollout.cli.common import DeviceName, ExitCode, Json, Reason, Select
 from rollout.model.text import count, some
 
 app = typer.Typer(help="Load devices, read their firmware, and show them.", no_args_is_help=True)
-
-DeviceName = Annotated[str, typer.Argument(metavar="DEVICE")]
-
-
-@app.command("import")
-def import_(
-    context: typer.Context, file: Path, reason: Reason = None, as_json: Json = False
-) -> None:
-    """Add or update devices from a CSV file: all of them, or none."""
-    from dataclasses import asdict
-
-    from rollout.inventory.importer import import_devices
-    from rollout.processes import collect_garbage_rarely
-
-    collect_garbage_rarely()
-    home = common.home_of(context)
-    with common.open_database(home).write() as session:
-        done = import_devices(session, file, home.platforms)
-        common.operator(reason).did(session, "inventory import", file.name)
-    common.report(
-        as_json,
-        asdict(done),
-        f"{count(done.added, 'device')} added, {done.updated:,} updated and "
-        f"{done.unchanged:,} unchanged, in {count(done.pods, 'pod')}.",
-    )
+app.add_typer(listing.app)
 
 
 @app.command()
@@ -86,12 +61,21 @@ def list_(
     context: typer.Context,
     select: Select = None,
     each_device: Annotated[bool, typer.Option("--devices", help="A row for each device.")] = False,
+    as_of: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="ISO 8601, or ago: 30d. A date alone means its end, UTC."
+        ),
+    ] = None,
+    serial: Annotated[str | None, typer.Option(help="Only this one, with each version.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the pods, or their devices. --json has every device, with its versions."""
     from rollout.inventory.devices import list_devices, select_pods
     from rollout.report.inventory import devices_view, pods_view
 
+    if as_of or serial:
+        return _list_as_of(context, as_of, serial, select or [], as_json)
     with common.open_database(common.home_of(context)).read() as session:
         devices = list_devices(session, select_pods(session, select or ()))
     if as_json:
@@ -100,6 +84,28 @@ def list_(
         common.show(devices_view(devices) if each_device else pods_view(devices))
     else:
         common.show("The inventory is empty. Run `rollout inventory import FILE`.")
+    return None
+
+
+def _list_as_of(
+    context: typer.Context, as_of: str | None, serial: str | None, select: list[str], as_json: bool
+) -> None:
+    from rollout.clock import utc_now
+    from rollout.files.times import parse_moment
+    from rollout.inventory.as_of import devices_as_of
+    from rollout.inventory.devices import matching_pods
+    from rollout.report.inventory import as_of_view
+
+    now = utc_now()
+    moment = common.parsed("--as-of", as_of, lambda t: parse_moment(t, now, day_ends=True)) or now
+    with common.open_database(common.home_of(context)).read() as session:
+        devices = devices_as_of(session, moment, serial)
+    pods = set(matching_pods(devices, select))
+    devices = [device for device in devices if device["pod"] in pods]
+    if as_json:
+        common.print_json({"as_of": moment.isoformat(), "devices": devices})
+    else:
+        common.show(as_of_view(devices, moment, serial))
 
 
 @app.command()
@@ -130,7 +136,7 @@ def history(context: typer.Context, device: DeviceName, as_json: Json = False) -
     from rollout.report.inventory import history_view
 
     with common.open_database(common.home_of(context)).read() as session:
-        changes = firmware_history(session, find_device(session, device).name)
+        changes = firmware_history(session, find_device(session, device, even_if_retired=True).name)
     common.report(as_json, {"history": changes}, history_view(changes))
 
 

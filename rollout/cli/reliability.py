@@ -1,6 +1,6 @@
 """`rollout interruptions` and `reliability`."""
 
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Annotated
 
@@ -21,14 +21,10 @@ def _period(
     since: str | None, until: str | None, zone: tzinfo = UTC
 ) -> tuple[datetime | None, datetime | None]:
     from rollout.clock import utc_now
-    from rollout.files.interruptions import parse_time
-    from rollout.model.values import parse_duration
+    from rollout.files.times import parse_moment
 
     def moment(text: str) -> datetime:
-        try:
-            return utc_now() - timedelta(seconds=parse_duration(text))
-        except ValueError:
-            return parse_time(text, zone)
+        return parse_moment(text, utc_now(), zone)
 
     start, end = common.parsed("--since", since, moment), common.parsed("--until", until, moment)
     if start and start > (end or utc_now()):
@@ -43,10 +39,11 @@ def import_(
     timezone: Annotated[str, typer.Option(help="Of times that have no offset.")] = "UTC",
     since: Moment = None,
     until: Moment = None,
+    sheet: common.Sheet = None,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Load CSV or JSON Lines, whole or not at all. --since and --until say what time it covers."""
+    """Load a table or JSON Lines, whole or not at all. --since and --until say what it covers."""
     from zoneinfo import ZoneInfo
 
     from rollout.clock import utc_now
@@ -58,7 +55,7 @@ def import_(
     start, end = _period(since, until, zone)
     desk, now = common.dispatch(context, reason), utc_now()
     with desk.database.read() as session:
-        found = read_interruptions(file, interruptions.pods_by_any_name(session), zone, now)
+        found = read_interruptions(file, interruptions.pods_by_any_name(session), zone, now, sheet)
     times = [*(each.time for each in found), *filter(None, (start, end and min(end, now)))]
     with desk.database.write() as session:
         added = interruptions.add_interruptions(session, found, "import")

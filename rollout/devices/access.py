@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
-from rollout.devices.api import JsonApi, Trust, Turnstile
+from rollout.devices.api import JsonApi, Trust
 from rollout.devices.errors import DeviceError
 from rollout.devices.keyring import Keyring
+from rollout.devices.turnstile import Turnstile
 from rollout.files.home import Home
 from rollout.files.site import ServiceSettings
 from rollout.model.device import Device, OsAddress, base_url, is_loopback
@@ -119,7 +120,7 @@ class Doors:
             root,
             login=lambda: access.keyring.login(service, self._device, self._platform),
             trust=lambda: self._trust(service, access.site.services[service], url),
-            turnstile=access.turnstile,
+            await_turn=access.turnstile.go_through,
         )
 
     async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:

@@ -1,6 +1,5 @@
 """HTTP to one device: its BMC's Redfish, or its NVOS."""
 
-import asyncio
 import base64
 import json
 import ssl
@@ -28,7 +27,6 @@ _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 _UPLOAD_TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
 LARGEST_REPLY = 8 * 2**20
 _LONGEST_QUOTE = 300
-_READS_IN_A_TURN = 32
 _ACCEPT = {"Accept": "application/json"}
 
 
@@ -100,20 +98,6 @@ def quote(text: str) -> str:
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
-class Turnstile:
-    """Lets a few reads begin in each turn of the event loop, however many are waiting for replies.
-
-    Thousands in one turn take seconds, in which no lease, heartbeat or workflow is served.
-    """
-
-    def __init__(self) -> None:
-        self._places = asyncio.Semaphore(_READS_IN_A_TURN)
-
-    async def go_through(self) -> None:
-        async with self._places:
-            await asyncio.sleep(0)
-
-
 class JsonApi:
     """Basic authentication on every request: sessions leak, and a BMC allows only a few."""
 
@@ -124,9 +108,9 @@ class JsonApi:
         root: str,
         login: Callable[[], Awaitable[Login]],
         trust: Callable[[], Awaitable[Trust]],
-        turnstile: Turnstile | None = None,
+        await_turn: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._http, self._turnstile = http, turnstile
+        self._http, self._await_turn = http, await_turn
         self._base, self._parts, self._root = base, urlsplit(base), root
         self._find_login, self._find_trust = login, trust
         self._login: Login | None = None
@@ -136,8 +120,8 @@ class JsonApi:
         self._refused: LoginError | None = None
 
     async def get(self, uri: str, may_be_empty: bool = False) -> Resource:
-        if self._turnstile:
-            await self._turnstile.go_through()
+        if self._await_turn:
+            await self._await_turn()
         reply = await self._request("GET", uri, None, _TIMEOUT)
         if not reply.body and not (may_be_empty and reply.text.strip() == "{}"):
             raise NoAnswerError(f"GET {uri}: the reply is not a JSON object")

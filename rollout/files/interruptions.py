@@ -1,61 +1,57 @@
-"""Reading interruptions from CSV or JSON Lines."""
+"""Reading interruptions from a table or JSON Lines."""
 
 import json
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
-from rollout.files.table import Row, read_rows
-from rollout.files.text import read_text
+from rollout.files.problems import Problems
+from rollout.files.table import Columns, Row, read_rows, text_lines
+from rollout.files.text import decode, read_bytes
+from rollout.files.times import parse_time
+from rollout.files.workbook import is_workbook
 from rollout.model.errors import InputError, suggest
 from rollout.model.interruptions import Interruption
 from rollout.model.text import printable
 
 _PLACES = ("pod", "node", "device")
 _CLOCKS_MAY_DIFFER = timedelta(minutes=5)
-_EARLIEST_YEAR = 2000
-_MOST_ERRORS = 20
-
-
-def parse_time(text: str, zone: tzinfo = UTC) -> datetime:
-    try:
-        time = datetime.fromisoformat(text.strip().upper().replace(" UTC", "Z"))
-        if time.tzinfo is None:
-            time = time.replace(tzinfo=zone)
-            if time.utcoffset() != time.replace(fold=1).utcoffset():
-                raise InputError(f"{text!r} falls in a clock change of {zone}. Add its offset.")
-        if time.year < _EARLIEST_YEAR:
-            raise InputError(f"{text!r} is before {_EARLIEST_YEAR}. Check the year.")
-        return time.astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise InputError(
-            f"{text!r} is not an ISO 8601 time. Write it like 2026-12-25T14:30:00Z."
-        ) from None
+_MOST_HINTS = 10  # each searches every name in the fleet
+_COLUMNS = Columns(["time"], ["id", *_PLACES], {"timestamp": "time"}, times=["time"])
 
 
 def read_interruptions(
-    path: Path, pod_of: Mapping[str, Mapping[str, str]], zone: tzinfo, now: datetime
+    path: Path,
+    pod_of: Mapping[str, Mapping[str, str]],
+    zone: tzinfo,
+    now: datetime,
+    sheet: str | None = None,
 ) -> list[Interruption]:
     """`pod_of` is by column, and then by name. Raises InputError with every bad line."""
-    text = read_text(path)
-    is_json = text.lstrip()[:1] in ("{", "[") or path.suffix.lower() in (".jsonl", ".ndjson")
-    rows = _json_rows(path, text) if is_json else read_rows(path, ["time"], ["id", *_PLACES])
-    found, errors = [], []
+    raw, problems = read_bytes(path), Problems(path)
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
+        not is_workbook(raw) and decode(path, raw).lstrip()[:1] in ("{", "[")
+    )
+    if is_json:
+        rows = _json_rows(text_lines(path, raw), problems)
+    else:
+        rows = read_rows(path, raw, _COLUMNS, problems, sheet)
+    found = []
     for line, row in rows:
         try:
-            found.append(_interruption(row, pod_of, zone, now))
+            found.append(_interruption(row, pod_of, zone, now, len(problems.lines) < _MOST_HINTS))
         except InputError as error:
-            errors.append(f"{path}:{line}: {error}")
-    if errors:
-        more = [f"{len(errors) - _MOST_ERRORS:,} more lines are bad."] * (
-            len(errors) > _MOST_ERRORS
-        )
-        raise InputError("\n".join([*errors[:_MOST_ERRORS], *more, "Nothing was imported."]))
+            problems.add(line, error)
+    problems.refuse_if_any()
     return found
 
 
 def _interruption(
-    row: dict[str, str], pod_of: Mapping[str, Mapping[str, str]], zone: tzinfo, now: datetime
+    row: dict[str, str],
+    pod_of: Mapping[str, Mapping[str, str]],
+    zone: tzinfo,
+    now: datetime,
+    hints: bool,
 ) -> Interruption:
     time = parse_time(row.get("time", ""), zone)
     if time > now + _CLOCKS_MAY_DIFFER:
@@ -65,15 +61,14 @@ def _interruption(
         raise InputError("it names no `pod`, `node` or `device`. Add one.")
     name, known = row[column], pod_of[column]
     if name not in known:
-        raise InputError(f"the inventory has no {column} {name!r}. {suggest(name, known)}")
+        hint = suggest(name, known) if hints else "Check the name."
+        raise InputError(f"the inventory has no {column} {name!r}. {hint}")
     pod = known[name]
     return Interruption(id=row.get("id") or f"{pod}@{time.isoformat()}", time=time, pod=pod)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    for line, written in enumerate(
-        text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1
-    ):
+def _json_rows(lines: list[str], problems: Problems) -> Iterator[Row]:
+    for line, written in enumerate(lines, start=1):
         if not written.strip():
             continue
         try:
@@ -81,7 +76,8 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise InputError(f"{path}:{line}: it is not a JSON object. Put one on each line.")
+            problems.add(line, "it is not a JSON object. Put one on each line.")
+            continue
         yield (
             line,
             {key.lower(): printable(str(v).strip()) for key, v in row.items() if v is not None},

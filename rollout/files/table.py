@@ -1,60 +1,164 @@
-"""Reading a CSV file by its column names."""
+"""Reading a CSV, TSV or .xlsx file by its column names."""
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from rollout.files.text import read_text
-from rollout.model.errors import InputError
+from rollout.files import workbook
+from rollout.files.limits import MOST_ROWS
+from rollout.files.problems import Problems
+from rollout.files.text import decode
+from rollout.files.workbook import Dated, Records
+from rollout.model.errors import InputError, suggest
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_FAILED_FORMULAS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#SPILL!"})
 
 Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
 
-def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-    """Other columns, blank rows, a title above the header and stray spaces are passed over."""
-    lines = io.StringIO(read_text(path), newline=None).readlines()
-    above, separator, header = _find_header(path, lines, required)
-    columns = {name: header.index(name) for name in (*required, *optional) if name in header}
-    for name in columns:
-        if header.count(name) > 1:
-            raise InputError(f"{path}:{above + 1}: two columns are named {name!r}. Remove one.")
-    reader = csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=True)
-    line = above + 2
-    try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{path}:{line}: {len(cells)} cells under {len(header)} columns. "
-                    f"Put quotes round a cell that holds {separator!r}."
-                )
-            cells += [""] * (len(header) - len(cells))
-            if any(cells) and [cell.lower() for cell in cells] != header:
-                yield line, {name: cells[index] for name, index in columns.items()}
-            line = above + 2 + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"{path}:{line}: {error}. Look for an unclosed quote.") from None
+def column_name(heading: str) -> str:
+    """`OOB IP`, `oob-ip` and `oob_ip` are one name."""
+    return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
 
 
-def _find_header(
-    path: Path, lines: list[str], required: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    nearest: tuple[int, list[str]] = (0, list(required))
-    for index, line in enumerate(islice(lines, _LINES_ABOVE_HEADER)):
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
-            header = [cell.strip().lower() for cell in cells]
-            missing = [name for name in required if name not in header]
+@dataclass(frozen=True)
+class Columns:
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+    also_called: Mapping[str, str] = field(default_factory=dict)
+    times: Sequence[str] = ()  # those that may hold a spreadsheet's dates
+    if_lacking: str = ""
+
+    def named(self, cells: list[str]) -> list[str]:
+        names = [column_name(cell) for cell in cells]
+        other = self.also_called
+        return [other[n] if n in other and other[n] not in names else n for n in names]
+
+
+@dataclass
+class _Reading:
+    """One way to read a file: by one of its sheets, or with one separator."""
+
+    name: str
+    records: Records
+    line: int = 1
+    header: list[str] = field(default_factory=list)
+    missing: Sequence[str] = ()
+
+    def seek_header(self, columns: Columns) -> None:
+        """Stops after the header. With none, it keeps the line that came nearest."""
+        self.missing = columns.required
+        for line, cells in islice(self.records, _LINES_ABOVE_HEADER):
+            names = columns.named(cells)
+            missing = [name for name in columns.required if name not in names]
+            if len(missing) < len(self.missing):
+                self.line, self.header, self.missing = line, names, missing
             if not missing:
-                return index, separator, header
-            if len(missing) < len(nearest[1]):
-                nearest = (index, missing)
-    raise InputError(
-        f"{path}:{nearest[0] + 1}: the header lacks {', '.join(nearest[1])}. "
-        f"It needs these columns: {','.join(required)}"
+                return
+
+
+def read_rows(
+    path: Path, raw: bytes, columns: Columns, problems: Problems, sheet: str | None = None
+) -> Iterator[Row]:
+    """Other columns, blank rows, a title above the header and stray spaces are passed over."""
+    is_workbook = workbook.is_workbook(raw)
+    if sheet and not is_workbook:
+        raise InputError(f"--sheet {sheet}: {path} is not an .xlsx file. Drop the option.")
+    reading = (
+        _of_workbook(path, raw, columns, sheet) if is_workbook else _of_text(path, raw, columns)
     )
+    header = reading.header
+    if reading.missing:
+        raise InputError(
+            f"{path}:{reading.line}: the header lacks {', '.join(reading.missing)}. "
+            + (columns.if_lacking or f"It needs these columns: {','.join(columns.required)}")
+        )
+    wanted = {n: header.index(n) for n in (*columns.required, *columns.optional) if n in header}
+    for name in wanted:
+        if header.count(name) > 1:
+            raise InputError(f"{path}:{reading.line}: two columns are named {name!r}. Remove one.")
+    first = columns.required[0]
+    for line, cells in reading.records:
+        if not is_workbook and any(cells[len(header) :]):
+            mend = f"Put quotes round a cell that holds {reading.name!r}."
+            problems.add(line, f"{len(cells)} cells under {len(header)} columns. {mend}")
+            continue
+        cells += [""] * (len(header) - len(cells))
+        row = {name: cells[index] for name, index in wanted.items()}
+        if not any(row.values()):
+            continue
+        if row[first][:1].casefold() == first[0] and columns.named(cells)[: len(header)] == header:
+            continue  # the header again, where files were joined
+        if is_workbook or not _FAILED_FORMULAS.isdisjoint(cells):
+            for problem in _mangled(row, columns):
+                problems.add(line, problem)
+        if line not in problems.lines:
+            yield line, row
+
+
+def _mangled(row: dict[str, str], columns: Columns) -> Iterator[str]:
+    for name, cell in row.items():
+        if cell in _FAILED_FORMULAS:
+            yield f"{name}: its formula failed with {cell}. Mend it."
+        elif isinstance(cell, Dated) and name not in columns.times:
+            yield f"{name}: the spreadsheet made it the date {cell}. Format the column as text."
+
+
+def _of_workbook(path: Path, raw: bytes, columns: Columns, sheet: str | None) -> _Reading:
+    sheets = workbook.sheets(path, raw)
+    if sheet and sheet not in sheets:
+        raise InputError(f"--sheet {sheet}: {path} has no such sheet. {suggest(sheet, sheets)}")
+    readings = [_Reading(name, rows) for name, rows in sheets.items() if sheet in (None, name)]
+    for reading in readings:
+        reading.seek_header(columns)
+    if len(fitting := [each.name for each in readings if not each.missing]) > 1:
+        raise InputError(
+            f"{path}: the sheets {', '.join(fitting)} all have the header. Name one with --sheet."
+        )
+    nothing = _Reading("", iter(()), missing=columns.required)
+    return min(readings, key=lambda each: len(each.missing), default=nothing)
+
+
+def _of_text(path: Path, raw: bytes, columns: Columns) -> _Reading:
+    lines = text_lines(path, raw)
+    readings = []
+    for separator in _SEPARATORS:
+        # Line by line, since a title may hold a quote that is never closed.
+        heads = (
+            (line, next(csv.reader([text[:100_000]], delimiter=separator, skipinitialspace=True)))
+            for line, text in enumerate(lines, start=1)
+        )
+        readings.append(reading := _Reading(separator, heads))
+        reading.seek_header(columns)
+    best = min(readings, key=lambda each: len(each.missing))
+    best.records = _records(path, lines, best.line, best.name)
+    return best
+
+
+def text_lines(path: Path, raw: bytes) -> list[str]:
+    text = decode(path, raw)
+    if max(text.count("\n"), text.count("\r")) > MOST_ROWS:
+        raise InputError(f"{path}: it has over {MOST_ROWS:,} lines. Split it.")
+    return io.StringIO(text, newline=None).readlines()
+
+
+def _records(path: Path, lines: list[str], header_line: int, separator: str) -> Records:
+    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True)
+    line = header_line + 1
+    unclosed = "Look for an unclosed quote."
+    try:
+        for cells in reader:
+            after = header_line + 1 + reader.line_num
+            # It would take every later row for part of a note, and pass them over.
+            if after - line > 1 and "".join(lines[line - 1 : after - 1]).count('"') % 2:
+                raise InputError(f"{path}:{line}: a cell runs on to line {after - 1}. {unclosed}")
+            yield line, [cell.strip() for cell in cells]
+            line = after
+    except csv.Error as error:
+        raise InputError(f"{path}:{line}: {error}. {unclosed}") from None

@@ -1,11 +1,11 @@
 """Reading a text file as editors and spreadsheets save it."""
 
 import codecs
+import os
 from pathlib import Path
 
+from rollout.files.limits import LARGEST_TABLE
 from rollout.model.errors import InputError
-
-_LARGEST_FILE = 512 * 2**20
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -16,14 +16,23 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, largest: int = LARGEST_TABLE) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(_LARGEST_FILE + 1)
+            is_too_large = os.fstat(file.fileno()).st_size > largest
+            raw = b"" if is_too_large else file.read(largest + 1)  # a pipe has no size
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    if len(raw) > _LARGEST_FILE:
-        raise InputError(f"{path}: it is over {_LARGEST_FILE >> 20} MiB. Is it the right file?")
+    if is_too_large or len(raw) > largest:
+        raise InputError(f"{path}: it is over {largest >> 20} MiB. Is it the right file?")
+    return raw
+
+
+def read_text(path: Path, largest: int = LARGEST_TABLE) -> str:
+    return decode(path, read_bytes(path, largest))
+
+
+def decode(path: Path, raw: bytes) -> str:
     marked = [encoding for mark, encoding in _MARKS if raw.startswith(mark)]
     for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
         try:

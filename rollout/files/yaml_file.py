@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rollout.files.limits import DEEPEST_YAML, LARGEST_YAML, MOST_YAML_VALUES
 from rollout.files.text import read_text
 from rollout.model.errors import InputError
 
@@ -19,10 +20,11 @@ Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
-# Aliases let a small file stand for a vast or endless one.
-_MOST_VALUES = 1_000_000
-_DEEPEST = 20
 _MOST_ERRORS_SHOWN = 10
+_TOO_MUCH = (
+    f"it is over {DEEPEST_YAML} levels deep, or has over {MOST_YAML_VALUES:,} values. "
+    "Check its brackets and aliases."
+)
 
 _PLAINER = {
     "missing": "it is missing. Add it.",
@@ -36,22 +38,30 @@ _PLAINER = {
 
 
 class YamlFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, list_as: str | None = None) -> None:
+        """A file that is a list is read as if it were under the key `list_as`."""
         self.path = path
         self._lines: dict[Location, int] = {}
-        self._values = 0
         try:
-            root = yaml.compose(read_text(path), Loader=yaml.BaseLoader)
+            root = yaml.compose(read_text(path, LARGEST_YAML), Loader=yaml.BaseLoader)
+            is_too_much = root and _count(root, 0, {}) > MOST_YAML_VALUES
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise InputError(
                 f"{path}:{line}: not valid YAML: {error.problem}. "
                 "Check the indentation (plain spaces only, no tabs), brackets and quotes."
             ) from None
-        except (yaml.YAMLError, RecursionError) as error:
+        except RecursionError:
+            is_too_much = True
+        except yaml.YAMLError as error:
             problem = str(error).splitlines()[0]
             raise InputError(f"{path}: not valid YAML: {problem}. Is it the right file?") from None
-        data = self._read(root, ()) if root else None
+        if is_too_much:
+            raise InputError(f"{path}:1: {_TOO_MUCH}")
+        if list_as and isinstance(root, yaml.SequenceNode):
+            data: Any = {list_as: self._read(root, (list_as,))}
+        else:
+            data = self._read(root, ()) if root else None
         if not isinstance(data, dict | None):
             raise InputError(f"{path}:1: it should hold `key: value` lines. Is it the right file?")
         self.data: dict[str, Any] = data or {}
@@ -63,21 +73,20 @@ class YamlFile:
             problems = [self.describe(*explain(detail)) for detail in error.errors()]
             raise InputError("\n".join(problems[:_MOST_ERRORS_SHOWN])) from None
 
+    def place(self, location: Location) -> str:
+        while location and location not in self._lines:
+            location = location[:-1]
+        return f"{self.path}:{self._lines.get(location, 1)}"
+
     def describe(self, location: Location, problem: str) -> str:
-        known = location
-        while known and known not in self._lines:
-            known = known[:-1]
-        place = f"{self.path}:{self._lines.get(known, 1)}"
+        place = self.place(location)
         return f"{place}: {dotted(location)}: {problem}" if location else f"{place}: {problem}"
 
     def error(self, location: Location, problem: str) -> InputError:
         return InputError(self.describe(location, problem))
 
     def _read(self, node: yaml.Node, location: Location) -> Any:
-        self._values += 1
         self._lines.setdefault(location, node.start_mark.line + 1)
-        if self._values > _MOST_VALUES or len(location) > _DEEPEST:
-            raise self.error(location[:2], "it is too large or too deep. Check its aliases.")
         if isinstance(node, yaml.ScalarNode):
             return None if node.style is None and node.value in _NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
@@ -93,6 +102,18 @@ class YamlFile:
         if isinstance(mapping.get("<<"), dict):
             return mapping.pop("<<") | mapping
         return mapping
+
+
+def _count(node: yaml.Node, depth: int, known: dict[tuple[int, int], int]) -> int:
+    """Its values, without expanding an alias twice. What is too deep counts as too many."""
+    if depth > DEEPEST_YAML:
+        return MOST_YAML_VALUES + 1
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if (key := (id(node), depth)) not in known:
+        inner = [v for _, v in node.value] if isinstance(node, yaml.MappingNode) else node.value
+        known[key] = 1 + sum(_count(each, depth + 1, known) for each in inner)
+    return known[key]
 
 
 def dotted(location: Location) -> str:

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.inventory.commands import Operator
-from rollout.inventory.tables import DeviceRow, MoveRow, OverrideRow
+from rollout.inventory.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
 from rollout.model.errors import InputError
 from rollout.model.jobs import Briefing, Job, Moving, Replica, Snapshot
 from rollout.model.terms import Terms
@@ -50,7 +50,7 @@ def disallow(session: Session, job: str, operator: Operator) -> None:
 
 def expected_nodes(session: Session) -> dict[str, bool]:
     """With whether each is excluded."""
-    rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)))
+    rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)).where(IN_USE))
     return {node: excluded for node, excluded in rows if node}
 
 

@@ -1,16 +1,17 @@
 """Finding devices and pods."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from fnmatch import fnmatchcase
 from itertools import starmap
+from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.platforms import stored_platforms
-from rollout.inventory.tables import ComponentRow, DeviceRow, FabricRow, PodRow
+from rollout.inventory.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.model.device import Device
 from rollout.model.errors import InputError, suggest
 
@@ -18,7 +19,9 @@ _SELECT_KEYS = ("fabric", "platform", "pod", "rack")
 
 
 def fabric_names(session: Session) -> Sequence[str]:
-    return session.scalars(select(FabricRow.name)).all()
+    its_devices = select(PodRow.name).join(DeviceRow).where(IN_USE, PodRow.fabric == FabricRow.name)
+    is_used = its_devices.exists()
+    return session.scalars(select(FabricRow.name).where(is_used)).all()
 
 
 def gpus_of_pods(session: Session) -> dict[str, int]:
@@ -28,11 +31,17 @@ def gpus_of_pods(session: Session) -> dict[str, int]:
 
 
 def pods_of_nodes(session: Session) -> dict[str, str]:
-    nodes = session.execute(select(DeviceRow.node, DeviceRow.pod))
+    nodes = session.execute(select(DeviceRow.node, DeviceRow.pod).where(IN_USE))
     return {node: pod for node, pod in nodes if node}
 
 
 def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
+    places = select(PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack).join(PodRow)
+    found = session.execute(places.where(IN_USE).distinct())
+    return matching_pods([dict(zip(_SELECT_KEYS, r, strict=True)) for r in found], selectors)
+
+
+def matching_pods(rows: Sequence[Mapping[str, Any]], selectors: Sequence[str]) -> list[str]:
     """`key=glob`. Selectors with one key are alternatives; different keys must all match."""
     globs: dict[str, list[str]] = defaultdict(list)
     for selector in selectors:
@@ -42,8 +51,6 @@ def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
         if key not in _SELECT_KEYS:
             raise InputError(f"--select {selector}: unknown key. {suggest(key, _SELECT_KEYS)}")
         globs[key].append(glob)
-    places = select(PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack).join(PodRow)
-    rows = [dict(zip(_SELECT_KEYS, r, strict=True)) for r in session.execute(places.distinct())]
     for key, patterns in globs.items():
         values = {row[key] for row in rows}
         for glob in patterns:
@@ -64,8 +71,10 @@ def _matches(value: str, glob: str) -> bool:
 
 
 def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
-    query = select(*(getattr(DeviceRow, field.name) for field in fields(Device))).order_by(
-        DeviceRow.name
+    query = (
+        select(*(getattr(DeviceRow, field.name) for field in fields(Device)))
+        .where(IN_USE)
+        .order_by(DeviceRow.name)
     )
     if len(pods) == 1:
         query = query.where(DeviceRow.pod == pods[0])
@@ -82,9 +91,11 @@ def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
     return firmware
 
 
-def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, object]]:
+def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, Any]]:
     firmware, wanted = all_firmware(session), set(pods)
-    query = select(DeviceRow, PodRow).join(PodRow).order_by(DeviceRow.pod, DeviceRow.name)
+    query = (
+        select(DeviceRow, PodRow).join(PodRow).where(IN_USE).order_by(DeviceRow.pod, DeviceRow.name)
+    )
     return [
         {
             "name": device.name,
@@ -110,16 +121,11 @@ def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, object
     ]
 
 
-def find_device(session: Session, name: str) -> DeviceRow:
+def find_device(session: Session, name: str, even_if_retired: bool = False) -> DeviceRow:
     device = session.get(DeviceRow, name)
     if device is None:
         names = session.scalars(select(DeviceRow.name))
         raise InputError(f"No device is named {name!r}. {suggest(name, names)}")
+    if device.retired_at and not even_if_retired:
+        raise InputError(f"{name} is retired. Import it again to bring it back.")
     return device
-
-
-def forget_hardware(session: Session, device: DeviceRow) -> None:
-    """Other hardware is in the slot now. The history of the old stays, under its serial number."""
-    session.execute(delete(ComponentRow).where(ComponentRow.device == device.name))
-    device.manufacturer = device.part_number = device.scanned_at = None
-    device.pins, device.has_faults = {}, False

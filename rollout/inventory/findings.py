@@ -9,7 +9,14 @@ from sqlalchemy.orm import Session
 from rollout.inventory.history import exposure_between
 from rollout.inventory.interruptions import SCHEDULER
 from rollout.inventory.run import Run
-from rollout.inventory.tables import CoverageRow, DeviceRow, InterruptionRow, PodRow, WatchRow
+from rollout.inventory.tables import (
+    IN_USE,
+    CoverageRow,
+    DeviceRow,
+    InterruptionRow,
+    PodRow,
+    WatchRow,
+)
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import Probe, ProbeResult
 from rollout.planning.exposure import compare
@@ -71,7 +78,7 @@ def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
     upgraded = {name for name, _, layers in pods if row.bundle in layers}
     platforms = {platform for name, platform, _ in pods if name in upgraded}
     control = {name for name, platform, _ in pods if platform in platforms} - upgraded
-    nodes = session.execute(select(DeviceRow.pod, DeviceRow.node)).all()
+    nodes = session.execute(select(DeviceRow.pod, DeviceRow.node).where(IN_USE)).all()
     names = {}
     for prefix, members in (("", upgraded), ("control_", control)):
         names[f"{prefix}pods"] = sorted(members)

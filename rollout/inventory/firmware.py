@@ -90,3 +90,18 @@ def firmware_history(session: Session, device: str) -> list[dict[str, object]]:
         }
         for change in session.scalars(query.order_by(FirmwareChangeRow.id))
     ]
+
+
+def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
+    """It has left its slot. Its history stays, under its serial number."""
+    its = ComponentRow.device == device.name
+    gone = {"device": device.name, "serial": device.serial, "seen_at": utc_now(), "changed_by": by}
+    session.add_all(
+        FirmwareChangeRow(**gone, component=row.name, previous=row.version)
+        for row in session.execute(select(ComponentRow.name, ComponentRow.version).where(its))
+        if row.version
+    )
+    session.execute(delete(ComponentRow).where(its))
+    device.serial = device.manufacturer = device.part_number = device.scanned_at = None
+    device.pins, device.has_faults = {}, False
+    session.flush()

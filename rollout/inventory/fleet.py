@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.inventory.placing import Placing
 from rollout.inventory.tables import (
+    IN_USE,
     ClaimRow,
     DeviceRow,
     HoldRow,
@@ -117,7 +118,7 @@ def _trays_by_pod(session: Session) -> dict[str, list[str]]:
     """Those with faults last. The database joins the names, since a row for each is slow."""
     groups = (DeviceRow.pod, DeviceRow.has_faults)
     query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
-    query = query.where(DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)
+    query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)
     trays: dict[str, list[str]] = defaultdict(list)
     for pod, nodes in session.execute(query).all():
         trays[pod] += sorted(nodes.split("\n"))

@@ -18,6 +18,7 @@ from rollout.inventory.holds import holds_on
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
 from rollout.inventory.tables import (
+    IN_USE,
     DeviceResultRow,
     DeviceRow,
     FabricRow,
@@ -224,7 +225,7 @@ def _shared_racks(session: Session, pod: PodRow, devices: list[Device]) -> set[s
     """Of those with our power shelves, the racks that also power another pod."""
     racks = {device.rack for device in devices if device.kind is Kind.POWER}
     others = select(DeviceRow.rack).where(
-        DeviceRow.fabric == pod.fabric, DeviceRow.rack.in_(racks), DeviceRow.pod != pod.name
+        IN_USE, DeviceRow.fabric == pod.fabric, DeviceRow.rack.in_(racks), DeviceRow.pod != pod.name
     )
     return set(session.scalars(others)) if racks else set()
 

@@ -56,7 +56,7 @@ def gather(
     known = catalogue(session)
     release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}
-    selected = [pod for pod in selected if fleet.pods[pod].pool[1] in platforms]
+    selected = [p for p in selected if p in fleet.pods and fleet.pods[p].pool[1] in platforms]
     if not selected:
         raise InputError(
             f"{bundle} has images for {some(sorted(platforms))}, and no selected pod is one "

@@ -11,9 +11,9 @@ from rollout.inventory import plans, steering
 from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.commands import Operator
-from rollout.inventory.devices import devices_of, find_device, forget_hardware
+from rollout.inventory.devices import devices_of, find_device
 from rollout.inventory.drift import differences
-from rollout.inventory.firmware import record_sightings
+from rollout.inventory.firmware import forget_hardware, record_sightings
 from rollout.inventory.holds import holds_on, note_holds
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
@@ -109,8 +109,7 @@ def start_repair(session: Session, repair: Repair, speed: float, operator: Opera
     device = repair.device
     refuse_if_claimed(session, device.pod)
     if repair.sighting.hardware.serial != device.serial:
-        forget_hardware(session, session.get_one(DeviceRow, device.name))
-        session.flush()
+        forget_hardware(session, session.get_one(DeviceRow, device.name), operator.name)
     record_sightings(session, [repair.sighting])
     steering.store_and_start(session, repair.plan, repair.policy, speed, operator)
     goal = intended_layers(session, session.get_one(PodRow, device.pod))

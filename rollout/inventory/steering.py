@@ -12,6 +12,7 @@ from rollout.inventory.plans import store_plan
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run, in_charge
 from rollout.inventory.tables import (
+    IN_USE,
     OUT_FOR_REPAIR,
     DeviceResultRow,
     DeviceRow,
@@ -37,7 +38,7 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
     """Starting a plan twice makes one rollout."""
     if is_started(session, plan.id):
         return
-    known = set(session.scalars(select(DeviceRow.pod).distinct()))
+    known = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
     planned = [*(pod for wave in plan.waves for pod in wave.pods), *(b.pod for b in plan.blocked)]
     if gone := [pod for pod in planned if pod not in known]:
         raise InputError(

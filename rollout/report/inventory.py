@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rich.console import Group, RenderableType
 
 from rollout.files.fwpkg import Package
-from rollout.model.text import count, some
+from rollout.model.text import count, printable, some
 from rollout.report.text import facts, grouped, plain, table
 
 Record = Mapping[str, Any]
@@ -59,11 +60,52 @@ def history_view(changes: Sequence[Record]) -> RenderableType:
             change["serial"],
             change["component"],
             change["version"] or "-",
-            f"{change['changed_by']}, in {change['rollout']}" if change["rollout"] else "observed",
+            _cause(change),
         )
         for change in changes
     )
     return table(("Seen (UTC)", "Serial", "Component", "Version", "By"), rows)
+
+
+def _cause(change: Record) -> str:
+    if change["rollout"]:
+        return f"{change['changed_by']}, in {change['rollout']}"
+    return f"taken out by {change['changed_by']}" if change["changed_by"] else "observed"
+
+
+def as_of_view(devices: Sequence[Record], moment: datetime, serial: str | None) -> RenderableType:
+    when = f"As of {moment:%Y-%m-%d %H:%M:%S} UTC"
+    if not devices:
+        return f"{when}, {f'{serial} was in no slot' if serial else 'the inventory was empty'}."
+    if serial:
+        versions = (
+            (d["name"], part, d["firmware"][part], origin["since"][:19], _cause(origin))
+            for d in devices
+            for part, origin in d["changes"].items()
+        )
+        headings = ("Device", "Component", "Version", "Since (UTC)", "By")
+        return Group(plain(f"{when}, {serial} ran:"), table(headings, versions))
+    rows = []
+    for device in devices:
+        last = max(device["changes"].values(), key=lambda origin: origin["since"], default=None)
+        change = (last["since"][:19], _cause(last)) if last else ("-", "not scanned")
+        rows.append((device["name"], device["pod"], device["serial"] or "-", *change))
+    headings = ("Device", "Pod", "Serial", "Last change (UTC)", "By")
+    return Group(plain(f"{when}; --serial gives the versions:"), table(headings, rows))
+
+
+def change_line(change: Record) -> str:
+    old, new = change["before"], change["after"]
+    if old and new:
+        moved = (f"{k} {old[k] or '-'} -> {new[k] or '-'}" for k in new if old[k] != new[k])
+        return printable(f"~ {change['name']}: {', '.join(moved)}")
+    values = (f"{key} {value}" for key, value in (new or old).items() if value and key != "name")
+    return printable(f"{'+' if new else '-'} {change['name']}: {', '.join(values)}")
+
+
+def holds_left_line(holds: Mapping[str, str]) -> list[str]:
+    text = f"The scheduler still has our hold on {some(sorted(holds))}. Remove those nodes from it."
+    return [text] if holds else []
 
 
 def bundles_view(bundles: Sequence[Record]) -> RenderableType:

@@ -37,7 +37,7 @@ def test_importing_again_updates_by_name_and_keeps_what_a_scan_found(site):
     site.load().ok("inventory", "scan")
     before = devices(site)
     result = edited(site, lambda text: text.replace("pod-01-r1,pod-01-c01", "moved,pod-01-c01"))
-    assert result.json == {"added": 0, "updated": 1, "unchanged": 21, "pods": 2}
+    assert result.json.items() >= {"added": 0, "updated": 1, "unchanged": 21, "pods": 2}.items()
     assert devices(site) == [before[0] | {"rack": "moved"}, *before[1:]]
 
 
@@ -106,3 +106,30 @@ def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
             steering.start(session, stale, 1, Operator("ada"))
         steering.start(session, fresh, 1, Operator("ada"))
     assert "can't change pod" in edited(site, str).err
+
+
+def test_every_bad_row_is_listed_in_one_run(site):
+    def spoil(text):
+        text = text.replace("bmc/pod-02-c02", "bmc/pod-02-c01").replace("pod-01-r1", "a,b", 1)
+        return text.replace(",switch,", ",swatch,")
+
+    lines = [line.split(":")[2] for line in edited(site, spoil).err.splitlines()[:-1]]
+    assert lines == ["2", "11", "12", "14", "22", "23"]
+
+
+def test_a_dry_run_shows_the_difference_and_changes_nothing(site):
+    site.load()
+    before, commands = devices(site), site.ok("log")
+    text = site.files.inventory.read_text().replace("pod-01-r1,pod-01-c01", "moved,pod-01-c01")
+    (file := site.path / "new.csv").write_text(text.replace("r1,pod-01-s02", "r1,new-s02"))
+    assert "Pass --retire-unlisted" in site("inventory", "import", file).err
+    shown = site("inventory", "import", file, "--dry-run", "--retire-unlisted").out.splitlines()
+    assert [line.partition(":")[0] for line in shown[:3]] == [
+        "+ new-s02",
+        "~ pod-01-c01",
+        "- pod-01-s02",
+    ]
+    assert shown[1].endswith("rack pod-01-r1 -> moved")
+    assert (devices(site), site.ok("log")) == (before, commands)
+    assert site.ok("inventory", "import", file, "--retire-unlisted")["retired"] == 1
+    assert site.plan()["pods"] == 2

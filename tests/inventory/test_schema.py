@@ -1,4 +1,5 @@
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -9,6 +10,8 @@ from rollout.inventory.commands import Operator, list_commands
 from rollout.inventory.database import SCHEMA_REVISION, Database, alembic_config
 from rollout.inventory.tables import Base
 from rollout.model.errors import InputError
+
+from sites import rollout
 
 pytestmark = pytest.mark.usefixtures("each_database")
 
@@ -31,3 +34,24 @@ def test_text_that_a_database_cannot_hold_is_spelt_out(tmp_path):
         Operator("ada", "a\0b\ud800\n").did(session, "halt", "everything")
         session.flush()
         assert list_commands(session)[0]["reason"] == "a\\x00b\\ud800\n"
+
+
+def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):
+    database, config = Database(Home(tmp_path).database_url), alembic_config()
+    with database.write() as session:
+        config.attributes["connection"] = session.connection()
+        command.upgrade(config, "0001")
+        for statement in (
+            "fabrics (name) VALUES ('f')",
+            "racks VALUES ('f', 'r')",
+            "platforms VALUES ('x', '{}')",
+            "pods (name, fabric, platform, layers, epoch) VALUES ('p', 'f', 'x', '[]', 0)",
+            "devices (name, pod, fabric, rack, kind, bmc, pins, has_faults) "
+            "VALUES ('d', 'p', 'f', 'r', 'compute', 'b', '{}', false)",
+        ):
+            session.execute(text(f"INSERT INTO {statement}"))
+    assert "Run `rollout db upgrade`" in rollout(tmp_path, "inventory", "list").err
+    assert rollout(tmp_path, "db", "upgrade").code == 0
+    for options in ((), ("--as-of", "1d")):
+        listed = rollout(tmp_path, "inventory", "list", "--json", *options).json["devices"]
+        assert [device["name"] for device in listed] == ["d"]

@@ -2,10 +2,12 @@
 
 from rollout.inventory.tables.base import Base, UtcDateTime
 from rollout.inventory.tables.fleet import (
+    IN_USE,
     OUT_FOR_REPAIR,
     BaselineChangeRow,
     BundleRow,
     ComponentRow,
+    DeviceChangeRow,
     DeviceRow,
     FabricRow,
     FirmwareChangeRow,
@@ -38,6 +40,7 @@ from rollout.inventory.tables.rollouts import (
 from rollout.inventory.tables.training import CoverageRow, InterruptionRow, LoadChangeRow, WatchRow
 
 __all__ = [
+    "IN_USE",
     "OUT_FOR_REPAIR",
     "Base",
     "BaselineChangeRow",
@@ -46,6 +49,7 @@ __all__ = [
     "CommandRow",
     "ComponentRow",
     "CoverageRow",
+    "DeviceChangeRow",
     "DeviceResultRow",
     "DeviceRow",
     "EventRow",

@@ -85,6 +85,18 @@ class DeviceRow(Base):
     has_faults: Mapped[bool] = mapped_column(default=False)  # so a replica gets it last
     excluded: Mapped[str | None]
     scanned_at: Mapped[datetime | None]
+    added_at: Mapped[datetime | None]  # not known of those from before schema 0002
+    retired_at: Mapped[datetime | None]
+
+
+class DeviceChangeRow(Base):
+    """Append-only: how a slot was listed, until this moment. Null: it was retired."""
+
+    __tablename__ = "device_history"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), index=True)
+    until: Mapped[datetime]
+    was: Mapped[dict[str, Any] | None]
 
 
 class ComponentRow(Base):
@@ -95,7 +107,7 @@ class ComponentRow(Base):
 
 
 class FirmwareChangeRow(Base):
-    """Append-only. A row with no rollout was observed: we didn't cause it."""
+    """Append-only. With no rollout it was observed, or `changed_by` took the hardware out."""
 
     __tablename__ = "firmware_history"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -132,5 +144,6 @@ class BaselineChangeRow(Base):
     layers: Mapped[list[str]]
 
 
+IN_USE = DeviceRow.retired_at.is_(None)
 # A degraded pod that is handed off has only some trays with repair, and trains on.
 OUT_FOR_REPAIR = PodRow.handed_off.is_not(None) & PodRow.quarantined_by.is_not(None)

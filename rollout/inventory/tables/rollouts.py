@@ -28,6 +28,7 @@ class PlanRow(Base):
     bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
     policy: Mapped[dict[str, Any]]
     document: Mapped[dict[str, Any]]
+    draw: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # one, of its forecast
     created_at: Mapped[datetime]
     created_by: Mapped[str]
 

@@ -1,0 +1,112 @@
+"""A list of devices on its way into the inventory, or out of it, in our own columns."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from rollout.files import ranges
+from rollout.files.limits import MOST_ROWS
+from rollout.files.problems import Problems
+from rollout.files.table import Columns, Row, read_rows
+from rollout.files.text import read_bytes
+from rollout.files.workbook import is_workbook
+from rollout.model.errors import InputError
+
+REQUIRED = ("fabric", "pod", "rack", "name", "kind", "platform", "bmc")
+OPTIONAL = ("node", "os", "serial")
+
+# A spreadsheet runs what begins like this, unless an apostrophe comes first.
+_LIKE_A_FORMULA = re.compile(r"'*[=+\-@＝＋－＠]")  # noqa: RUF001
+
+
+@dataclass
+class Listing:
+    rows: list[Row]
+    problems: Problems
+
+
+def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) -> Listing:
+    required = [name for name in REQUIRED if needs_pods or name != "pod"]
+    columns = Columns(required, ["pod", *OPTIONAL], {"serial_number": "serial"})
+    raw, problems = read_bytes(path), Problems(path)
+    rows = read_rows(path, raw, columns, problems, sheet)
+    if b"'" in raw and not is_workbook(raw):
+        rows = ((line, {n: _unguarded(v) for n, v in cells.items()}) for line, cells in rows)
+    return expanded(rows, problems)
+
+
+def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
+    """A row with ranges stands for several. They are counted first, to refuse too many quickly."""
+    sized = []
+    for line, cells in rows:
+        try:
+            sized.append((line, cells, _size(cells) if "[" in "".join(cells.values()) else None))
+        except ValueError as error:
+            problems.add(line, error)
+    if sum(size or 1 for *_, size in sized) > MOST_ROWS:
+        raise InputError(f"{problems.source}: it stands for over {MOST_ROWS:,} devices. Split it.")
+    listed: list[Row] = []
+    for line, cells, size in sized:
+        if size is None:
+            listed.append((line, cells))
+            continue
+        values = [[v] if name == "serial" else ranges.expand(v) for name, v in cells.items()]
+        for each in zip(*(v * (size // len(v)) for v in values), strict=True):
+            listed.append((line, dict(zip(cells, each, strict=True))))
+    return Listing(listed, problems)
+
+
+def _size(cells: dict[str, str]) -> int:
+    sizes = {name: ranges.size_of(value) for name, value in cells.items() if name != "serial"}
+    for name, size in sizes.items():
+        if size not in (1, sizes["name"]):
+            raise ValueError(
+                f"{name}: it stands for {size:,} values, and `name` for {sizes['name']:,}. "
+                "Give one, or as many."
+            )
+    if sizes["name"] > 1 and cells.get("serial"):
+        raise ValueError("serial: a range of devices can't share one. Leave it empty.")
+    return sizes["name"]
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
+
+
+def _table(devices: Iterable[Mapping[str, object]]) -> Iterator[list[str]]:
+    yield [*REQUIRED, *OPTIONAL]
+    for device in devices:
+        cells = (str(device[name] or "") for name in (*REQUIRED, *OPTIONAL))
+        # Only a device's own serial number can be unprintable, and an empty one is kept.
+        yield [cell if cell.isprintable() else "" for cell in cells]
+
+
+def write_text(
+    devices: Iterable[Mapping[str, object]], file: IO[str], separator: str = ","
+) -> None:
+    # Always quoted, so that a spreadsheet that expects semicolons starts no cell in mid-text.
+    writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    for row in _table(devices):
+        writer.writerow(f"'{cell}" if _LIKE_A_FORMULA.match(cell) else cell for cell in row)
+
+
+def write_file(devices: Iterable[Mapping[str, object]], path: Path, kind: str) -> None:
+    """`kind` is a suffix: .xlsx, .tsv, or anything else for CSV."""
+    if kind != ".xlsx":
+        # Without the mark, Excel takes UTF-8 for the local code page.
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            return write_text(devices, file, "\t" if kind == ".tsv" else ",")
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("devices")
+    for row in _table(devices):
+        cells = [WriteOnlyCell(sheet, text) for text in row]
+        for cell in cells:
+            cell.data_type, cell.number_format = "s", "@"
+        sheet.append(cells)
+    return book.save(path)

@@ -1,0 +1,153 @@
+"""Fetching NetBox's devices from its REST API, page by page."""
+
+import asyncio
+import json
+import os
+import ssl
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from rollout.files.limits import LARGEST_TABLE, MOST_ROWS
+from rollout.files.listing import Listing
+from rollout.files.netbox import NetBoxMapping, translate
+from rollout.files.problems import Problems
+from rollout.files.table import column_name
+from rollout.model.device import is_loopback
+from rollout.model.errors import InputError, suggest
+
+_DEVICES = "/api/dcim/devices/"
+_ASKED_FOR = {"limit": "1000", "exclude": "config_context"}
+_TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)
+_NAMED_BY = ("name", "model", "address", "value", "display")
+_CHANGED = "its devices changed while they were being read. Run the import again."
+
+Fields = dict[str, str]
+
+
+def fetch(address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool) -> Listing:
+    """`address` is NetBox's own, or that of its device list with a query that filters it."""
+    url = _first_page(address, mapping)
+    server = str(url.with_query(None))
+    wanted = mapping.fields(needs_pods)
+    devices = asyncio.run(_pages(url, _login(mapping), _trust(mapping, folder), wanted))
+    problems = Problems(server, lambda number: f"{server}{number}/")
+    return translate(devices.items(), mapping, problems, needs_pods)
+
+
+def _first_page(address: str, mapping: NetBoxMapping) -> URL:
+    try:
+        url = URL(address)
+    except ValueError:
+        url = URL()
+    if not url.host or url.user or url.password:
+        raise InputError("Write NetBox's address like https://netbox.example, with no login in it.")
+    if url.scheme == "http" and not (mapping.allow_plain_http or is_loopback(address)):
+        raise InputError(
+            f"{url.origin()}: plain HTTP would expose the token. "
+            "Use https, or set allow_plain_http in the mapping."
+        )
+    root = url.path.rstrip("/").removesuffix("/dcim/devices").removesuffix("/api")
+    return url.with_path(root + _DEVICES).with_query(_ASKED_FOR).update_query(url.query)
+
+
+def _login(mapping: NetBoxMapping) -> dict[str, str]:
+    token = os.environ.get(mapping.token_env, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError(f"{mapping.token_env} is not a token. Export NetBox's, on one line.")
+    scheme = "Bearer" if token.startswith("nbt_") else "Token"
+    return {"Accept": "application/json"} | (
+        {"Authorization": f"{scheme} {token}"} if token else {}
+    )
+
+
+def _trust(mapping: NetBoxMapping, folder: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=mapping.ca_file and folder / mapping.ca_file)
+    except OSError as error:
+        raise InputError(f"The mapping's ca_file: {error.strerror}. Name a PEM file.") from None
+
+
+async def _pages(
+    url: URL, headers: dict[str, str], trust: ssl.SSLContext, wanted: list[str]
+) -> dict[int, Fields]:
+    server = url.with_query(None)
+    devices: dict[int, Fields] = {}
+    counts = set()
+    async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as http:
+        while True:
+            page, before = await _page(http, url, trust), len(devices)
+            counts.add(page.get("count"))
+            if max(page.get("count") or 0, before) > MOST_ROWS:
+                raise InputError(f"{server}: it has over {MOST_ROWS:,} devices. Add a filter.")
+            for device in page["results"]:
+                devices[device["id"]] = _wanted_of(server, _flattened(device), wanted)
+            if not page.get("next"):
+                break
+            if len(devices) == before:
+                raise InputError(
+                    f"{server}: its pages lead in a circle. Check any proxy before it."
+                )
+            # Only the query is taken: behind a proxy it names another host, which gets no token.
+            url = url.with_query(page["next"].partition("?")[2])
+    if counts - {None, len(devices)}:
+        raise InputError(f"{server}: {_CHANGED}")
+    return devices
+
+
+async def _page(http: aiohttp.ClientSession, url: URL, trust: ssl.SSLContext) -> dict[str, Any]:
+    server, body = url.with_query(None), bytearray()
+    try:
+        async with http.get(url, ssl=trust, allow_redirects=False) as reply:
+            async for chunk in reply.content.iter_any():
+                body += chunk
+                if len(body) > LARGEST_TABLE:
+                    raise InputError(f"{server}: a page is over {LARGEST_TABLE >> 20} MiB.")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        why = str(error) or "it timed out"
+        raise InputError(f"{server}: no answer ({why}). Check the address and ca_file.") from None
+    if reply.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        raise InputError(
+            f"{server}: it answered {reply.status}. Export a token that may view devices, "
+            "as NETBOX_TOKEN or as the mapping's token_env."
+        )
+    if reply.status != HTTPStatus.OK:
+        said = body[:200].decode(errors="replace") if reply.status == HTTPStatus.BAD_REQUEST else ""
+        raise InputError(f"{server}: it answered {reply.status} {said}. Check the address.")
+    try:
+        page: dict[str, Any] = json.loads(body)
+        has_ids = all(isinstance(device["id"], int) for device in page["results"])
+        is_counted = isinstance(page.get("count"), int | None)
+        if has_ids and is_counted and isinstance(page.get("next"), str | None):
+            return page
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise InputError(f"{server}: the reply is not a page of devices. Check the address.")
+
+
+def _flattened(device: dict[str, Any]) -> Fields:
+    custom = device.get("custom_fields")
+    custom = custom if isinstance(custom, dict) else {}
+    role = device.get("role") or device.get("device_role")  # the latter before NetBox 3.6
+    also = {"role": role, "ip_address": device.get("primary_ip")}
+    also["role_slug"] = column_name(str(role.get("slug", ""))) if isinstance(role, dict) else ""
+    everything = custom | {f"cf_{key}": value for key, value in custom.items()} | device | also
+    return {column_name(key): _text(value) for key, value in everything.items()}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        value = next((value[key] for key in _NAMED_BY if value.get(key)), None)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # a position
+    return "" if value is None else str(value).strip()
+
+
+def _wanted_of(server: URL, fields: Fields, wanted: list[str]) -> Fields:
+    for name in wanted:
+        if name not in fields:
+            raise InputError(f"{server}: a device has no field {name!r}. {suggest(name, fields)}")
+    return {name: fields.get(name, "") for name in (*wanted, "role_slug", "serial", "status")}

@@ -1,0 +1,36 @@
+"""The devices that `inventory import` was pointed at, wherever they are kept."""
+
+from pathlib import Path
+
+from rollout.files import netbox
+from rollout.files.listing import Listing, read_listing
+from rollout.files.topology import place_in_pods, read_topology
+from rollout.files.yaml_file import load
+from rollout.model.errors import InputError
+
+
+def is_address(source: str) -> bool:
+    return source.startswith(("https://", "http://"))
+
+
+def read_devices(
+    source: str, mapping_file: Path | None, topology: Path | None, sheet: str | None
+) -> Listing:
+    block_of = read_topology(topology) if topology else None
+    if mapping_file:
+        mapping = load(mapping_file, netbox.NetBoxMapping)
+        if is_address(source):
+            from rollout.files.netbox_api import fetch
+
+            listing = fetch(source, mapping, mapping_file.parent, not block_of)
+        else:
+            listing = netbox.read_export(Path(source), mapping, sheet, not block_of)
+    elif is_address(source):
+        raise InputError("An address is taken for NetBox's. Add --netbox with a mapping.")
+    else:
+        listing = read_listing(Path(source), sheet, not block_of)
+    if block_of:
+        place_in_pods(listing, block_of)
+    if mapping_file:
+        netbox.share_platforms(listing)
+    return listing

@@ -1,0 +1,78 @@
+"""Times as people and spreadsheets write them. What could be two times is refused."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, tzinfo
+
+from dateutil import parser
+
+from rollout.model.errors import InputError
+from rollout.model.values import parse_duration
+
+_EARLIEST_YEAR = 2000
+_LONGEST = 60
+_LIKE_THIS = "Write it like 2026-12-25T14:30:00Z."
+_EPOCH = re.compile(r"([0-9]{10}(?:\.[0-9]+)?)|[0-9]{13}")  # seconds, or milliseconds
+_NUMBERS_WITH_YEAR_LAST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]+)")
+# They differ in every field, so whatever the text leaves out shows.
+_FILLERS = (datetime(2004, 1, 1, 0), datetime(2008, 3, 2, 1))  # noqa: DTZ001
+
+
+def parse_time(text: str, zone: tzinfo = UTC, day_ends: bool = False) -> datetime:
+    """`zone` is for one with no offset. A date alone is the day's start, or else its end."""
+    try:
+        time, has_hour = _read(text.strip())
+        if day_ends and not has_hour:
+            time += timedelta(days=1, microseconds=-1)
+        if time.tzinfo is None:
+            time = time.replace(tzinfo=zone)
+            if time.utcoffset() != time.replace(fold=1).utcoffset():
+                raise InputError(f"{text!r} falls in a clock change of {zone}. Add its offset.")
+        if time.year < _EARLIEST_YEAR:
+            raise InputError(f"{text!r} is before {_EARLIEST_YEAR}. Check the year.")
+        return time.astimezone(UTC)
+    except (ValueError, ArithmeticError):
+        raise InputError(f"{text[:_LONGEST]!r} is not a date and time. {_LIKE_THIS}") from None
+
+
+def parse_moment(text: str, now: datetime, zone: tzinfo = UTC, day_ends: bool = False) -> datetime:
+    """A time, or how long ago."""
+    with suppress(ValueError):
+        return now - timedelta(seconds=parse_duration(text))
+    return parse_time(text, zone, day_ends)
+
+
+def _read(text: str) -> tuple[datetime, bool]:
+    """With whether it gives a time of day."""
+    if epoch := _EPOCH.fullmatch(text):
+        return datetime.fromtimestamp(float(text) / (1 if epoch[1] else 1000), UTC), True
+    with suppress(ValueError):
+        time = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
+        return time, len(text) > len("2026-12-25")
+    if len(text) > _LONGEST or (re.fullmatch(r"[0-9.,]*", text) and text.count(".") != 2):
+        raise ValueError(text)
+    if numbers := _NUMBERS_WITH_YEAR_LAST.match(text):
+        first, second = int(numbers[1]), int(numbers[3])
+        if len(numbers[4]) != 4:
+            raise InputError(f"{text!r} doesn't show which number is the year. {_LIKE_THIS}")
+        # Nobody puts the month first with dots.
+        if numbers[2] != "." and first != second and max(first, second) <= 12:
+            raise InputError(f"{text!r} could have the day or the month first. {_LIKE_THIS}")
+    day_first = bool(numbers and numbers[2] == ".")
+    # In GMT+2, dateutil would take the sign as POSIX does, which is backwards.
+    plain = re.sub(r"(?i)(?:GMT|UTC)(?=[+-])", "", text)
+    one, other = (
+        parser.parse(plain, default=filler, dayfirst=day_first, tzinfos=_zone)
+        for filler in _FILLERS
+    )
+    if one.date() != other.date() or not re.search(r"[0-9]{4}", text):
+        raise ValueError(text)
+    return one, one.hour == other.hour
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise InputError(
+            f"the zone {name} has more than one meaning. Write its offset, like -05:00."
+        )
+    return offset

@@ -1,0 +1,82 @@
+"""A device as an operator lists it, and the checks on one row."""
+
+import re
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.files.listing import REQUIRED
+from rollout.inventory.tables import IN_USE, DeviceRow, PodRow
+from rollout.model.device import OsAddress, base_url
+from rollout.model.errors import suggest
+from rollout.model.platform import Kind, Platform
+from rollout.model.values import check_name
+
+_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+class Entry(NamedTuple):
+    name: str
+    fabric: str
+    pod: str
+    rack: str
+    kind: Kind
+    bmc: str
+    node: str | None
+    os: str | None
+    serial: str | None
+    platform: str  # its pod's
+
+
+DEVICE_COLUMNS = Entry._fields[:-1]
+
+
+def stored_entries(session: Session) -> dict[str, Entry]:
+    columns = (*(getattr(DeviceRow, name) for name in DEVICE_COLUMNS), PodRow.platform)
+    rows = session.connection().execute(select(*columns).join(PodRow).where(IN_USE))
+    return {row[0]: Entry(*row) for row in rows}
+
+
+def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Platform]) -> Entry:
+    """Raises ValueError. A column that the file lacks stays as it was."""
+    for column, value in cells.items():
+        try:
+            if not value:
+                if column in REQUIRED:
+                    raise ValueError("it is empty. Fill it in.")
+            elif column == "bmc":
+                base_url(value)
+            elif column == "os":
+                OsAddress.parse(value)
+            elif column != "serial":
+                check_name(value)
+            elif not old or value != old.serial:  # what a device gave stands, however odd
+                _check_serial(value)
+        except ValueError as error:
+            raise ValueError(f"{column}: {error}") from None
+    kind = _KINDS.get(cells["kind"].lower())
+    if kind is None:
+        raise ValueError(f"kind: unknown {cells['kind']!r}. {suggest(cells['kind'], Kind)}")
+    platform = cells["platform"] if cells["platform"] in platforms else cells["platform"].lower()
+    if platform not in platforms:
+        raise ValueError(f"platform: unknown {cells['platform']!r}. {suggest(platform, platforms)}")
+    node = cells.get("node", old and old.node) or cells["name"]
+    return Entry(
+        name=cells["name"],
+        fabric=cells["fabric"],
+        pod=cells["pod"],
+        rack=cells["rack"],
+        kind=kind,
+        bmc=cells["bmc"],
+        node=node if kind is Kind.COMPUTE else None,
+        os=cells.get("os", old.os if old else None) or None,
+        serial=cells.get("serial") or (old.serial if old else None),
+        platform=platform,
+    )
+
+
+def _check_serial(serial: str) -> None:
+    if _ROUNDED.fullmatch(check_name(serial)):
+        raise ValueError(f"a spreadsheet has rounded it to {serial}. Format the column as text.")

@@ -1,0 +1,81 @@
+"""What can only be wrong with rows together, or with the rollouts under way."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.entries import Entry
+from rollout.inventory.tables import ClaimRow, HoldRow, RolloutRow
+from rollout.model.device import base_url
+from rollout.model.platform import Kind, Platform
+from rollout.model.text import count
+
+Entries = Mapping[str, Entry]
+Found = Iterator[tuple[str, str]]  # the device to blame, and the problem
+
+
+def used_twice(devices: Entries) -> Found:
+    """The later of two is blamed."""
+    for column in ("bmc", "node", "os"):
+        owners: dict[str, str] = {}
+        for name, entry in devices.items():
+            value = base_url(entry.bmc) if column == "bmc" else getattr(entry, column)
+            if value and (owner := owners.setdefault(value, name)) != name:
+                yield name, f"{column}: {value} belongs to {owner} too. Give each device its own."
+
+
+def lost_zeros(changed: list[Entry], before: Entries) -> Found:
+    """Otherwise it would pass for other hardware, and what we know of it would be forgotten."""
+    for entry in changed:
+        old = before.get(entry.name, entry).serial
+        if old and old != entry.serial and old.lstrip("0") == entry.serial:
+            mend = "Format the column as text, or leave the cell empty."
+            yield entry.name, f"serial: it is {old}, and has lost its leading zeros. {mend}"
+
+
+def misshapen_pods(
+    devices: Entries, pods: Mapping[str, str], platforms: dict[str, Platform]
+) -> Found:
+    """`pods` are those to check, each with the device to blame."""
+    members: dict[str, list[Entry]] = defaultdict(list)
+    for entry in devices.values():
+        if entry.pod in pods:
+            members[entry.pod].append(entry)
+    for pod, own in members.items():
+        usual = Counter((d.fabric, d.platform) for d in own).most_common(1)[0][0]
+        odd = [d for d in own if (d.fabric, d.platform) != usual]
+        for each in odd:
+            text = (
+                f"{each.name} is {each.platform} in {each.fabric}, but the rest of {pod} is "
+                f"{usual[1]} in {usual[0]}. A pod has one platform and one fabric."
+            )
+            yield each.name, text
+        kinds = Counter(device.kind for device in own)
+        for kind in () if odd else (Kind.COMPUTE, Kind.SWITCH):
+            if kinds[kind] != (wanted := platforms[usual[1]].trays(kind)):
+                mend = "List every tray, dead ones too" if kinds[kind] < wanted else _IF_REPLACED
+                text = f"{pod} has {count(kinds[kind], f'{kind} tray')}, and a {usual[1]} pod has"
+                yield pods[pod], f"{text} {wanted}. {mend}, or correct the pod or platform."
+
+
+_IF_REPLACED = "Pass --retire-unlisted if one has taken another's place"
+
+
+def live_rollout(session: Session) -> str | None:
+    return session.scalar(select(RolloutRow.id).where(RolloutRow.ended_at.is_(None)))
+
+
+def in_use(session: Session, changed: list[Entry], before: Entries) -> Found:
+    claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
+    held, live = set(session.scalars(select(HoldRow.node))), live_rollout(session)
+    for new in changed if claims or held or live else ():
+        name, old = new.name, before.get(new.name, new)
+        if rollout := claims.get(new.pod) or claims.get(old.pod):
+            yield name, f"rollout {rollout} is working on the pod of {name}. Pause it first."
+        elif live and (old.pod, old.fabric, old.platform) != (new.pod, new.fabric, new.platform):
+            yield name, f"{name} can't change pod, fabric or platform until rollout {live} ends."
+        elif old.node in held and (old.node, old.pod) != (new.node, new.pod):
+            text = f"we hold the node {old.node}, so its name and pod can't change"
+            yield name, f"{text} until it is free."

@@ -1,0 +1,78 @@
+"""Taking hardware out of the inventory, and keeping its history."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.inventory.bundles import set_layers
+from rollout.inventory.commands import Operator
+from rollout.inventory.devices import find_device, pods_of_nodes
+from rollout.inventory.entries import Entry, stored_entries
+from rollout.inventory.firmware import forget_hardware
+from rollout.inventory.import_checks import live_rollout
+from rollout.inventory.repairs import refuse_if_claimed
+from rollout.inventory.tables import IN_USE, DeviceChangeRow, DeviceRow, HoldRow, PodRow
+from rollout.model.errors import InputError
+from rollout.model.platform import Kind
+
+_EMPTY_SLOT = "its hardware was retired"
+
+
+@dataclass(frozen=True)
+class Retired:
+    removed: list[str]
+    emptied: list[str]  # trays of a pod that stays: it keeps their slots
+    holds_left: dict[str, str]
+
+
+def retire(session: Session, names: Sequence[str], operator: Operator) -> Retired:
+    entries = stored_entries(session)
+    going = {name: entries[find_device(session, name).name] for name in names}
+    staying = {entry.pod for name, entry in entries.items() if name not in going}
+    emptied = [n for n, e in going.items() if e.pod in staying and e.kind is not Kind.POWER]
+    removed = [entry for name, entry in going.items() if name not in emptied]
+    if removed and (live := live_rollout(session)):
+        raise InputError(
+            f"{removed[0].name} can't be retired until rollout {live} ends. "
+            "Until then, `inventory exclude` keeps rollouts off it."
+        )
+    for name in emptied:
+        refuse_if_claimed(session, going[name].pod)
+        row = session.get_one(DeviceRow, name)
+        forget_hardware(session, row, operator.name)
+        row.excluded = operator.by(_EMPTY_SLOT)
+    return Retired([entry.name for entry in removed], emptied, remove(session, removed, operator))
+
+
+def remove(session: Session, entries: Sequence[Entry], operator: Operator) -> dict[str, str]:
+    """Returns our holds on their nodes. Those stay in the scheduler: nothing has verified them."""
+    if not entries:
+        return {}
+    now = utc_now()
+    for entry in entries:
+        row = session.get_one(DeviceRow, entry.name)
+        session.add(DeviceChangeRow(device=entry.name, until=now, was=entry._asdict()))
+        row.retired_at, row.excluded = now, None
+        forget_hardware(session, row, operator.name)
+    in_use = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
+    for name in {entry.pod for entry in entries} - in_use:
+        pod = session.get_one(PodRow, name)
+        set_layers(session, pod, [])
+        pod.baseline = pod.quarantined_by = pod.handed_off = None
+    gone = {entry.node for entry in entries} - pods_of_nodes(session).keys()
+    holds = [hold for hold in session.scalars(select(HoldRow)) if hold.node in gone]
+    for hold in holds:
+        session.delete(hold)
+    return {hold.node: hold.label for hold in holds}
+
+
+def refill(session: Session, name: str, operator: Operator) -> None:
+    """The slot has other hardware, of which nothing is known yet."""
+    row = find_device(session, name)
+    refuse_if_claimed(session, row.pod)
+    forget_hardware(session, row, operator.name)
+    if (row.excluded or "").startswith(_EMPTY_SLOT):
+        row.excluded = None

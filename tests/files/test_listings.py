@@ -1,0 +1,158 @@
+"""Inventories as people keep them: workbooks, ranges and Slurm's blocks; and the export."""
+
+import csv
+import io
+import zipfile
+from datetime import date
+
+import openpyxl
+import pytest
+
+from rollout.files import ranges
+
+from sites import rollout
+
+HEADER = ["fabric", "pod", "rack", "name", "kind", "platform", "bmc", "serial"]
+RACK = """fabric,pod,rack,name,kind,platform,bmc,node
+a,p1,r1,c[01-18],compute,clemente,10.0.0.[101-118],gpu[1-9,11-19]
+a,p1,r1,s[1:9],switch,clemente,s[1-9].example,
+""".replace("gpu[1-9,11-19]", '"gpu[1-9,11-19]"')
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda *arguments: rollout(tmp_path / "home", "inventory", *arguments)
+
+
+@pytest.fixture
+def load(tmp_path, run):
+    def load(text, *options):
+        (tmp_path / "in.csv").write_text(text)
+        return run("import", tmp_path / "in.csv", *options)
+
+    return load
+
+
+def devices(run):
+    return {device["name"]: device for device in run("list", "--json").json["devices"]}
+
+
+def server(name, rack="r1", serial=None):
+    return ["a", name, rack, name, "compute", "hgx-h100", f"{abs(hash(name))}.example", serial]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_ranges_pair_up_in_the_order_written(load, run):
+    assert load(RACK).code == 0
+    assert len(devices(run)) == 27
+    assert (devices(run)["c10"]["bmc"], devices(run)["c10"]["node"]) == ("10.0.0.110", "gpu11")
+    assert ranges.expand("r[2,1]n[08-10]")[2:4] == ["r2n10", "r1n08"]
+    assert ranges.expand("[2001:db8::1]:443") == ["[2001:db8::1]:443"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("101-118", "101-117", ":2: bmc: it stands for 17 values, and `name` for 18"),
+        ("[01-18]", "[18-01]", ":2: [18-01] runs backwards"),
+        ("[01-18]", "[1-99999][1-99999]", ":2: c[1-99999][1-99999] stands for over 100,000"),
+        ("10.0.0.[101-118]", "10.0.0.1", ":2: bmc: https://10.0.0.1 belongs to c01 too"),
+        ("a,p1,r1,s", "a,p,r,n[1-99999],power,x,y\n" * 31 + "a,p1,r1,s", "over 3,000,000 devices"),
+        ("s[1-9].example,", 's[1-9].example,"x\nmore', ":3: a cell runs on to line 4"),
+        ("a,p1,r1,s", "a,p1,#REF!,s", ":3: rack: its formula failed"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused(load, old, new, message):
+    assert message in load(RACK.replace(old, new)).err
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_header(tmp_path, run):
+    rows = [
+        ["Hall A"],
+        [],
+        [*map(str.upper, HEADER), "Notes"],
+        server("h1", 7, 82),
+        [],
+        server("h2"),
+    ]
+    path = workbook(tmp_path / "in.xlsx", notes=[["hello"]], devices=rows)
+    book = openpyxl.load_workbook(path)
+    book["devices"]["H4"].number_format = "00000000"
+    book.save(path)
+    assert run("import", path).code == 0
+    assert (devices(run)["h1"]["rack"], devices(run)["h1"]["serial"]) == ("7", "00000082")
+
+
+def test_what_a_spreadsheet_has_mangled_is_named(tmp_path, run):
+    rows = [HEADER, server("h1", date(2026, 1, 2)), server("h2", serial=1234567890123456789)]
+    path = workbook(tmp_path / "in.xlsx", one=rows, two=[HEADER, server("h3", serial="007")])
+    assert "Name one with --sheet" in run("import", path).err
+    said = run("import", path, "--sheet", "one").err
+    assert ":2: rack: the spreadsheet made it the date" in said
+    assert ":3: serial: a spreadsheet has rounded it" in said
+    assert run("import", path, "--sheet", "two").code == 0
+    assert "leading zeros" in run("import", workbook(path, s=[HEADER, server("h3", serial=7)])).err
+
+
+def test_files_past_the_limits_are_refused_unread(tmp_path, run, monkeypatch):
+    with (path := tmp_path / "vast.csv").open("wb") as file:
+        file.truncate(2**30)
+    assert "over 512 MiB" in run("import", path).err
+    path.write_text(",".join(HEADER) + "\n" * 3_000_001)
+    assert "over 3,000,000 lines" in run("import", path).err
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("sheet", "x" * 2000)
+    assert "not a whole .xlsx" in run("import", path).err
+    monkeypatch.setattr("rollout.files.workbook.LARGEST_WORKBOOK", 1000)
+    assert "it unpacks to over" in run("import", path).err
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
+def test_export_then_import_changes_nothing_and_makes_no_formula(tmp_path, load, run, suffix):
+    names = ["=1+1", "+cmd", "-x", "@SUM(A1)", "'=quoted", "'plain", 'a;=b,"c"', "Süd 日本", "007"]
+    rows = io.StringIO()
+    csv.writer(rows).writerows([HEADER, *(server(n, serial="S[1-2]") for n in names)])
+    assert load(rows.getvalue().replace("'=", "''=")).code == 0
+    assert sorted(devices(run)) == sorted(names)
+    assert run("export", path := tmp_path / f"out{suffix}").code == 0
+    assert run("import", path, "--json").json["unchanged"] == len(names)
+    if suffix == ".xlsx":
+        cells = [cell for row in openpyxl.load_workbook(path).active for cell in row if cell.value]
+        assert {cell.data_type for cell in cells} == {"s"}
+    else:
+        table = csv.reader(path.read_text().splitlines(), delimiter=",\t"[suffix == ".tsv"])
+        assert not [cell for row in table for cell in row if cell.startswith(tuple("=+-@"))]
+
+
+CONF = """# blocks
+blockname=b1 \\
+  Nodes=gpu[1-9],gpu[11-19]  # the rack
+BlockName=empty
+BlockSizes=18
+"""
+YAML = """- {topology: flat, flat: true}
+- topology: blocks
+  block: {block_sizes: [18], blocks: [{block: b1, nodes: "gpu[1-9,11-19]"}, {block: empty}]}
+"""
+
+
+@pytest.mark.parametrize(("name", "text"), [("topology.conf", CONF), ("topology.yaml", YAML)])
+def test_slurms_blocks_are_the_pods(tmp_path, load, run, name, text):
+    no_pods = RACK.replace("pod,", "").replace("p1,", "")
+    (topology := tmp_path / name).write_text(text.replace("11-19", "11-18"))
+    assert ":2: no block has the node gpu19" in load(no_pods, "--topology", topology).err
+    topology.write_text(text)
+    assert "gpu1 is in the block b1" in load(RACK, "--topology", topology).err
+    elsewhere = no_pods.replace("r1,s", "r2,s")
+    assert ":3: the rack of s1 has no tray" in load(elsewhere, "--topology", topology).err
+    assert load(no_pods, "--topology", topology).code == 0
+    assert {device["pod"] for device in devices(run).values()} == {"b1"}
