@@ -36,6 +36,9 @@ class RolloutRef:
     def workflow_id(self) -> str:
         return f"rollout-{self.id}"
 
+    def pod_workflow_id(self, pod: str, going_out: bool) -> str:
+        return f"{self.workflow_id}-{'upgrade' if going_out else 'prepare'}-{pod}"
+
     @property
     def search_attributes(self) -> TypedSearchAttributes:
         pairs = [SearchAttributePair(ROLLOUT, self.id), SearchAttributePair(BUNDLE, self.bundle)]
@@ -52,8 +55,7 @@ class PodRef:
 
     @property
     def workflow_id(self) -> str:
-        work = "upgrade" if self.going_out else "prepare"
-        return f"{self.rollout.workflow_id}-{work}-{self.pod}"
+        return self.rollout.pod_workflow_id(self.pod, self.going_out)
 
 
 @dataclass(frozen=True)

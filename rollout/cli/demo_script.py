@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stdout, supp
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 from rollout.cli import common
 from rollout.cli.following import follow
@@ -32,7 +32,7 @@ from rollout.model.text import count
 from rollout.processes import child_process
 from rollout.report.status import status_view
 from workflows.binary import temporal_binary
-from workflows.discovery import running_server
+from workflows.links import rollout_link
 
 _PLATFORMS = ("catalina", "clemente")
 # Our own delays are multiplied too: at this speed two cores add about ten minutes to a pod.
@@ -131,12 +131,10 @@ def _doomed_tray(pods: int) -> str:
 
 
 def _web_ui(home: Home, rollout_id: str) -> str:
-    server = running_server(home)
-    if server is None:
+    link = rollout_link(home, rollout_id)
+    if link is None:
         raise InputError("The demo's Temporal server has stopped. Run the demo again.")
-    return f"{server.ui}/namespaces/default/workflows?" + urlencode(
-        {"query": f'Rollout="{rollout_id}"'}
-    )
+    return link
 
 
 def _emulators_record(home: Home) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Following a rollout until it comes to rest."""
 
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import typer
@@ -12,6 +12,7 @@ from sqlalchemy.exc import OperationalError
 
 from rollout.cli import common
 from rollout.cli.common import ExitCode
+from rollout.clock import utc_now
 from rollout.files.home import Home
 from rollout.inventory.database import Database
 from rollout.inventory.status import rollout_status
@@ -19,7 +20,7 @@ from rollout.model.errors import FailedError, InputError
 from rollout.model.states import RolloutState
 from rollout.model.status import Status
 from rollout.model.text import printable
-from rollout.report.status import progress_line, status_view
+from rollout.report.status import progress_line, status_view, steady_lines, watch_view
 from workflows.discovery import running_server
 
 _SHORTEST_REST = 0.25
@@ -50,32 +51,35 @@ def report_status(status: Status, as_json: bool) -> None:
 
 
 def follow_and_report(
-    home: Home, database: Database, rollout_id: str, as_json: bool, through_pauses: bool = False
+    home: Home, database: Database, rollout_id: str, as_json: bool, watching: bool = False
 ) -> NoReturn:
-    status = follow(home, database, rollout_id, through_pauses)
+    """Watching goes on through pauses, and has stdout unless the JSON needs it."""
+    status = follow(home, database, rollout_id, watching, stderr=as_json or not watching)
     report_status(status, as_json)
     raise typer.Exit(exit_code(status))
 
 
-def follow(home: Home, database: Database, rollout_id: str, through_pauses: bool = False) -> Status:
-    """Progress goes to stderr: a live view on a terminal, and otherwise a line for each change."""
-    if sys.stderr.isatty():
-        with Live(console=common.console(stderr=True), transient=True, auto_refresh=False) as live:
-            return _poll(
-                home,
-                database,
-                rollout_id,
-                through_pauses,
-                lambda status: live.update(status_view(status), refresh=True),
-            )
-    last = None
+def follow(
+    home: Home, database: Database, rollout_id: str, watching: bool = False, stderr: bool = True
+) -> Status:
+    """A live view on a terminal, and otherwise a line for each change."""
+    console = common.console(stderr)
+    poll = partial(_poll, home, database, rollout_id, watching)
+    if console.file.isatty() and not console.is_dumb_terminal:
+        with Live(console=console, transient=True, auto_refresh=False) as live:
+            return poll(lambda status: live.update(watch_view(status), refresh=True))
+    said: set[str] = set()
 
-    def print_change(status: Status) -> None:
-        nonlocal last
-        if (line := printable(progress_line(status))) != last:
-            print(last := line, file=sys.stderr, flush=True)
+    def print_changes(status: Status) -> None:
+        nonlocal said
+        lines = steady_lines(status) if watching else [printable(progress_line(status))]
+        stamp = f"{utc_now():%H:%M:%S}  " if watching else ""
+        for line in lines:
+            if line not in said:
+                print(stamp + line, file=console.file, flush=True)
+        said = set(lines)
 
-    return _poll(home, database, rollout_id, through_pauses, print_change)
+    return poll(print_changes)
 
 
 def _read_patiently(database: Database, rollout_id: str) -> Status:

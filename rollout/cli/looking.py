@@ -1,11 +1,15 @@
 """`rollout status`, `list`, `events`, `audit`, `output` and `log`. They read SQL alone."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, RolloutId, Wait
+from rollout.model.errors import InputError
+
+if TYPE_CHECKING:
+    from rollout.files.home import Home
 
 app = typer.Typer()
 
@@ -16,17 +20,44 @@ def status(
     rollout_id: RolloutId,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
     wait: Wait = False,
+    pod: Annotated[str | None, typer.Option(help="Tell this pod's story instead.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a rollout. With --wait or --watch, the exit code says how it went."""
+    """Show a rollout or one pod. With --wait or --watch, the exit code says how it went."""
     from rollout.cli.following import follow_and_report, read_status, report_status
 
+    if pod is not None and (watch or wait):
+        raise InputError("--pod shows one pod as it is now. Leave out --watch and --wait.")
     home = common.home_of(context)
-    database = common.open_database(home)
-    if watch or wait:
-        follow_and_report(home, database, rollout_id, as_json, through_pauses=not wait)
+    if pod is not None:
+        _tell_of_pod(home, rollout_id, pod, as_json)
+    elif watch or wait:
+        follow_and_report(home, common.open_database(home), rollout_id, as_json, watching=not wait)
     else:
-        report_status(read_status(database, rollout_id), as_json)
+        report_status(read_status(common.open_database(home), rollout_id), as_json)
+
+
+def _tell_of_pod(home: "Home", rollout_id: str, pod: str, as_json: bool) -> None:
+    from rollout.inventory.pod_story import pod_stories
+    from rollout.report.pod import pod_view
+    from workflows.contracts import RolloutRef
+    from workflows.links import workflow_link
+
+    with common.open_database(home).read() as session:
+        stories = pod_stories(session, rollout_id, pod)
+    for story in stories:
+        rollout = RolloutRef(story.id, bundle="")
+        its_own = rollout.pod_workflow_id(pod, story.has_gone_out)
+        story.temporal_ui = workflow_link(home, its_own if story.devices else rollout.workflow_id)
+    if as_json:
+        first, *undoing = (story.model_dump(mode="json") for story in stories)
+        common.print_json(first | {"rollbacks": undoing})
+        return
+    for story in stories:
+        common.show(pod_view(story, is_latest=story is stories[-1]))
+        # On a line of its own, so that no terminal folds it.
+        link = story.temporal_ui or "run `rollout serve`, or set temporal.ui in site.yaml"
+        common.show(f"\nTemporal web UI: {link}" + "\n\n" * (story is not stories[-1]))
 
 
 @app.command("list")
@@ -54,7 +85,7 @@ def events(
     from rollout.inventory.auditing import every_event
     from rollout.inventory.run import Run
     from rollout.planning.witness import BOOKKEEPING
-    from rollout.report.status import event_line
+    from rollout.report.events import event_line
 
     with common.open_database(common.home_of(context)).read() as session:
         if everything:
@@ -73,7 +104,7 @@ def audit(context: typer.Context, rollout_id: RolloutId, as_json: Json = False) 
 
     from rollout.inventory.auditing import every_event, ground_of
     from rollout.planning.audit import audit
-    from rollout.report.status import audit_view
+    from rollout.report.events import audit_view
 
     with common.open_database(common.home_of(context)).read() as session:
         happened, ground = every_event(session, rollout_id), ground_of(session, rollout_id)

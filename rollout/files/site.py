@@ -24,6 +24,7 @@ from rollout.model.values import Duration, FileModel, Name, written
 class TemporalSettings(FileModel):
     address: str | None = None
     namespace: Name = "default"
+    ui: Annotated[str, Field(pattern="^https?://")] | None = None  # for links
     binary: Path | None = None
     tls: bool = False  # any of the next six turns it on too
     ca_file: Path | None = None

@@ -185,6 +185,7 @@ def store_plan(session: Session, plan: Plan, policy: Policy, operator: Operator)
             bundle=plan.bundle,
             policy=policy.model_dump(mode="json"),
             document=plan.model_dump(mode="json"),
+            draw=plan.draw and plan.draw.model_dump(mode="json"),
             created_at=utc_now(),
             created_by=operator.name,
         )

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, delete, select, true
 from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
@@ -53,8 +53,11 @@ class Run:
         self.session.add(EventRow(rollout=self.id, at=self.now, name=name, details=details))
 
     def events(self, *names: str) -> list[Event]:
-        query = select(EventRow).where(EventRow.rollout == self.id).order_by(EventRow.id)
-        rows = self.session.scalars(query.where(EventRow.name.in_(names)) if names else query)
+        return self.events_where(EventRow.name.in_(names) if names else true())
+
+    def events_where(self, condition: ColumnElement[bool]) -> list[Event]:
+        query = select(EventRow).where(EventRow.rollout == self.id, condition)
+        rows = self.session.scalars(query.order_by(EventRow.id))
         return [event(self.t(r.at), r.name, **r.details, at=r.at.isoformat()) for r in rows]
 
     def step(self, pod: RolloutPodRow, step: PodStep, reason: str | None = None) -> None:

@@ -14,14 +14,17 @@ from rollout.inventory.tables import (
     MoveRow,
     OutputRow,
     PhaseResultRow,
+    PlanRow,
     RolloutPodRow,
     RolloutRow,
 )
 from rollout.model.errors import InputError, suggest
-from rollout.model.states import PodStep, public_state
+from rollout.model.plan import Pace
+from rollout.model.states import NOT_OUT_YET, PodStep, public_state
 from rollout.model.status import GateStatus, PhaseStatus, PodStatus, Status
 from rollout.planning.cost import COST_EVENTS, lost_gpu_hours
 from rollout.planning.gates import nearest_rank
+from rollout.planning.pace import PAUSE_EVENTS, pauses, seconds_left
 
 
 def rollout_status(session: Session, rollout_id: str) -> Status:
@@ -43,6 +46,7 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
         status.rollback, status.state, status.ended_at = row.id, undoing.state, undoing.ended_at
         status.pause_cause, status.settled = undoing.pause_cause, undoing.settled
         status.aborting, status.replicas_down = undoing.aborting, undoing.replicas_down
+        status.hours_left = undoing.hours_left
     return status
 
 
@@ -51,7 +55,8 @@ def own_status(session: Session, rollout_id: str) -> Status:
     row = run.row
     elapsed = run.t(row.ended_at or run.now)
     rows = run.pods()
-    pods = _pod_statuses(run, rows)
+    pods = pod_statuses(run, rows)
+    forecast = PlanRow.document["forecast"]["lost_gpu_hours"].as_float()
     finished = [
         minutes
         for pod in rows
@@ -79,12 +84,30 @@ def own_status(session: Session, rollout_id: str) -> Status:
         started_by=row.started_by,
         ended_at=row.ended_at,
         hours=round(elapsed / 3600, 2),
+        hours_left=None if row.state.ended or row.aborting else _hours_left(run, rows),
+        forecast_lost_gpu_hours=session.scalars(select(forecast).where(PlanRow.id == row.id)).one(),
         pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
         budget_minutes=run.policy.budget.p90 / 60,
         lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
         replicas_down=[f"{move.job}/{move.replica}" for move in moves],
         pods=dict(sorted(pods.items())),
     )
+
+
+def _hours_left(run: Run, pods: list[RolloutPodRow]) -> float | None:
+    pace = run.session.scalar(select(PlanRow.draw["pace"]).where(PlanRow.id == run.id))
+    if not (pace and pods):
+        return None
+    now = run.t(run.now)
+    paused = pauses(run.events(*PAUSE_EVENTS), now)
+
+    def running_since(t: float) -> float:
+        return now - t - sum(max(end - max(start, t), 0) for start, end in paused)
+
+    done = sum(pod.step not in NOT_OUT_YET | {PodStep.OUT, PodStep.PATCHING} for pod in pods)
+    last = max((run.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
+    left = seconds_left(Pace(**pace), done / len(pods), running_since(0), running_since(last))
+    return round(left / 3600, 2)
 
 
 def _gates(run: Run) -> list[GateStatus]:
@@ -94,7 +117,7 @@ def _gates(run: Run) -> list[GateStatus]:
     return gates
 
 
-def _pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
+def pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
     def minutes(start: datetime | None, end: datetime | None) -> float | None:
         return round(run.clock.between(start, end) / 60, 1) if start and end else None
 
@@ -163,10 +186,14 @@ def list_rollouts(session: Session) -> list[dict[str, object]]:
     ]
 
 
+def refuse_unless_in(run: Run, pod: str | None) -> None:
+    if pod is not None and not run.session.get(RolloutPodRow, (run.id, pod)):
+        pods = [row.pod for row in run.pods()]
+        raise InputError(f"--pod {pod}: {run.id} has no such pod. {suggest(pod, pods)}")
+
+
 def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:
-    pods = [row.pod for row in Run(session, rollout_id).pods()]
-    if pod is not None and pod not in pods:
-        raise InputError(f"--pod {pod}: {rollout_id} has no such pod. {suggest(pod, pods)}")
+    refuse_unless_in(Run(session, rollout_id), pod)
     query = select(OutputRow).filter_by(rollout=rollout_id, **({"pod": pod} if pod else {}))
     return [
         {key: getattr(row, key) for key in ("pod", "device", "name", "failure", "output")}

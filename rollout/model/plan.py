@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from rollout.model.states import Mode, Purpose
+from rollout.model.events import Event
+from rollout.model.states import Mode, Phase, Purpose
 
 
 class Wave(BaseModel):
@@ -88,6 +89,22 @@ class WayBack(BaseModel):
     by_scan: dict[str, list[str]] = {}  # pods with no baseline, by the bundle that they match
 
 
+class Pace(BaseModel):
+    """When each pod came back in one draw, and when it ended. Seconds, scaled to the P50."""
+
+    pods_back: list[float]
+    end: float
+
+
+class Draw(BaseModel):
+    """One draw of the forecast, kept to hold the real run against."""
+
+    events: list[Event]
+    pace: Pace
+    training_gpus: int  # in the whole fleet, when the plan was made
+    phase_seconds: dict[Phase, float]  # of a typical pod
+
+
 class Plan(BaseModel):
     id: str
     bundle: str
@@ -114,6 +131,7 @@ class Plan(BaseModel):
     approve_after: list[int] = []
     comparison: list[Strategy] = []
     warnings: list[str]
+    draw: Draw | None = Field(default=None, exclude=True)  # too large for the document
 
     @property
     def matched_by_scan(self) -> dict[str, list[str]]:

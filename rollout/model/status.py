@@ -5,6 +5,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from rollout.model.events import Event
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import ProbeResult
 from rollout.model.states import Answer, PauseCause, Purpose, RolloutState
@@ -26,6 +27,38 @@ class PodStatus(BaseModel):
     failed_devices: dict[str, str]
     earlier_faults: dict[str, list[str]]  # by device, or under the pod's own name
     phases: list[PhaseStatus]
+
+    @property
+    def is_final(self) -> bool:
+        return self.state not in ("pending", "staged", "closing", "upgrading")
+
+
+class DeviceStatus(BaseModel):
+    name: str
+    kind: str
+    serial: str | None
+    bmc: str
+    step: str  # the last that it has reached
+    error: str | None
+    earlier_faults: list[str]
+    actions: list[Event]  # each upload and power action
+
+
+class PodStory(BaseModel):
+    """One pod in one rollout."""
+
+    id: str
+    pod: str
+    fabric: str
+    platform: str
+    budget_minutes: float
+    rollout_has_ended: bool
+    status: PodStatus
+    events: list[Event]  # with a `phase` event for each of its phases
+    devices: list[DeviceStatus]
+    failed_commands: list[dict[str, object]]
+    has_gone_out: bool
+    temporal_ui: str | None = None
 
 
 class GateStatus(BaseModel):
@@ -51,9 +84,11 @@ class Status(BaseModel):
     started_by: str
     ended_at: datetime | None
     hours: float
+    hours_left: float | None  # an estimate, of running time
     pod_p90_minutes: float | None
     budget_minutes: float
     lost_gpu_hours: float
+    forecast_lost_gpu_hours: float
     replicas_down: list[str]
     gates: list[GateStatus]
     canary: Comparison | None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rollout.model.events import Event
@@ -46,11 +46,17 @@ class _Span:
 
 
 def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
-    """GPUs down, stalled or idle in a closed pod. What is still down counts up to `until`."""
+    return sum((end - start) * gpus for start, end, gpus in losses(events, until)) / 3600
+
+
+def losses(events: Iterable[Event], until: float) -> Iterator[tuple[float, float, int]]:
+    """From when to when GPUs were down, stalled or idle in a closed pod, and how many.
+
+    What is still down counts up to `until`.
+    """
     spans: dict[str, list[_Span]] = defaultdict(list)
     stops: dict[tuple[str, str], Event] = {}
     idle: dict[str, Event] = {}
-    lost = 0.0
     for event in events:
         match event["event"]:
             case "replica_stop":
@@ -61,12 +67,14 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
                     spans[event["job"]] += _outage(stop, event["t"], returns)
             case "pod_idle":
                 if before := idle.get(event["pod"]):
-                    lost += before["gpus"] * (event["t"] - before["t"])
+                    yield before["t"], event["t"], before["gpus"]
                 idle[event["pod"]] = event
     for stop in stops.values():
         spans[stop["job"]] += _outage(stop, until, returns=False)
-    lost += sum(event["gpus"] * max(until - event["t"], 0) for event in idle.values())
-    return (lost + sum(map(_gpu_seconds, spans.values()))) / 3600
+    for event in idle.values():
+        yield event["t"], max(until, event["t"]), event["gpus"]
+    for of_a_job in spans.values():
+        yield from _without_overlaps(of_a_job)
 
 
 def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
@@ -88,19 +96,19 @@ def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
     return [*spans, _Span(began, left, job_gpus, None, stop), joining]
 
 
-def _gpu_seconds(spans: list[_Span]) -> float:
+def _without_overlaps(spans: list[_Span]) -> Iterator[tuple[float, float, int]]:
     """Stalls that overlap count once, and a replica that is down is not also stalled."""
     edges = [(s.start, 1, s) for s in spans] + [(s.end, -1, s) for s in spans]
     active: set[_Span] = set()
-    total = before = 0.0
+    before = 0.0
     for time, change, span in sorted(edges, key=lambda edge: edge[0]):
-        total += (time - before) * _gpus_lost(active)
+        if active:
+            yield before, time, _gpus_lost(active)
         if change > 0:
             active.add(span)
         else:
             active.discard(span)
         before = time
-    return total
 
 
 def _gpus_lost(spans: set[_Span]) -> int:

@@ -35,6 +35,8 @@ class PodDraw:
     dead_trays: int
     quarantined: bool
     usable: bool
+    flashing: float = 0.0  # the share of `out`
+    verifying: float = 0.0
 
 
 class Deck:
@@ -131,9 +133,13 @@ class _Dice:
                 good.append(booted + self._time(times.verify))
         finish = max(good + dead)
         quarantined = len(good) < platform.least_good_trays
+        out = sorted(good)[enough - 1] if len(good) >= enough else finish
+        boots = not work.keeps_power and bool(work.tray or switches)
         return PodDraw(
             prepare=prepare,
-            out=sorted(good)[enough - 1] if len(good) >= enough else finish,
+            out=out,
+            flashing=flashed / (out or 1),
+            verifying=times.verify / (out or 1) if boots else 0.0,
             finish=finish,
             devices=len(trays) + len(switches),
             dead_trays=len(dead),

@@ -9,6 +9,7 @@ from rollout.model.values import format_duration
 from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.canary_outlook import canary_outlook
 from rollout.planning.forecast import REPAIRS_TAKE, Outlook
+from rollout.planning.pace import keep_draw
 from rollout.planning.request import Request, Scenario
 from rollout.planning.sizing import spares_needed
 from rollout.planning.soak import soak_of
@@ -63,6 +64,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
             *_warnings(scenario, outlook),
             *_gate_warnings(scenario, outlook),
         ],
+        draw=keep_draw(scenario, outlook),
     )
     return plan, outlook.timeline
 

@@ -1,21 +1,21 @@
-"""A rollout's status and its events, in the terminal."""
+"""A rollout's status, in the terminal."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
-from rollout.model.events import Event
-from rollout.model.states import PauseCause, RolloutState
-from rollout.model.status import PodStatus, Status
-from rollout.model.text import count, printable, some
-from rollout.planning.audit import Breach
+from rollout.model.states import Phase, RolloutState
+from rollout.model.status import Status
+from rollout.model.text import some
+from rollout.report.advice import command, next_for_rollout
+from rollout.report.screenful import Row, Screenful
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 # Each state has a mark of its own, so the picture reads without colour too.
-_LOOKS = {
+LOOKS = {
     "upgraded": ("#", "green"),
     "rolled_back": ("<", "magenta"),
     "degraded": ("d", "yellow"),
@@ -28,109 +28,79 @@ _LOOKS = {
     "pending": (".", "dim"),
 }
 _STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red", "rolled_back": "red"}
-_BAR_WIDTH = 24
+_BAR_WIDTH = 20
 _MOST_ROWS = 8
-_COSTING_DETAILS = {
-    "origin",
-    "promised",
-    "megawatts",
-    "job_gpus",
-    "spare_replicas",
-    "restart",
-    "leave_stall",
-    "join_stall",
-}
 
 
 def status_view(status: Status) -> RenderableType:
-    parts: list[RenderableType] = [facts(_summary(status))]
-    if status.pods:
-        parts += ["", table(("Wave", "", "Pods"), _waves(status))]
-    pods = status.pods.items()
-    busy = grouped((name, pod.phase.replace("_", " ")) for name, pod in pods if pod.phase)
-    waiting = grouped(
-        (n, p.reason) for n, p in pods if p.reason and not _is_final(p) and not p.phase
+    rows = _rows(status)
+    above = [None, *(row.label for row in rows)]
+    return facts(
+        ("" if row.label == above[n] else row.label, row.text) for n, row in enumerate(rows)
     )
-    stuck = grouped(
-        (name, f"{pod.state}: {pod.reason}")
-        for name, pod in pods
-        if pod.state in ("blocked", "quarantined", "skipped")
-    )
-    left = grouped(
-        failure
-        for pod in status.pods.values()
-        if pod.state != "blocked"
-        for failure in pod.failed_devices.items()
-    )
-    earlier = grouped(
-        (name, some(faults, 2)) for _, pod in pods for name, faults in pod.earlier_faults.items()
-    )
-    for headings, groups in (
-        (("In progress", "Phase"), busy),
-        (("Waiting", "Why"), {} if status.state.ended else waiting),
-        (("Needs attention", "Why"), stuck),
-        (("Left behind", "Why"), left),
-        (("Faulty before the upgrade", "And still"), earlier),
-    ):
-        if groups:
-            rows = [(some(names, 3), why) for why, names in groups.items()]
-            if len(rows) > _MOST_ROWS:
-                rows[_MOST_ROWS:] = [("...", f"{len(rows) - _MOST_ROWS} more reasons in --json")]
-            parts += ["", table(headings, rows)]
-    if status.state is RolloutState.PAUSED and (choices := _choices(status)):
-        parts += ["", plain("Next: " + " or ".join(f"`rollout {each}`" for each in choices))]
-    return Group(*parts)
 
 
-def _choices(status: Status) -> list[str]:
-    if status.pause_cause is PauseCause.HALT:
-        return ["halt --lift"]
-    if status.aborting:
-        return []
-    go_on = {
-        PauseCause.APPROVAL: f"approve {status.id}",
-        PauseCause.BUDGET: f"resume {status.id} --reason WHY",
-    }.get(status.pause_cause or PauseCause.OPERATOR, f"resume {status.id}")
-    can_undo = status.purpose.judges_its_bundle and not status.rollback
-    return [go_on, *[f"rollback {status.id}"] * can_undo, f"abort {status.id}"]
+def watch_view(status: Status) -> RenderableType:
+    return Screenful(_rows(status), f"There is more in `{command('status', status.id)}`.")
 
 
-def _is_final(pod: PodStatus) -> bool:
-    return pod.state in ("upgraded", "degraded", "quarantined", "blocked", "skipped", "rolled_back")
+def steady_lines(status: Status) -> list[str]:
+    """For a pipe: none changes with the clock alone."""
+    return [f"{row.label}: {row.text.plain}" for row in _rows(status) if not row.ticks]
 
 
-def _summary(status: Status) -> Iterator[tuple[str, object]]:
+def _rows(status: Status) -> list[Row]:
+    return [*_summary(status), *_evidence(status), *_waves(status), *_notes(status), *_next(status)]
+
+
+def _summary(status: Status) -> Iterator[Row]:
     state = plain(status.state, "bold " + _STATE_STYLES.get(status.state, "yellow"))
     if not status.state.ended:
         state.append(f", {_stage(status)}", "not bold default")
         if (status.aborting or status.state is RolloutState.PAUSED) and not status.settled:
             state.append(", letting work in flight finish", "not bold default")
-    yield "Rollout", f"{status.id} of {status.bundle}"
-    yield "State", state
+    yield Row("Rollout", plain(f"{status.id} of {status.bundle}"))
+    yield Row("State", state)
     if status.reason:
-        yield "Reason", status.reason
-    speed = "" if status.speed == 1 else f" of emulated time, at speed {status.speed:g}"
-    yield "Elapsed", hours(status.hours) + speed
+        yield Row("Reason", plain(status.reason), rank=-1)
+    yield Row("Time", plain(_time(status)), ticks=True)
+    yield Row("Pods", plain(_tally(status.pods_by_state())))
+    if phases := Counter(pod.phase for pod in status.pods.values() if pod.phase):
+        busy = (f"{phases[p]:,} {p.replace('_', ' ')}" for p in Phase if phases[p])
+        yield Row("Phases", plain(", ".join(busy)))
     p90, budget = status.pod_p90_minutes, f"budget of {minutes(status.budget_minutes)}"
     if p90 is None:
-        yield "Pod P90", f"no pod is back yet; {budget}"
+        yield Row("Pod P90", plain(f"no pod is back yet; {budget}"))
     elif p90 > status.budget_minutes:
-        yield "Pod P90", plain(f"{p90:g} min, over its {budget}", "bold red")
+        yield Row("Pod P90", plain(f"{p90:g} min, over its {budget}", "bold red"))
     else:
-        yield "Pod P90", f"{p90:g} min, within its {budget}"
-    down = f"; down now: {some(status.replicas_down)}" if status.replicas_down else ""
-    yield "Cost", f"{status.lost_gpu_hours:,.0f} GPU-hours lost{down}"
+        yield Row("Pod P90", plain(f"{p90:g} min, within its {budget}"))
+    lost, forecast = status.lost_gpu_hours, status.forecast_lost_gpu_hours
+    yield Row("Cost", plain(f"{lost:,.0f} GPU-hours lost, of {forecast:,.0f} forecast"), ticks=True)
+    if status.replicas_down:
+        yield Row("Down now", plain(some(status.replicas_down)), rank=1)
+
+
+def _time(status: Status) -> str:
+    text = hours(status.hours)
+    if status.hours_left is not None:
+        left = hours(max(status.hours_left, 1 / 60))
+        once = " once it goes on" if status.state is RolloutState.PAUSED else ""
+        text += f" so far, about {left} left{once}"
+    return text if status.speed == 1 else f"{text} (emulated, at speed {status.speed:g})"
+
+
+def _evidence(status: Status) -> Iterator[Row]:
     for gate in status.gates[-1:]:
         if gate.reason not in status.reason:
-            yield "Gate", f"wave {gate.wave}, {gate.verdict}: {gate.reason}"
+            text = plain(f"wave {gate.wave}, {gate.verdict}: {gate.reason}")
+            yield Row("Gate", text, rank=2, ticks=gate.verdict == "inconclusive")
     shown = status.reason + "".join(gate.reason for gate in status.gates[-1:])
     if status.canary and status.canary.canary_gpu_hours and status.canary.figures not in shown:
-        yield "Canary", status.canary.summary
+        yield Row("Canary", plain(status.canary.summary), rank=3, ticks=True)
     for probe in status.probes:
-        yield (
-            "Probe",
-            f"{probe.name}, {'waived' if probe.waived else probe.verdict}: {probe.reason}",
-        )
+        verdict = "waived" if probe.waived else probe.verdict
+        yield Row("Probe", plain(f"{probe.name}, {verdict}: {probe.reason}"), rank=3)
 
 
 def _stage(status: Status) -> str:
@@ -139,16 +109,52 @@ def _stage(status: Status) -> str:
     return f"wave {status.wave} of {status.waves}"
 
 
-def _waves(status: Status) -> Iterator[tuple[int, Text, str]]:
-    for wave in range(1, status.waves + 1):
-        states = Counter(pod.state for pod in status.pods.values() if pod.wave == wave)
-        present = [state for state in _LOOKS if states[state]]
-        scale = min(_BAR_WIDTH / max(states.total(), 1), 1)
+def _waves(status: Status) -> Iterator[Row]:
+    by_wave: dict[int, Counter[str]] = {}
+    for pod in status.pods.values():
+        by_wave.setdefault(pod.wave, Counter())[pod.state] += 1
+    widest = min(max((states.total() for states in by_wave.values()), default=0), _BAR_WIDTH)
+    for wave, states in sorted(by_wave.items()):
+        scale = min(_BAR_WIDTH / states.total(), 1)
         bar = Text()
-        for state in present:
-            mark, style = _LOOKS[state]
-            bar.append(mark * max(round(states[state] * scale), 1), style)
-        yield wave, bar, _tally(states)
+        for state, (mark, style) in LOOKS.items():
+            if states[state]:
+                bar.append(mark * max(round(states[state] * scale), 1), style)
+        bar.append(" " * max(widest - len(bar), 0) + f"  {_tally(states)}")
+        yield Row(f"Wave {wave}", bar, rank=abs(wave - status.wave) / 2)
+
+
+def _notes(status: Status) -> Iterator[Row]:
+    pods = status.pods.items()
+    waiting = ((n, p.reason) for n, p in pods if p.reason and not p.is_final and not p.phase)
+    stuck = (
+        (name, f"{pod.state}: {pod.reason}")
+        for name, pod in pods
+        if pod.state in ("blocked", "quarantined", "skipped")
+    )
+    left = (each for _, p in pods if p.state != "blocked" for each in p.failed_devices.items())
+    earlier = ((n, some(faults, 2)) for _, p in pods for n, faults in p.earlier_faults.items())
+    busy = ((name, pod.phase.replace("_", " ")) for name, pod in pods if pod.phase)
+    for label, rank, groups in (
+        ("Waiting", 0.5, {} if status.state.ended else grouped(waiting)),
+        ("Attention", 0.5, grouped(stuck)),
+        ("Left behind", 1, grouped(left)),
+        ("Old faults", 3, grouped(earlier)),
+        ("In progress", 5, grouped(busy)),
+    ):
+        lines = [plain(some(names, 2), "cyan") + plain(f": {why}") for why, names in groups.items()]
+        if len(lines) > _MOST_ROWS:
+            lines[_MOST_ROWS:] = [plain(f"and {len(lines) - _MOST_ROWS} more reasons in --json")]
+        yield from (Row(label, line, rank + n) for n, line in enumerate(lines))
+
+
+def _next(status: Status) -> Iterator[Row]:
+    choices = next_for_rollout(status)
+    for n, choice in enumerate(choices):
+        yield Row("Next", plain(f"or {choice}" if n else choice, "bold"), rank=-1)
+    if not choices:
+        stop = "" if status.aborting else f". To stop it: {command('pause', status.id)}"
+        yield Row("Next", plain(f"nothing{stop}"))
 
 
 def progress_line(status: Status) -> str:
@@ -156,28 +162,6 @@ def progress_line(status: Status) -> str:
     pods = _tally(status.pods_by_state())
     reason = f" ({status.reason})" if status.reason else ""
     return f"{status.state}{reason}, {_stage(status)}: {pods}"
-
-
-def event_line(event: Event) -> str:
-    details = [
-        f"{key}={','.join(value) if isinstance(value, list) else value}"
-        for key, value in event.items()
-        if key not in {"t", "event", "at"} | _COSTING_DETAILS and value is not None
-    ]
-    return printable(f"{_clock(event['t'])}  {event['event']:18}  {' '.join(details)}")
-
-
-def _clock(t: float) -> str:
-    seconds = round(t)
-    return f"{seconds // 3600:3}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-
-
-def audit_view(events: int, breaches: Sequence[Breach]) -> RenderableType:
-    if not breaches:
-        return f"No rule was broken, in {count(events, 'event')}."
-    rows = ((_clock(b.t), b.rule, b.subject, b.what) for b in breaches)
-    summary = f"{count(len(breaches), 'violation')}, in {count(events, 'event')}."
-    return Group(table(("At", "Rule", "Of", "What happened"), rows), "", plain(summary, "bold red"))
 
 
 def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
@@ -189,4 +173,4 @@ def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
 
 
 def _tally(states: Counter[str]) -> str:
-    return ", ".join(f"{states[state]:,} {state}" for state in _LOOKS if states[state]) or "no pods"
+    return ", ".join(f"{states[state]:,} {state}" for state in LOOKS if states[state]) or "no pods"

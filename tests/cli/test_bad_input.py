@@ -53,7 +53,7 @@ def assert_refused(site, message, *arguments):
         ("bundle ban emulated-2026.21", "Did you mean 'emulated-2026.12'?"),
         ("schedule create a --cron x --timezone Europe/Pariss", "Did you mean 'Europe/Paris'"),
         ("schedule trigger a", "Make one with `rollout schedule create`"),
-        ("reliability --since yesterday", "--since: 'yesterday' is not an ISO 8601 time"),
+        ("reliability --since yesterday", "--since: 'yesterday' is not a date and time"),
         ("worker", "Start one with `rollout serve`"),
     ],
 )

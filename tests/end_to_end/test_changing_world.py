@@ -37,7 +37,7 @@ def test_it_says_that_it_is_stuck_and_goes_on_when_the_world_changes(make_site):
     rollout_id = site.start()
     until(lambda: "nothing can start: 2 pods" in site.ok("status", rollout_id)["reason"])
     assert "training.allow_pause" in reasons(site, rollout_id)["pod-01"]
-    assert "pod-01, pod-02  its job can't run with a pod out" in site("status", rollout_id).out
+    assert "pod-01, pod-02: its job can't run with a pod out" in site("status", rollout_id).out
 
     def change():
         site.scheduler.end("other")

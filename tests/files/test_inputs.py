@@ -64,7 +64,7 @@ def test_a_version_matches_but_for_case_and_padding_and_a_missing_one_never_does
         ("max_wait: 1d\nmax_wait: 2d", ":2: max_wait: it is set twice"),
         ("budget:\n\tp90: 2h", ":2: not valid YAML"),
         ("- 1", ":1: it should hold `key: value` lines"),
-        ("waves: &a [*a]", "too large or too deep"),
+        ("waves: &a [*a]", "levels deep"),
         ("stage_while_running: maybe", "it should be true or false"),
         ("windows: [{days: [mon]}]", "windows[0].from: it is missing"),
         ("canary: {rule_out: 4}", "Use 2, 3, 5 or 10"),

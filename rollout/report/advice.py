@@ -1,0 +1,44 @@
+"""What to type next."""
+
+import shlex
+
+from rollout.model.states import PauseCause, RolloutState
+from rollout.model.status import PodStatus, Status
+
+
+def command(*words: str) -> str:
+    """Fit to paste, whatever a pod or a device is called."""
+    return shlex.join(("rollout", *words))
+
+
+def next_for_rollout(status: Status) -> list[str]:
+    if status.state is RolloutState.PAUSED and (choices := _ways_on(status)):
+        return choices
+    troubled = [name for name, pod in status.pods.items() if pod.state == "quarantined"] or [
+        name for name, pod in status.pods.items() if pod.failed_devices or pod.state == "blocked"
+    ]
+    look = [command("status", status.id, "--pod", name) for name in troubled[:1]]
+    if status.state.ended:
+        return [*look, command("report", status.id, "--html", "report.html")]
+    return look
+
+
+def _ways_on(status: Status) -> list[str]:
+    if status.pause_cause is PauseCause.HALT:
+        return [command("halt", "--lift")]
+    if status.aborting:
+        return []
+    verb = "approve" if status.pause_cause is PauseCause.APPROVAL else "resume"
+    why = ("--reason", "WHY") if status.pause_cause is PauseCause.BUDGET else ()
+    can_undo = status.purpose.judges_its_bundle and not status.rollback
+    undo = [command("rollback", status.id)] * can_undo
+    return [command(verb, status.id, *why), *undo, command("abort", status.id)]
+
+
+def next_for_pod(name: str, pod: PodStatus, rollout_has_ended: bool) -> list[str]:
+    if pod.state == "quarantined":
+        return [command("pod", verb, name) for verb in ("retry", "verify", "handoff")]
+    if pod.state in ("blocked", "skipped"):
+        can_skip = pod.state == "blocked" and not rollout_has_ended
+        return [command("pod", "retry", name), *[command("pod", "skip", name)] * can_skip]
+    return [command("repair", device) for device in pod.failed_devices] if pod.is_final else []

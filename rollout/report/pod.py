@@ -1,0 +1,80 @@
+"""One pod's story, in the terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+
+from rollout.model.events import Event
+from rollout.model.status import DeviceStatus, PodStory
+from rollout.model.text import some
+from rollout.report.advice import next_for_pod
+from rollout.report.events import clock
+from rollout.report.status import LOOKS
+from rollout.report.text import facts, grouped, minutes, plain, table
+
+_LAST_LINES = 5  # of a command's output
+_WORDS = {
+    "pod_out": "out of service",
+    "pod_back": "back in service",
+    "pod_closed": "closed to new work",
+    "pod_patching": "being upgraded in service",
+}
+
+
+def pod_view(story: PodStory, is_latest: bool) -> RenderableType:
+    parts: list[RenderableType] = [facts(_summary(story))]
+    if story.events:
+        parts += ["", table(("At", "What", ""), map(_happening, story.events))]
+    sound = grouped((device.name, device.step) for device in story.devices if not device.error)
+    if sound:
+        parts += ["", table(("Devices", "Reached"), ((some(n), s) for s, n in sound.items()))]
+    for device in story.devices:
+        if device.error or device.earlier_faults:
+            parts += ["", facts(_device(device))]
+    for failed in story.failed_commands:
+        said = str(failed["output"]).splitlines()[-_LAST_LINES:]
+        what = f"{failed['name']}, for {failed['device'] or story.pod}: {failed['failure']}"
+        parts += ["", facts([("Command", what), *(("", line) for line in said)])]
+    choices = next_for_pod(story.pod, story.status, story.rollout_has_ended) if is_latest else []
+    if choices:
+        joiner = "" if story.status.state in ("degraded", "rolled_back") else "or "
+        parts += ["", facts(("", joiner + c) if n else ("Next", c) for n, c in enumerate(choices))]
+    return Group(*parts)
+
+
+def _summary(story: PodStory) -> Iterator[tuple[str, object]]:
+    pod = story.status
+    yield "Pod", f"{story.pod}, a {story.platform} in {story.fabric}"
+    yield "Rollout", f"{story.id}, wave {pod.wave}"
+    yield "State", plain(pod.state + (f": {pod.phase}" if pod.phase else ""), LOOKS[pod.state][1])
+    if pod.reason:
+        yield "Reason", pod.reason
+    if pod.minutes is not None:
+        text = f"{pod.minutes:g} min, against a budget of {minutes(story.budget_minutes)}"
+        yield "Time", plain(text, "bold red" if pod.minutes > story.budget_minutes else "")
+    for fault in pod.earlier_faults.get(story.pod, ()):
+        yield "Old fault", fault
+
+
+def _happening(event: Event) -> tuple[str, str, str]:
+    at, name = clock(event["t"]).strip(), event["event"]
+    if name == "phase":
+        return at, event["phase"].replace("_", " "), f"{event['minutes']:g} min: {event['summary']}"
+    if name in ("replica_stop", "replica_start"):
+        does = "replica stopped" if name == "replica_stop" else "replica started"
+        return at, does, f"{event['job']}/{event['replica']}"
+    if name == "pod_idle":
+        return at, "idle", f"{event['gpus']} GPUs"
+    what = _WORDS.get(name) or name.removeprefix("pod_").removeprefix("device_").replace("_", " ")
+    why = None if name == "device_left_behind" else event.get("reason")
+    return at, what, ": ".join(filter(None, (event.get("device"), event.get("by"), why)))
+
+
+def _device(device: DeviceStatus) -> Iterator[tuple[str, object]]:
+    yield "Device", f"{device.name}, serial {device.serial or 'unknown'}, at {device.bmc}"
+    if device.error:
+        yield "Error", plain(device.error, "red")
+        sent = (f"{each['event']} at {clock(each['t']).strip()}" for each in device.actions)
+        yield "Sent", "; ".join(sent) or "nothing"
+    for fault in device.earlier_faults:
+        yield "Old fault", fault

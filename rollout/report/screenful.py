@@ -1,0 +1,55 @@
+"""Labelled rows that can give way, the least important first, to fit a screen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+_GAP = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    text: Text
+    rank: float = 0  # the lower, the surer of its place
+    ticks: bool = False  # it changes with the clock alone
+
+
+@dataclass(frozen=True)
+class Screenful:
+    rows: Sequence[Row]
+    where_the_rest_is: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        indent = max(len(row.label) for row in self.rows) + _GAP
+        width = max(options.max_width - indent, 1)
+        wrapped = [list(row.text.wrap(console, width, overflow="fold")) for row in self.rows]
+        room = options.size.height - 1  # the cursor has the last line
+        is_cut = sum(map(len, wrapped)) > room
+        shares = self._share_out(wrapped, room - is_cut)
+        above = None
+        for row, lines, share in zip(self.rows, wrapped, shares, strict=True):
+            if 0 < share < len(lines):
+                lines[share - 1].rstrip()
+                lines[share - 1].truncate(width - 1)
+                lines[share - 1].append("…")
+            for line in lines[:share]:
+                label = "" if row.label == above else row.label
+                yield Text.assemble((label.ljust(indent), "bold"), line, no_wrap=True)
+                above = row.label
+        if is_cut:
+            yield Text(self.where_the_rest_is, "dim", no_wrap=True, overflow="ellipsis")
+
+    def _share_out(self, wrapped: list[list[Text]], room: int) -> list[int]:
+        """Each further line of a row ranks one lower."""
+        claims = [
+            (row.rank + line, index)
+            for index, row in enumerate(self.rows)
+            for line in range(len(wrapped[index]))
+        ]
+        shares = [0] * len(self.rows)
+        for _, index in sorted(claims)[: max(room, 0)]:
+            shares[index] += 1
+        return shares
