@@ -9,7 +9,7 @@ from rollout.planning.forecast import Outlook
 from rollout.planning.request import Scenario
 
 POD_RETURNS = ("pod_back", "pod_quarantined", "pod_upgraded")
-PAUSE_EVENTS = ("paused", "resumed", "aborted", "ended")
+PAUSE_EVENTS = ("paused", "resumed", "approved", "aborted", "ended")
 # The forecast counts as this share of a rollout already seen, so a slow start doesn't rule it.
 _TRUST_IN_FORECAST = 0.25
 

@@ -123,7 +123,8 @@ def test_export_then_import_changes_nothing_and_makes_no_formula(tmp_path, load,
     csv.writer(rows).writerows([HEADER, *(server(n, serial="S[1-2]") for n in names)])
     assert load(rows.getvalue().replace("'=", "''=")).code == 0
     assert sorted(devices(run)) == sorted(names)
-    assert run("export", path := tmp_path / f"out{suffix}").code == 0
+    path = tmp_path / f"out{suffix}"
+    assert run("export", path).code == 0
     assert run("import", path, "--json").json["unchanged"] == len(names)
     if suffix == ".xlsx":
         cells = [cell for row in openpyxl.load_workbook(path).active for cell in row if cell.value]
