@@ -1,5 +1,6 @@
-"""`rollout status`, `list`, `events`, `audit`, `output` and `log`. They read SQL alone."""
+"""`rollout status`, `list`, `events`, `audit`, `report`, `output` and `log`. All read only SQL."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -114,6 +115,26 @@ def audit(context: typer.Context, rollout_id: RolloutId, as_json: Json = False) 
     common.report(as_json, document | violations, audit_view(len(happened), breaches))
     if breaches:
         raise typer.Exit(common.ExitCode.FAILED)
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    plan_id: Annotated[str, typer.Argument(metavar="ID", help="A plan's or a rollout's.")],
+    html: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")],
+    as_json: Json = False,
+) -> None:
+    """Write a plan or a rollout as one web page, which works offline."""
+    from rollout.files.saving import replacing
+    from rollout.inventory.dossier import dossier_of
+    from rollout.report.html.page import render
+
+    with common.open_database(common.home_of(context)).read() as session:
+        dossier = dossier_of(session, plan_id)
+    with replacing(html) as draft:
+        draft.write_text(render(dossier), encoding="utf-8")
+    if html.is_file():  # else it may be stdout itself
+        common.report(as_json, {"id": plan_id, "html": str(html)}, f"Wrote {html}.")
 
 
 @app.command()

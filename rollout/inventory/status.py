@@ -57,12 +57,7 @@ def own_status(session: Session, rollout_id: str) -> Status:
     rows = run.pods()
     pods = pod_statuses(run, rows)
     forecast = PlanRow.document["forecast"]["lost_gpu_hours"].as_float()
-    finished = [
-        minutes
-        for pod in rows
-        if pod.back_at and pod.step is not PodStep.BLOCKED
-        if (minutes := pods[pod.pod].minutes) is not None
-    ]
+    finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     findings = findings_of(run)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
     return Status(
@@ -149,6 +144,7 @@ def pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
             phase=row.phase,
             reason=row.reason,
             minutes=minutes(row.out_at, row.back_at or run.now),
+            is_timed=bool(row.out_at and row.back_at) and row.step is not PodStep.BLOCKED,
             minutes_since_check=minutes(row.checked_at, row.back_at),
             failed_devices=failed[row.pod],
             earlier_faults=earlier[row.pod],

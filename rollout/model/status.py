@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import datetime
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rollout.model.events import Event
 from rollout.model.interruptions import Comparison
@@ -23,6 +23,7 @@ class PodStatus(BaseModel):
     phase: str | None
     reason: str | None
     minutes: float | None
+    is_timed: bool = Field(exclude=True)  # its minutes count toward the P90
     minutes_since_check: float | None
     failed_devices: dict[str, str]
     earlier_faults: dict[str, list[str]]  # by device, or under the pod's own name

@@ -175,7 +175,7 @@ def _comparison(strategies: list[Strategy]) -> RenderableType:
     return table(("Strategy", "Hours", "P90", "Pod P90", "GPU-hours", "Restarts"), rows)
 
 
-def plan_view(plan: Plan) -> RenderableType:
+def plan_facts(plan: Plan) -> list[tuple[str, object]]:
     forecast = plan.forecast
     p90 = f"{forecast.pod_p90_minutes:g} min, against a budget of {minutes(plan.budget_minutes)}"
     rows: list[tuple[str, object]] = [
@@ -195,7 +195,11 @@ def plan_view(plan: Plan) -> RenderableType:
         ]
         rows += [*_restarts(forecast), *_step_times(plan), *_checks(plan)]
         rows += [*_canary(plan), *_rollback(plan)]
-    parts: list[RenderableType] = [facts(rows)]
+    return rows
+
+
+def plan_view(plan: Plan) -> RenderableType:
+    parts: list[RenderableType] = [facts(plan_facts(plan))]
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))
         parts += ["", table(("Wave", "Pods", "Which"), waves)]

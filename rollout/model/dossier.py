@@ -1,0 +1,46 @@
+"""All that a report is made from."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from rollout.model.events import Event
+from rollout.model.plan import Plan
+from rollout.model.status import PodStatus, Status
+
+
+class Repair(BaseModel):
+    """A device that was left behind, or with no device a quarantined pod."""
+
+    pod: str
+    reason: str
+    device: str | None = None
+    rack: str | None = None
+    serial: str | None = None
+    bmc: str | None = None
+    is_held: bool  # now
+    handed_off: str | None
+
+
+class Course(BaseModel):
+    """How a plan has run."""
+
+    status: Status  # with its rollbacks
+    attempt: Status  # before any
+    events: list[Event]  # of them all, on the first one's clock
+    end: float  # or now
+    repairs: list[Repair]
+
+    @property
+    def pods_back(self) -> dict[str, PodStatus]:
+        """Those that the P90 is taken over."""
+        return {name: pod for name, pod in self.attempt.pods.items() if pod.is_timed}
+
+
+class Dossier(BaseModel):
+    plan: Plan
+    planned_at: datetime
+    planned_by: str
+    made_at: datetime
+    fabrics: dict[str, list[str]]  # their pods
+    course: Course | None

@@ -1,0 +1,78 @@
+"""Pod times, progress and training throughput."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rollout.model.events import Event
+from rollout.model.text import count
+from rollout.model.values import format_duration
+from rollout.planning.cost import losses
+from rollout.planning.pace import returns
+from rollout.report.html.drawing import HALF, WIDE, Drawing, plot, round_seconds, steps
+from rollout.report.text import minutes
+
+_BARS = 40
+_SLICES = 200
+_FARTHEST_BUDGET = 4  # times the slowest pod: beyond that it would squash the bars
+
+# By look, "forecast" or "actual": the events, and when they end.
+Courses = Mapping[str, tuple[list[Event], float]]
+
+
+def pod_times(taken: Sequence[float], p90: float, budget: float) -> Drawing:
+    """All in minutes."""
+    shows_budget = budget <= _FARTHEST_BUDGET * max(taken)
+    longest = max(*taken, budget * shows_budget, 1) * 60
+    width = round_seconds(longest / _BARS)
+    bars = Counter((math.ceil(each * 60 / width) or 1, each > budget) for each in taken)
+    tallest = max(bars[n, False] + bars[n, True] for n, _ in bars)
+    seconds = (math.ceil(longest / width) + 1) * width
+    drawing, x, y = plot("Pod times against the budget", HALF, seconds, tallest)
+    for (n, is_late), pods in sorted(bars.items()):
+        below = bars[n, False] * is_late
+        between = f"{format_duration((n - 1) * width)} to {format_duration(n * width)}"
+        xs, ys = (x((n - 1) * width), x(n * width) - 1), (y(below), y(below + pods))
+        drawing.box("lost" if is_late else "out", xs, ys, f"{count(pods, 'pod')}: {between}")
+    drawing.key = {"out": "within the budget", "lost": "over it", "p90": f"P90, {p90:g} min"}
+    drawing.line("p90", [(x(p90 * 60), y.end - 8), (x(p90 * 60), y.start)])
+    if shows_budget:
+        drawing.line("budget", [(x(budget * 60), y.end - 8), (x(budget * 60), y.start)])
+    drawing.key["budget"] = f"budget, {minutes(budget)}" + " (off the chart)" * (not shows_budget)
+    return drawing
+
+
+def progress(courses: Courses, pods: int) -> Drawing:
+    seconds = max(end for _, end in courses.values())
+    drawing, x, y = plot("Pods back over time", HALF, seconds, pods)
+    for look, (events, end) in courses.items():
+        times = [0.0, *returns([event for event in events if not event.get("undoing")])]
+        points = {x(t): y(back) for back, t in enumerate(times)}
+        drawing.line(look, steps(list(points.items()), x(end)))
+        drawing.key[look] = look
+    return drawing
+
+
+def throughput(courses: Courses, training_gpus: int) -> Drawing:
+    seconds = max(end for _, end in courses.values())
+    drawing, x, y = plot("Training throughput over time", WIDE, seconds, 100, "%")
+    width = seconds / _SLICES
+    for look, (events, end) in courses.items():
+        lost = mean_gpus_lost(events, end, width)
+        points = [
+            (x(n * width), y(100 - 100 * gpus / training_gpus)) for n, gpus in enumerate(lost)
+        ]
+        drawing.line(look, steps(points, x(end)))
+        drawing.key[look] = look
+    return drawing
+
+
+def mean_gpus_lost(events: list[Event], end: float, width: float) -> list[float]:
+    """In each slice of time from the start, of which the last may be short."""
+    lost = [0.0] * max(math.ceil(end / width - 1e-9), 1)
+    for start, until, gpus in losses(events, end):
+        for n in range(int(start / width), min(int(until / width) + 1, len(lost))):
+            left, right = n * width, min((n + 1) * width, end)
+            if (overlap := min(until, right) - max(start, left)) > 0:
+                lost[n] += gpus * overlap / (right - left)
+    return lost

@@ -1,0 +1,73 @@
+"""Putting the page together."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from rich.text import Text
+
+from rollout.model.dossier import Dossier
+from rollout.model.text import count, printable, some
+from rollout.report.html import charts, tables
+from rollout.report.html.drawing import Drawing
+from rollout.report.html.fleet_map import fleet_map
+from rollout.report.html.timeline import minutes_out, timeline
+from rollout.report.plan import plan_facts
+
+
+def _as_text(value: object) -> object:
+    """Escaping stops markup. This stops control characters, such as those that reverse a line."""
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, Text):
+        return value.plain
+    return "" if value is None else printable(str(value))
+
+
+def render(dossier: Dossier) -> str:
+    templates = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals |= {"count": count, "some": some}
+    plan, course = dossier.plan, dossier.course
+    courses = _courses(dossier)
+    waves = {name: n for n, wave in enumerate(plan.waves, start=1) for name in wave.pods}
+    waves |= {name: pod.wave for name, pod in course.status.pods.items()} if course else {}
+    events, end = courses.get("actual" if course else "forecast", ([], 0.0))
+    training_gpus = plan.draw.training_gpus if plan.draw else 0
+    return templates.get_template("page.html").render(
+        dossier=dossier,
+        plan=plan,
+        course=course,
+        tables=tables,
+        facts=plan_facts(plan),
+        fleet=fleet_map(dossier),
+        timeline=timeline(events, waves, end),
+        pod_times=_pod_times(dossier),
+        progress=courses and charts.progress(courses, len(waves)),
+        training_gpus=training_gpus,
+        throughput=courses and training_gpus and charts.throughput(courses, training_gpus),
+    )
+
+
+def _courses(dossier: Dossier) -> charts.Courses:
+    courses = {}
+    if (draw := dossier.plan.draw) and draw.events:
+        courses["forecast"] = draw.events, max(event["t"] for event in draw.events)
+    if course := dossier.course:
+        courses["actual"] = course.events, course.end
+    return {look: (events, end) for look, (events, end) in courses.items() if end > 0}
+
+
+def _pod_times(dossier: Dossier) -> Drawing | None:
+    plan, course = dossier.plan, dossier.course
+    if course:
+        taken = [pod.minutes or 0.0 for pod in course.pods_back.values()]
+        p90, budget = course.attempt.pod_p90_minutes, course.attempt.budget_minutes
+    else:
+        taken = minutes_out(plan.draw.events) if plan.draw else []
+        p90, budget = plan.forecast.pod_p90_minutes, plan.budget_minutes
+    return charts.pod_times(taken, p90 or 0, budget) if taken else None

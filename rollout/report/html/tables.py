@@ -1,0 +1,165 @@
+"""The report's figures and lists, as rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+from rollout.model.dossier import Course, Dossier, Repair
+from rollout.model.plan import Plan
+from rollout.model.states import Phase
+from rollout.model.text import count
+from rollout.planning.gates import nearest_rank
+from rollout.report.advice import command
+from rollout.report.events import clock
+from rollout.report.text import grouped, hours, minutes
+
+_SLOWEST = 5
+_STEERING = (
+    "paused",
+    "resumed",
+    "approved",
+    "aborted",
+    "halted",
+    "bundle_banned",
+    "bundle_promoted",
+)
+
+
+@dataclass(frozen=True)
+class Headline:
+    label: str
+    figure: str
+    note: str
+    is_bad: bool = False
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    """Minutes, for each pod that has been through it."""
+
+    phase: str
+    forecast: float | None
+    mean: float | None
+    p90: float | None
+
+
+def headlines(dossier: Dossier) -> list[Headline]:
+    plan, forecast = dossier.plan, dossier.plan.forecast
+    budget = f"budget {minutes(plan.budget_minutes)}"
+    if dossier.course is None:
+        return [
+            Headline("Pods", f"{plan.pods:,}", count(plan.gpus, "GPU")),
+            Headline("Time", hours(forecast.hours_p50), f"P90 {hours(forecast.hours_p90)}"),
+            Headline("Pod P90", f"{forecast.pod_p90_minutes:g} min", budget, plan.over_budget),
+            Headline("GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", "in the median draw"),
+            Headline("Blocked", f"{len(plan.blocked):,}", "pods", bool(plan.blocked)),
+        ]
+    status, repairs = dossier.course.status, dossier.course.repairs
+    states, p90 = status.pods_by_state(), status.pod_p90_minutes
+    is_undone = bool(status.rollback or states["rolled_back"])
+    done = states["rolled_back"] if is_undone else states["upgraded"] + states["degraded"]
+    left = f"about {hours(status.hours_left)} left" if status.hours_left else None
+    quarantined = sum(repair.device is None for repair in repairs)
+    return [
+        Headline(
+            "Pods rolled back" if is_undone else "Pods upgraded",
+            f"{done:,}",
+            f"of {len(status.pods):,}"
+            + f"; {states['degraded']:,} degraded" * bool(states["degraded"]),
+        ),
+        Headline("Time", hours(status.hours), left or f"forecast {hours(forecast.hours_p50)}"),
+        Headline(
+            "Pod P90",
+            "none yet" if p90 is None else f"{p90:g} min",
+            f"budget {minutes(status.budget_minutes)}",
+            (p90 or 0) > status.budget_minutes,
+        ),
+        Headline(
+            "GPU-hours lost",
+            f"{status.lost_gpu_hours:,.0f}",
+            f"forecast {forecast.lost_gpu_hours:,.0f}",
+        ),
+        Headline(
+            "Devices left behind",
+            f"{len(repairs) - quarantined:,}",
+            f"{count(quarantined, 'pod')} quarantined",
+            bool(repairs),
+        ),
+    ]
+
+
+def against_forecast(plan: Plan, course: Course) -> list[tuple[str, str, str, str]]:
+    """What, forecast, actual, and their ratio. A rollback was never in the forecast."""
+    forecast, actual = plan.forecast, course.attempt
+    stops = sum(e["event"] == "replica_stop" and not e["undoing"] for e in course.events)
+    figures = (
+        ("Hours", forecast.hours_p50, actual.hours, 2),
+        ("Pod P90, minutes", forecast.pod_p90_minutes, actual.pod_p90_minutes, 1),
+        ("GPU-hours lost", forecast.lost_gpu_hours, actual.lost_gpu_hours, 0),
+        ("Replica restarts", sum(forecast.restarts.values()), stops, 0),
+    )
+    is_whole = actual.state.ended and not actual.aborting
+    return [
+        (
+            what,
+            f"{expected:,.{digits}f}",
+            "" if found is None else f"{found:,.{digits}f}",
+            f"{found / expected:.2f}" if is_whole and expected and found is not None else "",
+        )
+        for what, expected, found, digits in figures
+    ]
+
+
+def phase_times(dossier: Dossier) -> list[PhaseTime]:
+    forecast = dossier.plan.draw.phase_seconds if dossier.plan.draw else {}
+    taken: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for name, pod in dossier.course.attempt.pods.items() if dossier.course else ():
+        for each in pod.phases:
+            if each.minutes is not None:
+                taken[each.phase][name] += each.minutes
+    return [
+        PhaseTime(
+            phase.replace("_", " "),
+            forecast[phase] / 60 if phase in forecast else None,
+            fmean(times) if times else None,
+            nearest_rank(times, 90) if times else None,
+        )
+        for phase in Phase
+        if (times := list(taken[phase].values())) or forecast.get(phase)
+    ]
+
+
+def slowest_pods(course: Course) -> list[tuple[str, float]]:
+    times = ((name, pod.minutes or 0.0) for name, pod in course.pods_back.items())
+    return sorted(times, key=lambda each: -each[1])[:_SLOWEST]
+
+
+def evidence(course: Course) -> Iterator[tuple[str, str, str, str]]:
+    """When, what, its verdict, and why."""
+    for event in course.events:
+        at, name = clock(event["t"]).strip(), event["event"]
+        of = "Rollback: " if event["undoing"] else ""
+        if name == "gate":
+            yield at, f"{of}Wave {event['wave']}", event["verdict"], event["reason"]
+        elif name == "probe":
+            yield at, f"Probe {event['probe']}", event["verdict"], event["reason"]
+        elif name in _STEERING:
+            what = of + name.replace("_", " ").capitalize()
+            yield at, what, "", event.get("reason") or event.get("bundle", "")
+
+
+def way_to_mend(repair: Repair, quarantined: list[str]) -> str:
+    if repair.device is None:
+        return command("pod", "retry", repair.pod) if repair.is_held else ""
+    return "" if repair.pod in quarantined else command("repair", repair.device)
+
+
+def not_upgraded(dossier: Dossier) -> dict[str, list[str]]:
+    """Pods that were blocked or skipped, by the reason."""
+    reasons = {pod.pod: pod.reason for pod in dossier.plan.blocked}
+    for name, pod in dossier.course.status.pods.items() if dossier.course else ():
+        reasons.pop(name, None)
+        if pod.state in ("blocked", "skipped"):
+            reasons[name] = f"{pod.state}: {pod.reason}"
+    return grouped(reasons.items())
