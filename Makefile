@@ -27,8 +27,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PostgreSQL, Kubernetes and Slurm, for the tests. Slurm's are Debian's, and need root.
+# PostgreSQL, Kubernetes, Slurm and Chromium, for the tests. The last two are Debian's, and need root.
 clusters: install
 	$(BIN)/python -m clusters
 	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)
+	command -v chromium >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -94,3 +95,32 @@ def on_postgres(postgres, monkeypatch):
 def each_database(request):
     if request.param == "postgres":
         request.getfixturevalue("on_postgres")
+
+
+@pytest.fixture
+def browse():
+    """Opens a file in Chromium. Its page may ask for nothing, run nothing and log nothing."""
+    from playwright.sync_api import sync_playwright
+
+    def chromium():
+        if found := shutil.which("chromium") or shutil.which("chromium-browser"):
+            return found
+        raise NotInstalledError("Chromium is not installed. Run `make clusters`.")
+
+    program, noticed = _started(chromium), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+        def open_page(path, width=1200):
+            # The page's own policy is off, so that a script which got in would be seen to run.
+            size = {"width": width, "height": 900}
+            page = browser.new_page(offline=True, bypass_csp=True, viewport=size)
+            page.on("request", lambda r: r.url == path.as_uri() or noticed.append(r.url))
+            for happening in ("console", "pageerror", "dialog"):
+                page.on(happening, lambda what: noticed.append(what))
+            page.goto(path.as_uri())
+            return page
+
+        yield open_page
+        browser.close()
+    assert noticed == []

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, Reason, Yes
+from rollout.cli.common import BundleName, Json, Reason, Yes
 from rollout.model.text import count
 
 app = typer.Typer(
@@ -52,7 +52,7 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
 
 
 @app.command()
-def show(context: typer.Context, name: str, as_json: Json = False) -> None:
+def show(context: typer.Context, name: BundleName, as_json: Json = False) -> None:
     """Show a bundle's images, and the versions that it expects."""
     from rollout.inventory.bundles import describe_bundle
     from rollout.report.inventory import bundle_view
@@ -65,7 +65,7 @@ def show(context: typer.Context, name: str, as_json: Json = False) -> None:
 @app.command()
 def promote(
     context: typer.Context,
-    name: str,
+    name: BundleName,
     yes: Yes = False,
     reason: Reason = None,
     as_json: Json = False,
@@ -86,7 +86,7 @@ def promote(
 @app.command()
 def ban(
     context: typer.Context,
-    name: str,
+    name: BundleName,
     lift: Annotated[bool, typer.Option("--lift", help="Allow it again.")] = False,
     yes: Yes = False,
     reason: Reason = None,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from rollout.cli.completion import BUNDLES, DEVICES, PODS, ROLLOUTS
 from rollout.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,9 +48,14 @@ Wait = Annotated[
     bool, typer.Option("--wait", help="Return when it has ended or settled into a pause.")
 ]
 RolloutId = Annotated[
-    str, typer.Argument(metavar="ID", help="The rollout's id, which is its plan's.")
+    str,
+    typer.Argument(
+        metavar="ID", help="The rollout's id, which is its plan's.", autocompletion=ROLLOUTS
+    ),
 ]
-DeviceName = Annotated[str, typer.Argument(metavar="DEVICE")]
+DeviceName = Annotated[str, typer.Argument(metavar="DEVICE", autocompletion=DEVICES)]
+PodName = Annotated[str, typer.Argument(metavar="POD", autocompletion=PODS)]
+BundleName = Annotated[str, typer.Argument(metavar="BUNDLE", autocompletion=BUNDLES)]
 Sheet = Annotated[str | None, typer.Option(help="Of an .xlsx file, where several would do.")]
 Select = Annotated[
     list[str] | None,

@@ -7,6 +7,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, RolloutId, Wait
+from rollout.cli.completion import PLANS, PODS
 from rollout.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ def status(
     rollout_id: RolloutId,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
     wait: Wait = False,
-    pod: Annotated[str | None, typer.Option(help="Tell this pod's story instead.")] = None,
+    pod: Annotated[
+        str | None, typer.Option(help="Tell this pod's story instead.", autocompletion=PODS)
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a rollout or one pod. With --wait or --watch, the exit code says how it went."""
@@ -120,7 +123,9 @@ def audit(context: typer.Context, rollout_id: RolloutId, as_json: Json = False) 
 @app.command()
 def report(
     context: typer.Context,
-    plan_id: Annotated[str, typer.Argument(metavar="ID", help="A plan's or a rollout's.")],
+    plan_id: Annotated[
+        str, typer.Argument(metavar="ID", help="A plan's or a rollout's.", autocompletion=PLANS)
+    ],
     html: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")],
     as_json: Json = False,
 ) -> None:
@@ -141,7 +146,7 @@ def report(
 def output(
     context: typer.Context,
     rollout_id: RolloutId,
-    pod: Annotated[str | None, typer.Option(help="Only this one.")] = None,
+    pod: Annotated[str | None, typer.Option(help="Only this one.", autocompletion=PODS)] = None,
     as_json: Json = False,
 ) -> None:
     """Show what the site's hooks and health commands printed."""

@@ -19,21 +19,23 @@ from rollout.cli import (
     reliability,
     schedules,
     servers,
+    setup,
     steering,
     undoing,
 )
 from rollout.cli.common import AT_THE_END, ExitCode
+from rollout.cli.examples import add_examples, epilog
 from rollout.model.errors import FailedError, InputError
 from rollout.model.text import printable
 
 app = typer.Typer(
     help="Roll firmware out across a GPU fleet while training keeps running.",
     no_args_is_help=True,
-    add_completion=False,
+    epilog=epilog(""),
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, planning, steering, undoing, pods, looking, reliability, servers):
+for module in (demo, setup, planning, steering, undoing, pods, looking, reliability, servers):
     app.add_typer(module.app)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")
@@ -42,6 +44,7 @@ app.add_typer(jobs.app, name="job")
 app.add_typer(schedules.app, name="schedule")
 app.add_typer(reliability.interruptions_app, name="interruptions")
 app.add_typer(servers.db_app, name="db")
+add_examples(app)
 
 
 class LogLevel(StrEnum):

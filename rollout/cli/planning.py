@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, Reason, Select
+from rollout.cli.common import BundleName, Json, Reason, Select
 from rollout.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ app = typer.Typer()
 @app.command()
 def plan(
     context: typer.Context,
-    bundle: str,
+    bundle: BundleName,
     policy: Annotated[Path | None, typer.Option(help="Waves, budget and limits.")] = None,
     select: Select = None,
     jobs: Annotated[

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, Reason, Wait, Yes
+from rollout.cli.common import Json, PodName, Reason, Wait, Yes
 
 if TYPE_CHECKING:
     from rollout.cli.dispatch import Dispatch
@@ -22,7 +22,7 @@ Which = Annotated[
 @pod_app.command()
 def retry(
     context: typer.Context,
-    pod: str,
+    pod: PodName,
     rollout_id: Which = None,
     yes: Yes = False,
     wait: Wait = False,
@@ -56,7 +56,7 @@ def retry(
 @pod_app.command()
 def skip(
     context: typer.Context,
-    pod: str,
+    pod: PodName,
     rollout_id: Which = None,
     yes: Yes = False,
     wait: Wait = False,
@@ -77,7 +77,7 @@ def skip(
 @pod_app.command()
 def verify(
     context: typer.Context,
-    pod: str,
+    pod: PodName,
     bundle: Annotated[
         str | None, typer.Option(help="[default: the new or the old, whichever it runs]")
     ] = None,
@@ -127,7 +127,11 @@ def _start(desk: "Dispatch", errand: "Errand") -> None:
 
 @pod_app.command()
 def handoff(
-    context: typer.Context, pod: str, yes: Yes = False, reason: Reason = None, as_json: Json = False
+    context: typer.Context,
+    pod: PodName,
+    yes: Yes = False,
+    reason: Reason = None,
+    as_json: Json = False,
 ) -> None:
     """Give a pod to repair. It keeps its holds, and stops counting against the limits."""
     from rollout.inventory import tending

@@ -6,6 +6,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, Reason, RolloutId, Wait, Yes
+from rollout.cli.completion import PLANS
 from rollout.model.errors import InputError
 
 app = typer.Typer()
@@ -14,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def start(
     context: typer.Context,
-    plan_id: Annotated[str, typer.Argument(metavar="PLAN")],
+    plan_id: Annotated[str, typer.Argument(metavar="PLAN", autocompletion=PLANS)],
     yes: Yes = False,
     wait: Wait = False,
     over_budget: Annotated[

@@ -16,6 +16,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -56,7 +57,19 @@ def format_duration(seconds: float) -> str:
     return "".join(parts)
 
 
-Duration = Annotated[float, PlainValidator(parse_duration), PlainSerializer(format_duration)]
+Duration = Annotated[
+    float,
+    PlainValidator(parse_duration),
+    PlainSerializer(format_duration),
+    WithJsonSchema(
+        {
+            "anyOf": [
+                {"type": "string", "pattern": rf"^(0|({_NUMBER} *[dhmsDHMS] *)+)$"},
+                {"const": 0},
+            ]
+        }
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,14 @@ def _above_zero(amount: CountOrShare) -> CountOrShare:
     return amount
 
 
-Amount = Annotated[CountOrShare, PlainValidator(CountOrShare.parse), PlainSerializer(str)]
+Amount = Annotated[
+    CountOrShare,
+    PlainValidator(CountOrShare.parse),
+    PlainSerializer(str),
+    WithJsonSchema(
+        {"type": ["integer", "string"], "minimum": 0, "pattern": rf"^([0-9]+|{_NUMBER} *%)$"}
+    ),
+]
 PositiveAmount = Annotated[Amount, AfterValidator(_above_zero)]
 
 

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -23,6 +24,7 @@ from rollout.model.values import FileModel, listed
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 DAYS = tuple(name[:3] for name in _DAY_NAMES)
 _DAY_MINUTES = 24 * 60
+_CLOCK = r"([0-9]{1,2}):([0-5][0-9])(?::00)?"
 # Every window comes twice in this time, so one that a clock change cuts short is not the last.
 _LOOK_AHEAD_DAYS = 16
 
@@ -37,7 +39,7 @@ def _day(text: str) -> str:
 
 
 def _minutes(text: object) -> int:
-    clock = re.fullmatch(r"([0-9]{1,2}):([0-5][0-9])(?::00)?", str(text).strip())
+    clock = re.fullmatch(_CLOCK, str(text).strip())
     if not clock or (minutes := int(clock[1]) * 60 + int(clock[2])) > _DAY_MINUTES:
         raise ValueError(f"{text!r} is not a time of day. Write it like 09:00 or 17:30.")
     return minutes
@@ -53,7 +55,11 @@ def check_zone(name: str) -> str:
 
 
 TimeOfDay = Annotated[
-    int, PlainValidator(_minutes), PlainSerializer(lambda m: f"{m // 60:02}:{m % 60:02}")
+    int,
+    PlainValidator(_minutes),
+    PlainSerializer(lambda m: f"{m // 60:02}:{m % 60:02}"),
+    # YAML 1.1 reads an unquoted 17:30 as a number.
+    WithJsonSchema({"type": ["string", "integer"], "pattern": f"^{_CLOCK}$"}),
 ]
 Day = Annotated[str, AfterValidator(_day)]
 
