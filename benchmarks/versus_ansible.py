@@ -52,7 +52,7 @@ class Spent:
 
 
 def ours(bench: Bench, devices: list[dict[str, str]]) -> Spent:
-    """The switches' CPU is charged to the compute trays."""
+    """Switch trays count too, though they take one image where a compute tray takes two."""
     worker = bench.serve("serve", "--port=0", "--ui-port=0")
     bench.files.policy.write_text(yaml.safe_dump(_POLICY))
     bench.run("inventory", "import", bench.files.inventory)
@@ -74,7 +74,7 @@ def theirs(bench: Bench, devices: list[dict[str, str]], program: str) -> Spent:
     hosts = {
         d["name"]: {"bmc": d["bmc"].removeprefix("https://")}
         for d in devices
-        if d["pod"] == _THEIR_POD
+        if d["pod"] == _THEIR_POD and d["kind"] == "compute"
     }
     values = _variables(bench, Home(bench.path).platforms["clemente"])
     inventory, log = bench.path / "hosts.json", bench.path / "ansible.log"
@@ -142,7 +142,7 @@ def main() -> None:
         (jobs := bench.path / "jobs.yaml").write_text("jobs: []")
         bench.serve("emulate", *site, "--jobs", jobs, "--no-random-faults")
         with bench.files.inventory.open() as file:
-            trays = [row for row in csv.DictReader(file) if row["kind"] == "compute"]
+            trays = list(csv.DictReader(file))
         ansible, rollout = theirs(bench, trays, program), ours(bench, trays)
         off_target = set(bench.record()["off_target"])
     print(f"Ansible: {ansible}\nrollout: {rollout}")

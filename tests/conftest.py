@@ -1,7 +1,7 @@
 import json
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -107,11 +107,13 @@ def browse():
             return found
         raise NotInstalledError("Chromium is not installed. Run `make clusters`.")
 
-    program, noticed = _started(chromium), []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+    program = _started(chromium)
 
-        def open_page(path, width=1200):
+    @contextmanager
+    def opened(path, width=1200):
+        noticed = []
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
             # The page's own policy is off, so that a script which got in would be seen to run.
             size = {"width": width, "height": 900}
             page = browser.new_page(offline=True, bypass_csp=True, viewport=size)
@@ -119,8 +121,8 @@ def browse():
             for happening in ("console", "pageerror", "dialog"):
                 page.on(happening, lambda what: noticed.append(what))
             page.goto(path.as_uri())
-            return page
+            yield page
+            browser.close()
+        assert noticed == []
 
-        yield open_page
-        browser.close()
-    assert noticed == []
+    return opened

@@ -26,10 +26,10 @@ def test_a_devices_own_words_reach_the_operator_as_text(make_site, browse, monke
     rollout_id, path = plan["id"], site.path / "report.html"
 
     site.ok("report", rollout_id, "--html", path)
-    page = browse(path)
-    assert page.locator("h1 .badge").inner_text() == "planned"
-    assert page.locator(".pods i").all_inner_texts().count("2") == 3
-    assert page.locator("figure").count() == 4
+    with browse(path) as page:
+        assert page.locator("h1 .badge").inner_text() == "planned"
+        assert page.locator(".pods i").all_inner_texts().count("2") == 3
+        assert page.locator("figure").count() == 4
 
     paused = site("start", rollout_id, "--yes", "--wait")
     assert f"rollout approve {rollout_id}" in paused.out
@@ -52,17 +52,18 @@ def test_a_devices_own_words_reach_the_operator_as_text(make_site, browse, monke
     assert "Did you mean 'pod-0" in site("status", rollout_id, "--pod", "pod-2").err
 
     site.ok("report", rollout_id, "--html", path)
-    page, status = browse(path), site.ok("status", rollout_id)
-    assert page.locator("img, script").count() == 0
-    assert [page.locator(f".pods .{state}").count() for state in ("upgraded", "degraded")] == [3, 1]
-    assert AS_TEXT in page.locator("#repairs tbody tr").inner_text()
-    assert AS_TEXT in page.locator("#gates").inner_text()
-    assert f"{AS_TEXT}/r0" in page.locator("#timeline").text_content()
-    assert page.locator("#timeline rect.pause").count() == 1
-    assert page.locator("#gates .pass").count() == 2
-    assert f"{status['lost_gpu_hours']:,.0f}" in page.locator("#forecast").inner_text()
-    assert f"{status['pod_p90_minutes']:g} min" in page.locator("#headlines").inner_text()
-    assert {"flash", "activate"} <= set(page.locator("#phases td").all_inner_texts())
+    status = site.ok("status", rollout_id)
+    with browse(path) as page:
+        assert page.locator("img, script").count() == 0
+        assert [page.locator(f".pods .{state}").count() for state in ("upgraded", "degraded")] == [3, 1]
+        assert AS_TEXT in page.locator("#repairs tbody tr").inner_text()
+        assert AS_TEXT in page.locator("#gates").inner_text()
+        assert f"{AS_TEXT}/r0" in page.locator("#timeline").text_content()
+        assert page.locator("#timeline rect.pause").count() == 1
+        assert page.locator("#gates .pass").count() == 2
+        assert f"{status['lost_gpu_hours']:,.0f}" in page.locator("#forecast").inner_text()
+        assert f"{status['pod_p90_minutes']:g} min" in page.locator("#headlines").inner_text()
+        assert {"flash", "activate"} <= set(page.locator("#phases td").all_inner_texts())
     assert "Check the path" in site("report", rollout_id, "--html", site.path / "no" / "r").err
 
 
@@ -74,8 +75,8 @@ def test_a_rollback_is_part_of_the_story(make_site, browse):
     assert [each["status"]["state"] for each in story["rollbacks"]] == ["rolled_back"]
 
     site.ok("report", rollout_id, "--html", site.path / "report.html")
-    page = browse(site.path / "report.html")
-    assert page.locator("h1 .badge").inner_text() == "rolled back"
-    failed, undone = (page.locator(f"#timeline rect.{look}").first for look in ("lost", "undone"))
-    assert float(failed.get_attribute("x")) < float(undone.get_attribute("x"))
-    assert page.locator("#gates .fail").count() == 1
+    with browse(site.path / "report.html") as page:
+        assert page.locator("h1 .badge").inner_text() == "rolled back"
+        failed, undone = (page.locator(f"#timeline rect.{look}").first for look in ("lost", "undone"))
+        assert float(failed.get_attribute("x")) < float(undone.get_attribute("x"))
+        assert page.locator("#gates .fail").count() == 1

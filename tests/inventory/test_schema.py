@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
@@ -55,3 +57,13 @@ def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):
     for options in ((), ("--as-of", "1d")):
         listed = rollout(tmp_path, "inventory", "list", "--json", *options).json["devices"]
         assert [device["name"] for device in listed] == ["d"]
+
+
+def test_the_manual_names_every_table_and_its_query_runs(make_site):
+    manual = (Path(__file__).parents[2] / "docs" / "database.md").read_text()
+    assert [name for name in Base.metadata.tables if f"`{name}`" not in manual] == []
+    site = make_site(1).load()
+    site.ok("inventory", "scan")
+    with Database.open(Home(site.path).database_url).read() as session:
+        rows = session.execute(text(manual.split("```")[1].removeprefix("sql"))).all()
+    assert [row.devices for row in rows if row.name == "FW_BMC_0"] == [9]

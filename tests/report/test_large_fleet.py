@@ -96,10 +96,10 @@ def test_the_report_stays_small_and_readable(plan, status, browse, tmp_path, wid
     path.write_text(render(Dossier(plan=plan, fabrics=fabrics, course=course, **made)))
     assert path.stat().st_size < 1_500_000
 
-    page = browse(path, width)
-    assert page.locator(".pods i").count() == 1572
-    assert page.locator("#timeline rect:is(.out, .lost)").count() == 1572
-    assert page.locator("#timeline text", has_text="15 other jobs").count() == 1
-    assert page.locator("#repairs td code").count() == len(repairs) > 100
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("document.documentElement.scrollHeight") < 6_000_000 / width
+    with browse(path, width) as page:
+        assert page.locator(".pods i").count() == 1572
+        assert page.locator("#timeline rect:is(.out, .lost)").count() == 1572
+        assert page.locator("#timeline text", has_text="15 other jobs").count() == 1
+        assert page.locator("#repairs td code").count() == len(repairs) > 100
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("document.documentElement.scrollHeight") < 6_000_000 / width

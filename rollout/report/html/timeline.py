@@ -42,8 +42,8 @@ def timeline(events: list[Event], waves: Mapping[str, int], end: float) -> Drawi
         return None
     by_wave: dict[str, list[_Spell]] = {f"Wave {wave}": [] for wave in sorted(set(waves.values()))}
     by_wave |= _lanes(pods, _group)
-    by_pod = _lanes(pods, _name)
-    sections = [by_wave, by_pod if len(by_pod) <= _MOST_LANES else {}, _replica_lanes(replicas)]
+    by_pod = _lanes(pods, _name) if len(waves) <= _MOST_LANES else {}
+    sections = [by_wave, by_pod, _replica_lanes(replicas)]
     sections = [lanes for lanes in sections if lanes]
     bottom = _TOP + sum(len(lanes) + 1 for lanes in sections) * _LANE - _LANE
     drawing = Drawing("When each wave, pod and replica was out", WIDE, bottom + 24)
