@@ -68,6 +68,8 @@ def child_process(
 def tune_for_many_devices() -> None:
     _raise_file_limit()
     collect_garbage_rarely()
+    # The database's thread gives up the GIL at every row, and must wait this long to get it back.
+    sys.setswitchinterval(0.0005)
 
 
 def collect_garbage_rarely() -> None:

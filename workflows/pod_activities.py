@@ -124,15 +124,16 @@ class _PhaseWork:
             progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
         ):
             left_out = warden.not_ours(await read_scheduler(self._services))
-        is_urgent.set(shift.step is PodStep.OUT)
-        crew = Crew(tally, self._phase, on_the_clock=shift.step is PodStep.OUT)
+        services, is_out = self._services, shift.step is PodStep.OUT
+        is_urgent.set(is_out)
+        crew = Crew(tally, self._phase, on_the_clock=is_out)
         setting = Setting(
             platform=shift.platform,
-            access=self._services.connections.access,
-            store=self._services.images,
+            access=services.connections.access,
+            store=services.images,
             clock=Clock(shift.speed),
             warden=warden,
-            upload_slots=self._services.upload_slots,
+            upload_slots=services.urgent_upload_slots if is_out else services.upload_slots,
             values={
                 "id": shift.rollout,
                 "bundle": shift.bundle,

@@ -71,6 +71,8 @@ class Services:
         self.database = database
         self.images = ImageStore(home.images)
         self.upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
+        # A pod that is out of service must not queue behind thousands of staging uploads.
+        self.urgent_upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
         self.at_work: list[tuple[str, str, bool]] = []  # a rollout, a pod, and whether it is out
         self._home = home
         self.http = http
@@ -118,7 +120,7 @@ class Services:
             if time.monotonic() > self._expected[0]:
                 nodes = await self.database.reading(expected_nodes)
                 self._expected = (time.monotonic() + _INVENTORY_LASTS, nodes)
-            block_unknown_nodes(snapshot, self._expected[1])
+            return block_unknown_nodes(snapshot, self._expected[1])
         return snapshot
 
     async def tend(self) -> None:

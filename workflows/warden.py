@@ -95,7 +95,7 @@ class PodWarden:
         if jobs := self.jobs_in_the_way(snapshot, nodes):
             return f"{jobs[0]} is running on its pod"
         # A job could start on any node that nobody holds.
-        free = sorted(nodes - snapshot.holds.keys())
+        free = sorted(node for node in nodes if node not in snapshot.holds)
         return f"our hold on {free[0]} was lifted" if free else None
 
     async def journal(self, device: Device | None, action: str) -> float:

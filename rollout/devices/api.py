@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -26,6 +27,7 @@ Resource = dict[str, Any]
 _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 _UPLOAD_TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
 LARGEST_REPLY = 8 * 2**20
+SMALL_IMAGE = 2**20  # bytes: no burden on a link, and not worth streaming
 _LONGEST_QUOTE = 300
 _ACCEPT = {"Accept": "application/json"}
 
@@ -155,7 +157,8 @@ class JsonApi:
             form = aiohttp.MultipartWriter("form-data")
             first = form.append_payload(_LeasedJson(parameters, lease_until))
             first.set_content_disposition("form-data", name="UpdateParameters")
-            second = form.append(file, {"Content-Type": "application/octet-stream"})
+            content = file.read() if os.fstat(file.fileno()).st_size <= SMALL_IMAGE else file
+            second = form.append(content, {"Content-Type": "application/octet-stream"})
             second.set_content_disposition("form-data", name="UpdateFile", filename=filename)
             return await self._request("POST", uri, form, _UPLOAD_TIMEOUT)
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import structlog
 
 from rollout.devices import power, senders
-from rollout.devices.api import Resource
+from rollout.devices.api import SMALL_IMAGE, Resource
 from rollout.devices.checks import copies_under_way, note_slots, shows_slots, wait_until_idle
 from rollout.devices.errors import (
     BadPackageError,
@@ -194,7 +194,8 @@ class _Flasher:
         async with self._turn:
             await self._leave_a_gap()
             await self._await_bandwidth(image)
-            async with unit.setting.upload_slots:
+            is_small = await unit.size_of(image) <= SMALL_IMAGE
+            async with nullcontext() if is_small else unit.setting.upload_slots:
                 await self._get_ready(image)
                 async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
                     try:

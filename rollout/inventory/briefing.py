@@ -54,14 +54,20 @@ def expected_nodes(session: Session) -> dict[str, bool]:
     return {node: excluded for node, excluded in rows if node}
 
 
-def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> None:
+def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapshot:
     """Rule 10: the scheduler may know it by another name, and have a job on it."""
     unknown = sorted(expected.keys() - (snapshot.nodes or set()))
-    snapshot.holds |= dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
-    for node in unknown:
-        if not expected[node]:
-            because = "the scheduler doesn't know. Correct its `node`, or `inventory exclude` it"
-            replica = Replica(name="unknown", nodes=[node])
-            snapshot.jobs.append(
-                Job(name=f"node {node}", fixed_because=because, replicas=[replica])
-            )
+    if not unknown:
+        return snapshot
+    holds = dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
+    because = "the scheduler doesn't know. Correct its `node`, or `inventory exclude` it"
+    jobs = [
+        Job(name=f"node {n}", fixed_because=because, replicas=[Replica(name="unknown", nodes=[n])])
+        for n in unknown
+        if not expected[n]
+    ]
+    # Built afresh, since others share the first, and a copy would keep its `occupants`.
+    fields = {name: getattr(snapshot, name) for name in Snapshot.model_fields}
+    return Snapshot.model_construct(
+        **fields | {"holds": snapshot.holds | holds, "jobs": snapshot.jobs + jobs}
+    )

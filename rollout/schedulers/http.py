@@ -36,24 +36,31 @@ class HttpScheduler(Scheduler):
         self._session = session
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._last_state: tuple[bytes, Snapshot] | None = None
 
     async def state(self) -> Snapshot:
-        snapshot = await self._read("/state", Snapshot)
-        if fixed := [job for job in snapshot.jobs if not job.movable]:
-            overrides = (await self._brief()).overrides
-            for job in fixed:
-                job.movable = job.name in overrides
-        return snapshot
+        # It is read before every power action, and a large fleet's takes long to parse.
+        body = await self._call("GET", "/state")
+        if self._last_state is None or self._last_state[0] != body:
+            self._last_state = body, self._parse("/state", body, Snapshot)
+        snapshot = self._last_state[1]
+        if all(job.movable for job in snapshot.jobs):
+            return snapshot
+        allowed = (await self._brief()).overrides
+        jobs = [
+            job.model_copy(update={"movable": True}) if job.name in allowed else job
+            for job in snapshot.jobs
+        ]
+        return snapshot.model_copy(update={"jobs": jobs})
 
     async def interruptions(self, since: datetime) -> list[Interruption] | None:
         try:
             path = f"/interruptions?since={since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
-            return (await self._read(path, _Interruptions)).interruptions
+            return self._parse(path, await self._call("GET", path), _Interruptions).interruptions
         except _NotOfferedError:
             return None
 
-    async def _read(self, path: str, model: type[M]) -> M:
-        body = await self._call("GET", path)
+    def _parse(self, path: str, body: bytes, model: type[M]) -> M:
         try:
             return model.model_validate_json(body, context=IGNORE_UNKNOWN_KEYS)
         except ValidationError as error:

@@ -55,7 +55,10 @@ def test_a_devices_own_words_reach_the_operator_as_text(make_site, browse, monke
     status = site.ok("status", rollout_id)
     with browse(path) as page:
         assert page.locator("img, script").count() == 0
-        assert [page.locator(f".pods .{state}").count() for state in ("upgraded", "degraded")] == [3, 1]
+        assert [page.locator(f".pods .{state}").count() for state in ("upgraded", "degraded")] == [
+            3,
+            1,
+        ]
         assert AS_TEXT in page.locator("#repairs tbody tr").inner_text()
         assert AS_TEXT in page.locator("#gates").inner_text()
         assert f"{AS_TEXT}/r0" in page.locator("#timeline").text_content()
@@ -77,6 +80,8 @@ def test_a_rollback_is_part_of_the_story(make_site, browse):
     site.ok("report", rollout_id, "--html", site.path / "report.html")
     with browse(site.path / "report.html") as page:
         assert page.locator("h1 .badge").inner_text() == "rolled back"
-        failed, undone = (page.locator(f"#timeline rect.{look}").first for look in ("lost", "undone"))
+        failed, undone = (
+            page.locator(f"#timeline rect.{look}").first for look in ("lost", "undone")
+        )
         assert float(failed.get_attribute("x")) < float(undone.get_attribute("x"))
         assert page.locator("#gates .fail").count() == 1
