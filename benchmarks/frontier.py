@@ -1,12 +1,9 @@
 """`frontier` run for real: Temporal, SQL, and HTTP to every emulated tray. Images are 64 KiB.
 
-A fleet of a tenth the size runs beside it, so that both have the machine in the same mood.
-
-python -m benchmarks.frontier [SPEED]
+python -m benchmarks.frontier [whole] [tenth]    (by default both, in turn)
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +13,7 @@ from benchmarks import histories, scenarios
 from benchmarks.harness import Bench, Measured, Targets, children, cpu_seconds, peak_mb
 from rollout.files.home import Home
 
+_SPEED = 10
 _STATUS_READS = 5
 
 
@@ -32,13 +30,13 @@ class Outcome:
     largest: histories.Largest
 
 
-def roll_out(fleet: scenarios.Fleet, speed: int) -> Outcome:
+def roll_out(fleet: scenarios.Fleet) -> Outcome:
     with Bench() as bench:
         jobs, policy = bench.path / "jobs.yaml", bench.path / "policy.yaml"
         jobs.write_text(yaml.safe_dump({"jobs": fleet.jobs}))
         policy.write_text(yaml.safe_dump(scenarios.POLICY))
         site = ("--pods", len(fleet.pods), "--fabrics", 6, "--platform", "clemente", "--jobs", jobs)
-        bench.serve("emulate", *site, "--speed", speed)
+        bench.serve("emulate", *site, "--speed", _SPEED)
         worker = bench.serve("serve", "--port=0", "--ui-port=0")
         bench.run("inventory", "import", bench.files.inventory)
         bench.run("bundle", "add", bench.files.bundle)
@@ -78,23 +76,32 @@ def judge_either(targets: Targets, outcome: Outcome) -> None:
     targets.at_most("bytes in a payload", outcome.largest.payload_bytes, 32_000)
 
 
-def main(speed: int = 10) -> None:
-    fleets = (scenarios.replicated(jobs=1, fabrics=6, size=12, spares=2), scenarios.frontier())
-    targets = Targets()
-    with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(roll_out, fleet, speed) for fleet in fleets]
-        judge_either(targets, tenth := runs[0].result())
-        judge_either(targets, whole := runs[1].result())
+def judge_whole(targets: Targets, whole: Outcome) -> None:
     status = whole.run.result
-    targets.at_most("times the CPU a device at a tenth", round(whole.cpu_ms / tenth.cpu_ms, 2), 1.3)
     targets.at_most("minutes", round(whole.run.seconds / 60, 1), 75)
     over = status["hours"] / whole.forecast["hours_p50"]
     targets.at_most("times the forecast", round(over, 2), 1.2)
     targets.at_most("pod P90 in minutes", status["pod_p90_minutes"], 25)
     targets.at_most("the worker's MB", round(whole.worker_mb), 2000)
     targets.at_most("seconds for `status`", round(whole.status_seconds, 2), 1)
+
+
+def main(*sizes: str) -> None:
+    fleets = {
+        "whole": scenarios.frontier(),
+        "tenth": scenarios.replicated(jobs=1, fabrics=6, size=12, spares=2),
+    }
+    targets, outcomes = Targets(), {}
+    for size in sizes or fleets:
+        outcomes[size] = roll_out(fleets[size])
+        judge_either(targets, outcomes[size])
+        if size == "whole":
+            judge_whole(targets, outcomes[size])
+    if len(outcomes) == len(fleets):
+        times = outcomes["whole"].cpu_ms / outcomes["tenth"].cpu_ms
+        targets.at_most("times the CPU a device at a tenth", round(times, 2), 1.3)
     targets.exit()
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -1,6 +1,7 @@
 """What our own record adds to a scheduler's: overrides, moves, and the nodes that we expect."""
 
 from datetime import timedelta
+from typing import Any
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -67,7 +68,6 @@ def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapsh
         if not expected[n]
     ]
     # Built afresh, since others share the first, and a copy would keep its `occupants`.
-    fields = {name: getattr(snapshot, name) for name in Snapshot.model_fields}
-    return Snapshot.model_construct(
-        **fields | {"holds": snapshot.holds | holds, "jobs": snapshot.jobs + jobs}
-    )
+    fields: dict[str, Any] = {name: getattr(snapshot, name) for name in Snapshot.model_fields}
+    fields |= {"holds": snapshot.holds | holds, "jobs": snapshot.jobs + jobs}
+    return Snapshot.model_construct(**fields)
