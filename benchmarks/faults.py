@@ -174,10 +174,9 @@ class Run:
             name: {part: each.active.version for part, each in device.parts.items()}
             for name, device in self._site.devices.items()
         }
-        counts = record["counts"]
+        counts, ending = record["counts"], (status["state"], status["reason"])
         found = {
-            "it ended": (status["state"], status["reason"]) != ("complete", "")
-            and status["reason"],
+            "it ended": ending != ("complete", "") and ending,
             "violations": record["violations"],
             "off target": record["off_target"],
             "holds": record["holds"],

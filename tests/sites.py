@@ -95,6 +95,7 @@ class Site(ExitStack):
         speed=SPEED,
         profile=SMALL_PLATFORM,
         fabrics=1,
+        image_bytes=2048,
         **options,
     ):
         super().__init__()
@@ -112,7 +113,7 @@ class Site(ExitStack):
         serving = self.emulated.serving()
         self._run(serving.__aenter__())
         self.callback(lambda: self._run(serving.__aexit__(None, None, None)))
-        self.files = write_files(self.emulated, Home(path), image_bytes=2048)
+        self.files = write_files(self.emulated, Home(path), image_bytes)
 
     def couple(self, cluster, **settings):
         """Put it under a real scheduler."""

@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from rollout.cli import common, listing
+from rollout.cli import common, stocktaking
 from rollout.cli.common import DeviceName, ExitCode, Json, Reason, Select
+from rollout.model.errors import InputError
 from rollout.model.text import count, some
 
 app = typer.Typer(help="Load devices, read their firmware, and show them.", no_args_is_help=True)
-app.add_typer(listing.app)
+app.add_typer(stocktaking.app)
 
 
 @app.command()
@@ -150,10 +151,13 @@ def exclude(
 ) -> None:
     """Keep rollouts off a device. A tray is left behind; a switch blocks its pod."""
     from rollout.inventory.devices import find_device
+    from rollout.model.device import EMPTY_SLOT
 
     who = common.operator(reason)
     with common.open_database(common.home_of(context)).write() as session:
         row = find_device(session, device)
+        if row.excluded == EMPTY_SLOT:
+            raise InputError(f"{device} has no hardware. Run `rollout inventory replace` on it.")
         row.excluded = None if lift else reason or f"by {who.name}"
         who.did(session, "inventory exclude" + (" --lift" if lift else ""), device)
     common.report(

@@ -137,7 +137,7 @@ def _of_text(path: Path, raw: bytes, columns: Columns) -> _Reading:
         readings.append(reading := _Reading(separator, heads))
         reading.seek_header(columns)
     best = min(readings, key=lambda each: len(each.missing))
-    best.records = _records(path, lines, best.line, best.name)
+    best.records = _records(path, lines, best.line, best.name, len(best.header))
     return best
 
 
@@ -148,17 +148,24 @@ def text_lines(path: Path, raw: bytes) -> list[str]:
     return io.StringIO(text, newline=None).readlines()
 
 
-def _records(path: Path, lines: list[str], header_line: int, separator: str) -> Records:
+def _records(
+    path: Path, lines: list[str], header_line: int, separator: str, columns: int
+) -> Records:
     reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True)
     line = header_line + 1
     unclosed = "Look for an unclosed quote."
     try:
         for cells in reader:
             after = header_line + 1 + reader.line_num
-            # It would take every later row for part of a note, and pass them over.
-            if after - line > 1 and "".join(lines[line - 1 : after - 1]).count('"') % 2:
+            if after - line > 1 and _swallows_rows(lines[line - 1 : after - 1], separator, columns):
                 raise InputError(f"{path}:{line}: a cell runs on to line {after - 1}. {unclosed}")
             yield line, [cell.strip() for cell in cells]
             line = after
     except csv.Error as error:
         raise InputError(f"{path}:{line}: {error}. {unclosed}") from None
+
+
+def _swallows_rows(lines: list[str], separator: str, columns: int) -> bool:
+    """A stray quote takes later rows for part of a note, up to the next one or to the end."""
+    like_rows = sum(line.count(separator) >= max(columns - 1, 1) for line in lines)
+    return like_rows > 1 or "".join(lines).count('"') % 2 == 1

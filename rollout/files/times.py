@@ -13,7 +13,8 @@ _EARLIEST_YEAR = 2000
 _LONGEST = 60
 _LIKE_THIS = "Write it like 2026-12-25T14:30:00Z."
 _EPOCH = re.compile(r"([0-9]{10}(?:\.[0-9]+)?)|[0-9]{13}")  # seconds, or milliseconds
-_NUMBERS_WITH_YEAR_LAST = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]+)")
+_NUMBERS_WITH_YEAR_LAST = re.compile(r"(?<![0-9:/.-])([0-9]{1,2})([/. -])([0-9]{1,2})\2([0-9]+)")
+_FRACTION_OF_AN_HOUR_OR_MINUTE = re.compile(r"[T ][0-9]{1,2}(:[0-9]{2})?[.,][0-9]+(?![0-9.])", re.I)
 # They differ in every field, so whatever the text leaves out shows.
 _FILLERS = (datetime(2004, 1, 1, 0), datetime(2008, 3, 2, 1))  # noqa: DTZ001
 
@@ -46,12 +47,14 @@ def _read(text: str) -> tuple[datetime, bool]:
     """With whether it gives a time of day."""
     if epoch := _EPOCH.fullmatch(text):
         return datetime.fromtimestamp(float(text) / (1 if epoch[1] else 1000), UTC), True
+    if _FRACTION_OF_AN_HOUR_OR_MINUTE.search(text):
+        raise ValueError(text)
     with suppress(ValueError):
         time = datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
         return time, len(text) > len("2026-12-25")
     if len(text) > _LONGEST or (re.fullmatch(r"[0-9.,]*", text) and text.count(".") != 2):
         raise ValueError(text)
-    if numbers := _NUMBERS_WITH_YEAR_LAST.match(text):
+    if numbers := _NUMBERS_WITH_YEAR_LAST.search(text):
         first, second = int(numbers[1]), int(numbers[3])
         if len(numbers[4]) != 4:
             raise InputError(f"{text!r} doesn't show which number is the year. {_LIKE_THIS}")

@@ -22,13 +22,17 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
         listed[change.device] = change.was
     for name in session.scalars(select(DeviceRow.name).where(DeviceRow.added_at > moment)):
         listed[name] = None
-    seen = _last_seen(session, moment, serial)
+    unread = select(DeviceRow.name, DeviceRow.serial).where(DeviceRow.scanned_at.is_(None))
+    only_listed = dict(session.execute(unread).all())
+    seen = _last_seen(session, moment, serial, serial in only_listed.values())
     devices = []
     for name, entry in listed.items():
         changes = seen.get(name, [])
         # Hardware that has left a slot ends its history there with no versions.
         running = [c for c in changes if c.version and c.serial == changes[-1].serial]
         its = running[0].serial if running else None
+        if entry and not running and entry["serial"] == only_listed.get(name):
+            its = entry["serial"]
         if entry and serial in (None, its):
             running.sort(key=lambda change: change.component)
             firmware = {change.component: change.version for change in running}
@@ -37,13 +41,17 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
     return sorted(devices, key=lambda device: (device["pod"], device["name"]))
 
 
-def _last_seen(session: Session, moment: datetime, serial: str | None) -> dict[str, list[Any]]:
+def _last_seen(
+    session: Session, moment: datetime, serial: str | None, is_listed: bool
+) -> dict[str, list[Any]]:
     history = FirmwareChangeRow
     latest = select(func.max(history.id)).where(history.seen_at <= moment)
     if serial is not None:
         slots = session.scalars(select(history.device).filter_by(serial=serial).distinct()).all()
-        if not slots:
-            raise InputError(f"--serial {serial}: no scan or rollout has seen it. Check it.")
+        if not (slots or is_listed):
+            raise InputError(
+                f"--serial {serial}: no import, scan or rollout has seen it. Check it."
+            )
         latest = latest.where(history.device.in_(slots))
     query = select(history).where(
         history.id.in_(latest.group_by(history.device, history.component))

@@ -7,11 +7,13 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.inventory.left_behind import sequel, serial_then
 from rollout.inventory.plans import find_plan
 from rollout.inventory.run import Run, rollbacks_of
 from rollout.inventory.status import own_status, rollout_status
 from rollout.inventory.tables import (
     IN_USE,
+    DeviceResultRow,
     DeviceRow,
     EventRow,
     HoldRow,
@@ -53,17 +55,23 @@ def _course(session: Session, rollout_id: str) -> Course:
         for run in runs
         for event in run.events_where(EventRow.name.not_in(BOOKKEEPING))
     ]
-    status = rollout_status(session, rollout_id)
+    statuses = [own_status(session, run.id) for run in runs]
+    repairs = {
+        (repair.pod, repair.device or ""): repair
+        for run, status in zip(runs, statuses, strict=True)
+        for repair in _repairs(run, status)
+    }
     return Course(
-        status=status,
-        attempt=own_status(session, rollout_id) if status.rollback else status,
+        status=rollout_status(session, rollout_id) if runs[1:] else statuses[0],
+        attempt=statuses[0],
         events=events,
         end=first.t(runs[-1].row.ended_at or runs[-1].now),
-        repairs=list(_repairs(session, status)),
+        repairs=[repairs[key] for key in sorted(repairs)],
     )
 
 
-def _repairs(session: Session, status: Status) -> Iterator[Repair]:
+def _repairs(run: Run, status: Status) -> Iterator[Repair]:
+    session = run.session
     unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNSOUND)
     held = set(session.scalars(unsound))
     for name, pod in status.pods.items():
@@ -73,17 +81,23 @@ def _repairs(session: Session, status: Status) -> Iterator[Repair]:
         is_out = row.quarantined_by is not None
         if pod.state == "quarantined":
             yield Repair(
-                pod=name, reason=pod.reason or "", is_held=is_out, handed_off=row.handed_off
+                pod=name,
+                reason=pod.reason or "",
+                is_held=is_out,
+                sequel=None if is_out else "out of quarantine",
+                handed_off=row.handed_off,
             )
-        for device_name, error in sorted(pod.failed_devices.items()):
+        for device_name, error in pod.failed_devices.items():
             device = session.get_one(DeviceRow, device_name)
+            result = session.get_one(DeviceResultRow, (run.id, name, device_name))
             yield Repair(
                 pod=name,
                 reason=error,
                 device=device_name,
                 rack=device.rack,
-                serial=device.serial,
+                serial=serial_then(run, result, device),
                 bmc=device.bmc,
                 is_held=is_out or device.node in held,
+                sequel=sequel(run, device),
                 handed_off=row.handed_off,
             )

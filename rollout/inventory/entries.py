@@ -14,6 +14,9 @@ from rollout.model.platform import Kind, Platform
 from rollout.model.values import check_name
 
 _ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
+_NO_SERIAL = frozenset({"n/a", "na", "-", "--", "?", "none", "null", "unknown", "tbd"})
+_BROKEN_RANGE = re.compile(r"\[[0-9][^\]]*\]")
+_PADDED_IPV4 = re.compile(r"(?:https?://)?(?=[0-9.]+(?:[:/ ]|$))(?:[0-9]+\.)*0[0-9]")
 _KINDS = {kind.value: kind for kind in Kind}
 
 
@@ -46,12 +49,15 @@ def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Plat
             if not value:
                 if column in REQUIRED:
                     raise ValueError("it is empty. Fill it in.")
+            elif column in ("bmc", "os") and _PADDED_IPV4.match(value):
+                raise ValueError(f"{value} has a number that begins with 0. Remove the padding.")
             elif column == "bmc":
                 base_url(value)
             elif column == "os":
                 OsAddress.parse(value)
             elif column != "serial":
-                check_name(value)
+                if "[" in check_name(value) and _BROKEN_RANGE.search(value):
+                    raise ValueError(f"{value} is not a range. Write it like n[01-18].")
             elif not old or value != old.serial:  # what a device gave stands, however odd
                 _check_serial(value)
         except ValueError as error:
@@ -63,6 +69,8 @@ def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Plat
     if platform not in platforms:
         raise ValueError(f"platform: unknown {cells['platform']!r}. {suggest(platform, platforms)}")
     node = cells.get("node", old and old.node) or cells["name"]
+    serial = cells.get("serial", "")
+    serial = "" if serial.lower() in _NO_SERIAL else serial
     return Entry(
         name=cells["name"],
         fabric=cells["fabric"],
@@ -72,7 +80,7 @@ def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Plat
         bmc=cells["bmc"],
         node=node if kind is Kind.COMPUTE else None,
         os=cells.get("os", old.os if old else None) or None,
-        serial=cells.get("serial") or (old.serial if old else None),
+        serial=serial or (old.serial if old else None),
         platform=platform,
     )
 

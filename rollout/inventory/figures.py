@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.inventory.halts import halt_in_force
+from rollout.inventory.holds import ON_NODES_IN_USE
 from rollout.inventory.status import own_status
 from rollout.inventory.tables import HoldRow, RolloutRow
 from rollout.model.status import Status
@@ -25,7 +26,9 @@ class Figures:
 
 
 def figures(session: Session) -> Figures:
-    holds = session.execute(select(HoldRow.purpose, func.count()).group_by(HoldRow.purpose))
+    holds = session.execute(
+        select(HoldRow.purpose, func.count()).where(ON_NODES_IN_USE).group_by(HoldRow.purpose)
+    )
     recent = RolloutRow.ended_at.is_(None) | (
         RolloutRow.ended_at > utc_now() - _SHOWN_AFTER_ITS_END
     )

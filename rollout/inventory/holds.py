@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.inventory.run import Run
 from rollout.inventory.tables import (
+    IN_USE,
     DeviceResultRow,
     DeviceRow,
     HoldRow,
@@ -19,6 +20,7 @@ from rollout.model.jobs import holder_of, reserved_label
 from rollout.model.states import HoldPurpose
 
 NodesByLabel = dict[str, list[str]]
+ON_NODES_IN_USE = HoldRow.node.in_(select(DeviceRow.node).where(IN_USE))
 
 _WHY = {
     HoldPurpose.RESERVED: "sound, and kept from queued jobs",
@@ -76,7 +78,10 @@ def list_holds(session: Session) -> list[dict[str, object]]:
     failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
     holds = []
     for hold, pod in session.execute(
-        select(HoldRow, PodRow).join(PodRow).order_by(HoldRow.pod, HoldRow.node)
+        select(HoldRow, PodRow)
+        .join(PodRow)
+        .where(ON_NODES_IN_USE)
+        .order_by(HoldRow.pod, HoldRow.node)
     ):
         reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
         if pod.quarantined_by and hold.purpose is HoldPurpose.UNSOUND:

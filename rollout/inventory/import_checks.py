@@ -7,7 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.inventory.entries import Entry
-from rollout.inventory.tables import ClaimRow, HoldRow, RolloutRow
+from rollout.inventory.tables import ClaimRow, FirmwareChangeRow, HoldRow, RolloutRow
 from rollout.model.device import base_url
 from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
@@ -26,13 +26,24 @@ def used_twice(devices: Entries) -> Found:
                 yield name, f"{column}: {value} belongs to {owner} too. Give each device its own."
 
 
-def lost_zeros(changed: list[Entry], before: Entries) -> Found:
-    """Otherwise it would pass for other hardware, and what we know of it would be forgotten."""
+def wrong_serials(session: Session, changed: list[Entry], before: Entries, after: Entries) -> Found:
+    """A new serial number means other hardware, so all that we know of the slot is forgotten."""
+    slots = Counter(entry.serial for entry in after.values())
     for entry in changed:
-        old = before.get(entry.name, entry).serial
-        if old and old != entry.serial and old.lstrip("0") == entry.serial:
+        name, new = entry.name, entry.serial
+        old = before[name].serial if name in before else None
+        if new in (None, old):
+            continue
+        if slots[new] > 1:
+            yield name, f"serial: {new} is in {slots[new]:,} slots. Correct it, or leave it empty."
+        elif old and old.lstrip("0") == new:
             mend = "Format the column as text, or leave the cell empty."
-            yield entry.name, f"serial: it is {old}, and has lost its leading zeros. {mend}"
+            yield name, f"serial: it is {old}, and has lost its leading zeros. {mend}"
+        elif old and session.scalar(
+            select(FirmwareChangeRow.id).filter_by(device=name, serial=new)
+        ):
+            mend = "Update the file; or if it is back, run `rollout inventory replace`."
+            yield name, f"serial: {new} has left {name}, which now has {old}. {mend}"
 
 
 def misshapen_pods(

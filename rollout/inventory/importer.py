@@ -14,7 +14,15 @@ from rollout.inventory.entries import DEVICE_COLUMNS, Entry, entry_of, stored_en
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.platforms import store_platforms
 from rollout.inventory.retiring import remove
-from rollout.inventory.tables import IN_USE, DeviceChangeRow, DeviceRow, FabricRow, PodRow, RackRow
+from rollout.inventory.tables import (
+    IN_USE,
+    DeviceChangeRow,
+    DeviceRow,
+    FabricRow,
+    HoldRow,
+    PodRow,
+    RackRow,
+)
 from rollout.model.errors import InputError
 from rollout.model.platform import Platform
 
@@ -33,6 +41,11 @@ class Difference:
     def counts(self) -> dict[str, int]:
         sizes = {name: len(getattr(self, name)) for name in ("added", "updated", "retired")}
         return sizes | {"unchanged": self.unchanged, "pods": self.pods}
+
+    @property
+    def other_hardware(self) -> list[str]:
+        """Slots whose serial number changes."""
+        return [old.name for old, new in self.updated if old.serial not in (None, new.serial)]
 
     @property
     def changes(self) -> list[dict[str, object]]:
@@ -83,7 +96,7 @@ def compare(
     whole = {pod: name for pod, name in whole.items() if pod not in in_doubt}
     for name, text in chain(
         import_checks.used_twice(after),
-        import_checks.lost_zeros(changed, before),
+        import_checks.wrong_serials(session, changed, before, after),
         import_checks.misshapen_pods(after, whole, platforms),
         import_checks.in_use(session, changed, before),
     ):
@@ -108,9 +121,8 @@ def apply(
     now = utc_now()
     store_platforms(session, platforms)
     _store_places(session, difference.added + [new for _, new in difference.updated])
-    for old, new in difference.updated:
-        if old.serial not in (None, new.serial):
-            forget_hardware(session, session.get_one(DeviceRow, old.name), operator.name)
+    for name in difference.other_hardware:
+        forget_hardware(session, session.get_one(DeviceRow, name), operator.name)
     were_retired = set(session.scalars(select(DeviceRow.name).where(~IN_USE)))
     known: list[tuple[Entry | None, Entry]] = [*difference.updated]
     known += [(None, new) for new in difference.added if new.name in were_retired]
@@ -121,11 +133,15 @@ def apply(
     if added := [_row(new) for new in difference.added if new.name not in were_retired]:
         # In one batch, unlike the ORM's.
         session.connection().execute(insert(DeviceRow).values(added_at=now), added)
+    pod_of = {entry.node: entry.pod for entry in difference.added}
+    pod_of |= {new.node: new.pod for _, new in difference.updated}
+    for hold in session.scalars(select(HoldRow)):  # a retired node may return to another pod
+        hold.pod = pod_of.get(hold.node, hold.pod)
     return remove(session, difference.retired, operator)
 
 
 def _row(entry: Entry) -> dict[str, object]:
-    return dict(zip(DEVICE_COLUMNS, entry, strict=False))
+    return dict(zip(DEVICE_COLUMNS, entry[: len(DEVICE_COLUMNS)], strict=True))
 
 
 def _store_places(session: Session, changed: list[Entry]) -> None:

@@ -23,7 +23,7 @@ from rollout.inventory.recorded import recorded_upgrades
 from rollout.inventory.reliability import recent_gpu_hours_between
 from rollout.inventory.tables import OUT_FOR_REPAIR, HoldRow, PlanRow, PodRow
 from rollout.inventory.way_back import Goals
-from rollout.model.device import Device, Source
+from rollout.model.device import EMPTY_SLOT, Device, Source
 from rollout.model.errors import InputError, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
@@ -127,7 +127,9 @@ def _unfit(platform: Platform, devices: list[Device]) -> str | None:
         excluded = [device.name for device in listed if device.excluded is not None]
         least = platform.least_good_trays if kind is Kind.COMPUTE else len(listed)
         if len(listed) - len(excluded) < least:
-            return f"it can't do without the excluded {some(excluded)} (`inventory exclude --lift`)"
+            is_empty = any(device.excluded == EMPTY_SLOT for device in listed)
+            mend = "replace" if is_empty else "exclude --lift"
+            return f"it can't do without the excluded {some(excluded)} (`inventory {mend}`)"
     return None
 
 

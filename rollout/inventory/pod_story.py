@@ -5,6 +5,7 @@ from collections import defaultdict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.inventory.left_behind import sequel, serial_then
 from rollout.inventory.run import Run, rollbacks_of
 from rollout.inventory.status import command_outputs, pod_statuses, refuse_unless_in
 from rollout.inventory.tables import (
@@ -44,6 +45,7 @@ def _story(run: Run, pod: PodRow) -> PodStory:
         platform=pod.platform,
         budget_minutes=run.policy.budget.p90 / 60,
         rollout_has_ended=run.row.state.ended,
+        is_quarantined_now=pod.quarantined_by is not None,
         status=status,
         events=sorted(_events(run, pod.name) + _phases(run, pod.name), key=lambda e: e["at"]),
         devices=_devices(run, pod.name),
@@ -53,11 +55,10 @@ def _story(run: Run, pod: PodRow) -> PodStory:
 
 
 def _events(run: Run, pod: str) -> list[Event]:
-    is_about_it = EventRow.details["pod"].as_string() == pod
-    moves = EventRow.name.in_(("replica_stop", "replica_start"))
+    """Not picked out in SQL, where PostgreSQL refuses any JSON that holds a NUL."""
     return [
         each
-        for each in run.events_where((is_about_it | moves) & EventRow.name.not_in(BOOKKEEPING))
+        for each in run.events_where(EventRow.name.not_in(BOOKKEEPING))
         if pod in (each.get("pod"), *each.get("origin", ()), *each.get("pods", ()))
     ]
 
@@ -91,10 +92,11 @@ def _devices(run: Run, pod: str) -> list[DeviceStatus]:
         DeviceStatus(
             name=device.name,
             kind=device.kind,
-            serial=device.serial,
+            serial=serial_then(run, result, device),
             bmc=device.bmc,
             step=DeviceStep(result.progress.get("step", 0)).name.lower(),
             error=result.error,
+            sequel=sequel(run, device) if result.error else None,
             earlier_faults=result.progress.get("earlier_faults", []),
             actions=actions[device.name],
         )

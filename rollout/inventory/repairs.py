@@ -19,7 +19,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.run import Run
 from rollout.inventory.tables import ClaimRow, ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
 from rollout.model.bundle import Image, is_one_of
-from rollout.model.device import Device
+from rollout.model.device import EMPTY_SLOT, Device
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
 from rollout.model.observations import Sighting
@@ -54,7 +54,8 @@ def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
     pod = session.get_one(PodRow, find_device(session, name).pod)
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
-        raise InputError(f"{name} is excluded. Run `rollout inventory exclude --lift` on it first.")
+        mend = "replace" if device.excluded == EMPTY_SLOT else "exclude --lift"
+        raise InputError(f"{name} is excluded. Run `rollout inventory {mend}` on it first.")
     refuse_if_claimed(session, pod.name)
     _bundle_of(session, pod)
     return device, pod.platform

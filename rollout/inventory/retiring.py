@@ -12,13 +12,13 @@ from rollout.inventory.commands import Operator
 from rollout.inventory.devices import find_device, pods_of_nodes
 from rollout.inventory.entries import Entry, stored_entries
 from rollout.inventory.firmware import forget_hardware
+from rollout.inventory.holds import all_labels
 from rollout.inventory.import_checks import live_rollout
 from rollout.inventory.repairs import refuse_if_claimed
-from rollout.inventory.tables import IN_USE, DeviceChangeRow, DeviceRow, HoldRow, PodRow
+from rollout.inventory.tables import IN_USE, DeviceChangeRow, DeviceRow, PodRow
+from rollout.model.device import EMPTY_SLOT
 from rollout.model.errors import InputError
 from rollout.model.platform import Kind
-
-_EMPTY_SLOT = "its hardware was retired"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class Retired:
 def retire(session: Session, names: Sequence[str], operator: Operator) -> Retired:
     entries = stored_entries(session)
     going = {name: entries[find_device(session, name).name] for name in names}
-    staying = {entry.pod for name, entry in entries.items() if name not in going}
+    empty = set(session.scalars(select(DeviceRow.name).where(DeviceRow.excluded == EMPTY_SLOT)))
+    staying = {e.pod for name, e in entries.items() if name not in going and name not in empty}
+    ending = {entry.pod for entry in going.values()} - staying
+    going |= {name: entries[name] for name in sorted(empty) if entries[name].pod in ending}
     emptied = [n for n, e in going.items() if e.pod in staying and e.kind is not Kind.POWER]
     removed = [entry for name, entry in going.items() if name not in emptied]
     if removed and (live := live_rollout(session)):
@@ -43,12 +46,15 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
         refuse_if_claimed(session, going[name].pod)
         row = session.get_one(DeviceRow, name)
         forget_hardware(session, row, operator.name)
-        row.excluded = operator.by(_EMPTY_SLOT)
+        row.excluded = EMPTY_SLOT
     return Retired([entry.name for entry in removed], emptied, remove(session, removed, operator))
 
 
 def remove(session: Session, entries: Sequence[Entry], operator: Operator) -> dict[str, str]:
-    """Returns our holds on their nodes. Those stay in the scheduler: nothing has verified them."""
+    """Returns our holds on their nodes.
+
+    Nothing has verified those, so they stay in the scheduler, and in the ledger in case they return.
+    """
     if not entries:
         return {}
     now = utc_now()
@@ -63,10 +69,7 @@ def remove(session: Session, entries: Sequence[Entry], operator: Operator) -> di
         set_layers(session, pod, [])
         pod.baseline = pod.quarantined_by = pod.handed_off = None
     gone = {entry.node for entry in entries} - pods_of_nodes(session).keys()
-    holds = [hold for hold in session.scalars(select(HoldRow)) if hold.node in gone]
-    for hold in holds:
-        session.delete(hold)
-    return {hold.node: hold.label for hold in holds}
+    return {node: label for node, label in all_labels(session).items() if node in gone}
 
 
 def refill(session: Session, name: str, operator: Operator) -> None:
@@ -74,5 +77,5 @@ def refill(session: Session, name: str, operator: Operator) -> None:
     row = find_device(session, name)
     refuse_if_claimed(session, row.pod)
     forget_hardware(session, row, operator.name)
-    if (row.excluded or "").startswith(_EMPTY_SLOT):
+    if row.excluded == EMPTY_SLOT:
         row.excluded = None

@@ -35,6 +35,10 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
         undoing = own_status(session, row.id)
         for name, pod in undoing.pods.items():
             was = status.pods[name]
+            if pod.state == "pending":
+                if undoing.state.ended:
+                    continue  # it never got there
+                pod.failed_devices = was.failed_devices | pod.failed_devices
             stays = was.state == "quarantined" and pod.state in ("pending", "blocked", "skipped")
             status.pods[name] = pod.model_copy(
                 update={"wave": was.wave, "state": was.state if stays else pod.state}
@@ -56,7 +60,7 @@ def own_status(session: Session, rollout_id: str) -> Status:
     elapsed = run.t(row.ended_at or run.now)
     rows = run.pods()
     pods = pod_statuses(run, rows)
-    forecast = PlanRow.document["forecast"]["lost_gpu_hours"].as_float()
+    forecast = session.get_one(PlanRow, row.id).document["forecast"]
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     findings = findings_of(run)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
@@ -80,7 +84,7 @@ def own_status(session: Session, rollout_id: str) -> Status:
         ended_at=row.ended_at,
         hours=round(elapsed / 3600, 2),
         hours_left=None if row.state.ended or row.aborting else _hours_left(run, rows),
-        forecast_lost_gpu_hours=session.scalars(select(forecast).where(PlanRow.id == row.id)).one(),
+        forecast_lost_gpu_hours=forecast["lost_gpu_hours"],
         pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
         budget_minutes=run.policy.budget.p90 / 60,
         lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
@@ -90,8 +94,8 @@ def own_status(session: Session, rollout_id: str) -> Status:
 
 
 def _hours_left(run: Run, pods: list[RolloutPodRow]) -> float | None:
-    pace = run.session.scalar(select(PlanRow.draw["pace"]).where(PlanRow.id == run.id))
-    if not (pace and pods):
+    draw = run.session.scalar(select(PlanRow.draw).where(PlanRow.id == run.id))
+    if not (draw and pods):
         return None
     now = run.t(run.now)
     paused = pauses(run.events(*PAUSE_EVENTS), now)
@@ -101,7 +105,8 @@ def _hours_left(run: Run, pods: list[RolloutPodRow]) -> float | None:
 
     done = sum(pod.step not in NOT_OUT_YET | {PodStep.OUT, PodStep.PATCHING} for pod in pods)
     last = max((run.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
-    left = seconds_left(Pace(**pace), done / len(pods), running_since(0), running_since(last))
+    pace = Pace(**draw["pace"])
+    left = seconds_left(pace, done / len(pods), running_since(0), running_since(last))
     return round(left / 3600, 2)
 
 

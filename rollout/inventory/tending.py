@@ -44,6 +44,8 @@ def find_pod(session: Session, name: str) -> PodRow:
     if pod is None:
         names = list(session.scalars(select(PodRow.name)))
         raise InputError(f"No pod is named {name!r}. {suggest(name, names)}")
+    if not devices_of(session, [name]):
+        raise InputError(f"{name} is retired. Import it again to bring it back.")
     return pod
 
 

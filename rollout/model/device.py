@@ -12,6 +12,8 @@ from rollout.model.platform import Kind
 _PLAIN_HOST = re.compile(r"[a-z0-9.-]+")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
+EMPTY_SLOT = "its hardware was retired"  # as a reason for an exclusion
+
 
 class Source(StrEnum):
     """Where a component's version is read. All but Redfish's ids carry it as a prefix."""

@@ -19,6 +19,7 @@ class Repair(BaseModel):
     serial: str | None = None
     bmc: str | None = None
     is_held: bool  # now
+    sequel: str | None = None  # why it needs nothing more
     handed_off: str | None
 
 

@@ -41,6 +41,7 @@ class DeviceStatus(BaseModel):
     bmc: str
     step: str  # the last that it has reached
     error: str | None
+    sequel: str | None  # why it needs nothing more
     earlier_faults: list[str]
     actions: list[Event]  # each upload and power action
 
@@ -54,6 +55,7 @@ class PodStory(BaseModel):
     platform: str
     budget_minutes: float
     rollout_has_ended: bool
+    is_quarantined_now: bool
     status: PodStatus
     events: list[Event]  # with a `phase` event for each of its phases
     devices: list[DeviceStatus]

@@ -35,7 +35,7 @@ def pod_view(story: PodStory, is_latest: bool) -> RenderableType:
         said = str(failed["output"]).splitlines()[-_LAST_LINES:]
         what = f"{failed['name']}, for {failed['device'] or story.pod}: {failed['failure']}"
         parts += ["", facts([("Command", what), *(("", line) for line in said)])]
-    choices = next_for_pod(story.pod, story.status, story.rollout_has_ended) if is_latest else []
+    choices = next_for_pod(story) if is_latest else []
     if choices:
         joiner = "" if story.status.state in ("degraded", "rolled_back") else "or "
         parts += ["", facts(("", joiner + c) if n else ("Next", c) for n, c in enumerate(choices))]
@@ -76,5 +76,7 @@ def _device(device: DeviceStatus) -> Iterator[tuple[str, object]]:
         yield "Error", plain(device.error, "red")
         sent = (f"{each['event']} at {clock(each['t']).strip()}" for each in device.actions)
         yield "Sent", "; ".join(sent) or "nothing"
+    if device.sequel:
+        yield "Since", device.sequel
     for fault in device.earlier_faults:
         yield "Old fault", fault

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from rollout.devices.api import LARGEST_REPLY, JsonApi
+from rollout.devices.api import LARGEST_REPLY, SMALL_IMAGE, JsonApi
 from rollout.devices.errors import DeviceError, NoAnswerError
 from rollout.devices.keyring import Login
 from rollout.devices.reading import Reader
@@ -121,8 +121,9 @@ def test_a_vast_reply_is_refused():
         against(vast, lambda redfish: redfish.get("/redfish/v1"))
 
 
-def test_an_upload_has_its_length_and_its_parameters_first(tmp_path):
-    (tmp_path / "image").write_bytes(b"x" * 300_000)
+@pytest.mark.parametrize("size", [300_000, SMALL_IMAGE + 1])
+def test_an_upload_has_its_length_and_its_parameters_first(tmp_path, size):
+    (tmp_path / "image").write_bytes(b"x" * size)
     seen = []
 
     async def handler(request):
@@ -137,16 +138,16 @@ def test_an_upload_has_its_length_and_its_parameters_first(tmp_path):
             "/redfish/v1/up", {"Targets": []}, tmp_path / "image", "a.fwpkg", math.inf
         )
 
-    assert against(handler, upload).body["length"] > 300_000
+    assert against(handler, upload).body["length"] > size
     assert seen == [
         ("UpdateParameters", "application/json", None, 15),
-        ("UpdateFile", "application/octet-stream", "a.fwpkg", 300_000),
+        ("UpdateFile", "application/octet-stream", "a.fwpkg", size),
     ]
 
 
-@pytest.mark.parametrize("is_upload", [False, True])
-def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, is_upload):
-    (tmp_path / "image").write_bytes(b"x")
+@pytest.mark.parametrize("image_bytes", [0, 1, SMALL_IMAGE + 1])
+def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, image_bytes):
+    (tmp_path / "image").write_bytes(b"x" * image_bytes)
     bodies = []
 
     async def handler(request):
@@ -154,7 +155,7 @@ def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, is_upload):
         return web.Response(status=204)
 
     def send(redfish):
-        if is_upload:
+        if image_bytes:
             return redfish.upload("/redfish/v1/up", {}, tmp_path / "image", "a", lease_until=0)
         return redfish.post("/redfish/v1/reset", {"ResetType": "ForceOff"}, lease_until=0)
 

@@ -3,6 +3,8 @@
 import json
 from urllib.request import urlopen
 
+import pytest
+
 from rollout.emulator import updates
 from rollout.emulator.faults import BadBundle
 from rollout.emulator.refusal import RefusalError
@@ -13,10 +15,11 @@ NASTY = "</svg></title><img src=x onerror=alert(1)>\"'[red]{{7*7}}\x1b[2J\u202e"
 AS_TEXT = "</svg></title><img src=x onerror=alert(1)>\"'[red]{{7*7}}\\x1b[2J\\u202e"
 
 
+@pytest.mark.usefixtures("each_database")
 def test_a_devices_own_words_reach_the_operator_as_text(make_site, browse, monkeypatch):
     def refuse_one(tray, *arguments):
         if tray.name == "pod-02-c03":
-            raise RefusalError(400, "Vendor.1.0.Odd", NASTY)
+            raise RefusalError(400, "Vendor.1.0.Odd", NASTY + "\0")
         return accept(tray, *arguments)
 
     accept = updates.begin
@@ -85,3 +88,19 @@ def test_a_rollback_is_part_of_the_story(make_site, browse):
         )
         assert float(failed.get_attribute("x")) < float(undone.get_attribute("x"))
         assert page.locator("#gates .fail").count() == 1
+
+
+def test_a_replaced_tray_is_not_blamed_for_the_one_before(make_site, browse):
+    site = make_site(1, faults={"pod-01-c03": "never_returns"}).load().serve()
+    rollout_id = site.roll_out(limits={"failed_devices": "50%"}).json["id"]
+    broken = site.devices["pod-01-c03"].serial
+    site.do(lambda: site.emulated.replace("pod-01-c03", 1))
+    repair = site.ok("repair", "pod-01-c03", "--yes", "--wait")["id"]
+
+    story = site("status", rollout_id, "--pod", "pod-01").out
+    site.ok("report", rollout_id, "--html", site.path / "report.html")
+    with browse(site.path / "report.html") as page:
+        for text in (story, page.locator("#repairs").inner_text()):
+            assert f"serial {broken}" in text
+            assert f"verified by {repair}" in text
+            assert "rollout repair" not in text

@@ -68,6 +68,10 @@ def test_ranges_pair_up_in_the_order_written(load, run):
         ("10.0.0.[101-118]", "10.0.0.1", ":2: bmc: https://10.0.0.1 belongs to c01 too"),
         ("a,p1,r1,s", "a,p,r,n[1-99999],power,x,y\n" * 31 + "a,p1,r1,s", "over 3,000,000 devices"),
         ("s[1-9].example,", 's[1-9].example,"x\nmore', ":3: a cell runs on to line 4"),
+        ("a,p1,r1,s", 'a,p,r,x,power,y,z,"\na,p,r,w,power,y,v,"\na,p1,r1,s', "3: a cell runs on"),
+        ("[01-18]", "[01-x]", ":2: bmc: it stands for 18 values"),
+        ("a,p1,r1,s", "a,p1,r[1-x],s", ":3: rack: r[1-x] is not a range"),
+        ("101-118", "001-018", ":2: bmc: 10.0.0.001 has a number that begins with 0"),
         ("a,p1,r1,s", "a,p1,#REF!,s", ":3: rack: its formula failed"),
     ],
 )

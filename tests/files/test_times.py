@@ -17,6 +17,8 @@ from rollout.model.errors import InputError
         "14.03.2026 15:30",
         "14 Mar 2026 15:30 UTC",
         "Sat, 14 Mar 2026 17:30:00 GMT+0200",
+        "Sat Mar 14 15:30:00 2026",
+        "2026-03-14T15:30:00.000Z",
         "1773502200",
         "1773502200000",
     ],
@@ -26,13 +28,16 @@ def test_spellings_of_one_time(text):
 
 
 def test_with_dots_the_day_comes_first():
-    assert parse_time("01.02.2026").month == 2
+    assert parse_time("01.02.2026").month == parse_time("14:30 01.02.2026").month == 2
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("01/02/2026 10:00", "the day or the month first"),
+        ("Fri 01/02/2026 10:00", "the day or the month first"),
+        ("01 02 2026", "the day or the month first"),
+        ("2026-12-25 14.30", "not a date"),
         ("14/03/26", "which number is the year"),
         ("2026-03-14 15:30 CST", "more than one meaning"),
         ("March 2026", "not a date"),

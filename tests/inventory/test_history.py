@@ -79,3 +79,31 @@ def test_no_pod_is_retired_under_a_rollout(make_site):
     paused = site.roll_out(waves=[1, "100%"], approve_after=[1]).json["id"]
     refused = site("inventory", "retire", "pod-02-c01", "--yes")
     assert (refused.code, paused in refused.err) == (2, True)
+
+
+def test_a_sheet_from_before_a_replacement_does_not_undo_it(make_site):
+    site = make_site(2, profile=ONE_TRAY).load()
+    site.ok("inventory", "scan")
+    stale = site.path / "stale.csv"
+    site.ok("inventory", "export", stale)
+    old, other = (device["serial"] for device in listed(site).values())
+    assert "in 2 slots" in site("inventory", "replace", "pod-01-c01", "--serial", other).err
+    site.ok("inventory", "replace", "pod-01-c01", "--serial", "NEW1")
+    assert list(listed(site, "--serial", "NEW1")) == ["pod-01-c01"]
+    assert f"{old} has left pod-01-c01" in site("inventory", "import", stale).err
+    stale.write_text(stale.read_text().replace(old, "N/A"))
+    assert site.ok("inventory", "import", stale)["unchanged"] == 2
+
+
+def test_a_retired_node_that_returns_is_still_ours_to_verify(make_site):
+    site = make_site(1, faults={"pod-01-c03": "transfer_failed"}).load().serve()
+    site.roll_out(limits={"failed_devices": "50%"})
+    names = list(listed(site))
+    site.ok("inventory", "retire", *names[:2], "--yes")
+    retired = site.ok("inventory", "retire", *names[2:], "--yes")
+    assert (len(retired["removed"]), list(retired["holds_left"])) == (11, ["pod-01-c03"])
+    assert site.ok("holds")["holds"] == []
+    assert "is retired" in site("pod", "retry", "pod-01").err
+    site.do(lambda: site.emulated.replace("pod-01-c03", 1))
+    assert site.load().roll_out().json["state"] == "complete"
+    assert site.record["holds"] == {}

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rollout.model.dossier import Course, Dossier, Repair
 from rollout.model.plan import Plan
-from rollout.model.states import Phase
+from rollout.model.states import Mode, Phase, Purpose
 from rollout.model.text import count
 from rollout.planning.gates import nearest_rank
 from rollout.report.advice import command
@@ -55,19 +55,19 @@ def headlines(dossier: Dossier) -> list[Headline]:
             Headline("GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", "in the median draw"),
             Headline("Blocked", f"{len(plan.blocked):,}", "pods", bool(plan.blocked)),
         ]
-    status, repairs = dossier.course.status, dossier.course.repairs
+    status = dossier.course.status
     states, p90 = status.pods_by_state(), status.pod_p90_minutes
-    is_undone = bool(status.rollback or states["rolled_back"])
-    done = states["rolled_back"] if is_undone else states["upgraded"] + states["degraded"]
+    verb, done = "upgraded", states["upgraded"] + states["degraded"]
+    if status.rollback or plan.purpose is Purpose.ROLLBACK:
+        verb, done = "rolled back", states["rolled_back"]
+    elif plan.mode in (Mode.VERIFY, Mode.REPAIR):
+        verb, done = "found sound", states["upgraded"]
+    degraded = f"; {states['degraded']:,} degraded" if states["degraded"] else ""
     left = f"about {hours(status.hours_left)} left" if status.hours_left else None
+    repairs = [repair for repair in dossier.course.repairs if not repair.sequel]
     quarantined = sum(repair.device is None for repair in repairs)
     return [
-        Headline(
-            "Pods rolled back" if is_undone else "Pods upgraded",
-            f"{done:,}",
-            f"of {len(status.pods):,}"
-            + f"; {states['degraded']:,} degraded" * bool(states["degraded"]),
-        ),
+        Headline(f"Pods {verb}", f"{done:,}", f"of {len(status.pods):,}{degraded}"),
         Headline("Time", hours(status.hours), left or f"forecast {hours(forecast.hours_p50)}"),
         Headline(
             "Pod P90",
@@ -81,7 +81,7 @@ def headlines(dossier: Dossier) -> list[Headline]:
             f"forecast {forecast.lost_gpu_hours:,.0f}",
         ),
         Headline(
-            "Devices left behind",
+            "Devices to repair",
             f"{len(repairs) - quarantined:,}",
             f"{count(quarantined, 'pod')} quarantined",
             bool(repairs),
@@ -150,8 +150,10 @@ def evidence(course: Course) -> Iterator[tuple[str, str, str, str]]:
 
 
 def way_to_mend(repair: Repair, quarantined: list[str]) -> str:
+    if repair.sequel:
+        return ""
     if repair.device is None:
-        return command("pod", "retry", repair.pod) if repair.is_held else ""
+        return command("pod", "retry", repair.pod)
     return "" if repair.pod in quarantined else command("repair", repair.device)
 
 

@@ -9,7 +9,7 @@ import typer
 from rollout.cli import common
 from rollout.cli.common import DeviceName, Json, Reason, Select, Sheet, Yes
 from rollout.model.errors import InputError
-from rollout.model.text import count, some
+from rollout.model.text import count, printable, some
 
 app = typer.Typer()
 
@@ -56,6 +56,8 @@ def import_(
         f"{count(counts['added'], 'device')} {'would be ' * dry_run}added, {counts['updated']:,} "
         f"updated{retired} and {found.unchanged:,} unchanged, in {count(found.pods, 'pod')}."
     )
+    if swapped := found.other_hardware:
+        summary += f"\nOther hardware, whose versions need a scan: {printable(some(swapped))}."
     if as_json:
         common.print_json(counts | ({"changes": changes} if dry_run else {"holds_left": holds}))
     else:
@@ -77,6 +79,8 @@ def export(
     from rollout.inventory.devices import select_pods
     from rollout.inventory.entries import stored_entries
 
+    if file and file.suffix.lower() not in ("", ".csv", ".tsv", ".xlsx"):
+        raise InputError(f"{file}: that format can't be written. End it in .csv, .tsv or .xlsx.")
     with common.open_database(common.home_of(context)).read() as session:
         pods, entries = set(select_pods(session, select or ())), stored_entries(session).values()
     in_order = sorted(entries, key=lambda entry: (entry.fabric, entry.pod, entry.name))
@@ -111,8 +115,8 @@ def retire(
     from rollout.inventory.devices import devices_of, find_device, select_pods
     from rollout.report.inventory import holds_left_line
 
-    if not (devices or select):
-        raise InputError("Name the devices to retire, or whole pods with --select pod=NAME.")
+    if bool(devices) == bool(select):
+        raise InputError("Either name the devices to retire, or whole pods with --select pod=NAME.")
     database, who = common.open_database(common.home_of(context)), common.operator(reason)
     with database.read() as session:
         names = [find_device(session, name).name for name in devices or ()]
@@ -158,5 +162,5 @@ def replace(
     common.report(
         as_json,
         {"name": device, "serial": cells["serial"] or None, "bmc": cells["bmc"]},
-        f"{device} has new hardware. `rollout repair` brings it to its pod's firmware.",
+        f"{device} has new hardware. Once its pod has had a rollout, `rollout repair` flashes it.",
     )
