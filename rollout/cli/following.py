@@ -103,6 +103,8 @@ def _poll(
         began = time.monotonic()
         status = _read_patiently(database, rollout_id)
         if status.state.ended or (status.at_rest and not through_pauses):
+            if through_pauses:
+                show(status)  # a log of changes would otherwise lack the last
             return status
         if home.site.temporal.address or running_server(home):
             gives_up = began + _SERVER_MAY_RESTART_FOR

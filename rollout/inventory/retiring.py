@@ -53,7 +53,7 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
 def remove(session: Session, entries: Sequence[Entry], operator: Operator) -> dict[str, str]:
     """Returns our holds on their nodes.
 
-    Nothing has verified those, so they stay in the scheduler, and in the ledger in case they return.
+    Nothing has verified those, so they stay, in the scheduler and in the ledger: a node may return.
     """
     if not entries:
         return {}

@@ -128,9 +128,10 @@ def test_an_upload_has_its_length_and_its_parameters_first(tmp_path, size):
 
     async def handler(request):
         async for part in await request.multipart():
-            seen.append(
-                (part.name, part.headers["Content-Type"], part.filename, len(await part.read()))
-            )
+            length = 0
+            while chunk := await part.read_chunk():
+                length += len(chunk)
+            seen.append((part.name, part.headers["Content-Type"], part.filename, length))
         return web.json_response({"length": request.content_length}, status=202)
 
     def upload(redfish):

@@ -124,7 +124,7 @@ def test_files_past_the_limits_are_refused_unread(tmp_path, run, monkeypatch):
 def test_export_then_import_changes_nothing_and_makes_no_formula(tmp_path, load, run, suffix):
     names = ["=1+1", "+cmd", "-x", "@SUM(A1)", "'=quoted", "'plain", 'a;=b,"c"', "Süd 日本", "007"]
     rows = io.StringIO()
-    csv.writer(rows).writerows([HEADER, *(server(n, serial="S[1-2]") for n in names)])
+    csv.writer(rows).writerows([HEADER, *(server(n, serial=f"S[1-2]{n}") for n in names)])
     assert load(rows.getvalue().replace("'=", "''=")).code == 0
     assert sorted(devices(run)) == sorted(names)
     path = tmp_path / f"out{suffix}"
