@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,7 +17,7 @@ from aiohttp.abc import AbstractStreamWriter
 from pydantic_core import from_json
 from yarl import URL
 
-from rollout.devices.errors import DeviceError, LoginError, NoAnswerError, RefusedError
+from rollout.devices.errors import DeviceError, LapsedError, LoginError, NoAnswerError, RefusedError
 from rollout.devices.keyring import Login
 
 Resource = dict[str, Any]
@@ -27,7 +26,6 @@ Resource = dict[str, Any]
 _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 _UPLOAD_TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
 LARGEST_REPLY = 8 * 2**20
-SMALL_IMAGE = 2**20  # bytes: no burden on a link, and not worth streaming
 _LONGEST_QUOTE = 300
 _ACCEPT = {"Accept": "application/json"}
 
@@ -50,7 +48,7 @@ class _Leased(aiohttp.Payload):
 
     def _check_lease(self) -> None:
         if time.monotonic() > self.lease_until:
-            raise ConnectionAbortedError("its lease ran out before the request could be sent")
+            raise LapsedError
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         await self.write_with_length(writer, None)
@@ -157,8 +155,7 @@ class JsonApi:
             form = aiohttp.MultipartWriter("form-data")
             first = form.append_payload(_LeasedJson(parameters, lease_until))
             first.set_content_disposition("form-data", name="UpdateParameters")
-            content = file.read() if os.fstat(file.fileno()).st_size <= SMALL_IMAGE else file
-            second = form.append(content, {"Content-Type": "application/octet-stream"})
+            second = form.append(file, {"Content-Type": "application/octet-stream"})
             second.set_content_disposition("form-data", name="UpdateFile", filename=filename)
             return await self._request("POST", uri, form, _UPLOAD_TIMEOUT)
 
@@ -211,6 +208,8 @@ class JsonApi:
             why = error.certificate_error
             raise DeviceError(f"its certificate is not trusted: {why}. Check ca_file.") from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            if isinstance(error.__cause__, LapsedError):
+                raise LapsedError from None
             raise NoAnswerError(f"{request}: no answer ({str(error) or 'timed out'})") from None
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._refused = LoginError(

@@ -36,3 +36,7 @@ class NeedsResetError(DeviceError):
 
 class HaltedError(Exception):
     """Nothing was sent. Once the halt is lifted, the device is looked at again."""
+
+
+class LapsedError(Exception):
+    """The lease ran out before the request's body left us. That is no fault of the device's."""

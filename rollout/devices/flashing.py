@@ -3,12 +3,12 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import structlog
 
 from rollout.devices import power, senders
-from rollout.devices.api import SMALL_IMAGE, Resource
+from rollout.devices.api import Resource
 from rollout.devices.checks import copies_under_way, note_slots, shows_slots, wait_until_idle
 from rollout.devices.errors import (
     BadPackageError,
@@ -135,7 +135,7 @@ class _Flasher:
                 return await senders.burn_cards(unit, image, write)
             except NoAnswerError as error:
                 raise TryAgainError(str(error)) from None
-        if write.sent_at is None:
+        while write.sent_at is None:
             await self._upload(image, write)
         await self._follow(image, write)
         if write.adopted:  # it may have been someone else's task
@@ -194,8 +194,7 @@ class _Flasher:
         async with self._turn:
             await self._leave_a_gap()
             await self._await_bandwidth(image)
-            is_small = await unit.size_of(image) <= SMALL_IMAGE
-            async with nullcontext() if is_small else unit.setting.upload_slots:
+            async with unit.setting.upload_slots:
                 await self._get_ready(image)
                 async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
                     try:
@@ -208,7 +207,7 @@ class _Flasher:
                         write.unanswered = str(error)
                     write.sent_at = unit.clock.now()
                     self._progress.known_tasks += [write.task] if write.task else []
-            if write.task is None:
+            if write.sent_at is not None and write.task is None:
                 await self._adopt_task(write, unit.clock.now())
 
     async def _leave_a_gap(self) -> None:

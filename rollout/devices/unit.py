@@ -12,7 +12,7 @@ import structlog
 
 from rollout.clock import Clock
 from rollout.devices.access import Access, Doors
-from rollout.devices.errors import DeviceError, HaltedError, NoAnswerError
+from rollout.devices.errors import DeviceError, HaltedError, LapsedError, NoAnswerError
 from rollout.devices.link import Link
 from rollout.devices.reading import Component, versions_of
 from rollout.files.images import ImageStore
@@ -104,6 +104,7 @@ class Unit:
         self.progress = progress
         self.release = release
         self._force = force
+        self._lapses = 0
         self.platform, self.clock, self.site = setting.platform, setting.clock, setting.access.site
         self.dialect = self.platform.dialect(device.kind) or Dialect(targets={})
         doors = Doors(setting.access, device, self.platform.name)
@@ -181,7 +182,8 @@ class Unit:
     ) -> AsyncIterator[float]:
         """Confirm the hold, `note` the attempt in the progress, journal it, and yield the lease.
 
-        `note` returns what takes it back.
+        `note` returns what takes it back, which is done too if the lease lapses. The caller then
+        finds no attempt on record, and begins again.
         """
         warden = self.setting.warden
         with self.setting.uninterrupted():
@@ -203,6 +205,11 @@ class Unit:
             log.debug("sending", action=action)
             try:
                 yield lease_until
+            except LapsedError:
+                take_back()
+                self._lapses += 1
+                if self._lapses >= _LEASE_ATTEMPTS:
+                    raise TimeoutError("this worker is too busy to send within a lease") from None
             finally:
                 self.changed()
 

@@ -28,7 +28,7 @@ LOOKS = {
     "pending": (".", "dim"),
 }
 _STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red", "rolled_back": "red"}
-_BAR_WIDTH = 20
+_BAR_WIDTH = 16
 _MOST_ROWS = 8
 
 
@@ -113,15 +113,23 @@ def _waves(status: Status) -> Iterator[Row]:
     by_wave: dict[int, Counter[str]] = {}
     for pod in status.pods.values():
         by_wave.setdefault(pod.wave, Counter())[pod.state] += 1
-    widest = min(max((states.total() for states in by_wave.values()), default=0), _BAR_WIDTH)
-    for wave, states in sorted(by_wave.items()):
-        scale = min(_BAR_WIDTH / states.total(), 1)
-        bar = Text()
-        for state, (mark, style) in LOOKS.items():
-            if states[state]:
-                bar.append(mark * max(round(states[state] * scale), 1), style)
-        bar.append(" " * max(widest - len(bar), 0) + f"  {_tally(states)}")
+    bars = {wave: _bar(states) for wave, states in by_wave.items()}
+    widest = max(map(len, bars.values()), default=0)
+    for wave, bar in sorted(bars.items()):
+        bar.append(" " * (widest - len(bar)) + f"  {_tally(by_wave[wave])}")
         yield Row(f"Wave {wave}", bar, rank=abs(wave - status.wave) / 2)
+
+
+def _bar(states: Counter[str]) -> Text:
+    """Every state shows, however few its pods."""
+    scale = min(_BAR_WIDTH / states.total(), 1)
+    return Text.assemble(
+        *(
+            (mark * max(round(states[state] * scale), 1), style)
+            for state, (mark, style) in LOOKS.items()
+            if states[state]
+        )
+    )
 
 
 def _notes(status: Status) -> Iterator[Row]:
@@ -142,7 +150,10 @@ def _notes(status: Status) -> Iterator[Row]:
         ("Old faults", 3, grouped(earlier)),
         ("In progress", 5, grouped(busy)),
     ):
-        lines = [plain(some(names, 2), "cyan") + plain(f": {why}") for why, names in groups.items()]
+        lines = [
+            Text.assemble(plain(some(names, 2), "cyan"), plain(f": {why}"))
+            for why, names in groups.items()
+        ]
         if len(lines) > _MOST_ROWS:
             lines[_MOST_ROWS:] = [plain(f"and {len(lines) - _MOST_ROWS} more reasons in --json")]
         yield from (Row(label, line, rank + n) for n, line in enumerate(lines))

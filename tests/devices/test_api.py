@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from rollout.devices.api import LARGEST_REPLY, SMALL_IMAGE, JsonApi
-from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.api import LARGEST_REPLY, JsonApi
+from rollout.devices.errors import DeviceError, LapsedError, NoAnswerError
 from rollout.devices.keyring import Login
 from rollout.devices.reading import Reader
 
@@ -121,8 +121,8 @@ def test_a_vast_reply_is_refused():
         against(vast, lambda redfish: redfish.get("/redfish/v1"))
 
 
-@pytest.mark.parametrize("size", [300_000, SMALL_IMAGE + 1])
-def test_an_upload_has_its_length_and_its_parameters_first(tmp_path, size):
+def test_an_upload_has_its_length_and_its_parameters_first(tmp_path):
+    size = 3_000_000
     (tmp_path / "image").write_bytes(b"x" * size)
     seen = []
 
@@ -146,9 +146,9 @@ def test_an_upload_has_its_length_and_its_parameters_first(tmp_path, size):
     ]
 
 
-@pytest.mark.parametrize("image_bytes", [0, 1, SMALL_IMAGE + 1])
-def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, image_bytes):
-    (tmp_path / "image").write_bytes(b"x" * image_bytes)
+@pytest.mark.parametrize("how", ["post", "upload", "push"])
+def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, how):
+    (tmp_path / "image").write_bytes(b"x")
     bodies = []
 
     async def handler(request):
@@ -156,10 +156,12 @@ def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, image_bytes):
         return web.Response(status=204)
 
     def send(redfish):
-        if image_bytes:
+        if how == "push":
+            return redfish.push("/redfish/v1/up", tmp_path / "image", lease_until=0)
+        if how == "upload":
             return redfish.upload("/redfish/v1/up", {}, tmp_path / "image", "a", lease_until=0)
         return redfish.post("/redfish/v1/reset", {"ResetType": "ForceOff"}, lease_until=0)
 
-    with pytest.raises(NoAnswerError):
+    with pytest.raises(LapsedError):
         against(handler, send)
     assert bodies == []

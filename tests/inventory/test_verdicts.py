@@ -59,7 +59,7 @@ def test_an_import_names_every_bad_line_and_takes_none(site):
         site, "\n".join([*rows, "2025-11-02 01:30,pod-01"]), "--timezone", "America/New_York"
     )
     problems = [
-        ":3: '1/2/26' is not an ISO",
+        ":3: '1/2/26' doesn't show which number is the year",
         ":4: the inventory has no pod",
         "future",
         "clock change",

@@ -109,7 +109,7 @@ def _replica_lanes(spells: list[_Spell]) -> dict[str, list[_Spell]]:
     """A lane for each replica, or else for each job, or else for the jobs that were down most."""
     for label in (_name, _group):
         if len(lanes := _lanes(spells, label)) <= _MOST_LANES:
-            return dict(sorted(lanes.items()))
+            return lanes
     jobs = sorted(lanes, key=lambda job: sum(spell.start - spell.end for spell in lanes[job]))
     shown, rest = jobs[: _MOST_LANES - 1], jobs[_MOST_LANES - 1 :]
     others = [spell for job in rest for spell in lanes[job]]
