@@ -1,6 +1,7 @@
 """`python -m clusters` fetches the servers that conda-forge has."""
 
 import asyncio
+import os
 
 import rattler
 
@@ -23,3 +24,5 @@ async def fetch() -> None:
 
 
 asyncio.run(fetch())
+# rattler's threads can outlive their last call, and crash an interpreter that is shutting down.
+os._exit(0)
