@@ -53,8 +53,9 @@ class Comparison(BaseModel):
             return (
                 f"interruptions have risen: {self.figures} (evidence {self.evidence:,.0f}, of 20)"
             )
-        rise = f"a {self.ruled_out}-fold rise" if self.ruled_out else "no rise"
-        return f"{self.figures}, which rules out {rise}"
+        if not self.ruled_out:
+            return f"{self.figures}, too little to rule out a rise"
+        return f"{self.figures}, which rules out a {self.ruled_out}-fold rise"
 
 
 class Rate(BaseModel):

@@ -66,17 +66,16 @@ def _canary(plan: Plan) -> list[tuple[str, object]]:
     canary, lines = plan.canary, []
     if canary is None:
         return []
-    rise = f"a {canary.rules_out}-fold rise" if canary.rules_out else "no rise"
+    fold = canary.rules_out
+    power = f"can rule out a {fold}-fold rise" if fold else "can't rule out a rise"
     if not canary.control_gpus:
         lines.append(
             "no job runs on pods that are not upgraded, so interruptions can't be compared"
         )
     else:
         soak = f"a soak of {hours(canary.soak_hours)}" if canary.soak_hours else "no soak"
-        lines.append(
-            f"{soak}, with {count(canary.running_gpus, 'GPU')} running, can rule out {rise} "
-            "in interruptions"
-        )
+        running = count(canary.running_gpus, "GPU")
+        lines.append(f"{soak}, with {running} running, {power} in interruptions")
     stricter = [
         f"{ratio} takes {pod_hours:,.0f}"
         for ratio, pod_hours in canary.pod_hours_to_rule_out.items()
