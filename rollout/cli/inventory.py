@@ -6,6 +6,7 @@ import typer
 
 from rollout.cli import common, stocktaking
 from rollout.cli.common import DeviceName, ExitCode, Json, Reason, Select
+from rollout.cli.completion import BUNDLES
 from rollout.model.errors import InputError
 from rollout.model.text import count, some
 
@@ -112,7 +113,9 @@ def _list_as_of(
 @app.command()
 def drift(
     context: typer.Context,
-    bundle: Annotated[str | None, typer.Argument(help="By default, each pod's baseline.")] = None,
+    bundle: Annotated[
+        str | None, typer.Argument(help="By default, each pod's baseline.", autocompletion=BUNDLES)
+    ] = None,
     select: Select = None,
     as_json: Json = False,
 ) -> None:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, PodName, Reason, Wait, Yes
+from rollout.cli.common import DeviceName, Json, PodName, Reason, Wait, Yes
+from rollout.cli.completion import BUNDLES, ROLLOUTS
 
 if TYPE_CHECKING:
     from rollout.cli.dispatch import Dispatch
@@ -15,7 +16,10 @@ app = typer.Typer()
 pod_app = typer.Typer(help="See to one pod, during a rollout or after it.", no_args_is_help=True)
 
 Which = Annotated[
-    str | None, typer.Option("--rollout", metavar="ID", help="Where it is in more than one.")
+    str | None,
+    typer.Option(
+        "--rollout", metavar="ID", help="Where it is in more than one.", autocompletion=ROLLOUTS
+    ),
 ]
 
 
@@ -79,7 +83,10 @@ def verify(
     context: typer.Context,
     pod: PodName,
     bundle: Annotated[
-        str | None, typer.Option(help="[default: the new or the old, whichever it runs]")
+        str | None,
+        typer.Option(
+            help="[default: the new or the old, whichever it runs]", autocompletion=BUNDLES
+        ),
     ] = None,
     yes: Yes = False,
     wait: Annotated[bool, typer.Option(help="For the result.")] = True,
@@ -159,7 +166,7 @@ def holds(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def repair(
     context: typer.Context,
-    device: str,
+    device: DeviceName,
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Lift someone else's hold once it is verified.")
     ] = False,

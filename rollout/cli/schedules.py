@@ -8,6 +8,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, Reason, Select, Wait, Yes
+from rollout.cli.completion import SCHEDULES
 from rollout.model.errors import FailedError, InputError
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from rollout.inventory.tables import ScheduleRow
 
 app = typer.Typer(help="Try new bundles on a few pods, on a schedule.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(autocompletion=SCHEDULES)]
 
 _SHORTEST_WINDOW = 10.0  # Temporal's
 _BEGINS_WITHIN = 600.0
@@ -82,7 +85,7 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
 
 
 @app.command()
-def pause(context: typer.Context, name: str, reason: Reason = None, as_json: Json = False) -> None:
+def pause(context: typer.Context, name: Name, reason: Reason = None, as_json: Json = False) -> None:
     """Begin no more runs. A trial under way goes on."""
     desk = common.dispatch(context, reason)
     _tell(desk, "pause", name, lambda handle: handle.pause(note=desk.operator.by("paused")))
@@ -90,7 +93,9 @@ def pause(context: typer.Context, name: str, reason: Reason = None, as_json: Jso
 
 
 @app.command()
-def resume(context: typer.Context, name: str, reason: Reason = None, as_json: Json = False) -> None:
+def resume(
+    context: typer.Context, name: Name, reason: Reason = None, as_json: Json = False
+) -> None:
     """Begin runs again. Those that were missed are not made up for."""
     desk = common.dispatch(context, reason)
     _tell(desk, "resume", name, lambda handle: handle.unpause(note=desk.operator.by("resumed")))
@@ -100,7 +105,7 @@ def resume(context: typer.Context, name: str, reason: Reason = None, as_json: Js
 @app.command()
 def trigger(
     context: typer.Context,
-    name: str,
+    name: Name,
     yes: Yes = False,
     wait: Wait = False,
     reason: Reason = None,
@@ -144,7 +149,7 @@ def _await_run(desk: "Dispatch", name: str, before: object) -> str | None:
 @app.command()
 def delete(
     context: typer.Context,
-    name: str,
+    name: Name,
     yes: Yes = False,
     reason: Reason = None,
     as_json: Json = False,

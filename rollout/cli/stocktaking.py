@@ -8,6 +8,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import DeviceName, Json, Reason, Select, Sheet, Yes
+from rollout.cli.completion import DEVICES
 from rollout.model.errors import InputError
 from rollout.model.text import count, printable, some
 
@@ -99,7 +100,9 @@ def export(
 @app.command()
 def retire(
     context: typer.Context,
-    devices: Annotated[list[str] | None, typer.Argument(metavar="[DEVICE]...")] = None,
+    devices: Annotated[
+        list[str] | None, typer.Argument(metavar="[DEVICE]...", autocompletion=DEVICES)
+    ] = None,
     select: Select = None,
     yes: Yes = False,
     reason: Reason = None,

@@ -7,6 +7,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, Reason, RolloutId, Wait, Yes
+from rollout.cli.completion import BUNDLES
 from rollout.model.errors import InputError
 from rollout.model.text import count, some
 
@@ -23,7 +24,10 @@ def rollback(
     context: typer.Context,
     rollout_id: RolloutId,
     to: Annotated[
-        str | None, typer.Option(metavar="BUNDLE", help="[default: what the plan says]")
+        str | None,
+        typer.Option(
+            metavar="BUNDLE", help="[default: what the plan says]", autocompletion=BUNDLES
+        ),
     ] = None,
     yes: Yes = False,
     wait: Wait = False,

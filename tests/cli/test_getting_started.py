@@ -123,5 +123,7 @@ def test_bash_completes_commands_options_and_names(make_site, tmp_path):
         plan_id,
         "pod-01 pod-02",
     ]
+    lines = ("rollout repair pod-02-c01", f"rollout rollback {plan_id} --to emu")
+    assert offered(site.path, *lines) == ["pod-02-c01", "emulated-2026.12"]
     assert offered(tmp_path / "none", "rollout status 2") == [""]
     assert not (tmp_path / "none").exists()
