@@ -47,7 +47,10 @@ def read_status(database: Database, rollout_id: str) -> Status:
 
 
 def report_status(status: Status, as_json: bool) -> None:
-    common.report(as_json, status.model_dump(mode="json"), status_view(status))
+    if as_json:
+        common.print_json(status.model_dump(mode="json"))
+    else:
+        common.show(status_view(status))
 
 
 def follow_and_report(

@@ -1,5 +1,7 @@
 """The `rollout` command."""
 
+import atexit
+import gc
 import io
 import sys
 from enum import StrEnum
@@ -88,6 +90,9 @@ def _global_options_first(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # A quarter of a short command's time would go on searching its imports for garbage.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
     try:

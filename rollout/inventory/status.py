@@ -136,12 +136,11 @@ def pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
         if device.earlier_faults:
             earlier[device.pod][device.device] = device.earlier_faults.split("\n")
     phases: dict[str, list[PhaseStatus]] = defaultdict(list)
-    results = select(PhaseResultRow).where(PhaseResultRow.rollout == run.id)
-    for result in run.session.connection().execute(results.order_by(PhaseResultRow.id)):
-        took = minutes(result.started_at, result.ended_at)
-        phases[result.pod].append(
-            PhaseStatus(phase=result.phase, minutes=took, summary=result.summary)
-        )
+    done = PhaseResultRow
+    results = select(done.pod, done.phase, done.started_at, done.ended_at, done.summary)
+    results = results.where(done.rollout == run.id).order_by(done.id)
+    for pod, phase, began, ended, summary in run.session.connection().execute(results).all():
+        phases[pod].append(PhaseStatus(phase=phase, minutes=minutes(began, ended), summary=summary))
     return {
         row.pod: PodStatus(
             state=public_state(row.step, row.staged, run.row.purpose),
