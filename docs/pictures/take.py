@@ -34,7 +34,7 @@ def main(which: str, home: str, rollout_id: str) -> None:
     path = Path(__file__).with_name(f"{which}.png")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1150, "height": 1600})
+        page = browser.new_page(viewport={"width": 1150, "height": 1470})
         page.set_content(html)
         (page if which == "report" else page.locator("pre")).screenshot(path=path)
 
