@@ -1,7 +1,7 @@
 """How large a run's workflow histories and their payloads grew."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from google.protobuf.message import Message
@@ -39,6 +39,6 @@ def _payload_sizes(value: object) -> Iterator[int]:
     elif isinstance(value, Message):
         for _, member in value.ListFields():
             yield from _payload_sizes(member)
-    elif not isinstance(value, str | bytes) and hasattr(value, "__iter__"):
-        for member in value.values() if hasattr(value, "values") else value:
+    elif isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes):
+        for member in value.values() if isinstance(value, Mapping) else value:
             yield from _payload_sizes(member)

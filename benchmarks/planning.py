@@ -63,17 +63,18 @@ def load(bench: Bench, fleet: Fleet) -> Measured:
     return imported
 
 
-def plan(fleet: Fleet, *options: str) -> Measured:
+def plan(targets: Targets, fleet: Fleet, *options: str) -> Measured:
     with Bench() as bench:
         imported = load(bench, fleet)
-        print(f"       {imported.result['added']:,} devices imported in {imported.seconds:.1f} s")
+        what = f"seconds to import {imported.result['added']:,} devices"
+        targets.at_most(what, round(imported.seconds, 1), 30)
         files = ("--jobs", bench.path / "jobs.yaml", "--policy", bench.path / "policy.yaml")
         return bench.run("plan", "reference", *files, *options)
 
 
 def main() -> None:
     targets = Targets()
-    frontier = plan(scenarios.frontier())
+    frontier = plan(targets, scenarios.frontier())
     forecast = frontier.result["forecast"]
     targets.holds("frontier: no pod blocked", not frontier.result["blocked"])
     targets.at_most("frontier: hours, P50", forecast["hours_p50"], 10)
@@ -84,7 +85,7 @@ def main() -> None:
     targets.at_most("frontier: seconds to plan", round(frontier.seconds, 1), 15)
     targets.at_most("frontier: MB to plan", round(frontier.peak_mb), 500)
 
-    tenants = plan(scenarios.tenants())
+    tenants = plan(targets, scenarios.tenants())
     forecast = tenants.result["forecast"]
     minutes = forecast["lost_gpu_hours"] * 60 / (282 * 64)
     targets.holds("tenants: no pod blocked", not tenants.result["blocked"])
@@ -92,7 +93,7 @@ def main() -> None:
     targets.at_most("tenants: stops of one job", forecast["most_restarts"], 1)
     print(f"       tenants: {forecast['hours_p50']} hours, planned in {tenants.seconds:.1f} s")
 
-    million = plan(scenarios.million())
+    million = plan(targets, scenarios.million())
     targets.at_most("million: times frontier's", round(million.seconds / frontier.seconds, 1), 12)
     targets.at_most("million: MB to plan", round(million.peak_mb), 2000)
     print(f"       million: {million.result['forecast']['hours_p50']} hours")
@@ -100,7 +101,7 @@ def main() -> None:
 
 
 def compare() -> None:
-    for row in plan(scenarios.frontier(), "--compare").result["comparison"]:
+    for row in plan(Targets(), scenarios.frontier(), "--compare").result["comparison"]:
         forecast = row["forecast"]
         print(f"{forecast['hours_p50']:6.1f} h {forecast['lost_gpu_hours']:11,.0f}  {row['name']}")
 

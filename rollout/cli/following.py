@@ -41,9 +41,9 @@ def exit_code(status: Status) -> ExitCode:
     return _EXIT_CODES[status.state]
 
 
-def read_status(database: Database, rollout_id: str) -> Status:
+def read_status(database: Database, rollout_id: str, with_phases: bool = True) -> Status:
     with database.read() as session:
-        return rollout_status(session, rollout_id)
+        return rollout_status(session, rollout_id, with_phases)
 
 
 def report_status(status: Status, as_json: bool) -> None:

@@ -38,7 +38,8 @@ def status(
     elif watch or wait:
         follow_and_report(home, common.open_database(home), rollout_id, as_json, watching=not wait)
     else:
-        report_status(read_status(common.open_database(home), rollout_id), as_json)
+        database = common.open_database(home)
+        report_status(read_status(database, rollout_id, with_phases=as_json), as_json)
 
 
 def _tell_of_pod(home: "Home", rollout_id: str, pod: str, as_json: bool) -> None:

@@ -27,12 +27,12 @@ from rollout.planning.gates import nearest_rank
 from rollout.planning.pace import PAUSE_EVENTS, pauses, seconds_left
 
 
-def rollout_status(session: Session, rollout_id: str) -> Status:
+def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
     """A rollout that is rolled back is shown together with its rollback."""
-    status = own_status(session, rollout_id)
+    status = own_status(session, rollout_id, with_phases)
     why = status.reason
     for row in rollbacks_of(session, rollout_id):
-        undoing = own_status(session, row.id)
+        undoing = own_status(session, row.id, with_phases)
         for name, pod in undoing.pods.items():
             was = status.pods[name]
             if pod.state == "pending":
@@ -54,12 +54,13 @@ def rollout_status(session: Session, rollout_id: str) -> Status:
     return status
 
 
-def own_status(session: Session, rollout_id: str) -> Status:
+def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
+    """Each pod's past phases are half of the work, and only JSON and reports show them."""
     run = Run(session, rollout_id)
     row = run.row
     elapsed = run.t(row.ended_at or run.now)
     rows = run.pods()
-    pods = pod_statuses(run, rows)
+    pods = pod_statuses(run, rows, with_phases)
     forecast = session.get_one(PlanRow, row.id).document["forecast"]
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     findings = findings_of(run)
@@ -117,7 +118,9 @@ def _gates(run: Run) -> list[GateStatus]:
     return gates
 
 
-def pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
+def pod_statuses(
+    run: Run, rows: list[RolloutPodRow], with_phases: bool = True
+) -> dict[str, PodStatus]:
     def minutes(start: datetime | None, end: datetime | None) -> float | None:
         return round(run.clock.between(start, end) / 60, 1) if start and end else None
 
@@ -139,7 +142,8 @@ def pod_statuses(run: Run, rows: list[RolloutPodRow]) -> dict[str, PodStatus]:
     done = PhaseResultRow
     results = select(done.pod, done.phase, done.started_at, done.ended_at, done.summary)
     results = results.where(done.rollout == run.id).order_by(done.id)
-    for pod, phase, began, ended, summary in run.session.connection().execute(results).all():
+    past = run.session.connection().execute(results).all() if with_phases else ()
+    for pod, phase, began, ended, summary in past:
         phases[pod].append(PhaseStatus(phase=phase, minutes=minutes(began, ended), summary=summary))
     return {
         row.pod: PodStatus(
