@@ -64,7 +64,7 @@ class Run:
     def __init__(self, seed: int, bench: Bench, site: EmulatedSite) -> None:
         self.problems: list[str] = []
         self.story: list[str] = []
-        self.slowest_notice = 0.0
+        self.take_overs: dict[signal.Signals, float] = {}  # seconds, by how the worker stopped
         self._seed, self._bench, self._site = seed, bench, site
         self._dice, self._home = random.Random(seed), Home(bench.path)
 
@@ -128,7 +128,8 @@ class Run:
         old.send_signal(how)
         self._worker, before = self._bench.spawn("worker"), self._progress(pod)
         wait_for(lambda: before is None or self._progress(pod) != before, f"{pod}'s take-over", 120)
-        self.slowest_notice = max(self.slowest_notice, time.monotonic() - began)
+        self.take_overs[how] = time.monotonic() - began
+        self.story[-1] += f", taken over in {self.take_overs[how]:.0f} s"
         return old
 
     def _kill(self, pod: str) -> None:
@@ -212,12 +213,13 @@ def play(seed: int) -> Run:
 
 
 def main(runs: int = 100, first: int = 0) -> None:
-    targets, slowest = Targets(), 0.0
+    targets, slowest = Targets(), dict[signal.Signals, float]()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         for seed, run in enumerate(pool.map(play, range(first, first + runs)), start=first):
             targets.holds("; ".join([f"seed {seed}", *run.story, *run.problems]), not run.problems)
-            slowest = max(slowest, run.slowest_notice)
-    targets.at_most("seconds to notice a worker's death", round(slowest, 1), _NOTICED_WITHIN)
+            slowest |= {how: max(s, slowest.get(how, 0)) for how, s in run.take_overs.items()}
+    for how, seconds in slowest.items():
+        targets.at_most(f"seconds to take over on {how.name}", round(seconds, 1), _NOTICED_WITHIN)
     targets.exit()
 
 
