@@ -106,8 +106,13 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
+    def write(self, by_worker: bool = False) -> Iterator[Session]:
         with self._writer, Session(self.engine, expire_on_commit=False) as session:
+            if by_worker and not self._is_sqlite:
+                # Before the lock: a worker that froze with it would stop every other.
+                session.execute(
+                    text(f"SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'")
+                )
             self._take_write_lock(session.connection())
             yield session
             session.commit()
@@ -131,11 +136,7 @@ class Database:
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         def run() -> T:
-            with self.write() as session:
-                if not self._is_sqlite:  # a worker that freezes here would stop every other
-                    session.execute(
-                        text(f"SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'")
-                    )
+            with self.write(by_worker=True) as session:
                 return work(session, *args, **kwargs)
 
         loop = asyncio.get_running_loop()

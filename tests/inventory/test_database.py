@@ -1,0 +1,40 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError
+
+from rollout.inventory.commands import Operator, list_commands
+from rollout.inventory.database import Database
+
+
+def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monkeypatch):
+    monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+    url = postgres.new_database()
+    frozen, other = Database.open(url), Database(url)
+    has_lock, may_wake = threading.Event(), threading.Event()
+
+    @event.listens_for(frozen.engine, "after_cursor_execute")
+    def freeze(_connection, _cursor, statement, *_):
+        if "advisory" in statement:
+            has_lock.set()
+            may_wake.wait()
+
+    def write(database, name):
+        asyncio.run(database.writing(Operator(name).did, "pause", "a rollout"))
+
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(write, frozen, "frozen")
+        try:
+            assert has_lock.wait(30)
+            pool.submit(write, other, "other").result(30)
+        finally:
+            may_wake.set()
+        with pytest.raises(DBAPIError):
+            late.result()
+    with other.read() as session:
+        assert [command["by"] for command in list_commands(session)] == ["other"]
+    frozen.engine.dispose()
+    other.engine.dispose()
