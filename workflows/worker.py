@@ -98,6 +98,7 @@ async def run_worker(
                 await asyncio.wait_for(stop.wait(), _NEW_FABRICS_EVERY)
             try:
                 await serve_new_fabrics()
+                await services.database.end_frozen_writers()
             except OperationalError as error:
                 log.warning("the database can't be read", error=str(error.orig))
         await asyncio.gather(*(worker.shutdown() for worker in running))

@@ -25,6 +25,16 @@ T = TypeVar("T")
 SCHEMA_REVISION = "0002"
 _WRITE_LOCK_KEY = 0x726F6C6C
 _FROZEN_AFTER = "15s"
+_AS_A_WORKER = text(
+    "SELECT set_config('idle_in_transaction_session_timeout', :after, true), "
+    "set_config('application_name', 'rollout worker writing', true)"
+)
+_END_STALLED_WORKERS = text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+    "WHERE datname = current_database() AND usename = current_user "
+    "AND application_name = 'rollout worker writing' AND wait_event = 'ClientRead' "
+    "AND state_change < now() - CAST(:after AS interval)"
+)
 
 
 def alembic_config() -> "Config":
@@ -110,9 +120,7 @@ class Database:
         with self._writer, Session(self.engine, expire_on_commit=False) as session:
             if by_worker and not self._is_sqlite:
                 # Before the lock: a worker that froze with it would stop every other.
-                session.execute(
-                    text(f"SET LOCAL idle_in_transaction_session_timeout = '{_FROZEN_AFTER}'")
-                )
+                session.execute(_AS_A_WORKER, {"after": _FROZEN_AFTER})
             self._take_write_lock(session.connection())
             yield session
             session.commit()
@@ -122,6 +130,11 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK_KEY})")
+
+    async def end_frozen_writers(self) -> None:
+        """PostgreSQL's own time-out misses a worker that froze part way through a batch of rows."""
+        if not self._is_sqlite:
+            await self.reading(lambda s: s.execute(_END_STALLED_WORKERS, {"after": _FROZEN_AFTER}))
 
     async def reading(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs

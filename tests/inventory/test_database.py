@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError
 
+from clusters import wait_for
 from rollout.inventory.commands import Operator, list_commands
 from rollout.inventory.database import Database
 
@@ -36,5 +37,36 @@ def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monke
             late.result()
     with other.read() as session:
         assert [command["by"] for command in list_commands(session)] == ["other"]
+    frozen.engine.dispose()
+    other.engine.dispose()
+
+
+def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, monkeypatch):
+    url = postgres.new_database()
+    frozen, other = Database.open(url), Database(url)
+    is_frozen, may_wake = threading.Event(), threading.Event()
+
+    def batch(session):
+        driver = session.connection().connection.driver_connection
+        with driver.pipeline():
+            driver.execute("SELECT 1").fetchone()
+            monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+            is_frozen.set()
+            may_wake.wait()
+
+    def write():
+        with other.write() as session:
+            Operator("other").did(session, "pause", "a rollout")
+
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(asyncio.run, frozen.writing(batch))
+        try:
+            assert is_frozen.wait(30)
+            writing = pool.submit(write)
+            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or writing.done(), "it", 10)
+            writing.result()
+        finally:
+            may_wake.set()
+        assert late.exception()
     frozen.engine.dispose()
     other.engine.dispose()
