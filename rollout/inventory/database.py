@@ -25,14 +25,15 @@ T = TypeVar("T")
 SCHEMA_REVISION = "0002"
 _WRITE_LOCK_KEY = 0x726F6C6C
 _FROZEN_AFTER = "15s"
+_WORKER_MARK = "rollout worker writing"  # so that a command's long import is never ended
 _AS_A_WORKER = text(
     "SELECT set_config('idle_in_transaction_session_timeout', :after, true), "
-    "set_config('application_name', 'rollout worker writing', true)"
+    f"set_config('application_name', '{_WORKER_MARK}', true)"
 )
 _END_STALLED_WORKERS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
     "WHERE datname = current_database() AND usename = current_user "
-    "AND application_name = 'rollout worker writing' AND wait_event = 'ClientRead' "
+    f"AND application_name = '{_WORKER_MARK}' AND wait_event = 'ClientRead' "
     "AND state_change < now() - CAST(:after AS interval)"
 )
 
