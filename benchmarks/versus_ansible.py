@@ -18,6 +18,7 @@ from typing import Any
 import yaml
 
 from benchmarks.harness import Bench, Targets, children, cpu_seconds, peak_mb
+from rollout.emulator.resources import AUX_RESET, ROOT
 from rollout.emulator.sessions import USERNAME
 from rollout.files.home import Home
 from rollout.model.platform import Platform
@@ -115,12 +116,12 @@ def _variables(bench: Bench, platform: Platform) -> dict[str, Any]:
         "images": [
             {
                 "file": str(bench.files.bundle.with_name(image["file"])),
-                "targets": platform.compute.targets[image["target"]].uris,
+                "targets": [f"{ROOT}/Chassis/HGX_Chassis_0"] * (image["target"] == "hgx"),
             }
             for image in images
         ],
         "versions": [version for image in images for version in image["expect"].values()],
-        "cycle": platform.compute.cycle.model_dump(),
+        "cycle": {"uri": ROOT + AUX_RESET, "reset_type": "AuxPowerCycle"},
         "waits": {step: math.ceil(usual * _SLACK / _SPEED) for step, usual in waits.items()},
     }
 

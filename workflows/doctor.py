@@ -15,7 +15,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from rollout.devices.errors import DeviceError
-from rollout.devices.scanning import scan
+from rollout.devices.scanning import scan, standing_problem
 from rollout.files.home import Home
 from rollout.inventory.briefing import expected_nodes
 from rollout.inventory.bundles import catalogue
@@ -117,7 +117,8 @@ class Doctor:
 
     async def _devices(self, services: Services) -> str:
         with self._database.read() as session:
-            platforms, groups = stored_platforms(session), dict[tuple[str, ...], list[Device]]()
+            platforms = stored_platforms(session) | self._home.platforms
+            groups: dict[tuple[str, ...], list[Device]] = {}
             pools = {
                 name: (fabric, platform)
                 for name, fabric, platform in session.execute(
@@ -136,16 +137,18 @@ class Doctor:
         ]
 
         async def trouble(device: Device) -> str | None:
+            access, platform = services.connections.access, platforms[pools[device.pod][1]]
             try:
-                _, error = await scan(
-                    services.connections.access, device, platforms[pools[device.pod][1]]
-                )
+                seen, os_trouble = await scan(access, device, platform)
+                why = os_trouble or standing_problem(access, device, platform, seen)
             except DeviceError as failure:
-                error = failure
-            return f"{device.name}: {error}" if error else None
+                why = failure
+            return f"{device.name}: {why}" if why else None
 
         if failed := list(filter(None, await asyncio.gather(*map(trouble, sample)))):
-            raise InputError(f"{len(failed)} of {len(sample)} can't be read: {some(failed, 2)}")
+            raise InputError(
+                f"{len(failed)} of {len(sample)} can't be read or upgraded: {some(failed, 2)}"
+            )
         return f"{len(sample)} read"
 
 

@@ -146,6 +146,8 @@ class _PhaseWork:
             may_power_on=shift.policy.power_on_if_found_off,
             only_inspects=shift.mode is Mode.VERIFY,
             tainted=shift.tainted,
+            is_mending=shift.is_mending,
+            note_unchecked=tally.note_unchecked,
             pod_is_doomed=lambda: tally.doomed,
             uninterrupted=crew.uninterrupted,
         )

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.devices.errors import DeviceError, LoginError
-from rollout.devices.scanning import scan
+from rollout.devices.scanning import scan, standing_problem
 from rollout.files.home import Home
 from rollout.inventory.commands import Operator
 from rollout.inventory.database import Database
@@ -32,6 +32,7 @@ class Scanned:
     scanned: int = 0
     changes: int = 0
     failed: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # read, but it can't be upgraded
 
 
 async def scan_fleet(
@@ -45,7 +46,7 @@ async def scan_fleet(
     with database.read() as session:
         devices = devices_of(session, select_pods(session, selectors))
         platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
-        platforms = stored_platforms(session)
+        platforms = stored_platforms(session) | home.platforms
     if not devices:
         raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
     devices = [device for device in devices if device.excluded is None]
@@ -69,10 +70,11 @@ async def scan_fleet(
                 continue
             try:
                 trusted = replace(device, pins={}) if repin else device
-                sighting, os_trouble = await scan(
-                    access, trusted, platforms[platform_of[device.pod]]
-                )
+                platform = platforms[platform_of[device.pod]]
+                sighting, os_trouble = await scan(access, trusted, platform)
                 seen.append((device, sighting))
+                if problem := standing_problem(access, device, platform, sighting):
+                    result.problems[device.name] = problem
                 if os_trouble:
                     result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
                     refusals += isinstance(os_trouble, LoginError)
@@ -94,6 +96,7 @@ async def scan_fleet(
         operator.did, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
     )
     result.failed = dict(sorted(result.failed.items()))
+    result.problems = dict(sorted(result.problems.items()))
     return result
 
 

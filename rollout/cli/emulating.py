@@ -6,14 +6,19 @@ from fnmatch import filter as matching
 from pathlib import Path
 
 from rollout.cli import common
+from rollout.emulator.bmc import Service
+from rollout.emulator.bmcweb import Bmcweb
+from rollout.emulator.capture import Capture
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import PodSpec, usual_jobs
+from rollout.emulator.replay import Replay
 from rollout.emulator.site import EmulatedSite
+from rollout.files.captures import read_capture
 from rollout.files.home import Home
 from rollout.files.jobs import read_jobs
 from rollout.model.errors import InputError, suggest
-from rollout.model.platform import Platform
+from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
 from rollout.processes import stop_signal, tune_for_many_devices
 
@@ -25,6 +30,25 @@ def chosen_platforms(home: Home, names: list[str]) -> list[Platform]:
                 f"--platform {name}: unknown platform. {suggest(name, home.platforms)}"
             )
     return [home.platforms[name] for name in dict.fromkeys(names)]
+
+
+def chosen_services(dialect: str, captures: Iterable[str]) -> dict[Kind, Service]:
+    services: dict[Kind, Service] = {Kind.COMPUTE: Bmcweb()} if dialect == "bmcweb" else {}
+    for written in captures:
+        kind, equals, file = written.partition("=")
+        if not (equals and file):
+            raise InputError(f"--capture {written}: write KIND=FILE, like compute=tray.json.")
+        if kind not in list(Kind):
+            raise InputError(f"--capture {written}: unknown kind. {suggest(kind, Kind)}")
+        if Kind(kind) in services:
+            raise InputError(
+                f"--capture {written}: {kind} devices have a dialect already. Keep one."
+            )
+        capture = Capture(read_capture(Path(file).expanduser()), file)
+        if bool(capture.systems) == (kind == Kind.POWER) or (capture.hmc and kind == Kind.SWITCH):
+            raise InputError(f"--capture {written}: that is not a {kind} device. Correct the kind.")
+        services[Kind(kind)] = Replay(capture)
+    return services
 
 
 def add_faults(site: EmulatedSite, faults: Iterable[str]) -> None:

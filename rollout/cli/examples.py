@@ -35,7 +35,11 @@ EXAMPLES = {
     "serve": ["serve --metrics 9464"],
     "worker": ["worker --fabric hall-a --metrics 9464"],
     "doctor": ["doctor --bmcs 50"],
-    "emulate": ["emulate --home try --pods 32 --fault 'pod-03-c0*=never_returns'"],
+    "emulate": [
+        "emulate --home try --pods 32 --fault 'pod-03-c0*=never_returns'",
+        "emulate --home try --platform gb300-nvl72 --capture compute=tray.json",
+        "emulate --home try --platform catalina --dialect bmcweb",
+    ],
     "inventory import": [
         "inventory import racks.xlsx --dry-run",
         "inventory import https://netbox.example --netbox netbox.yaml",
@@ -45,6 +49,10 @@ EXAMPLES = {
     "inventory retire": ["inventory retire pod-11-c07", "inventory retire --select pod=pod-11"],
     "inventory replace": ["inventory replace pod-11-c07 --serial 1822725031"],
     "inventory scan": ["inventory scan --select 'pod=pod-0*'"],
+    "inventory probe": [
+        "inventory probe a01-c01-bmc.example --save tray.json",
+        "inventory probe pod-11-c07",
+    ],
     "inventory list": ["inventory list", "inventory list --serial 1822725031 --as-of 2026-11-30"],
     "inventory drift": [f"inventory drift {_BUNDLE}"],
     "inventory history": ["inventory history pod-11-c07"],

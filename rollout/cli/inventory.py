@@ -1,12 +1,14 @@
 """The `rollout inventory` commands that read devices, or keep rollouts off them."""
 
-from typing import Annotated
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
 from rollout.cli import common, stocktaking
 from rollout.cli.common import DeviceName, ExitCode, Json, Reason, Select
-from rollout.cli.completion import BUNDLES
+from rollout.cli.completion import BUNDLES, DEVICES
 from rollout.model.errors import InputError
 from rollout.model.text import count, some
 
@@ -24,7 +26,7 @@ def scan(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Read each device's serial number and versions. Exits 4 if some can't be read."""
+    """Read each device's serial number, versions and abilities. Exits 4 if some can't be read."""
     import asyncio
     from dataclasses import asdict
 
@@ -51,11 +53,52 @@ def scan(
         f"{count(done.scanned, 'device')} read, {count(done.changes, 'version')} new or changed."
     )
     common.report(as_json, asdict(done), summary)
+    if done.problems and not as_json:
+        rows = ((some(names), why) for why, names in grouped(done.problems.items()).items())
+        common.show(table(("Can't be upgraded", "Why"), rows))
     if done.failed:
         if not as_json:
             rows = ((some(names), why) for why, names in grouped(done.failed.items()).items())
             common.show(table(("Not read", "Why"), rows))
         raise typer.Exit(ExitCode.LEFT_BEHIND)
+
+
+@app.command()
+def probe(
+    context: typer.Context,
+    device: Annotated[str, typer.Argument(metavar="DEVICE_OR_ADDRESS", autocompletion=DEVICES)],
+    save: Annotated[
+        Path | None, typer.Option(help="Write an anonymised capture, for `emulate --capture`.")
+    ] = None,
+    platform: Annotated[
+        str | None, typer.Option(help="Judge it by this profile. [default: its own, or a guess]")
+    ] = None,
+    kind: Annotated[
+        Literal["compute", "switch", "power"] | None,
+        typer.Option(help="What it is. [default: its own, or a guess]"),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Read one controller, and say how it would be upgraded. Exits 4 if there are problems.
+
+    It changes nothing on the device, and an address needs no inventory.
+    """
+    import asyncio
+
+    from rollout.model.platform import Kind
+    from rollout.report.probe import probe_view
+    from workflows.first_contact import probe_device
+
+    home = common.home_of(context)
+    report = asyncio.run(probe_device(home, device, platform, kind and Kind(kind), save))
+    common.report(as_json, report.model_dump(mode="json"), probe_view(report))
+    if save and not as_json:
+        capture = shlex.quote(f"{report.kind}={save}")
+        common.show(
+            f"\nSaved {save}. To rehearse on it: rollout emulate --home rehearsal "
+            f"--platform {shlex.quote(report.platform)} --capture {capture}"
+        )
+    raise typer.Exit(ExitCode.LEFT_BEHIND if report.problems else ExitCode.DONE)
 
 
 @app.command("list")

@@ -66,7 +66,7 @@ def plan(
             raise InputError(f"--timeline {timeline}: {error.strerror}. Check the path.") from None
     with database.write() as session:
         store_platforms(session, home.platforms)
-        plans.store_plan(session, made, rules, common.operator(reason))
+        plans.store_plan(session, made, request.policy, common.operator(reason))
     common.report(as_json, made.model_dump(mode="json"), plan_view(made))
     if not as_json:
         common.show(f"\nTo run it: rollout start {made.id}")

@@ -1,7 +1,7 @@
 """The commands that keep running (`serve`, `worker`, `emulate`), `doctor` and `db upgrade`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -108,6 +108,13 @@ def emulate(
         list[str] | None, typer.Option(help="Repeatable. [default: catalina and clemente]")
     ] = None,
     fabrics: Annotated[int, typer.Option(min=1)] = 1,
+    dialect: Annotated[
+        Literal["nvidia", "bmcweb"], typer.Option(help="That compute trays speak.")
+    ] = "nvidia",
+    capture: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND=FILE", help="Those devices answer as in it. Repeatable."),
+    ] = None,
     jobs: Annotated[Path | None, typer.Option(help="Run these jobs, not the usual ones.")] = None,
     scheduler: Annotated[bool, typer.Option(help="Without one, no jobs run.")] = True,
     speed: Annotated[float, typer.Option(min=0.001, max=100_000, help="Times real time.")] = 100,
@@ -135,7 +142,13 @@ def emulate(
     """Run an emulated site until stopped. Writes its inventory, bundles and site.yaml."""
     import asyncio
 
-    from rollout.cli.emulating import add_faults, add_jobs, chosen_platforms, run_site
+    from rollout.cli.emulating import (
+        add_faults,
+        add_jobs,
+        chosen_platforms,
+        chosen_services,
+        run_site,
+    )
     from rollout.emulator.files import refuse_real_home
     from rollout.emulator.layout import lay_out
     from rollout.emulator.site import EmulatedSite
@@ -145,6 +158,7 @@ def emulate(
     if jobs and not scheduler:
         raise InputError("--jobs needs a scheduler. Drop it or --no-scheduler.")
     specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
+    services = chosen_services(dialect, capture or ())
     site = EmulatedSite(
         specs,
         speed,
@@ -156,7 +170,11 @@ def emulate(
         tls,
         bad_bundle=bad_bundle,
         gpu_hours_between=gpu_hours_between,
+        services=services,
     )
+    if unused := services.keys() - {device.kind for device in site.devices.values()}:
+        mend = "Add --whole-rack" if "power" in unused else "Name a --platform that has them"
+        raise InputError(f"--capture: this site has no {min(unused)} devices. {mend}.")
     add_faults(site, fault or ())
     if scheduler:
         add_jobs(site, specs, jobs)

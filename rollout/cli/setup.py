@@ -48,7 +48,7 @@ def init(
 
 @app.command()
 def schema(
-    kind: Literal["site", "bundle", "policy", "jobs", "netbox", "platform"],
+    kind: Literal["site", "bundle", "policy", "jobs", "netbox", "platform", "dialect"],
     as_json: Annotated[bool, typer.Option("--json", help="On one line.")] = False,
 ) -> None:
     """Print the JSON Schema of an input file, for your editor or your CI."""

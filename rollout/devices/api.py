@@ -1,7 +1,11 @@
 """HTTP to one device: its BMC's Redfish, or its NVOS."""
 
+import asyncio
 import base64
+import errno
 import json
+import math
+import os
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,8 +13,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from typing import Any, NamedTuple, cast
+from urllib.parse import unquote, urljoin, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -22,11 +26,20 @@ from rollout.devices.keyring import Login
 
 Resource = dict[str, Any]
 
-# Real seconds. The slowest GET measured on a real tray took 3 s; NVIDIA allows an upload 900.
+# Real seconds. The slowest GET measured on a real tray took 3 s.
 _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
-_UPLOAD_TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=10)
+# An upload may take as long as its write's deadline, so long as it keeps moving. The wait for the
+# answer is longer, since the kernel may still hold megabytes that the device has yet to read.
+UPLOAD_STALL = 120.0
+_UPLOAD_ANSWER = 600.0
+_MOST_REDIRECTS = 5
+# Just after a restart, a BMC may refuse a good password. The strictest lock-out that we know of
+# is three failures within 30 s, so these are few, and are spaced by `pause_after_refusal`.
+_LOGIN_ATTEMPTS = 3
 LARGEST_REPLY = 8 * 2**20
 _LONGEST_QUOTE = 300
+# By whether the request is a GET. The other codes don't promise that a POST was not acted on.
+_REDIRECTS = {True: (301, 302, 303, 307, 308), False: (307, 308)}
 _ACCEPT = {"Accept": "application/json"}
 
 
@@ -41,14 +54,34 @@ class Reply(NamedTuple):
     text: str = ""  # a short reply that is not a JSON object
 
 
-class _Leased(aiohttp.Payload):
-    """Checks the lease once connected, which is the last moment at which a send can be stopped."""
+class _RedirectedError(Exception):
+    def __init__(self, location: str) -> None:
+        self.location = location
 
-    lease_until: float
 
-    def _check_lease(self) -> None:
-        if time.monotonic() > self.lease_until:
-            raise LapsedError
+class _StallError(TimeoutError):
+    """The device stopped taking an upload."""
+
+
+class _StallingWriter:
+    def __init__(self, writer: AbstractStreamWriter) -> None:
+        self._writer = writer
+
+    async def write(self, chunk: bytes) -> None:
+        try:
+            async with asyncio.timeout(UPLOAD_STALL):
+                await self._writer.write(chunk)
+        except TimeoutError:
+            raise _StallError from None
+
+
+class _Guarded(aiohttp.Payload):
+    """Checks the lease once connected, which is the last moment at which a send can be stopped.
+
+    It also gives up if the device stops reading.
+    """
+
+    lease_until = math.inf
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         await self.write_with_length(writer, None)
@@ -56,18 +89,20 @@ class _Leased(aiohttp.Payload):
     async def write_with_length(
         self, writer: AbstractStreamWriter, content_length: int | None
     ) -> None:
-        self._check_lease()
-        await super().write_with_length(writer, content_length)
+        if time.monotonic() > self.lease_until:
+            raise LapsedError
+        guarded = cast(AbstractStreamWriter, _StallingWriter(writer))
+        await super().write_with_length(guarded, content_length)
 
 
-class _LeasedJson(_Leased, aiohttp.BytesPayload):
+class _Json(_Guarded, aiohttp.BytesPayload):
     def __init__(self, body: Resource, lease_until: float) -> None:
         super().__init__(json.dumps(body).encode(), content_type="application/json")
         self.lease_until = lease_until
 
 
-class _LeasedFile(_Leased, aiohttp.BufferedReaderPayload):
-    def __init__(self, file: BufferedReader, lease_until: float) -> None:
+class _File(_Guarded, aiohttp.BufferedReaderPayload):
+    def __init__(self, file: BufferedReader, lease_until: float = math.inf) -> None:
         super().__init__(file, filename=None, content_type="application/octet-stream")
         self.lease_until = lease_until
 
@@ -118,11 +153,14 @@ class JsonApi:
         self._urls: dict[str, URL] = {}
         self._trust: Trust = True
         self._refused: LoginError | None = None
+        self._refusals = 0
+        # Set where the login has worked before. It returns False, or waits and returns True.
+        self.pause_after_refusal: Callable[[], Awaitable[bool]] | None = None
 
     async def get(self, uri: str, may_be_empty: bool = False) -> Resource:
         if self._await_turn:
             await self._await_turn()
-        reply = await self._request("GET", uri, None, _TIMEOUT)
+        reply = await self._following(lambda: self._request("GET", uri, None, _TIMEOUT), uri)
         if not reply.body and not (may_be_empty and reply.text.strip() == "{}"):
             raise NoAnswerError(f"GET {uri}: the reply is not a JSON object")
         return reply.body
@@ -137,40 +175,69 @@ class JsonApi:
             raise
 
     async def post(self, uri: str, body: Resource, lease_until: float) -> Reply:
-        return await self._request("POST", uri, _LeasedJson(body, lease_until), _TIMEOUT)
+        return await self._following(
+            lambda: self._request("POST", uri, _Json(body, lease_until), _TIMEOUT), uri
+        )
 
     async def patch(self, uri: str, body: Resource, etag: str | None) -> None:
         headers = {"If-Match": etag} if etag and etag.isprintable() else {}
-        await self._request("PATCH", uri, aiohttp.JsonPayload(body), _TIMEOUT, headers)
+        await self._following(
+            lambda: self._request("PATCH", uri, aiohttp.JsonPayload(body), _TIMEOUT, headers), uri
+        )
 
-    async def push(self, uri: str, path: Path, lease_until: float) -> Reply:
-        with path.open("rb") as file:
-            return await self._request("POST", uri, _LeasedFile(file, lease_until), _UPLOAD_TIMEOUT)
+    async def push(self, uri: str, path: Path, lease_until: float, deadline: float) -> Reply:
+        async def send() -> Reply:
+            with path.open("rb") as file:
+                return await self._request("POST", uri, _File(file, lease_until), _within(deadline))
+
+        return await self._following(send, uri)
 
     async def upload(
-        self, uri: str, parameters: Resource, path: Path, filename: str, lease_until: float
+        self,
+        uri: str,
+        parameters: Resource,
+        path: Path,
+        filename: str,
+        lease_until: float,
+        deadline: float,
     ) -> Reply:
         """Streamed from disk with its length given, since some BMCs can't take chunks."""
-        with path.open("rb") as file:
-            form = aiohttp.MultipartWriter("form-data")
-            first = form.append_payload(_LeasedJson(parameters, lease_until))
-            first.set_content_disposition("form-data", name="UpdateParameters")
-            second = form.append(file, {"Content-Type": "application/octet-stream"})
-            second.set_content_disposition("form-data", name="UpdateFile", filename=filename)
-            return await self._request("POST", uri, form, _UPLOAD_TIMEOUT)
+
+        async def send() -> Reply:
+            with path.open("rb") as file:
+                form = aiohttp.MultipartWriter("form-data")
+                first = form.append_payload(_Json(parameters, lease_until))
+                first.set_content_disposition("form-data", name="UpdateParameters")
+                second = form.append_payload(_File(file))
+                second.set_content_disposition("form-data", name="UpdateFile", filename=filename)
+                return await self._request("POST", uri, form, _within(deadline))
+
+        return await self._following(send, uri)
 
     def path_of(self, link: str) -> str:
-        """A device's link as a path from the API's root. Credentials go to no other host."""
+        """A device's link as a path on that device. Credentials go to no other host."""
         try:
             url, base = urlsplit(link), self._parts
         except ValueError:
             raise DeviceError(f"it gave a malformed link: {quote(link)}") from None
-        path = url.path if url.path.startswith(self._root) else url.path.removeprefix(base.path)
+        path = url.path
+        if base.path and path.startswith(f"{base.path}/") and not path.startswith(self._root):
+            path = path.removeprefix(base.path)
         elsewhere = url.netloc and url.netloc.removesuffix(":443").lower() != base.netloc
         # Behind a gateway, `..` would lead to another device.
-        if elsewhere or not path.startswith(self._root) or ".." in unquote(path):
+        if elsewhere or not path.startswith("/") or ".." in unquote(path):
             raise DeviceError(f"it gave a link that leads off the device: {quote(link)}")
         return path + (f"?{url.query}" if url.query else "")
+
+    async def _following(self, send: Callable[[], Awaitable[Reply]], uri: str) -> Reply:
+        """Follow redirects that stay on the device, and remember where they led."""
+        for _ in range(_MOST_REDIRECTS):
+            try:
+                return await send()
+            except _RedirectedError as redirect:
+                here = str(self._url_of(uri)).removeprefix(self._base)
+                self._urls[uri] = URL(self._base + self.path_of(urljoin(here, redirect.location)))
+        raise DeviceError(f"{uri}: it redirects without end. Check its address, and http or https.")
 
     def _url_of(self, link: str) -> URL:
         if link not in self._urls:
@@ -210,8 +277,15 @@ class JsonApi:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             if isinstance(error.__cause__, LapsedError):
                 raise LapsedError from None
-            raise NoAnswerError(f"{request}: no answer ({str(error) or 'timed out'})") from None
+            raise NoAnswerError(f"{request}: no answer ({_in_plain_words(error)})") from None
+        location = response.headers.get("Location")
+        if location and response.status in _REDIRECTS[method == "GET"]:
+            raise _RedirectedError(location)
         if response.status == HTTPStatus.UNAUTHORIZED:
+            self._refusals += 1
+            pause = self.pause_after_refusal
+            if self._refusals < _LOGIN_ATTEMPTS and pause and await pause():
+                raise NoAnswerError(f"{request}: it refused a login that it took before (401)")
             self._refused = LoginError(
                 "it refused our username and password (401). Check site.yaml."
             )
@@ -223,7 +297,33 @@ class JsonApi:
             raise _failure(request, response.status, _parse(raw))
         body = _parse(raw)
         text = "" if body else raw[:_LONGEST_QUOTE].decode(errors="replace")
-        return Reply(body, response.headers.get("Location"), text)
+        if uri.strip("/").count("/") > 1:  # the service root answers without a login
+            self._refusals = 0
+        return Reply(body, location, text)
+
+
+def _within(deadline: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=deadline, sock_connect=10, sock_read=_UPLOAD_ANSWER)
+
+
+def _in_plain_words(error: BaseException) -> str:
+    """aiohttp's own messages show its internals."""
+    if isinstance(error, _StallError) or isinstance(error.__cause__, _StallError):
+        return f"it took none of the upload for {UPLOAD_STALL:g} s"
+    match error:
+        case TimeoutError():
+            return "timed out"
+        case aiohttp.ClientConnectorDNSError():
+            return "its name is not in the DNS"
+        case aiohttp.ClientSSLError():
+            return f"TLS failed: {getattr(error.os_error, 'reason', None) or 'no handshake'}"
+        case OSError(errno=int(number)) if number in errno.errorcode:
+            return os.strerror(number).lower()
+        case aiohttp.ClientConnectorError():
+            return "the connection failed"
+        case aiohttp.ClientConnectionError() | aiohttp.ClientPayloadError():
+            return "it closed the connection"
+    return "its reply is not HTTP"
 
 
 def _token(login: Login) -> str:

@@ -1,30 +1,38 @@
 """Before anything is written: is this the right device, is it fit, and what does it need?"""
 
-from rollout.devices.api import Resource, dig, text_at
+from rollout.devices import proof
+from rollout.devices.api import text_at
+from rollout.devices.busy import wait_until_idle
+from rollout.devices.components import Components, versions_of
 from rollout.devices.errors import DeviceError
-from rollout.devices.reading import UPDATE_SERVICE, Component, versions_of
-from rollout.devices.senders import find_route
-from rollout.devices.tasks import is_running, ref_of
+from rollout.devices.guards import write_protection
+from rollout.devices.slots import is_tainted, note_slots, stray_images, to_change
 from rollout.devices.unit import Unit
-from rollout.model.bundle import Activation, Image, is_one_of
+from rollout.model import readiness
+from rollout.model.bundle import Activation, Image
 from rollout.model.device import Source
-from rollout.model.platform import Kind, Via
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind
 from rollout.model.text import some
-from rollout.model.values import format_duration
 
 
 async def check(unit: Unit) -> None:
+    await proof.with_discovery(unit, lambda is_fresh: _check(unit, is_fresh))
+
+
+async def _check(unit: Unit, is_fresh: bool) -> None:
     progress, kind = unit.progress, unit.device.kind
-    if not unit.reader.expand:  # where it has stopped working, the reader falls back by itself
-        await unit.patiently(unit.reader.probe)
     hardware = await unit.confirm_identity()
     unit.identify(hardware)
     if misfit := unit.release.misfit(unit.platform, kind, hardware):
         raise DeviceError(misfit)
     has_power_to_cycle = kind is not Kind.POWER and not unit.setting.keeps_power
+    read = []
     if has_power_to_cycle:
-        system = await unit.patiently(lambda: unit.redfish.get(unit.tray.system))
-        progress.powered_on = text_at(system, "PowerState") == "On"
+        read.append(await unit.patiently(unit.system))
+        progress.powered_on = text_at(read[0], "PowerState") == "On"
+        if not is_fresh:
+            proof.refuse_if_it_shows_more(unit, read[0])
         if not progress.powered_on:
             unit.setting.warden.tell("device_found_off", unit.device)
             refuse_if_found_off(unit)
@@ -39,43 +47,35 @@ async def check(unit: Unit) -> None:
     if unit.setting.only_inspects:
         return  # verification says what is off target
     needed = _needed(unit, components)
-    progress.tainted = any(_is_tainted(unit, image, components) for image in needed)
+    progress.tainted = any(is_tainted(unit, image, components) for image in needed)
     progress.needed = [image.key for image in needed]
+    # A host that is off may list fewer components than it has.
+    progress.absent = readiness.absent(needed, versions_of(components)) * progress.powered_on
     # A tray that was left behind may have booted before its switches, or not since them.
     progress.needs_power_cycle = has_power_to_cycle and (
         any(image.activation is Activation.POWER_CYCLE for image in needed)
         or not progress.powered_on
         or (progress.suspect and kind is Kind.COMPUTE)
     )
-    if progress.needs_power_cycle:
-        await unit.patiently(lambda: refuse_if_leaking(unit))
+    chassis = await unit.patiently(unit.link.chassis) if needed else []
+    if needed and not is_fresh:
+        await proof.confirm_update_service(unit, chassis)
+    if progress.has_work:
+        await proof.confirm_power(unit, is_fresh, progress.needs_power_cycle, read + chassis)
     if not needed:
         return
-    service = await unit.patiently(lambda: unit.redfish.get(UPDATE_SERVICE))
-    progress.routes = {image.key: find_route(unit, image, service, components) for image in needed}
-    await _check_service(unit, service)
-    await _check_write_protection(unit, components)
-    if await wait_until_idle(unit, for_copies=True):
+    await _find_routes(unit, components)
+    if protected := write_protection(unit.controller, chassis, _to_write(unit, components)):
+        raise DeviceError(f"write protection is on: {some(protected)}")
+    if await wait_until_idle(unit, for_copies=True, chassis=chassis):
         components = await unit.patiently(unit.components)
-    options = dig(service, "Oem", "Nvidia", "MultipartHttpPushUriOptions", "UpdateOptionSupport")
-    if isinstance(options, list) and "StageOnly" in options:
-        progress.stageable = [i.key for i in needed if _stageable(unit, i, components)]
+    progress.stageable = [i.key for i in unit.due if _is_stageable(unit, i, components)]
     note_slots(unit, components)
     if progress.tainted:
         progress.staged, progress.armed = [], []
 
 
-def _is_tainted(unit: Unit, image: Image, components: dict[str, Component]) -> bool:
-    """A device arms whatever is staged under the right version, without comparing the bytes."""
-    banned = [v for sha, each in unit.setting.tainted.items() if sha != image.sha256 for v in each]
-    return any(
-        part.spare_holds(state, wanted) and is_one_of(part.spare_version, banned)
-        for part, wanted in _to_change(image, components)
-        for state in ("Staged", "PendingActivation")
-    )
-
-
-def _needed(unit: Unit, components: dict[str, Component]) -> list[Image]:
+def _needed(unit: Unit, components: Components) -> list[Image]:
     needed = []
     for image in unit.images:
         stray = stray_images([image], components)
@@ -94,101 +94,40 @@ def refuse_if_found_off(unit: Unit) -> None:
         )
 
 
-async def refuse_if_leaking(unit: Unit) -> None:
-    progress, reader = unit.progress, unit.reader
-    if progress.leak_detectors is None:
-        progress.leak_detectors = await reader.find_leak_detectors(unit.tray.leak_detectors)
-    if leaks := await reader.leaks(progress.leak_detectors):
-        raise DeviceError(f"it may have a coolant leak, so it is not powered on: {some(leaks)}")
-
-
-def stray_images(images: list[Image], components: dict[str, Component]) -> str:
-    """A device on target is not sound while its next power cycle would take it off."""
-    armed = {
-        name: part.spare_version
-        for name, part in components.items()
-        if part.spare_state == "PendingActivation" and part.spare_version
-        if not is_one_of(part.version, [part.spare_version])
-    }
-    stray = [
-        f"{name} {armed[name]}" for i in images for name in i.off_target(armed) if name in armed
-    ]
-    return f"other firmware is armed for its next power cycle: {some(stray)}" if stray else ""
-
-
-async def _check_service(unit: Unit, service: Resource) -> None:
-    largest = service.get("MaxImageSizeBytes")
+async def _find_routes(unit: Unit, components: Components) -> None:
+    versions, has_url = versions_of(components), bool(unit.site.image_url)
     for image in unit.needed:
-        if not unit.progress.routes[image.key].via.is_redfish:
-            continue
-        if service.get("ServiceEnabled") is False:
-            raise DeviceError("its update service is disabled")
         size = await unit.size_of(image)
-        if isinstance(largest, int) and 0 < largest < size:
-            raise DeviceError(f"{image.file} is {size:,} bytes, and it takes at most {largest:,}")
+        route = readiness.find_route(unit.controller, image, versions, size, has_url)
+        route.components = [_lasting_name(unit, name, components) for name in route.components]
+        if route.uri:
+            unit.redfish.path_of(route.uri)  # raises if it is on another host
+        unit.progress.routes[image.key] = route
 
 
-async def _check_write_protection(unit: Unit, components: dict[str, Component]) -> None:
-    protected = [name for name, component in components.items() if component.write_protected]
-    if uri := unit.dialect.write_protect:
-        chassis = await unit.patiently(lambda: unit.redfish.find(uri))
-        if dig(chassis, "Oem", "Nvidia", "HardwareWriteProtectEnable") is True:
-            protected.insert(0, uri)
-    if protected:
-        raise DeviceError(f"write protection is on: {some(protected)}")
+def _lasting_name(unit: Unit, name: str, components: Components) -> str:
+    """A name for this component that a restart of its controller won't change, if it has one."""
+    if unit.controller.dialect.stable_ids:
+        return name
+    return next((other for other, part in components.items() if part.ids == (name,)), name)
 
 
-async def wait_until_idle(unit: Unit, for_copies: bool) -> bool:
-    """Wait out any running task, and any background copy. True if there was one."""
-    deadline = unit.platform.deadlines.busy
-    busy: list[str] = []
-    async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
-        waited = bool(busy)
-        tasks = await unit.patiently(lambda: unit.link.tasks(unit.sources))
-        busy = [f"{task['@odata.id']} is running" for task in tasks if is_running(task)]
-        if for_copies:
-            busy += await unit.patiently(lambda: copies_under_way(unit))
-        if not busy:
-            unit.progress.known_tasks = [ref_of(task) for task in tasks]
-            return waited
-    raise DeviceError(f"it is still busy after {format_duration(deadline)}: {some(busy, 2)}")
+def _to_write(unit: Unit, components: Components) -> Components:
+    """The components that Redfish uploads will write."""
+    images = [image for image in unit.needed if unit.progress.routes[image.key].via.is_redfish]
+    versions = versions_of(components)
+    return {
+        name: part
+        for image in images
+        for name, part in components.items()
+        if (image.covers(name) if unit.force else name in image.off_target(versions))
+    }
 
 
-async def copies_under_way(unit: Unit) -> list[str]:
-    copies = await unit.reader.background_copies()
-    if failed := [name for name, status in copies.items() if status == "Failed"]:
-        raise DeviceError(f"the background copy of {some(failed)} has failed")
-    return [f"the background copy of {name} is {status}" for name, status in copies.items()]
-
-
-def _to_change(image: Image, components: dict[str, Component]) -> list[tuple[Component, list[str]]]:
-    wrong = image.off_target(versions_of(components))
-    return [(components[name], wrong[name]) for name in wrong if name in components]
-
-
-def _stageable(unit: Unit, image: Image, components: dict[str, Component]) -> bool:
-    by_multipart = unit.progress.routes[image.key].via is Via.MULTIPART
+def _is_stageable(unit: Unit, image: Image, components: Components) -> bool:
     return (
-        by_multipart
+        unit.progress.routes[image.key].via is Via.MULTIPART
+        and unit.controller.update_service.stages
         and not unit.force
-        and any(c.stageable for c, _ in _to_change(image, components))
+        and any(part.stageable for part, _ in to_change(image, components))
     )
-
-
-def shows_slots(image: Image, components: dict[str, Component]) -> bool:
-    return all(component.spare_state for component, _ in _to_change(image, components))
-
-
-def note_slots(unit: Unit, components: dict[str, Component]) -> None:
-    """Which of the needed images are already in the inactive slots, or already active."""
-    progress = unit.progress
-    progress.staged, progress.armed = [], []
-    for image in unit.needed:
-        parts = _to_change(image, components)
-        stageable = [(part, wanted) for part, wanted in parts if part.stageable]
-        if stageable and all(part.spare_holds("Staged", wanted) for part, wanted in stageable):
-            progress.staged.append(image.key)
-        all_known = len(parts) == len(image.off_target(versions_of(components)))
-        pending = all(part.spare_holds("PendingActivation", wanted) for part, wanted in parts)
-        if all_known and pending and not stray_images([image], components):
-            progress.armed.append(image.key)

@@ -19,7 +19,11 @@ class RefusedError(DeviceError):
 
 
 class LoginError(DeviceError):
-    """Never retried: ten bad logins lock the account."""
+    """Never retried: a few bad logins lock the account."""
+
+
+class UnsupportedDeviceError(DeviceError):
+    """Its dialect, its profile or the manifest doesn't fit it. That is not the firmware's fault."""
 
 
 class BadPackageError(DeviceError):
@@ -28,6 +32,10 @@ class BadPackageError(DeviceError):
 
 class TryAgainError(DeviceError):
     """A write failed in a way that often passes."""
+
+
+class BusyError(TryAgainError):
+    """It turned an upload away because of another update, which counts as no attempt."""
 
 
 class NeedsResetError(DeviceError):

@@ -1,4 +1,4 @@
-"""Writing images to one device, and following each write to its end."""
+"""Writing images to one device: in which order, how often, and what to do when one fails."""
 
 import asyncio
 from collections import defaultdict
@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import structlog
 
-from rollout.devices import power, senders
+from rollout.devices import busy, power, senders
 from rollout.devices.api import Resource
-from rollout.devices.checks import copies_under_way, note_slots, shows_slots, wait_until_idle
 from rollout.devices.errors import (
     BadPackageError,
+    BusyError,
     DeviceError,
     HaltedError,
     LoginError,
@@ -20,12 +20,15 @@ from rollout.devices.errors import (
     RefusedError,
     TryAgainError,
 )
-from rollout.devices.reading import versions_of
-from rollout.devices.tasks import is_running, is_same, meaning_of, outcome_of, ref_of
+from rollout.devices.following import Follower, is_there
+from rollout.devices.guards import copies_under_way
+from rollout.devices.slots import note_slots, shows_slots
+from rollout.devices.tasks import UNKNOWN_PARAMETER, among, is_task, meaning_of, ref_of
 from rollout.devices.unit import AbandonedError, Unit, taking_back
 from rollout.model.bundle import Image
-from rollout.model.platform import Kind, Via
-from rollout.model.progress import TaskRef, Write
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind
+from rollout.model.progress import Write
 from rollout.model.text import some
 from rollout.model.values import format_duration
 
@@ -35,8 +38,6 @@ _ATTEMPTS = 3
 _BEFORE_RETRY = 60.0
 # A BMC takes up to 40 s to turn an upload into a task.
 _TASK_APPEARS_WITHIN = 60.0
-# Staging holds no job up, so it is looked at once nearly every write will have ended.
-_STAGING_SLACK = 1.15
 
 
 async def stage(unit: Unit) -> None:
@@ -51,19 +52,26 @@ async def stage(unit: Unit) -> None:
 
 async def arm(unit: Unit) -> None:
     """Arm what is staged, and write and arm the rest. Arming is the same upload, sent again."""
-    progress = unit.progress
-    if not any(name.startswith("unstick") for name in progress.power):
+    progress, due = unit.progress, [image.key for image in unit.due]
+    if not (progress.hung_tasks or any(name.startswith("unstick") for name in progress.power)):
         try:
-            return await _Flasher(unit, stage_only=False).write_all(progress.needed)
+            return await _Flasher(unit, stage_only=False).write_all(due)
         except NeedsResetError as error:
             if unit.device.kind is Kind.POWER:
                 raise
             log.warning("resetting a controller that is stuck", error=str(error))
-    stuck = [i for i in unit.needed if not progress.writes.get(i.key, Write()).done]
+    # A task that never ends may be that of an image which is written already.
+    any_may_be = bool(progress.hung_tasks or progress.finished_tasks)
+    stuck = [i for i in unit.due if any_may_be or not unit.is_written(i)]
     if await power.reset_controllers(unit, stuck, "unstick"):
-        await wait_until_idle(unit, for_copies=True)
-        note_slots(unit, await unit.patiently(unit.components))
-    return await _Flasher(unit, stage_only=False).write_all(progress.needed)
+        await look_afresh(unit)
+    return await _Flasher(unit, stage_only=False).write_all(due)
+
+
+async def look_afresh(unit: Unit) -> None:
+    """After a restart: wait for its background copies, and read its slots again."""
+    await busy.wait_until_idle(unit, for_copies=True)
+    note_slots(unit, await unit.patiently(unit.components))
 
 
 class _Flasher:
@@ -77,7 +85,7 @@ class _Flasher:
 
     async def write_all(self, keys: list[str]) -> None:
         unit = self._unit
-        in_turn = bool(unit.release.order(unit.device.kind))
+        in_turn = not unit.release.overlaps_writes(unit.platform, unit.device.kind)
         lanes: dict[str, list[Image]] = defaultdict(list)
         for image in unit.images:
             if image.key in keys:
@@ -101,27 +109,41 @@ class _Flasher:
             raise
 
     def _is_there(self, image: Image) -> bool:
-        staged = self._stage_only and image.key in self._progress.staged
-        return staged or image.key in self._progress.armed
+        return is_there(self._unit, image, self._stage_only)
 
     async def _write(self, image: Image) -> None:
-        unit = self._unit
+        unit, began = self._unit, self._unit.clock.now()
         write = self._progress.writes.get(image.key) or Write()
         while not write.done and not self._is_there(image):
             try:
                 await self._attempt(image, write)
+            except TryAgainError as error:
+                await self._prepare_to_retry(image, write, error, began)
+                continue
+            if not write.uploads_left:
                 await senders.tidy_up(unit, image)
                 break
-            except TryAgainError as error:
-                write.sent_at = write.task = None
-                unit.changed()
-                log.warning("a write failed", image=image.file, error=str(error))
-                if write.attempts >= _ATTEMPTS:
-                    raise DeviceError(f"{image.file}, tried {_ATTEMPTS} times: {error}") from None
-                await self._look_again()
+            write = Write(uploads_done=write.uploads_done + 1, may_have_written=True)
+            self._progress.writes[image.key] = write
         write.done = write.may_have_written = True
         self._progress.writes[image.key] = write
         unit.changed()
+
+    async def _prepare_to_retry(
+        self, image: Image, write: Write, error: TryAgainError, began: float
+    ) -> None:
+        unit, is_refusal = self._unit, isinstance(error, BusyError)
+        had_a_task, write.sent_at, write.task = write.task is not None, None, None
+        unit.changed()
+        log.warning("a write failed", image=image.file, error=str(error))
+        was_busy = await self._look_again()
+        if is_refusal and not was_busy and self._progress.finished_tasks:
+            raise NeedsResetError(f"{image.file}: {error}")
+        is_free = is_refusal or (was_busy and not had_a_task)
+        if is_free and not unit.clock.overdue(began, unit.write_deadline):
+            write.attempts -= 1
+        if write.attempts >= _ATTEMPTS and not self._is_there(image):
+            raise DeviceError(f"{image.file}, tried {_ATTEMPTS} times: {error}") from None
 
     async def _attempt(self, image: Image, write: Write) -> None:
         unit = self._unit
@@ -137,7 +159,7 @@ class _Flasher:
                 raise TryAgainError(str(error)) from None
         while write.sent_at is None:
             await self._upload(image, write)
-        await self._follow(image, write)
+        await Follower(unit, image, write, self._stage_only).follow()
         if write.adopted:  # it may have been someone else's task
             components = await unit.patiently(unit.components)
             note_slots(unit, components)
@@ -145,22 +167,27 @@ class _Flasher:
                 raise TryAgainError("the task that ran did not write it")
         return None
 
-    async def _look_again(self) -> None:
-        """Never send again blindly: what seemed to fail may be running, or may have worked."""
-        unit = self._unit
+    async def _look_again(self) -> bool:
+        """Wait until the device is idle, and read its slots. True if it was busy.
+
+        Nothing is sent again blindly: what seemed to fail may be running, or may have worked.
+        """
+        unit, trouble, was_busy = self._unit, "", False
+        with suppress(NoAnswerError):
+            was_busy = bool(busy.running(unit, await self._tasks()))
         await unit.clock.sleep(_BEFORE_RETRY)
-        deadline = unit.platform.deadlines.write
-        trouble = ""
+        deadline, watch = unit.platform.deadlines.write, busy.TaskWatch(unit)
         async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
             try:
-                ours = [w.task for w in self._progress.writes.values() if w.task]
-                tasks = [t for t in await self._tasks() if not _among(ref_of(t), ours)]
-                busy = [f"{task['@odata.id']} is running" for task in tasks if is_running(task)]
-                if trouble := some(busy or await copies_under_way(unit), 1):
+                tasks = await self._tasks()
+                causes = await watch.still_running(tasks)
+                causes = causes or copies_under_way(unit.controller, await unit.link.chassis())
+                if trouble := some(causes, 1):
+                    was_busy = True
                     continue
-                self._progress.known_tasks = ours + [ref_of(task) for task in tasks]
+                self._progress.known_tasks = [ref_of(task) for task in tasks]
                 note_slots(unit, await unit.components())
-                return
+                return was_busy
             except NoAnswerError as error:
                 trouble = str(error)
         raise DeviceError(f"a write can't be retried after {format_duration(deadline)}: {trouble}")
@@ -186,7 +213,8 @@ class _Flasher:
         def note() -> Callable[[], None]:
             take_back = taking_back(write, self._progress.writes, image.key)
             write.attempts += 1
-            write.sent_at, write.adopted = unit.clock.now(), False
+            write.sent_at, write.adopted, write.accepted = unit.clock.now(), False, False
+            write.uploads_left = len(batches) - 1
             self._progress.writes[image.key] = write
             return take_back
 
@@ -196,11 +224,18 @@ class _Flasher:
             await self._await_bandwidth(image)
             async with unit.setting.upload_slots:
                 await self._get_ready(image)
+                every = await unit.patiently(lambda: senders.find_targets(unit, image))
+                batches = every[min(write.uploads_done, len(every) - 1) :]
                 async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
                     try:
-                        write.task = await senders.send(unit, image, self._stage_only, lease)
+                        write.task = await senders.send(
+                            unit, image, batches[0], self._stage_only, lease
+                        )
+                        write.accepted = True
                     except (RefusedError, LoginError) as error:
                         write.sent_at = None
+                        if self._learns_not_to_force(error):
+                            return
                         raise meaning_of(error) from None
                     except NoAnswerError as error:
                         log.warning("an upload got no clear answer", error=str(error))
@@ -209,6 +244,14 @@ class _Flasher:
                     self._progress.known_tasks += [write.task] if write.task else []
             if write.sent_at is not None and write.task is None:
                 await self._adopt_task(write, unit.clock.now())
+
+    def _learns_not_to_force(self, error: DeviceError) -> bool:
+        """Nothing tells in advance whether a device knows ForceUpdate, so it is tried without."""
+        is_unknown = isinstance(error, RefusedError) and error.message_ids & UNKNOWN_PARAMETER
+        if is_unknown and senders.sends_force(self._unit):
+            self._progress.refuses_force = True
+            return True
+        return False
 
     async def _leave_a_gap(self) -> None:
         sent = [w.sent_at for w in self._progress.writes.values() if w.sent_at and not w.done]
@@ -219,63 +262,13 @@ class _Flasher:
     async def _adopt_task(self, write: Write, since: float) -> None:
         async for _ in self._unit.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
             try:
-                refs = [
-                    ref_of(task) for task in await self._tasks() if task["@odata.id"] != "flint"
-                ]
+                refs = [ref_of(task) for task in await self._tasks() if is_task(task)]
             except NoAnswerError:
                 continue
-            if new := [ref for ref in refs if not _among(ref, self._progress.known_tasks)]:
+            if new := [ref for ref in refs if not among(ref, self._progress.known_tasks)]:
                 self._progress.known_tasks += new
                 write.task, write.adopted = new[-1], True
                 return
-
-    async def _follow(self, image: Image, write: Write) -> None:
-        unit = self._unit
-        target, kind = unit.target(image), unit.device.kind
-        if write.sent_at is None or (write.task is None and not target.activates_itself):
-            write.may_have_written = True
-            raise TryAgainError(write.unanswered or "the upload led to no task")
-        times, deadlines = unit.platform.times, unit.platform.deadlines
-        deadline = deadlines.shelf_write if kind is Kind.POWER else deadlines.write
-        typical = times.arm if image.key in self._progress.staged else times.write(kind, target)
-        typical *= _STAGING_SLACK if self._stage_only else 1
-        if write.task and not write.task.started:
-            with suppress(NoAnswerError):  # task numbers are reused, so learn which this one is
-                task = await unit.link.task(write.task.uri)
-                write.task.started = ref_of(task).started if task else None
-        trouble = ""
-        async for _ in unit.clock.polls(write.sent_at, typical, deadline):
-            try:
-                if not (trouble := await self._not_written_yet(image, write)):
-                    return
-            except NoAnswerError as error:
-                trouble = str(error)
-        raise DeviceError(
-            f"{image.file} is not written after {format_duration(deadline)}: {trouble}"
-        )
-
-    async def _not_written_yet(self, image: Image, write: Write) -> str:
-        unit = self._unit
-        task = await unit.link.task(write.task.uri) if write.task else None
-        if task and write.task and is_same(write.task, ref_of(task)):
-            if is_running(task):
-                return "it is still running, and is left to run"
-            outcome = outcome_of(task)
-            write.may_have_written |= outcome.may_have_written
-            if outcome.error:
-                write.sent_at = None
-                raise type(outcome.error)(f"{image.file}: {outcome.error}")
-        elif not unit.target(image).activates_itself:
-            write.may_have_written = True
-            raise TryAgainError("its task vanished")
-        if not unit.target(image).activates_itself:
-            return ""
-        wrong = list(image.off_target(versions_of(await unit.components())))
-        return f"{some(wrong)} did not report the new version" if wrong else ""
-
-
-def _among(ref: TaskRef, refs: list[TaskRef]) -> bool:
-    return any(is_same(known, ref) for known in refs)
 
 
 def _seriousness(error: BaseException) -> int:

@@ -5,12 +5,13 @@ What can't be checked is no fault, which could be excused as an old one: it rais
 
 import uuid
 from contextlib import suppress
-from fnmatch import fnmatchcase
 
 from rollout.devices import nvos
 from rollout.devices.access import Doors
 from rollout.devices.api import Resource, quote, text_at
+from rollout.devices.discovery import is_gpu, nvlinks_of
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
+from rollout.devices.reading import id_of
 from rollout.devices.unit import Unit
 from rollout.model.platform import Kind, Platform
 
@@ -24,8 +25,8 @@ _FABRIC_QUERY = (
 
 async def faults(unit: Unit, system: Resource) -> list[str]:
     found = _unhealthy("its system", system)
-    if unit.tray.processors:
-        found += await _gpu_faults(unit, unit.tray.processors)
+    if processors := unit.controller.processors:
+        found += await _gpu_faults(unit, processors)
     return found + await os_faults(unit)
 
 
@@ -64,29 +65,30 @@ def _shortage(found: int, wanted: int, where: str = "") -> list[str]:
 
 
 async def _gpu_faults(unit: Unit, processors: str) -> list[str]:
-    reader = unit.link.reader
+    controller = unit.controller
     try:
         gpus = [
             gpu
-            for gpu in await reader.members(processors, "*GPU*")
-            if text_at(gpu, "Status", "State") != "Absent"
+            for gpu in await unit.reader.members(processors)
+            if is_gpu(gpu) and text_at(gpu, "Status", "State") != "Absent"
         ]
         found = _shortage(len(gpus), unit.platform.gpus_per_tray)
         for gpu in gpus:
-            name = quote(text_at(gpu, "Id") or "a GPU")
+            name = quote(id_of(gpu))
             found += _unhealthy(name, gpu)
-            if wanted := unit.tray.nvlinks_per_gpu:
-                ports = await reader.members(f"{gpu['@odata.id']}/Ports")
-                found += _link_faults(name, ports, wanted)
+            if wanted := controller.tray.nvlinks_per_gpu:
+                links = await nvlinks_of(unit.reader, gpu)
+                # A device that never lists its links is said to be unchecked, and has no fault.
+                if links or controller.found.lists_nvlinks:
+                    found += _link_faults(name, links, wanted)
     except RefusedError as error:
         raise NoAnswerError(f"its GPUs can't be checked: {error}") from None
     return found
 
 
-def _link_faults(gpu: str, ports: list[Resource], wanted: int) -> list[str]:
-    links = {text_at(port, "Id") or "": text_at(port, "LinkStatus") for port in ports}
-    links = {name: status for name, status in links.items() if fnmatchcase(name, "NVLink*")}
-    found = [f"{gpu} {quote(name)} is down" for name, s in links.items() if s != "LinkUp"]
+def _link_faults(gpu: str, links: list[Resource], wanted: int) -> list[str]:
+    down = [link for link in links if text_at(link, "LinkStatus") != "LinkUp"]
+    found = [f"{gpu} {quote(id_of(link))} is down" for link in down]
     return found + (
         [f"{gpu} lists {len(links)} of {wanted} NVLinks"] if len(links) < wanted else []
     )

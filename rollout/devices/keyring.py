@@ -31,7 +31,7 @@ class Keyring:
         self._home = home
         self._answers: dict[tuple[str, ...], tuple[float, asyncio.Task[str]]] = {}
         self._turn = asyncio.Semaphore(_COMMANDS_AT_ONCE)
-        self._secrets: set[str] = set()
+        self.secrets: set[str] = set()
 
     @property
     def variables(self) -> set[str]:
@@ -48,7 +48,7 @@ class Keyring:
         return {name for name in names if name}
 
     def scrub(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self.secrets:
             text = text.replace(secret, "***")
         return text
 
@@ -88,7 +88,7 @@ class Keyring:
 
     def _stored(self, place: str, login: LoginSettings) -> str | None:
         password = self._home.secret(f"{place}.password", login.password_env, login.password_file)
-        self._secrets.update([password] if password else [])
+        self.secrets.update([password] if password else [])
         return password
 
     async def _ask(self, argv: tuple[str, ...]) -> str:
@@ -107,5 +107,5 @@ class Keyring:
         if ran.failure or not password:
             # What it printed may be a secret, so it is not shown.
             raise LoginError(f"the password_command {argv[0]} {ran.failure or 'printed nothing'}")
-        self._secrets.add(password)
+        self.secrets.add(password)
         return password

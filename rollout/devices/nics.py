@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rollout.devices.api import Resource, quote
+from rollout.devices.components import Component
 from rollout.devices.errors import DeviceError
-from rollout.devices.reading import Component
 
 if TYPE_CHECKING:
     from rollout.devices.shell import Shell

@@ -4,8 +4,9 @@ import re
 from urllib.parse import quote as escape
 
 from rollout.devices.api import JsonApi, Reply, Resource, dig, quote, text_at
-from rollout.devices.reading import Component
-from rollout.model.platform import Target, Via
+from rollout.devices.components import Component
+from rollout.model.dialect import Via
+from rollout.model.platform import Target
 from rollout.model.progress import TaskRef
 
 ROOT = "/nvue_v1"
@@ -39,7 +40,7 @@ async def install(
     api: JsonApi, target: Target, filename: str, lease_until: float
 ) -> TaskRef | None:
     """Neither form restarts the switch."""
-    if target.via[0] is Via.NVOS_IMAGE:
+    if target.first_via is Via.NVOS_IMAGE:
         uri, parameters = f"{SYSTEM}/image", {"force": False, "reboot": "no"}
     else:
         uri, parameters = f"{ROOT}/platform/firmware/{escape(target.part or '')}", {"force": False}

@@ -2,22 +2,45 @@
 
 from rollout.devices import nvos
 from rollout.devices.api import Resource, text_at
-from rollout.devices.checks import (
-    refuse_if_found_off,
-    refuse_if_leaking,
-    wait_until_idle,
-)
+from rollout.devices.busy import wait_until_idle
+from rollout.devices.checks import refuse_if_found_off
 from rollout.devices.power_steps import Restart, Seen, Step, drive
+from rollout.devices.proof import refuse_if_leaking
+from rollout.devices.reading import field_at
 from rollout.devices.unit import Unit
 from rollout.model.bundle import Image
-from rollout.model.platform import Kind, Via
+from rollout.model.controller import BOOT_PROGRESS, OS_RUNNING
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind
 from rollout.model.progress import PowerAction
 
+# Where BootProgress ends on hosts that never report OSRunning.
+_LAST_SHOWN = ("SystemHardwareInitializationComplete", "OSBootStarted", "OEM")
+_NOT_SHOWN = (None, "None")
+# A host that shows no sure sign is given this many times its usual time to boot.
+_UNSEEN_BOOT_SLACK = 1.25
 
-def is_booted(unit: Unit, system: Resource) -> bool:
-    state = text_at(system, "BootProgress", "LastState")
-    on = text_at(system, "PowerState") == "On"
-    return on and (not unit.tray.booted or state in unit.tray.booted)
+
+def is_up(unit: Unit, system: Resource) -> bool:
+    """Whether it is on, and shows no unfinished boot. A BMC that restarts forgets the boot."""
+    if text_at(system, "PowerState") != "On":
+        return False
+    sign = unit.controller.boot_sign
+    if sign is None and unit.device.kind is Kind.SWITCH:
+        return True
+    field, booted = sign or (BOOT_PROGRESS, [OS_RUNNING, *_LAST_SHOWN])
+    return field_at(system, field) in (*booted, *_NOT_SHOWN)
+
+
+def _has_booted(unit: Unit, system: Resource, since: float) -> bool:
+    """After we have powered it on, by the best sign that it offers."""
+    sign = unit.controller.boot_sign
+    if not is_up(unit, system):
+        return False
+    if sign and (shown := field_at(system, sign[0])):
+        return shown in sign[1]
+    waited = unit.clock.since(since) >= unit.platform.times.host_boot * _UNSEEN_BOOT_SLACK
+    return waited or field_at(system, BOOT_PROGRESS) == OS_RUNNING
 
 
 def has_begun(unit: Unit) -> bool:
@@ -27,25 +50,25 @@ def has_begun(unit: Unit) -> bool:
 
 async def power_off(unit: Unit, name: str = "off") -> None:
     async def look() -> Seen:
-        if text_at(await unit.redfish.get(unit.tray.system), "PowerState") != "Off":
+        if text_at(await unit.system(), "PowerState") != "Off":
             return Seen.NOTHING
         if not has_begun(unit):
             refuse_if_found_off(unit)
         return Seen.DONE
 
-    times, deadlines = unit.platform.times, unit.platform.deadlines
+    resets = unit.controller.power_off
     await drive(
         unit,
         Step(
             name=name,
             goal="power off",
             api=unit.redfish,
-            uri=_reset_uri(unit),
-            requests=({"ResetType": "GracefulShutdown"}, {"ResetType": "ForceOff"}),
+            uri=resets[0].action.uri,
+            requests=tuple(reset.body for reset in resets),
             look=look,
             before_sending=lambda: _confirm_safe_to_cut(unit),
-            typical=times.power_off,
-            deadline=deadlines.power_off,
+            typical=unit.platform.times.power_off,
+            deadline=unit.platform.deadlines.power_off,
             repeatable=True,
         ),
     )
@@ -59,92 +82,93 @@ async def power_off_again(unit: Unit) -> None:
 
 async def cycle(unit: Unit) -> None:
     """Activate what is armed."""
-    is_switch = unit.device.kind is Kind.SWITCH
-    through_nvos = any(image.target in _nvos_targets(unit) for image in unit.needed)
+    controller, is_switch = unit.controller, unit.device.kind is Kind.SWITCH
+    ways = {unit.target(image).first_via for image in unit.due}
+    through_nvos = not ways.isdisjoint((Via.NVOS_FIRMWARE, Via.NVOS_IMAGE))
 
     async def is_back() -> bool:
-        for uri in unit.tray.back_when:
+        for uri in controller.back_when:
             if await unit.redfish.find(uri) is None:
                 return False
         if through_nvos:
             await unit.link.doors.nvos.get(f"{nvos.SYSTEM}/image")
-        return not is_switch or is_booted(unit, await unit.redfish.get(unit.tray.system))
+        if not is_switch:
+            return True
+        system, sign = await unit.system(), controller.boot_sign
+        return is_up(unit, system) and (sign is None or field_at(system, sign[0]) in sign[1])
 
     async def before_sending() -> None:
         if is_switch:
-            if text_at(await unit.redfish.get(unit.tray.system), "PowerState") != "On":
+            if text_at(await unit.system(), "PowerState") != "On":
                 refuse_if_found_off(unit)
             await _confirm_safe_to_cut(unit)
             await unit.confirm_os()
         else:
             await unit.confirm_identity()
-        await refuse_if_leaking(unit)  # a tray may boot by itself after a cycle
+        # A tray may boot by itself after a cycle, and a switch always does.
+        await refuse_if_leaking(unit, before_power_on=is_switch)
 
-    api, uri = unit.redfish, unit.tray.cycle.uri
-    request: Resource = {"ResetType": unit.tray.cycle.reset_type}
     if through_nvos:
         api, uri, request = unit.link.doors.nvos, nvos.SYSTEM, nvos.POWER_CYCLE
+    else:
+        api, uri, request = unit.redfish, controller.cycle.action.uri, controller.cycle.body
     times = unit.platform.times
-    restart = Restart(unit, "cycle", unit.tray.manager, is_back, before_sending)
-    await restart.drive(
-        "come back from its power cycle",
-        api,
-        uri,
-        request,
-        times.switch_restart if is_switch else times.aux_cycle,
-    )
+    typical = times.switch_restart if is_switch else times.aux_cycle
+    restart = Restart(unit, "cycle", controller.manager, is_back, before_sending, typical)
+    await restart.drive("come back from its power cycle", api, uri, request)
 
 
 async def reset_controllers(unit: Unit, images: list[Image], purpose: str) -> bool:
     """Restart these images' controllers, while the host runs on. True if any was reset now."""
 
     async def is_back() -> bool:
-        await unit.reader.components()
+        await unit.link.components(())
         return True
 
     controllers = {unit.target(image).controller for image in images}
+    if "hmc" in controllers and not unit.controller.manager_of("hmc"):
+        controllers.add("bmc")  # it hides the HMC, and keeps its tasks
     any_now = False
     # The BMC goes last, since the others are reached through it.
     for controller in sorted(controllers, key=lambda name: (name == "bmc", name)):
-        name, manager = f"{purpose} {controller}", unit.tray.manager_of(controller)
+        name, manager = f"{purpose} {controller}", unit.controller.manager_of(controller)
         if manager and not unit.progress.power.get(name, PowerAction()).done:
             any_now = True
-            await Restart(unit, name, manager, is_back, lambda: _confirm_safe_to_cut(unit)).drive(
-                f"come back from the reset of its {controller}",
-                unit.redfish,
-                f"{manager}/Actions/Manager.Reset",
-                {"ResetType": "GracefulRestart"},
+            reset, typical = (
+                unit.controller.restart(controller),
                 unit.platform.times.controller_reset,
             )
+            restart = Restart(
+                unit, name, manager, is_back, lambda: _confirm_safe_to_cut(unit), typical
+            )
+            goal = f"come back from the reset of its {controller}"
+            await restart.drive(goal, unit.redfish, reset.action.uri, reset.body)
     return any_now
 
 
-def _nvos_targets(unit: Unit) -> set[str]:
-    ways = (Via.NVOS_FIRMWARE, Via.NVOS_IMAGE)
-    return {name for name, target in unit.tray.targets.items() if target.via[0] in ways}
-
-
 async def power_on(unit: Unit) -> None:
-    """Call it once the pod's switches are up."""
+    began = unit.clock.now()
 
     async def before_sending() -> None:
         await unit.confirm_identity()
-        await refuse_if_leaking(unit)
+        await refuse_if_leaking(unit, before_power_on=True)
 
     async def look() -> Seen:
-        system = await unit.redfish.get(unit.tray.system)
+        system, sent = await unit.system(), unit.progress.power.get("on")
         if text_at(system, "PowerState") == "Off":
             return Seen.NOTHING
-        return Seen.DONE if is_booted(unit, system) else Seen.UNDER_WAY
+        is_done = _has_booted(unit, system, sent.sent_at if sent else began)
+        return Seen.DONE if is_done else Seen.UNDER_WAY
 
+    reset = unit.controller.power_on
     await drive(
         unit,
         Step(
             name="on",
             goal="boot",
             api=unit.redfish,
-            uri=_reset_uri(unit),
-            requests=({"ResetType": "On"},),
+            uri=reset.action.uri,
+            requests=(reset.body,),
             look=look,
             before_sending=before_sending,
             typical=unit.platform.times.host_boot,
@@ -152,10 +176,6 @@ async def power_on(unit: Unit) -> None:
             repeatable=True,
         ),
     )
-
-
-def _reset_uri(unit: Unit) -> str:
-    return f"{unit.tray.system}/Actions/ComputerSystem.Reset"
 
 
 async def _confirm_safe_to_cut(unit: Unit) -> None:

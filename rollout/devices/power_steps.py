@@ -8,6 +8,7 @@ import structlog
 
 from rollout.devices.api import JsonApi, Resource, dig, text_at
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
+from rollout.devices.tasks import as_misfit
 from rollout.devices.unit import Unit, taking_back
 from rollout.model.progress import PowerAction, Uptime
 from rollout.model.values import format_duration
@@ -18,6 +19,9 @@ _ATTEMPTS = 3
 # How long a request may seem to have done nothing before it is sent again.
 _PATIENCE = 120.0
 _LEAST_REAL_PATIENCE = 2.0
+# A restart that nothing shows is taken to be over after this many times its usual time.
+_UNSEEN_SLACK = 2.0
+_NO_TIME = ("0000-", "1970-01-01T00:00:00")  # what a LastResetTime that is not kept says
 
 
 class Seen(Enum):
@@ -50,10 +54,9 @@ class Restart:
     manager: str
     is_back: Callable[[], Awaitable[bool]]
     confirm: Callable[[], Awaitable[None]]
+    typical: float
 
-    async def drive(
-        self, goal: str, api: JsonApi, uri: str, request: Resource, typical: float
-    ) -> None:
+    async def drive(self, goal: str, api: JsonApi, uri: str, request: Resource) -> None:
         step = Step(
             name=self.name,
             goal=goal,
@@ -62,7 +65,7 @@ class Restart:
             requests=(request,),
             look=self._look,
             before_sending=self._before_sending,
-            typical=typical,
+            typical=self.typical,
             deadline=self.unit.platform.deadlines.restart,
             repeatable=False,
             good_looks=2,  # a BMC can answer, and then drop out again
@@ -83,20 +86,28 @@ class Restart:
         read_at = self.unit.clock.now()
         manager = await self.unit.redfish.get(self.manager)
         seconds = dig(manager, "Oem", "Nvidia", "UptimeSeconds")
+        last_reset = text_at(manager, "LastResetTime")
         return Uptime(
             read_at=read_at,
             seconds=seconds if isinstance(seconds, int | float) else None,
-            last_reset=text_at(manager, "LastResetTime"),
+            last_reset=None if (last_reset or "").startswith(_NO_TIME) else last_reset,
+            version=text_at(manager, "FirmwareVersion"),
         )
 
     def _has_restarted(self, action: PowerAction, now: Uptime) -> bool:
         """A device's clock may be months out, so it is only ever compared with itself."""
-        before = action.uptime
+        before, clock = action.uptime, self.unit.clock
         if before and before.seconds is not None and now.seconds is not None:
-            return now.seconds < max(before.seconds, self.unit.clock.since(before.read_at))
+            return now.seconds < max(before.seconds, clock.since(before.read_at))
+        if before and before.version and now.version not in (None, before.version):
+            return True
         if before and before.last_reset and now.last_reset:
             return now.last_reset != before.last_reset
-        return action.seen_down
+        # A short outage can fall between two looks. Verification catches a restart that never was.
+        is_overdue = clock.overdue(
+            action.sent_at, self.typical * _UNSEEN_SLACK, _LEAST_REAL_PATIENCE
+        )
+        return action.seen_down or (action.acknowledged and is_overdue)
 
 
 async def drive(unit: Unit, step: Step) -> None:
@@ -106,7 +117,8 @@ async def drive(unit: Unit, step: Step) -> None:
     good_looks = 0
     while not action.done:
         if action.attempts or trouble:
-            await clock.rest(action.sent_at, step.typical if action.attempts else 0)
+            is_timed = action.attempts and not _must_be_seen_down(action)
+            await clock.rest(action.sent_at, step.typical if is_timed else 0)
         last_look = clock.overdue(action.sent_at, step.deadline)
         try:
             seen = await step.look()
@@ -132,6 +144,14 @@ async def drive(unit: Unit, step: Step) -> None:
     action.done = True
     power[step.name] = action
     unit.changed()
+
+
+def _must_be_seen_down(action: PowerAction) -> bool:
+    """Without an uptime or a time of reset, only its silence shows a restart."""
+    before = action.uptime
+    return bool(
+        before and before.seconds is None and not before.last_reset and not action.seen_down
+    )
 
 
 def _may_send(unit: Unit, step: Step, action: PowerAction) -> bool:
@@ -160,3 +180,13 @@ async def _send(unit: Unit, step: Step, action: PowerAction) -> None:
         except (NoAnswerError, RefusedError) as error:
             log.warning("a power action failed", action=step.name, error=str(error))
             action.refusal = str(error)
+            if isinstance(error, RefusedError) and action.attempts >= len(step.requests):
+                _give_up_if_final(step, action, error)
+
+
+def _give_up_if_final(step: Step, action: PowerAction, error: RefusedError) -> None:
+    """A refusal had no effect, so there is nothing to wait for."""
+    if misfit := as_misfit(error):
+        raise misfit
+    if action.attempts >= _ATTEMPTS and not action.acknowledged:
+        raise DeviceError(f"it did not {step.goal}: it refused {_ATTEMPTS} times: {error}")

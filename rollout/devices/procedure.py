@@ -2,15 +2,24 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
 import structlog
 
-from rollout.devices import checks, flashing, health, power
+from rollout.devices import checks, flashing, health, power, proof
 from rollout.devices.crew import Crew
-from rollout.devices.errors import BadPackageError, DeviceError, HaltedError, LoginError
+from rollout.devices.errors import (
+    BadPackageError,
+    DeviceError,
+    HaltedError,
+    LoginError,
+    NoAnswerError,
+    UnsupportedDeviceError,
+)
 from rollout.devices.hooks import Subject
 from rollout.devices.unit import AbandonedError, Setting, Unit
 from rollout.devices.verifying import note_health, verify
+from rollout.model.errors import UnsupportedError
 from rollout.model.platform import Kind
 from rollout.model.progress import DeviceStep, Progress
 from rollout.model.states import Phase
@@ -18,6 +27,7 @@ from rollout.model.states import Phase
 log = structlog.get_logger()
 
 _NOT_TRIED = "it was not tried"
+_HOOKS_OF_A_BOOT = ("before_power_on", "after_boot")
 
 
 class Procedure:
@@ -113,6 +123,8 @@ class Procedure:
             await self._through_halts(lambda: self._steps(unit))
         except AbandonedError:
             log.debug("left as it is, since its pod can't be upgraded")
+        except UnsupportedError as error:
+            self._fail(unit, UnsupportedDeviceError(str(error)))
         except DeviceError as error:
             self._fail(unit, error)
 
@@ -125,6 +137,8 @@ class Procedure:
             self._setting.warden.raise_alarm(f"{name} refused the package: {error}", True)
         elif isinstance(error, LoginError):
             self._setting.warden.raise_alarm(f"{name} can't be logged in to: {error}", False)
+        elif isinstance(error, UnsupportedDeviceError) and progress.attempted:
+            self._setting.warden.raise_alarm(f"{name}: {error}", False)
         unit.changed()
         self._crew.changed()
 
@@ -149,6 +163,7 @@ class Procedure:
             if reason := self._left_out.get(unit.device.name):
                 raise DeviceError(reason)
             await checks.check(unit)
+            await self._check_for_restart(unit)
             # Once a switch has restarted, it is too late to see how things were.
             if progress.drained and not any(switch.power for switch in self._tally.switches):
                 if not progress.ran:
@@ -160,6 +175,8 @@ class Procedure:
                 await unit.patiently(lambda: health.os_faults(unit))
                 progress.cluster_uuid = None
             self._arrive(unit, DeviceStep.CHECKED)
+        if not unit.link.is_known:
+            await _discover_midway(unit)
         if self._phase is Phase.STAGE:
             await flashing.stage(unit)
             unit.changed()
@@ -187,6 +204,15 @@ class Procedure:
                 await subject.health_after()
             self._arrive(unit, DeviceStep.VERIFIED)
 
+    async def _check_for_restart(self, unit: Unit) -> None:
+        """A tray with nothing new is restarted with its switches, so that must be possible too."""
+        progress, switches = unit.progress, self._tally.switches
+        if progress.kind is not Kind.COMPUTE or progress.needs_power_cycle:
+            return
+        await self._crew.until(lambda: all(s.step >= DeviceStep.CHECKED for s in switches))
+        if any(switch.needs_power_cycle for switch in switches):
+            await proof.with_discovery(unit, lambda is_fresh: proof.confirm_power(unit, is_fresh))
+
     async def _await_turn(self, unit: Unit) -> None:
         """Shelves go first, one at a time in a rack: whether their output holds is not known."""
         shelves = [u for u in self._units if u.device.kind is Kind.POWER]
@@ -213,23 +239,50 @@ class Procedure:
         progress.needs_power_cycle |= is_tray and any(s.needs_power_cycle for s in switches)
         if not progress.has_work:
             return
-        if self._tally.doomed and not power.has_begun(unit):
-            raise AbandonedError
+        while True:
+            if self._tally.doomed and not power.has_begun(unit):
+                raise AbandonedError
+            if progress.round and not all(map(unit.is_written, unit.due)):
+                await flashing.look_afresh(unit)
+                await flashing.arm(unit)
+            await self._restart(unit, subject)
+            if unit.is_in_last_round:
+                return
+            await verify(unit, only=unit.due)
+            progress.begin_next_round(_HOOKS_OF_A_BOOT)
+            unit.changed()
+
+    async def _restart(self, unit: Unit, subject: Subject | None) -> None:
+        """Activate the images of one round."""
+        progress, switches = unit.progress, self._tally.switches
         if not progress.needs_power_cycle:
-            await power.reset_controllers(unit, unit.needed, "reset")
-        elif not is_tray:
+            await power.reset_controllers(unit, unit.due, "reset")
+        elif progress.kind is not Kind.COMPUTE:
             await power.cycle(unit)
         else:
             await power.power_off(unit)
             if progress.needed:
                 await power.cycle(unit)
-            await self._crew.until(lambda: all(s.step >= DeviceStep.ACTIVATED for s in switches))
+            if unit.is_in_last_round:
+                await self._crew.until(
+                    lambda: all(s.step >= DeviceStep.ACTIVATED for s in switches)
+                )
             await power.power_off_again(unit)
             if subject:
                 await subject.hook("before_power_on")
             await power.power_on(unit)
             if subject:
                 await subject.hook("after_boot")
+
+
+async def _discover_midway(unit: Unit) -> None:
+    """For a device that was checked by a release without discovery. It may be restarting."""
+    deadline = unit.platform.deadlines.restart
+    async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
+        with suppress(NoAnswerError):
+            await unit.link.discover()
+            return
+    await unit.link.discover()
 
 
 def _is_verified(progress: Progress) -> bool:

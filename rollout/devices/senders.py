@@ -7,43 +7,29 @@ from http import HTTPStatus
 
 from rollout.devices import nics, nvos
 from rollout.devices.api import Resource, dig, text_at
-from rollout.devices.errors import BadPackageError, DeviceError, NoAnswerError, RefusedError
-from rollout.devices.reading import UPDATE_SERVICE, Component, versions_of
+from rollout.devices.errors import BadPackageError, NoAnswerError, RefusedError
 from rollout.devices.tasks import task_in
 from rollout.devices.unit import Unit, taking_back
 from rollout.files.fwpkg import is_package, read_package
 from rollout.model.bundle import Image, is_one_of
-from rollout.model.platform import Via
-from rollout.model.progress import Route, TaskRef, Write
+from rollout.model.dialect import Via
+from rollout.model.progress import TaskRef, Write
 
 _APPLY_AT_ONCE = {"HttpPushUriOptions": {"HttpPushUriApplyTime": {"ApplyTime": "Immediate"}}}
 
 
-def find_route(
-    unit: Unit, image: Image, service: Resource, components: dict[str, Component]
-) -> Route:
-    """The first way that the profile allows and the device offers."""
-    target = unit.target(image)
-    offered = {
-        Via.MULTIPART: text_at(service, "MultipartHttpPushUri"),
-        Via.SIMPLE_UPDATE: text_at(service, "Actions", "#UpdateService.SimpleUpdate", "target"),
-        Via.RAW_PUSH: target.push_uri or text_at(service, "HttpPushUri"),
-    }
-    via = next((via for via in target.via if offered.get(via, True)), None)
-    if via is None:
-        raise DeviceError(
-            f"it offers no {' or '.join(target.via)} update, which its profile asks for"
-        )
-    if via is Via.SIMPLE_UPDATE and not unit.site.image_url:
-        raise DeviceError("it fetches its images itself, so site.yaml needs `image_url`")
-    targets = target.uris
-    if image.is_partly_overridden:
-        # The whole package would undo a fix.
-        wrong = image.off_target(versions_of(components))
-        targets = [f"{UPDATE_SERVICE}/FirmwareInventory/{name}" for name in wrong]
-        if via not in (Via.MULTIPART, Via.SIMPLE_UPDATE):
-            raise DeviceError(f"{image.file} would undo a later fix, and can't be sent in part")
-    return Route(via=via, uri=offered.get(via) or "", targets=targets)
+async def find_targets(unit: Unit, image: Image) -> list[list[str]]:
+    """Redfish's Targets for each upload of the image. Most devices take them all in one."""
+    route = unit.progress.routes[image.key]
+    targets = list(route.targets)
+    components = await unit.components() if route.components else {}
+    for name in route.components:
+        if name not in components:
+            raise NoAnswerError(f"it no longer lists {name}")
+        targets += components[name].uris
+    targets = list(dict.fromkeys(targets))
+    most = unit.controller.dialect.most_targets or len(targets) or 1
+    return [targets[first : first + most] for first in range(0, len(targets) or 1, most)]
 
 
 async def get_ready(unit: Unit, image: Image) -> None:
@@ -68,26 +54,43 @@ async def tidy_up(unit: Unit, image: Image) -> None:
                 await shell.remove(_remote_path(unit, image))
 
 
-async def send(unit: Unit, image: Image, stage_only: bool, lease_until: float) -> TaskRef | None:
+async def send(
+    unit: Unit, image: Image, targets: list[str], stage_only: bool, lease_until: float
+) -> TaskRef | None:
     route, redfish = unit.progress.routes[image.key], unit.redfish
     if not route.via.is_redfish:
         filename = _remote_path(unit, image).rpartition("/")[2]
         return await nvos.install(unit.link.doors.nvos, unit.target(image), filename, lease_until)
-    path = await unit.file(image)
-    parameters: Resource = {"Targets": route.targets} | (
-        {"ForceUpdate": True} if unit.force else {}
-    )
+    path, deadline = await unit.file(image), unit.write_deadline
+    parameters = _parameters(unit, image, targets, stage_only)
     if route.via is Via.MULTIPART:
-        if stage_only:
-            parameters["Oem"] = {"Nvidia": {"UpdateOption": "StageOnly"}}
-        reply = await redfish.upload(route.uri, parameters, path, image.file, lease_until)
+        reply = await redfish.upload(route.uri, parameters, path, image.file, lease_until, deadline)
     elif route.via is Via.SIMPLE_UPDATE:
         url = f"{(unit.site.image_url or '').rstrip('/')}/{image.sha256}"
         reply = await redfish.post(route.uri, parameters | {"ImageURI": url}, lease_until)
     else:
-        reply = await redfish.push(route.uri, path, lease_until)
-    task = task_in(reply)
+        reply = await redfish.push(route.uri, path, lease_until, deadline)
+    task = task_in(reply, unit.controller.found.collections.get("Tasks"))
     return task and TaskRef(uri=redfish.path_of(task.uri), started=task.started)
+
+
+def sends_force(unit: Unit) -> bool:
+    return unit.force and unit.controller.dialect.force_update and not unit.progress.refuses_force
+
+
+def _parameters(unit: Unit, image: Image, targets: list[str], stage_only: bool) -> Resource:
+    upload = unit.controller.upload(image.target)
+    parameters = dict(upload.parameters or {})
+    if targets or unit.controller.dialect.send_empty_targets:
+        parameters["Targets"] = targets
+    if upload.apply_time:
+        parameters["@Redfish.OperationApplyTime"] = upload.apply_time
+    if sends_force(unit):
+        parameters["ForceUpdate"] = True
+    if stage_only:
+        oem = parameters.get("Oem") or {}
+        parameters["Oem"] = oem | {"Nvidia": oem.get("Nvidia", {}) | {"UpdateOption": "StageOnly"}}
+    return parameters
 
 
 async def burn_cards(unit: Unit, image: Image, write: Write) -> None:
@@ -128,12 +131,13 @@ def _remote_path(unit: Unit, image: Image) -> str:
 
 async def _apply_at_once(unit: Unit) -> None:
     """Shelves default to OnReset. Some want If-Match, and some refuse it."""
-    service = await unit.redfish.get(UPDATE_SERVICE)
+    uri = unit.controller.update_service.uri
+    service = await unit.redfish.get(uri)
     if dig(service, "HttpPushUriOptions", "HttpPushUriApplyTime", "ApplyTime") == "Immediate":
         return
     for etag in (text_at(service, "@odata.etag") or "*", None):
         try:
-            await unit.redfish.patch(UPDATE_SERVICE, _APPLY_AT_ONCE, etag)
+            await unit.redfish.patch(uri, _APPLY_AT_ONCE, etag)
             return
         except RefusedError as error:
             if "PatchValueAlreadyExists" in error.message_ids:

@@ -1,15 +1,18 @@
 """What an update task says. Its word is never success: that is a version read back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from rollout.devices.api import Reply, Resource, message_id, objects_at, quote, text_at
 from rollout.devices.errors import (
     BadPackageError,
+    BusyError,
     DeviceError,
     NeedsResetError,
     RefusedError,
     TryAgainError,
+    UnsupportedDeviceError,
 )
 from rollout.model.progress import TaskRef
 
@@ -25,6 +28,22 @@ _FAILURES = {
 }
 _MATCHES_NOTHING = {"NoTargetsDetermined", "UpdateNotApplicable"}
 _WRITTEN = {"UpdateSuccessful", "AwaitToActivate"}
+UNKNOWN_PARAMETER = {"PropertyUnknown", "ActionParameterUnknown", "ActionParameterNotSupported"}
+_NOT_UNDERSTOOD = UNKNOWN_PARAMETER | {
+    "ActionNotSupported",
+    "ActionParameterMissing",
+    "ActionParameterValueFormatError",
+    "ActionParameterValueNotInList",
+    "InvalidObject",
+    "PropertyMissing",
+    "PropertyValueFormatError",
+    "PropertyValueNotInList",
+}
+_NO_SUCH_REQUEST = (
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
+)
 
 # Reason texts of NVIDIA's PLDM updater, in lower case.
 _BAD_PACKAGE = (
@@ -58,18 +77,30 @@ def is_same(ref: TaskRef, other: TaskRef) -> bool:
     return ref.uri == other.uri and (not ref.started or ref.started == other.started)
 
 
+def among(ref: TaskRef, refs: Iterable[TaskRef]) -> bool:
+    return any(is_same(known, ref) for known in refs)
+
+
+def is_task(task: Resource) -> bool:
+    """False for what only stands in for one, such as a running flint."""
+    return "/" in task["@odata.id"]
+
+
 def is_running(task: Resource) -> bool:
     return text_at(task, "TaskState") not in _ENDED
 
 
-def task_in(reply: Reply) -> TaskRef | None:
-    """The body comes first: a task forwarded to the HMC has no Location.
+def task_in(reply: Reply, tasks: str | None) -> TaskRef | None:
+    """The task that a reply names, among those of the collection `tasks`.
 
-    A monitor is of no use, since it answers 204 even after a failure.
+    The body comes first: a task forwarded to the HMC has no Location. A monitor is of no use,
+    since it answers 204 even after a failure.
     """
+    own = text_at(reply.body, "@odata.id")
     arguments = [a for m in objects_at(reply.body, "Messages")[:1] for a in _arguments(m)[:1]]
-    for link in (text_at(reply.body, "@odata.id"), reply.location, *arguments):
-        if link and "/TaskService/Tasks/" in link:
+    for link in filter(None, (own, reply.location, *arguments)):
+        is_listed = tasks and f"{tasks.rstrip('/')}/" in link
+        if is_listed or (link == own and "TaskState" in reply.body and "Monitor" not in link):
             return TaskRef(
                 uri=link.removesuffix("/Monitor"), started=text_at(reply.body, "StartTime")
             )
@@ -109,12 +140,19 @@ def meaning_of(error: DeviceError) -> DeviceError:
     if not isinstance(error, RefusedError):
         return error
     if "UpdateInProgress" in error.message_ids or error.status == HTTPStatus.CONFLICT:
-        return TryAgainError(str(error))
+        return BusyError(str(error))
     if "InsufficientStorage" in error.message_ids:
         return NeedsResetError(str(error))
     if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
         return BadPackageError(str(error))
-    return error
+    return as_misfit(error) or error
+
+
+def as_misfit(error: RefusedError) -> UnsupportedDeviceError | None:
+    """For a request that the device didn't understand. Sending it again would change nothing."""
+    if error.status in _NO_SUCH_REQUEST or error.message_ids & _NOT_UNDERSTOOD:
+        return UnsupportedDeviceError(f"{error}. Its dialect or its profile doesn't fit it")
+    return None
 
 
 def _arguments(message: Resource) -> list[str]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -12,14 +13,16 @@ import structlog
 
 from rollout.clock import Clock
 from rollout.devices.access import Access, Doors
-from rollout.devices.errors import DeviceError, HaltedError, LapsedError, NoAnswerError
+from rollout.devices.api import Resource
+from rollout.devices.components import Components
+from rollout.devices.errors import HaltedError, LapsedError, NoAnswerError
 from rollout.devices.link import Link
-from rollout.devices.reading import Component, versions_of
 from rollout.files.images import ImageStore
 from rollout.model.bundle import Image
+from rollout.model.controller import Controller
 from rollout.model.device import Device, Hardware, Source
 from rollout.model.observations import CommandResult, Sighting
-from rollout.model.platform import Dialect, Platform, Target, TrayDialect
+from rollout.model.platform import DeviceProfile, Kind, Platform, Target
 from rollout.model.progress import PowerAction, Progress, Write
 from rollout.model.release import Release
 
@@ -30,6 +33,8 @@ log = structlog.get_logger()
 _READ_ATTEMPTS = 4
 _BETWEEN_READS = 15.0
 _LEASE_ATTEMPTS = 5
+# Twice as long as BMCs with a strict lock-out remember a failed login, and a real second at least.
+_BETWEEN_LOGINS, _LEAST_REAL_BETWEEN_LOGINS = 60.0, 1.0
 
 
 class Warden(Protocol):
@@ -89,6 +94,8 @@ class Setting:
     only_inspects: bool  # it was mended by hand
     # Versions of a banned bundle's images that may lie staged here, by SHA-256.
     tainted: Mapping[str, set[str]]
+    is_mending: bool  # an operator has asked for this pod or tray to be put right
+    note_unchecked: Callable[[list[str]], None]
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
@@ -106,10 +113,12 @@ class Unit:
         self._force = force
         self._lapses = 0
         self.platform, self.clock, self.site = setting.platform, setting.clock, setting.access.site
-        self.dialect = self.platform.dialect(device.kind) or Dialect(targets={})
+        self.profile = self.platform.profile_of(device.kind) or DeviceProfile(targets={})
         doors = Doors(setting.access, device, self.platform.name)
-        self.link = Link(doors, self.dialect, progress.expand)
+        self.link = Link(doors, device, self.platform)
         self.redfish, self.reader = doors.redfish, self.link.reader
+        self.reader.expand_broke = progress.expand_broke
+        self.redfish.pause_after_refusal = self._pause_after_refusal
         self.identify(progress.hardware)
 
     def identify(self, hardware: Hardware | None) -> None:
@@ -122,17 +131,39 @@ class Unit:
         return self._force or self.progress.tainted
 
     @property
-    def tray(self) -> TrayDialect:
-        if not isinstance(self.dialect, TrayDialect):
-            raise DeviceError("a power shelf is never powered or reset by us")
-        return self.dialect
+    def controller(self) -> Controller:
+        return self.link.controller
 
     @property
     def needed(self) -> list[Image]:
         return [image for image in self.images if image.key in self.progress.needed]
 
+    @property
+    def rounds(self) -> list[list[Image]]:
+        """The needed images, divided where the profile puts a power cycle between two."""
+        together = groupby(self.needed, lambda image: self.profile.round_of(image.target))
+        return [list(images) for _, images in together] or [[]]
+
+    @property
+    def due(self) -> list[Image]:
+        """The images that its next power cycle is to activate."""
+        rounds = self.rounds
+        return rounds[min(self.progress.round, len(rounds) - 1)]
+
+    @property
+    def is_in_last_round(self) -> bool:
+        return self.progress.round >= len(self.rounds) - 1
+
+    @property
+    def write_deadline(self) -> float:
+        deadlines = self.platform.deadlines
+        return deadlines.shelf_write if self.device.kind is Kind.POWER else deadlines.write
+
+    def is_written(self, image: Image) -> bool:
+        return self.progress.writes.get(image.key, Write()).done
+
     def target(self, image: Image) -> Target:
-        return self.dialect.targets[image.target]
+        return self.profile.targets[image.target]
 
     async def file(self, image: Image) -> Path:
         return await asyncio.to_thread(self.setting.store.path_of, image)
@@ -143,28 +174,34 @@ class Unit:
             sizes[image.sha256] = (await self.file(image)).stat().st_size
         return sizes[image.sha256]
 
-    async def components(self) -> dict[str, Component]:
+    async def system(self) -> Resource:
+        uri = self.controller.system
+        return await self.redfish.get(uri) | {"@odata.id": uri}
+
+    async def components(self) -> Components:
         return await self.link.components(self.sources)
 
     async def confirm_identity(self) -> Hardware:
         known = self.progress.hardware.serial if self.progress.hardware else self.device.serial
-        return await self.patiently(lambda: self.reader.identity(known))
+        return await self.patiently(lambda: self.link.identity(known))
 
     async def confirm_os(self) -> None:
         serial = self.progress.hardware.serial if self.progress.hardware else ""
         await self.patiently(lambda: self.link.confirm_os(serial, self.sources))
 
-    def saw(
-        self, hardware: Hardware, components: dict[str, Component], by: Sequence[Image]
-    ) -> None:
-        versions, pins = versions_of(components), self.link.doors.pins
-        self.setting.warden.saw(
-            Sighting(self.device.name, hardware, versions, self.sources, pins, by)
-        )
+    def saw(self, hardware: Hardware, components: Components, by: Sequence[Image]) -> None:
+        self.setting.warden.saw(self.link.sighting(hardware, components, self.sources, by))
 
     def changed(self) -> None:
-        self.progress.expand = self.reader.expand
+        self.progress.expand_broke = self.reader.expand_broke
         self.setting.warden.changed(self.device)
+
+    async def _pause_after_refusal(self) -> bool:
+        """A login is worth another try only if we may have restarted the controller."""
+        if not (self.progress.writes or self.progress.power):
+            return False
+        await asyncio.sleep(max(_BETWEEN_LOGINS / self.clock.speed, _LEAST_REAL_BETWEEN_LOGINS))
+        return True
 
     async def patiently(self, read: Callable[[], Awaitable[T]]) -> T:
         """BMCs drop a request now and then."""

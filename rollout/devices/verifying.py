@@ -1,12 +1,14 @@
 """Success: every expected version, read back from a device that is up and no less healthy."""
 
 from rollout.devices import health
-from rollout.devices.checks import stray_images
-from rollout.devices.errors import DeviceError, NoAnswerError
+from rollout.devices.components import Components, versions_of
+from rollout.devices.errors import DeviceError, NoAnswerError, UnsupportedDeviceError
 from rollout.devices.hooks import sort_faults
-from rollout.devices.power import is_booted
-from rollout.devices.reading import Component, versions_of
+from rollout.devices.power import is_up
+from rollout.devices.slots import stray_images
 from rollout.devices.unit import Unit
+from rollout.model.bundle import Image
+from rollout.model.errors import suggest
 from rollout.model.platform import Kind
 from rollout.model.text import some
 
@@ -19,14 +21,17 @@ async def note_health(unit: Unit) -> None:
     if unit.device.kind is not Kind.POWER and progress.powered_on and not progress.suspect:
 
         async def look() -> list[str]:
-            return await health.faults(unit, await unit.redfish.get(unit.tray.system))
+            return await health.faults(unit, await unit.system())
 
         progress.faults_before = await unit.patiently(look)
 
 
-async def verify(unit: Unit) -> None:
-    """Components report in over the minutes after a boot, so a wrong answer is not yet final."""
-    progress, clock = unit.progress, unit.clock
+async def verify(unit: Unit, only: list[Image] | None = None) -> None:
+    """Read back every version and check its health, or between two rounds, `only` some versions.
+
+    Components report in over the minutes after a boot, so a wrong answer is not yet final.
+    """
+    progress, clock, images = unit.progress, unit.clock, only or unit.images
     typical = unit.platform.times.verify if progress.needs_power_cycle and progress.power else 0
     components = None
     trouble = ""
@@ -34,7 +39,8 @@ async def verify(unit: Unit) -> None:
     async for _ in clock.polls(began, typical, unit.platform.deadlines.verify):
         try:
             components = await unit.components()
-            trouble = _wrong_firmware(unit, components) or await _unwell(unit)
+            trouble = _wrong_firmware(images, components)
+            trouble = trouble or ("" if only else await _unwell(unit))
         except NoAnswerError as error:
             trouble = f"it failed verification: {error}"
         if not trouble or unit.setting.only_inspects:
@@ -42,28 +48,42 @@ async def verify(unit: Unit) -> None:
     if components is not None:
         activated = [image for image in unit.images if image.key in progress.writes]
         unit.saw(await unit.confirm_identity(), components, by=activated)
+        _blame_the_manifest(unit, images, components)
     if trouble:
         raise DeviceError(trouble)
 
 
-def _wrong_firmware(unit: Unit, components: dict[str, Component]) -> str:
+def _blame_the_manifest(unit: Unit, images: list[Image], components: Components) -> None:
+    """Raise if all that is off target are components that the device never had."""
+    versions = versions_of(components)
+    wrong = {name: image for image in images for name in image.off_target(versions)}
+    if wrong and all(name in unit.progress.absent and name not in versions for name in wrong):
+        name, image = next(iter(wrong.items()))
+        raise UnsupportedDeviceError(
+            f"no component matches {some(list(wrong))}, before the upgrade or after it. The "
+            f"manifest of {unit.release.bundle_of(image)} expects that of {image.file}, so correct "
+            f"its `expect`. {suggest(name, versions)}"
+        )
+
+
+def _wrong_firmware(images: list[Image], components: Components) -> str:
     versions = versions_of(components)
     wrong = [
         f"{name} is {versions[name] or 'blank'}, not {spellings[0]}"
         if name in versions
         else f"no component matches {name}"
-        for image in unit.images
+        for image in images
         for name, spellings in image.off_target(versions).items()
     ]
-    trouble = some(wrong, 3) or stray_images(unit.images, components)
+    trouble = some(wrong, 3) or stray_images(images, components)
     return trouble and f"it failed verification: {trouble}"
 
 
 async def _unwell(unit: Unit) -> str:
     if unit.device.kind is Kind.POWER:
         return ""
-    system = await unit.redfish.get(unit.tray.system)
-    if not unit.setting.keeps_power and not is_booted(unit, system):
+    system = await unit.system()
+    if not unit.setting.keeps_power and not is_up(unit, system):
         return "it failed verification: it is not up"
     if not (unit.progress.drained or (unit.setting.only_inspects and unit.progress.suspect)):
         return ""  # it was on target already, and we have changed nothing

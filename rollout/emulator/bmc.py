@@ -1,9 +1,13 @@
-"""An emulated BMC's HTTP side. It is strict where NVIDIA's is."""
+"""An emulated BMC's HTTP side: the login, and NVIDIA's Redfish, as strict as NVIDIA's own."""
+
+from typing import Protocol
+from urllib.parse import quote
 
 from aiohttp import web
 
 from rollout.emulator import resources, sessions, uploads
 from rollout.emulator.faults import Fault
+from rollout.emulator.firmware import Family
 from rollout.emulator.hardware import Tray
 from rollout.emulator.quirks import distort
 from rollout.emulator.record import Violation
@@ -18,34 +22,58 @@ _UPLOADS = {
 }
 
 
-async def handle(request: web.BaseRequest, tray: Tray, path: str) -> web.StreamResponse:
-    """`path` is below the service root."""
+class Service(Protocol):
+    """A Redfish service other than NVIDIA's."""
+
+    def families(self, usual: list[Family]) -> list[Family]:
+        """The parts of its devices, given those that NVIDIA's would have."""
+
+    @property
+    def makes_background_copies(self) -> bool: ...
+
+    async def answer(self, request: web.BaseRequest, tray: Tray, path: str) -> web.Response: ...
+
+
+async def handle(
+    request: web.BaseRequest, tray: Tray, path: str, service: Service | None = None
+) -> web.StreamResponse:
+    """`path` is from the device's own root, with no closing slash."""
     tray.world.record.counts["requests"] += 1
     if not tray.answers:
         return hang_up(request)
+    if tray.has(Fault.REDIRECTS) and not request.path.endswith("/"):
+        query = f"?{request.rel_url.raw_query_string}" if request.query_string else ""
+        return web.Response(status=308, headers={"Location": f"{quote(path)}/{query}"})
     try:
-        if (request.method, path) == ("POST", SESSIONS):
+        if (request.method, path) == ("POST", ROOT + SESSIONS):
             return await sessions.open_session(request, tray)
-        if path:  # the service root needs no login
+        if path != ROOT:  # the service root needs no login
             sessions.log_in(request, tray)
-        match request.method:
-            case "GET":
-                return (
-                    _monitor(tray, path) if path.endswith("/Monitor") else _get(request, tray, path)
-                )
-            case "POST" if path in _UPLOADS:
-                return await _UPLOADS[path](request, tray)
-            case "POST":
-                _reset(tray, path, parse(await request.read()).get("ResetType"))
-            case "PATCH" if path == "/UpdateService" and tray.kind is Kind.POWER:
-                await _set_apply_time(request, tray)
-            case "DELETE" if path.startswith(SESSIONS):
-                return sessions.close_session(tray, path.rpartition("/")[2])
-            case _:
-                raise RefusalError(405, "Base.1.18.OperationNotAllowed")
-        return web.Response(status=204)
+        if request.method == "DELETE" and path.startswith(ROOT + SESSIONS):
+            return sessions.close_session(tray, path.rpartition("/")[2])
+        if service:
+            return await service.answer(request, tray, path)
+        if not path.startswith(ROOT):
+            raise RefusalError(404, "Base.1.18.ResourceNotFound")
+        return await _answer(request, tray, path.removeprefix(ROOT))
     except RefusalError as refusal:
         return refusal.response
+
+
+async def _answer(request: web.BaseRequest, tray: Tray, path: str) -> web.Response:
+    """`path` is below the service root."""
+    match request.method:
+        case "GET":
+            return _monitor(tray, path) if path.endswith("/Monitor") else _get(request, tray, path)
+        case "POST" if path in _UPLOADS:
+            return await _UPLOADS[path](request, tray)
+        case "POST":
+            _reset(tray, path, parse(await request.read()).get("ResetType"))
+        case "PATCH" if path == "/UpdateService" and tray.kind is Kind.POWER:
+            await set_apply_time(request, tray)
+        case _:
+            raise RefusalError(405, "Base.1.18.OperationNotAllowed")
+    return web.Response(status=204)
 
 
 def _get(request: web.BaseRequest, tray: Tray, path: str) -> web.Response:
@@ -78,7 +106,7 @@ def _monitor(tray: Tray, path: str) -> web.Response:
     return web.Response(status=204)
 
 
-async def _set_apply_time(request: web.BaseRequest, tray: Tray) -> None:
+async def set_apply_time(request: web.BaseRequest, tray: Tray) -> None:
     options = parse(await request.read()).get("HttpPushUriOptions")
     has_etag = "If-Match" in request.headers
     if tray.has(Fault.REFUSES_IF_MATCH if has_etag else Fault.NEEDS_IF_MATCH):
@@ -92,24 +120,28 @@ def _reset(tray: Tray, path: str, reset_type: object) -> None:
     is_switch = tray.kind is Kind.SWITCH
     if tray.kind is Kind.POWER and path.startswith("/Chassis/"):
         return tray.violate(Violation.SHELF_POWER_CONTROL_USED)
-    is_cycle = tray.kind is Kind.COMPUTE and ROOT + path == tray.pod.platform.compute.cycle.uri
     match path, reset_type:
-        case resources.SYSTEM_RESET, "ForceOff" | "GracefulShutdown":
-            return tray.power_off(graceful=reset_type == "GracefulShutdown")
         case resources.SYSTEM_RESET, "PowerCycle" | "On" if is_switch:
             return tray.cycle()
-        case resources.SYSTEM_RESET, "On":
-            return tray.power_on()
-        case resources.SYSTEM_RESET, "PowerCycle":
-            return None if tray.has(Fault.IGNORES_ONE_STEP_CYCLE) else tray.reboot()
-        case resources.MANAGER_RESET, "GracefulRestart" if not (is_cycle and tray.power == "Off"):
-            return tray.reset_controller("bmc")
+        case resources.SYSTEM_RESET, "ForceOff" | "GracefulShutdown" | "On" | "PowerCycle":
+            return tray.reset_host(str(reset_type))
+        case resources.MANAGER_RESET, "GracefulRestart":
+            # On a server with no aux power, this is what activates firmware.
+            is_cycle = not (is_switch or tray.pod.platform.compute.needs_ac_cycle)
+            return (
+                tray.cycle() if is_cycle and tray.power == "Off" else tray.reset_controller("bmc")
+            )
         case resources.HMC_RESET, "GracefulRestart" if tray.kind is Kind.COMPUTE:
             return tray.reset_controller("hmc")
-        case _, "AuxPowerCycle" | "GracefulRestart" if is_cycle:
-            refuses = tray.has(Fault.REFUSES_CYCLE) or tray.has(Fault.REFUSES_CYCLE_ONCE, once=True)
-            if tray.power != "Off" or refuses:
-                tray.world.record.counts["cycles_refused"] += 1
-                raise RefusalError(400, "Base.1.18.ChassisPowerStateOffRequired")
-            return tray.cycle()
+        case resources.AUX_RESET, "AuxPowerCycle" if resources.has_ac_cycle(tray):
+            return aux_cycle(tray)
     raise RefusalError(400, "Base.1.18.ActionNotSupported")
+
+
+def aux_cycle(tray: Tray) -> None:
+    """NVIDIA's BMCs refuse it while the host is on."""
+    refuses = tray.has(Fault.REFUSES_CYCLE) or tray.has(Fault.REFUSES_CYCLE_ONCE, once=True)
+    if tray.power != "Off" or refuses:
+        tray.world.record.counts["cycles_refused"] += 1
+        raise RefusalError(400, "Base.1.18.ChassisPowerStateOffRequired")
+    tray.cycle()

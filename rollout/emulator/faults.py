@@ -16,6 +16,9 @@ class Fault(StrEnum):
     OTHER_MAKER = auto()
     POWERED_OFF = auto()
     LEAK = auto()
+    LEAK_DETECTOR_DISABLED = auto()  # and it reads Critical
+    FORGOT_BOOT = auto()  # its BMC has restarted under the running host
+    BACKGROUND_COPY_PENDING = auto()  # for good, since automatic copies are off
     WRITE_PROTECTED = auto()
     BACKGROUND_COPY_FAILED = auto()
     UPDATE_RUNNING = auto()  # someone else's, for a few minutes
@@ -23,6 +26,13 @@ class Fault(StrEnum):
 
     # What it offers, and how it answers.
     NO_STAGING = auto()
+    NO_SLOTS = auto()
+    NO_AC_CYCLE = auto()
+    NO_LEAK_DETECTORS = auto()
+    NO_NVLINK_PORTS = auto()
+    REDIRECTS = auto()  # every path, to one with a closing slash
+    REFUSES_FORCE = auto()  # the parameter; it takes any version
+    ONE_UPDATE_AT_A_TIME = auto()  # across its BMC and HMC
     ONLY_SIMPLE_UPDATE = auto()
     ONLY_RAW_PUSH = auto()
     REFUSES_NAMED_TARGETS = auto()
@@ -87,6 +97,9 @@ class Fault(StrEnum):
     WRITES_NOTHING = auto()  # and says that all went well
     CRITICAL_UNTIL_RESET = auto()
     TASK_NEVER_ENDS = auto()
+    HANGS_UNTIL_RESET = auto()
+    TASK_STAYS_AT_100 = auto()  # and Running, with the image armed
+    PURGES_TASKS = auto()  # as soon as they end
     TASK_VANISHES = auto()  # once, with nothing written
     TASK_ID_REUSED = auto()  # likewise, and another task takes its number
     RESTARTS_BEFORE_TASK_ENDS = auto()  # once, on the new firmware
@@ -101,6 +114,7 @@ class Fault(StrEnum):
     LINGERS = auto()  # it answers for minutes after accepting a restart
     FLAPS = auto()  # it answers after a restart, and drops out again
     LEAK_ONCE_OFF = auto()
+    REFUSES_LOGIN_ONCE = auto()  # just after a power cycle
     PASSWORD_REVERTS = auto()  # with its new firmware
     HMC_STAYS_PENDING = auto()
 

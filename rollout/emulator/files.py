@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, RELEASE_NAMES, Family, families
+from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, RELEASE_NAMES, Family
 from rollout.emulator.packages import Entry, Package, build, build_image
 from rollout.emulator.sessions import USERNAME
 from rollout.emulator.site import EmulatedSite
@@ -92,10 +92,10 @@ def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
 
 def _write_bundle(site: EmulatedSite, manifest: Path, release: int, image_bytes: int) -> None:
     manifest.parent.mkdir(parents=True, exist_ok=True)
-    sorts = {(d.pod.platform.name, d.kind): d.pod.platform for d in site.devices.values()}
+    sorts = {(d.pod.platform.name, d.kind): d for d in site.devices.values()}
     images = []
-    for (_, kind), platform in sorts.items():
-        carried = [f for f in families(platform, kind, site.world.whole_rack) if f.target]
+    for (_, kind), device in sorts.items():
+        platform, carried = device.pod.platform, [f for f in device.families if f.target]
         if release == FIX:
             carried = [family for family in carried if family.name == FIXED_FAMILY]
         for target in dict.fromkeys(family.target for family in carried):
@@ -119,16 +119,25 @@ def _write_bundle(site: EmulatedSite, manifest: Path, release: int, image_bytes:
 def _write_image(
     stem: Path, platform: Platform, parts: list[Family], release: int, size: int
 ) -> str:
-    entries = tuple(Entry(f.name, f.identifier, release, f.version(release)) for f in parts)
+    entries = tuple(
+        Entry(f.in_package or f.name, f.identifier, release, f.version(release)) for f in parts
+    )
     if parts[0].target in ("nvos", "connectx", "bluefield"):
         path, content = stem.with_name(f"{stem.name}.bin"), build_image(entries[0], size)
     else:
         path = stem.with_name(f"{stem.name}.fwpkg")
         content = build(Package(platform.gpu, entries), RELEASE_NAMES[release], size)
     path.write_bytes(content)
+    if parts[0].target == "hgx":  # NVIDIA's own tool sends it to the HMC only under such a name
+        link = path.with_name("nvfwupd") / f"{stem.name.removesuffix('hgx')}HGX.fwpkg"
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("..", path.name))
     return path.name
 
 
 def _pattern(family: Family) -> str:
+    if family.expected_as:
+        return family.expected_as
     source = {"nvos": "nvos:", "host": "nic:"}.get(family.controller, "")
     return source + (family.ids[0] if family.count == 1 else family.ids[0][:-1] + "*")

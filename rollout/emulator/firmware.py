@@ -1,6 +1,6 @@
 """The parts of each emulated device, and the releases that they can run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollout.model.platform import Kind, Platform
 
@@ -21,6 +21,9 @@ class Family:
     versions: tuple[str, ...]  # old and new; one stands for both
     stageable: bool = True
     named: str = "{name}_{index}"
+    in_package: str | None = None  # NVIDIA's name for it there, which its own tool goes by
+    expected_as: str | None = None  # how a manifest names it, where that is not by its ids
+    owner: str | None = None  # its controller, where its name doesn't say
 
     def version(self, release: int) -> str:
         if release == FIX and self.name == FIXED_FAMILY:
@@ -33,6 +36,8 @@ class Family:
 
     @property
     def controller(self) -> str:
+        if self.owner:
+            return self.owner
         by_target = {"cpld": "nvos", "nvos": "nvos", "connectx": "host", "bluefield": "host"}
         return "hmc" if self.name.startswith("HGX_") else by_target.get(self.target or "", "bmc")
 
@@ -40,8 +45,22 @@ class Family:
 def families(platform: Platform, kind: Kind, whole_rack: bool) -> list[Family]:
     """Only a `whole_rack` has the parts that Redfish can't reach."""
     every = {Kind.SWITCH: _SWITCH, Kind.POWER: _SHELF}.get(kind) or _tray(platform.gpus_per_tray)
-    return [family for family in every if whole_rack or family.controller in ("bmc", "hmc")]
+    return [
+        replace(family, in_package=_IN_PACKAGE.get(family.name))
+        for family in every
+        if whole_rack or family.controller in ("bmc", "hmc")
+    ]
 
+
+_IN_PACKAGE = {
+    "FW_BMC": "BMC",
+    "FW_ERoT_BMC": "ERoT",
+    "HGX_FW_BMC": "HMC",
+    "HGX_FW_ERoT_BMC": "ERoT",
+    "HGX_FW_CPU": "SBIOS",
+    "HGX_FW_FPGA": "SMR",
+    "HGX_FW_GPU": "GPU",
+}
 
 _SWITCH = [
     Family("MGX_FW_BMC", 0x1B, 1, "bmc", ("88.0002.1950", "88.0002.2000")),

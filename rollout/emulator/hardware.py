@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rollout.emulator.faults import BadBundle, Fault
-from rollout.emulator.firmware import NEW, OLD, Family, families
+from rollout.emulator.firmware import NEW, OLD, Family
 from rollout.emulator.record import Record, Violation
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind, Platform
@@ -78,11 +78,17 @@ class Task:
     state: str = "Running"
     status: str | None = None  # where it is worse than its messages
     monitor_spent: bool = False
+    says_running: bool = False  # at 100%, though it has ended
+    is_hung: bool = False
     messages: list[tuple[str, str, list[str]]] = field(default_factory=list)  # id, severity, args
 
 
 class Tray:
-    def __init__(self, world: World, pod: Pod, kind: Kind, name: str, rack: str) -> None:
+    def __init__(
+        self, world: World, pod: Pod, kind: Kind, name: str, rack: str, fitted: list[Family]
+    ) -> None:
+        self.families = fitted
+        self.makes_background_copies = kind is not Kind.POWER
         self.world = world
         self.pod = pod
         self.kind = kind
@@ -93,7 +99,7 @@ class Tray:
         self.password: str | None = None  # if it has one of its own
         self.fit_hardware(OLD)
         self.unverified = False  # armed or replaced, and not read back since it came up
-        self._power_changes = 0
+        self._power_changes = self._cycles = 0
 
     def fit_hardware(self, release: int) -> None:
         """What is in the slot: at first, and when a technician replaces it."""
@@ -105,7 +111,7 @@ class Tray:
                 Slot(family.version(release), release, "Activated"),
                 Slot(family.version(release), release, "Inactive"),
             )
-            for family in families(self.pod.platform, self.kind, self.world.whole_rack)
+            for family in self.families
             for name in family.ids
         }
         self.tasks: dict[str, Task] = {}
@@ -119,6 +125,8 @@ class Tray:
         self.upgraded = False  # it has activated something, and not gone back
         self.slowdown = 1
         self.lied = False  # it said that a write went well, and wrote nothing
+        self.shows_boot = True
+        self.refuses_next_login = False
         self.lost_fabric = False  # a switch has restarted since it began to boot
 
     def add_fault(self, fault: Fault) -> None:
@@ -127,6 +135,8 @@ class Tray:
         match fault:
             case Fault.POWERED_OFF:
                 self._lose_power()
+            case Fault.FORGOT_BOOT:
+                self.shows_boot = False
             case Fault.UPDATE_RUNNING:
                 self.run_foreign_task("bmc")
             case Fault.STALE_PENDING_SLOT:
@@ -189,6 +199,15 @@ class Tray:
         running = [task for task in self.tasks.values() if task.state == "Running"]
         return any(controller in (None, task.controller) for task in running)
 
+    def would_cut_a_write(self, controller: str | None = None) -> bool:
+        """A task that has hung for as long as any write may take is no longer one."""
+        long_ago = self.world.timeline.now - self.pod.platform.deadlines.write
+        return any(
+            task.state == "Running" and not (task.is_hung and task.started < long_ago)
+            for task in self.tasks.values()
+            if controller in (None, task.controller)
+        )
+
     def takes(self, typical: float) -> float:
         return typical * self.slowdown * math.exp(self._dice.gauss(0, _SIGMA))
 
@@ -247,12 +266,23 @@ class Tray:
         if Fault.LEAK in self.faults:
             self.violate(Violation.LEAKING_TRAY_POWERED_ON)
         self._power_changes += 1
-        self.power = "On"
+        self.power, self.shows_boot = "On", True
         self.lost_fabric = not all(switch.booted for switch in self.pod.switches)
         times = self.pod.platform.times
         boot = self.takes(times.host_boot)
         self._later(boot, lambda: setattr(self, "booted", True))
-        self._later(boot + self.takes(times.verify), lambda: setattr(self, "gpus_report", True))
+        has_gpus = any("GPU" in name and part.family.target for name, part in self.parts.items())
+        self._later(
+            boot + self.takes(times.verify) * has_gpus, lambda: setattr(self, "gpus_report", True)
+        )
+
+    def reset_host(self, reset_type: str) -> None:
+        if reset_type in ("ForceOff", "GracefulShutdown"):
+            self.power_off(graceful=reset_type == "GracefulShutdown")
+        elif reset_type in ("On", "ForceOn"):
+            self.power_on()
+        elif not self.has(Fault.IGNORES_ONE_STEP_CYCLE):
+            self.reboot()
 
     def reboot(self) -> None:
         self._cut_in()
@@ -261,10 +291,10 @@ class Tray:
 
     def reset_controller(self, controller: str, asked: bool = True) -> None:
         """The host runs on, and only the controller's own firmware is activated."""
-        if asked and self.is_writing(None if controller == "bmc" else controller):
+        if asked and self.would_cut_a_write(None if controller == "bmc" else controller):
             self.violate(Violation.RESET_DURING_WRITE)
         self.world.record.counts["controller_resets"] += asked
-        self.faults -= {Fault.NO_ROOM, Fault.CRITICAL_UNTIL_RESET}
+        self.faults -= {Fault.NO_ROOM, Fault.CRITICAL_UNTIL_RESET, Fault.HANGS_UNTIL_RESET}
         own = [part for part in self.armed_parts() if part.controller == controller]
         armed = [part for part in own if "BMC" in part.family.name or self.kind is Kind.POWER]
         flag = f"{controller}_up"
@@ -272,6 +302,9 @@ class Tray:
         def go_down() -> None:
             setattr(self, flag, False)
             self.tasks = {n: t for n, t in self.tasks.items() if t.controller != controller}
+            for part in self.parts.values():
+                if part.controller == controller and part.inactive.state == "WriteInProgress":
+                    part.inactive.state = "Inactive"
 
         def come_up() -> None:
             setattr(self, flag, True)
@@ -296,7 +329,8 @@ class Tray:
             for tray in self.pod.trays:
                 tray.lost_fabric = True
         lingers = _LONG_LINGER if self.has(Fault.LINGERS) else _BMC_LINGERS
-        self._later(lingers, self._go_dark)
+        self._cycles += 1
+        self._in_this_cycle(lingers, self._go_dark)
         if self.strikes(Fault.NEVER_RETURNS, 0 if is_switch else platform.faults.dead_tray):
             return
         is_deadly = self.world.bad_bundle is BadBundle.KILLS_TWO_TRAYS
@@ -307,12 +341,12 @@ class Tray:
             took += platform.faults.slow_by
         if self.has(Fault.HMC_STAYS_PENDING):
             armed = [part for part in armed if part.controller != "hmc"]
-        self._later(lingers + took * _BMC_BEFORE_HMC, lambda: self._start_bmc(armed))
-        self._later(lingers + took, self._finish_cycle)
+        self._in_this_cycle(lingers + took * _BMC_BEFORE_HMC, lambda: self._start_bmc(armed))
+        self._in_this_cycle(lingers + took, self._finish_cycle)
 
     def _cut_in(self) -> None:
         self.disturb(Violation.POWER_CUT_UNDER_JOB)
-        if self.is_writing():
+        if self.would_cut_a_write():
             self.violate(Violation.RESET_DURING_WRITE)
         self._power_changes += 1
         self.booted = False
@@ -324,17 +358,25 @@ class Tray:
             delay, lambda: happen() if change == self._power_changes else None
         )
 
+    def _in_this_cycle(self, delay: float, happen: Callable[[], None]) -> None:
+        """The controllers restart whatever the host is told meanwhile."""
+        cycle = self._cycles
+        self.world.timeline.after(delay, lambda: happen() if cycle == self._cycles else None)
+
     def _lose_power(self) -> None:
         self.power, self.booted = "Off", False
         if Fault.LEAK_ONCE_OFF in self.faults:
             self.faults.add(Fault.LEAK)
 
     def _go_dark(self) -> None:
+        self._power_changes += 1
+        self._lose_power()
         self.bmc_up = self.hmc_up = self.gpus_report = False
         self.tasks, self.tasks_made = {}, 0
 
     def _start_bmc(self, armed: list[Part]) -> None:
         self.bmc_up = True
+        self.refuses_next_login = self.has(Fault.REFUSES_LOGIN_ONCE, once=True)
         self._activate(armed, "bmc")
 
     def _activate(self, armed: list[Part], controller: str) -> None:
@@ -345,7 +387,7 @@ class Tray:
         now = self.restarted_at[controller] = self.world.timeline.now
         if armed:
             self.upgraded = any(part.active.stamp != OLD for part in self.parts.values())
-        if armed and self.kind is not Kind.POWER:
+        if armed and self.makes_background_copies:
             self.copying_until = now + self.takes(_BACKGROUND_COPY)
 
     def _finish_cycle(self) -> None:

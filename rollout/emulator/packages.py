@@ -40,14 +40,14 @@ def build(package: Package, name: str, image_bytes: int) -> bytes:
     middle = _RELEASED + struct.pack("<HBB", len(bitmap) * 8, _ASCII, len(name)) + name.encode()
     middle += struct.pack("<BH", 1, len(record) + 2) + record + struct.pack("<H", count)
 
-    table_size = sum(_COMPONENT.size + len(entry.version) for entry in package.entries)
+    table_size = sum(_COMPONENT.size + len(entry.version.encode()) for entry in package.entries)
     size = len(_REVISION_1_0) + 2 + len(middle) + table_size + 4
     each = max(image_bytes // count, _SHORTEST_IMAGE)
     header = _REVISION_1_0 + struct.pack("<H", size) + middle
     for index, entry in enumerate(package.entries):
         fixed = (_FIRMWARE, entry.identifier, entry.stamp, _USE_STAMP, _AC_CYCLE)
-        header += _COMPONENT.pack(*fixed, size + index * each, each, _ASCII, len(entry.version))
-        header += entry.version.encode()
+        version = entry.version.encode()
+        header += _COMPONENT.pack(*fixed, size + index * each, each, _ASCII, len(version)) + version
     return (
         header
         + struct.pack("<I", zlib.crc32(header))

@@ -14,6 +14,8 @@ def distort(tray: Tray, path: str, body: Body, skip: int = 0) -> Body:
             if len(member) > 1:
                 distort(tray, member["@odata.id"].removeprefix(ROOT), member)
         return _distort_collection(tray, path, body, skip)
+    if path.startswith(f"{INVENTORY}/") and Fault.NO_SLOTS in faults:
+        del body["Oem"]
     if path.startswith(f"{INVENTORY}/HGX_FW_GPU") and Fault.GPUS_LOOK_ABSENT in faults:
         body |= {"Updateable": False, "Status": {"Health": "Critical", "State": "Absent"}}
     elif path == "/UpdateService":

@@ -21,9 +21,19 @@ HMC_RESET = "/Managers/HGX_BMC_0/Actions/Manager.Reset"
 SYSTEM_RESET = f"{SYSTEM}/Actions/ComputerSystem.Reset"
 MANAGER_RESET = f"{MANAGER}/Actions/Manager.Reset"
 LARGEST_IMAGE = 200 * 2**20
-_LEAK_DETECTORS = "/Chassis/Chassis_0/ThermalSubsystem/LeakDetection/LeakDetectors"
+AUX_RESET = "/Chassis/BMC_0/Actions/Oem/NvidiaChassis.AuxPowerReset"
+_THERMAL = "/Chassis/Chassis_0/ThermalSubsystem"
+_LEAK_DETECTORS = f"{_THERMAL}/LeakDetection/LeakDetectors"
 _SWITCH_LEAK_DETECTORS = "/Chassis/System_0/LeakDetectors"
-_PROCESSORS = "/Systems/HGX_Baseboard_0/Processors"
+_BASEBOARD = "/Systems/HGX_Baseboard_0"
+_PROCESSORS = f"{_BASEBOARD}/Processors"
+_AUX_RESET_INFO = "/Chassis/BMC_0/Oem/Nvidia/AuxPowerResetActionInfo"
+_RESET_TYPES = {
+    f"{SYSTEM}/ResetActionInfo": ["ForceOff", "PowerCycle", "GracefulShutdown", "On"],
+    f"{MANAGER}/ResetActionInfo": ["GracefulRestart"],
+    "/Managers/HGX_BMC_0/ResetActionInfo": ["GracefulRestart"],
+    _AUX_RESET_INFO: ["AuxPowerCycle"],
+}
 _NVLINKS = [f"NVLink_{index}" for index in range(18)]
 
 # Device clocks are often months out.
@@ -53,6 +63,11 @@ def can_expand(tray: Tray) -> bool:
     return tray.kind is Kind.COMPUTE and Fault.NO_EXPAND not in tray.faults
 
 
+def has_ac_cycle(tray: Tray) -> bool:
+    is_fitted = tray.kind is Kind.COMPUTE and tray.pod.platform.compute.needs_ac_cycle
+    return is_fitted and Fault.NO_AC_CYCLE not in tray.faults
+
+
 def _members(tray: Tray, path: str) -> list[str] | None:
     if path == INVENTORY:
         return list(tray.visible_parts())
@@ -70,11 +85,14 @@ def _members(tray: Tray, path: str) -> list[str] | None:
             _SWITCH_LEAK_DETECTORS: ["leakage1"],
         }.get(path)
     gpus = [f"GPU_{index}" for index in range(tray.gpus if tray.gpus_report else 0)]
+    if path == _LEAK_DETECTORS and Fault.NO_LEAK_DETECTORS in tray.faults:
+        return []
     if path.startswith(_PROCESSORS) and path.endswith("/Ports"):
-        return _NVLINKS if path.split("/")[-2] in gpus else None
+        links = [] if Fault.NO_NVLINK_PORTS in tray.faults else _NVLINKS
+        return links if path.split("/")[-2] in gpus else None
     names = {
         "/Chassis": _TRAY_CHASSIS,
-        "/Systems": ["System_0"],
+        "/Systems": ["System_0", "HGX_Baseboard_0"],
         "/Managers": ["BMC_0", "HGX_BMC_0"],
         _PROCESSORS: ["CPU_0", "CPU_1", *gpus],
         _LEAK_DETECTORS: ["Chassis_0_LeakDetector_0_ColdPlate"],
@@ -90,6 +108,13 @@ def _single(tray: Tray, path: str) -> Body | None:
         return _update_service(tray)
     if path == "/TaskService":
         return {"Id": "TaskService", "ServiceEnabled": True, "Tasks": _link(TASKS)}
+    if path in _RESET_TYPES and tray.kind is not Kind.POWER:
+        parameter = {"Name": "ResetType", "AllowableValues": _RESET_TYPES[path]}
+        return {"Id": name, "Parameters": [parameter]}
+    if path == _THERMAL and tray.kind is Kind.COMPUTE:
+        return {"Id": name, "LeakDetection": _link(f"{path}/LeakDetection")}
+    if path == f"{_THERMAL}/LeakDetection" and tray.kind is Kind.COMPUTE:
+        return {"Id": name, "LeakDetectors": _link(_LEAK_DETECTORS)}
     if path == "/SessionService":
         return {"Id": "SessionService", "Name": "Session Service", "Sessions": _link(SESSIONS)}
     return _member(tray, parent, name) if name in (_members(tray, parent) or ()) else None
@@ -102,15 +127,23 @@ def _member(tray: Tray, parent: str, name: str) -> Body:
     elif parent == INVENTORY:
         body = _part(tray, tray.parts.get(name) or tray.visible_parts()[name])
     elif parent == TASKS:
-        body = _task(tray, tray.tasks[name])
+        body = task_body(tray, tray.tasks[name])
     elif parent == "/Chassis":
         body = _chassis(tray, name)
         if tray.kind is Kind.SWITCH and name == "System_0":
             body["LeakDetectors"] = _link(_SWITCH_LEAK_DETECTORS)
     elif parent in (_LEAK_DETECTORS, _SWITCH_LEAK_DETECTORS):
-        body = {"DetectorState": "Critical" if Fault.LEAK in tray.faults else "OK"}
+        is_disabled = Fault.LEAK_DETECTOR_DISABLED in tray.faults
+        body = {
+            "DetectorState": "Critical" if is_disabled or Fault.LEAK in tray.faults else "OK",
+            "Status": {"State": "Disabled" if is_disabled else "Enabled"},
+        }
     elif parent == _PROCESSORS:
         body = {"ProcessorType": name[:3], "Status": {"Health": "OK", "State": "Enabled"}}
+        body |= {"Ports": _link(f"{parent}/{name}/Ports")} if name.startswith("GPU") else {}
+    elif f"{parent}/{name}" == _BASEBOARD:
+        links = {"ManagedBy": [_link("/Managers/HGX_BMC_0")]}
+        body = {"PowerState": tray.power, "Processors": _link(_PROCESSORS), "Links": links}
     elif parent != SESSIONS:
         body = _system(tray) | {"UUID": tray.uuid} if parent == "/Systems" else _manager(tray, name)
     return {"@odata.id": f"{ROOT}{parent}/{name}", "Id": name, "Name": name, **body}
@@ -122,7 +155,7 @@ def _is_link_down(tray: Tray, ports: str, name: str) -> bool:
     return name == "NVLink_7" and tray.upgraded and Fault.LINK_GOES_DOWN in tray.faults
 
 
-def _time(t: float) -> str:
+def device_time(t: float) -> str:
     return (_DEVICE_EPOCH + timedelta(seconds=t)).isoformat(timespec="seconds")
 
 
@@ -149,7 +182,8 @@ def _service_root(tray: Tray) -> Body:
         "Tasks": _link("/TaskService"),
         "SessionService": _link("/SessionService"),
         "Links": {"Sessions": _link(SESSIONS)},
-        **{name: _link(f"/{name}") for name in ("Chassis", "Managers", "Systems", "UpdateService")},
+        **{name: _link(f"/{name}") for name in ("Chassis", "Managers", "UpdateService")},
+        **({} if tray.kind is Kind.POWER else {"Systems": _link("/Systems")}),
     }
 
 
@@ -174,7 +208,7 @@ def _update_service(tray: Tray) -> Body:
     }
 
 
-def _slot(slot: Slot) -> Body:
+def slot_body(slot: Slot) -> Body:
     return {
         "FirmwareComparisonNumber": slot.stamp,
         "FirmwareState": slot.state,
@@ -193,15 +227,15 @@ def _part(tray: Tray, part: Part) -> Body:
         "WriteProtected": Fault.WRITE_PROTECTED in tray.faults,
         "Oem": {
             "Nvidia": {
-                "ActiveFirmwareSlot": _slot(part.active),
-                "InactiveFirmwareSlot": _slot(part.inactive),
+                "ActiveFirmwareSlot": slot_body(part.active),
+                "InactiveFirmwareSlot": slot_body(part.inactive),
                 "StageOnlyUpdateOptionSupported": part.family.stageable,
             }
         },
     }
 
 
-def _task(tray: Tray, task: Task) -> Body:
+def task_body(tray: Tray, task: Task, tasks: str = ROOT + TASKS) -> Body:
     running = task.state == "Running"
     critical = task.status == "Critical" or any(
         severity == "Critical" for _, severity, _ in task.messages
@@ -210,11 +244,11 @@ def _task(tray: Tray, task: Task) -> Body:
     by_clock = min(int((tray.world.timeline.now - task.started) // 240) * 20, 80)
     return {
         "@odata.type": "#Task.v1_4_3.Task",
-        "TaskState": task.state,
+        "TaskState": "Running" if task.says_running else task.state,
         "TaskStatus": "Critical" if critical and not running else "OK",
         "PercentComplete": by_clock if running else 100,
-        "StartTime": _time(task.started),
-        "TaskMonitor": f"{ROOT}{TASKS}/{task.id}/Monitor",
+        "StartTime": device_time(task.started),
+        "TaskMonitor": f"{tasks}/{task.id}/Monitor",
         "Messages": [
             {
                 "MessageId": message_id,
@@ -227,39 +261,70 @@ def _task(tray: Tray, task: Task) -> Body:
     }
 
 
+def background_copy(tray: Tray) -> str:
+    if Fault.BACKGROUND_COPY_FAILED in tray.faults:
+        return "Failed"
+    if tray.world.timeline.now < tray.copying_until:
+        return "InProgress"
+    return "Pending" if Fault.BACKGROUND_COPY_PENDING in tray.faults else "Completed"
+
+
+def _action(name: str, target: str, info: str) -> Body:
+    return {f"#{name}": {"target": ROOT + target, "@Redfish.ActionInfo": ROOT + info}}
+
+
 def _chassis(tray: Tray, name: str) -> Body:
     oem: Body = {}
+    body: Body = {"ChassisType": "Component"} | _identity(tray)
     if "RoT" in name:
-        copying = tray.world.timeline.now < tray.copying_until
-        status = "InProgress" if copying else "Completed"
-        failed = Fault.BACKGROUND_COPY_FAILED in tray.faults
-        oem["BackgroundCopyStatus"] = "Failed" if failed else status
+        oem["BackgroundCopyStatus"] = background_copy(tray)
     elif name == "Chassis_0":
         oem["HardwareWriteProtectEnable"] = Fault.WRITE_PROTECTED in tray.faults
-    identity = {} if name == "HGX_Chassis_0" else _identity(tray)
-    model = f"{tray.pod.platform.gpu} NVL"
-    return {"Model": model, "Oem": {"Nvidia": oem}, **identity}
+        body |= {"ChassisType": "Shelf", "ThermalSubsystem": _link(_THERMAL)}
+    elif name == "HGX_Chassis_0":
+        body = {"ChassisType": "Zone"}
+    elif name == "BMC_0" and has_ac_cycle(tray):
+        aux = _action("NvidiaChassis.AuxPowerReset", AUX_RESET, _AUX_RESET_INFO)
+        body["Actions"] = {"Oem": aux}
+    platform = tray.pod.platform
+    model = f"{platform.gpu} NVL" if platform.racks else f"HGX {platform.gpu}"
+    return {"Model": model, "Oem": {"Nvidia": oem}, **body}
+
+
+def boot_progress(tray: Tray, last: str = "OSRunning") -> str:
+    if tray.kind is Kind.SWITCH or tray.power == "Off" or not tray.shows_boot:
+        return "None"
+    return last if tray.booted else "PCIResourceConfigStarted"
+
+
+def is_unwell(tray: Tray) -> bool:
+    is_killed = tray.kind is Kind.SWITCH and tray.suffers(BadBundle.KILLS_SWITCHES)
+    return is_killed or (tray.upgraded and Fault.HEALTH_GOES_CRITICAL in tray.faults)
 
 
 def _system(tray: Tray) -> Body:
-    is_switch = tray.kind is Kind.SWITCH
-    unwell = tray.upgraded and Fault.HEALTH_GOES_CRITICAL in tray.faults
-    unwell |= tray.kind is Kind.SWITCH and tray.suffers(BadBundle.KILLS_SWITCHES)
-    progress = "OSRunning" if tray.booted else "PCIResourceConfigStarted"
     return {
         "PowerState": tray.power,
         "PowerRestorePolicy": "AlwaysOn" if Fault.ALWAYS_ON in tray.faults else "LastState",
-        "BootProgress": {"LastState": "None" if is_switch or tray.power == "Off" else progress},
-        "Actions": {"#ComputerSystem.Reset": {"target": ROOT + SYSTEM_RESET}},
-        "Status": {"Health": "Critical" if unwell else "OK", "State": "Enabled"},
-        **(_identity(tray) if is_switch else {}),
+        "BootProgress": {"LastState": boot_progress(tray)},
+        "Actions": _action("ComputerSystem.Reset", SYSTEM_RESET, f"{SYSTEM}/ResetActionInfo"),
+        "Status": {"Health": "Critical" if is_unwell(tray) else "OK", "State": "Enabled"},
+        "Links": {"ManagedBy": [_link(MANAGER)]},
+        **(_identity(tray) if tray.kind is Kind.SWITCH else {}),
     }
 
 
 def _manager(tray: Tray, name: str) -> Body:
-    restarted_at = tray.restarted_at["hmc" if name.startswith("HGX_") else "bmc"]
+    controller, path = "hmc" if name.startswith("HGX_") else "bmc", f"/Managers/{name}"
+    restarted_at = tray.restarted_at[controller]
+    image, part = next((n, p) for n, p in tray.parts.items() if p.controller == controller)
     return {
-        "LastResetTime": _time(restarted_at),
+        "Model": "OpenBmc",
+        "FirmwareVersion": part.active.version,
+        "LastResetTime": device_time(restarted_at),
         "Oem": {"Nvidia": {"UptimeSeconds": round(tray.world.timeline.now - restarted_at, 2)}},
-        "Actions": {"#Manager.Reset": {"target": f"{ROOT}/Managers/{name}/Actions/Manager.Reset"}},
+        "Actions": _action(
+            "Manager.Reset", f"{path}/Actions/Manager.Reset", f"{path}/ResetActionInfo"
+        ),
+        "Links": {"ActiveSoftwareImage": _link(f"{INVENTORY}/{image}")},
     }

@@ -20,12 +20,14 @@ def accepts(tray: Tray, username: object, password: object) -> bool:
     """Ten bad logins in a row lock the account."""
     now = tray.world.timeline.now
     reverted = Fault.PASSWORD_REVERTS in tray.faults and tray.upgraded
+    is_too_soon, tray.refuses_next_login = tray.refuses_next_login, False
     right = (username, password) == (USERNAME, tray.password or tray.world.password)
     if (
         right
         and not reverted
         and Fault.OTHER_PASSWORD not in tray.faults
         and now >= tray.locked_until
+        and not is_too_soon
     ):
         tray.bad_logins = 0
         return True

@@ -1,7 +1,7 @@
 """An emulated site on loopback: its devices, its scheduler and its own record."""
 
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -10,13 +10,12 @@ from aiohttp import web
 
 from rollout.emulator import bmc, nvos
 from rollout.emulator.faults import BadBundle
-from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD
+from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD, Family, families
 from rollout.emulator.hardware import Pod, Tray, World
 from rollout.emulator.interruptions import USUAL_GPU_HOURS_BETWEEN, Interruptions
 from rollout.emulator.layout import PodSpec
 from rollout.emulator.listeners import Listeners
 from rollout.emulator.record import Record
-from rollout.emulator.resources import ROOT
 from rollout.emulator.scheduler import Scheduler
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind
@@ -38,8 +37,14 @@ class EmulatedSite:
         shelves: int = _SHELVES_IN_A_RACK,
         bad_bundle: BadBundle | None = None,
         gpu_hours_between: float | None = None,
+        services: Mapping[Kind, bmc.Service] | None = None,
     ) -> None:
-        """A `whole_rack` has NVOS, network cards and power shelves. `tls` means `own_ports` too."""
+        """A `whole_rack` has NVOS, network cards and power shelves. `tls` means `own_ports` too.
+
+        Devices answer as NVIDIA's do, unless `services` has another Redfish service for their kind.
+        """
+        self._services = services or {}
+        self._families: dict[tuple[str, Kind], list[Family]] = {}
         self._own_ports, self._tls = own_ports or tls, tls
         self._shelves = shelves if whole_rack else 0
         self.bmc_addresses: dict[str, str] = {}
@@ -71,13 +76,20 @@ class EmulatedSite:
             number = spec.platform.trays(kind)
             for index in range(number):
                 rack = f"{spec.name}-r{index * racks // number + 1}" if racks else "shared"
-                trays.append(
-                    Tray(self.world, pod, kind, f"{pod.name}-{letter}{index + 1:02}", rack)
-                )
+                trays.append(self._build(pod, kind, f"{pod.name}-{letter}{index + 1:02}", rack))
         for index in range(self._shelves * racks if spec.platform.power else 0):
             name, rack = f"{pod.name}-p{index + 1:02}", f"{pod.name}-r{index // self._shelves + 1}"
-            pod.shelves.append(Tray(self.world, pod, Kind.POWER, name, rack))
+            pod.shelves.append(self._build(pod, Kind.POWER, name, rack))
         return pod
+
+    def _build(self, pod: Pod, kind: Kind, name: str, rack: str) -> Tray:
+        service, sort = self._services.get(kind), (pod.platform.name, kind)
+        if sort not in self._families:
+            usual = families(pod.platform, kind, self.world.whole_rack)
+            self._families[sort] = service.families(usual) if service else usual
+        tray = Tray(self.world, pod, kind, name, rack, self._families[sort])
+        tray.makes_background_copies &= service is None or service.makes_background_copies
+        return tray
 
     def replace(self, name: str, release: int) -> None:
         """Other hardware, with its own firmware, certificate and host key."""
@@ -157,9 +169,9 @@ class EmulatedSite:
     async def _handle_device(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
         self.world.timeline.catch_up()
         device, path = self.devices[name], request.path.rstrip("/")
-        if ROOT in path:
-            return await bmc.handle(request, device, path.partition(ROOT)[2])
         if nvos.ROOT in path and "image" in device.parts:
             disk = self.listeners.disk(device)
             return await nvos.handle(request, device, path.partition(nvos.ROOT)[2], disk)
-        raise web.HTTPNotFound
+        if path.startswith(("/bmc/", "/nvos/")):  # on the shared port, where the path names it
+            path = "/" + "".join(path.split("/", 3)[3:])
+        return await bmc.handle(request, device, path, self._services.get(device.kind))

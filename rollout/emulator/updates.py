@@ -53,6 +53,7 @@ class Upload:
     only: frozenset[str]  # the parts named as targets, if any
     stage_only: bool
     force: bool
+    any_version: bool = False  # the controller takes an older one without being forced
 
 
 def begin(tray: Tray, upload: Upload) -> Task:
@@ -100,7 +101,7 @@ class _Update:
             if entry.version == part.active.version and not upload.force:
                 identical = "Component image is identical"
                 self._say("NvidiaUpdate.1.0.ComponentUpdateSkipped", name, identical)
-            elif entry.stamp < part.active.stamp and not upload.force:
+            elif entry.stamp < part.active.stamp and not (upload.force or upload.any_version):
                 return self._fail(name, _LASTING_REASONS[Fault.STAMP_IS_LOWER])
             else:
                 changes[name] = (part, entry)
@@ -122,11 +123,14 @@ class _Update:
         upload = self._upload
         if package.sku != self._tray.sku:
             return {}
+        if upload.controller != owner_of(self._tray, package):
+            return {}
         entries = {entry.part: entry for entry in package.entries}
         return {
-            name: (part, entries[part.family.name])
+            name: (part, entry)
             for name, part in self._tray.parts.items()
-            if part.family.name in entries and part.controller == upload.controller
+            if (entry := entries.get(part.family.name) or entries.get(part.family.in_package or ""))
+            and part.controller == upload.controller
             if (not upload.only or name in upload.only)
             and (part.family.stageable or not upload.stage_only)
         }
@@ -157,9 +161,8 @@ class _Update:
                 return self._end(platform.faults.stall, "Cancelled", changes, None)
         if tray.has(Fault.TASK_VANISHES, once=True) or tray.has(Fault.TASK_ID_REUSED):
             return tray.world.timeline.after(took * 0.9, lambda: self._vanish(changes))
-        return (
-            None if tray.has(Fault.TASK_NEVER_ENDS) else self._end(took, "Completed", changes, goal)
-        )
+        self._task.is_hung = tray.has(Fault.TASK_NEVER_ENDS) or tray.has(Fault.HANGS_UNTIL_RESET)
+        return None if self._task.is_hung else self._end(took, "Completed", changes, goal)
 
     def _vanish(self, changes: Changes) -> None:
         tray, task = self._tray, self._task
@@ -195,7 +198,9 @@ class _Update:
                 tray.unverified |= not _is_fix(changes)
                 self._say("Update.1.0.UpdateSuccessful", name, entry.version)
                 self._say("Update.1.0.AwaitToActivate", entry.version, name)
-        task.state = state
+        task.state, task.says_running = state, tray.has(Fault.TASK_STAYS_AT_100)
+        if tray.has(Fault.PURGES_TASKS):
+            del tray.tasks[task.id]
         if state == "Completed":
             self._say("TaskEvent.1.0.3.TaskCompletedOK", task.id)
         else:
@@ -216,6 +221,13 @@ class _Update:
 
     def _say(self, message_id: str, *arguments: str) -> None:
         self._task.messages.append((message_id, "OK", list(arguments)))
+
+
+def owner_of(tray: Tray, package: Package | None) -> str:
+    """The controller that a package is for, by its first image."""
+    first = package.entries[0].part if package else None
+    owners = (f.controller for f in tray.families if first and first in (f.name, f.in_package))
+    return next(owners, "bmc")
 
 
 def _is_fix(changes: Changes) -> bool:

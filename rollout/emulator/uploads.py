@@ -1,7 +1,6 @@
 """The three ways in which an emulated BMC receives an image."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 import aiohttp
 from aiohttp import BodyPartReader, web
@@ -21,7 +20,27 @@ _CHUNK = 2**18
 async def multipart(request: web.BaseRequest, tray: Tray) -> web.Response:
     if tray.kind is Kind.POWER or tray.faults & {Fault.ONLY_SIMPLE_UPDATE, Fault.ONLY_RAW_PUSH}:
         raise RefusalError(404, "Base.1.18.ResourceNotFound")
-    _check_headers(request, "multipart/form-data")
+    return begin(request, tray, _understand(tray, *await read_form(request, tray)))
+
+
+async def raw_push(request: web.BaseRequest, tray: Tray) -> web.Response:
+    """As on NVIDIA's BMCs, what comes this way is forced."""
+    package = await read_raw(request, tray)
+    owner, is_forced = updates.owner_of(tray, package), tray.kind is not Kind.POWER
+    return begin(request, tray, updates.Upload(package, owner, frozenset(), False, is_forced))
+
+
+async def simple_update(request: web.BaseRequest, tray: Tray) -> web.Response:
+    if not tray.has(Fault.ONLY_SIMPLE_UPDATE):
+        raise RefusalError(404, "Base.1.18.ResourceNotFound")
+    return begin(request, tray, _understand(tray, *await fetch(request, tray)))
+
+
+async def read_form(
+    request: web.BaseRequest, tray: Tray, largest: int = resources.LARGEST_IMAGE
+) -> tuple[Body, packages.Package | None]:
+    """A multipart upload's parameters and package."""
+    _check_headers(request, "multipart/form-data", largest)
     parameters, package, has_file = None, None, False
     try:
         async for part in await request.multipart():
@@ -35,43 +54,40 @@ async def multipart(request: web.BaseRequest, tray: Tray) -> web.Response:
         raise RefusalError(415, "Base.1.18.HeaderInvalid") from None
     if parameters is None or not has_file:
         raise RefusalError(400, "Base.1.18.PropertyMissing")
-    return _begin(request, tray, _understand(tray, parameters, package))
+    return parameters, package
 
 
-async def raw_push(request: web.BaseRequest, tray: Tray) -> web.Response:
-    """As on NVIDIA's BMCs, what comes this way is forced."""
-    _check_headers(request, "application/octet-stream")
+async def read_raw(
+    request: web.BaseRequest, tray: Tray, largest: int = resources.LARGEST_IMAGE
+) -> packages.Package | None:
+    _check_headers(request, "application/octet-stream", largest)
     try:
-        package = await _receive(tray, request.content.read)
+        return await _receive(tray, request.content.read)
     except ConnectionError:
-        return hang_up(request)
-    upload = updates.Upload(package, _owner(package), frozenset(), stage_only=False, force=True)
-    return _begin(request, tray, replace(upload, force=tray.kind is not Kind.POWER))
+        raise RefusalError(400, "Base.1.18.UnrecognizedRequestBody") from None
 
 
-async def simple_update(request: web.BaseRequest, tray: Tray) -> web.Response:
+async def fetch(request: web.BaseRequest, tray: Tray) -> tuple[Body, packages.Package | None]:
+    """A SimpleUpdate's parameters, and the package that they point to."""
     parameters = parse(await request.read())
     url = str(parameters.get("ImageURI"))
-    if not tray.has(Fault.ONLY_SIMPLE_UPDATE):
-        raise RefusalError(404, "Base.1.18.ResourceNotFound")
     if not is_loopback(url):  # an emulated device has no business with a real network
         raise RefusalError(400, "Base.1.18.CouldNotEstablishConnection")
     try:
         async with aiohttp.request(
             "GET", url, allow_redirects=False, raise_for_status=True
         ) as source:
-            package = await _receive(tray, source.content.read)
+            return parameters, await _receive(tray, source.content.read)
     except aiohttp.ClientError:
         raise RefusalError(400, "Base.1.18.CouldNotEstablishConnection") from None
-    return _begin(request, tray, _understand(tray, {"Targets": []} | parameters, package))
 
 
-def _check_headers(request: web.BaseRequest, content_type: str) -> None:
+def _check_headers(request: web.BaseRequest, content_type: str, largest: int) -> None:
     if request.content_type != content_type:
         raise RefusalError(415, "Base.1.18.HeaderInvalid")
     if request.content_length is None:
         raise RefusalError(411, "Base.1.18.HeaderMissing")
-    if request.content_length > resources.LARGEST_IMAGE:
+    if request.content_length > largest:
         raise RefusalError(413, "Base.1.18.PayloadTooLarge")
 
 
@@ -86,10 +102,6 @@ async def _receive(tray: Tray, read: Callable[[int], Awaitable[bytes]]) -> packa
     return packages.read(head, size)
 
 
-def _owner(package: packages.Package | None) -> str:
-    return "hmc" if package and package.entries[0].part.startswith("HGX_") else "bmc"
-
-
 def _understand(tray: Tray, parameters: Body, package: packages.Package | None) -> updates.Upload:
     targets = parameters.get("Targets", [])
     if not isinstance(targets, list):
@@ -102,7 +114,7 @@ def _understand(tray: Tray, parameters: Body, package: packages.Package | None) 
 
     only: frozenset[str] = frozenset()
     if tray.has(Fault.REFUSES_NAMED_TARGETS):
-        controllers = set() if targets else {_owner(package)}
+        controllers = set() if targets else {updates.owner_of(tray, package)}
     elif targets == [_HGX_CHASSIS] and tray.kind is Kind.COMPUTE:
         controllers = {"hmc"}
     else:
@@ -112,11 +124,19 @@ def _understand(tray: Tray, parameters: Body, package: packages.Package | None) 
     if len(controllers) != 1:
         raise RefusalError(400, "Base.1.18.InvalidObject")
     force = parameters.get("ForceUpdate") is True
-    return updates.Upload(package, controllers.pop(), only, stage_only, force)
+    knows_no_force = tray.has(Fault.REFUSES_FORCE)
+    if knows_no_force and "ForceUpdate" in parameters:
+        raise RefusalError(400, "Base.1.18.PropertyUnknown")
+    return updates.Upload(package, controllers.pop(), only, stage_only, force, knows_no_force)
 
 
-def _begin(request: web.BaseRequest, tray: Tray, upload: updates.Upload) -> web.Response:
-    """As on a real tray, these are noticed only once the whole body has arrived."""
+def begin(
+    request: web.BaseRequest,
+    tray: Tray,
+    upload: updates.Upload,
+    tasks: str = ROOT + resources.TASKS,
+) -> web.Response:
+    """Start its task, or refuse it. A real tray too does that only once the body has arrived."""
     if upload.controller == "hmc" and (
         not tray.hmc_up or tray.has(Fault.HMC_UNREACHABLE, once=True)
     ):
@@ -132,18 +152,18 @@ def _begin(request: web.BaseRequest, tray: Tray, upload: updates.Upload) -> web.
         raise RefusalError(503, "Base.1.18.ServiceTemporarilyUnavailable")
     if tray.has(Fault.BUSY_WITH_400, once=True):
         tray.run_foreign_task(upload.controller)
-    if tray.is_writing(upload.controller):
+    if tray.is_writing(None if tray.has(Fault.ONE_UPDATE_AT_A_TIME) else upload.controller):
+        tray.world.record.counts["uploads_refused_as_busy"] += 1
         raise RefusalError(400, "Update.1.0.UpdateInProgress")
     task = updates.begin(tray, upload)
     if tray.has(Fault.LOST_UPLOAD_REPLY, once=True):
         return hang_up(request)
     if tray.has(Fault.REFUSES_YET_RUNS, once=True):
         raise RefusalError(503, "Base.1.18.ServiceTemporarilyUnavailable")
-    return _accepted(tray, task)
+    return _accepted(tray, task, f"{tasks}/{task.id}")
 
 
-def _accepted(tray: Tray, task: Task) -> web.Response:
-    uri = f"{ROOT}{resources.TASKS}/{task.id}"
+def _accepted(tray: Tray, task: Task, uri: str) -> web.Response:
     body: Body = {"@odata.id": uri, "Id": task.id, "TaskState": "Running", "TaskStatus": "OK"}
     body["@odata.type"] = "#Task.v1_4_3.Task"
     # The BMC passes on the HMC's body, but not its headers.

@@ -48,7 +48,7 @@ class Home:
 
     @cached_property
     def platforms(self) -> dict[str, Platform]:
-        platforms = load_platforms(self.path / "platforms")
+        platforms = load_platforms(self.path)
         for name, changes in self.site.platforms.items():
             place = f"{self.site_file}: platforms.{name}"
             if name not in platforms:

@@ -4,6 +4,7 @@ MOST_ROWS = 3_000_000  # of a table, with its ranges expanded; a million GPUs ar
 MOST_IN_A_RANGE = 100_000
 LARGEST_TABLE = 512 * 2**20
 LARGEST_WORKBOOK = 2 * 2**30  # once unpacked
+LARGEST_CAPTURE = 32 * 2**20  # of one device; the largest that we have is 0.3 MB
 LARGEST_YAML = 32 * 2**20
 # Aliases let a small file stand for a vast or endless one.
 MOST_YAML_VALUES = 2_000_000

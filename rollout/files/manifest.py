@@ -8,8 +8,9 @@ from rollout.files.images import sha256_of
 from rollout.files.yaml_file import Location, YamlFile
 from rollout.model.bundle import Activation, Bundle, Image
 from rollout.model.device import Source
+from rollout.model.dialect import Via
 from rollout.model.errors import InputError, suggest
-from rollout.model.platform import Platform, TrayDialect, Via
+from rollout.model.platform import Platform, TrayProfile
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,26 @@ def _check_target(
     for name in image.platforms:
         if name not in platforms:
             raise file.error((*here, "platforms"), f"unknown {name!r}. {suggest(name, platforms)}")
-        dialect = platforms[name].dialect(image.kind)
-        if dialect is None:
+        profile = platforms[name].profile_of(image.kind)
+        if profile is None:
             raise file.error(
                 (*here, "kind"), f"the {name} profile can't update {image.kind} devices. Remove it."
             )
-        if image.target not in dialect.targets:
+        if image.target not in profile.targets:
             raise file.error(
                 (*here, "target"),
                 f"a {name} {image.kind} device has no target {image.target!r}. "
-                f"{suggest(image.target, dialect.targets)}",
+                f"{suggest(image.target, profile.targets)}",
             )
-        target = dialect.targets[image.target]
-        can_reset = isinstance(dialect, TrayDialect) and dialect.manager_of(target.controller)
+        target = profile.targets[image.target]
+        can_reset = isinstance(profile, TrayProfile) and profile.can_reset(target.controller)
         if image.activation is Activation.CONTROLLER_RESET and not can_reset:
             raise file.error(
                 (*here, "activation"),
                 f"{image.target} has no controller to reset. Remove this line.",
             )
-        source = {Via.FLINT: Source.NIC}.get(target.via[0], Source.NVOS)
-        if not target.via[0].is_redfish and source not in image.sources:
+        source = {Via.FLINT: Source.NIC}.get(target.first_via, Source.NVOS)
+        if not target.first_via.is_redfish and source not in image.sources:
             raise file.error(
                 (*here, "expect"), f"this target's component ids begin with `{source}:`. Add one."
             )
@@ -79,8 +80,8 @@ def _check_target(
 
 def _check_order(file: YamlFile, bundle: Bundle, platforms: dict[str, Platform]) -> None:
     for kind, order in bundle.order.items():
-        dialects = (platforms[name].dialect(kind) for name in bundle.platforms)
-        known = {target for dialect in dialects if dialect for target in dialect.targets}
+        profiles = (platforms[name].profile_of(kind) for name in bundle.platforms)
+        known = {target for profile in profiles if profile for target in profile.targets}
         for target in order:
             if target not in known:
                 raise file.error(
@@ -95,8 +96,8 @@ def _read_package(
         package = read_package(source)
     except InputError as error:
         raise file.error((*here, "file"), str(error)) from None
-    dialects = (platforms[name].dialect(image.kind) for name in image.platforms)
-    unpacked = any(dialect and dialect.targets[image.target].unpack_as for dialect in dialects)
+    profiles = (platforms[name].profile_of(image.kind) for name in image.platforms)
+    unpacked = any(profile and profile.targets[image.target].unpack_as for profile in profiles)
     if unpacked and len(package.components) != 1:
         raise file.error(
             (*here, "file"),

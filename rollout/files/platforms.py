@@ -1,39 +1,68 @@
-"""Platform profiles: the shipped ones, a home's own, and a site's overrides."""
+"""Platform profiles and dialects: the shipped ones, and a home's own."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from rollout.files.yaml_file import YamlFile
+from rollout.model.dialect import Dialect
 from rollout.model.errors import suggest
 from rollout.model.platform import Platform
 
-_SHIPPED = Path(__file__).parent / "profiles"
+Model = TypeVar("Model", bound=BaseModel)
+
+_HERE = Path(__file__).parent
+# Keys of the models that come from where a file is, and not from what it says.
+NOT_WRITTEN = {"platform": ("name", "dialects"), "dialect": ("name", "is_own")}
 
 
-def load_platforms(own: Path | None = None) -> dict[str, Platform]:
-    """A profile is named by its file. One in `own` replaces a shipped one of that name."""
-    folders = [_SHIPPED, own] if own else [_SHIPPED]
-    files = {
+def load_platforms(home: Path | None = None) -> dict[str, Platform]:
+    """Each profile is named by its file. One in the home replaces a shipped one of that name."""
+    dialects = load_dialects(home)
+    files = _files(_HERE / "profiles", home and home / "platforms")
+    return {name: _parse(Platform, name, files, dialects=dialects) for name in files}
+
+
+def load_dialects(home: Path | None = None) -> list[Dialect]:
+    """A dialect in the home that replaces a shipped one takes its place, and outranks none."""
+    shipped = {path.stem for path in (_HERE / "dialects").iterdir()}
+    files = _files(_HERE / "dialects", home and home / "dialects")
+    for file in files.values():
+        if not file.data.get("match"):
+            raise file.error(("match",), "it is missing. Say which devices this is for.")
+    return [_parse(Dialect, name, files, is_own=name not in shipped) for name in files]
+
+
+def _files(shipped: Path, own: Path | None) -> dict[str, YamlFile]:
+    return {
         path.stem: YamlFile(path)
-        for folder in folders
+        for folder in filter(None, (shipped, own))
         for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")])
     }
-    return {
-        name: file.parse(Platform, _resolve(name, files, ()) | {"name": name})
-        for name, file in files.items()
-    }
 
 
-def _resolve(name: str, files: dict[str, YamlFile], heirs: tuple[str, ...]) -> dict[str, Any]:
+def _parse(model: type[Model], name: str, files: dict[str, YamlFile], **given: object) -> Model:
+    file, what = files[name], model.__name__.lower()
+    if stray := given.keys() & file.data.keys():
+        raise file.error((min(stray),), "unknown key. Remove it.")
+    return file.parse(model, _resolve(what, name, files, ()) | {"name": name} | given)
+
+
+def _resolve(
+    what: str, name: str, files: dict[str, YamlFile], heirs: tuple[str, ...]
+) -> dict[str, Any]:
     data = dict(files[name].data)
     parent = data.pop("extends", None)
     if parent is None:
         return data
     if str(parent) not in files:
-        raise files[name].error(("extends",), f"unknown platform. {suggest(str(parent), files)}")
+        raise files[name].error(("extends",), f"unknown {what}. {suggest(str(parent), files)}")
     if parent in (*heirs, name):
-        raise files[name].error(("extends",), "it extends itself. Extend another platform.")
-    return _merge(_resolve(parent, files, (*heirs, name)), data)
+        raise files[name].error(("extends",), f"it extends itself. Extend another {what}.")
+    base = _resolve(what, parent, files, (*heirs, name))
+    base.pop("match", None)
+    return _merge(base, data)
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,10 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from rollout.files.netbox import NetBoxMapping
+from rollout.files.platforms import NOT_WRITTEN
 from rollout.files.site import Site
 from rollout.model.bundle import Bundle
+from rollout.model.dialect import Dialect
 from rollout.model.jobs import Jobs
 from rollout.model.platform import Platform
 from rollout.model.policy import Policy
@@ -21,6 +23,7 @@ MODELS: dict[str, type[BaseModel]] = {
     "jobs": Jobs,
     "netbox": NetBoxMapping,
     "platform": Platform,
+    "dialect": Dialect,
 }
 
 
@@ -60,9 +63,10 @@ class _AsWritten(GenerateJsonSchema):
 
 def json_schema(kind: str) -> dict[str, Any]:
     schema = MODELS[kind].model_json_schema(schema_generator=_AsWritten)
-    if kind == "platform":
+    if kind in NOT_WRITTEN:
         # It is named by its file, and may inherit any key.
-        del schema["properties"]["name"]
+        for key in NOT_WRITTEN[kind]:
+            del schema["properties"][key]
         schema["properties"]["extends"] = {"type": "string"}
         for part in (schema, *schema["$defs"].values()):
             part.pop("required", None)

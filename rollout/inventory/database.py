@@ -22,7 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Knowing it spares every command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0002"
+SCHEMA_REVISION = "0003"
 _WRITE_LOCK_KEY = 0x726F6C6C
 _FROZEN_AFTER = "15s"
 _WORKER_MARK = "rollout worker writing"  # so that a command's long import is never ended

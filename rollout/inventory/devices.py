@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from fnmatch import fnmatchcase
-from itertools import starmap
 from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.model.device import Device
@@ -80,7 +80,8 @@ def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
         query = query.where(DeviceRow.pod == pods[0])
     session.flush()
     wanted, rows = set(pods), session.connection().execute(query).all()
-    return [device for device in starmap(Device, rows) if device.pod in wanted]
+    found = load_discoveries(session, (row[-1] for row in rows))
+    return [Device(*row[:-1], found.get(row[-1])) for row in rows if row[1] in wanted]  # type: ignore[call-arg]
 
 
 def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:

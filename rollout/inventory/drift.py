@@ -36,7 +36,7 @@ def differences(
         sort = (device.kind, device.manufacturer, device.part_number)
         if sort not in images:
             images[sort] = images_to_compare(release, platform, device)
-        versions = firmware.get(device.name, {})
+        versions = device.with_aliases(firmware.get(device.name, {}))
         found[device.name] = {
             n: to for i in images[sort] for n, to in i.off_target(versions).items()
         }
@@ -65,10 +65,12 @@ def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> dic
         release = known.wanted(bundle, pod.layers) if bundle else known.release(pod.layers)
         if not release.bundles:
             drift["no_baseline"].append(pod.name)
+        by_name = {device.name: device for device in scanned}
         for name, wrong in differences(release, platforms[pod.platform], scanned, firmware).items():
+            versions = by_name[name].with_aliases(firmware[name]) if wrong else {}
             drift["off_baseline"] += [
                 {"pod": pod.name, "device": name, "component": component}
-                | {"version": firmware[name].get(component), "expected": expected}
+                | {"version": versions.get(component), "expected": expected}
                 for component, expected in wrong.items()
             ]
         drift["mixed_pods"] += _mixed(pod.name, scanned, firmware, release)

@@ -7,6 +7,7 @@ from sqlalchemy import delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.inventory.discoveries import store_discoveries
 from rollout.inventory.tables import ComponentRow, DeviceRow, FirmwareChangeRow, RolloutRow
 from rollout.model.bundle import Image
 from rollout.model.device import source_of
@@ -63,8 +64,11 @@ def record_sightings(
     for table, rows in ((ComponentRow, components), (FirmwareChangeRow, changes)):
         if rows:
             session.connection().execute(insert(table), rows)
+    digests = store_discoveries(session, (s.discovery for s in latest.values() if s.discovery))
     seen = [
-        {"name": s.device, "pins": dict(s.pins), "scanned_at": now} | asdict(s.hardware)
+        {"name": s.device, "pins": dict(s.pins), "scanned_at": now}
+        | {"discovery": digests.get(id(s.discovery))}
+        | asdict(s.hardware)
         for s in latest.values()
     ]
     session.execute(update(DeviceRow), seen)
@@ -72,7 +76,9 @@ def record_sightings(
 
 
 def _cause(sighting: Sighting, component: str) -> Image | None:
-    return next((image for image in sighting.activated if image.covers(component)), None)
+    return next(
+        (image for image in sighting.activated if sighting.is_covered(component, image)), None
+    )
 
 
 def firmware_history(session: Session, device: str) -> list[dict[str, object]]:
@@ -103,5 +109,5 @@ def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
     )
     session.execute(delete(ComponentRow).where(its))
     device.serial = device.manufacturer = device.part_number = device.scanned_at = None
-    device.pins, device.has_faults = {}, False
+    device.pins, device.has_faults, device.discovery = {}, False, None
     session.flush()

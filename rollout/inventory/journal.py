@@ -88,6 +88,7 @@ class Shift:
     mode: Mode
     repairs: str | None
     forced: bool
+    is_mending: bool
     goal: list[str]  # the layers that it is to end with, where the bundle doesn't say
     tainted: dict[str, set[str]]
     policy: Policy
@@ -201,6 +202,7 @@ def take_over(
         mode=run.row.mode,
         repairs=repairs,
         forced=run.row.purpose is Purpose.ROLLBACK,
+        is_mending=run.row.purpose is Purpose.MEND,
         goal=result.goal,
         tainted=staged_from_banned(session, pod_name),
         policy=run.policy,

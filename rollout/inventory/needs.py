@@ -35,17 +35,28 @@ class Needs:
 
     def of_pod(self, release: Release, platform: Platform, devices: Sequence[Device]) -> Lacking:
         lacking: Lacking = set()
-        wanted = (platform.name, *(bundle.name for bundle in release.bundles))
+        wanted = _names(release, platform)
         for device in devices:
-            made = (device.kind, device.serial is None, device.manufacturer, device.part_number)
-            key = (wanted, made, self._sort_of.get(device.name))
+            key = (wanted, self._likeness(device))
             if key not in self._judged:
-                self._judged[key] = self._of_device(release, platform, device)
+                images = images_to_compare(release, platform, device)
+                versions = self.versions(device)
+                self._judged[key] = {(device.kind, i.key) for i in images if i.off_target(versions)}
             lacking |= self._judged[key]
         return lacking
 
-    def _of_device(self, release: Release, platform: Platform, device: Device) -> Lacking:
+    def key(self, release: Release, platform: Platform, device: Device) -> object:
+        """Equal for devices that are alike, and are asked for the same."""
+        return _names(release, platform), self._likeness(device)
+
+    def _likeness(self, device: Device) -> object:
+        made = (device.kind, device.serial is None, device.manufacturer, device.part_number)
+        return made, self._sort_of.get(device.name), id(device.discovery)
+
+    def versions(self, device: Device) -> dict[str, str | None]:
         query = select(ComponentRow.name, ComponentRow.version).filter_by(device=device.name)
-        versions = dict(self._session.execute(query).all())
-        images = images_to_compare(release, platform, device)
-        return {(device.kind, image.key) for image in images if image.off_target(versions)}
+        return device.with_aliases(dict(self._session.execute(query).all()))
+
+
+def _names(release: Release, platform: Platform) -> tuple[str, ...]:
+    return platform.name, *(bundle.name for bundle in release.bundles)

@@ -21,6 +21,7 @@ from rollout.inventory.needs import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.recorded import recorded_upgrades
 from rollout.inventory.reliability import recent_gpu_hours_between
+from rollout.inventory.scan_findings import ScanFindings
 from rollout.inventory.tables import OUT_FOR_REPAIR, HoldRow, PlanRow, PodRow
 from rollout.inventory.way_back import Goals
 from rollout.model.device import EMPTY_SLOT, Device, Source
@@ -86,6 +87,7 @@ def gather(
     unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNSOUND)
     unverified = set() if release.keeps_power else set(session.scalars(unsound))
     wanted_on = cache(lambda below: known.wanted(bundle, below))
+    findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
     for name, own in members.items():
         pod = fleet.pods[name]
         platform = fleet.platforms[pod.pool[1]]
@@ -95,6 +97,8 @@ def gather(
         pod.upgraded = not lacking and name not in unverified and not pod.quarantined
         if reason := _unfit(platform, own) or _out_of_reach(wanted, platform, own, home.site):
             request.unfit[name] = reason
+        elif lacking:
+            findings.add_pod(name, wanted, platform, own)
         racks = Counter(device.rack for device in own if device.kind is Kind.POWER)
         most = request.shelves_in_a_rack.get(platform.name, 0)
         request.shelves_in_a_rack[platform.name] = max([most, *racks.values()])
@@ -103,12 +107,18 @@ def gather(
                 "Some pods have no power shelves in the inventory, so none is updated."
             ]
     request.checks = checks_in_force(home.site, devices, release.keeps_power)
+    request.unchecked, request.unstaged = list(findings.unchecked), dict(findings.unstaged)
     if layers_wanted:
         request.needed, request.recorded = {}, {}
         for name in selected:
             fleet.pods[name].upgraded = False
     if purpose.judges_its_bundle:
         refuse_if_banned(session, [bundle])
+        # A rollback or a repair is never held up by an old scan. Its own check decides.
+        request.unfit |= findings.blocked
+        request.warnings += findings.warnings()
+        if findings.expects_what_is_absent and purpose is Purpose.UPGRADE:
+            request.policy = policy.with_one_pod_first(len(request.needy))
         with_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
         request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
         goals = Goals(session, bundle)

@@ -97,7 +97,7 @@ def plan_repair(
         request.unfit = {}
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.repairs = device.name
-    found = replace(device, **asdict(sighting.hardware))
+    found = replace(device, **asdict(sighting.hardware), discovery=sighting.discovery)
     platform = request.platforms[pod.platform]
     changes = differences(request.release, platform, [found], {device.name: sighting.versions})
     images = request.release.images_for(platform, device.kind, sighting.hardware)
@@ -157,7 +157,7 @@ def _refuse_if_left_mixed(
         f"{name} {version} beside {theirs[name][0]}"
         for name, version in sighting.versions.items()
         if version and theirs[name] and not is_one_of(version, theirs[name])
-        if not any(image.covers(name) for image in images)
+        if not any(sighting.is_covered(name, image) for image in images)
     ]
     if odd:
         raise InputError(

@@ -61,7 +61,9 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
     elapsed = run.t(row.ended_at or run.now)
     rows = run.pods()
     pods = pod_statuses(run, rows, with_phases)
-    forecast = session.get_one(PlanRow, row.id).document["forecast"]
+    plan = session.get_one(PlanRow, row.id).document
+    forecast = plan["forecast"]
+    unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     findings = findings_of(run)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
@@ -90,6 +92,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         budget_minutes=run.policy.budget.p90 / 60,
         lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
         replicas_down=[f"{move.job}/{move.replica}" for move in moves],
+        unchecked=list(dict.fromkeys([*plan.get("unchecked", ()), *unchecked])),
         pods=dict(sorted(pods.items())),
     )
 

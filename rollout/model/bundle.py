@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field, PrivateAttr
 
-from rollout.model.device import Hardware, Source, source_of
+from rollout.model.device import Hardware, Source, prefix_of, source_of
 from rollout.model.platform import Kind, Platform
 from rollout.model.values import FileModel, Name, OneOrMore
 
@@ -27,8 +27,9 @@ def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=2**14)
 def names(pattern: str, component: str) -> bool:
-    """A glob stays within its source: `*` is not `nvos:image`."""
-    return fnmatchcase(component, pattern) and source_of(component) is source_of(pattern)
+    """A glob stays within its prefix: `*` is neither `nvos:image` nor `manager:BMC_0`."""
+    is_named = component == pattern or fnmatchcase(component, pattern)
+    return is_named and prefix_of(component) == prefix_of(pattern)
 
 
 class Match(FileModel):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from urllib.parse import urlsplit
 
+from rollout.model.discovery import Discovery
 from rollout.model.platform import Kind
 
 _PLAIN_HOST = re.compile(r"[a-z0-9.-]+")
@@ -24,6 +25,13 @@ class Source(StrEnum):
 
 
 _PREFIXES = {"nvos": Source.NVOS, "nic": Source.NIC}
+# Names for a Redfish component that outlast a change of its id.
+_STABLE_NAMES = ("manager", "bios", "name")
+
+
+def prefix_of(component: str) -> str:
+    prefix, colon, _ = component.partition(":")
+    return prefix if colon and (prefix in _PREFIXES or prefix in _STABLE_NAMES) else ""
 
 
 def source_of(component: str) -> Source:
@@ -53,12 +61,18 @@ class Device:
     part_number: str | None = None
     excluded: str | None = None  # the operator's reason
     pins: Mapping[str, str] = field(default_factory=dict)  # fingerprints, by service
+    discovery: Discovery | None = None  # None until its controller has been read
 
     @property
     def hardware(self) -> Hardware | None:
         """None until it has been read."""
         known = self.serial and (self.manufacturer or self.part_number)
         return Hardware(self.serial or "", self.manufacturer, self.part_number) if known else None
+
+    def with_aliases(self, versions: Mapping[str, str | None]) -> dict[str, str | None]:
+        """Its stored versions, also under the stable names that are not stored."""
+        aliases = self.discovery.aliases if self.discovery else {}
+        return {name: versions[of] for name, of in aliases.items() if of in versions} | {**versions}
 
 
 @dataclass(frozen=True)

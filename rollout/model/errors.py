@@ -11,7 +11,11 @@ class InputError(Exception):
 
 
 class FailedError(Exception):
-    """Something was changed, and then the command could not go on. The message says what to do."""
+    """The command began, and then could not go on. The message says what to do."""
+
+
+class UnsupportedError(Exception):
+    """A device lacks something that an upgrade needs. The message names what it offers instead."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

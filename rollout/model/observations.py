@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rollout.model.bundle import Image
 from rollout.model.device import Hardware, Source
+from rollout.model.discovery import Discovery
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,14 @@ class Sighting:
     sources: Collection[Source] = (Source.REDFISH,)  # those that were read
     pins: Mapping[str, str] = field(default_factory=dict)
     activated: Sequence[Image] = ()  # what we put on it since it was last seen
+    discovery: Discovery | None = None
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # ids, by stable name
+
+    def is_covered(self, component: str, image: Image) -> bool:
+        """Whether the image speaks for this component, under any of its names."""
+        ids = set(self.aliases.get(component, [component]))
+        others = [name for name, of in self.aliases.items() if not ids.isdisjoint(of)]
+        return any(map(image.covers, [component, *ids, *others]))
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,7 @@ class Plan(BaseModel):
     reserves: list[Reserve]
     staging: bool
     checks: list[str]
+    unchecked: list[str] = []  # what this hardware can't show, by the last scan
     budget_minutes: float
     deadline_hours: float | None
     # Moves are chosen so as to end by this time, which is set for the P90 to meet the deadline.

@@ -1,13 +1,22 @@
-"""A kind of pod: its shape, its step times and where its Redfish resources are."""
+"""A kind of pod: its shape, its step times and the images that its devices take."""
 
 import math
 from enum import StrEnum
 from fractions import Fraction
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from rollout.model.values import Duration, FileModel, Name, listed, written
+from rollout.model.dialect import Cycle, Dialect, Upload, Uri, Via
+from rollout.model.errors import suggest
+from rollout.model.values import Duration, FileModel, Name, refuse_repeats
 
 # With fewer of its GPUs good than this, a pod is quarantined: two trays of 18 may be lost.
 _LEAST_GOOD_SHARE = Fraction(8, 9)
@@ -15,7 +24,8 @@ _LEAST_GOOD_SHARE = Fraction(8, 9)
 # A longer budget stretches a deadline only so far: a dead device must be given up in the end.
 _MOST_STRETCH = 4
 
-Uri = Annotated[str, Field(pattern=r"^/redfish/v1/")]
+POWER_CYCLE = "power_cycle"  # in a profile's `order`
+
 Chance = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -25,40 +35,26 @@ class Kind(StrEnum):
     POWER = "power"
 
 
-class Via(StrEnum):
-    MULTIPART = "multipart"
-    SIMPLE_UPDATE = "simple_update"
-    RAW_PUSH = "raw_push"
-    NVOS_FIRMWARE = "nvos_firmware"
-    NVOS_IMAGE = "nvos_image"
-    FLINT = "flint"
+class Target(Upload):
+    """Where an image goes. What it leaves unset is up to the device's dialect."""
 
-    @property
-    def is_redfish(self) -> bool:
-        return self in (Via.MULTIPART, Via.SIMPLE_UPDATE, Via.RAW_PUSH)
-
-
-class Target(FileModel):
-    """Where an image goes. One controller takes its images in turn; two work side by side."""
-
-    # The first that the device offers is used. NVIDIA's BMCs force whatever comes by raw push,
-    # so it is never a fallback unless a profile lists it.
-    via: Annotated[list[Via], BeforeValidator(listed), Field(min_length=1)] = written("multipart")
-    uris: list[Uri] = Field(default_factory=list)
-    controller: Name = "bmc"
-    push_uri: Uri | None = None  # for a raw push, where the service names none
+    controller: Name = "bmc"  # the one that takes it, and that a reset restarts
     activates_itself: bool = False  # its controller restarts, so its task can't be followed
     part: Name | None = None  # NVOS's name for it
     folder: Name | None = None  # where NVOS wants the file
     unpack_as: Name | None = None  # send the package's one image, with this file extension
 
+    @property
+    def first_via(self) -> Via:
+        return self.via[0] if self.via else Via.MULTIPART
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if len(self.via) > 1 and not all(via.is_redfish for via in self.via):
+        if self.via and len(self.via) > 1 and not all(via.is_redfish for via in self.via):
             raise ValueError("only Redfish's ways can be alternatives. List one.")
-        if Via.NVOS_FIRMWARE in self.via and not self.part:
+        if self.first_via is Via.NVOS_FIRMWARE and not self.part:
             raise ValueError("it needs a `part`. Add it.")
-        if self.via[0] in (Via.NVOS_FIRMWARE, Via.NVOS_IMAGE) and not self.folder:
+        if self.first_via in (Via.NVOS_FIRMWARE, Via.NVOS_IMAGE) and not self.folder:
             raise ValueError("it needs a `folder`. Add it.")
         return self
 
@@ -70,36 +66,63 @@ class VersionField(FileModel):
     field: Name
 
 
-class Cycle(FileModel):
-    """The action that activates armed firmware. A compute tray is powered off first."""
+class DeviceProfile(FileModel):
+    """A power shelf's targets. It has no power action: those would cut a rack's power.
 
-    uri: Uri
-    reset_type: Name
+    Each URI here and in `TrayProfile` is optional, and overrides what is discovered.
+    """
 
-
-class Dialect(FileModel):
-    """A power shelf's Redfish resources. It has no power action: those would cut a rack's power."""
-
-    identity: Uri | None = None  # by default, the first chassis with a serial number
-    write_protect: Uri | None = None
-    roots_of_trust: str = "*RoT*"
-    version_fields: dict[Name, VersionField] = Field(default_factory=dict)
     targets: dict[Name, Target]
+    order: list[Name] = Field(default_factory=list)  # targets, with POWER_CYCLE between them
+    overlap_writes: bool = False  # images for different controllers are written side by side
+    identity: Uri | None = None
+    write_protect: Uri | None = None  # not needed: every chassis is read
+    roots_of_trust: str = "*"  # a glob of the chassis whose background copies count
+    version_fields: dict[Name, VersionField] = Field(default_factory=dict)
+
+    @field_validator("order")
+    @classmethod
+    def _orders_its_targets(cls, order: list[str], info: ValidationInfo) -> list[str]:
+        known = [*info.data.get("targets", order), POWER_CYCLE]
+        for name in order:
+            if name not in known:
+                raise ValueError(f"no target is {name!r}. {suggest(name, known)}")
+        refuse_repeats((name for name in order if name != POWER_CYCLE), "target")
+        if POWER_CYCLE in order and cls is DeviceProfile:
+            raise ValueError(f"a power shelf is never power cycled. Remove {POWER_CYCLE}.")
+        return order
+
+    @property
+    def resources(self) -> list[str]:
+        """The URIs that it names, and that must exist."""
+        fields = [place.uri for place in self.version_fields.values()]
+        return list(filter(None, [self.identity, *fields]))
+
+    def round_of(self, target: str) -> int:
+        """How many power cycles come before it. A target that is not listed goes last."""
+        before = self.order[: self.order.index(target)] if target in self.order else self.order
+        return before.count(POWER_CYCLE)
 
 
-class TrayDialect(Dialect):
-    system: Uri
-    manager: Uri
+class TrayProfile(DeviceProfile):
+    needs_ac_cycle: bool = False  # a restart of its BMC doesn't activate everything
+    nvlinks_per_gpu: NonNegativeInt = 0
+    system: Uri | None = None
+    manager: Uri | None = None
     other_managers: dict[Name, Uri] = Field(default_factory=dict)  # by controller
-    cycle: Cycle
-    leak_detectors: Uri | None = None
+    cycle: Cycle | None = None
+    leak_detectors: Uri | None = None  # a collection that no chassis links to
     back_when: list[Uri] = Field(default_factory=list)  # these answer once a cycle is over
     booted: list[Name] = Field(default_factory=list)  # values of BootProgress.LastState
     processors: Uri | None = None
-    nvlinks_per_gpu: NonNegativeInt = 0
 
-    def manager_of(self, controller: str) -> str | None:
-        return self.manager if controller == "bmc" else self.other_managers.get(controller)
+    @property
+    def resources(self) -> list[str]:
+        own = [self.system, self.manager, self.processors, *self.other_managers.values()]
+        return [*super().resources, *filter(None, own), *self.back_when]
+
+    def can_reset(self, controller: str) -> bool:
+        return controller in ("bmc", "hmc", *self.other_managers)
 
 
 class StepTimes(FileModel):
@@ -119,7 +142,7 @@ class StepTimes(FileModel):
     nic_write: Duration
 
     def write(self, kind: Kind, target: Target) -> float:
-        if Via.FLINT in target.via:
+        if target.first_via is Via.FLINT:
             return self.nic_write
         by_kind = {Kind.SWITCH: self.switch_write, Kind.POWER: self.shelf_write}
         return by_kind.get(kind, self.tray_write)
@@ -157,12 +180,15 @@ class Platform(FileModel):
     switch_trays: NonNegativeInt
     gpus_needed: PositiveInt
     kw: Annotated[float, Field(gt=0)]
+    liquid_cooled: bool = True
     times: StepTimes
     deadlines: Deadlines
     faults: FaultRates
-    compute: TrayDialect
-    switch: TrayDialect | None = None
-    power: Dialect | None = None
+    compute: TrayProfile
+    switch: TrayProfile | None = None
+    power: DeviceProfile | None = None
+    # From their own files. They are stored with the profile, so every worker has the plan's.
+    dialects: list[Dialect] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -171,7 +197,7 @@ class Platform(FileModel):
         if self.switch_trays and self.switch is None:
             raise ValueError("it has switch trays, so it needs a `switch` section.")
         for target in self.power.targets.values() if self.power else ():
-            if not target.activates_itself or not target.via[0].is_redfish:
+            if not target.activates_itself or not target.first_via.is_redfish:
                 raise ValueError("a power shelf's target must be Redfish's, with activates_itself.")
         return self
 
@@ -220,5 +246,5 @@ class Platform(FileModel):
     def trays(self, kind: Kind) -> int:
         return self.compute_trays if kind is Kind.COMPUTE else self.switch_trays
 
-    def dialect(self, kind: Kind) -> Dialect | None:
+    def profile_of(self, kind: Kind) -> DeviceProfile | None:
         return {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch, Kind.POWER: self.power}[kind]

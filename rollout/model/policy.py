@@ -130,6 +130,14 @@ class Policy(FileModel):
         plain |= {"canary": {"soak": "0s"}}
         return Policy.model_validate(self.model_dump(mode="json") | plain | changes)
 
+    def with_one_pod_first(self, pods: int) -> "Policy":
+        """With a first wave of one pod, unless it has one. Approvals stay with their waves."""
+        if self.canary.pods or self.waves[0].of(pods) == 1:
+            return self
+        waves = ["1", *map(str, self.waves)]
+        changes = {"waves": waves, "approve_after": [wave + 1 for wave in self.approve_after]}
+        return Policy.model_validate(self.model_dump(mode="json") | changes)
+
     @field_validator("waves")
     @classmethod
     def _cumulative(cls, waves: list[CountOrShare]) -> list[CountOrShare]:

@@ -10,7 +10,8 @@ from enum import IntEnum
 from pydantic import BaseModel, Field
 
 from rollout.model.device import Hardware
-from rollout.model.platform import Kind, Platform, Via
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind, Platform
 
 
 class DeviceStep(IntEnum):
@@ -36,6 +37,10 @@ class Write(BaseModel):
     task: TaskRef | None = None
     unanswered: str | None = None
     adopted: bool = False  # we heard of no task, and took the one that appeared
+    accepted: bool = False  # the device said yes to the upload
+    # Where a device takes an image for one component at a time.
+    uploads_done: int = 0
+    uploads_left: int = 0
     done: bool = False
     may_have_written: bool = False
 
@@ -46,6 +51,7 @@ class Uptime(BaseModel):
     read_at: float
     seconds: float | None
     last_reset: str | None
+    version: str | None = None  # the controller's own
 
 
 class PowerAction(BaseModel):
@@ -64,6 +70,8 @@ class Route(BaseModel):
     via: Via
     uri: str = ""
     targets: list[str] = Field(default_factory=list)
+    # More targets, whose URIs are looked up at each upload, since a restart can change them.
+    components: list[str] = Field(default_factory=list)
 
 
 class Checked(BaseModel):
@@ -82,6 +90,7 @@ class Checked(BaseModel):
 class PodProgress(Checked):
     opened: bool = False  # what comes between the drain and the first write is done
     cleared: bool = False  # what comes between verification and release is done
+    unchecked: list[str] = Field(default_factory=list)  # what its hardware can't show
 
 
 class Progress(Checked):
@@ -90,11 +99,12 @@ class Progress(Checked):
     login_refused: bool = False
 
     # What the last check found.
-    expand: bool = False
+    expand_broke: bool = False
+    refuses_force: bool = False  # it doesn't know the parameter ForceUpdate
     hardware: Hardware | None = None
     powered_on: bool = True
     needs_power_cycle: bool = False
-    leak_detectors: list[str] | None = None  # None: not looked for yet
+    absent: list[str] = Field(default_factory=list)  # expected, and not there before the upgrade
     tainted: bool = False  # a banned image may be staged, under a version that we now want
     needed: list[str] = Field(default_factory=list)
     routes: dict[str, Route] = Field(default_factory=dict)
@@ -102,7 +112,10 @@ class Progress(Checked):
     staged: list[str] = Field(default_factory=list)
     armed: list[str] = Field(default_factory=list)
     known_tasks: list[TaskRef] = Field(default_factory=list)
+    finished_tasks: list[TaskRef] = Field(default_factory=list)  # though they say Running
+    hung_tasks: list[TaskRef] = Field(default_factory=list)  # a repair resets their controller
 
+    round: int = 0  # of writes, where the profile puts a power cycle between two images
     writes: dict[str, Write] = Field(default_factory=dict)
     power: dict[str, PowerAction] = Field(default_factory=dict)
     activated_at: float | None = None
@@ -112,8 +125,15 @@ class Progress(Checked):
         """For the second check, after the drain. A login that was refused is not tried again."""
         error = self.error if self.login_refused else None
         fresh = Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
-        fresh.expand, fresh.leak_detectors = self.expand, self.leak_detectors
+        fresh.expand_broke = self.expand_broke
+        fresh.finished_tasks, fresh.hung_tasks = self.finished_tasks, self.hung_tasks
         return fresh
+
+    def begin_next_round(self, hooks: Iterable[str]) -> None:
+        """Forget the power actions of the last round, and that these hooks have run."""
+        self.round += 1
+        self.power, self.hung_tasks, self.finished_tasks = {}, [], []
+        self.ran = [name for name in self.ran if name not in hooks]
 
     @property
     def has_work(self) -> bool:
@@ -174,6 +194,9 @@ class Tally:
     @property
     def failed(self) -> int:
         return sum(d.error is not None for d in self.devices)
+
+    def note_unchecked(self, notes: list[str]) -> None:
+        self.pod.unchecked += [note for note in notes if note not in self.pod.unchecked]
 
     @property
     def unfinished(self) -> int:

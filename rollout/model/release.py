@@ -25,9 +25,17 @@ class Release:
     def keeps_power(self) -> bool:
         return all(bundle.needs_no_power_cycle for bundle in self.bundles)
 
+    def bundle_of(self, image: Image) -> str:
+        return next(b.name for b in self.bundles if any(i.key == image.key for i in b.images))
+
     def order(self, kind: Kind) -> list[str]:
         """A bundle's own order of targets, which is strict: each write ends before the next."""
         return next((b.order[kind] for b in reversed(self.bundles) if kind in b.order), [])
+
+    def overlaps_writes(self, platform: Platform, kind: Kind) -> bool:
+        """Whether a device's controllers are written side by side, and not in turn."""
+        profile = platform.profile_of(kind)
+        return bool(profile and profile.overlap_writes and not self.order(kind))
 
     def images_for(
         self, platform: Platform, kind: Kind, hardware: Hardware | None = None
@@ -44,10 +52,14 @@ class Release:
             else:
                 replaced = {image.target for image in every}
                 images = [image for image in images if image.target not in replaced] + own
-        dialect = platform.dialect(kind)
-        targets = [*self.order(kind), *(dialect.targets if dialect else ())]
+        profile = platform.profile_of(kind)
+        if profile is None:
+            return []
+        # A bundle orders images between the power cycles that the hardware needs, not across them.
+        targets = [*self.order(kind), *profile.order, *profile.targets]
         return sorted(
-            (i for i in images if i.target in targets), key=lambda i: targets.index(i.target)
+            (image for image in images if image.target in profile.targets),
+            key=lambda image: (profile.round_of(image.target), targets.index(image.target)),
         )
 
     def misfit(self, platform: Platform, kind: Kind, hardware: Hardware) -> str | None:

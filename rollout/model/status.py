@@ -96,6 +96,7 @@ class Status(BaseModel):
     gates: list[GateStatus]
     canary: Comparison | None
     probes: list[ProbeResult]
+    unchecked: list[str] = []  # what this hardware can't show
     pods: dict[str, PodStatus]
 
     @property

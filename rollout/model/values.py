@@ -131,7 +131,7 @@ Name = Annotated[str, AfterValidator(check_name)]
 
 
 def listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | dict) else value
 
 
 OneOrMore = Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)]

@@ -2,8 +2,10 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from statistics import NormalDist
 
 from rollout.model.plan import PodTimes
@@ -43,11 +45,23 @@ class Deck:
     """Upgrades of one platform's pods, drawn once for every simulation to deal from."""
 
     def __init__(
-        self, work: Work, size: int, recorded: Sequence[Recorded] = (), pace: float = 1.0
+        self,
+        work: Work,
+        size: int,
+        recorded: Sequence[Recorded] = (),
+        pace: float = 1.0,
+        mix: Counter[Work] | None = None,
     ) -> None:
-        """`pace` is how much slower than its profile the site has been at other work."""
-        dice = _Dice(work, faults=True)
-        self.draws = [dice.pod() for _ in range(size)]
+        """`pace` is how much slower than its profile the site has been at other work.
+
+        Where the pods differ, `mix` counts those that do each work, and `work` is the commonest.
+        """
+        mix = mix or Counter([work])
+        self.draws: list[PodDraw] = []
+        for each, pods in mix.items():
+            dice = _Dice(each, faults=True)
+            self.draws += [dice.pod() for _ in range(math.ceil(size * pods / mix.total()))]
+        size = len(self.draws)
         fair = _Dice(work, faults=False)
         self.typical = sorted((fair.pod() for _ in range(9)), key=_out)[4]
         alike = [pod for pod in recorded if pod.work == work.name]
@@ -91,6 +105,10 @@ def _out(pod: PodDraw | Recorded) -> float:
     return pod.out
 
 
+def _rounds(images: Sequence[ImageWork]) -> list[list[ImageWork]]:
+    return [list(same) for _, same in groupby(images, lambda image: image.round)] or [[]]
+
+
 class _Dice:
     def __init__(self, work: Work, faults: bool) -> None:
         self._random = random.Random(0)
@@ -110,18 +128,24 @@ class _Dice:
         prepare = _CHECK_SECONDS + max(staging)
 
         shelves = sum(self._flash(work.shelf) for _ in range(work.shelves_in_a_rack))
-        switches_armed = max((shelves + self._flash(work.switch) for _ in switches), default=0)
+        first_of_switch, *later_of_switch = _rounds(work.switch)
+        first_of_tray, *later_of_tray = _rounds(work.tray)
+        switches_armed = max((shelves + self._flash(first_of_switch) for _ in switches), default=0)
         trays_begin = max(shelves, switches_armed if work.one_at_a_time else 0)
-        armed = [trays_begin + self._flash(work.tray) for _ in trays]
+        armed = [trays_begin + self._flash(first_of_tray) for _ in trays]
         flashed = max(sorted(armed)[enough - 1], switches_armed)
         restart = times.controller_reset if work.keeps_power else times.switch_restart
-        switches_up = flashed + max((self._restart(restart) for _ in switches), default=0)
+        switches_up = flashed + max(
+            (self._restart(restart) + self._more(later_of_switch, restart) for _ in switches),
+            default=0,
+        )
 
         good, dead = [], []
         for ready in armed:
             off = max(ready, flashed) + self._time(times.power_off)
             if work.keeps_power:
                 reset = self._restart(times.controller_reset) if work.tray else 0
+                reset += self._more(later_of_tray, times.controller_reset)
                 good.append(max(max(ready, flashed) + reset, switches_up))
             elif work.shelf and not (work.tray or switches):
                 good.append(ready)
@@ -129,6 +153,8 @@ class _Dice:
                 dead.append(off + platform.deadlines.restart)
             else:
                 cycled = off + (self._restart(times.aux_cycle) if work.tray else 0)
+                boot = times.host_boot + times.verify + times.power_off
+                cycled += self._more(later_of_tray, times.aux_cycle, besides=boot)
                 booted = max(cycled, switches_up) + self._time(times.host_boot)
                 good.append(booted + self._time(times.verify))
         finish = max(good + dead)
@@ -145,6 +171,12 @@ class _Dice:
             dead_trays=len(dead),
             quarantined=quarantined,
             usable=not quarantined and len(good) >= platform.trays_needed,
+        )
+
+    def _more(self, rounds: list[list[ImageWork]], restart: float, besides: float = 0.0) -> float:
+        """The time for the rounds after the first, each of writes and then a restart."""
+        return sum(
+            self._time(besides) + self._flash(images) + self._restart(restart) for images in rounds
         )
 
     def _stage(self, images: tuple[ImageWork, ...]) -> float:

@@ -13,7 +13,7 @@ from rollout.planning.pace import keep_draw
 from rollout.planning.request import Request, Scenario
 from rollout.planning.sizing import spares_needed
 from rollout.planning.soak import soak_of
-from rollout.planning.strategies import compare, meet_deadline
+from rollout.planning.strategies import compare, cost_of_no_staging, meet_deadline
 from rollout.planning.waves import count_spares
 
 
@@ -33,6 +33,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         mode=request.mode,
         purpose=request.purpose,
         checks=request.checks,
+        unchecked=request.unchecked,
         pods=len(planned),
         gpus=sum(request.platforms[fleet[name].pool[1]].gpus for name in planned),
         waves=[Wave(pods=wave) for wave in scenario.waves],
@@ -61,6 +62,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         comparison=compare(scenario, outlook) if comparing else [],
         warnings=[
             *request.warnings,
+            *cost_of_no_staging(scenario, outlook),
             *_warnings(scenario, outlook),
             *_gate_warnings(scenario, outlook),
         ],

@@ -1,5 +1,6 @@
 """What a plan is made from, and the rollout that it sets up."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -37,10 +38,13 @@ class Request:
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
     checks: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # These three are by platform.
+    # These four are by platform.
     shelves_in_a_rack: dict[str, int] = field(default_factory=dict)  # the most
     needed: dict[str, Collection[tuple[Kind, str]]] = field(default_factory=dict)
+    # How many pods can't stage each set of images. A pod that was never scanned can stage them all.
+    unstaged: dict[str, Counter[frozenset[tuple[Kind, str]]]] = field(default_factory=dict)
     recorded: dict[str, list[Recorded]] = field(default_factory=dict)
 
     @property
@@ -52,10 +56,18 @@ class Request:
         return [name for name in self.selected if not self.fleet[name].upgraded]
 
     def work(self, platform: str) -> Work:
+        """What most of the platform's pods have to do."""
+        return self.works(platform).most_common(1)[0][0]
+
+    def works(self, platform: str) -> Counter[Work]:
+        """What the platform's pods have to do, with how many do each."""
         shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
         profile = self.platforms[platform].within(self.policy.budget.p90)
-        work = work_for(self.release, profile, shelves, self.image_sizes, needed)
-        return replace(work, staging=self.staging)
+        works: Counter[Work] = Counter()
+        for unstaged, pods in (self.unstaged.get(platform) or {frozenset(): 1}).items():
+            work = work_for(self.release, profile, shelves, self.image_sizes, needed, unstaged)
+            works[replace(work, staging=self.staging)] += pods
+        return works
 
 
 @dataclass
@@ -87,11 +99,11 @@ class Scenario:
         for platform in sorted(set(pods)):
             least, most = _DECK_SIZES
             size = min(max(20 * pods.count(platform), least), most)
-            work = request.work(platform)
-            work = work.as_usual() if self.as_usual else work
-            decks[platform] = Deck(
-                work, size, request.recorded.get(platform, ()), self.paces.get(platform, 1.0)
-            )
+            work, mix = request.work(platform), request.works(platform)
+            if self.as_usual:
+                work, mix = work.as_usual(), Counter()
+            recorded, pace = request.recorded.get(platform, ()), self.paces.get(platform, 1.0)
+            decks[platform] = Deck(work, size, recorded, pace, mix)
         return decks
 
     def opening_state(self) -> FleetState:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from rollout.model.plan import Forecast, Strategy
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
-from rollout.model.text import count
+from rollout.model.text import count, some
 from rollout.planning.forecast import Outlook, look_ahead
 from rollout.planning.request import Request, Scenario
 from rollout.planning.sizing import spares_needed
@@ -55,6 +55,33 @@ def compare(scenario: Scenario, own: Outlook) -> list[Strategy]:
         outlook = look_ahead(other, _DRAWS_TO_COMPARE)
         rows.append(row(name, outlook.forecast, outlook.blocked))
     return rows
+
+
+def cost_of_no_staging(scenario: Scenario, own: Outlook) -> Iterator[str]:
+    """A warning, if the policy asks for staging and some devices can't do it."""
+    request, refusals = scenario.request, []
+    for platform in scenario.decks if request.staging and scenario.waves else ():
+        for work, pods in request.works(platform).items():
+            kinds = {"compute": work.tray, "switch": work.switch}
+            targets = [
+                f"{k} {i.target}" for k, each in kinds.items() for i in each if i.is_refused_staging
+            ]
+            if targets:
+                refusals.append(
+                    f"{count(pods, f'{platform} pod')} can't stage {', '.join(targets)}"
+                )
+    if not refusals:
+        return
+    able = Scenario(replace(request, unstaged={}), scenario.tactics)
+    able.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
+    ours, theirs = own.forecast, look_ahead(able, _DRAWS_TO_COMPARE).forecast
+    yield (
+        f"{some(refusals)}, so those images are written after the drain. The forecast includes "
+        f"that. With staging, the pod P90 would be {theirs.pod_p90_minutes:g} min and not "
+        f"{ours.pod_p90_minutes:g}, the rollout would take {theirs.hours_p50:,.1f} h and not "
+        f"{ours.hours_p50:,.1f}, and it would lose {theirs.lost_gpu_hours:,.0f} GPU-hours and not "
+        f"{ours.lost_gpu_hours:,.0f}."
+    )
 
 
 def _alternatives(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:

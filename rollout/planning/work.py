@@ -1,9 +1,10 @@
 """What a bundle asks of one platform's pods."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from rollout.model.platform import Kind, Platform, Via
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
 
 
@@ -14,11 +15,13 @@ class ImageWork:
     seconds: float
     size: int
     stageable: bool
+    is_refused_staging: bool = False  # the profile would allow it, but these devices can't
+    round: int = 0  # the power cycles that come before it
 
 
 @dataclass(frozen=True)
 class Work:
-    platform: Platform
+    platform: Platform = field(hash=False)
     tray: tuple[ImageWork, ...]
     switch: tuple[ImageWork, ...]
     shelf: tuple[ImageWork, ...]
@@ -40,6 +43,15 @@ class Work:
         """The same for any two rollouts whose pods should take the same time."""
         kinds = {"tray": self.tray, "switch": self.switch, "shelf": self.shelf}
         words = [f"{kind}:{i.target}@{i.lane}" for kind, images in kinds.items() for i in images]
+        words += [
+            f"{kind} cycles:{i[-1].round + 1}" for kind, i in kinds.items() if i and i[-1].round
+        ]
+        words += [
+            f"{kind} unstaged:{i.target}"
+            for kind, images in kinds.items()
+            for i in images
+            if self.staging and i.is_refused_staging
+        ]
         flags = {"staged": self.staging, "live": self.keeps_power, "serial": self.one_at_a_time}
         return " ".join(words + [flag for flag, is_set in flags.items() if is_set])
 
@@ -62,28 +74,44 @@ def work_for(
     shelves_in_a_rack: int = 0,
     sizes: Mapping[str, int] | None = None,
     needed: Collection[tuple[Kind, str]] | None = None,
+    unstaged: Collection[tuple[Kind, str]] = (),
 ) -> Work:
-    """`sizes` are by SHA-256. `needed` are the kinds and keys of the images that some pod lacks."""
+    """`sizes` are by SHA-256. `needed` and `unstaged` are kinds with the keys of images.
+
+    They are the images that some pod lacks, and those that these pods' devices can't stage.
+    """
 
     def images(kind: Kind) -> tuple[ImageWork, ...]:
-        dialect = platform.dialect(kind)
+        profile = platform.profile_of(kind)
+        if profile is None:
+            return ()
         # A device gets only one of the variants that `match` chooses between.
         variants = {
             (image.target, *image.expect): image
             for image in release.images_for(platform, kind)
             if needed is None or (kind, image.key) in needed
         }
-        return tuple(
-            ImageWork(
-                target=image.target,
-                lane="" if release.order(kind) else target.controller,
-                seconds=platform.times.write(kind, target),
-                size=(sizes or {}).get(image.sha256, 0),
-                stageable=target.via[0] is Via.MULTIPART,
+        rounds = sorted({profile.round_of(image.target) for image in variants.values()})
+        work = []
+        for image in variants.values():
+            target, number = (
+                profile.targets[image.target],
+                rounds.index(profile.round_of(image.target)),
             )
-            for image in variants.values()
-            if dialect and (target := dialect.targets[image.target])
-        )
+            may_stage = target.first_via is Via.MULTIPART and not number
+            is_refused = may_stage and (kind, image.key) in unstaged
+            work.append(
+                ImageWork(
+                    target=image.target,
+                    lane=target.controller if release.overlaps_writes(platform, kind) else "",
+                    seconds=platform.times.write(kind, target),
+                    size=(sizes or {}).get(image.sha256, 0),
+                    stageable=may_stage and not is_refused,
+                    is_refused_staging=is_refused,
+                    round=number,
+                )
+            )
+        return tuple(work)
 
     trays, switches, shelves = images(Kind.COMPUTE), images(Kind.SWITCH), images(Kind.POWER)
     return Work(platform, trays, switches, shelves, shelves_in_a_rack, release.keeps_power)

@@ -23,7 +23,11 @@ _WITHOUT_MOVES = {
 
 
 def _checks(plan: Plan) -> list[tuple[str, object]]:
-    return [("" if index else "Checks", check) for index, check in enumerate(plan.checks)]
+    checks = [("" if n else "Checks", check) for n, check in enumerate(plan.checks)]
+    gaps = [
+        ("" if n else "Unchecked", plain(gap, "yellow")) for n, gap in enumerate(plan.unchecked)
+    ]
+    return [*checks, *gaps]
 
 
 def repair_view(

@@ -157,6 +157,8 @@ def _notes(status: Status) -> Iterator[Row]:
         if len(lines) > _MOST_ROWS:
             lines[_MOST_ROWS:] = [plain(f"and {len(lines) - _MOST_ROWS} more reasons in --json")]
         yield from (Row(label, line, rank + n) for n, line in enumerate(lines))
+    for n, note in enumerate(status.unchecked):
+        yield Row("Unchecked", plain(note, "yellow"), 3 + n)
 
 
 def _next(status: Status) -> Iterator[Row]:

@@ -52,7 +52,8 @@ def test_every_line_that_init_comments_out_can_be_used(tmp_path):
 def test_a_schema_passes_the_samples_and_fails_a_misspelt_key(tmp_path, kind):
     profiles = list((ROOT / "rollout" / "files" / "profiles").iterdir())
     schema = validator(tmp_path, kind)
-    for path in profiles if kind == "platform" else [ROOT / "examples" / f"{kind}.yaml"]:
+    dialects = list((ROOT / "rollout" / "files" / "dialects").iterdir()) * (kind == "dialect")
+    for path in profiles if kind == "platform" else [ROOT / "examples" / f"{kind}.yaml", *dialects]:
         document = yaml.safe_load(path.read_text())
         schema.validate(document)
         assert not schema.is_valid(document | {"wavse": 1})

@@ -1,21 +1,20 @@
-"""The client against small servers, and against the replies of real devices."""
+"""The client against small servers."""
 
 import asyncio
 import math
+import socket
+from contextlib import suppress
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from rollout.devices import api
 from rollout.devices.api import LARGEST_REPLY, JsonApi
 from rollout.devices.errors import DeviceError, LapsedError, NoAnswerError
 from rollout.devices.keyring import Login
 from rollout.devices.reading import Reader
-
-from fleets import PLATFORMS
-
-PENDING = {"MGX_ERoT_CPU_0": "Pending"}
 
 
 def client(session, url):
@@ -44,34 +43,6 @@ def serving(bodies):
     return handler
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "members", "component", "version", "copies"),
-    [
-        ("gb200-compute-tray", "compute", 30, "HGX_FW_GPU_1", "97.00.72.00.00", {}),
-        ("nvlink-switch-bmc", "switch", 11, "MGX_FW_BMC_0", "88.0002.1950", PENDING),
-    ],
-)  # fmt: skip
-def test_real_devices_are_read(capture, name, kind, members, component, version, copies):
-    dialect = PLATFORMS["gb200-nvl72"].dialect(kind)
-
-    async def read(redfish):
-        reader = Reader(redfish, dialect)
-        await reader.probe()
-        hardware = await reader.identity(None)
-        assert (hardware.serial, hardware.manufacturer) == ("0000000000000", "NVIDIA")
-        detectors = await reader.find_leak_detectors(dialect.leak_detectors)
-        assert (await reader.tasks(), await reader.leaks(detectors)) == ([], [])
-        assert await reader.background_copies() == copies
-        for manager in (dialect.manager, *dialect.other_managers.values(), *dialect.back_when):
-            assert await redfish.find(manager)
-        if dialect.processors:
-            assert len(await reader.members(dialect.processors, "*GPU*")) == 4
-        return await reader.components()
-
-    components = against(serving(capture(name)), read)
-    assert (len(components), components[component].version) == (members, version)
-
-
 def test_every_page_is_read_and_a_missing_list_is_not_an_empty_one():
     bodies = {
         "/redfish/v1/A": {
@@ -83,12 +54,10 @@ def test_every_page_is_read_and_a_missing_list_is_not_an_empty_one():
         "/redfish/v1/A/2": {"Id": "2"},
         "/redfish/v1/B": {"Name": "no members"},
     }
-    members = against(
-        serving(bodies), lambda redfish: Reader(redfish, None).members("/redfish/v1/A")
-    )
+    members = against(serving(bodies), lambda redfish: Reader(redfish).members("/redfish/v1/A"))
     assert [member["Id"] for member in members] == ["1", "2"]
     with pytest.raises(NoAnswerError, match="missing"):
-        against(serving(bodies), lambda redfish: Reader(redfish, None).members("/redfish/v1/B"))
+        against(serving(bodies), lambda redfish: Reader(redfish).members("/redfish/v1/B"))
 
 
 def test_credentials_follow_no_redirect_and_no_link_to_another_host():
@@ -106,11 +75,106 @@ def test_credentials_follow_no_redirect_and_no_link_to_another_host():
                 raise web.HTTPTemporaryRedirect(elsewhere)
 
             for link in ("/redfish/v1", elsewhere, "/redfish/v1/%2e%2e/%2E%2E/other"):
-                with pytest.raises(DeviceError, match=r"307|leads off the device"):
+                with pytest.raises(DeviceError, match="leads off the device"):
                     await asyncio.to_thread(against, redirect, lambda r, link=link: r.get(link))
 
     asyncio.run(run())
     assert reached == []
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+@pytest.mark.parametrize("location", ["/redfish/v1/", "v1/", "{base}/redfish/v1/"])
+def test_a_redirect_on_the_device_is_followed_once(status, location):
+    asked = []
+
+    async def handler(request):
+        asked.append(request.path)
+        if request.path == "/redfish/v1":
+            to = location.format(base=request.url.origin())
+            return web.Response(status=status, headers={"Location": to})
+        return web.json_response({"Id": "root"})
+
+    async def twice(redfish):
+        return [(await redfish.get("/redfish/v1"))["Id"] for _ in range(2)]
+
+    assert against(handler, twice) == ["root", "root"]
+    assert asked == ["/redfish/v1", "/redfish/v1/", "/redfish/v1/"]
+
+
+def test_a_post_is_not_sent_again_where_the_redirect_may_mean_that_it_was_acted_on():
+    asked = []
+
+    async def handler(request):
+        asked.append(request.path)
+        return web.Response(status=303, headers={"Location": "/redfish/v1/done"})
+
+    with pytest.raises(DeviceError, match="303"):
+        against(handler, lambda redfish: redfish.post("/redfish/v1/reset", {}, math.inf))
+    assert asked == ["/redfish/v1/reset"]
+
+
+@pytest.mark.parametrize(
+    ("link", "path"),
+    [
+        ("/mfwupdate", "/mfwupdate"),
+        ("https://gateway/bmc/7/cgi-bin/uploadFile", "/cgi-bin/uploadFile"),
+        ("/bmc/7/redfish/v1/Systems", "/redfish/v1/Systems"),
+        ("/bmc/70/redfish/v1", "/bmc/70/redfish/v1"),  # below our own prefix, and so not device 70
+        ("//elsewhere/redfish/v1", None),
+        ("@elsewhere/redfish/v1", None),
+        ("/../8/redfish/v1", None),
+    ],
+)
+def test_any_path_on_the_device_is_accepted_and_no_other(link, path):
+    redfish = client(None, "https://gateway/bmc/7")
+    if path:
+        assert redfish.path_of(link) == path
+    else:
+        with pytest.raises(DeviceError, match="leads off the device"):
+            redfish.path_of(link)
+
+
+@pytest.mark.parametrize("how", ["upload", "push"])
+@pytest.mark.parametrize("stalls", [False, True])
+def test_an_upload_is_cut_when_it_stalls_and_not_while_it_moves(tmp_path, monkeypatch, how, stalls):
+    """The steady one takes several times as long as a stall may last."""
+    monkeypatch.setattr(api, "UPLOAD_STALL", 1.0)
+    (tmp_path / "image").write_bytes(bytes(48 * 2**20))
+
+    async def handler(request):
+        while not stalls and not request.content.at_eof():
+            with suppress(asyncio.IncompleteReadError):
+                await request.content.readexactly(2**19)
+            await asyncio.sleep(0.03)
+        while stalls and request.transport and not given_up:
+            await asyncio.sleep(0.05)
+        return web.json_response({"Id": "7"}, status=202)
+
+    async def send(redfish):
+        try:
+            if how == "push":
+                return await redfish.push("/up", tmp_path / "image", math.inf, 600)
+            return await redfish.upload("/up", {}, tmp_path / "image", "a", math.inf, 600)
+        finally:
+            given_up.append(True)
+
+    given_up = []
+    if stalls:
+        with pytest.raises(NoAnswerError, match="took none of the upload for 1 s"):
+            against(handler, send)
+    else:
+        assert against(handler, send).body == {"Id": "7"}
+
+
+def test_a_device_that_cant_be_reached_is_described_in_plain_words():
+    async def run():
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            async with aiohttp.ClientSession() as session:
+                await client(session, f"https://127.0.0.1:{closed.getsockname()[1]}").get("/a")
+
+    with pytest.raises(NoAnswerError, match=r"^GET /a: no answer \(connection refused\)$"):
+        asyncio.run(run())
 
 
 def test_a_vast_reply_is_refused():
@@ -136,7 +200,7 @@ def test_an_upload_has_its_length_and_its_parameters_first(tmp_path):
 
     def upload(redfish):
         return redfish.upload(
-            "/redfish/v1/up", {"Targets": []}, tmp_path / "image", "a.fwpkg", math.inf
+            "/redfish/v1/up", {"Targets": []}, tmp_path / "image", "a.fwpkg", math.inf, 60
         )
 
     assert against(handler, upload).body["length"] > size
@@ -157,9 +221,9 @@ def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, how):
 
     def send(redfish):
         if how == "push":
-            return redfish.push("/redfish/v1/up", tmp_path / "image", lease_until=0)
+            return redfish.push("/redfish/v1/up", tmp_path / "image", 0, 60)
         if how == "upload":
-            return redfish.upload("/redfish/v1/up", {}, tmp_path / "image", "a", lease_until=0)
+            return redfish.upload("/redfish/v1/up", {}, tmp_path / "image", "a", 0, 60)
         return redfish.post("/redfish/v1/reset", {"ResetType": "ForceOff"}, lease_until=0)
 
     with pytest.raises(LapsedError):

@@ -67,9 +67,14 @@ def test_the_new_server_model_in_the_docs(make_site, image_server):
     assert site.ok("inventory", "list")["devices"][0]["firmware"]["BIOS"] == "02.06.06"
 
 
-@pytest.mark.parametrize(("order", "first"), [(None, "bmc"), (["hgx", "bmc"], "hmc")])
-def test_a_bundle_can_set_the_order(make_site, order, first):
-    site = make_site(1, profile=ONE_TRAY, speed=600)
+@pytest.mark.parametrize(
+    ("overlap", "order", "first", "overlapped"),
+    [(False, None, "bmc", False), (True, None, "bmc", True), (True, ["hgx", "bmc"], "hmc", False)],
+)
+def test_images_go_in_turn_unless_the_profile_opts_in_and_a_bundle_can_set_the_order(
+    make_site, overlap, order, first, overlapped
+):
+    site = make_site(1, profile=ONE_TRAY + f"compute: {{overlap_writes: {overlap}}}", speed=600)
     site.edit(site.files.bundle, lambda bundle: bundle.update(order=order and {"compute": order}))
     tray, begun = site.devices["pod-01-c01"], []
     new_task = tray.new_task
@@ -78,7 +83,7 @@ def test_a_bundle_can_set_the_order(make_site, order, first):
         new_task(controller),
     )[1]
     upgraded(site.load())
-    assert (begun[0][0], begun[1][1]) == (first, order is None)
+    assert (begun[0][0], begun[1][1]) == (first, overlapped)
 
 
 def test_only_what_is_off_target_is_flashed(make_site):

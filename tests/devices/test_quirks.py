@@ -16,14 +16,18 @@ SURVIVED = """
     task_only_in_message erot_busy already_in_update_mode timed_out spi_access_error grant_on_hold
     debug_token_erase_failed critical_until_reset task_vanishes task_id_reused
     restarts_before_task_ends always_on ignores_shutdown ignores_power_on ignores_one_step_cycle
-    refuses_cycle_once lingers flaps link_down_already
+    refuses_cycle_once lingers flaps link_down_already forgot_boot background_copy_pending no_slots
+    no_leak_detectors no_nvlink_ports redirects refuses_force one_update_at_a_time
+    task_stays_at_100 purges_tasks refuses_login_once
 """
 # Nothing was changed, so it goes back into service as it was.
 BLOCKED = {
-    "unreachable": "no answer",
+    "unreachable": "no answer (it closed the connection)",
     "other_serial": "its serial number is X",
     "powered_off": "found powered off",
     "leak": "coolant leak",
+    "leak_detector_disabled": "is Critical (that detector is disabled",
+    "no_ac_cycle": "no action that is known to activate its firmware. It offers /redfish/v1/",
     "write_protected": "write protection is on",
     "background_copy_failed": "background copy of ERoT_BMC_0",
     "no_members": "the list of members is missing",
@@ -61,6 +65,7 @@ QUARANTINED = {
     "skipped_same_version": "failed verification",
     "one_part_fails": "Component apply failed",
     "task_never_ends": "it is still running, and is left to run",
+    "hangs_until_reset": "it is still running, and is left to run",
     "refuses_named_targets": "400 InvalidObject",
     "bios_in_system": "no component matches HGX_FW_CPU_*",
     "refuses_cycle": "ChassisPowerStateOffRequired",
@@ -84,6 +89,9 @@ def done(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("quirks"), len(FAULTS), profile=ONE_TRAY, speed=600) as site:
         site.load().ok("inventory", "scan")
         site.trays = dict(zip(FAULTS, site.devices.values(), strict=True))
+        # This one is in place for a scan. The rest appear after it, so the check must find them.
+        site.trays["no_nvlink_ports"].add_fault(Fault.NO_NVLINK_PORTS)
+        site.ok("inventory", "scan", "--select", f"pod={site.trays['no_nvlink_ports'].pod.name}")
         site.do(lambda: [tray.add_fault(Fault(fault)) for fault, tray in site.trays.items()])
         pods = drive_each_pod(site)
         site.pod_with = {fault: pods[tray.pod.name] for fault, tray in site.trays.items()}
@@ -127,10 +135,19 @@ def test_held(done, fault, reason):
     assert done.final["holds"][done.trays[fault].name] == f"rollout:{done.id}"
 
 
-def test_a_refused_login_is_tried_once_and_stops_the_rollout(done):
-    for fault in ("other_password", "password_reverts"):
-        assert done.trays[fault].bad_logins == 1
+def test_a_refused_login_stops_the_rollout_and_is_tried_again_only_after_a_restart(done):
+    for fault, tries in (("other_password", 1), ("password_reverts", 3)):
+        assert done.trays[fault].bad_logins == tries
         assert "can't be logged in to" in done.pod_with[fault]["alarm"]
+
+
+def test_what_a_tray_cant_show_is_said_to_be_unchecked_and_is_no_old_fault(done):
+    status = done.ok("status", done.id)
+    leaks, nvlinks = sorted(status["unchecked"], key=lambda note: "NVLink" in note)
+    assert "leaks are unchecked" in leaks
+    assert "The hook before_power_on can check" in leaks
+    assert "NVLinks are unchecked" in nvlinks
+    assert done.pod_with["no_nvlink_ports"]["earlier_faults"] == {}
 
 
 def test_a_refused_cycle_is_asked_for_three_times_and_no_more(done):

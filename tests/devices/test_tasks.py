@@ -58,4 +58,4 @@ def test_a_state_that_we_dont_know_may_still_be_writing():
     ],
 )
 def test_the_task_is_found_wherever_the_reply_has_it(reply):
-    assert task_in(reply).uri == "/redfish/v1/TaskService/Tasks/7"
+    assert task_in(reply, "/redfish/v1/TaskService/Tasks").uri == "/redfish/v1/TaskService/Tasks/7"

@@ -1,4 +1,4 @@
-# Meta's two-rack GB200 pod. Its Redfish dialect is assumed to be NVIDIA's reference design.
+# Meta's two-rack GB200 pod.
 extends: gb200-nvl72
 racks: 2
 compute_trays: 36

@@ -1,4 +1,4 @@
-# Meta's Vera Rubin pod. Its tray counts and Redfish dialect are assumed to be NVIDIA's reference design.
+# Meta's Vera Rubin pod. Its tray counts are assumed to be NVIDIA's reference design.
 extends: gb200-nvl72
 gpu: Vera Rubin
 gpus_needed: 64

@@ -87,6 +87,15 @@ class DeviceRow(Base):
     scanned_at: Mapped[datetime | None]
     added_at: Mapped[datetime | None]  # not known of those from before schema 0002
     retired_at: Mapped[datetime | None]
+    discovery: Mapped[str | None]  # the digest of a row of `discoveries`
+
+
+class DiscoveryRow(Base):
+    """What a controller was found to offer. Like devices share a row."""
+
+    __tablename__ = "discoveries"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    found: Mapped[dict[str, Any]]
 
 
 class DeviceChangeRow(Base):

@@ -1,0 +1,51 @@
+"""What scans have discovered of controllers. Like devices share one row."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+
+from sqlalchemy import Text, cast, select
+from sqlalchemy.orm import Session
+
+from rollout.inventory.tables import DiscoveryRow
+from rollout.model.discovery import Discovery
+
+# Fewer than the variables that SQLite and PostgreSQL allow in one statement.
+_AT_ONCE = 5_000
+
+
+def store_discoveries(session: Session, discoveries: Iterable[Discovery]) -> dict[int, str]:
+    """Store those that are new. Returns each one's digest, by the object's `id`."""
+    distinct = {id(found): found for found in discoveries}
+    digests = {key: _digest(found) for key, found in distinct.items()}
+    stored = select(DiscoveryRow.digest).where(DiscoveryRow.digest.in_(set(digests.values())))
+    known = set(session.scalars(stored))
+    new = {digest: distinct[key] for key, digest in digests.items() if digest not in known}
+    session.add_all(
+        DiscoveryRow(digest=digest, found=found.model_dump(mode="json"))
+        for digest, found in new.items()
+    )
+    return digests
+
+
+def _digest(found: Discovery) -> str:
+    return hashlib.sha256(ascii(found).encode()).hexdigest()[:32]
+
+
+def load_discoveries(session: Session, digests: Iterable[str | None]) -> dict[str, Discovery]:
+    wanted = sorted(set(filter(None, digests)))
+    query = select(DiscoveryRow.digest, cast(DiscoveryRow.found, Text))
+    return {
+        digest: _parse(found)
+        for first in range(0, len(wanted), _AT_ONCE)
+        for digest, found in session.execute(
+            query.where(DiscoveryRow.digest.in_(wanted[first : first + _AT_ONCE]))
+        )
+    }
+
+
+@lru_cache(maxsize=1024)
+def _parse(found: str) -> Discovery:
+    # pydantic's own parser refuses half a surrogate pair, which a device may have sent.
+    return Discovery.model_validate(json.loads(found))
