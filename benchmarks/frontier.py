@@ -39,12 +39,15 @@ def roll_out(fleet: scenarios.Fleet) -> Outcome:
         bench.serve("emulate", *site, "--speed", _SPEED)
         worker = bench.serve("serve", "--port=0", "--ui-port=0")
         bench.run("inventory", "import", bench.files.inventory)
+        bench.run("inventory", "scan")
+        scan_requests = bench.record()["counts"]["requests"]
         bench.run("bundle", "add", bench.files.bundle)
         plan = bench.run("plan", bench.files.bundle_name, "--policy", policy).result
         before = {pid: cpu_seconds(pid) for pid in (worker, *children(worker))}
         run = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4))
         ours, temporals = (cpu_seconds(pid) - spent for pid, spent in before.items())
         record = bench.record()
+        record["counts"]["requests"] -= scan_requests
         reads = sorted(bench.run("status", plan["id"]).seconds for _ in range(_STATUS_READS))
         return Outcome(
             forecast=plan["forecast"],

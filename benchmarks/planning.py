@@ -12,10 +12,23 @@ from benchmarks.scenarios import Fleet
 from rollout.emulator.firmware import NEW, OLD, families
 from rollout.files.home import Home
 from rollout.inventory.database import Database
+from rollout.inventory.devices import devices_of
+from rollout.inventory.discoveries import store_discoveries
 from rollout.inventory.tables import ComponentRow, DeviceRow
+from rollout.model.discovery import Discovery
 from rollout.model.platform import Kind
 
 _TRAYS = (Kind.COMPUTE, Kind.SWITCH)
+
+
+def _discoveries(platform: str) -> dict[Kind, Discovery]:
+    """What a scan of one emulated pod finds."""
+    with Bench() as bench:
+        bench.serve("emulate", "--pods", 1, "--platform", platform)
+        bench.run("inventory", "import", bench.files.inventory)
+        bench.run("inventory", "scan")
+        with Database.open(Home(bench.path).database_url).read() as session:
+            return {d.kind: d.discovery for d in devices_of(session, ["pod-01"]) if d.discovery}
 
 
 def load(bench: Bench, fleet: Fleet) -> Measured:
@@ -36,7 +49,11 @@ def load(bench: Bench, fleet: Fleet) -> Measured:
     imported = bench.run("inventory", "import", inventory)
     carried = {kind: families(platform, kind, False) for kind in _TRAYS}
     with Database.open(Home(bench.path).database_url).write() as session:
-        session.execute(update(DeviceRow).values(manufacturer="NVIDIA", part_number="1"))
+        found = _discoveries(platform.name)
+        digests = store_discoveries(session, found.values())
+        for kind, each in found.items():
+            scanned = {"manufacturer": "NVIDIA", "part_number": "1", "discovery": digests[id(each)]}
+            session.execute(update(DeviceRow).filter_by(kind=kind).values(scanned))
         for start in range(0, len(devices), 10_000):
             components = [
                 {"device": name, "name": component, "version": family.version(OLD)}

@@ -32,6 +32,8 @@ _POLICY = {
     "training": {"spare_reserve": 0},
     "canary": {"soak": "0s"},
 }
+# As the playbook does.
+_OVERLAPPING = "extends: gb300-nvl72\ngpus_needed: 64\ncompute: {overlap_writes: true}"
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,8 @@ def main() -> None:
     program = shutil.which("ansible-playbook") or sys.exit("Run `pip install ansible` first.")
     with Bench() as bench:
         site = ("--pods", _OUR_PODS + 1, "--platform", "clemente", "--speed", _SPEED, "--tls")
+        (bench.path / "platforms").mkdir()
+        (bench.path / "platforms" / "clemente.yaml").write_text(_OVERLAPPING)
         (jobs := bench.path / "jobs.yaml").write_text("jobs: []")
         bench.serve("emulate", *site, "--jobs", jobs, "--no-random-faults")
         with bench.files.inventory.open() as file:

@@ -79,16 +79,16 @@ async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) 
     async with site.serving(port):
         home.create()
         files = write_files(site, home, image_bytes)
-        inventory, bundle, policy = (
-            shlex.quote(str(path)) for path in (files.inventory, files.bundle, files.policy)
-        )
+        paths = (files.inventory, files.earlier_bundle, files.bundle, files.policy)
+        inventory, earlier, bundle, policy = (shlex.quote(str(path)) for path in paths)
         common.show(
             f"ready: an emulated site of {count(len(site.pods), 'pod')} and "
             f"{count(len(site.devices), 'device')} at {site.url}, speed {site.speed:g}\n"
-            f"Its own record is at {site.url}/record. With `rollout serve` running, try:\n"
+            f"Its own record is at {site.url}/record. With `rollout serve` running in this home, try:\n"
             f"  export ROLLOUT_HOME={shlex.quote(str(home.path))}\n"
             f"  rollout inventory import {inventory}\n"
             "  rollout inventory scan\n"
+            f"  rollout bundle add {earlier}\n"
             f"  rollout bundle add {bundle}\n"
             f"  rollout plan {files.bundle_name} --policy {policy}"
         )

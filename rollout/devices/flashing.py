@@ -44,8 +44,8 @@ async def stage(unit: Unit) -> None:
     """Write the inactive slots, unarmed, so that an unplanned power cycle changes nothing."""
     progress = unit.progress
     wanted = [key for key in progress.stageable if key not in progress.staged + progress.armed]
-    if wanted:
-        with suppress(NeedsResetError):  # that must wait for the drain
+    if wanted and not progress.hung_tasks:  # resetting a controller must wait for the drain
+        with suppress(NeedsResetError):
             await _Flasher(unit, stage_only=True).write_all(wanted)
         note_slots(unit, await unit.patiently(unit.components))
 

@@ -78,6 +78,8 @@ async def confirm_power(
         is_due = not (is_fresh or unit.progress.drained) and action in controller.found.actions
         if is_due and action not in await unit.patiently(partial(_listed_now, unit, action, read)):
             raise ChangedError
+    if unit.needed and resets and not (is_fresh or unit.progress.drained):
+        await unit.patiently(lambda: unit.redfish.get(controller.manager))  # it shows the restart
     if cycles and is_fresh:
         _refuse_on_alarm(controller.found.leaks)
     elif cycles:

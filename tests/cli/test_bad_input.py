@@ -121,3 +121,21 @@ def test_the_emulator_never_overwrites_a_real_sites_settings(tmp_path):
     (tmp_path / "site.yaml").write_text("scheduler: {kind: none}")
     assert "home of another site" in rollout(tmp_path, "emulate").err
     assert (tmp_path / "site.yaml").read_text() == "scheduler: {kind: none}"
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "message"),
+    [
+        ("{file}", "{}", "write KIND=FILE"),
+        ("tray={file}", "{}", "unknown kind"),
+        ("compute={file}", "{\n,", "capture.json:2: not valid JSON"),
+        ("compute={file}", "[1]", "it should map each URI to its reply"),
+        ("compute={file}", '{"/redfish/v1": {}}', "it shows no firmware to upgrade"),
+        ("compute={file}.missing", "{}", "No such file"),
+    ],
+)
+def test_a_capture_that_cant_be_played(tmp_path, written, text, message):
+    (file := tmp_path / "capture.json").write_text(text)
+    result = rollout(tmp_path / "home", "emulate", "--capture", written.format(file=file))
+    assert (result.code, message in result.err) == (2, True), result
+    assert not (tmp_path / "home").exists()

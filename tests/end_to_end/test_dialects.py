@@ -3,14 +3,18 @@
 import re
 
 import pytest
+import yaml
 
 from rollout.emulator.bmcweb import Bmcweb
 from rollout.emulator.faults import Fault
+from rollout.emulator.files import SiteFiles
+from rollout.files.home import Home
 from rollout.model.platform import Kind
 
-from captures import replaying
+from captures import probe, replaying
 from fleets import job
-from sites import ONE_TRAY, states
+from forking import forked
+from sites import ONE_TRAY, POLICY, rollout, states
 
 pytestmark = pytest.mark.slow
 BMCWEB = {Kind.COMPUTE: Bmcweb()}
@@ -26,6 +30,27 @@ def test_pods_of_supermicro_trays_and_n5110_switches(make_site, capture):
     assert any("can't stage compute bmc," in warning for warning in plan["warnings"])
     assert site.roll_out().json["state"] == "complete"
     site.assert_clean()
+
+
+def test_a_site_rehearses_on_what_it_saved_from_its_own_server(tmp_path, capture):
+    saved, home = tmp_path / "saved.json", tmp_path / "rehearsal"
+    assert probe(tmp_path / "site", capture("dell-idrac9"), "--save", saved).code == 0
+    site = ["--pods=2", "--platform=hgx-h100", f"--capture=compute={saved}", "--no-random-faults"]
+    with (
+        forked(["--home", str(home), "emulate", "--speed=500", *site], tmp_path / "a") as (_, said),
+        forked(["--home", str(home), "serve", "--port=0", "--ui-port=0"], tmp_path / "b"),
+    ):
+        assert said.startswith(b"ready")
+        files = SiteFiles.of(Home(home))
+        rollout(home, "inventory", "import", files.inventory)
+        rollout(home, "bundle", "add", files.bundle)
+        (home / "policy.yaml").write_text(yaml.safe_dump(POLICY))
+        plan = rollout(home, "plan", files.bundle_name, "--policy", home / "policy.yaml", "--json")
+        done = rollout(home, "start", plan.json["id"], "--yes", "--wait", "--json")
+    assert states(done) == {"pod-01": "upgraded", "pod-02": "upgraded"}
+    firmware = rollout(home, "inventory", "list", "--json").json["devices"][0]["firmware"]
+    assert firmware["manager:iDRAC.Embedded.1"] == "7.10.30.00-next"
+    assert "Installed-25227-7.10.30.00-next__iDRAC.Embedded.1-1" in firmware
 
 
 def test_catalina_on_upstream_bmcweb_is_upgraded_and_rolled_back(make_site):

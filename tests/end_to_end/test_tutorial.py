@@ -33,12 +33,20 @@ def test_the_tutorial(make_site, tmp_path, monkeypatch):
     assert export == "export ROLLOUT_HOME=$PWD/site"
     home, latest = tmp_path / "site", "ID"
     for line in commands:
+        line = line.replace("a01-c01-bmc.example", site.emulated.bmc_addresses["pod-01-c01"])
         program, *words = shlex.split(line.replace(" ID", f" {latest}"), comments=True)
         words = [each for word in words for each in (sorted(glob.glob(word)) or [word])]
         assert program == "rollout"
         if words == ["serve"]:
             serve = ["--home", str(home), "serve", "--port=0", "--ui-port=0"]
             assert site.enter_context(forked(serve, tmp_path / "log"))[1].startswith(b"ready")
+            continue
+        if words[0] == "emulate":
+            with forked(words, tmp_path / "log") as (_, said):
+                assert said.startswith(b"ready")
+                rollout("rehearsal", "inventory", "import", "rehearsal/emulated/inventory.csv")
+                scanned = rollout("rehearsal", "inventory", "scan", "--json").json
+                assert (scanned["scanned"], scanned["problems"]) == (4 * 27, {})
             continue
         result = rollout(home, *words, typed="y\n")
         assert result.code == (3 if "# exits 3" in line else 0), (line, result)
