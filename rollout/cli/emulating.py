@@ -84,7 +84,7 @@ async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) 
         common.show(
             f"ready: an emulated site of {count(len(site.pods), 'pod')} and "
             f"{count(len(site.devices), 'device')} at {site.url}, speed {site.speed:g}\n"
-            f"Its own record is at {site.url}/record. With `rollout serve` running in this home, try:\n"
+            f"Its own record is at {site.url}/record. Run `rollout serve` in this home, and:\n"
             f"  export ROLLOUT_HOME={shlex.quote(str(home.path))}\n"
             f"  rollout inventory import {inventory}\n"
             "  rollout inventory scan\n"

@@ -42,7 +42,7 @@ def init(
     common.report(
         as_json,
         {"site": str(home.site_file)},
-        f"Wrote {home.site_file}.\nNext, {to_do}. Then: rollout inventory probe BMC_ADDRESS, and rollout inventory import FILE",
+        f"Wrote {home.site_file}.\nNext, {to_do}. Then: rollout inventory probe ADDRESS",
     )
 
 
