@@ -92,6 +92,13 @@ def test_an_id_that_the_tray_never_had_is_tried_on_one_pod_and_bans_nothing(make
     site("abort", plan["id"], "--yes", "--wait")
     assert site.standing() == "candidate"
 
+    site.edit(site.files.bundle, lambda b: b["images"][0]["expect"].pop("FW_ERoT_BMC_0"))
+    site.edit(site.files.bundle, lambda b: b.update(name="corrected"))
+    site.ok("bundle", "add", site.files.bundle)
+    assert list(site.record["holds"]) == ["pod-01-c01"]
+    site.ok("pod", "verify", "pod-01", "--bundle=corrected", "--yes", "--wait")
+    assert not site.record["holds"]
+
 
 @pytest.mark.parametrize(
     ("staging", "state", "way_out"),
