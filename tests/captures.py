@@ -91,3 +91,9 @@ def move_leak_detectors(bodies, to):
     bodies[new] = {"@odata.id": new, "Members": members}
     bodies[old]["Members"] = []
     return bodies
+
+
+def dried(bodies):
+    return {
+        u: b | {"DetectorState": "OK"} if "DetectorState" in b else b for u, b in bodies.items()
+    }

@@ -84,8 +84,9 @@ async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) 
         common.show(
             f"ready: an emulated site of {count(len(site.pods), 'pod')} and "
             f"{count(len(site.devices), 'device')} at {site.url}, speed {site.speed:g}\n"
-            f"Its own record is at {site.url}/record. Run `rollout serve` in this home, and:\n"
+            f"Its own record is at {site.url}/record. In another terminal, try:\n"
             f"  export ROLLOUT_HOME={shlex.quote(str(home.path))}\n"
+            "  rollout serve &\n"
             f"  rollout inventory import {inventory}\n"
             "  rollout inventory scan\n"
             f"  rollout bundle add {earlier}\n"

@@ -21,18 +21,19 @@ _KEPT = re.compile(
     r"|HealthRollup|Severity|PortProtocol|PowerRestorePolicy|UpdateOptionSupport|SupportedValues"
     r"|(Multipart)?HttpPushUri|(Start|End|LastReset)Time|.*(AllowableValues|State|Status|Type|Version)"
 )
-_SERIAL = re.compile(r".*(Serial(Number)?|ServiceTag|ServiceCode|AssetTag|SKU|NodeID)", re.I)
+_SERIAL = re.compile(r".*(Serial(Number|Num|No)?|ServiceTag|ServiceCode|AssetTag|SKU|NodeID)", re.I)
 _UUID = re.compile(r".*(UUID|GUID)", re.I)
 _PRIVATE = re.compile(
     r".*(HostName|FQDN|Domain(Name)?|CommonName|UserName|Password|Address(es)?|Identification)",
     re.I,
 )
+_OF_THE_MODEL = ("Model", "PartNumber", "Vendor", "Manufacturer", "Product")
 _PLACES = ("Location", "PostalAddress", "Placement", "Contacts", "Payload")  # dropped whole
 
-_URL = re.compile(r"\bhttps?://[^/\s]+", re.I)
+_URL = re.compile(r"\b[a-z]+://[^/\s]+", re.I)
 _A_UUID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", re.I)
 _A_MAC = re.compile(r"(?<![0-9a-f])[0-9a-f]{2}([:-])[0-9a-f]{2}(\1[0-9a-f]{2}){4,}", re.I)
-_AN_ADDRESS = re.compile(r"(?<![\w.-])(\d{1,3}(\.\d{1,3}){3}|[0-9a-f]*:[0-9a-f:]+)(?![\w.])", re.I)
+_AN_ADDRESS = re.compile(r"(?<![\w.])(\d{1,3}(\.\d{1,3}){3}|[0-9a-f]*:[0-9a-f:]+)(?!\.?\w)", re.I)
 # Shorter text, such as a host called `bmc`, is too likely to be part of an ordinary id.
 _SHORTEST_SOUGHT = 5
 
@@ -67,18 +68,19 @@ class _Pseudonyms:
         for key, text in texts:
             if _SERIAL.fullmatch(key) and not _names_nothing(text):
                 self._stand_in(text, "SN{:06}")
-        private = [text for key, text in texts if _PRIVATE.fullmatch(key)]
-        for text in [*private, *secrets]:
+        private = [*(text for key, text in texts if _PRIVATE.fullmatch(key)), *secrets]
+        private += [text.partition(".")[0] for text in private if text[:1].isalpha()]
+        private += [re.sub("[:-]", "", text) for _, text in texts if _A_MAC.fullmatch(text)]
+        for text in private:
             self._stand_in(text, "name-{}")
-        # Some makers repeat the model as the SKU or as the name of the host.
-        models = {
-            text.casefold() for key, text in texts if key in ("Model", "PartNumber", "Vendor")
-        }
-        models |= {"redfish", "system", "localhost"}
+        # Some makers repeat their name or the model as the SKU, the asset tag or the host's name.
+        models = " ".join(text for key, text in texts if key in _OF_THE_MODEL).casefold()
+        models += " redfish system localhost idrac"
         sought = [
             text
             for text in self._of
-            if len(text) >= _SHORTEST_SOUGHT and text not in models and not _names_nothing(text)
+            if len(text) >= _SHORTEST_SOUGHT and not _names_nothing(text)
+            if not re.search(rf"\b{re.escape(text)}\b", models)
         ]
         alternatives = "|".join(map(re.escape, sorted(sought, key=len, reverse=True)))
         self._sought = re.compile(alternatives or "(?!)", re.I)

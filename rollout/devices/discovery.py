@@ -11,8 +11,8 @@ from rollout.devices.api import Resource, dig, objects_at, text_at
 from rollout.devices.components import Components, name_components
 from rollout.devices.errors import RefusedError
 from rollout.devices.leaks import find_leaks
-from rollout.devices.reading import ROOT, Reader, id_of, link_at, links_at, uri_of
-from rollout.model.controller import CHASSIS_RESET, SYSTEM_RESET
+from rollout.devices.reading import ROOT, Reader, field_at, id_of, link_at, links_at, uri_of
+from rollout.model.controller import BOOT_PROGRESS, CHASSIS_RESET, SYSTEM_RESET
 from rollout.model.device import prefix_of
 from rollout.model.dialect import choose
 from rollout.model.discovery import Action, Discovery, UpdateService, same_uri
@@ -21,6 +21,8 @@ from rollout.model.platform import Kind, Platform, TrayProfile
 _ENCLOSURES = ("RackMount", "Shelf", "Sled", "Blade", "StandAlone", "Drawer", "Enclosure")
 _PARTS = ("Component", "Module", "Card", "Zone", "StorageEnclosure")
 _NO_SERIAL = re.compile(r"n/?a|none|null|unknown|default string|to be filled.*|not .*", re.I)
+_PLACEHOLDER = re.compile(r"[0x]*|\$.*|0?1234567890?")  # used only if there is nothing better
+SHARED_BY_A_RACK = "CBC_*"  # cable cartridges
 _POWERS = re.compile(r"(Reset|Cycle)$")
 # Resets that restore settings are not power actions, and must never be offered as one.
 _WIPES = re.compile(r"Config|Default|Factory|DB")
@@ -55,14 +57,19 @@ async def discover(
     own_chassis = [each for each in [identity, *plates] if each and each in chassis] or chassis[:1]
     host_chassis = tuple(dict.fromkeys(map(uri_of, own_chassis)))
 
-    baseboards = [system for system in systems if system not in hosts]
-    hmc = _gpu_manager(manager, baseboards, managers)
+    dpus = [system for system in systems if text_at(system, "SystemType") == "DPU"]
+    baseboards = [system for system in systems if system not in hosts + dpus]
     processors, lists_processors, gpus = await _processors(reader, [*baseboards, *hosts[:1]])
+    with_gpus = [s for s in baseboards if same_uri(link_at(s, "Processors"), processors)]
+    baseboards = with_gpus or baseboards
+    not_hmcs = [manager, *_managers_of(dpus, managers)]
+    hmc = _gpu_manager(baseboards, [each for each in managers if each not in not_hmcs])
     if hmc and baseboards and not processors:  # its GPUs belong there, so they are missing
         processors = link_at(baseboards[0], "Processors")
     components = name_components(members, managers, systems, dialect)
     hmc_image = link_at(hmc, "Links", "ActiveSoftwareImage")
     is_on = text_at(host, "PowerState") == "On"
+    boot_fields = (BOOT_PROGRESS, getattr(dialect, kind).boot_field)
     found = Discovery(
         said=said,
         expand=reader.expand and not reader.expand_broke,
@@ -77,7 +84,7 @@ async def discover(
         bios=link_at(host, "Bios"),
         actions=await _actions(reader, [*systems, *managers, *chassis], host_chassis),
         was_on=is_on or host is None,
-        boot_state=text_at(host, "BootProgress", "LastState") if is_on else None,
+        boot_shown={field: field_at(host, field) for field in boot_fields if field and is_on},
         gpu_manager=hmc and uri_of(hmc),
         gpu_manager_image=hmc_image if _among(members, [hmc_image]) else None,
         gpu_baseboard=_gpu_baseboard(hmc, baseboards, chassis),
@@ -121,12 +128,18 @@ def _hosts(root: Resource, systems: list[Resource]) -> list[Resource]:
 
 
 def _manager(root: Resource, host: Resource | None, managers: list[Resource]) -> Resource | None:
-    its = uri_of(host) if host else None
-    linked = [*links_at(host, "Links", "ManagedBy")]
-    linked += [uri_of(m) for m in managers if _links_to(m, "ManagerForServers", its)]
-    serving = link_at(root, "Links", "ManagerProvidingService")
-    candidates = _among(managers, [serving, *linked]) + managers
-    return next((m for m in candidates if _is_a_controller(m)), None)
+    serving = _among(managers, [link_at(root, "Links", "ManagerProvidingService")])
+    candidates = serving + _managers_of([host] if host else [], managers) + managers
+    return next(filter(_is_a_controller, candidates), None)
+
+
+def _managers_of(systems: list[Resource], managers: list[Resource]) -> list[Resource]:
+    """Makers link them in either direction."""
+    named = _among(managers, [uri for s in systems for uri in links_at(s, "Links", "ManagedBy")])
+    claiming = [
+        m for s in systems for m in managers if _links_to(m, "ManagerForServers", uri_of(s))
+    ]
+    return named + claiming
 
 
 def _is_a_controller(manager: Resource) -> bool:
@@ -157,8 +170,9 @@ def serial_of(resource: Resource | None) -> str | None:
 def _identity(plates: list[Resource], others: list[Resource], known: str | None) -> Resource | None:
     """A site may have recorded the serial number of any part, so that one comes first."""
     on_record = [each for each in plates + others if known and serial_of(each) == known]
-    not_blank = [each for each in plates if (serial_of(each) or "").strip("0x")]
-    return next(filter(serial_of, on_record + not_blank + plates + others), None)
+    own = [each for each in plates + others if not fnmatchcase(id_of(each), SHARED_BY_A_RACK)]
+    unique = [each for each in plates if not _PLACEHOLDER.fullmatch(serial_of(each) or "")]
+    return next(filter(serial_of, on_record + [p for p in unique if p in own] + own), None)
 
 
 def _said(
@@ -182,12 +196,11 @@ def _said(
     return {key: tuple(dict.fromkeys(filter(None, values))) for key, values in said.items()}
 
 
-def _gpu_manager(
-    manager: Resource | None, baseboards: list[Resource], managers: list[Resource]
-) -> Resource | None:
-    others = [m for m in managers if m is not manager and _is_a_controller(m)]
-    linked = [link for system in baseboards for link in links_at(system, "Links", "ManagedBy")]
-    return next(iter(_among(others, linked) or (others if len(others) == 1 else [])), None)
+def _gpu_manager(baseboards: list[Resource], managers: list[Resource]) -> Resource | None:
+    others = list(filter(_is_a_controller, managers))
+    return next(
+        iter(_managers_of(baseboards, others) or (others if len(others) == 1 else [])), None
+    )
 
 
 def _gpu_baseboard(

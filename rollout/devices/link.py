@@ -8,7 +8,7 @@ from rollout.devices import nics, nvos
 from rollout.devices.access import Doors
 from rollout.devices.api import Resource, quote, text_at
 from rollout.devices.components import Components, aliases_of, read_components, versions_of
-from rollout.devices.discovery import discover, serial_of
+from rollout.devices.discovery import SHARED_BY_A_RACK, discover, serial_of
 from rollout.devices.errors import DeviceError
 from rollout.devices.reading import Reader, field_at, id_of, is_expanded, uri_of
 from rollout.model.bundle import Image
@@ -22,7 +22,6 @@ from rollout.model.platform import Platform
 BUSY_SERVICE = "its update service"
 
 _DMI = [f"/sys/class/dmi/id/{name}" for name in ("product_serial", "board_serial", "product_uuid")]
-_SHARED_BY_A_RACK = "CBC_*"  # cable cartridges
 _IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros name nothing
 
 
@@ -81,7 +80,7 @@ class Link:
     async def _other_names(self) -> set[str]:
         """Makers differ on which of these an operating system reports."""
         parts = await self._members("Systems") + await self._members("Chassis")
-        own = [part for part in parts if not fnmatchcase(id_of(part), _SHARED_BY_A_RACK)]
+        own = [part for part in parts if not fnmatchcase(id_of(part), SHARED_BY_A_RACK)]
         names = (text_at(part, key) or "" for part in own for key in ("SerialNumber", "UUID"))
         return {name.casefold() for name in names if _IS_NO_PLACEHOLDER.search(name)}
 

@@ -106,7 +106,7 @@ async def cycle(unit: Unit) -> None:
         else:
             await unit.confirm_identity()
         # A tray may boot by itself after a cycle, and a switch always does.
-        await refuse_if_leaking(unit, before_power_on=is_switch)
+        await refuse_if_leaking(unit)
 
     if through_nvos:
         api, uri, request = unit.link.doors.nvos, nvos.SYSTEM, nvos.POWER_CYCLE
@@ -151,7 +151,7 @@ async def power_on(unit: Unit) -> None:
 
     async def before_sending() -> None:
         await unit.confirm_identity()
-        await refuse_if_leaking(unit, before_power_on=True)
+        await refuse_if_leaking(unit)
 
     async def look() -> Seen:
         system, sent = await unit.system(), unit.progress.power.get("on")

@@ -101,12 +101,14 @@ class Restart:
             return now.seconds < max(before.seconds, clock.since(before.read_at))
         if before and before.version and now.version not in (None, before.version):
             return True
-        if before and before.last_reset and now.last_reset:
-            return now.last_reset != before.last_reset
-        # A short outage can fall between two looks. Verification catches a restart that never was.
         is_overdue = clock.overdue(
             action.sent_at, self.typical * _UNSEEN_SLACK, _LEAST_REAL_PATIENCE
         )
+        if before and before.last_reset and now.last_reset:
+            # Some controllers give the same time after every restart.
+            is_evident = action.acknowledged and action.seen_down and is_overdue
+            return now.last_reset != before.last_reset or is_evident
+        # A short outage can fall between two looks. Verification catches a restart that never was.
         return action.seen_down or (action.acknowledged and is_overdue)
 
 
@@ -147,11 +149,8 @@ async def drive(unit: Unit, step: Step) -> None:
 
 
 def _must_be_seen_down(action: PowerAction) -> bool:
-    """Without an uptime or a time of reset, only its silence shows a restart."""
-    before = action.uptime
-    return bool(
-        before and before.seconds is None and not before.last_reset and not action.seen_down
-    )
+    """Without an uptime, its silence may be all that shows a restart."""
+    return bool(action.uptime and action.uptime.seconds is None and not action.seen_down)
 
 
 def _may_send(unit: Unit, step: Step, action: PowerAction) -> bool:

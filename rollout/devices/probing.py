@@ -14,7 +14,7 @@ from rollout.devices.reading import ROOT, Reader, link_at, uri_of
 from rollout.devices.scanning import twice
 from rollout.devices.tasks import is_running
 from rollout.model import readiness
-from rollout.model.controller import Controller
+from rollout.model.controller import OS_RUNNING, Controller
 from rollout.model.device import Device
 from rollout.model.discovery import Discovery
 from rollout.model.errors import UnsupportedError
@@ -30,6 +30,7 @@ def guess_kind(found: Discovery) -> Kind:
     if not found.systems:
         return Kind.POWER
     is_bare = len(found.systems) == 1 and not found.lists_processors
+    is_bare &= OS_RUNNING not in found.boot_shown.values()  # or it is a tray whose HMC is down
     return Kind.SWITCH if is_bare and "Nvidia" in found.said.get("oem", ()) else Kind.COMPUTE
 
 
@@ -71,6 +72,7 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
 
     targets = [name for name, t in controller.profile.targets.items() if t.first_via.is_redfish]
     report.targets = {name: _describe_target(controller, name, has_url) for name in targets}
+    problems += [target.problem for target in report.targets.values() if target.problem]
     way = unless_lacking(lambda: readiness.find_way(controller, next(iter(targets), ""), has_url))
     if way:
         unless_lacking(lambda: link.doors.redfish.path_of(way[1]))

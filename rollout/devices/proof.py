@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from http import HTTPStatus
 
-from rollout.devices.api import Resource, text_at
+from rollout.devices.api import Resource
 from rollout.devices.discovery import actions_of, update_service_of, with_reset_types
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.leaks import find_leaks, read_leaks
-from rollout.devices.reading import is_expanded, uri_of
+from rollout.devices.reading import field_at, is_expanded, uri_of
 from rollout.devices.unit import Unit
 from rollout.model import readiness
-from rollout.model.controller import OS_RUNNING
 from rollout.model.discovery import Action, Leaks, same_uri
 from rollout.model.errors import UnsupportedError
 
@@ -48,10 +47,11 @@ async def with_discovery(unit: Unit, check: Callable[[bool], Awaitable[None]]) -
 def refuse_if_it_shows_more(unit: Unit, system: Resource) -> None:
     """A host that was off or booting when it was discovered had not yet shown its GPUs."""
     found = unit.controller.found
-    is_running = text_at(system, "BootProgress", "LastState") == OS_RUNNING
-    if unit.progress.powered_on and (
-        not found.was_on or (is_running and found.boot_state != OS_RUNNING)
-    ):
+    has_booted_since = any(
+        found.boot_shown.get(field) not in booted and field_at(system, field) in booted
+        for field, booted in unit.controller.boot_signs
+    )
+    if unit.progress.powered_on and (not found.was_on or has_booted_since):
         raise ChangedError
 
 
@@ -94,15 +94,15 @@ async def _listed_now(unit: Unit, action: Action, read: Sequence[Resource]) -> l
     return [await with_reset_types(unit.reader, a) for a in listed if a.uri == action.uri]
 
 
-async def refuse_if_leaking(unit: Unit, before_power_on: bool = False) -> None:
-    """Read every leak detector. Just before a power-on, look in the empty collections too."""
+async def refuse_if_leaking(unit: Unit) -> None:
+    """Read every leak detector. Search for them again unless all are known, and where they were."""
     controller, reader = unit.controller, unit.reader
     known = controller.found.leaks
-    everywhere = before_power_on or not known.in_use
-    leaks = await read_leaks(reader, known.collections if everywhere else known.in_use)
-    if not leaks.alarms and not set(known.detectors) <= set(leaks.detectors):
-        # They have moved, as new firmware may make them, or have not reported in yet.
-        chassis = await reader.members(controller.found.collections["Chassis"])
+    leaks = await read_leaks(reader, known.collections)
+    # New firmware may add or move detectors, and after a restart they take time to report in.
+    is_whole = known.working and not (known.broken_links or known.alarms)
+    if not leaks.alarms and not (is_whole and set(known.detectors) <= set(leaks.detectors)):
+        chassis = await reader.members_if_offered(controller.found.collections.get("Chassis"))
         leaks = await find_leaks(reader, chassis, controller.tray.leak_detectors)
         if not leaks.alarms and len(leaks.detectors) < len(known.detectors):
             raise _DetectorsMissingError(

@@ -57,7 +57,11 @@ class Reader:
         for _ in range(_MOST_PAGES):
             if page_uri is None:
                 return links
-            page = await self.redfish.get(page_uri)
+            # A later page that is missing must not pass for a collection that doesn't exist.
+            read = self.redfish.find if links else self.redfish.get
+            page = await read(page_uri) or {}
+            if page.get("Members@odata.count") == 0 and page.get("Members") is None:
+                page |= {"Members": []}
             if not isinstance(page.get("Members"), list) or "error" in page:
                 raise NoAnswerError(f"GET {page_uri}: the list of members is missing or partial")
             links += objects_at(page, "Members")

@@ -21,6 +21,7 @@ SYSTEM_RESET, MANAGER_RESET, CHASSIS_RESET = (
     "Chassis.Reset",
 )
 BOOT_PROGRESS, OS_RUNNING = "BootProgress.LastState", "OSRunning"
+BootSign = tuple[str, list[str]]  # a field of the system, and its values once the host is up
 
 # Reset types, the best first. The AC cycles are NVIDIA's, Lenovo's, HPE's, Supermicro's and DMTF's.
 _AC_CYCLES = ("AuxPowerCycle", "ACPowerCycle", "AuxCycle", "ACCycle", "FullPowerCycle")
@@ -248,11 +249,18 @@ class Controller:
         return [action for action in self.found.actions if same_uri(action.owner, owner)]
 
     @property
-    def boot_sign(self) -> tuple[str, list[str]] | None:
-        """The system's field, and its values once the host is up. None if it shows nothing sure."""
+    def boot_signs(self) -> list[BootSign]:
+        """The signs of a finished boot that it might show: its dialect's, then the standard one."""
+        own = [(self.section.boot_field or BOOT_PROGRESS, self.section.booted)]
+        standard = [(BOOT_PROGRESS, [OS_RUNNING])] if self.kind is Kind.COMPUTE else []
+        return (own if self.section.booted else []) + standard
+
+    @property
+    def boot_sign(self) -> BootSign | None:
+        """The sign to wait for. One that its running host didn't show might never come."""
         if self.tray.booted:
             return BOOT_PROGRESS, self.tray.booted
-        if self.section.booted:
-            return self.section.boot_field or BOOT_PROGRESS, self.section.booted
-        is_shown = self.kind is Kind.COMPUTE and self.found.boot_state == OS_RUNNING
-        return (BOOT_PROGRESS, [OS_RUNNING]) if is_shown else None
+        signs, shown = self.boot_signs, self.found.boot_shown
+        if self.section.booted and signs[0][0] not in shown:  # it was off, so we can't tell
+            return signs[0]
+        return next(((name, values) for name, values in signs if shown.get(name) in values), None)

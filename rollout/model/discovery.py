@@ -46,10 +46,11 @@ class UpdateService(_Facts):
 
 class Leaks(_Facts):
     collections: tuple[str, ...] = ()  # every one that a chassis links to
-    in_use: tuple[str, ...] = ()  # those of them that have members
+    broken_links: tuple[str, ...] = ()  # towards detectors, which may so have been missed
     detectors: tuple[str, ...] = ()
     working: bool = False  # at least one detector is there and enabled
     alarms: tuple[str, ...] = ()
+    unhealthy: tuple[str, ...] = ()  # ids of detectors that read OK, and say they are faulty
 
 
 class Discovery(_Facts):
@@ -68,7 +69,8 @@ class Discovery(_Facts):
     bios: str | None = None
     actions: tuple[Action, ...] = ()
     was_on: bool = True
-    boot_state: str | None = None  # as its running host showed it
+    # What its running host showed in BootProgress, and in its dialect's own field.
+    boot_shown: dict[str, str | None] = {}
 
     gpu_manager: str | None = None  # the HMC
     gpu_manager_image: str | None = None  # its entry in the firmware inventory

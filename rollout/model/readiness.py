@@ -5,14 +5,20 @@ from contextlib import suppress
 from itertools import chain
 
 from rollout.model.bundle import Image, names
-from rollout.model.controller import MANAGER_RESET, OS_RUNNING, Controller, Reset
-from rollout.model.dialect import INVENTORY, Via
+from rollout.model.controller import CHASSIS_RESET, MANAGER_RESET, OS_RUNNING, Controller, Reset
+from rollout.model.dialect import ANY_TARGET, INVENTORY, Via
 from rollout.model.errors import UnsupportedError
 from rollout.model.platform import Kind
 from rollout.model.progress import Route
 from rollout.model.text import some
 
 Versions = Mapping[str, str | None]
+
+_LEAK_HOOKS = {
+    Kind.COMPUTE: "The hook before_power_on can check for them, "
+    "and so should after_drain if the tray boots by itself after a power cycle",
+    Kind.SWITCH: "The hook after_drain can check for them",
+}
 
 
 def find_way(controller: Controller, target: str, has_image_url: bool) -> tuple[Via, str]:
@@ -183,14 +189,24 @@ def unchecked(controller: Controller) -> list[str]:
     found, kind, notes = controller.found, controller.kind, []
     if controller.dialect.unverified:
         notes.append(controller.dialect.unverified)
+    known = {ANY_TARGET, *controller.profile.targets}
+    if controller.dialect.is_own and (unused := sorted(controller.section.targets.keys() - known)):
+        notes.append(
+            f"the {controller.dialect.name} dialect's settings for {some(unused)} are not used, "
+            f"since its profile's targets are {', '.join(controller.profile.targets)}"
+        )
     if kind is Kind.POWER:
         return notes
     if controller.platform.liquid_cooled and not found.leaks.working:
-        hook = "before_power_on" if kind is Kind.COMPUTE else "after_drain"
         notes.append(
             "coolant leaks are unchecked, since it lists no working leak detector. "
-            f"The hook {hook} can check for them"
+            + _LEAK_HOOKS[kind]
         )
+    elif found.leaks.working and found.leaks.broken_links:
+        broken = some(found.leaks.broken_links)
+        notes.append(f"leak detectors may be missed, since these links lead nowhere: {broken}")
+    if found.leaks.unhealthy:
+        notes.append(f"these leak detectors say they are faulty: {some(found.leaks.unhealthy)}")
     with suppress(UnsupportedError):  # that is a problem, and is reported as one
         notes += _unchecked_power(controller)
         notes += _unchecked_health(controller) if kind is Kind.COMPUTE else []
@@ -209,6 +225,12 @@ def _unchecked_power(controller: Controller) -> list[str]:
         notes.append(
             "it offers no AC power cycle, so its BMC is restarted while the host is off. "
             "Firmware that needs an AC cycle will fail verification"
+        )
+    is_named = controller.tray.cycle or controller.section.cycle
+    if cycle.action.name == CHASSIS_RESET and cycle.reset_type == "PowerCycle" and not is_named:
+        notes.append(
+            "its chassis's PowerCycle is taken for an AC cycle. "
+            "On some hardware it cycles only the host, and activates nothing"
         )
     unsure = {
         r.action.name

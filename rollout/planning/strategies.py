@@ -75,12 +75,18 @@ def cost_of_no_staging(scenario: Scenario, own: Outlook) -> Iterator[str]:
     able = Scenario(replace(request, unstaged={}), scenario.tactics)
     able.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
     ours, theirs = own.forecast, look_ahead(able, _DRAWS_TO_COMPARE).forecast
+    figures = [
+        ("the pod P90 would be {} min", "pod_p90_minutes", "g"),
+        ("the rollout would take {} h", "hours_p50", ",.1f"),
+        ("it would lose {} GPU-hours", "lost_gpu_hours", ",.0f"),
+    ]
+    gains = []
+    for sentence, name, form in figures:
+        staged, unstaged = (format(getattr(each, name), form) for each in (theirs, ours))
+        gains += [f"{sentence.format(staged)} and not {unstaged}"] if staged != unstaged else []
     yield (
         f"{some(refusals)}, so those images are written after the drain. The forecast includes "
-        f"that. With staging, the pod P90 would be {theirs.pod_p90_minutes:g} min and not "
-        f"{ours.pod_p90_minutes:g}, the rollout would take {theirs.hours_p50:,.1f} h and not "
-        f"{ours.hours_p50:,.1f}, and it would lose {theirs.lost_gpu_hours:,.0f} GPU-hours and not "
-        f"{ours.lost_gpu_hours:,.0f}."
+        f"that. With staging, {', and '.join(gains) or 'it would be the same'}."
     )
 
 

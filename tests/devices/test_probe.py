@@ -151,7 +151,8 @@ def test_a_shelf_is_known_for_one_and_is_offered_no_power_action(tmp_path, captu
 
 def test_a_new_vendor_takes_a_yaml_file(tmp_path, capture):
     bodies = capture("hpe-ilo5")
-    bodies[ROOT]["Vendor"] = "ACME Computer"
+    bodies[ROOT] |= {"Vendor": "ACME Computer", "Oem": {}}
+    del bodies[f"{ROOT}/UpdateService"]["Oem"]
     cold = {"target": "/cold", "ResetType@Redfish.AllowableValues": ["Unplug"]}
     bodies[f"{ROOT}/Chassis/1"]["Actions"] = {"Oem": {"#AcmeChassis.ColdReset": cold}}
     bodies[f"{ROOT}/UpdateService"]["MultipartHttpPushUri"] = "/up"
@@ -164,6 +165,12 @@ def test_a_new_vendor_takes_a_yaml_file(tmp_path, capture):
     found = probe(tmp_path, bodies, "--json").json
     assert (found["dialect"], found["cycle"]) == ("acme", {"uri": "/cold", "reset_type": "Unplug"})
     assert found["targets"]["bmc"]["targets"] == [f"{ROOT}/Managers/1"]
+    assert "PowerState is On for the usual boot time" in found["booted"]  # it lacks the field
+
+    (tmp_path / "dialects/acme.yaml").write_text(
+        "match: {vendor: A*}\ncompute: {targets: {bcm: {}}}"
+    )
+    assert "settings for bcm are not used" in probe(tmp_path, bodies, "--json").json["unchecked"][0]
 
 
 @pytest.mark.parametrize(

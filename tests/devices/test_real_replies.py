@@ -2,7 +2,7 @@
 
 import pytest
 
-from captures import X86_SERVERS, Renamer, move_leak_detectors, replaying
+from captures import X86_SERVERS, Renamer, dried, move_leak_detectors, replaying
 from driving import drive_each_pod
 from sites import ONE_TRAY
 
@@ -44,12 +44,6 @@ def test_the_leaking_gb200_is_refused_before_its_drain(make_site, capture, chass
     assert (pod["state"], "ColdPlate is Critical" in pod["reason"]) == ("blocked", True)
     assert (site.events(site.id, "pod_drained"), site.standing()) == ([], "candidate")
     assert set(site.record["counts"]) == {"requests"}
-
-
-def dried(bodies):
-    return {
-        u: b | {"DetectorState": "OK"} if "DetectorState" in b else b for u, b in bodies.items()
-    }
 
 
 def test_a_leak_whose_detector_has_moved_since_the_scan_is_found(make_site, capture):
@@ -109,3 +103,35 @@ def test_supermicros_settings_are_kept_through_an_update(make_site, capture):
         "@Redfish.OperationApplyTime": "Immediate",
         "Oem": {"Supermicro": {"BMC": keep}},
     }
+
+
+def test_a_leak_whose_detectors_were_missing_at_the_scan_is_found(make_site, capture):
+    bodies = capture("nvidia-gb200")
+    del bodies["/redfish/v1/Chassis/Chassis_0/ThermalSubsystem/LeakDetection"]
+    services = replaying(compute=bodies)
+    site = make_site(1, profile=ONE_TRAY, services=services).load_both()
+    assert site.plan()["blocked"] == []
+    services |= replaying(compute=capture("nvidia-gb200"))
+    assert "ColdPlate is Critical" in drive_each_pod(site)["pod-01"]["reason"]
+    assert site.events(site.id, "pod_drained") == []
+
+
+def test_a_leak_in_a_collection_that_was_empty_at_the_scan_is_found(make_site, capture):
+    dry = dried(capture("nvidia-gb200"))
+    services = replaying(compute=dry)
+    site = make_site(1, profile=ONE_TRAY, services=services).load_both()
+    services |= replaying(
+        compute=move_leak_detectors(capture("nvidia-gb200"), "PDB_0")
+        | {uri: body for uri, body in dry.items() if "/Chassis_0/" in uri}
+    )
+    assert "ColdPlate is Critical" in drive_each_pod(site)["pod-01"]["reason"]
+    assert site.events(site.id, "pod_drained") == []
+
+
+@pytest.mark.parametrize("state", ["OSBootStarted", "None"])
+def test_a_sign_of_a_boot_that_the_running_host_lacks_is_not_waited_for(make_site, capture, state):
+    bodies = capture("supermicro-gb300")
+    bodies["/redfish/v1/Systems/System_0"]["BootProgress"]["LastState"] = state
+    site = make_site(1, profile=ONE_TRAY, services=replaying(compute=bodies)).load_both()
+    assert any("no sure sign of a finished boot" in note for note in site.plan()["unchecked"])
+    assert_upgraded(site, drive_each_pod(site))

@@ -58,7 +58,7 @@ def test_catalina_on_upstream_bmcweb_is_upgraded_and_rolled_back(make_site):
     plan = site.load_both().serve().plan()
     cost = next(w for w in plan["warnings"] if "can't stage compute bmc, compute hgx" in w)
     staged, unstaged = map(
-        float, re.search(r"would be ([\d.]+) min and not ([\d.]+),", cost).groups()
+        float, re.search(r"would be ([\d.]+) min and not (\d+(?:\.\d+)?)", cost).groups()
     )
     assert (unstaged, unstaged > staged + 15) == (plan["forecast"]["pod_p90_minutes"], True)
     assert any("leaks are unchecked" in note for note in plan["unchecked"])

@@ -34,6 +34,7 @@ def test_the_tutorial(make_site, tmp_path, monkeypatch):
     home, latest = tmp_path / "site", "ID"
     for line in commands:
         line = line.replace("a01-c01-bmc.example", site.emulated.bmc_addresses["pod-01-c01"])
+        line = line.replace("a01-s01-bmc.example", site.emulated.bmc_addresses["pod-01-s01"])
         program, *words = shlex.split(line.replace(" ID", f" {latest}"), comments=True)
         words = [each for word in words for each in (sorted(glob.glob(word)) or [word])]
         assert program == "rollout"

@@ -1,5 +1,5 @@
 # AMI's BMC, as NVIDIA ships it in the DGX H100.
-match: {vendor: AMI, manufacturer: NVIDIA}
+match: {vendor: AMI, manufacturer: NVIDIA, model: DGX*}
 send_empty_targets: false
 compute:
   targets:

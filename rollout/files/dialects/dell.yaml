@@ -1,5 +1,5 @@
 # iDRAC 9.
-match: {vendor: Dell*}
+match: [{vendor: Dell*}, {oem: Dell}]
 force_update: false
 inactive_ids: [Previous-*, Current-*, Available-*]   # Installed-* is what runs
 compute:

@@ -1,5 +1,5 @@
 # iLO 5.
-match: {vendor: HPE}
+match: [{vendor: HPE}, {oem: Hpe}]
 unverified: >-
   a raw push to iLO is unverified, and may be refused after the drain.
   With image_url in site.yaml, iLO fetches the image itself

@@ -1,5 +1,5 @@
 # XClarity Controller.
-match: {vendor: Lenovo}
+match: [{vendor: Lenovo}, {oem: Lenovo}]
 force_update: false
 ignore_write_protected: true   # every part says so, even those that it updates
 compute:
