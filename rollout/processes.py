@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import random
 import resource
 import signal
 import socket
@@ -14,6 +15,8 @@ from typing import IO
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 15
+# Below the kernel's ephemeral ports, one of which a connection could take before a child binds it.
+_SERVER_PORTS = range(12000, 30000)
 
 
 def stop_signal() -> asyncio.Event:
@@ -26,10 +29,11 @@ def stop_signal() -> asyncio.Event:
 
 def free_port(wanted: int = 0) -> int | None:
     """`wanted` if it is free on loopback, or any free port for 0."""
-    with socket.socket() as probe, suppress(OSError):
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind(("127.0.0.1", wanted))
-        return int(probe.getsockname()[1])
+    for port in [wanted] if wanted else random.SystemRandom().sample(_SERVER_PORTS, 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            return port
     return None
 
 
