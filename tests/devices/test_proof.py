@@ -10,6 +10,7 @@ from rollout.inventory.database import Database
 from driving import drive_each_pod
 from sites import ONE_TRAY
 
+pytestmark = pytest.mark.slow
 AUX = "/redfish/v1/Chassis/BMC_0/Actions/Oem/NvidiaChassis.AuxPowerReset"
 
 

@@ -6,6 +6,8 @@ from captures import X86_SERVERS, Renamer, dried, move_leak_detectors, replaying
 from driving import drive_each_pod
 from sites import ONE_TRAY
 
+pytestmark = pytest.mark.slow
+
 
 def assert_upgraded(site, pods):
     assert [(p["state"], p["reason"]) for p in pods.values()] == [("upgraded", None)] * len(pods)
@@ -22,7 +24,6 @@ def test_each_x86_server_is_scanned_and_upgraded(make_site, capture, name):
     assert site.record["counts"]["power_cycles"] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["supermicro-gb300", *X86_SERVERS])
 def test_a_renamed_device_is_upgraded_too(make_site, capture, name):
     bodies = Renamer(7).bodies(capture(name))

@@ -47,7 +47,8 @@ def test_the_spare_goes_first_then_a_swap_and_two_rotations(done):
     assert done.events(done.id, "pod_out")[0]["pod"] == "pod-01"
     stops = [(e["job"], e["move"]) for e in done.events(done.id, "replica_stop")]
     assert sorted(stops) == [("big", "rotate"), ("big", "rotate"), ("gang", "swap")]
-    assert done.events(done.id, "replica_start")[0]["pods"] == ["pod-01"]
+    # Whichever replica's pods finish staging first gets the spare.
+    assert "pod-01" in done.events(done.id, "replica_start")[0]["pods"]
 
 
 def test_the_job_that_cant_move_is_closed_and_status_says_why(done):

@@ -6,6 +6,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from forking import forked
 from sites import rollout
 
@@ -16,6 +18,7 @@ def blocks(language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", TUTORIAL)
 
 
+@pytest.mark.slow
 def test_the_tutorial(make_site, tmp_path, monkeypatch):
     site = make_site(3, platform="clemente", speed=400)
     monkeypatch.chdir(tmp_path)
