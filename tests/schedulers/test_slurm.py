@@ -119,10 +119,13 @@ def test_a_gang_job_ends_with_the_result_of_an_undisturbed_run(make_slurm, make_
     site.couple(slurm, kind="slurm", command_prefix=slurm.prefix).load().serve()
     slurm.run("scontrol", "update", "nodename=pod-07-c01", "state=drain", "reason=bad fan")
     (slurm.work / "gang").write_text(GANG.read_text())
+    # The second job waits after its first step until it is asked to stop, so it can't end unmoved.
+    wait = 'until [ -n "${asked:-}" ] || [ -e moved.checkpoint ]; do sleep 0.2; done; sleep "'
+    (slurm.work / "waits").write_text(GANG.read_text().replace('sleep "', wait))
     slurm.submit(
         "-N2", "--wait", "--export=ALL,STEPS=40,PACE=0", slurm.work / "gang", "undisturbed"
     )
-    gang = slurm.submit("-N2", "--export=ALL,STEPS=40,PACE=1", slurm.work / "gang", "moved")
+    gang = slurm.submit("-N2", "--export=ALL,STEPS=40,PACE=0.5", slurm.work / "waits", "moved")
     until((slurm.work / "moved.steps").exists)
     # It wants one node more than is ever free, so it would pounce on those that the gang leaves.
     slurm.submit("-N5", "--wrap", "ls moved.result > rival.out; touch rival.done")
