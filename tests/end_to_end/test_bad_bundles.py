@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
 from aiohttp import web
 
 from rollout.emulator.faults import BadBundle
 
 from fleets import job
 from sites import ONE_TRAY, SMALL_PLATFORM, states, until, web_server
+
+pytestmark = pytest.mark.slow
 
 CANARY = {"waves": [1, "100%"]}
 

@@ -4,10 +4,13 @@ import json
 import sys
 from datetime import UTC, datetime
 
+import pytest
 from aiohttp import web
 
 from fleets import job
 from sites import ONE_TRAY, states, until, web_server
+
+pytestmark = pytest.mark.slow
 
 BUSY = [job(f"j{n}", f"pod-0{n}") for n in range(2, 5)]
 

@@ -11,6 +11,8 @@ from rollout.emulator.refusal import RefusalError
 
 from fleets import job
 
+pytestmark = pytest.mark.slow
+
 NASTY = "</svg></title><img src=x onerror=alert(1)>\"'[red]{{7*7}}\x1b[2J\u202e"
 AS_TEXT = "</svg></title><img src=x onerror=alert(1)>\"'[red]{{7*7}}\\x1b[2J\\u202e"
 
