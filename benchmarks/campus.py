@@ -11,11 +11,11 @@ from benchmarks.harness import Targets
 from rollout.model.jobs import Job
 from rollout.model.states import PodStep, RolloutState
 from rollout.planning.actions import Decision
-from rollout.planning.cost import lost_gpu_hours
-from rollout.planning.forecast import DRAWS, dealer
-from rollout.planning.parties import trays_taken
-from rollout.planning.request import Scenario
-from rollout.planning.simulation import Simulation
+from rollout.planning.audit.cost import lost_gpu_hours
+from rollout.planning.decide.move_groups import trays_taken
+from rollout.planning.forecast.forecast import DRAWS, dealer
+from rollout.planning.forecast.request import Scenario
+from rollout.planning.forecast.simulation import Simulation
 from rollout.planning.state import PodView
 
 _TRAYS = (1, 2, 4, 9, 18, 36, 54, 72)  # from one tray to four pods

@@ -23,13 +23,13 @@ from benchmarks.harness import Bench, Targets
 from clusters import wait_for
 from clusters.postgres import Postgres
 from clusters.temporal import Temporal
+from rollout.db.database import Database
+from rollout.db.tables import PodRow, RolloutPodRow, RolloutRow
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
 from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
-from rollout.inventory.database import Database
-from rollout.inventory.tables import PodRow, RolloutPodRow, RolloutRow
 from rollout.model.jobs import Job
 from rollout.model.states import Phase
 from workflows.client import connect

@@ -6,9 +6,9 @@ from statistics import median
 
 from benchmarks.harness import Targets
 from rollout.model.states import PodStep
-from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
-from rollout.planning.exposure import Incident, PodLife, compare, sweep
-from rollout.planning.gates import Evidence
+from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.gates.exposure import Incident, PodLife, compare, sweep
+from rollout.planning.gates.failures import Evidence
 from rollout.planning.state import PodView
 
 _PODS, _GPUS, _TRIALS = 1572, 64, 1000

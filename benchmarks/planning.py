@@ -9,12 +9,12 @@ from sqlalchemy import insert, update
 from benchmarks import scenarios
 from benchmarks.harness import Bench, Measured, Targets
 from benchmarks.scenarios import Fleet
+from rollout.db.database import Database
+from rollout.db.tables import ComponentRow, DeviceRow
 from rollout.emulator.firmware import NEW, OLD, families
 from rollout.files.home import Home
-from rollout.inventory.database import Database
 from rollout.inventory.devices import devices_of
 from rollout.inventory.discoveries import store_discoveries
-from rollout.inventory.tables import ComponentRow, DeviceRow
 from rollout.model.discovery import Discovery
 from rollout.model.platform import Kind
 

@@ -10,7 +10,7 @@ from rollout.model.bundle import Bundle
 from rollout.model.jobs import Job
 from rollout.model.policy import Policy
 from rollout.model.release import Release
-from rollout.planning.request import Request
+from rollout.planning.forecast.request import Request
 from rollout.planning.state import PodView
 
 POLICY = {"stage_while_running": True, "canary": {"soak": "0s"}}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from clusters import wait_for
 from rollout.processes import child_process, free_port
-from workflows.binary import temporal_binary
-from workflows.server import server_command
+from workflows.worker.binary import temporal_binary
+from workflows.worker.embedded_server import server_command
 
 
 class Temporal(ExitStack):

@@ -11,10 +11,10 @@ from typing import Literal
 from alembic import context
 from sqlalchemy import Connection
 
+from rollout.db.database import Database
+from rollout.db.tables import Base, UtcDateTime
+from rollout.db.tables.base import AnyText
 from rollout.files.home import Home
-from rollout.inventory.database import Database
-from rollout.inventory.tables import Base, UtcDateTime
-from rollout.inventory.tables.base import AnyText
 
 
 def render_item(kind: str, item: object, _context: object) -> str | Literal[False]:

@@ -7,16 +7,17 @@ from contextlib import redirect_stderr
 from temporalio.testing import ActivityEnvironment
 
 from rollout import logs
+from rollout.control.operations import lifecycle
+from rollout.control.state.rollout import Run
+from rollout.db.command_log import Operator
+from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.inventory import steering
-from rollout.inventory.commands import Operator
-from rollout.inventory.database import Database
-from rollout.inventory.run import Run
 from rollout.model.plan import Plan
 from rollout.model.states import Phase, PodStep
+from rollout.runtime.connections import open_services
+from workflows.activities.heartbeat import refuse_if_frozen
+from workflows.activities.pod_phases import pod_activity
 from workflows.contracts import PhaseRequest, PhaseResult
-from workflows.pod_activities import pod_activity
-from workflows.services import open_services
 
 
 def drive_each_pod(site, *arguments, **settings):
@@ -25,7 +26,7 @@ def drive_each_pod(site, *arguments, **settings):
     home = Home(site.path)
     database = Database.open(home.database_url)
     with database.write() as session:
-        steering.start(session, plan, site.emulated.speed, Operator("test"))
+        lifecycle.start(session, plan, site.emulated.speed, Operator("test"))
 
     async def work(services, pod, step, phase):
         with database.write() as session:
@@ -44,7 +45,7 @@ def drive_each_pod(site, *arguments, **settings):
             await work(services, pod, PodStep.OUT, Phase.DRAIN)
 
     async def drive_all():
-        async with open_services(home, database) as services:
+        async with open_services(home, database, refuse_if_frozen) as services:
             await asyncio.gather(*(drive(services, pod) for w in plan.waves for pod in w.pods))
 
     with redirect_stderr(io.StringIO()):

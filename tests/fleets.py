@@ -5,7 +5,7 @@ from rollout.model.bundle import Bundle
 from rollout.model.jobs import Job
 from rollout.model.policy import Policy
 from rollout.model.release import Release
-from rollout.planning.request import Request, Scenario
+from rollout.planning.forecast.request import Request, Scenario
 from rollout.planning.state import PodView
 
 PLATFORMS = load_platforms()

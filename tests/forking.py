@@ -6,7 +6,9 @@ import sys
 from contextlib import contextmanager
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["rollout.cli.main", "workflows.serving", "workflows.metrics"])
+_FORKS.set_forkserver_preload(
+    ["rollout.cli.main", "workflows.worker.run", "workflows.worker.metrics"]
+)
 
 
 def _run(arguments, environment, out, log):

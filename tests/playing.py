@@ -4,13 +4,13 @@ import random
 from functools import cache
 
 from rollout.model.states import NOT_OUT_YET, PodStep
-from rollout.planning import witness
-from rollout.planning.audit import Ground, audit
-from rollout.planning.decide import decide
-from rollout.planning.draws import Deck
-from rollout.planning.forecast import dealer
-from rollout.planning.request import Scenario
-from rollout.planning.simulation import Simulation
+from rollout.planning.audit import decision_log
+from rollout.planning.audit.audit import Ground, audit
+from rollout.planning.decide.decide import decide
+from rollout.planning.forecast.forecast import dealer
+from rollout.planning.forecast.request import Scenario
+from rollout.planning.forecast.sampling import Deck
+from rollout.planning.forecast.simulation import Simulation
 from rollout.planning.state import Tactics
 
 from fleets import PLATFORMS, job, pods, policy, request
@@ -24,8 +24,8 @@ class Witnessed(Simulation):
         self._seen, self._looked_at, self._decisions = {}, 0.0, 0
 
     def decide(self):
-        seen = witness.look(self.state)
-        for name, details in witness.changes(self._seen, seen, self._looked_at):
+        seen = decision_log.look(self.state)
+        for name, details in decision_log.changes(self._seen, seen, self._looked_at):
             self.log(name, **details)
         self._seen, self._looked_at = seen, self.now
         self._decisions += 1
@@ -39,7 +39,7 @@ class Witnessed(Simulation):
         return decision
 
     def apply(self, action):
-        if told := witness.choice(self.state, action):
+        if told := decision_log.choice(self.state, action):
             self.log(told[0], **told[1])
         super().apply(action)
 

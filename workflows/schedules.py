@@ -16,7 +16,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from rollout.inventory.tables import ScheduleRow
+from rollout.db.tables import ScheduleRow
 from rollout.model.errors import FailedError, InputError
 from workflows import contracts, markdown
 

@@ -12,10 +12,10 @@ from playwright.sync_api import sync_playwright
 from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
+from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.inventory.database import Database
-from rollout.inventory.dossier import dossier_of
-from rollout.inventory.status import rollout_status
+from rollout.queries.report_data import dossier_of
+from rollout.queries.status import rollout_status
 from rollout.report.html.page import render
 from rollout.report.status import watch_view
 

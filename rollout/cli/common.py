@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
     from rollout.cli.dispatch import Dispatch
+    from rollout.db.command_log import Operator
+    from rollout.db.database import Database
     from rollout.files.home import Home
-    from rollout.inventory.commands import Operator
-    from rollout.inventory.database import Database
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def home_of(context: typer.Context) -> "Home":
 
 
 def open_database(home: "Home") -> "Database":
-    from rollout.inventory.database import Database
+    from rollout.db.database import Database
 
     url = home.database_url
     home.create()
@@ -93,7 +93,7 @@ def open_database(home: "Home") -> "Database":
 
 
 def operator(reason: str | None) -> "Operator":
-    from rollout.inventory.commands import Operator
+    from rollout.db.command_log import Operator
 
     try:
         name = os.environ.get("SUDO_USER") or getpass.getuser()

@@ -16,9 +16,9 @@ def names_in(table: str, column: str) -> Callable[[typer.Context, str], list[str
         from sqlalchemy import select
         from sqlalchemy.exc import SQLAlchemyError
 
+        from rollout.db.database import Database
+        from rollout.db.tables import Base
         from rollout.files.home import Home
-        from rollout.inventory.database import Database
-        from rollout.inventory.tables import Base
         from rollout.model.errors import FailedError, InputError
 
         named = context.find_root().params.get("home")

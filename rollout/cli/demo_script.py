@@ -17,13 +17,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollout.cli import common
-from rollout.cli.following import follow
+from rollout.cli.wait import follow
+from rollout.control.state.rollout import Run
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import SiteFiles
 from rollout.emulator.layout import lay_out, usual_jobs
 from rollout.files.home import Home
 from rollout.files.platforms import load_platforms
-from rollout.inventory.run import Run
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 from rollout.model.states import RolloutState
@@ -31,8 +31,8 @@ from rollout.model.status import Status
 from rollout.model.text import count
 from rollout.processes import child_process
 from rollout.report.status import status_view
-from workflows.binary import temporal_binary
 from workflows.links import rollout_link
+from workflows.worker.binary import temporal_binary
 
 _PLATFORMS = ("catalina", "clemente")
 # Our own delays are multiplied too: at this speed two cores add about ten minutes to a pod.

@@ -9,14 +9,14 @@ from sqlalchemy.orm import Session
 from temporalio.client import Client
 
 from rollout.cli import common
-from rollout.cli.following import follow_and_report, read_status, report_status
-from rollout.inventory.run import in_charge, live_runs
+from rollout.cli.wait import follow_and_report, read_status, report_status
+from rollout.control.state.rollout import in_charge, live_runs
 from rollout.model.errors import FailedError, InputError
 from rollout.model.jobs import Snapshot
+from rollout.runtime.connections import open_services
 from rollout.schedulers.base import SchedulerError
 from workflows import client
 from workflows.contracts import RolloutRef
-from workflows.services import open_services
 
 
 class Dispatch:

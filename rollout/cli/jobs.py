@@ -17,7 +17,7 @@ app = typer.Typer(help="The scheduler's jobs, and which may be moved.", no_args_
 
 
 def _jobs(desk: "Dispatch") -> "list[Job]":
-    from rollout.inventory.fleet import Fleet
+    from rollout.control.plans.fleet import Fleet
     from rollout.inventory.platforms import stored_platforms
 
     snapshot = desk.snapshot()
@@ -33,8 +33,8 @@ def _movable(job: "Job") -> str:
 @app.command("list")
 def list_(context: typer.Context, as_json: Json = False) -> None:
     """Show the jobs on our pods, and why any would be waited for."""
-    from rollout.inventory.briefing import overridden
     from rollout.report.text import table
+    from rollout.telemetry.job_overrides import overridden
 
     desk = common.dispatch(context, None)
     jobs = _jobs(desk)
@@ -69,14 +69,14 @@ def allow(
     as_json: Json = False,
 ) -> None:
     """Let rollouts stop and move a job whose owner has not opted in. It needs a --reason."""
-    from rollout.inventory import briefing
     from rollout.model.terms import Terms
     from rollout.model.values import parse_duration
+    from rollout.telemetry import job_overrides
 
     desk = common.dispatch(context, reason)
     if lift:
         with desk.database.write() as session:
-            briefing.disallow(session, job, desk.operator)
+            job_overrides.disallow(session, job, desk.operator)
         return common.report(as_json, {"job": job, "override": None}, f"{job} is left alone again.")
     common.parsed("--wait", wait, parse_duration)
     terms = common.parsed("--signal", signal, lambda _: Terms.of({"signal": signal, "wait": wait}))
@@ -88,8 +88,8 @@ def allow(
     if not yes:
         common.ask(f"{job} will lose its work since its last checkpoint. Allow that?")
     with desk.database.write() as session:
-        briefing.allow(session, job, terms or Terms(), seconds, desk.operator)
-        override = briefing.overridden(session).get(job)
+        job_overrides.allow(session, job, terms or Terms(), seconds, desk.operator)
+        override = job_overrides.overridden(session).get(job)
     desk.wake_all()
     now = next((_movable(each) for each in _jobs(desk) if each.name == job), "yes")
     return common.report(as_json, {"job": job, "override": override}, f"{job} movable: {now}")

@@ -15,15 +15,14 @@ from rollout.cli import (
     demo,
     inventory,
     jobs,
-    looking,
     planning,
     pods,
     reliability,
+    rollouts,
     schedules,
     servers,
     setup,
-    steering,
-    undoing,
+    status,
 )
 from rollout.cli.common import AT_THE_END, ExitCode
 from rollout.cli.examples import add_examples, epilog
@@ -37,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, setup, planning, steering, undoing, pods, looking, reliability, servers):
+for module in (demo, setup, planning, rollouts, pods, status, reliability, servers):
     app.add_typer(module.app)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")

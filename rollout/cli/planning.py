@@ -11,7 +11,7 @@ from rollout.cli.common import BundleName, Json, Reason, Select
 from rollout.model.errors import InputError
 
 if TYPE_CHECKING:
-    from rollout.inventory.database import Database
+    from rollout.db.database import Database
     from rollout.model.jobs import Snapshot
 
 app = typer.Typer()
@@ -34,8 +34,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Store and show a plan, with its forecast. It touches no device."""
+    from rollout.control.plans import plans
     from rollout.files.yaml_file import load
-    from rollout.inventory import plans
     from rollout.inventory.bundles import find_bundle
     from rollout.inventory.devices import select_pods
     from rollout.inventory.platforms import store_platforms
@@ -84,7 +84,7 @@ def capacity(
     from rollout.model.errors import suggest
     from rollout.model.text import count
     from rollout.model.values import CountOrShare
-    from rollout.planning.sizing import pods_for
+    from rollout.planning.forecast.sizing import pods_for
 
     platforms = common.home_of(context).platforms
     if platform not in platforms:

@@ -10,7 +10,7 @@ from rollout.cli.completion import BUNDLES, ROLLOUTS
 
 if TYPE_CHECKING:
     from rollout.cli.dispatch import Dispatch
-    from rollout.inventory.tending import Errand
+    from rollout.control.operations.pods import Errand
 
 app = typer.Typer()
 pod_app = typer.Typer(help="See to one pod, during a rollout or after it.", no_args_is_help=True)
@@ -34,22 +34,22 @@ def retry(
     as_json: Json = False,
 ) -> None:
     """Upgrade a pod that was given up on. After its rollout has ended, it gets one of its own."""
-    from rollout.inventory import tending
+    from rollout.control.operations import pods
     from rollout.inventory.bans import refuse_if_banned
     from rollout.report.plan import plan_view
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        run = tending.rollout_of(session, pod, rollout_id)
-        tending.check_retry(run, pod)
+        run = pods.rollout_of(session, pod, rollout_id)
+        pods.check_retry(run, pod)
         refuse_if_banned(session, [run.row.bundle] * run.row.state.ended)
     desk.connect()
     if not run.row.state.ended:
-        desk.steer(run.id, lambda s: tending.retry(s, run.id, pod, desk.operator))
+        desk.steer(run.id, lambda s: pods.retry(s, run.id, pod, desk.operator))
         return desk.finish(run.id, wait, as_json)
     snapshot = desk.snapshot()
     with desk.database.read() as session:
-        errand = tending.plan_retry(session, run.id, pod, snapshot, desk.home)
+        errand = pods.plan_retry(session, run.id, pod, snapshot, desk.home)
     common.show(plan_view(errand.plan), stderr=True)
     if not yes:
         common.ask(f"\n{run.id} has ended. Start this rollout of {pod} alone?")
@@ -68,12 +68,12 @@ def skip(
     as_json: Json = False,
 ) -> None:
     """Leave a pod that has not gone out on its old firmware."""
-    from rollout.inventory import tending
+    from rollout.control.operations import pods
 
     desk = common.dispatch(context, reason)
     with desk.database.write() as session:
-        run = tending.rollout_of(session, pod, rollout_id)
-        tending.skip(session, run.id, pod, desk.operator)
+        run = pods.rollout_of(session, pod, rollout_id)
+        pods.skip(session, run.id, pod, desk.operator)
     desk.wake_all()
     desk.finish(run.id, wait, as_json)
 
@@ -96,14 +96,14 @@ def verify(
     """Check a pod that was mended by hand, and release what is sound. It writes nothing."""
     import asyncio
 
-    from rollout.cli.following import exit_code, follow, report_status
-    from rollout.inventory import tending
+    from rollout.cli.wait import exit_code, follow, report_status
+    from rollout.control.operations import pods
     from rollout.report.plan import verify_view
-    from workflows.scan import scan_fleet
+    from rollout.service.scan import scan_fleet
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        may_run_either = tending.is_quarantined(session, pod) and not bundle
+        may_run_either = pods.is_quarantined(session, pod) and not bundle
     desk.connect()
     if may_run_either:
         asyncio.run(
@@ -113,7 +113,7 @@ def verify(
         )
     snapshot = desk.snapshot()
     with desk.database.read() as session:
-        errand = tending.plan_verify(session, pod, bundle, snapshot, desk.home)
+        errand = pods.plan_verify(session, pod, bundle, snapshot, desk.home)
     common.show(verify_view(pod, errand.goal, errand.plan), stderr=True)
     _start(desk, errand)
     if not wait:
@@ -126,7 +126,7 @@ def verify(
 
 
 def _start(desk: "Dispatch", errand: "Errand") -> None:
-    from rollout.inventory.tending import start_errand
+    from rollout.control.operations.pods import start_errand
 
     speed = desk.home.site.speed
     desk.steer(errand.plan.id, lambda s: start_errand(s, errand, speed, desk.operator))
@@ -141,12 +141,12 @@ def handoff(
     as_json: Json = False,
 ) -> None:
     """Give a pod to repair. It keeps its holds, and stops counting against the limits."""
-    from rollout.inventory import tending
+    from rollout.control.operations import pods
 
     desk = common.dispatch(context, reason)
     with desk.database.write() as session:
-        tending.hand_off(session, pod, desk.operator)
-        why = tending.find_pod(session, pod).handed_off
+        pods.hand_off(session, pod, desk.operator)
+        why = pods.find_pod(session, pod).handed_off
     desk.wake_all()
     text = f"{pod} is {why}. Its holds stay until `rollout pod verify`, `pod retry` or `repair`."
     common.report(as_json, {"pod": pod, "handed_off": why}, text)
@@ -155,7 +155,7 @@ def handoff(
 @app.command()
 def holds(context: typer.Context, as_json: Json = False) -> None:
     """Show every node that we hold, and why."""
-    from rollout.inventory.holds import list_holds
+    from rollout.control.state.holds import list_holds
     from rollout.report.operations import holds_view
 
     with common.open_database(common.home_of(context)).read() as session:
@@ -182,9 +182,9 @@ def repair(
     """Bring a replaced or left-behind device to its pod's baseline, up or down."""
     import asyncio
 
-    from rollout.inventory.repairs import Allowances, start_repair
+    from rollout.control.operations.repairs import Allowances, start_repair
     from rollout.report.plan import repair_view
-    from workflows.repairing import prepare_repair
+    from rollout.service.repair import prepare_repair
 
     desk = common.dispatch(context, reason)
     found = asyncio.run(

@@ -48,8 +48,8 @@ def import_(
 
     from rollout.clock import utc_now
     from rollout.files.interruptions import read_interruptions
-    from rollout.inventory import interruptions
     from rollout.model.windows import check_zone
+    from rollout.telemetry import interruptions
 
     zone = ZoneInfo(common.parsed("--timezone", timezone, check_zone) or "UTC")
     start, end = _period(since, until, zone)
@@ -71,8 +71,8 @@ def import_(
 @interruptions_app.command("list")
 def list_(context: typer.Context, since: Moment = None, as_json: Json = False) -> None:
     """Show those on record, oldest first."""
-    from rollout.inventory.interruptions import list_interruptions
     from rollout.report.text import table
+    from rollout.telemetry.interruptions import list_interruptions
 
     start, _ = _period(since, None)
     with common.open_database(common.home_of(context)).read() as session:
@@ -87,7 +87,7 @@ def reliability(
     context: typer.Context, since: Moment = None, until: Moment = None, as_json: Json = False
 ) -> None:
     """Did this firmware help? Interruptions for each bundle, and goodput in each rollout."""
-    from rollout.inventory.reliability import reliability
+    from rollout.control.plans.reliability import reliability
     from rollout.report.reliability import reliability_view
 
     start, end = _period(since, until)

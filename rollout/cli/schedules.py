@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from temporalio.client import ScheduleHandle
 
     from rollout.cli.dispatch import Dispatch
-    from rollout.inventory.tables import ScheduleRow
+    from rollout.db.tables import ScheduleRow
 
 app = typer.Typer(help="Try new bundles on a few pods, on a schedule.", no_args_is_help=True)
 
@@ -40,9 +40,9 @@ def create(
     """Each run tries the newest candidate, and promotes it, or bans it and rolls it back."""
     import asyncio
 
+    from rollout.db.tables import ScheduleRow
     from rollout.files.yaml_file import load
     from rollout.inventory.devices import select_pods
-    from rollout.inventory.tables import ScheduleRow
     from rollout.model.errors import suggest
     from rollout.model.policy import Policy
     from rollout.model.values import check_name, parse_duration
@@ -74,7 +74,7 @@ def create(
 @app.command("list")
 def list_(context: typer.Context, as_json: Json = False) -> None:
     """Show each schedule, its next runs and how its last went."""
-    from rollout.inventory.trials import all_schedules
+    from rollout.control.operations.canary_runs import all_schedules
     from rollout.report.operations import schedules_view
 
     desk = common.dispatch(context, None)
@@ -114,7 +114,7 @@ def trigger(
     """Run it now, unless its last trial is still under way."""
     from temporalio.client import ScheduleOverlapPolicy
 
-    from rollout.inventory.trials import unfinished_trial
+    from rollout.control.operations.canary_runs import unfinished_trial
 
     desk = common.dispatch(context, reason)
     before = _row(desk, name).last_run_at
@@ -134,7 +134,7 @@ def trigger(
 def _await_run(desk: "Dispatch", name: str, before: object) -> str | None:
     import time
 
-    from rollout.inventory.trials import NOTHING_TRIED
+    from rollout.control.operations.canary_runs import NOTHING_TRIED
 
     gives_up = time.monotonic() + _BEGINS_WITHIN
     while (row := _row(desk, name)).last_run_at == before:
@@ -157,7 +157,7 @@ def delete(
     """Remove it. A trial under way goes on to its verdict."""
     import asyncio
 
-    from rollout.inventory.trials import find_schedule
+    from rollout.control.operations.canary_runs import find_schedule
     from workflows import schedules
 
     desk = common.dispatch(context, reason)
@@ -170,7 +170,7 @@ def delete(
 
 
 def _row(desk: "Dispatch", name: str) -> "ScheduleRow":
-    from rollout.inventory.trials import find_schedule
+    from rollout.control.operations.canary_runs import find_schedule
 
     with desk.database.read() as session:
         return find_schedule(session, name)

@@ -32,8 +32,8 @@ def serve(
     """Run the embedded Temporal with its web UI, and a worker, until stopped."""
     import uvloop
 
-    from workflows.metrics import serving_metrics
-    from workflows.serving import serve_embedded
+    from workflows.worker.metrics import serving_metrics
+    from workflows.worker.run import serve_embedded
 
     home = common.home_of(context)
     if home.site.temporal.address:
@@ -60,8 +60,8 @@ def worker(
 
     from rollout.inventory.devices import fabric_names
     from rollout.model.errors import suggest
-    from workflows.metrics import serving_metrics
-    from workflows.serving import serve_worker
+    from workflows.worker.metrics import serving_metrics
+    from workflows.worker.run import serve_worker
 
     home = common.home_of(context)
     database = common.open_database(home)
@@ -87,7 +87,7 @@ def doctor(
     from dataclasses import asdict
 
     from rollout.report.text import plain, table
-    from workflows.doctor import Doctor
+    from rollout.service.doctor import Doctor
 
     findings = asyncio.run(Doctor(common.home_of(context), bmcs).examine())
     is_well = all(each.ok for each in findings)
@@ -184,7 +184,7 @@ def emulate(
 @db_app.command()
 def upgrade(context: typer.Context, as_json: Json = False) -> None:
     """Bring the database to this version's schema. Stop the workers first."""
-    from rollout.inventory.database import SCHEMA_REVISION, Database
+    from rollout.db.database import SCHEMA_REVISION, Database
 
     home = common.home_of(context)
     home.create()

@@ -1,1 +1,1 @@
-"""The Redfish driver, and the procedure that takes a pod through an upgrade."""
+"""Talking to devices, and the procedure that takes a pod through an upgrade."""

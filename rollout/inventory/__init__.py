@@ -1,1 +1,1 @@
-"""The facts, in SQL."""
+"""What hardware exists, and what firmware it runs."""

@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import DeviceChangeRow, DeviceRow, FirmwareChangeRow
 from rollout.inventory.entries import stored_entries
-from rollout.inventory.tables import DeviceChangeRow, DeviceRow, FirmwareChangeRow
 from rollout.model.errors import InputError
 
 Record = dict[str, Any]

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import BundleRow, RolloutPodRow, RolloutRow
 from rollout.inventory.bundles import bundle_row, catalogue
-from rollout.inventory.tables import BundleRow, RolloutPodRow, RolloutRow
 from rollout.model.errors import InputError
 from rollout.model.states import BundleStatus
 

@@ -6,10 +6,10 @@ from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.db.command_log import Operator
+from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.files.images import ImageStore
 from rollout.files.manifest import Manifest
-from rollout.inventory.commands import Operator
-from rollout.inventory.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.model.bundle import Bundle
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform

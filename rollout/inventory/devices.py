@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
-from rollout.inventory.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.model.device import Device
 from rollout.model.errors import InputError, suggest
 

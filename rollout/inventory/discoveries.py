@@ -8,7 +8,7 @@ from functools import lru_cache
 from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
-from rollout.inventory.tables import DiscoveryRow
+from rollout.db.tables import DiscoveryRow
 from rollout.model.discovery import Discovery
 
 # Fewer than the variables that SQLite and PostgreSQL allow in one statement.

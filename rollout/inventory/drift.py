@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import FirmwareChangeRow, PodRow
 from rollout.inventory.bundles import catalogue, find_bundle
 from rollout.inventory.devices import all_firmware, devices_of
 from rollout.inventory.platforms import stored_platforms
-from rollout.inventory.tables import FirmwareChangeRow, PodRow
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import Device
 from rollout.model.platform import Platform

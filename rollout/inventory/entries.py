@@ -6,8 +6,8 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import IN_USE, DeviceRow, PodRow
 from rollout.files.listing import REQUIRED
-from rollout.inventory.tables import IN_USE, DeviceRow, PodRow
 from rollout.model.device import OsAddress, base_url
 from rollout.model.errors import suggest
 from rollout.model.platform import Kind, Platform

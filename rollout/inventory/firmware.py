@@ -7,8 +7,8 @@ from sqlalchemy import delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.db.tables import ComponentRow, DeviceRow, FirmwareChangeRow, RolloutRow
 from rollout.inventory.discoveries import store_discoveries
-from rollout.inventory.tables import ComponentRow, DeviceRow, FirmwareChangeRow, RolloutRow
 from rollout.model.bundle import Image
 from rollout.model.device import source_of
 from rollout.model.observations import Sighting

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import ClaimRow, FirmwareChangeRow, HoldRow, RolloutRow
 from rollout.inventory.entries import Entry
-from rollout.inventory.tables import ClaimRow, FirmwareChangeRow, HoldRow, RolloutRow
 from rollout.model.device import base_url
 from rollout.model.platform import Kind, Platform
 from rollout.model.text import count

@@ -7,14 +7,8 @@ from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
-from rollout.files.listing import Listing
-from rollout.inventory import import_checks
-from rollout.inventory.commands import Operator
-from rollout.inventory.entries import DEVICE_COLUMNS, Entry, entry_of, stored_entries
-from rollout.inventory.firmware import forget_hardware
-from rollout.inventory.platforms import store_platforms
-from rollout.inventory.retiring import remove
-from rollout.inventory.tables import (
+from rollout.db.command_log import Operator
+from rollout.db.tables import (
     IN_USE,
     DeviceChangeRow,
     DeviceRow,
@@ -23,6 +17,12 @@ from rollout.inventory.tables import (
     PodRow,
     RackRow,
 )
+from rollout.files.listing import Listing
+from rollout.inventory import import_checks
+from rollout.inventory.entries import DEVICE_COLUMNS, Entry, entry_of, stored_entries
+from rollout.inventory.firmware import forget_hardware
+from rollout.inventory.platforms import store_platforms
+from rollout.inventory.retiring import remove
 from rollout.model.errors import InputError
 from rollout.model.platform import Platform
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
-from rollout.inventory.tables import PlatformRow
+from rollout.db.tables import PlatformRow
 from rollout.model.platform import Platform
 
 

@@ -7,15 +7,14 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.db.command_log import Operator
+from rollout.db.tables import IN_USE, DeviceChangeRow, DeviceRow, PodRow
 from rollout.inventory.bundles import set_layers
-from rollout.inventory.commands import Operator
 from rollout.inventory.devices import find_device, pods_of_nodes
 from rollout.inventory.entries import Entry, stored_entries
 from rollout.inventory.firmware import forget_hardware
-from rollout.inventory.holds import all_labels
 from rollout.inventory.import_checks import live_rollout
-from rollout.inventory.repairs import refuse_if_claimed
-from rollout.inventory.tables import IN_USE, DeviceChangeRow, DeviceRow, PodRow
+from rollout.inventory.in_use import all_labels, refuse_if_claimed
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.errors import InputError
 from rollout.model.platform import Kind

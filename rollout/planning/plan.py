@@ -6,15 +6,15 @@ from rollout.model.events import Event
 from rollout.model.plan import BlockedPod, CanaryOutlook, Plan, Reserve, Wave
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
-from rollout.planning.canary import ASSUMED_GPU_HOURS_BETWEEN
-from rollout.planning.canary_outlook import canary_outlook
-from rollout.planning.forecast import REPAIRS_TAKE, Outlook
-from rollout.planning.pace import keep_draw
-from rollout.planning.request import Request, Scenario
-from rollout.planning.sizing import spares_needed
-from rollout.planning.soak import soak_of
-from rollout.planning.strategies import compare, cost_of_no_staging, meet_deadline
-from rollout.planning.waves import count_spares
+from rollout.planning.decide.soak import soak_of
+from rollout.planning.forecast.canary_outlook import canary_outlook
+from rollout.planning.forecast.forecast import REPAIRS_TAKE, Outlook
+from rollout.planning.forecast.progress_curve import keep_draw
+from rollout.planning.forecast.request import Request, Scenario
+from rollout.planning.forecast.sizing import spares_needed
+from rollout.planning.forecast.strategies import compare, cost_of_no_staging, meet_deadline
+from rollout.planning.forecast.waves import count_spares
+from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 
 
 def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[Plan, list[Event]]:

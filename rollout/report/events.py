@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from rollout.model.events import Event
 from rollout.model.text import count, printable
-from rollout.planning.audit import Breach
+from rollout.planning.audit.audit import Breach
 from rollout.report.text import plain, table
 
 _COSTING_DETAILS = {

@@ -11,7 +11,7 @@ from rollout.model.observations import Sighting
 from rollout.model.plan import Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
-from rollout.planning.draws import ENOUGH_RECORDED
+from rollout.planning.forecast.sampling import ENOUGH_RECORDED
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 _WITHOUT_MOVES = {

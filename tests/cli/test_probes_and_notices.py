@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from rollout.model.probes import Probe
 from rollout.report.notices import notice_text, slack_message
-from workflows.probing import fill_in_query, judge
+from workflows.activities.probes import fill_in_query, judge
 
 PROBE = Probe(name="p", prometheus="http://127.0.0.1:1", query="up", min=1, max=5)
 

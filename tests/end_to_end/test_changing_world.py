@@ -3,9 +3,9 @@
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
+from rollout.db.database import Database
+from rollout.db.tables import EventRow, IntentRow
 from rollout.files.home import Home
-from rollout.inventory.database import Database
-from rollout.inventory.tables import EventRow, IntentRow
 
 from fleets import job
 from playing import sharing

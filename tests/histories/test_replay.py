@@ -9,8 +9,8 @@ from temporalio import workflow
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from workflows import rollout_workflow
-from workflows.worker import WORKFLOWS, workflow_runner
+from workflows.definitions import rollout_workflow
+from workflows.worker.worker import WORKFLOWS, workflow_runner
 
 HISTORIES = {
     file.name: WorkflowHistory.from_json(

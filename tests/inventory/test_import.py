@@ -1,9 +1,9 @@
 import pytest
 
+from rollout.control.operations import lifecycle
+from rollout.db.command_log import Operator
+from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.inventory import steering
-from rollout.inventory.commands import Operator
-from rollout.inventory.database import Database
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 
@@ -103,8 +103,8 @@ def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
     fresh = Plan.model_validate(site.plan())
     with Database.open(Home(site.path).database_url).write() as session:
         with pytest.raises(InputError, match="pod-02, which the inventory has lost"):
-            steering.start(session, stale, 1, Operator("ada"))
-        steering.start(session, fresh, 1, Operator("ada"))
+            lifecycle.start(session, stale, 1, Operator("ada"))
+        lifecycle.start(session, fresh, 1, Operator("ada"))
     assert "can't change pod" in edited(site, str).err
 
 

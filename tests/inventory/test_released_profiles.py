@@ -7,10 +7,10 @@ from unittest import mock
 
 from sqlalchemy import update
 
+from rollout.db.database import Database
+from rollout.db.tables import DeviceRow, PlatformRow
 from rollout.files.home import Home
-from rollout.inventory.database import Database
-from rollout.inventory.tables import DeviceRow, PlatformRow
-from workflows import pod_activities
+from workflows.activities import pod_phases
 
 from driving import drive_each_pod
 
@@ -29,7 +29,7 @@ def test_each_phase_can_take_over_from_a_release_that_stored_no_discovery(make_s
     site = make_site(1).load()
     stored = json.loads((RELEASED / "clemente-0002.json").read_text())
     stored |= {"name": "small", "compute_trays": 9, "gpus_per_tray": 8, "switch_trays": 2}
-    database, run = Database.open(Home(site.path).database_url), pod_activities._PhaseWork.run
+    database, run = Database.open(Home(site.path).database_url), pod_phases._PhaseWork.run
 
     def as_that_release_left_it(work):
         with database.write() as session:
@@ -37,6 +37,6 @@ def test_each_phase_can_take_over_from_a_release_that_stored_no_discovery(make_s
             session.execute(update(DeviceRow).values(discovery=None))
         return run(work)
 
-    with mock.patch.object(pod_activities._PhaseWork, "run", as_that_release_left_it):
+    with mock.patch.object(pod_phases._PhaseWork, "run", as_that_release_left_it):
         assert drive_each_pod(site, stage_while_running=True)["pod-01"]["state"] == "upgraded"
     assert (site.record["off_target"], site.record["violations"]) == ([], [])

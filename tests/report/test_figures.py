@@ -2,8 +2,8 @@ import pytest
 
 from rollout.model.events import event
 from rollout.model.plan import Pace
-from rollout.planning.cost import lost_gpu_hours
-from rollout.planning.pace import pauses, seconds_left
+from rollout.planning.audit.cost import lost_gpu_hours
+from rollout.planning.forecast.progress_curve import pauses, seconds_left
 from rollout.planning.plan import make_plan
 from rollout.report.html.charts import mean_gpus_lost, pod_times
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from rich.console import Console
 
-from rollout.model.dossier import Course, Dossier, Repair
+from rollout.model.report_data import Course, Dossier, Repair
 from rollout.model.states import POD_STATES
 from rollout.model.status import PodStatus, Status
 from rollout.planning.plan import make_plan

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from rollout.model.events import Event
 from rollout.model.text import count
 from rollout.model.values import format_duration
-from rollout.planning.cost import losses
-from rollout.planning.pace import returns
+from rollout.planning.audit.cost import losses
+from rollout.planning.forecast.progress_curve import returns
 from rollout.report.html.drawing import HALF, WIDE, Drawing, plot, round_seconds, steps
 from rollout.report.text import minutes
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rollout.model.dossier import Dossier
+from rollout.model.report_data import Dossier
 from rollout.report.status import LOOKS
 
 _SHADES = 5  # of waves

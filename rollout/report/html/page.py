@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from rich.text import Text
 
-from rollout.model.dossier import Dossier
+from rollout.model.report_data import Dossier
 from rollout.model.text import count, printable, some
 from rollout.report.html import charts, tables
 from rollout.report.html.drawing import Drawing

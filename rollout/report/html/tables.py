@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from rollout.model.dossier import Course, Dossier, Repair
 from rollout.model.plan import Plan
+from rollout.model.report_data import Course, Dossier, Repair
 from rollout.model.states import Mode, Phase, Purpose
 from rollout.model.text import count
-from rollout.planning.gates import nearest_rank
+from rollout.planning.gates.failures import nearest_rank
 from rollout.report.advice import command
 from rollout.report.events import clock
 from rollout.report.text import grouped, hours, minutes

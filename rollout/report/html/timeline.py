@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rollout.model.events import Event
 from rollout.model.text import count
-from rollout.planning.cost import MOVE_ENDS
-from rollout.planning.pace import POD_RETURNS, pauses
+from rollout.planning.audit.cost import MOVE_ENDS
+from rollout.planning.forecast.progress_curve import POD_RETURNS, pauses
 from rollout.report.events import clock
 from rollout.report.html.drawing import WIDE, Axis, Drawing
 

@@ -1,0 +1,1 @@
+"""The changes that a worker records. Each runs inside one transaction."""

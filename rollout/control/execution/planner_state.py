@@ -1,0 +1,85 @@
+"""Loading one rollout's state for `decide`."""
+
+from sqlalchemy import select
+
+from rollout.control.execution.gate_inputs import findings_of
+from rollout.control.plans.fleet import Fleet
+from rollout.control.state.rollout import Run
+from rollout.db.tables import FabricRow, MoveRow, PlanRow, RolloutPodRow, SwingRow
+from rollout.model.plan import PodTimes
+from rollout.model.states import ON_BUNDLE, Mode, PauseCause, RolloutState
+from rollout.planning.state import FleetState, Move, MoveKind, PodView, Swing, Tactics
+
+
+def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
+    views = {row.pod: _with_result(run, fleet.pods[row.pod], row) for row in pods}
+    views |= {name: view for name, view in fleet.pods.items() if name not in views}
+    moves = run.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
+    frozen = (PlanRow.document[key] for key in ("reserves", "step_times", "aim_hours"))
+    reserves, times, aim = run.session.execute(select(*frozen).where(PlanRow.id == run.id)).one()
+    booked = run.session.execute(select(FabricRow.name, FabricRow.uploads_booked_until))
+    return FleetState(
+        pods=views,
+        platforms=fleet.platforms,
+        jobs=fleet.jobs,
+        reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves},
+        waves=run.row.waves,
+        times={platform: PodTimes.model_validate(each) for platform, each in times.items()},
+        began=run.row.started_at.timestamp(),
+        tactics=Tactics(aim=None if aim is None else aim * 3600),
+        in_place=run.row.mode is not Mode.OUTAGE,
+        wave=run.row.wave,
+        wave_opened_at=run.t(run.row.wave_opened_at),
+        purpose=run.row.purpose,
+        findings=findings_of(run),
+        canary_wave=run.row.canary_wave,
+        approved_wave=run.row.approved_wave,
+        awaits_approval=run.row.pause_cause is PauseCause.APPROVAL,
+        soak_until=run.maybe_t(run.row.soak_until),
+        accepted_wave=run.row.accepted_wave,
+        stalled_since=run.maybe_t(run.row.stalled_since),
+        last_progress=run.t(run.row.last_progress),
+        steered_at=run.t(run.row.steered_at),
+        paused=run.row.state is RolloutState.PAUSED,
+        aborting=run.row.aborting,
+        moves=[_move(run, fleet, move) for move in moves if move.rollout == run.id],
+        moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != run.id},
+        swings=[
+            Swing(row.fabric, run.t(row.at), row.megawatts)
+            for row in run.session.scalars(select(SwingRow))
+        ],
+        uploads_until={fabric: run.t(until) for fabric, until in booked if until},
+    )
+
+
+def _with_result(run: Run, view: PodView, row: RolloutPodRow) -> PodView:
+    view.step, view.wave = row.step, row.wave
+    view.upgraded = row.step in ON_BUNDLE
+    view.usable_after = row.usable_after
+    view.closed_at, view.idle_gpus = run.maybe_t(row.closed_at), row.idle_gpus
+    view.out_at, view.back_at = run.maybe_t(row.out_at), run.maybe_t(row.back_at)
+    view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices
+    view.alarm, view.lockout = row.alarm, row.lockout
+    view.accepted, view.was_loaded = row.accepted or row.excused, row.was_loaded
+    view.lateness_accepted = row.lateness_accepted
+    return view
+
+
+def _move(run: Run, fleet: Fleet, row: MoveRow) -> Move:
+    return Move(
+        id=row.id,
+        job=row.job,
+        replica=row.replica,
+        kind=MoveKind(row.kind),
+        pool=fleet.pods[row.origin[0]].pool,
+        origin=row.origin,
+        promised=row.promised,
+        stopped_at=run.t(row.stopped_at),
+        stop_acknowledged=row.stop_acknowledged,
+        seen_stopped=row.seen_stopped,
+        start_failure=row.start_failure,
+        failing_since=run.maybe_t(row.failing_since),
+        destination=row.destination or None,
+        started_at=run.maybe_t(row.started_at),
+        trays=row.trays,
+    )

@@ -1,0 +1,228 @@
+"""An operator's commands: start, pause, resume, approve and abort."""
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.plans.plans import store_plan
+from rollout.control.state.halts import halt_in_force, stand_still
+from rollout.control.state.rollout import Run, in_charge
+from rollout.db.command_log import Operator
+from rollout.db.tables import (
+    IN_USE,
+    OUT_FOR_REPAIR,
+    DeviceResultRow,
+    DeviceRow,
+    PlanRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.inventory.bans import lift_ban, refuse_if_banned
+from rollout.inventory.bundles import adopt, bundle_row, catalogue
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.errors import InputError
+from rollout.model.jobs import holder_label
+from rollout.model.plan import Plan
+from rollout.model.policy import Policy
+from rollout.model.states import IN_FLIGHT, Answer, Mode, PauseCause, PodStep, RolloutState
+from rollout.model.text import some
+from rollout.model.values import CountOrShare, format_duration
+
+
+def is_started(session: Session, plan_id: str) -> bool:
+    return session.get(RolloutRow, plan_id) is not None
+
+
+def start(session: Session, plan: Plan, speed: float, operator: Operator) -> None:
+    """Starting a plan twice makes one rollout."""
+    if is_started(session, plan.id):
+        return
+    known = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
+    planned = [*(pod for wave in plan.waves for pod in wave.pods), *(b.pod for b in plan.blocked)]
+    if gone := [pod for pod in planned if pod not in known]:
+        raise InputError(
+            f"Plan {plan.id} has {some(gone)}, which the inventory has lost. Plan again."
+        )
+    if plan.mode is not Mode.VERIFY:
+        refuse_if_banned(session, [plan.bundle])
+    now = utc_now()
+    session.add(
+        RolloutRow(
+            id=plan.id,
+            bundle=plan.bundle,
+            policy=session.get_one(PlanRow, plan.id).policy,
+            mode=plan.mode,
+            purpose=plan.purpose,
+            compared_since=now,
+            repairs=plan.repairs,
+            holder=holder_label(plan.id),
+            speed=speed,
+            state=RolloutState.RUNNING,
+            waves=max(len(plan.waves), 1),
+            wave_opened_at=now,
+            last_progress=now,
+            steered_at=now,
+            started_at=now,
+            started_by=operator.name,
+        )
+    )
+    session.flush()
+    waves = {pod: number for number, wave in enumerate(plan.waves, start=1) for pod in wave.pods}
+    rows = [RolloutPodRow(pod=pod, wave=wave) for pod, wave in waves.items()]
+    rows += [
+        RolloutPodRow(pod=b.pod, wave=len(plan.waves) or 1, step=PodStep.BLOCKED, reason=b.reason)
+        for b in plan.blocked
+        if b.pod not in waves
+    ]
+    for position, row in enumerate(rows):
+        row.rollout, row.position = plan.id, position
+    session.add_all(rows)
+    up_to_date = set(plan.up_to_date)
+    known_bundles, platforms = catalogue(session), stored_platforms(session)
+    for pod in session.scalars(select(PodRow)):
+        if pod.name in up_to_date:
+            adopt(session, pod, plan.bundle, known_bundles, platforms[pod.platform])
+    run = Run(session, plan.id)
+    _record(run, "start", "started", operator)
+    if reason := halt_in_force(session):
+        run.log("halted", reason=reason)
+        stand_still(run)
+
+
+def store_and_start(
+    session: Session, plan: Plan, policy: Policy, speed: float, operator: Operator
+) -> None:
+    store_plan(session, plan, policy, operator)
+    session.flush()
+    start(session, plan, speed, operator)
+
+
+def pause(session: Session, rollout_id: str, operator: Operator) -> None:
+    """It outlasts a halt."""
+    run = live_run(session, rollout_id)
+    if run.row.state is RolloutState.RUNNING or run.row.pause_cause is PauseCause.HALT:
+        run.pause(PauseCause.OPERATOR, operator.by("paused"))
+        operator.did(session, "pause", run.id)
+
+
+def check_resume(run: Run, operator: Operator, budget: float | None) -> None:
+    row = run.row
+    if row.aborting:
+        raise InputError(f"{run.id} is being aborted. Make a new plan once it has ended.")
+    _refuse_if_halted(run)
+    if row.pause_cause is PauseCause.APPROVAL:
+        raise InputError(f"{row.reason}. Run `rollout approve {run.id}`.")
+    if row.pause_cause is PauseCause.BUDGET and not (budget or (operator.reason or "").strip()):
+        raise InputError(f"{run.id}: {row.reason}. To go on, give a --reason or a new --budget.")
+    is_its_own = bundle_row(run.session, row.bundle).banned_by_rollout == run.id
+    if not is_its_own and row.mode is not Mode.VERIFY:
+        refuse_if_banned(run.session, [row.bundle])
+
+
+def resume(
+    session: Session,
+    rollout_id: str,
+    operator: Operator,
+    budget: float | None = None,
+    pods_out: CountOrShare | None = None,
+) -> None:
+    """Pods that were blocked get another try. After a failed gate, its evidence is set aside."""
+    run = live_run(session, rollout_id)
+    check_resume(run, operator, budget)
+    if run.row.state is RolloutState.RUNNING and not (budget or pods_out):
+        return
+    sets_aside = run.row.pause_cause is not None and run.row.pause_cause.has_evidence
+    with_repair = set(session.scalars(select(PodRow.name).where(OUT_FOR_REPAIR)))
+    for pod in run.pods():
+        if sets_aside:
+            _accept(run, pod)
+        if pod.step is PodStep.BLOCKED and pod.pod not in with_repair:
+            try_again(run, pod)
+    if sets_aside:
+        _accept_findings(run)
+    if sets_aside and bundle_row(session, run.row.bundle).banned_by_rollout == run.id:
+        lift_ban(session, run.row.bundle, operator.by(f"{run.id} was resumed"))
+        operator.did(session, "bundle ban --lift", run.row.bundle)
+    run.policy.budget.p90 = budget or run.policy.budget.p90
+    run.policy.limits.pods_out = pods_out or run.policy.limits.pods_out
+    run.row.policy = run.policy.model_dump(mode="json")
+    run.set_running()
+    changes = {"pods_out": pods_out and str(pods_out), "budget": budget and format_duration(budget)}
+    _record(run, "resume", "resumed", operator, **changes)
+
+
+def check_approve(run: Run) -> str:
+    """What is to be approved."""
+    row = run.row
+    _refuse_if_halted(run)
+    if row.pause_cause is PauseCause.APPROVAL:
+        return row.reason
+    if row.state is RolloutState.RUNNING and row.inconclusive and not row.aborting:
+        return f"the gate of wave {row.wave} is inconclusive: {row.inconclusive}"
+    state = f"paused ({row.reason})" if row.state is RolloutState.PAUSED else "running"
+    raise InputError(f"{run.id} is {state}, and no gate of it waits for approval.")
+
+
+def approve(session: Session, rollout_id: str, operator: Operator) -> None:
+    run = live_run(session, rollout_id)
+    check_approve(run)
+    run.row.approved_wave = run.row.wave
+    run.set_running()
+    _record(run, "approve", "approved", operator, wave=run.row.wave)
+
+
+def abort(session: Session, rollout_id: str, operator: Operator) -> None:
+    """It also calls off a rollback that has yet to begin."""
+    run = live_run(session, rollout_id)
+    if not run.row.aborting or run.row.rolling_back:
+        run.wind_down(operator.by("aborted"), operator.name, rolling_back=False)
+        operator.did(session, "abort", run.id)
+
+
+def live_run(session: Session, rollout_id: str) -> Run:
+    run = in_charge(session, rollout_id)
+    if run.row.state.ended:
+        raise InputError(
+            f"{rollout_id} has ended ({run.row.state}). To go on, run `rollout plan` again."
+        )
+    return run
+
+
+def _refuse_if_halted(run: Run) -> None:
+    if reason := halt_in_force(run.session):
+        raise InputError(f"Everything is {reason}. Run `rollout halt --lift` first.")
+
+
+def _accept(run: Run, pod: RolloutPodRow) -> None:
+    """Only what is known now: a pod in flight can still fail a gate."""
+    pod.alarm = pod.lockout = None
+    if pod.out_at is not None:
+        time_out = run.clock.between(pod.out_at, pod.back_at or run.now)
+        pod.lateness_accepted |= time_out > run.policy.budget.p90
+        pod.accepted = pod.step not in IN_FLIGHT
+
+
+def _accept_findings(run: Run) -> None:
+    row = run.row
+    row.accepted_wave, row.has_failed = row.wave, False
+    if row.comparison.get("alarm"):
+        row.comparison, row.compared_since = {}, run.now
+    row.probes = {
+        name: result | {"waived": result["verdict"] == Answer.FAIL}
+        for name, result in row.probes.items()
+    }
+
+
+def try_again(run: Run, pod: RolloutPodRow) -> None:
+    run.step(pod, PodStep.PENDING)
+    pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = None
+    pod.accepted = pod.lateness_accepted = False
+    pod.attempted_devices = pod.failed_devices = 0
+    pod.staged, pod.usable_after, pod.progress = False, True, {}
+    run.session.execute(delete(DeviceResultRow).filter_by(rollout=run.id, pod=pod.pod))
+
+
+def _record(run: Run, command: str, event: str, operator: Operator, **details: object) -> None:
+    operator.did(run.session, command, run.id)
+    run.log(event, by=operator.name, reason=operator.by(event), **details)

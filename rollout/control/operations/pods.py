@@ -1,0 +1,216 @@
+"""An operator's commands for one pod, during a rollout or after it."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.operations import lifecycle
+from rollout.control.operations.repairs import intended_layers
+from rollout.control.plans import plans
+from rollout.control.plans.rollback_targets import Goals
+from rollout.control.state.holds import holds_on
+from rollout.control.state.rollout import Run, in_charge, live_runs
+from rollout.db.command_log import Operator
+from rollout.db.tables import ComponentRow, DeviceRow, PodRow, RolloutPodRow, RolloutRow
+from rollout.files.home import Home
+from rollout.inventory.bans import ban_on
+from rollout.inventory.bundles import bundle_row, catalogue, find_bundle
+from rollout.inventory.devices import devices_of
+from rollout.inventory.drift import differences
+from rollout.inventory.in_use import refuse_if_claimed
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.errors import InputError, suggest
+from rollout.model.jobs import Snapshot
+from rollout.model.plan import Plan
+from rollout.model.policy import Policy
+from rollout.model.states import NOT_OUT_YET, HoldPurpose, Mode, PodStep, Purpose, public_state
+from rollout.planning.plan import make_plan
+
+_GIVEN_UP = (PodStep.BLOCKED, PodStep.QUARANTINED, PodStep.DEGRADED, PodStep.SKIPPED)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A rollout of one pod."""
+
+    pod: str
+    plan: Plan
+    policy: Policy
+    goal: list[str]
+    retry_in: str | None = None
+
+
+def find_pod(session: Session, name: str) -> PodRow:
+    pod = session.get(PodRow, name)
+    if pod is None:
+        names = list(session.scalars(select(PodRow.name)))
+        raise InputError(f"No pod is named {name!r}. {suggest(name, names)}")
+    if not devices_of(session, [name]):
+        raise InputError(f"{name} is retired. Import it again to bring it back.")
+    return pod
+
+
+def rollout_of(session: Session, pod: str, rollout_id: str | None) -> Run:
+    """The one under way that has it, or else the last that did."""
+    find_pod(session, pod)
+    query = select(RolloutRow).join(RolloutPodRow).where(RolloutPodRow.pod == pod)
+    query = query.where(RolloutRow.mode != Mode.VERIFY).order_by(RolloutRow.started_at)
+    if rollout_id:
+        query = query.where(RolloutRow.id == in_charge(session, rollout_id).id)
+    rows = session.scalars(query).all()
+    if not rows:
+        raise InputError(f"{pod} is not in {rollout_id or 'any rollout'}. See `rollout list`.")
+    live = [row.id for row in rows if not row.state.ended]
+    if len(live) > 1:
+        raise InputError(f"{pod} is in {' and '.join(live)}. Name one with --rollout.")
+    return Run(session, live[0] if live else rows[-1].id)
+
+
+def _described(run: Run, pod: RolloutPodRow) -> str:
+    return f"{pod.pod} is {public_state(pod.step, pod.staged, run.row.purpose)} in {run.id}"
+
+
+def check_retry(run: Run, name: str) -> None:
+    pod, row = run.pod(name), run.row
+    if pod.step not in _GIVEN_UP and not (row.state.ended and pod.step in NOT_OUT_YET):
+        raise InputError(f"{_described(run, pod)}, so there is nothing to try again.")
+    if row.aborting and not row.state.ended:
+        raise InputError(f"{run.id} is being aborted. Try again once it has ended.")
+    if row.state.ended and (row.undoes or row.repairs):
+        again = f"rollback {row.undoes}" if row.undoes else f"repair {row.repairs}"
+        raise InputError(f"{run.id} has ended. Run `rollout {again}` again.")
+
+
+def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
+    run = lifecycle.live_run(session, rollout_id)
+    check_retry(run, name)
+    pod = run.pod(name)
+    lifecycle.try_again(run, pod)
+    pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
+    run.row.settled = False
+    run.log("pod_retried", pod=name, reason=operator.by("retried"))
+    operator.did(session, "pod retry", name)
+
+
+def plan_retry(
+    session: Session, rollout_id: str, name: str, snapshot: Snapshot, home: Home
+) -> Errand:
+    """For a rollout that has ended."""
+    run = Run(session, rollout_id)
+    policy = run.policy.without_a_canary()
+    request = plans.gather(session, run.row.bundle, policy, [name], snapshot, home, Purpose.MEND)
+    if reason := request.unfit.get(name):
+        raise InputError(f"{name} can't be tried again: {reason}.")
+    request.fleet[name].upgraded = False
+    plan, _ = make_plan(plans.new_plan_id(), request)
+    plan.rollback = plans.find_plan(session, rollout_id).rollback
+    return Errand(name, plan, policy, [], run.row.retry_in or run.id)
+
+
+def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
+    run = Run(session, rollout_id)
+    pod, reason = run.pod(name), operator.by("skipped")
+    if run.row.state.ended:
+        raise InputError(f"No rollout under way has {name}, so there is nothing to skip.")
+    if pod.step is PodStep.PREPARING:
+        pod.skip_asked = reason  # a write in progress is never cut
+    elif pod.step in NOT_OUT_YET or pod.step is PodStep.BLOCKED:
+        run.step(pod, PodStep.SKIPPED, reason)
+        run.log("pod_skipped", pod=name, reason=reason)
+        run.row.settled = False
+    elif pod.step is not PodStep.SKIPPED:
+        mend = " To go on without it, run `rollout pod handoff`." * (pod.step in _GIVEN_UP)
+        raise InputError(f"{_described(run, pod)}, so it is too late to skip it.{mend}")
+    operator.did(session, "pod skip", name)
+
+
+def _refuse_unless_held(session: Session, name: str) -> PodRow:
+    pod = find_pod(session, name)
+    refuse_if_claimed(session, name)
+    if not any(hold.purpose is HoldPurpose.UNSOUND for hold in holds_on(session, name).values()):
+        raise InputError(f"No node of {name} is held as unsound. See `rollout holds`.")
+    return pod
+
+
+def hand_off(session: Session, name: str, operator: Operator) -> None:
+    pod = _refuse_unless_held(session, name)
+    pod.handed_off = operator.by("handed to repair")
+    for run in live_runs(session):
+        row = session.get(RolloutPodRow, (run.id, name))
+        if row is None:
+            continue
+        row.accepted |= row.step in (PodStep.QUARANTINED, PodStep.DEGRADED)
+        if row.step in NOT_OUT_YET and pod.quarantined_by:
+            run.step(row, PodStep.SKIPPED, pod.handed_off)
+        elif row.step in _GIVEN_UP and pod.handed_off not in (row.reason or ""):
+            row.reason = f"{row.reason}; {pod.handed_off}"
+        run.log("pod_handed_off", pod=name, reason=pod.handed_off)
+    operator.did(session, "pod handoff", name)
+
+
+def is_quarantined(session: Session, name: str) -> bool:
+    return _refuse_unless_held(session, name).quarantined_by is not None
+
+
+def plan_verify(
+    session: Session, name: str, bundle: str | None, snapshot: Snapshot, home: Home
+) -> Errand:
+    pod = _refuse_unless_held(session, name)
+    goal = _goal_to_verify(session, pod, bundle)
+    # One that a rollout's gate banned may be about to be resumed.
+    is_in_doubt = any(
+        bundle_row(session, r.row.bundle).banned_by_rollout == r.id
+        and r.row.bundle in goal
+        and not r.row.aborting
+        for r in live_runs(session)
+    )
+    banned = ban_on(session, goal)
+    if banned and not (bundle or is_in_doubt):
+        raise InputError(
+            f"{name} runs a banned bundle: {banned}. Roll it back, or name it with --bundle."
+        )
+    policy = Policy().without_a_canary()
+    main = catalogue(session).main_bundle(goal)
+    request = plans.gather(session, main, policy, [name], snapshot, home, Purpose.MEND, goal)
+    request.mode, request.unfit = Mode.VERIFY, {}
+    plan, _ = make_plan(plans.new_plan_id(), request)
+    plan.checks = [check for check in plan.checks if not check.startswith("the hook")]
+    plan.warnings = [banned] if banned else []
+    return Errand(name, plan, policy, goal)
+
+
+def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[str]:
+    """A quarantined pod may have been finished by hand, or put back as it was."""
+    known, platform = catalogue(session), stored_platforms(session)[pod.platform]
+    if bundle:
+        return known.layers_after(find_bundle(session, bundle).name, pod.layers, platform)
+    choices = [intended_layers(session, pod)]
+    if pod.quarantined_by:
+        run = Run(session, pod.quarantined_by)
+        by_scan = plans.find_plan(session, run.id).matched_by_scan
+        earlier = Goals(session, run.row.bundle).find([pod.name], by_scan)
+        choices += earlier.of.values()
+    firmware: dict[str, dict[str, str | None]] = {}
+    for row in session.scalars(
+        select(ComponentRow).join(DeviceRow).where(DeviceRow.pod == pod.name)
+    ):
+        firmware.setdefault(row.device, {})[row.name] = row.version
+    devices = devices_of(session, [pod.name])
+
+    def devices_off(layers: list[str]) -> int:
+        wrong = differences(known.release(layers), platform, devices, firmware)
+        return sum(map(bool, wrong.values()))
+
+    return min(choices, key=devices_off)
+
+
+def start_errand(session: Session, errand: Errand, speed: float, operator: Operator) -> None:
+    refuse_if_claimed(session, errand.pod)
+    lifecycle.store_and_start(session, errand.plan, errand.policy, speed, operator)
+    run = Run(session, errand.plan.id)
+    run.pod(errand.pod).goal, run.row.retry_in = errand.goal, errand.retry_in
+    is_verify = errand.plan.mode is Mode.VERIFY
+    if not is_verify:
+        find_pod(session, errand.pod).handed_off = None
+    operator.did(session, "pod verify" if is_verify else "pod retry", errand.pod)

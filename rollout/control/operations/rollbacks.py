@@ -1,0 +1,168 @@
+"""Undoing a rollout: it winds down, and a forced rollout of the earlier bundle takes over."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from rollout.control.operations import lifecycle
+from rollout.control.plans import plans
+from rollout.control.plans.rollback_targets import Goals
+from rollout.control.state.rollout import Run, in_charge, live_runs, rollbacks_of
+from rollout.db.command_log import Operator
+from rollout.db.tables import (
+    OUT_FOR_REPAIR,
+    ClaimRow,
+    EventRow,
+    HoldRow,
+    MoveRow,
+    PodRow,
+    RolloutRow,
+)
+from rollout.files.home import Home
+from rollout.files.images import ImageStore
+from rollout.inventory.bans import ban
+from rollout.inventory.bundles import catalogue, find_bundle
+from rollout.model.errors import InputError
+from rollout.model.jobs import Snapshot
+from rollout.model.plan import Plan
+from rollout.model.policy import Policy
+from rollout.model.states import Mode, Purpose, RolloutState
+from rollout.planning.plan import make_plan
+
+# Nothing can be staged, and each device may first have to finish its background copy.
+_BUDGET_OVER_FORECAST = 2.0
+
+
+@dataclass(frozen=True)
+class Rollback:
+    undoes: str
+    plan: Plan
+    policy: Policy
+    goals: dict[str, list[str]]
+    quarantined: list[str]
+
+
+def _family(run: Run) -> set[str]:
+    related = (RolloutRow.undoes == run.id) | (RolloutRow.retry_in == run.id)
+    return {run.id, *run.session.scalars(select(RolloutRow.id).where(related))}
+
+
+def pods_to_undo(run: Run) -> list[str]:
+    """Those that it changed or is changing, but for any since moved on, or out for repair."""
+    family, session = _family(run), run.session
+    outs = select(EventRow.details).where(
+        EventRow.rollout.in_(family), EventRow.name.in_(("pod_out", "pod_patching"))
+    )
+    touched = {details["pod"] for details in session.scalars(outs)}
+    in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(family))))
+    query = select(PodRow.name, PodRow.layers, PodRow.quarantined_by).where(~OUT_FOR_REPAIR)
+    return [
+        name
+        for name, layers, quarantined_by in session.execute(query.order_by(PodRow.name))
+        if name in touched
+        and (run.row.bundle in layers or quarantined_by in family or name in in_flight)
+    ]
+
+
+def still_on(session: Session, bundle: str) -> list[str]:
+    """Whoever gave it to them, and even in part."""
+    theirs = set(session.scalars(select(RolloutRow.id).filter_by(bundle=bundle)))
+    pods = session.execute(select(PodRow.name, PodRow.layers, PodRow.quarantined_by))
+    return sorted(name for name, layers, by in pods if bundle in layers or by in theirs)
+
+
+def goals_for(run: Run, to: str | None) -> Goals:
+    """Raises InputError unless every pod has a way back."""
+    if run.row.undoes:
+        raise InputError(f"{run.id} is a rollback itself. Did you mean {run.row.undoes}?")
+    if run.row.repairs or run.row.mode is Mode.VERIFY:
+        raise InputError(f"{run.id} only put a pod back on its baseline, so it can't be undone.")
+    if to and find_bundle(run.session, to).name == run.row.bundle:
+        raise InputError(f"--to {to}: that is the bundle to undo. Name the earlier one.")
+    goals = Goals(run.session, run.row.bundle, to or run.row.rollback_to)
+    goals.find(pods_to_undo(run), plans.find_plan(run.session, run.id).matched_by_scan)
+    if goals.why_not:
+        raise InputError(
+            f"{run.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
+            "firmware, and name it with `rollout rollback --to BUNDLE`."
+        )
+    return goals
+
+
+def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator: Operator) -> None:
+    """One that is under way winds down first. One that has ended needs `hand_over` next."""
+    run = Run(session, rollout_id)
+    goals_for(run, to)
+    run.row.rollback_to = to or run.row.rollback_to
+    ban(session, run.row.bundle, operator.by(f"{run.id} was rolled back"))
+    operator.did(session, "rollback", run.id)
+    if not run.row.state.ended:
+        run.wind_down(operator.by("rollback ordered"), operator.name, rolling_back=True)
+    else:
+        run.row.reason = operator.by("rollback ordered")
+
+
+def plan_rollback(
+    session: Session, rollout_id: str, to: str | None, snapshot: Snapshot, home: Home
+) -> Rollback | None:
+    """None if no pod needs it."""
+    run = Run(session, rollout_id)
+    goals = goals_for(run, to)
+    if not goals.of:
+        return None
+    stuck = set(session.scalars(select(PodRow.name).where(PodRow.quarantined_by.is_not(None))))
+    first = [pod for pod in goals.of if pod in stuck]
+    policy = run.policy.without_a_canary(
+        waves=[1, "100%"] if first else ["100%"],
+        canary={"pods": first, "soak": "0s"},
+        stage_while_running=False,
+        reset_controllers_while_running=False,
+    )
+    bundle = Counter(map(catalogue(session).main_bundle, goals.of.values())).most_common(1)[0][0]
+    layers = list(dict.fromkeys(name for goal in goals.of.values() for name in goal))
+    request = plans.gather(
+        session, bundle, policy, list(goals.of), snapshot, home, Purpose.ROLLBACK, layers
+    )
+    for image in request.release.images:
+        ImageStore(home.images).path_of(image)
+    earlier = len(rollbacks_of(session, rollout_id))
+    plan, _ = make_plan(f"{run.id}-rollback" + f"-{earlier + 1}" * bool(earlier), request)
+    plan.budget_minutes = max(
+        plan.budget_minutes, round(plan.forecast.pod_p90_minutes * _BUDGET_OVER_FORECAST)
+    )
+    policy.budget.p90 = plan.budget_minutes * 60
+    return Rollback(run.id, plan, policy, goals.of, first)
+
+
+def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -> None:
+    """The rollback takes the same label, so that no node is free for a moment in between."""
+    old = Run(session, rollback.undoes)
+    is_called_off = not (old.row.rolling_back or old.row.state.ended)
+    if is_called_off or lifecycle.is_started(session, rollback.plan.id):
+        return
+    operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
+    family = _family(old) - {run.id for run in live_runs(session)} | {old.id}
+    lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.row.speed, operator)
+    new = Run(session, rollback.plan.id)
+    new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
+    for pod in new.pods():
+        pod.goal, pod.excused = rollback.goals[pod.pod], pod.pod in rollback.quarantined
+    session.execute(update(HoldRow).where(HoldRow.rollout.in_(family)).values(rollout=new.id))
+    stops = {(stop["job"], stop["replica"]): stop for stop in old.events("replica_stop")}
+    for move in session.scalars(select(MoveRow).filter_by(rollout=old.id)).all():
+        move.rollout, move.failing_since = new.id, None
+        stop = {
+            k: v for k, v in stops[move.job, move.replica].items() if k not in ("t", "event", "at")
+        }
+        old.log("replica_handed_over", job=move.job, replica=move.replica)
+        new.log("replica_stop", **stop, inherited=True)
+    if not old.row.state.ended:
+        old.row.reason, old.row.trouble, old.row.ended_at = old.why_it_winds_down(), None, old.now
+    old.row.state, old.row.pause_cause = RolloutState.ROLLED_BACK, None
+    old.log("handed_over", to=new.id)
+
+
+def is_being_undone(session: Session, rollout_id: str) -> bool:
+    return in_charge(session, rollout_id).id != rollout_id

@@ -1,0 +1,1 @@
+"""Gathering a plan's inputs from the database, and storing the plan."""

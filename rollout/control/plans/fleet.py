@@ -1,0 +1,125 @@
+"""The planner's view of the fleet: the inventory's facts joined with a scheduler's."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import (
+    IN_USE,
+    ClaimRow,
+    DeviceRow,
+    HoldRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.jobs import Snapshot, reserved_label
+from rollout.model.platform import Kind, Platform
+from rollout.model.states import HoldPurpose, Mode, PodStep
+from rollout.planning.decide.move_groups import ends_in
+from rollout.planning.state import PodView
+from rollout.telemetry.placement import Placing
+
+
+@dataclass
+class Nodes:
+    """One pod's compute trays, by their names in the scheduler."""
+
+    fit: list[str] = field(default_factory=list)  # sound, up, and free of others' holds
+    reservable: list[str] = field(default_factory=list)
+    reserved: list[str] = field(default_factory=list)  # ours, by the ledger or the scheduler
+
+
+class Fleet:
+    def __init__(
+        self,
+        session: Session,
+        snapshot: Snapshot,
+        platforms: dict[str, Platform],
+        rollout: RolloutRow | None,
+    ) -> None:
+        self.platforms = platforms
+        self.pods: dict[str, PodView] = {}
+        self.nodes: dict[str, Nodes] = {}
+        self._snapshot = snapshot
+        self._id = rollout.id if rollout else None
+        # Work in place needs a pod's claim, but not its nodes.
+        self._in_place = rollout is not None and rollout.mode is not Mode.OUTAGE
+        self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
+        ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)).all()
+        self._ledger = {node: (owner, purpose) for node, owner, purpose in ledger}
+
+        self._marked = {*self._ledger, *snapshot.holds, *snapshot.closed, *snapshot.down}
+        trays = _trays_by_pod(session)
+        # One that has been handed to repair is held, but counts against no limit.
+        counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
+        columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
+        rows = session.execute(select(*columns).order_by(PodRow.name)).all()
+        pools = {name: (fabric, platform) for name, fabric, platform, *_ in rows}
+        self.jobs = Placing(trays, pools, platforms, snapshot.nodes).on_pods(snapshot.jobs)
+        # When each pod's jobs that can't be moved will all have ended.
+        self.free_in: dict[str, float] = {}
+        for job in self.jobs:
+            for pod in () if job.movable else (pod for r in job.replicas for pod in r.pods):
+                self.free_in[pod] = max(self.free_in.get(pod, 0.0), ends_in(job))
+
+        claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
+        out = select(RolloutPodRow.pod).where(
+            RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
+        )
+        out_elsewhere = set(session.scalars(out))
+        for name, fabric, platform, baseline, quarantined in rows:
+            if name not in trays:
+                continue  # its devices have all been moved to other pods
+            view = self.pods[name] = PodView(
+                name,
+                (fabric, platform),
+                upgraded=rollout is not None and baseline == rollout.bundle,
+                quarantined=bool(quarantined),
+                out_elsewhere=name in out_elsewhere,
+                other_rollout=claims.get(name) if claims.get(name) != self._id else None,
+            )
+            self.nodes[name] = self._sort_nodes(view, trays[name])
+
+    def _sort_nodes(self, view: PodView, names: list[str]) -> Nodes:
+        is_plain = self._marked.isdisjoint(names)  # as most are, in a large fleet
+        nodes = Nodes(list(names), list(names)) if is_plain else Nodes()
+        view.reserved = not is_plain
+        for node in () if is_plain else names:
+            owner, purpose = self._ledger.get(node, (self._id, None))
+            label = self._snapshot.holds.get(node)
+            if label is None and view.name in self.free_in:
+                label = self._snapshot.closed.get(node)
+            if purpose is HoldPurpose.UNSOUND:
+                continue
+            if owner != self._id:
+                view.other_rollout = view.other_rollout if self._in_place else owner
+                continue
+            if purpose is HoldPurpose.WORK:
+                continue
+            if purpose is HoldPurpose.RESERVED or label in self._labels:
+                nodes.reserved.append(node)
+            if label is None or label in self._labels:
+                nodes.reservable.append(node)
+                view.reserved &= purpose is not None and label in self._labels[1:]
+                if node not in self._snapshot.down:
+                    nodes.fit.append(node)
+        view.holding = bool(nodes.reserved)
+        platform = self.platforms[view.pool[1]]
+        view.trays_lost = platform.compute_trays - len(nodes.fit)
+        enough = len(nodes.fit) >= platform.trays_needed
+        view.usable = enough and not view.quarantined and not view.out_elsewhere
+        return nodes
+
+
+def _trays_by_pod(session: Session) -> dict[str, list[str]]:
+    """Those with faults last. The database joins the names, since a row for each is slow."""
+    groups = (DeviceRow.pod, DeviceRow.has_faults)
+    query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
+    query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)
+    trays: dict[str, list[str]] = defaultdict(list)
+    for pod, nodes in session.execute(query).all():
+        trays[pod] += sorted(nodes.split("\n"))
+    return trays

@@ -1,0 +1,214 @@
+"""Gathering what a plan is made from, and storing it."""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.plans.fleet import Fleet
+from rollout.control.plans.past_durations import recorded_upgrades
+from rollout.control.plans.reliability import recent_gpu_hours_between
+from rollout.control.plans.rollback_targets import Goals
+from rollout.control.plans.scan_findings import ScanFindings
+from rollout.db.command_log import Operator
+from rollout.db.tables import OUT_FOR_REPAIR, HoldRow, PlanRow, PodRow
+from rollout.files.home import Home
+from rollout.files.images import ImageStore
+from rollout.files.site import Site
+from rollout.inventory.bans import refuse_if_banned
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.devices import devices_of
+from rollout.inventory.missing_images import Needs
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import EMPTY_SLOT, Device, Source
+from rollout.model.errors import InputError, suggest
+from rollout.model.jobs import Snapshot
+from rollout.model.plan import Plan
+from rollout.model.platform import Kind, Platform
+from rollout.model.policy import Policy
+from rollout.model.release import Release
+from rollout.model.states import HoldPurpose, Mode, Purpose
+from rollout.model.text import count, some
+from rollout.planning.forecast.request import Request
+
+
+def new_plan_id() -> str:
+    return f"{utc_now():%y%m%d}-{secrets.token_hex(3)}"
+
+
+def gather(
+    session: Session,
+    bundle: str,
+    policy: Policy,
+    selected: Sequence[str],
+    snapshot: Snapshot,
+    home: Home,
+    purpose: Purpose = Purpose.UPGRADE,
+    layers_wanted: Sequence[str] = (),
+) -> Request:
+    """With `layers_wanted`, every selected pod is taken to need all of those."""
+    fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
+    if not fleet.pods:
+        raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
+    known = catalogue(session)
+    release = known.release(layers_wanted or [bundle])
+    platforms = {name for each in release.bundles for name in each.platforms}
+    selected = [p for p in selected if p in fleet.pods and fleet.pods[p].pool[1] in platforms]
+    if not selected:
+        raise InputError(
+            f"{bundle} has images for {some(sorted(platforms))}, and no selected pod is one "
+            "of those. Change --select or the bundle."
+        )
+    for name in policy.canary.pods:
+        if name not in selected:
+            raise InputError(
+                f"The policy's canary.pods: {name!r} is not selected. {suggest(name, selected)}"
+            )
+
+    is_live = release.keeps_power and policy.reset_controllers_while_running
+    request = Request(
+        bundle, release, policy, fleet.platforms, fleet.pods, fleet.jobs, list(selected), {}
+    )
+    request.mode = Mode.LIVE if is_live else Mode.OUTAGE
+    request.purpose = purpose
+    request.now = utc_now().timestamp()
+    request.image_sizes = ImageStore(home.images).sizes(release.images)
+    request.recorded = recorded_upgrades(session, fleet.platforms, home.site.speed)
+    devices = devices_of(session, selected)
+    members: dict[str, list[Device]] = defaultdict(list)
+    for device in devices:
+        members[device.pod].append(device)
+    needs = Needs(session)
+    layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
+    unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNSOUND)
+    unverified = set() if release.keeps_power else set(session.scalars(unsound))
+    wanted_on = cache(lambda below: known.wanted(bundle, below))
+    findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
+    for name, own in members.items():
+        pod = fleet.pods[name]
+        platform = fleet.platforms[pod.pool[1]]
+        wanted = wanted_on(tuple(layers[name]))
+        lacking = needs.of_pod(wanted, platform, own)
+        request.needed[platform.name] = lacking.union(request.needed.get(platform.name, ()))
+        pod.upgraded = not lacking and name not in unverified and not pod.quarantined
+        if reason := _unfit(platform, own) or _out_of_reach(wanted, platform, own, home.site):
+            request.unfit[name] = reason
+        elif lacking:
+            findings.add_pod(name, wanted, platform, own)
+        racks = Counter(device.rack for device in own if device.kind is Kind.POWER)
+        most = request.shelves_in_a_rack.get(platform.name, 0)
+        request.shelves_in_a_rack[platform.name] = max([most, *racks.values()])
+        if not racks and wanted.images_for(platform, Kind.POWER):
+            request.warnings = [
+                "Some pods have no power shelves in the inventory, so none is updated."
+            ]
+    request.checks = checks_in_force(home.site, devices, release.keeps_power)
+    request.unchecked, request.unstaged = list(findings.unchecked), dict(findings.unstaged)
+    if layers_wanted:
+        request.needed, request.recorded = {}, {}
+        for name in selected:
+            fleet.pods[name].upgraded = False
+    if purpose.judges_its_bundle:
+        refuse_if_banned(session, [bundle])
+        # A rollback or a repair is never held up by an old scan. Its own check decides.
+        request.unfit |= findings.blocked
+        request.warnings += findings.warnings()
+        if findings.expects_what_is_absent and purpose is Purpose.UPGRADE:
+            request.policy = policy.with_one_pod_first(len(request.needy))
+        with_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
+        request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
+        goals = Goals(session, bundle)
+        planned = {name: members[name] for name in request.needy if name not in request.unfit}
+        by_scan = goals.match_by_scan(needs, planned)
+        request.way_back = goals.find(planned, by_scan).summary(by_scan)
+        request.gpu_hours_between = recent_gpu_hours_between(session, home.site.speed)
+    return request
+
+
+def _unfit(platform: Platform, devices: list[Device]) -> str | None:
+    for kind in (Kind.COMPUTE, Kind.SWITCH):
+        listed = [device for device in devices if device.kind is kind]
+        if len(listed) != platform.trays(kind):
+            return f"it has {len(listed)} {kind} trays, and its profile says {platform.trays(kind)}"
+        excluded = [device.name for device in listed if device.excluded is not None]
+        least = platform.least_good_trays if kind is Kind.COMPUTE else len(listed)
+        if len(listed) - len(excluded) < least:
+            is_empty = any(device.excluded == EMPTY_SLOT for device in listed)
+            mend = "replace" if is_empty else "exclude --lift"
+            return f"it can't do without the excluded {some(excluded)} (`inventory {mend}`)"
+    return None
+
+
+def _out_of_reach(
+    release: Release, platform: Platform, devices: list[Device], site: Site
+) -> str | None:
+    for kind, section in ((Kind.SWITCH, "nvos"), (Kind.COMPUTE, "ssh")):
+        for image in release.images_for(platform, kind):
+            if image.sources == {Source.REDFISH}:
+                continue
+            lacking = [device.name for device in devices if device.kind is kind and not device.os]
+            if lacking or section not in site.services:
+                needs = (
+                    f"an `os` address for {some(lacking, 2)}"
+                    if lacking
+                    else f"`{section}` in site.yaml"
+                )
+                return f"{image.file} needs {needs}"
+    return None
+
+
+def checks_in_force(
+    site: Site, devices: Sequence[Device], keeps_power: bool, one_tray: bool = False
+) -> list[str]:
+    """What will run before a pod is released, and what won't."""
+    checks = ["every expected version; device health, GPU count and NVLink ports, over Redfish"]
+    for kind, section, what in (
+        (Kind.COMPUTE, "ssh", "each GPU's fabric state and cluster UUID"),
+        (Kind.SWITCH, "nvos", "the switches' fabric manager"),
+    ):
+        own = [device for device in devices if device.kind is kind]
+        reachable = sum(device.os is not None for device in own)
+        if own and not reachable:
+            checks.append(f"not {what}: the inventory has no `os` addresses")
+        elif own and section not in site.services:
+            checks.append(f"not {what}: site.yaml has no `{section}`")
+        elif own:
+            checks.append(f"{what}, on {reachable:,} of {count(len(own), 'tray')}")
+    commands = [
+        f"the health command {name}, for each {command.per}"
+        for name, command in site.health.items()
+        if command.per == "tray" or not one_tray
+    ]
+    hooks = ("before_power_on", "after_boot") if one_tray else dict(site.hooks)
+    commands += [f"the hook {name}" for name in hooks if getattr(site.hooks, name)]
+    if keeps_power and commands:
+        return [*checks, "no hooks or health commands, since no host is restarted"]
+    return checks + commands
+
+
+def store_plan(session: Session, plan: Plan, policy: Policy, operator: Operator) -> None:
+    session.add(
+        PlanRow(
+            id=plan.id,
+            bundle=plan.bundle,
+            policy=policy.model_dump(mode="json"),
+            document=plan.model_dump(mode="json"),
+            draw=plan.draw and plan.draw.model_dump(mode="json"),
+            created_at=utc_now(),
+            created_by=operator.name,
+        )
+    )
+    operator.did(session, "plan", plan.id)
+
+
+def find_plan(session: Session, plan_id: str) -> Plan:
+    row = session.get(PlanRow, plan_id)
+    if row is None:
+        ids = list(session.scalars(select(PlanRow.id)))
+        hint = suggest(plan_id, ids) if ids else "Make one with `rollout plan BUNDLE`."
+        raise InputError(f"No plan has the id {plan_id!r}. {hint}")
+    return Plan.model_validate(row.document)

@@ -1,0 +1,113 @@
+"""Did this firmware help? Interruptions by bundle, and goodput by rollout."""
+
+from collections import Counter, defaultdict
+from datetime import datetime, timedelta
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.state.rollout import Run
+from rollout.db.tables import BaselineChangeRow, InterruptionRow, PodRow, RolloutRow
+from rollout.model.interruptions import Goodput, Reliability
+from rollout.model.states import Mode
+from rollout.planning.audit.cost import COST_EVENTS, lost_gpu_hours, stopped_gpu_hours
+from rollout.planning.gates.exposure import Group
+from rollout.planning.gates.rates import rate_of, set_against
+from rollout.telemetry.exposure import exposure_between
+from rollout.telemetry.interruptions import periods_covered
+
+Period = tuple[datetime, datetime]
+
+_RECENT = timedelta(days=90)
+_ENOUGH = 10
+
+
+def _periods(session: Session, since: datetime | None, until: datetime | None) -> list[Period]:
+    clipped = (
+        (max(start, since or start), min(end, until or end))
+        for start, end in periods_covered(session)
+    )
+    return [(start, end) for start, end in clipped if start <= end]
+
+
+def _totals(
+    session: Session, periods: list[Period], speed: float
+) -> tuple[dict[Group, float], Counter[Group], int]:
+    hours: dict[Group, float] = defaultdict(float)
+    hits: Counter[Group] = Counter()
+    left_out = 0
+    for start, end in periods:
+        exposure = exposure_between(session, start, end)
+        for group, seconds in exposure.gpu_seconds.items():
+            hours[group] += seconds * speed / 3600
+        clear = [min(hit.groups) for hit in exposure.hits if len(hit.groups) == 1]
+        hits.update(clear)
+        left_out += exposure.caused_by_us + len(exposure.hits) - len(clear)
+    return hours, hits, left_out
+
+
+def recent_gpu_hours_between(session: Session, speed: float) -> float | None:
+    """Over the whole fleet. None with too few interruptions to tell."""
+    since = utc_now() - _RECENT
+    if (session.scalar(select(func.count()).where(InterruptionRow.at >= since)) or 0) < _ENOUGH:
+        return None
+    hours, hits, _ = _totals(session, _periods(session, since, None), speed)
+    return sum(hours.values()) / hits.total() if hits.total() >= _ENOUGH else None
+
+
+def reliability(
+    session: Session, since: datetime | None, until: datetime | None, speed: float
+) -> Reliability:
+    periods = _periods(session, since, until)
+    hours, hits, left_out = _totals(session, periods, speed)
+    rates = {
+        group: rate_of(" + ".join(group[1]) or None, group[0], hours[group], hits[group])
+        for group in sorted({group for group in hours if hours[group]} | set(hits))
+    }
+    for group, before in _predecessors(session).items():
+        if group in rates and before in rates:
+            set_against(rates[group], rates[before])
+    rollouts = select(RolloutRow).where(RolloutRow.mode != Mode.VERIFY)
+    return Reliability(
+        periods=periods,
+        bundles=list(rates.values()),
+        left_out=left_out,
+        rollouts=[
+            _goodput(Run(session, row.id))
+            for row in session.scalars(rollouts.order_by(RolloutRow.started_at)).all()
+            if not (since and row.ended_at and row.ended_at < since)
+            and not (until and row.started_at > until)
+        ],
+    )
+
+
+def _predecessors(session: Session) -> dict[Group, Group]:
+    """Going back to a bundle doesn't make the one that was undone its predecessor."""
+    history = select(BaselineChangeRow.pod, PodRow.platform, BaselineChangeRow.layers).join(PodRow)
+    had: dict[str, list[Group]] = {}
+    before: dict[Group, Counter[Group]] = defaultdict(Counter)
+    for pod, platform, layers in session.execute(history.order_by(BaselineChangeRow.id)):
+        group, earlier = (platform, tuple(layers)), had.setdefault(pod, [(platform, ())])
+        if group not in earlier:
+            before[group][earlier[-1]] += 1
+        earlier.append(group)
+    return {group: votes.most_common(1)[0][0] for group, votes in before.items()}
+
+
+def _goodput(run: Run) -> Goodput:
+    """Of the GPU-hours that the jobs would have had without it, the share that they kept."""
+    ended = run.row.ended_at or run.now
+    exposure = exposure_between(run.session, run.row.started_at, ended)
+    events, elapsed = run.events(*COST_EVENTS), run.t(ended)
+    running = sum(exposure.gpu_seconds.values()) * run.row.speed / 3600
+    lost = lost_gpu_hours(events, elapsed)
+    whole = max(running + stopped_gpu_hours(events, elapsed), lost)
+    return Goodput(
+        id=run.id,
+        bundle=run.row.bundle,
+        hours=round(elapsed / 3600, 2),
+        training_gpu_hours=round(whole - lost, 1),
+        lost_gpu_hours=round(lost, 1),
+        goodput=round(1 - lost / whole, 4) if whole else None,
+    )

@@ -1,0 +1,118 @@
+"""What each pod would be rolled back to, and whether it can be."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.missing_images import Needs
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import Device
+from rollout.model.plan import WayBack
+from rollout.model.platform import Kind, Platform
+from rollout.model.release import Catalogue
+from rollout.model.states import BundleStatus
+from rollout.model.text import some
+
+Layers = tuple[str, ...]
+
+
+def goal_as_of_now(pod: PodRow, goal: list[str], undone: str, known: Catalogue) -> list[str]:
+    """A rollback may wait for days, and must not undo what its pod is given meanwhile."""
+    if undone not in pod.layers and not pod.quarantined_by:
+        return pod.layers or goal
+    later = pod.layers[pod.layers.index(undone) + 1 :] if undone in pod.layers else []
+    return list(dict.fromkeys(goal + [name for name in later if known.bundles[name].is_fix]))
+
+
+class Goals:
+    """The bundle named by `to`, else by `rollback_to`, else what each pod had before."""
+
+    def __init__(self, session: Session, bundle: str, to: str | None = None) -> None:
+        self._session = session
+        self._bundle = bundle
+        self._known = catalogue(session)
+        self._to = to or self._known.bundles[bundle].rollback_to
+        self._platforms = stored_platforms(session)
+        banned = select(BundleRow.name).filter_by(status=BundleStatus.BANNED)
+        self._banned = {bundle, *session.scalars(banned)}
+        self._pods = {pod.name: pod for pod in session.execute(_PODS)}
+        self.of: dict[str, list[str]] = {}
+        self.obstacles: dict[str, list[str]] = {}  # pods, by why they have none
+
+    def match_by_scan(
+        self, needs: Needs, members: Mapping[str, Sequence[Device]]
+    ) -> dict[str, list[str]]:
+        """The pods with no baseline, by the newest bundle that their last scan matches."""
+        bundles = self._known.bundles
+        releases = {
+            name: self._known.release([name])
+            for name in reversed(bundles)
+            if name not in self._banned and not bundles[name].is_fix
+        }
+        matches: dict[str, list[str]] = {}
+        for name, devices in members.items() if releases and not self._to else ():
+            pod = self._pods[name]
+            scanned = [device for device in devices if needs.is_scanned(device)]
+            for bundle, release in releases.items() if scanned and not pod.baseline else ():
+                is_for_it = any(pod.platform in each.platforms for each in release.bundles)
+                if is_for_it and not needs.of_pod(release, self._platforms[pod.platform], scanned):
+                    matches.setdefault(bundle, []).append(name)
+                    break
+        return matches
+
+    def find(self, pods: Iterable[str], by_scan: Mapping[str, list[str]]) -> "Goals":
+        scanned_as = {pod: bundle for bundle, names in by_scan.items() for pod in names}
+        judged: dict[object, list[str] | str] = {}
+        for name in pods:
+            platform, earlier = self._pods[name].platform, self._earlier(name)
+            key = (platform, earlier, self._to or scanned_as.get(name))
+            if key not in judged:
+                judged[key] = self._goal(self._platforms[platform], earlier, key[2])
+            if isinstance(goal := judged[key], str):
+                self.obstacles.setdefault(goal, []).append(name)
+            else:
+                self.of[name] = goal
+        return self
+
+    @property
+    def why_not(self) -> str | None:
+        reasons = [f"for {some(pods, 2)}, {why}" for why, pods in self.obstacles.items()]
+        return some(reasons, 2) or None
+
+    def summary(self, by_scan: dict[str, list[str]]) -> WayBack:
+        to = sorted({self._known.main_bundle(layers) for layers in self.of.values()})
+        return WayBack(possible=not self.obstacles, to=to, reason=self.why_not, by_scan=by_scan)
+
+    def _earlier(self, pod: str) -> Layers:
+        """With any fix that it has been given since."""
+        now = self._pods[pod].layers
+        if self._bundle not in now:
+            return tuple(now)
+        history = select(BaselineChangeRow.layers).filter_by(pod=pod)
+        past = self._session.scalars(history.order_by(BaselineChangeRow.id.desc())).all()
+        then = next((layers for layers in past if self._bundle not in layers), [])
+        fixes = [n for n in now if self._known.bundles[n].is_fix and n != self._bundle]
+        return tuple(dict.fromkeys(then + fixes))
+
+    def _goal(self, platform: Platform, earlier: Layers, to: str | None) -> list[str] | str:
+        layers = list(earlier)
+        if to:
+            layers = self._known.layers_after(
+                to, [n for n in layers if n not in self._banned], platform
+            )
+        release, undone = self._known.release(layers), self._known.release([self._bundle])
+        if all(bundle.is_fix for bundle in release.bundles):
+            return "no earlier bundle is known"
+        if banned := [name for name in layers if name in self._banned]:
+            return f"the earlier bundle, {banned[0]}, is banned"
+        for kind in Kind:
+            has = {image.target for image in release.images_for(platform, kind)}
+            if lacking := {image.target for image in undone.images_for(platform, kind)} - has:
+                return f"{self._known.main_bundle(layers)} has no {kind} image for {min(lacking)}"
+        return layers
+
+
+_PODS = select(PodRow.name, PodRow.platform, PodRow.baseline, PodRow.layers)

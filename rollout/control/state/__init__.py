@@ -1,0 +1,1 @@
+"""A rollout's stored state: its record, its claims, its holds and the halt."""

@@ -1,0 +1,59 @@
+"""The emergency stop. The journal enforces it, so it needs neither Temporal nor a scheduler."""
+
+from datetime import datetime
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.state.rollout import Run, live_runs
+from rollout.db.command_log import Operator
+from rollout.db.tables import HaltRow, PodRow
+from rollout.model.states import IN_FLIGHT, PauseCause, RolloutState
+
+
+def _current(session: Session) -> HaltRow | None:
+    return session.scalar(select(HaltRow).where(HaltRow.lifted_at.is_(None)))
+
+
+def halt_in_force(session: Session) -> str | None:
+    """Who halted, and why."""
+    row = _current(session)
+    return row.reason if row else None
+
+
+def halt(session: Session, operator: Operator) -> datetime | None:
+    """Returns when the last lease that was already granted runs out."""
+    if _current(session) is None:
+        session.add(HaltRow(at=utc_now(), reason=operator.by("halted")))
+        operator.did(session, "halt", "everything")
+        for run in live_runs(session):
+            run.log("halted", reason=operator.by("halted"))
+            stand_still(run)
+    return session.scalar(select(func.max(PodRow.lease_until)))
+
+
+def stand_still(run: Run) -> str | None:
+    reason = halt_in_force(run.session)
+    if reason and run.row.state is RolloutState.RUNNING:
+        run.pause(PauseCause.HALT, reason)
+        run.row.settled = True  # what is in flight won't finish
+    return reason
+
+
+def lift(session: Session, operator: Operator) -> bool:
+    row = _current(session)
+    if row is None:
+        return False
+    row.lifted_at = utc_now()
+    operator.did(session, "halt --lift", "everything")
+    for run in live_runs(session):
+        run.log("halt_lifted", by=operator.name)
+        run.row.settled, run.row.trouble = False, None
+        for pod in run.pods():  # the time that they lost says nothing of the bundle
+            was_out = pod.step in IN_FLIGHT or (pod.back_at and pod.back_at > row.at)
+            pod.lateness_accepted |= bool(pod.out_at and was_out)
+        if run.row.pause_cause is PauseCause.HALT:
+            run.set_running(run.why_it_winds_down())
+            run.log("resumed", by=operator.name, reason=operator.by("the halt was lifted"))
+    return True

@@ -1,0 +1,108 @@
+"""The ledger of our holds. Rule 7 rests on it: what isn't here is not ours to lift."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.control.state.rollout import Run
+from rollout.db.tables import (
+    IN_USE,
+    DeviceResultRow,
+    DeviceRow,
+    HoldRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.jobs import holder_of, reserved_label
+from rollout.model.states import HoldPurpose
+
+NodesByLabel = dict[str, list[str]]
+ON_NODES_IN_USE = HoldRow.node.in_(select(DeviceRow.node).where(IN_USE))
+
+_WHY = {
+    HoldPurpose.RESERVED: "sound, and kept from queued jobs",
+    HoldPurpose.WORK: "being upgraded",
+}
+
+
+def by_label(holds: Iterable[HoldRow]) -> NodesByLabel:
+    nodes = defaultdict(list)
+    for hold in holds:
+        nodes[hold.label].append(hold.node)
+    return dict(nodes)
+
+
+def holds_on(session: Session, pod: str) -> dict[str, HoldRow]:
+    return {hold.node: hold for hold in session.scalars(select(HoldRow).where(HoldRow.pod == pod))}
+
+
+def note_holds(run: Run, pod: str, nodes: Iterable[str], purpose: HoldPurpose) -> NodesByLabel:
+    """Enter holds in the ledger, and return what to ask of the scheduler.
+
+    A node that an earlier rollout left behind is taken over under that rollout's label, since no
+    scheduler can pass a hold on in one step. It stays unsound until it is verified.
+    """
+    existing = holds_on(run.session, pod)
+    label = reserved_label(run.row.holder) if purpose is HoldPurpose.RESERVED else run.row.holder
+    noted = []
+    for node in nodes:
+        hold = existing.get(node)
+        if hold is None:
+            hold = HoldRow(node=node, pod=pod, placed_at=run.now)
+            run.session.add(hold)
+        if purpose is HoldPurpose.UNSOUND and hold.label:
+            hold.purpose = purpose
+        elif hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
+            hold.label, hold.purpose = label, purpose
+        hold.rollout = run.id
+        noted.append(hold)
+    return by_label(noted)
+
+
+def list_holds(session: Session) -> list[dict[str, object]]:
+    """With why each unsound node was left behind, by the latest word on it."""
+    errors = (
+        select(DeviceRow.node, DeviceResultRow.error)
+        .join(DeviceRow, DeviceRow.name == DeviceResultRow.device)
+        .join(RolloutRow, RolloutRow.id == DeviceResultRow.rollout)
+        .join(HoldRow, HoldRow.node == DeviceRow.node)
+        .where(DeviceResultRow.error.is_not(None), HoldRow.purpose == HoldPurpose.UNSOUND)
+    )
+    failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
+    holds = []
+    for hold, pod in session.execute(
+        select(HoldRow, PodRow)
+        .join(PodRow)
+        .where(ON_NODES_IN_USE)
+        .order_by(HoldRow.pod, HoldRow.node)
+    ):
+        reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
+        if pod.quarantined_by and hold.purpose is HoldPurpose.UNSOUND:
+            result = session.get(RolloutPodRow, (pod.quarantined_by, pod.name))
+            reason = f"quarantined: {(result and result.reason) or reason}"
+        holds.append(
+            {key: getattr(hold, key) for key in ("node", "pod", "purpose", "label", "rollout")}
+            | {"since": hold.placed_at.isoformat(), "reason": reason}
+            | {"handed_off": pod.handed_off if hold.purpose is HoldPurpose.UNSOUND else None}
+        )
+    return holds
+
+
+def keep_held(session: Session, away: set[str]) -> None:
+    """Nodes whose agents are away stay held, until someone verifies them."""
+    for hold in session.scalars(select(HoldRow).where(HoldRow.node.in_(away))):
+        hold.purpose, hold.label = HoldPurpose.UNSOUND, holder_of(hold.label)
+
+
+def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
+    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.RESERVED)
+    for pod in pods:
+        session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))
+
+
+def unsound_holds(session: Session, rollout_id: str) -> list[HoldRow]:
+    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNSOUND)
+    return list(session.scalars(select(HoldRow).where(ours)))

@@ -1,0 +1,119 @@
+"""One rollout inside one transaction: its row, its clock, its events and its pods' steps."""
+
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from sqlalchemy import ColumnElement, delete, select, true
+from sqlalchemy.orm import Session
+
+from rollout.clock import Clock, utc_now
+from rollout.db.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow, RolloutRow
+from rollout.model.errors import InputError, suggest
+from rollout.model.events import Event, event
+from rollout.model.policy import Policy
+from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PauseCause, PodStep, RolloutState
+
+
+class Run:
+    def __init__(self, session: Session, rollout_id: str) -> None:
+        row = session.get(RolloutRow, rollout_id)
+        if row is None:
+            if session.get(PlanRow, rollout_id):
+                raise InputError(f"{rollout_id} is only a plan. Run `rollout start {rollout_id}`.")
+            ids = session.scalars(select(RolloutRow.id))
+            raise InputError(f"No rollout has the id {rollout_id!r}. {suggest(rollout_id, ids)}")
+        self.session = session
+        self.row = row
+        self.id = rollout_id
+        self.clock = Clock(row.speed)
+        self.now = utc_now()
+
+    @cached_property
+    def policy(self) -> Policy:
+        return Policy.model_validate(self.row.policy)
+
+    def t(self, instant: datetime) -> float:
+        """Seconds of fleet time from the start."""
+        return self.clock.between(self.row.started_at, instant)
+
+    def maybe_t(self, instant: datetime | None) -> float | None:
+        return None if instant is None else self.t(instant)
+
+    def instant(self, t: float) -> datetime:
+        return self.row.started_at + timedelta(seconds=t / self.row.speed)
+
+    def pod(self, name: str) -> RolloutPodRow:
+        return self.session.get_one(RolloutPodRow, (self.id, name))
+
+    def pods(self) -> list[RolloutPodRow]:
+        query = select(RolloutPodRow).where(RolloutPodRow.rollout == self.id)
+        return list(self.session.scalars(query.order_by(RolloutPodRow.position)))
+
+    def log(self, name: str, **details: object) -> None:
+        self.session.add(EventRow(rollout=self.id, at=self.now, name=name, details=details))
+
+    def events(self, *names: str) -> list[Event]:
+        return self.events_where(EventRow.name.in_(names) if names else true())
+
+    def events_where(self, condition: ColumnElement[bool]) -> list[Event]:
+        query = select(EventRow).where(EventRow.rollout == self.id, condition)
+        rows = self.session.scalars(query.order_by(EventRow.id))
+        return [event(self.t(r.at), r.name, **r.details, at=r.at.isoformat()) for r in rows]
+
+    def step(self, pod: RolloutPodRow, step: PodStep, reason: str | None = None) -> None:
+        """Every change of a pod's step, with the claim that goes with it."""
+        if step not in POD_TRANSITIONS[pod.step]:
+            raise RuntimeError(f"{pod.pod} can't go from {pod.step} to {step}")
+        if pod.step is PodStep.CLOSING:
+            pod.closed_at = None
+            self.note_idle(pod, 0)
+        if step in IN_FLIGHT and pod.step not in IN_FLIGHT:
+            self.session.add(ClaimRow(pod=pod.pod, rollout=self.id))
+        elif pod.step in IN_FLIGHT and step not in IN_FLIGHT:
+            self.session.execute(delete(ClaimRow).where(ClaimRow.pod == pod.pod))
+        pod.step, pod.reason = step, reason
+        if step not in IN_FLIGHT:
+            pod.phase = None
+        self.row.last_progress = self.now
+
+    def note_idle(self, pod: RolloutPodRow, gpus: int) -> None:
+        if gpus != pod.idle_gpus:
+            pod.idle_gpus = gpus
+            self.log("pod_idle", pod=pod.pod, gpus=gpus)
+
+    def pause(self, cause: PauseCause, reason: str) -> None:
+        self.row.state, self.row.settled = RolloutState.PAUSED, False
+        self.row.pause_cause, self.row.reason = cause, reason
+        self.log("paused", cause=cause, reason=reason)
+
+    def set_running(self, reason: str = "") -> None:
+        row = self.row
+        row.state, row.reason = RolloutState.RUNNING, reason
+        row.pause_cause, row.trouble, row.stalled_since, row.settled = None, None, None, False
+        row.last_progress = row.wave_opened_at = row.steered_at = self.now
+
+    def wind_down(self, reason: str, by: str | None, rolling_back: bool) -> None:
+        self.row.aborting, self.row.rolling_back = True, rolling_back
+        self.set_running(reason)
+        self.log("aborted", by=by, reason=reason, rolling_back=rolling_back or None)
+
+    def why_it_winds_down(self) -> str:
+        """It may have paused since, and so have another reason."""
+        return str(self.events("aborted")[-1]["reason"]) if self.row.aborting else ""
+
+
+def live_runs(session: Session) -> list[Run]:
+    live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
+    query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
+    return [Run(session, rollout) for rollout in session.scalars(query).all()]
+
+
+def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:
+    query = select(RolloutRow).where(RolloutRow.undoes == rollout_id)
+    return list(session.scalars(query.order_by(RolloutRow.started_at)))
+
+
+def in_charge(session: Session, rollout_id: str) -> Run:
+    """Commands for a rollout that is being rolled back go to its rollback."""
+    live = [row.id for row in rollbacks_of(session, rollout_id) if not row.state.ended]
+    return Run(session, live[-1] if live else rollout_id)

@@ -1,0 +1,38 @@
+"""The record of who changed what."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.db.tables import CommandRow
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    reason: str | None = None
+
+    def by(self, verb: str) -> str:
+        return f"{verb} by {self.name}" + (f": {self.reason}" if self.reason else "")
+
+    def did(self, session: Session, command: str, subject: str) -> None:
+        session.add(
+            CommandRow(
+                at=utc_now(), actor=self.name, command=command, subject=subject, reason=self.reason
+            )
+        )
+
+
+def list_commands(session: Session) -> list[dict[str, object]]:
+    return [
+        {
+            "at": row.at.isoformat(),
+            "by": row.actor,
+            "command": row.command,
+            "subject": row.subject,
+            "reason": row.reason,
+        }
+        for row in session.scalars(select(CommandRow).order_by(CommandRow.id))
+    ]

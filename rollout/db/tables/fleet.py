@@ -1,0 +1,158 @@
+"""The hardware, and the firmware that it runs."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import (
+    ForeignKey,
+    ForeignKeyConstraint,
+)
+from sqlalchemy.orm import Mapped, mapped_column
+
+from rollout.db.tables.base import Base
+from rollout.model.platform import Kind
+from rollout.model.states import (
+    BundleStatus,
+)
+
+
+class FabricRow(Base):
+    __tablename__ = "fabrics"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    # Under limits.upload_gbps: when the pods admitted so far, and the uploads begun, will be done.
+    uploads_booked_until: Mapped[datetime | None]
+    link_busy_until: Mapped[datetime | None]
+
+
+class SwingRow(Base):
+    """Load lately switched off or on, under limits.power_mw_per_minute."""
+
+    __tablename__ = "swings"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
+    at: Mapped[datetime]
+    megawatts: Mapped[float]
+    matters_until: Mapped[datetime]
+
+
+class RackRow(Base):
+    __tablename__ = "racks"
+    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+
+
+class PlatformRow(Base):
+    """A copy of the profile, so that every worker reads the one that the plan did."""
+
+    __tablename__ = "platforms"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    profile: Mapped[dict[str, Any]]
+
+
+class PodRow(Base):
+    __tablename__ = "pods"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
+    platform: Mapped[str] = mapped_column(ForeignKey("platforms.name"))
+    baseline: Mapped[str | None] = mapped_column(ForeignKey("bundles.name"))
+    layers: Mapped[list[str]] = mapped_column(
+        default=list
+    )  # the baseline, and what shows through it
+    quarantined_by: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
+    handed_off: Mapped[str | None]  # by whom, and why
+    running_gpus: Mapped[int | None]  # when last seen
+    epoch: Mapped[int] = mapped_column(default=0)
+    lease_until: Mapped[datetime | None]
+
+
+class DeviceRow(Base):
+    """A slot. The hardware in it is known by its serial number."""
+
+    __tablename__ = "devices"
+    __table_args__ = (ForeignKeyConstraint(["fabric", "rack"], ["racks.fabric", "racks.name"]),)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
+    fabric: Mapped[str]
+    rack: Mapped[str]
+    kind: Mapped[Kind]
+    bmc: Mapped[str]
+    os: Mapped[str | None]
+    node: Mapped[str | None]
+    serial: Mapped[str | None]
+    manufacturer: Mapped[str | None]
+    part_number: Mapped[str | None]
+    pins: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    has_faults: Mapped[bool] = mapped_column(default=False)  # so a replica gets it last
+    excluded: Mapped[str | None]
+    scanned_at: Mapped[datetime | None]
+    added_at: Mapped[datetime | None]  # not known of those from before schema 0002
+    retired_at: Mapped[datetime | None]
+    discovery: Mapped[str | None]  # the digest of a row of `discoveries`
+
+
+class DiscoveryRow(Base):
+    """What a controller was found to offer. Like devices share a row."""
+
+    __tablename__ = "discoveries"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    found: Mapped[dict[str, Any]]
+
+
+class DeviceChangeRow(Base):
+    """Append-only: how a slot was listed, until this moment. Null: it was retired."""
+
+    __tablename__ = "device_history"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), index=True)
+    until: Mapped[datetime]
+    was: Mapped[dict[str, Any] | None]
+
+
+class ComponentRow(Base):
+    __tablename__ = "components"
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    version: Mapped[str | None]
+
+
+class FirmwareChangeRow(Base):
+    """Append-only. With no rollout it was observed, or `changed_by` took the hardware out."""
+
+    __tablename__ = "firmware_history"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), index=True)
+    serial: Mapped[str | None]
+    component: Mapped[str]
+    previous: Mapped[str | None]
+    version: Mapped[str | None]
+    image_sha256: Mapped[str | None]
+    seen_at: Mapped[datetime]
+    rollout: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
+    changed_by: Mapped[str | None]
+
+
+class BundleRow(Base):
+    __tablename__ = "bundles"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    manifest: Mapped[dict[str, Any]]
+    status: Mapped[BundleStatus] = mapped_column(default=BundleStatus.CANDIDATE)
+    status_reason: Mapped[str | None]
+    status_before_ban: Mapped[BundleStatus | None]
+    banned_by_rollout: Mapped[str | None]
+    added_at: Mapped[datetime]
+    added_by: Mapped[str]
+
+
+class BaselineChangeRow(Base):
+    """Append-only: a pod's layers from this moment."""
+
+    __tablename__ = "baseline_history"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
+    at: Mapped[datetime]
+    layers: Mapped[list[str]]
+
+
+IN_USE = DeviceRow.retired_at.is_(None)
+# A degraded pod that is handed off has only some trays with repair, and trains on.
+OUT_FOR_REPAIR = PodRow.handed_off.is_not(None) & PodRow.quarantined_by.is_not(None)

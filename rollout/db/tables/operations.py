@@ -1,0 +1,64 @@
+"""What operators have done and set up."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy.orm import Mapped, mapped_column
+
+from rollout.db.tables.base import Base
+
+
+class CommandRow(Base):
+    """Append-only: who changed what, when and why."""
+
+    __tablename__ = "commands"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    at: Mapped[datetime]
+    actor: Mapped[str]
+    command: Mapped[str]
+    subject: Mapped[str]
+    reason: Mapped[str | None]
+
+
+class HaltRow(Base):
+    __tablename__ = "halts"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    at: Mapped[datetime]
+    reason: Mapped[str]
+    lifted_at: Mapped[datetime | None]
+
+
+class OverrideRow(Base):
+    """A job that an operator lets us move, though its owner has not opted in."""
+
+    __tablename__ = "job_overrides"
+    job: Mapped[str] = mapped_column(primary_key=True)
+    terms: Mapped[dict[str, Any]]
+    reason: Mapped[str]
+    until: Mapped[datetime]
+
+
+class ScheduleRow(Base):
+    """Temporal keeps when it runs, and whether it is paused."""
+
+    __tablename__ = "schedules"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    cron: Mapped[str]
+    timezone: Mapped[str]
+    window: Mapped[float]  # real seconds
+    policy: Mapped[dict[str, Any]]
+    selectors: Mapped[list[str]]
+    canary_pods: Mapped[list[str]] = mapped_column(default=list)
+    last_run_at: Mapped[datetime | None]
+    last_outcome: Mapped[str | None]
+    last_rollout: Mapped[str | None]
+
+
+class WebhookRow(Base):
+    """How far through the events each of a site's webhooks is."""
+
+    __tablename__ = "webhooks"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    last_event: Mapped[int]
+    failures: Mapped[int] = mapped_column(default=0)
+    busy_until: Mapped[datetime]

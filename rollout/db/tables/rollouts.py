@@ -1,0 +1,222 @@
+"""Plans, rollouts and their journals."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import (
+    ForeignKey,
+    Index,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import Mapped, mapped_column
+
+from rollout.db.tables.base import Base
+from rollout.model.states import (
+    HoldPurpose,
+    Mode,
+    PauseCause,
+    Phase,
+    PodStep,
+    Purpose,
+    RolloutState,
+)
+
+
+class PlanRow(Base):
+    __tablename__ = "plans"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
+    policy: Mapped[dict[str, Any]]
+    document: Mapped[dict[str, Any]]
+    draw: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # one, of its forecast
+    created_at: Mapped[datetime]
+    created_by: Mapped[str]
+
+
+class RolloutRow(Base):
+    __tablename__ = "rollouts"
+    id: Mapped[str] = mapped_column(ForeignKey("plans.id"), primary_key=True)
+    bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
+    policy: Mapped[dict[str, Any]]  # the plan's, with what `resume` has changed
+    mode: Mapped[Mode]
+    purpose: Mapped[Purpose]
+    repairs: Mapped[str | None]  # the device
+    undoes: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
+    retry_in: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))  # one that had ended
+    schedule: Mapped[str | None]
+    holder: Mapped[str]  # the label on its holds
+    speed: Mapped[float]
+    state: Mapped[RolloutState]
+    reason: Mapped[str] = mapped_column(default="")
+    pause_cause: Mapped[PauseCause | None]
+    trouble: Mapped[str | None]  # what else stood in the way at the last decision
+    settled: Mapped[bool] = mapped_column(default=False)
+    aborting: Mapped[bool] = mapped_column(default=False)
+    rolling_back: Mapped[bool] = mapped_column(default=False)  # once it has been aborted
+    rollback_to: Mapped[str | None]  # where an operator named it
+    waves: Mapped[int]
+    wave: Mapped[int] = mapped_column(default=1)
+    accepted_wave: Mapped[int] = mapped_column(default=0)
+    wave_opened_at: Mapped[datetime]
+    canary_wave: Mapped[int] = mapped_column(default=1)  # the first to have a result
+    has_failed: Mapped[bool] = mapped_column(default=False)  # and nobody has set that aside
+    approved_wave: Mapped[int] = mapped_column(default=0)
+    soak_until: Mapped[datetime | None]
+    inconclusive: Mapped[str | None]  # why this wave's gate can't answer yet
+    compared_since: Mapped[datetime]
+    comparison: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    probes: Mapped[dict[str, Any]] = mapped_column(default=dict)  # this wave's results, by name
+    probed_at: Mapped[datetime | None]
+    stalled_since: Mapped[datetime | None]
+    last_progress: Mapped[datetime]
+    steered_at: Mapped[datetime]
+    started_at: Mapped[datetime]
+    started_by: Mapped[str]
+    ended_at: Mapped[datetime | None]
+    looked_at: Mapped[datetime | None]  # the last decision's reading of the scheduler
+    is_blind: Mapped[bool] = mapped_column(default=False)  # the last try at one failed
+
+
+class SeenRow(Base):
+    """What a rollout's last decision saw, so that only changes become events."""
+
+    __tablename__ = "seen"
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    fleet: Mapped[dict[str, Any]]
+
+
+class RolloutPodRow(Base):
+    __tablename__ = "rollout_pods"
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
+    wave: Mapped[int]
+    position: Mapped[int]
+    step: Mapped[PodStep] = mapped_column(default=PodStep.PENDING, index=True)
+    phase: Mapped[Phase | None]
+    reason: Mapped[str | None]
+    staged: Mapped[bool] = mapped_column(default=False)
+    usable_after: Mapped[bool] = mapped_column(default=True)
+    idle_gpus: Mapped[int] = mapped_column(default=0)
+    checked_at: Mapped[datetime | None]
+    closed_at: Mapped[datetime | None]
+    out_at: Mapped[datetime | None]
+    back_at: Mapped[datetime | None]
+    attempted_devices: Mapped[int] = mapped_column(default=0)
+    failed_devices: Mapped[int] = mapped_column(default=0)
+    alarm: Mapped[str | None]
+    lockout: Mapped[str | None]
+    goal: Mapped[list[str]] = mapped_column(default=list)  # its layers, in place of the bundle
+    was_loaded: Mapped[bool] = mapped_column(default=False)
+    excused: Mapped[bool] = mapped_column(default=False)  # whatever becomes of it, no gate counts
+    skip_asked: Mapped[str | None]  # while it was being prepared
+    progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    accepted: Mapped[bool] = mapped_column(default=False)
+    lateness_accepted: Mapped[bool] = mapped_column(default=False)
+
+
+class PhaseResultRow(Base):
+    __tablename__ = "phase_results"
+    __table_args__ = (Index(None, "rollout", "pod"),)
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    phase: Mapped[Phase]
+    started_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]
+    summary: Mapped[str] = mapped_column(default="")
+
+
+class DeviceResultRow(Base):
+    __tablename__ = "device_results"
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
+    error: Mapped[str | None]
+    earlier_faults: Mapped[str | None]  # a line for each
+    progress: Mapped[dict[str, Any]]
+
+
+class IntentRow(Base):
+    """Append-only: written before each upload and each power action."""
+
+    __tablename__ = "intents"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    device: Mapped[str | None] = mapped_column(ForeignKey("devices.name"))
+    action: Mapped[str]
+    epoch: Mapped[int]
+    at: Mapped[datetime]
+
+
+class OutputRow(Base):
+    """Append-only: what each of a site's hooks and health commands printed."""
+
+    __tablename__ = "command_outputs"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), index=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    device: Mapped[str | None] = mapped_column(ForeignKey("devices.name"))
+    name: Mapped[str]
+    at: Mapped[datetime]
+    failure: Mapped[str | None]
+    output: Mapped[str]
+
+
+class ClaimRow(Base):
+    """The primary key is rule 6: one rollout at a time."""
+
+    __tablename__ = "claims"
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), index=True)
+    workflow_seen_at: Mapped[datetime | None]
+
+
+class HoldRow(Base):
+    """Written before the hold is placed, and deleted after it is lifted."""
+
+    __tablename__ = "holds"
+    node: Mapped[str] = mapped_column(primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    label: Mapped[str]
+    purpose: Mapped[HoldPurpose]
+    drained: Mapped[bool] = mapped_column(default=False)  # seen with no job since it was placed
+    placed_at: Mapped[datetime]
+
+
+class MoveRow(Base):
+    """A stopped replica, journalled before its stop and deleted once it runs again."""
+
+    __tablename__ = "moves"
+    __table_args__ = (UniqueConstraint("job", "replica"),)
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    job: Mapped[str]
+    replica: Mapped[str]
+    kind: Mapped[str]
+    origin: Mapped[list[str]]
+    promised: Mapped[list[str]]
+    trays: Mapped[int | None]
+    stop_op: Mapped[str]
+    stopped_at: Mapped[datetime]
+    stop_acknowledged: Mapped[bool] = mapped_column(default=False)
+    seen_stopped: Mapped[bool] = mapped_column(default=False)
+    start_op: Mapped[str | None]
+    start_failure: Mapped[str | None]
+    failing_since: Mapped[datetime | None]
+    destination: Mapped[list[str]] = mapped_column(default=list)
+    nodes: Mapped[list[str]] = mapped_column(default=list)
+    started_at: Mapped[datetime | None]
+
+
+class EventRow(Base):
+    """Append-only. Each is written with the change that it tells of, so it can't be repeated."""
+
+    __tablename__ = "events"
+    __table_args__ = (Index(None, "name", "at"),)
+    id: Mapped[int] = mapped_column(primary_key=True)
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), index=True)
+    at: Mapped[datetime]
+    name: Mapped[str]
+    details: Mapped[dict[str, Any]]

@@ -1,0 +1,50 @@
+"""What ran on the fleet, and what interrupted it."""
+
+from datetime import datetime
+
+from sqlalchemy import (
+    ForeignKey,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import Mapped, mapped_column
+
+from rollout.db.tables.base import Base
+
+
+class LoadChangeRow(Base):
+    """Append-only: the GPUs seen running on a pod from this moment."""
+
+    __tablename__ = "load_history"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
+    at: Mapped[datetime] = mapped_column(index=True)
+    gpus: Mapped[int]
+
+
+class InterruptionRow(Base):
+    __tablename__ = "interruptions"
+    __table_args__ = (UniqueConstraint("at", "pod", "incident"),)
+    id: Mapped[int] = mapped_column(primary_key=True)
+    at: Mapped[datetime]
+    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"))
+    incident: Mapped[str]
+    source: Mapped[str]
+
+
+class CoverageRow(Base):
+    """A time in which every interruption is on record, so that a quiet hour counts as one."""
+
+    __tablename__ = "interruption_coverage"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    source: Mapped[str]
+    since: Mapped[datetime]
+    until: Mapped[datetime]
+
+
+class WatchRow(Base):
+    """The one row: the workers' last look at the scheduler."""
+
+    __tablename__ = "watch"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    read_at: Mapped[datetime]
+    unreadable: Mapped[str | None]

@@ -1,0 +1,1 @@
+"""Reading and driving devices, one protocol to a module."""

@@ -1,0 +1,146 @@
+"""A controller's firmware inventory, by id and under the names that outlast an upgrade."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from rollout.devices.drivers.redfish import Reader, id_of, link_at, links_at, uri_of
+from rollout.devices.transport.http import Resource, dig, text_at
+from rollout.model.bundle import is_one_of
+from rollout.model.controller import Controller
+from rollout.model.dialect import Dialect
+from rollout.model.discovery import last_segment, same_uri
+
+_NO_NAME = "Software Inventory"  # bmcweb calls every member this
+_NOT_RUNNING = ("Disabled", "StandbySpare", "StandbyOffline")
+
+
+class Component(NamedTuple):
+    version: str | None
+    write_protected: bool = False
+    stageable: bool = False
+    spare_state: str | None = None  # of the inactive slot
+    spare_version: str | None = None
+    uris: tuple[str, ...] = ()  # how Redfish's Targets name it
+    related: tuple[str, ...] = ()  # the hardware that it runs on
+    ids: tuple[str, ...] = ()  # for a stable name: the inventory's members that it stands for
+
+    def spare_holds(self, state: str, spellings: list[str]) -> bool:
+        """The version counts too: an erased slot can say `PendingActivation`."""
+        return self.spare_state == state and is_one_of(self.spare_version, spellings)
+
+
+Components = dict[str, Component]
+
+
+def versions_of(components: Components) -> dict[str, str | None]:
+    return {name: component.version for name, component in components.items()}
+
+
+def aliases_of(components: Components) -> dict[str, tuple[str, ...]]:
+    return {name: component.ids for name, component in components.items() if component.ids}
+
+
+async def read_components(reader: Reader, controller: Controller) -> Components:
+    found, redfish = controller.found, reader.redfish
+    members = await reader.members(controller.update_service.inventory or "")
+    if controller.dialect.stable_ids and found.aliases_are_whole:
+        components = {id_of(member): _component(member) for member in members}
+        components |= {
+            name: components[of]._replace(ids=(of,))
+            for name, of in found.aliases.items()
+            if of in components
+        }
+    else:
+        managers = await reader.members_if_offered(found.collections.get("Managers"))
+        systems = await reader.members_if_offered(found.collections.get("Systems"))
+        components = name_components(members, managers, systems, controller.dialect)
+    for name, place in controller.profile.version_fields.items():
+        controller.named(f"version_fields.{name}", place.uri)
+        components[name] = Component(text_at(await redfish.get(place.uri), place.field))
+    return components
+
+
+def name_components(
+    members: Sequence[Resource],
+    managers: Sequence[Resource],
+    systems: Sequence[Resource],
+    dialect: Dialect,
+) -> Components:
+    """The inventory's members by id, and also as `manager:ID`, `bios:ID` and `name:NAME`."""
+    by_id = {id_of(member): _component(member) for member in members}
+    running = [member for member in members if _is_running(member, dialect)]
+    named = dict(_by_name(running, by_id, dialect))
+    for manager in managers:
+        active = link_at(manager, "Links", "ActiveSoftwareImage")
+        own = [m for m in members if same_uri(uri_of(m), active)]
+        version = text_at(manager, "FirmwareVersion")
+        named |= _names(
+            "manager", manager, _standing_for(own, by_id, version, uri_of(manager)), named
+        )
+    for system in systems:
+        bios, version = link_at(system, "Bios"), text_at(system, "BiosVersion")
+        own = [m for m in running if any(same_uri(bios, r) for r in links_at(m, "RelatedItem"))]
+        image = _standing_for(own if len(own) == 1 else [], by_id, version, bios or uri_of(system))
+        named |= _names("bios", system, image, named)
+    return by_id | {name: component for name, component in named.items() if component.version}
+
+
+def _names(prefix: str, resource: Resource, image: Component, taken: Components) -> Components:
+    """By the end of its URI, and by its Id too: a DGX's HMC, at `HGX_BMC_0`, has the Id `bmc`."""
+    by_id = f"{prefix}:{id_of(resource)}"
+    return {by_id: taken.get(by_id, image), f"{prefix}:{last_segment(uri_of(resource))}": image}
+
+
+def _standing_for(
+    own: list[Resource], by_id: Components, version: str | None, uri: str
+) -> Component:
+    """The resource's own word on its version comes first: not every maker links to a member."""
+    if not own:
+        return Component(version, uris=(uri,))
+    member = by_id[id_of(own[0])]
+    return member._replace(version=version or member.version, ids=(id_of(own[0]),))
+
+
+def _by_name(
+    running: list[Resource], by_id: Mapping[str, Component], dialect: Dialect
+) -> Iterator[tuple[str, Component]]:
+    """Several members may share a name. It is on target only when all of them are."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for member in running:
+        name, own_id = text_at(member, "Name"), id_of(member)
+        if name in (None, _NO_NAME) and dialect.id_suffix:
+            name = re.sub(dialect.id_suffix, "", own_id)
+            name = None if name == own_id else name
+        if name and name != _NO_NAME:
+            groups[name].append(own_id)
+    for name, ids in groups.items():
+        parts = [by_id[each] for each in ids]
+        whole = parts[0]._replace(
+            version=" / ".join(sorted({part.version for part in parts if part.version})) or None,
+            write_protected=any(part.write_protected for part in parts),
+            uris=tuple(uri for part in parts for uri in part.uris),
+            ids=tuple(ids),
+        )
+        is_alike = len({(part.spare_state, part.spare_version) for part in parts}) == 1
+        yield f"name:{name}", whole if is_alike else whole._replace(spare_state=None)
+
+
+def _is_running(member: Resource, dialect: Dialect) -> bool:
+    is_a_copy = any(fnmatchcase(id_of(member), glob) for glob in dialect.inactive_ids)
+    return not is_a_copy and text_at(member, "Status", "State") not in _NOT_RUNNING
+
+
+def _component(member: Resource) -> Component:
+    nvidia = dig(member, "Oem", "Nvidia")
+    return Component(
+        version=text_at(member, "Version"),
+        write_protected=member.get("WriteProtected") is True,
+        stageable=dig(nvidia, "StageOnlyUpdateOptionSupported") is True,
+        spare_state=text_at(nvidia, "InactiveFirmwareSlot", "FirmwareState"),
+        spare_version=text_at(nvidia, "InactiveFirmwareSlot", "Version"),
+        uris=(uri_of(member),),
+        related=tuple(links_at(member, "RelatedItem")),
+    )

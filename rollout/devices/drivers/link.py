@@ -1,0 +1,154 @@
+"""One device's identity, versions and tasks, from whichever of its BMC, NVOS and host has them."""
+
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from rollout.devices.drivers import nics, nvos
+from rollout.devices.drivers.components import Components, aliases_of, read_components, versions_of
+from rollout.devices.drivers.discovery import SHARED_BY_A_RACK, discover, serial_of
+from rollout.devices.drivers.redfish import Reader, field_at, id_of, is_expanded, uri_of
+from rollout.devices.errors import DeviceError
+from rollout.devices.transport.access import Doors
+from rollout.devices.transport.http import Resource, quote, text_at
+from rollout.model.bundle import Image
+from rollout.model.controller import Controller
+from rollout.model.device import Device, Hardware, Source
+from rollout.model.discovery import Discovery
+from rollout.model.observations import Sighting
+from rollout.model.platform import Platform
+
+# Not a task of the device's, but something that keeps it busy in the same way.
+BUSY_SERVICE = "its update service"
+
+_DMI = [f"/sys/class/dmi/id/{name}" for name in ("product_serial", "board_serial", "product_uuid")]
+_IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros name nothing
+
+
+class Link:
+    controller: Controller  # once `is_known`
+
+    def __init__(self, doors: Doors, device: Device, platform: Platform) -> None:
+        self.doors = doors
+        self.reader = Reader(doors.redfish)
+        self._device, self._platform = device, platform
+        self.is_known = False
+        if device.discovery:
+            self.learn(device.discovery)
+
+    def learn(self, found: Discovery) -> None:
+        self.controller = Controller(found, self._platform, self._device.kind)
+        self.reader.expand, self.is_known = found.expand, True
+
+    async def discover(self) -> Components:
+        """Find what the controller offers now. Returns its inventory's components."""
+        device = self._device
+        found, components = await discover(self.reader, self._platform, device.kind, device.serial)
+        self.learn(found)
+        return components
+
+    async def identity(self, expected: str | None) -> Hardware:
+        uri = self.controller.identity
+        plate = await self.doors.redfish.get(uri)
+        serial = serial_of(plate)
+        if serial is None:
+            raise DeviceError(f"{uri} has no SerialNumber, so it can't be identified")
+        if expected not in (None, serial):
+            raise DeviceError(
+                f"its serial number is {serial}, and the inventory says {expected}. "
+                "Correct its address, or run `rollout repair` if it was replaced."
+            )
+        return Hardware(serial, text_at(plate, "Manufacturer"), text_at(plate, "PartNumber"))
+
+    async def confirm_os(self, serial: str, sources: Collection[Source]) -> None:
+        """What goes through the `os` address must reach the device that the BMC answers for."""
+        if set(sources) <= {Source.REDFISH} or not self.doors.verifies_os:
+            return
+        if Source.NVOS in sources:
+            found = [text_at(await self.doors.nvos.get(nvos.PLATFORM), "serial-number") or ""]
+        else:
+            async with self.doors.shell() as shell:
+                found = (await shell.run(["cat", *_DMI], as_root=True)).text.splitlines()
+        names = {name.strip().casefold() for name in found} - {""}
+        if serial.casefold() not in names and names.isdisjoint(await self._other_names()):
+            said = quote(", ".join(sorted(names)) or "nothing")
+            raise DeviceError(
+                f"its operating system calls itself {said}, and its BMC knows no such name. "
+                "Check its `os` address."
+            )
+
+    async def _other_names(self) -> set[str]:
+        """Makers differ on which of these an operating system reports."""
+        parts = await self._members("Systems") + await self._members("Chassis")
+        own = [part for part in parts if not fnmatchcase(id_of(part), SHARED_BY_A_RACK)]
+        names = (text_at(part, key) or "" for part in own for key in ("SerialNumber", "UUID"))
+        return {name.casefold() for name in names if _IS_NO_PLACEHOLDER.search(name)}
+
+    async def _members(self, collection: str) -> list[Resource]:
+        uri = self.controller.found.collections.get(collection)
+        return await self.reader.members_if_offered(uri)
+
+    async def chassis(self) -> list[Resource]:
+        """Every chassis. Without $expand, those with nothing to check are left as links."""
+        found = self.controller.found
+        uri = found.collections.get("Chassis")
+        links = await self.reader.links(uri) if uri else []
+        return [
+            link
+            if is_expanded(link) or uri_of(link) not in found.guards
+            else await self.reader.body_of(link) or link
+            for link in links
+        ]
+
+    async def components(self, sources: Collection[Source]) -> Components:
+        own = await read_components(self.reader, self.controller)
+        return own | await self.os_components(sources)
+
+    async def os_components(self, sources: Collection[Source]) -> Components:
+        found: Components = {}
+        if Source.NVOS in sources:
+            found |= await nvos.components(self.doors.nvos)
+        if Source.NIC in sources:
+            async with self.doors.shell() as shell:
+                found |= {name: card.component for name, card in (await nics.cards(shell)).items()}
+        return found
+
+    def sighting(
+        self,
+        hardware: Hardware,
+        components: Components,
+        sources: Collection[Source] = (Source.REDFISH,),
+        activated: Sequence[Image] = (),
+    ) -> Sighting:
+        found = self.controller.found
+        listed = {name: part for name, part in components.items() if name not in found.aliases}
+        return Sighting(
+            device=self._device.name,
+            hardware=hardware,
+            versions=versions_of(listed),
+            sources=sources,
+            pins=dict(self.doors.pins),
+            activated=activated,
+            discovery=found,
+            aliases=aliases_of(components),
+        )
+
+    async def tasks(self, sources: Collection[Source]) -> list[Resource]:
+        found = await self._members("Tasks")
+        if busy_when := self.controller.dialect.busy_when:
+            service = await self.doors.redfish.get(self.controller.update_service.uri)
+            if any(field_at(service, field) in values for field, values in busy_when.items()):
+                found.append({"@odata.id": BUSY_SERVICE, "TaskState": "Running"})
+        if Source.NVOS in sources:
+            found += await nvos.tasks(self.doors.nvos)
+        if Source.NIC in sources:
+            async with self.doors.shell() as shell:
+                found += await nics.tasks(shell)
+        return found
+
+    async def task(self, uri: str) -> Resource | None:
+        if uri.startswith(nvos.JOBS):
+            job = await self.doors.nvos.find(uri)
+            return job and nvos.as_task(uri, job)
+        task = await self.doors.redfish.find(uri)
+        return task and task | {"@odata.id": uri}

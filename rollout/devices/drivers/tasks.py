@@ -1,0 +1,167 @@
+"""What an update task says. Its word is never success: that is a version read back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from rollout.devices.errors import (
+    BadPackageError,
+    BusyError,
+    DeviceError,
+    NeedsResetError,
+    RefusedError,
+    TryAgainError,
+    UnsupportedDeviceError,
+)
+from rollout.devices.transport.http import Reply, Resource, message_id, objects_at, quote, text_at
+from rollout.model.progress import TaskRef
+
+# Any other state, even one that we don't know, may still be writing.
+_ENDED = {"Completed", "Cancelled", "Exception", "Interrupted", "Killed"}
+_FAILURES = {
+    "TransferFailed",
+    "VerificationFailed",
+    "ApplyFailed",
+    "ActivateFailed",
+    "ResourceErrorsDetected",
+    "UpdateSkippedVersionTooLow",
+}
+_MATCHES_NOTHING = {"NoTargetsDetermined", "UpdateNotApplicable"}
+_WRITTEN = {"UpdateSuccessful", "AwaitToActivate"}
+UNKNOWN_PARAMETER = {"PropertyUnknown", "ActionParameterUnknown", "ActionParameterNotSupported"}
+_NOT_UNDERSTOOD = UNKNOWN_PARAMETER | {
+    "ActionNotSupported",
+    "ActionParameterMissing",
+    "ActionParameterValueFormatError",
+    "ActionParameterValueNotInList",
+    "InvalidObject",
+    "PropertyMissing",
+    "PropertyValueFormatError",
+    "PropertyValueNotInList",
+}
+_NO_SUCH_REQUEST = (
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
+)
+
+# Reason texts of NVIDIA's PLDM updater, in lower case.
+_BAD_PACKAGE = (
+    "no matching devices",
+    "invalid fw package",
+    "sku mismatch",
+    "security version check failed",
+    "authentication",
+    "revoked",
+)
+_PASSING = (
+    "erot is busy",
+    "already in update mode",
+    "timed out",
+    "spi access error",
+    "grant on hold",
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: DeviceError | None
+    may_have_written: bool
+
+
+def ref_of(task: Resource) -> TaskRef:
+    return TaskRef(uri=task["@odata.id"], started=text_at(task, "StartTime"))
+
+
+def is_same(ref: TaskRef, other: TaskRef) -> bool:
+    return ref.uri == other.uri and (not ref.started or ref.started == other.started)
+
+
+def among(ref: TaskRef, refs: Iterable[TaskRef]) -> bool:
+    return any(is_same(known, ref) for known in refs)
+
+
+def is_task(task: Resource) -> bool:
+    """False for what only stands in for one, such as a running flint."""
+    return "/" in task["@odata.id"]
+
+
+def is_running(task: Resource) -> bool:
+    return text_at(task, "TaskState") not in _ENDED
+
+
+def task_in(reply: Reply, tasks: str | None) -> TaskRef | None:
+    """The task that a reply names, among those of the collection `tasks`.
+
+    The body comes first: a task forwarded to the HMC has no Location. A monitor is of no use,
+    since it answers 204 even after a failure.
+    """
+    own = text_at(reply.body, "@odata.id")
+    arguments = [a for m in objects_at(reply.body, "Messages")[:1] for a in _arguments(m)[:1]]
+    for link in filter(None, (own, reply.location, *arguments)):
+        is_listed = tasks and f"{tasks.rstrip('/')}/" in link
+        if is_listed or (link == own and "TaskState" in reply.body and "Monitor" not in link):
+            return TaskRef(
+                uri=link.removesuffix("/Monitor"), started=text_at(reply.body, "StartTime")
+            )
+    return None
+
+
+def outcome_of(task: Resource) -> Outcome:
+    """`Completed` can hide a failure, and `Exception` can hide parts that were written."""
+    messages = objects_at(task, "Messages")
+    ids = {message_id(message) for message in messages}
+    complaints = [
+        message
+        for message in messages
+        if message_id(message) in _FAILURES | _MATCHES_NOTHING
+        or "Critical" in (message.get("Severity"), message.get("MessageSeverity"))
+    ]
+    state, status = text_at(task, "TaskState"), text_at(task, "TaskStatus")
+    if state == "Completed" and status != "Critical" and not complaints:
+        return Outcome(None, may_have_written=True)
+
+    complaints.sort(key=lambda message: message_id(message) != "ResourceErrorsDetected")
+    said = "; ".join(dict.fromkeys(map(_words, complaints)))
+    reason = quote(f"its update ended {state}/{status}" + (f": {said}" if said else ""))
+    wrote = bool(ids & _WRITTEN)
+    if ids & _MATCHES_NOTHING or any(text in said.lower() for text in _BAD_PACKAGE):
+        return Outcome(BadPackageError(reason), wrote)
+    if state in ("Cancelled", "Interrupted") or any(text in said.lower() for text in _PASSING):
+        return Outcome(TryAgainError(reason), wrote)
+    if state == "Completed" and not complaints:
+        return Outcome(NeedsResetError(reason), may_have_written=True)
+    # A failure with no account of itself may have got any distance.
+    return Outcome(DeviceError(reason), wrote or not complaints)
+
+
+def meaning_of(error: DeviceError) -> DeviceError:
+    """What to do about an upload that was turned away."""
+    if not isinstance(error, RefusedError):
+        return error
+    if "UpdateInProgress" in error.message_ids or error.status == HTTPStatus.CONFLICT:
+        return BusyError(str(error))
+    if "InsufficientStorage" in error.message_ids:
+        return NeedsResetError(str(error))
+    if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        return BadPackageError(str(error))
+    return as_misfit(error) or error
+
+
+def as_misfit(error: RefusedError) -> UnsupportedDeviceError | None:
+    """For a request that the device didn't understand. Sending it again would change nothing."""
+    if error.status in _NO_SUCH_REQUEST or error.message_ids & _NOT_UNDERSTOOD:
+        return UnsupportedDeviceError(f"{error}. Its dialect or its profile doesn't fit it")
+    return None
+
+
+def _arguments(message: Resource) -> list[str]:
+    arguments = message.get("MessageArgs")
+    return [str(argument) for argument in arguments] if isinstance(arguments, list) else []
+
+
+def _words(message: Resource) -> str:
+    arguments = _arguments(message)
+    if message_id(message) == "ResourceErrorsDetected" and arguments:
+        return ": ".join(arguments)
+    return text_at(message, "Message") or " ".join([message_id(message), *arguments])

@@ -1,0 +1,1 @@
+"""Connections to devices, and the logins for them."""

@@ -1,0 +1,159 @@
+"""Reaching a site's devices: each one's logins, and the proof that it is the right device."""
+
+import asyncio
+import hashlib
+import shutil
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import aiohttp
+
+from rollout.devices.errors import DeviceError
+from rollout.devices.transport.credentials import Keyring
+from rollout.devices.transport.http import JsonApi, Trust
+from rollout.devices.transport.read_limiter import Turnstile
+from rollout.files.home import Home
+from rollout.files.site import ServiceSettings
+from rollout.model.device import Device, OsAddress, base_url, is_loopback
+from rollout.model.errors import InputError
+from rollout.model.platform import Kind
+
+if TYPE_CHECKING:
+    from rollout.devices.transport.ssh import Shell
+
+
+class Access:
+    def __init__(self, home: Home, http: aiohttp.ClientSession) -> None:
+        self.home = home
+        self.site = home.site
+        self.http = http
+        self.keyring = Keyring(home)
+        self.turnstile = Turnstile()
+
+    def check(self) -> None:
+        """Raises InputError for what would fail on every device."""
+        self.keyring.check()
+        _ = self.authorities
+
+    def check_commands(self) -> None:
+        """Likewise, so that a misspelt one is found before any pod is drained."""
+        commands = {f"hooks.{name}": hook for name, hook in self.site.hooks if hook}
+        for place, each in (
+            commands | {f"health.{n}": c for n, c in self.site.health.items()}
+        ).items():
+            program = each.command[0]
+            path = str(self.home.path / program) if "/" in program else program
+            if "{" not in program and not shutil.which(path):
+                raise InputError(
+                    f"{self.home.site_file}: {place}: {program} is not a program that this worker "
+                    "can run. Name one on PATH, or an executable file relative to the home."
+                )
+
+    @cached_property
+    def authorities(self) -> dict[str, ssl.SSLContext]:
+        contexts = {}
+        for name, settings in self.site.services.items():
+            if ca := settings.ca_file:
+                file = None if str(ca) == "system" else self.home.path / ca
+                try:
+                    contexts[name] = ssl.create_default_context(cafile=file)
+                except OSError as error:
+                    place = f"{self.home.site_file}: {name}.ca_file"
+                    raise InputError(f"{place}: {error.strerror}. Name a PEM file.") from None
+        return contexts
+
+
+class Doors:
+    """The ways in to one device. `pins` gains each fingerprint that is seen for the first time."""
+
+    def __init__(self, access: Access, device: Device, platform: str) -> None:
+        self._access = access
+        self._device = device
+        self._platform = platform
+        self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
+        self.pins = dict(device.pins)
+        self._first_sights: dict[str, _FirstSight] = {}
+        self.redfish = self._api("bmc", base_url(device.bmc), "/redfish/")
+
+    @property
+    def has_os(self) -> bool:
+        known = self._device.os is not None and self._device.kind is not Kind.POWER
+        return known and self._os_service in self._access.site.services
+
+    @property
+    def verifies_os(self) -> bool:
+        return not self.has_os or self._access.site.services[self._os_service].verify_identity
+
+    @cached_property
+    def nvos(self) -> JsonApi:
+        return self._api("nvos", self._os().web, "/nvue_v1/")
+
+    @asynccontextmanager
+    async def shell(self) -> AsyncIterator["Shell"]:
+        address, access = self._os(), self._access
+        try:
+            from rollout.devices.transport.ssh import connect
+        except ImportError:
+            raise DeviceError("SSH needs the `ssh` extra: pip install '.[ssh]'") from None
+        settings = access.site.services[self._os_service]
+        login = await access.keyring.login(self._os_service, self._device, self._platform)
+        known_hosts = settings.known_hosts and access.home.resolve(settings.known_hosts)
+        sudo = bool(access.site.ssh and access.site.ssh.sudo)
+        async with connect(
+            address, login, self.pins, known_hosts, settings.verify_identity, sudo
+        ) as shell:
+            yield shell
+
+    def _os(self) -> OsAddress:
+        if self._device.os is None or not self.has_os:
+            raise DeviceError(f"it needs an `os` address, and `{self._os_service}` in site.yaml")
+        return OsAddress.parse(self._device.os)
+
+    def _api(self, service: str, url: str, root: str) -> JsonApi:
+        access = self._access
+        return JsonApi(
+            access.http,
+            url,
+            root,
+            login=lambda: access.keyring.login(service, self._device, self._platform),
+            trust=lambda: self._trust(service, access.site.services[service], url),
+            await_turn=access.turnstile.go_through,
+        )
+
+    async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:
+        if url.startswith("http://"):
+            if not (settings.allow_plain_http or is_loopback(url)):
+                raise DeviceError(
+                    "plain HTTP would expose the password. "
+                    f"Use https, or set {service}.allow_plain_http."
+                )
+            return True
+        if not settings.verify_identity:
+            return False
+        if authority := self._access.authorities.get(service):
+            return authority
+        if service not in self.pins:
+            self._first_sights.setdefault(service, _FirstSight(self.pins, service))
+        return self._first_sights.get(service) or _pinned(self.pins[service])
+
+
+@lru_cache(maxsize=100_000)
+def _pinned(fingerprint: str) -> aiohttp.Fingerprint:
+    """aiohttp reuses a connection only for the very same object."""
+    return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
+
+
+class _FirstSight(aiohttp.Fingerprint):
+    """Pins the first certificate that it is shown. A connection just for that doubles a scan."""
+
+    def __init__(self, pins: dict[str, str], service: str) -> None:
+        super().__init__(bytes(32))
+        self._pins, self._service = pins, service
+
+    def check(self, transport: asyncio.Transport) -> None:
+        certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        seen = hashlib.sha256(certificate).hexdigest()
+        _pinned(self._pins.setdefault(self._service, seen)).check(transport)

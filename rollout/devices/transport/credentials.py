@@ -1,0 +1,111 @@
+"""Credentials. They are read when needed, and held only in memory."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rollout.devices.errors import LoginError
+from rollout.devices.transport.commands import fill_in, run_command
+from rollout.files.home import Home
+from rollout.files.site import LoginSettings
+from rollout.model.device import Device
+from rollout.model.errors import InputError
+
+# Real seconds.
+_COMMAND_MAY_TAKE = 60.0
+_REMEMBERED_FOR = 300.0
+_COMMANDS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Login:
+    username: str
+    password: str | None = field(repr=False)
+    key_file: Path | None = None
+
+
+class Keyring:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._answers: dict[tuple[str, ...], tuple[float, asyncio.Task[str]]] = {}
+        self._turn = asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self.secrets: set[str] = set()
+
+    @property
+    def variables(self) -> set[str]:
+        """The environment variables that hold secrets."""
+        site = self._home.site
+        names = {
+            login.password_env
+            for service in site.services.values()
+            for login in service.logins.values()
+        }
+        names |= {"ROLLOUT_DATABASE", site.scheduler.token_env if site.scheduler else None}
+        names |= {site.temporal.api_key_env}
+        names |= {webhook.url_env for webhook in site.webhooks.values()}
+        return {name for name in names if name}
+
+    def scrub(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def check(self) -> None:
+        """Raises InputError unless every password that needs no command can be read."""
+        for service, settings in self._home.site.services.items():
+            if not any(login.has_secret for login in settings.logins.values()):
+                raise InputError(self._no_password(service))
+            for place, login in settings.logins.items():
+                self._stored(service + place, login)
+
+    async def login(self, service: str, device: Device, platform: str) -> Login:
+        """The device's own, else its platform's, else the site's."""
+        settings = self._home.site.services.get(service)
+        if settings is None:
+            raise LoginError(self._no_password(service))
+        own = [login for glob, login in settings.devices.items() if fnmatchcase(device.name, glob)]
+        choices = [*own, *filter(None, [settings.platforms.get(platform)]), settings]
+        username = next((login.username for login in choices if login.username), "admin")
+        chosen = next((login for login in choices if login.has_secret), None)
+        if chosen is None:
+            raise LoginError(self._no_password(service))
+        try:
+            password = self._stored(service, chosen)
+        except InputError as error:
+            raise LoginError(str(error)) from None
+        if chosen.password_command:
+            values = {"device": device.name, "pod": device.pod, "platform": platform}
+            password = await self._ask(tuple(fill_in(chosen.password_command, values)))
+        return Login(username, password, chosen.key_file and self._home.resolve(chosen.key_file))
+
+    def _no_password(self, service: str) -> str:
+        return (
+            f"{self._home.site_file}: no password is named for {service}. "
+            f"Set {service}.password_env, password_file or password_command."
+        )
+
+    def _stored(self, place: str, login: LoginSettings) -> str | None:
+        password = self._home.secret(f"{place}.password", login.password_env, login.password_file)
+        self.secrets.update([password] if password else [])
+        return password
+
+    async def _ask(self, argv: tuple[str, ...]) -> str:
+        """A command that is the same for many devices runs once for them all."""
+        asked_at, answer = self._answers.get(argv, (0.0, None))
+        failed = answer and answer.done() and (answer.cancelled() or answer.exception())
+        if answer is None or failed or time.monotonic() > asked_at + _REMEMBERED_FOR:
+            answer = asyncio.create_task(self._run(argv))
+            self._answers[argv] = (time.monotonic(), answer)
+        return await asyncio.shield(answer)
+
+    async def _run(self, argv: tuple[str, ...]) -> str:
+        async with self._turn:
+            ran = await run_command(argv, {}, _COMMAND_MAY_TAKE, self._home.path, with_stderr=False)
+        password = ran.output.rstrip("\r\n")
+        if ran.failure or not password:
+            # What it printed may be a secret, so it is not shown.
+            raise LoginError(f"the password_command {argv[0]} {ran.failure or 'printed nothing'}")
+        self.secrets.add(password)
+        return password

@@ -1,0 +1,1 @@
+"""The procedure that takes a pod's devices through an upgrade."""

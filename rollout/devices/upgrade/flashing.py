@@ -1,0 +1,284 @@
+"""Writing images to one device: in which order, how often, and what to do when one fails."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+
+from rollout.devices.drivers.tasks import UNKNOWN_PARAMETER, among, is_task, meaning_of, ref_of
+from rollout.devices.drivers.write_protection import copies_under_way
+from rollout.devices.errors import (
+    BadPackageError,
+    BusyError,
+    DeviceError,
+    HaltedError,
+    LoginError,
+    NeedsResetError,
+    NoAnswerError,
+    RefusedError,
+    TryAgainError,
+)
+from rollout.devices.transport.http import Resource
+from rollout.devices.upgrade import pending_writes, power, uploaders
+from rollout.devices.upgrade.device_upgrade import AbandonedError, Unit, taking_back
+from rollout.devices.upgrade.inactive_slots import note_slots, shows_slots
+from rollout.devices.upgrade.write_progress import Follower, is_there
+from rollout.model.bundle import Image
+from rollout.model.dialect import Via
+from rollout.model.platform import Kind
+from rollout.model.progress import Write
+from rollout.model.text import some
+from rollout.model.values import format_duration
+
+log = structlog.get_logger()
+
+_ATTEMPTS = 3
+_BEFORE_RETRY = 60.0
+# A BMC takes up to 40 s to turn an upload into a task.
+_TASK_APPEARS_WITHIN = 60.0
+
+
+async def stage(unit: Unit) -> None:
+    """Write the inactive slots, unarmed, so that an unplanned power cycle changes nothing."""
+    progress = unit.progress
+    wanted = [key for key in progress.stageable if key not in progress.staged + progress.armed]
+    if wanted and not progress.hung_tasks:  # resetting a controller must wait for the drain
+        with suppress(NeedsResetError):
+            await _Flasher(unit, stage_only=True).write_all(wanted)
+        note_slots(unit, await unit.patiently(unit.components))
+
+
+async def arm(unit: Unit) -> None:
+    """Arm what is staged, and write and arm the rest. Arming is the same upload, sent again."""
+    progress, due = unit.progress, [image.key for image in unit.due]
+    if not (progress.hung_tasks or any(name.startswith("unstick") for name in progress.power)):
+        try:
+            return await _Flasher(unit, stage_only=False).write_all(due)
+        except NeedsResetError as error:
+            if unit.device.kind is Kind.POWER:
+                raise
+            log.warning("resetting a controller that is stuck", error=str(error))
+    # A task that never ends may be that of an image which is written already.
+    any_may_be = bool(progress.hung_tasks or progress.finished_tasks)
+    stuck = [i for i in unit.due if any_may_be or not unit.is_written(i)]
+    if await power.reset_controllers(unit, stuck, "unstick"):
+        await look_afresh(unit)
+    return await _Flasher(unit, stage_only=False).write_all(due)
+
+
+async def look_afresh(unit: Unit) -> None:
+    """After a restart: wait for its background copies, and read its slots again."""
+    await pending_writes.wait_until_idle(unit, for_copies=True)
+    note_slots(unit, await unit.patiently(unit.components))
+
+
+class _Flasher:
+    def __init__(self, unit: Unit, stage_only: bool) -> None:
+        self._unit = unit
+        self._progress = unit.progress
+        self._stage_only = stage_only
+        # One upload at a time, so that a task that nobody owns can only be that upload's.
+        self._turn = asyncio.Lock()
+        self._failed = False
+
+    async def write_all(self, keys: list[str]) -> None:
+        unit = self._unit
+        in_turn = not unit.release.overlaps_writes(unit.platform, unit.device.kind)
+        lanes: dict[str, list[Image]] = defaultdict(list)
+        for image in unit.images:
+            if image.key in keys:
+                lanes["" if in_turn else unit.target(image).controller].append(image)
+        # An earlier attempt may have died between journalling an upload and hearing back.
+        for write in self._progress.writes.values():
+            if write.sent_at is not None and write.task is None and not write.done:
+                await self._adopt_task(write, write.sent_at)
+        # Every lane is followed to its end, so that we know what a failed device was left with.
+        results = await asyncio.gather(*map(self._lane, lanes.values()), return_exceptions=True)
+        errors = [result for result in results if result is not None]
+        if errors:
+            raise min(errors, key=_seriousness)
+
+    async def _lane(self, images: list[Image]) -> None:
+        try:
+            for image in images:
+                await self._write(image)
+        except DeviceError:
+            self._failed = True
+            raise
+
+    def _is_there(self, image: Image) -> bool:
+        return is_there(self._unit, image, self._stage_only)
+
+    async def _write(self, image: Image) -> None:
+        unit, began = self._unit, self._unit.clock.now()
+        write = self._progress.writes.get(image.key) or Write()
+        while not write.done and not self._is_there(image):
+            try:
+                await self._attempt(image, write)
+            except TryAgainError as error:
+                await self._prepare_to_retry(image, write, error, began)
+                continue
+            if not write.uploads_left:
+                await uploaders.tidy_up(unit, image)
+                break
+            write = Write(uploads_done=write.uploads_done + 1, may_have_written=True)
+            self._progress.writes[image.key] = write
+        write.done = write.may_have_written = True
+        self._progress.writes[image.key] = write
+        unit.changed()
+
+    async def _prepare_to_retry(
+        self, image: Image, write: Write, error: TryAgainError, began: float
+    ) -> None:
+        unit, is_refusal = self._unit, isinstance(error, BusyError)
+        had_a_task, write.sent_at, write.task = write.task is not None, None, None
+        unit.changed()
+        log.warning("a write failed", image=image.file, error=str(error))
+        was_busy = await self._look_again()
+        if is_refusal and not was_busy and self._progress.finished_tasks:
+            raise NeedsResetError(f"{image.file}: {error}")
+        is_free = is_refusal or (was_busy and not had_a_task)
+        if is_free and not unit.clock.overdue(began, unit.write_deadline):
+            write.attempts -= 1
+        if write.attempts >= _ATTEMPTS and not self._is_there(image):
+            raise DeviceError(f"{image.file}, tried {_ATTEMPTS} times: {error}") from None
+
+    async def _attempt(self, image: Image, write: Write) -> None:
+        unit = self._unit
+        if self._progress.routes[image.key].via is Via.FLINT:
+            if write.may_have_written:
+                await self._look_again()
+            write.attempts += 1
+            try:
+                await self._await_bandwidth(image)
+                await self._get_ready(image)
+                return await uploaders.burn_cards(unit, image, write)
+            except NoAnswerError as error:
+                raise TryAgainError(str(error)) from None
+        while write.sent_at is None:
+            await self._upload(image, write)
+        await Follower(unit, image, write, self._stage_only).follow()
+        if write.adopted:  # it may have been someone else's task
+            components = await unit.patiently(unit.components)
+            note_slots(unit, components)
+            if shows_slots(image, components) and not self._is_there(image):
+                raise TryAgainError("the task that ran did not write it")
+        return None
+
+    async def _look_again(self) -> bool:
+        """Wait until the device is idle, and read its slots. True if it was busy.
+
+        Nothing is sent again blindly: what seemed to fail may be running, or may have worked.
+        """
+        unit, trouble, was_busy = self._unit, "", False
+        with suppress(NoAnswerError):
+            was_busy = bool(pending_writes.running(unit, await self._tasks()))
+        await unit.clock.sleep(_BEFORE_RETRY)
+        deadline, watch = unit.platform.deadlines.write, pending_writes.TaskWatch(unit)
+        async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
+            try:
+                tasks = await self._tasks()
+                causes = await watch.still_running(tasks)
+                causes = causes or copies_under_way(unit.controller, await unit.link.chassis())
+                if trouble := some(causes, 1):
+                    was_busy = True
+                    continue
+                self._progress.known_tasks = [ref_of(task) for task in tasks]
+                note_slots(unit, await unit.components())
+                return was_busy
+            except NoAnswerError as error:
+                trouble = str(error)
+        raise DeviceError(f"a write can't be retried after {format_duration(deadline)}: {trouble}")
+
+    async def _tasks(self) -> list[Resource]:
+        return await self._unit.link.tasks(self._unit.sources)
+
+    async def _await_bandwidth(self, image: Image) -> None:
+        await self._unit.setting.warden.await_bandwidth(await self._unit.size_of(image))
+
+    async def _get_ready(self, image: Image) -> None:
+        unit = self._unit
+        if self._failed or unit.setting.pod_is_doomed():
+            raise AbandonedError
+        await unit.confirm_identity()
+        if not self._progress.routes[image.key].via.is_redfish:
+            await unit.confirm_os()
+        await unit.patiently(lambda: uploaders.get_ready(unit, image))
+
+    async def _upload(self, image: Image, write: Write) -> None:
+        unit = self._unit
+
+        def note() -> Callable[[], None]:
+            take_back = taking_back(write, self._progress.writes, image.key)
+            write.attempts += 1
+            write.sent_at, write.adopted, write.accepted = unit.clock.now(), False, False
+            write.uploads_left = len(batches) - 1
+            self._progress.writes[image.key] = write
+            return take_back
+
+        action = f"{'stage' if self._stage_only else 'arm'} {image.key}"
+        async with self._turn:
+            await self._leave_a_gap()
+            await self._await_bandwidth(image)
+            async with unit.setting.upload_slots:
+                await self._get_ready(image)
+                every = await unit.patiently(lambda: uploaders.find_targets(unit, image))
+                batches = every[min(write.uploads_done, len(every) - 1) :]
+                async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
+                    try:
+                        write.task = await uploaders.send(
+                            unit, image, batches[0], self._stage_only, lease
+                        )
+                        write.accepted = True
+                    except (RefusedError, LoginError) as error:
+                        write.sent_at = None
+                        if self._learns_not_to_force(error):
+                            return
+                        raise meaning_of(error) from None
+                    except NoAnswerError as error:
+                        log.warning("an upload got no clear answer", error=str(error))
+                        write.unanswered = str(error)
+                    write.sent_at = unit.clock.now()
+                    self._progress.known_tasks += [write.task] if write.task else []
+            if write.sent_at is not None and write.task is None:
+                await self._adopt_task(write, unit.clock.now())
+
+    def _learns_not_to_force(self, error: DeviceError) -> bool:
+        """Nothing tells in advance whether a device knows ForceUpdate, so it is tried without."""
+        is_unknown = isinstance(error, RefusedError) and error.message_ids & UNKNOWN_PARAMETER
+        if is_unknown and uploaders.sends_force(self._unit):
+            self._progress.refuses_force = True
+            return True
+        return False
+
+    async def _leave_a_gap(self) -> None:
+        sent = [w.sent_at for w in self._progress.writes.values() if w.sent_at and not w.done]
+        if sent:
+            since = self._unit.clock.since(max(sent))
+            await self._unit.clock.sleep(max(self._unit.platform.times.upload_gap - since, 0))
+
+    async def _adopt_task(self, write: Write, since: float) -> None:
+        async for _ in self._unit.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
+            try:
+                refs = [ref_of(task) for task in await self._tasks() if is_task(task)]
+            except NoAnswerError:
+                continue
+            if new := [ref for ref in refs if not among(ref, self._progress.known_tasks)]:
+                self._progress.known_tasks += new
+                write.task, write.adopted = new[-1], True
+                return
+
+
+def _seriousness(error: BaseException) -> int:
+    """Lowest first. An error that is no device's is ours, and must not be hidden."""
+    ranks = {
+        BadPackageError: 0,
+        LoginError: 0,
+        NeedsResetError: 2,
+        DeviceError: 1,
+        HaltedError: 3,
+        AbandonedError: 4,
+    }
+    return next((rank for kind, rank in ranks.items() if isinstance(error, kind)), -1)

@@ -1,0 +1,123 @@
+"""What is wrong with a device. Each fault has the same words every time, so two looks compare.
+
+What can't be checked is no fault, which could be excused as an old one: it raises NoAnswerError.
+"""
+
+import uuid
+from contextlib import suppress
+
+from rollout.devices.drivers import nvos
+from rollout.devices.drivers.discovery import is_gpu, nvlinks_of
+from rollout.devices.drivers.redfish import id_of
+from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
+from rollout.devices.transport.access import Doors
+from rollout.devices.transport.http import Resource, quote, text_at
+from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.model.platform import Kind, Platform
+
+_PEERS_ASKED = 3
+_FABRIC_QUERY = (
+    "nvidia-smi",
+    "--query-gpu=index,fabric.state,fabric.status,fabric.clusterUuid",
+    "--format=csv,noheader",
+)
+
+
+async def faults(unit: Unit, system: Resource) -> list[str]:
+    found = _unhealthy("its system", system)
+    if processors := unit.controller.processors:
+        found += await _gpu_faults(unit, processors)
+    return found + await os_faults(unit)
+
+
+async def os_faults(unit: Unit) -> list[str]:
+    doors = unit.link.doors
+    if not (doors.has_os and unit.platform.switch_trays):
+        return []
+    unit.progress.cluster_uuid = None
+    try:
+        if unit.device.kind is Kind.SWITCH:
+            return await nvos.fabric_manager_faults(doors.nvos)
+        found, unit.progress.cluster_uuid = await _fabric(doors, unit.platform)
+    except NoAnswerError as error:
+        raise NoAnswerError(f"its fabric can't be checked: {error}") from None
+    return found
+
+
+async def cluster_of_peers(unit: Unit) -> str:
+    for peer in unit.setting.peers[:_PEERS_ASKED]:
+        with suppress(NoAnswerError):
+            doors = Doors(unit.setting.access, peer, unit.platform.name)
+            if cluster := (await _fabric(doors, unit.platform))[1]:
+                return cluster
+    raise DeviceError("its cluster can't be checked, since no other tray of its pod names one")
+
+
+def _unhealthy(what: str, resource: Resource) -> list[str]:
+    health = text_at(resource, "Status", "Health")
+    return [] if health in ("OK", None) else [f"the health of {what} is {quote(health or '')}"]
+
+
+def _shortage(found: int, wanted: int, where: str = "") -> list[str]:
+    return [
+        f"GPU {number} of {wanted} is missing{where}" for number in range(found + 1, wanted + 1)
+    ]
+
+
+async def _gpu_faults(unit: Unit, processors: str) -> list[str]:
+    controller = unit.controller
+    try:
+        gpus = [
+            gpu
+            for gpu in await unit.reader.members(processors)
+            if is_gpu(gpu) and text_at(gpu, "Status", "State") != "Absent"
+        ]
+        found = _shortage(len(gpus), unit.platform.gpus_per_tray)
+        for gpu in gpus:
+            name = quote(id_of(gpu))
+            found += _unhealthy(name, gpu)
+            if wanted := controller.tray.nvlinks_per_gpu:
+                links = await nvlinks_of(unit.reader, gpu)
+                # A device that never lists its links is said to be unchecked, and has no fault.
+                if links or controller.found.lists_nvlinks:
+                    found += _link_faults(name, links, wanted)
+    except RefusedError as error:
+        raise NoAnswerError(f"its GPUs can't be checked: {error}") from None
+    return found
+
+
+def _link_faults(gpu: str, links: list[Resource], wanted: int) -> list[str]:
+    down = [link for link in links if text_at(link, "LinkStatus") != "LinkUp"]
+    found = [f"{gpu} {quote(id_of(link))} is down" for link in down]
+    return found + (
+        [f"{gpu} lists {len(links)} of {wanted} NVLinks"] if len(links) < wanted else []
+    )
+
+
+async def _fabric(doors: Doors, platform: Platform) -> tuple[list[str], str | None]:
+    """With the tray's cluster, which must be the same across the pod."""
+    async with doors.shell() as shell:
+        output = await shell.run(_FABRIC_QUERY)
+    if output.code:
+        raise NoAnswerError(f"nvidia-smi exited with {output.code}")
+    rows = [[cell.strip() for cell in line.split(",")] for line in output.text.splitlines()]
+    rows = [row for row in rows if len(row) == 4]
+    found = _shortage(len(rows), platform.gpus_per_tray, " from nvidia-smi")
+    clusters = set()
+    for index, state, status, cluster in rows:
+        if (state, status) != ("Completed", "Success"):
+            found.append(quote(f"the fabric of GPU {index} is {state}/{status}"))
+        elif not _is_cluster(cluster):
+            found.append(quote(f"GPU {index} is in no cluster"))
+        else:
+            clusters.add(cluster.lower())
+    if len(clusters) > 1:
+        return [*found, "its GPUs are in different clusters"], None
+    return found, next(iter(clusters), None)
+
+
+def _is_cluster(text: str) -> bool:
+    try:
+        return uuid.UUID(text).int != 0
+    except ValueError:
+        return False

@@ -1,0 +1,94 @@
+"""Success: every expected version, read back from a device that is up and no less healthy."""
+
+from rollout.devices.drivers.components import Components, versions_of
+from rollout.devices.errors import DeviceError, NoAnswerError, UnsupportedDeviceError
+from rollout.devices.upgrade import health
+from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.devices.upgrade.hooks import sort_faults
+from rollout.devices.upgrade.inactive_slots import stray_images
+from rollout.devices.upgrade.power import is_up
+from rollout.model.bundle import Image
+from rollout.model.errors import suggest
+from rollout.model.platform import Kind
+from rollout.model.text import some
+
+AGENT_AWAY = "it is up, but the scheduler has not heard from its agent"
+
+
+async def note_health(unit: Unit) -> None:
+    """Before the first write, so that what we cause can be told from what was there."""
+    progress = unit.progress
+    if unit.device.kind is not Kind.POWER and progress.powered_on and not progress.suspect:
+
+        async def look() -> list[str]:
+            return await health.faults(unit, await unit.system())
+
+        progress.faults_before = await unit.patiently(look)
+
+
+async def verify(unit: Unit, only: list[Image] | None = None) -> None:
+    """Read back every version and check its health, or between two rounds, `only` some versions.
+
+    Components report in over the minutes after a boot, so a wrong answer is not yet final.
+    """
+    progress, clock, images = unit.progress, unit.clock, only or unit.images
+    typical = unit.platform.times.verify if progress.needs_power_cycle and progress.power else 0
+    components = None
+    trouble = ""
+    began = progress.activated_at or clock.now()
+    async for _ in clock.polls(began, typical, unit.platform.deadlines.verify):
+        try:
+            components = await unit.components()
+            trouble = _wrong_firmware(images, components)
+            trouble = trouble or ("" if only else await _unwell(unit))
+        except NoAnswerError as error:
+            trouble = f"it failed verification: {error}"
+        if not trouble or unit.setting.only_inspects:
+            break
+    if components is not None:
+        activated = [image for image in unit.images if image.key in progress.writes]
+        unit.saw(await unit.confirm_identity(), components, by=activated)
+        _blame_the_manifest(unit, images, components)
+    if trouble:
+        raise DeviceError(trouble)
+
+
+def _blame_the_manifest(unit: Unit, images: list[Image], components: Components) -> None:
+    """Raise if all that is off target are components that the device never had."""
+    versions = versions_of(components)
+    wrong = {name: image for image in images for name in image.off_target(versions)}
+    if wrong and all(name in unit.progress.absent and name not in versions for name in wrong):
+        name, image = next(iter(wrong.items()))
+        raise UnsupportedDeviceError(
+            f"no component matches {some(list(wrong))}, before the upgrade or after it. The "
+            f"manifest of {unit.release.bundle_of(image)} expects that of {image.file}, so correct "
+            f"its `expect`. {suggest(name, versions)}"
+        )
+
+
+def _wrong_firmware(images: list[Image], components: Components) -> str:
+    versions = versions_of(components)
+    wrong = [
+        f"{name} is {versions[name] or 'blank'}, not {spellings[0]}"
+        if name in versions
+        else f"no component matches {name}"
+        for image in images
+        for name, spellings in image.off_target(versions).items()
+    ]
+    trouble = some(wrong, 3) or stray_images(images, components)
+    return trouble and f"it failed verification: {trouble}"
+
+
+async def _unwell(unit: Unit) -> str:
+    if unit.device.kind is Kind.POWER:
+        return ""
+    system = await unit.system()
+    if not unit.setting.keeps_power and not is_up(unit, system):
+        return "it failed verification: it is not up"
+    if not (unit.progress.drained or (unit.setting.only_inspects and unit.progress.suspect)):
+        return ""  # it was on target already, and we have changed nothing
+    unit.progress.earlier_faults = []
+    if trouble := sort_faults(unit.progress, await health.faults(unit, system)):
+        return trouble
+    is_away = not unit.setting.keeps_power and await unit.setting.warden.agent_is_away(unit.device)
+    return AGENT_AWAY if is_away else ""

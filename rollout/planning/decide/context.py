@@ -1,0 +1,221 @@
+"""The working copy that the steps of one decision share, so that none spends what another has."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from rollout.model.jobs import Job, ReplicaState
+from rollout.model.platform import Platform
+from rollout.model.policy import Policy
+from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
+from rollout.planning.actions import Action, Decision, Pause, Reserve, TakeOut
+from rollout.planning.decide.index import Census, PoolCensus
+from rollout.planning.decide.rate_limits import Pacing
+from rollout.planning.state import FleetState, PodView, Pool
+
+SHOWING_HOLDS = "waits for the scheduler to show our holds"
+
+
+class Spares:
+    """One pool's pods that could carry a replica, carry none, and are not yet given to anyone."""
+
+    def __init__(self, census: Census, pool: PoolCensus, reserve: int) -> None:
+        self._position = census.position
+        self.reserve = reserve
+        self.settled = dict(pool.settled)  # this rollout won't disturb them again
+        self.unsettled = dict(pool.unsettled)
+        self.unheld = len(pool.unheld)  # what rule 4 counts
+        self.returning = len(pool.returning)
+        self.backlog = pool.backlog
+        # What stopped replicas lack, by their first pod: those that shared one will do so again.
+        self.debts: dict[str, int] = {}
+        self.old_spare_waits = False  # for an upgraded spare to take its place in the reserve
+
+    def __len__(self) -> int:
+        return len(self.settled) + len(self.unsettled)
+
+    def __contains__(self, pod: PodView) -> bool:
+        return pod.name in self.settled or pod.name in self.unsettled
+
+    @property
+    def owed(self) -> int:
+        return sum(self.debts.values())
+
+    @property
+    def above_reserve(self) -> int:
+        return max(self.unheld - self.reserve, 0)
+
+    def withdraw(self, pod: PodView) -> None:
+        if self.settled.pop(pod.name, None) or self.unsettled.pop(pod.name, None):
+            self.unheld -= not pod.holding
+
+    def destinations(self) -> list[PodView]:
+        """Best first."""
+        position = self._position
+        return sorted(
+            self.settled.values(),
+            key=lambda pod: (not pod.upgraded, not pod.holding, position[pod.name]),
+        )
+
+    def reservable(self) -> list[PodView]:
+        """Rule 4: the destinations that can be reserved while the reserve stays unheld."""
+        allowance = self.above_reserve
+        chosen = []
+        for pod in self.destinations():
+            if pod.holding or allowance:
+                allowance -= not pod.holding
+                chosen.append(pod)
+        return chosen
+
+
+class Board:
+    def __init__(self, state: FleetState, census: Census, policy: Policy, now: float) -> None:
+        self.state = state
+        self.census = census
+        self.policy = policy
+        self.now = now
+        self.decision = Decision()
+        self.pacing = Pacing(state, policy, now, self.decision.actions)
+        self.paused = state.paused
+        self._may_still_fail = state.awaits_approval
+        self.pods_out = len(census.out)
+        self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
+        self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
+        self.going_out: set[str] = set()
+        self.seats: set[tuple[str, str, str]] = set()  # (job, replica, pod), for those that share
+        self.seated: Counter[str] = Counter()  # the trays that they take, by pod
+        self.too_few_slots: str | None = None
+        self._spares: dict[Pool, Spares] = {}
+        self._down: dict[str, set[str]] = {}
+        self._waits: list[tuple[Iterable[PodView], str]] = []
+
+    def spares(self, pool: Pool) -> Spares:
+        if (spares := self._spares.get(pool)) is None:
+            reserve = self.state.reserves.get(pool, 0)
+            spares = self._spares[pool] = Spares(self.census, self.census.pools[pool], reserve)
+        return spares
+
+    @cached_property
+    def out_limit(self) -> int:
+        limit, jobs = self.policy.limits.pods_out, self.census.jobs
+        slots = limit.of(len(self.state.pods))
+        if not limit.is_share:
+            return slots
+        sizes = [
+            len(placed.pods)
+            for placed in self.census.placed.values()
+            if len(placed.pods) >= slots and not placed.immovable and self.may_be_down(placed.job)
+        ]
+        sizes += [
+            len(move.origin)
+            for move in self.state.moves
+            if move.job in jobs and self.may_be_down(jobs[move.job])
+        ]
+        return max(slots, max(sizes, default=0) + 1)
+
+    @property
+    def usable_slots(self) -> int:
+        """How many pods could be out at once."""
+        return self.out_limit - len(self.census.quarantined)
+
+    @property
+    def admitting(self) -> bool:
+        return not (self.paused or self.state.aborting)
+
+    def platform(self, pod: PodView) -> Platform:
+        return self.state.platforms[pod.pool[1]]
+
+    def is_due(self, pod: PodView) -> bool:
+        """Rule 6: the gate before its wave has passed."""
+        return pod.step in NOT_OUT_YET and pod.wave <= self.state.wave
+
+    def may_be_down(self, job: Job) -> bool:
+        """Whether a replica may stay stopped for the length of an upgrade."""
+        return self.policy.training.allow_pause or job.spare_replicas > 0
+
+    def down(self, job: Job) -> set[str]:
+        """Its replicas that are not running, or that someone is moving."""
+        if (down := self._down.get(job.name)) is None:
+            down = self._down[job.name] = {
+                replica.name
+                for replica in job.replicas
+                if replica.state is not ReplicaState.RUNNING
+                or (job.name, replica.name) in self.moving
+            }
+        return down
+
+    def may_stop(self, job: Job, replicas: set[str]) -> bool:
+        """Rule 2."""
+        down = len(self.down(job) | replicas)
+        if self.policy.training.allow_pause:  # one that someone has stopped won't be back soon
+            down -= sum(
+                r.state is ReplicaState.STOPPED and (job.name, r.name) not in self.moving
+                for r in job.replicas
+            )
+        return down <= 1 or down <= job.spare_replicas
+
+    def slots_lacking(self, wanted: int) -> str | None:
+        """Rule 5: why this many more pods can't go out now, if they can't."""
+        if wanted <= self.out_limit - self.pods_out:
+            return None
+        if wanted > self.out_limit:
+            return f"{wanted} pods must go out together, but limits.pods_out is {self.out_limit}"
+        if wanted > self.usable_slots:
+            self.too_few_slots = (
+                f"{len(self.census.quarantined)} quarantined of the {self.out_limit} pods that "
+                f"limits.pods_out allows, and the next step needs {wanted} more"
+            )
+            return self.too_few_slots
+        return f"waits for other pods to come back (limits.pods_out is {self.out_limit})"
+
+    def do(self, action: Action) -> None:
+        self.decision.actions.append(action)
+
+    def wait(self, pods: Iterable[PodView], reason: str) -> None:
+        """They are gone through only if the decision is explained. A pod's first reason stands."""
+        self._waits.append((pods, reason))
+
+    def explain(self) -> dict[str, str]:
+        waiting = self.decision.waiting
+        for pods, reason in self._waits:
+            for pod in pods:
+                waiting.setdefault(pod.name, reason)
+        self._waits = []
+        return waiting
+
+    def wake_at(self, time: float | None) -> None:
+        if time is not None and time > self.now:
+            self.decision.wake_at = min(time, self.decision.wake_at or time)
+
+    def pause(self, cause: PauseCause, reason: str) -> None:
+        self.decision.reasons_to_pause.append(reason)
+        # A wave that waits for approval is still being judged.
+        if not self.paused or (cause.is_failure and self._may_still_fail):
+            self.paused, self._may_still_fail = True, False
+            self.do(Pause(cause, reason))
+
+    def keep(self, pods: Sequence[PodView]) -> bool:
+        """Reserve these, of one pool. True once the scheduler shows that no job can land there."""
+        if not pods:
+            return True
+        spares, shown = self.spares(pods[0].pool), True
+        for pod in pods:
+            shown &= pod.reserved
+            if pod.name not in self.kept:
+                self.kept.add(pod.name)
+                spares.withdraw(pod)
+                if not pod.reserved:
+                    self.do(Reserve(pod.name))
+        return shown
+
+    def take_out(self, pod: PodView) -> None:
+        self.going_out.add(pod.name)
+        self.pacing.book_uploads(pod, staging=False)
+        self.do(TakeOut(pod.name))
+
+    def spend_slot(self, pod: PodView) -> None:
+        self.pods_out += not pod.quarantined
+        self.spares(pod.pool).returning += pod.usable_after
+
+    def count(self, *steps: PodStep | None) -> int:
+        return sum(len(self.census.at[step]) for step in steps)

@@ -1,0 +1,68 @@
+"""Work on pods that go on training: checks, staging, and upgrades that need no drain."""
+
+from collections.abc import Iterable
+from itertools import dropwhile
+
+from rollout.model.states import PodStep
+from rollout.planning.actions import Patch, Prepare
+from rollout.planning.decide.context import Board
+from rollout.planning.state import PodView
+
+# Checks only read, so no policy limits them. This keeps the number of workflows in hand.
+MOST_CHECKS_AT_ONCE = 100
+
+
+def prepare_pods(board: Board) -> None:
+    """In the plan's order, which is the order that they will be needed in."""
+    staging = board.policy.stage_while_running and not board.state.in_place
+    if staging:
+        limit = board.policy.limits.pods_staging.of(len(board.state.pods))
+        queued = f"waits to be staged (limits.pods_staging is {limit})"
+    else:
+        limit, queued = MOST_CHECKS_AT_ONCE, "waits to be checked"
+    room = limit - board.count(PodStep.PREPARING)
+    # Rule 6: later waves are staged only once the first gate has passed.
+    looks_ahead = staging and board.state.wave > 1
+    pending = board.census.at[PodStep.PENDING].values()
+    busy_fabrics: dict[str, str] = {}
+    for pod in pending:
+        if not looks_ahead and pod.wave > board.state.wave:
+            return
+        fabric = pod.pool[0]
+        if room <= 0:
+            board.wait(filter(board.is_due, _from(pod, pending)), queued)
+            return
+        if pod.other_rollout:
+            board.wait([pod], f"waits for rollout {pod.other_rollout}")
+        elif staging and (reason := busy_fabrics.get(fabric) or board.pacing.uploads(fabric)):
+            busy_fabrics[fabric] = reason
+            board.wait([pod], reason)
+        else:
+            room -= 1
+            if staging:
+                board.pacing.book_uploads(pod, staging=True)
+            board.do(Prepare(pod.name))
+
+
+def _from(first: PodView, pods: Iterable[PodView]) -> Iterable[PodView]:
+    return dropwhile(lambda pod: pod is not first, pods)
+
+
+def patch_pods(board: Board) -> None:
+    """This is writing under running jobs, as staging is, so it has the same limit."""
+    limit = board.policy.limits.pods_staging.of(len(board.state.pods))
+    room, pacing = limit - board.count(PodStep.PATCHING), board.pacing
+    due = board.census.in_order(filter(board.is_due, board.census.at[PodStep.READY].values()))
+    for pod in due:
+        if room <= 0:
+            board.wait(_from(pod, due), f"waits its turn (limits.pods_staging is {limit})")
+            return
+        takes = board.state.times[pod.pool[1]].p90 + pacing.upload_time(pod, 1)
+        if pod.other_rollout:
+            board.wait([pod], f"waits for rollout {pod.other_rollout}")
+        elif reason := pacing.window(takes) or pacing.uploads(pod.pool[0]):
+            board.wait([pod], reason)
+        else:
+            room -= 1
+            pacing.book_uploads(pod, staging=False)
+            board.do(Patch(pod.name))

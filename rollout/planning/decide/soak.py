@@ -1,0 +1,101 @@
+"""A wave at its gate: the soak, interruptions, probes and approval."""
+
+from rollout.model.policy import Policy
+from rollout.model.states import Answer, PauseCause, Purpose
+from rollout.model.values import format_duration
+from rollout.planning.actions import Soak
+from rollout.planning.decide.context import Board
+from rollout.planning.state import Findings, FleetState
+
+
+def soak_of(policy: Policy, purpose: Purpose, waves: int) -> float:
+    """With no wave to follow, it is worth waiting only where a verdict is asked for."""
+    canary = policy.canary
+    is_asked = purpose is Purpose.TRIAL or canary.rule_out or canary.probes
+    return canary.soak if purpose.judges_its_bundle and (waves > 1 or is_asked) else 0.0
+
+
+def regression(findings: Findings) -> str | None:
+    """Checked at every decision, in every wave."""
+    if findings.comparison and findings.comparison.alarm:
+        return findings.comparison.summary
+    failed = (p for p in findings.probes if p.verdict is Answer.FAIL and not p.waived)
+    return next((f"the probe {probe.name} failed: {probe.reason}" for probe in failed), None)
+
+
+def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
+    wanted, found = policy.canary.rule_out, state.findings.comparison
+    if not wanted or state.wave > state.canary_wave or state.approved_wave >= state.wave:
+        return None
+    return None if found and found.ruled_out and found.ruled_out <= wanted else wanted
+
+
+def clear_gate(board: Board, has_results: bool) -> str | None:
+    """Its pods have passed. The evidence, if the wave passes too."""
+    state, policy = board.state, board.policy
+    evidence = _evidence(board)
+    if state.approved_wave >= state.wave:
+        return f"{evidence}; approved"
+    if has_results and not _is_answered(board):
+        return None
+    if state.wave in policy.approve_after:
+        board.pause(PauseCause.APPROVAL, f"wave {state.wave} waits for approval: {evidence}")
+        return None
+    return evidence
+
+
+def _evidence(board: Board) -> str:
+    findings = board.state.findings
+    parts = [board.census.evidence.summary(board.now)]
+    parts += [findings.comparison.summary] if findings.comparison else []
+    parts += [f"{p.name}: {'waived' if p.waived else p.verdict}" for p in findings.probes]
+    return "; ".join(parts)
+
+
+def _is_answered(board: Board) -> bool:
+    state, canary, now = board.state, board.policy.canary, board.now
+    waves_left, is_canary = state.waves - state.wave + 1, state.wave == state.canary_wave
+    soak = soak_of(board.policy, state.purpose, waves_left) if is_canary else 0.0
+    doubts = _doubts(board)
+    if state.soak_until is None:
+        if not (soak or doubts or canary.probes):
+            return True
+        board.do(Soak(now + soak))
+        return False
+
+    probed_at = state.findings.probed_at
+    is_probed = not canary.probes or (probed_at is not None and probed_at >= state.soak_until)
+    if now >= state.soak_until and is_probed and not doubts:
+        return True
+    if canary.probes:
+        due = now if probed_at is None else probed_at + canary.probe_every
+        due = due if is_probed else min(due, state.soak_until)
+        board.decision.wants_probes = now >= due
+        board.wake_at(due)
+    board.wake_at(state.soak_until)
+    if now >= state.soak_until and is_probed:
+        board.decision.inconclusive = why = "; ".join(doubts)
+        gives_up_at = state.soak_until - soak + canary.max_soak
+        board.wake_at(gives_up_at)
+        if now >= gives_up_at:
+            board.pause(
+                PauseCause.APPROVAL,
+                f"wave {state.wave} waits for approval, since its gate is inconclusive after "
+                f"max_soak ({format_duration(canary.max_soak)}): {why}",
+            )
+    return False
+
+
+def _doubts(board: Board) -> list[str]:
+    findings = board.state.findings
+    doubts = [
+        f"the probe {probe.name} has no answer: {probe.reason}"
+        for probe in findings.probes
+        if probe.verdict is Answer.INCONCLUSIVE
+    ]
+    if findings.unreadable:
+        doubts.append(f"interruptions can't be read: {findings.unreadable}")
+    if ratio := yet_to_rule_out(board.state, board.policy):
+        so_far = f" ({findings.comparison.figures})" if findings.comparison else ""
+        doubts.append(f"a {ratio}-fold rise in interruptions is not ruled out yet{so_far}")
+    return doubts

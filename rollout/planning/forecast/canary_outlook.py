@@ -1,0 +1,59 @@
+"""What a plan's first wave can show of interruptions."""
+
+import math
+from dataclasses import dataclass
+
+from rollout.model.plan import CanaryOutlook
+from rollout.model.policy import RATIOS, Policy
+from rollout.planning.decide.index import Census
+from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN, gpu_hours_to_rule_out
+from rollout.planning.state import FleetState
+
+
+@dataclass(frozen=True)
+class Load:
+    """Running GPUs, on the platforms that have upgraded pods."""
+
+    canary: int = 0
+    control: int = 0
+    gpus_a_pod: int = 1
+
+    def gpu_hours(self, ratio: int, between: float) -> float:
+        if not self.control:
+            return math.inf
+        return gpu_hours_to_rule_out(ratio, self.canary / (self.canary + self.control), between)
+
+    def hours(self, ratio: int, between: float) -> float:
+        return self.gpu_hours(ratio, between) / self.canary if self.canary else math.inf
+
+
+def load_of(state: FleetState, census: Census) -> Load:
+    tried_on = {pod.pool[1] for pod in state.pods.values() if pod.upgraded}
+    gpus = {True: 0, False: 0}
+    for placed in census.placed.values():
+        for pod in placed.pods:
+            if pod.pool[1] in tried_on:
+                gpus[pod.upgraded] += placed.gpus(state.platforms[pod.pool[1]]) // len(placed.pods)
+    a_pod = max((state.platforms[name].gpus_needed for name in tried_on), default=1)
+    return Load(gpus[True], gpus[False], a_pod)
+
+
+def canary_outlook(
+    load: Load, policy: Policy, soak: float, recorded: float | None
+) -> CanaryOutlook:
+    between = recorded or ASSUMED_GPU_HOURS_BETWEEN
+    within_soak = [ratio for ratio in RATIOS if load.hours(ratio, between) * 3600 <= soak]
+    return CanaryOutlook(
+        soak_hours=round(soak / 3600, 3),
+        running_gpus=load.canary,
+        control_gpus=load.control,
+        gpu_hours_between_interruptions=round(between),
+        source="recorded" if recorded else "assumed",
+        rules_out=min(within_soak, default=None),
+        pod_hours_to_rule_out={
+            ratio: math.ceil(load.gpu_hours(ratio, between) / load.gpus_a_pod)
+            for ratio in reversed(RATIOS)
+            if load.control
+        },
+        probes=[probe.name for probe in policy.canary.probes],
+    )

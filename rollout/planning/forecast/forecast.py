@@ -1,0 +1,102 @@
+"""What a rollout is likely to take and to cost, from seeded simulations."""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from rollout.model.events import Event
+from rollout.model.plan import Forecast
+from rollout.model.states import RolloutState
+from rollout.planning.audit.cost import lost_gpu_hours
+from rollout.planning.forecast.canary_outlook import Load
+from rollout.planning.forecast.request import Scenario
+from rollout.planning.forecast.sampling import PodDraw
+from rollout.planning.forecast.simulation import Simulation
+from rollout.planning.forecast.sizing import spares_needed
+from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.gates.failures import nearest_rank
+from rollout.planning.state import PodView
+
+DRAWS = 20
+REPAIRS_TAKE = 4 * 3600.0  # assumed
+
+
+@dataclass
+class Outlook:
+    forecast: Forecast
+    timeline: list[Event]  # of the first draw
+    blocked: dict[str, str]  # even with no fault
+    draws_paused: int
+    canary_load: Load
+
+
+def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
+    """With no seed, every pod takes the typical time and nothing fails."""
+    decks, dice = scenario.decks, random.Random(seed)
+    if seed is None:
+        return lambda pod: decks[pod.pool[1]].typical
+    return lambda pod: dice.choice(decks[pod.pool[1]].draws)
+
+
+def simulate(scenario: Scenario, seed: int | None) -> Simulation:
+    request = scenario.request
+    between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
+    run = Simulation(scenario.opening_state(), request.policy, dealer(scenario, seed), between)
+    run.repairs_take = REPAIRS_TAKE
+    run.run()
+    return run
+
+
+def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
+    hours, lost, restarts, most_down, paused = [], [], [], 0, 0
+    seconds_out: list[int] = []
+    timeline: list[Event] = []
+    fair, repaired, unfinished = simulate(scenario, None), 0, 0
+    for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
+        run = simulate(scenario, seed)
+        timeline = timeline or run.events
+        hours.append(run.now / 3600)
+        lost.append(lost_gpu_hours(run.events, run.now))
+        restarts.append(Counter(e["job"] for e in run.events if e["event"] == "replica_stop"))
+        most_down = max(most_down, most_replicas_down(run.events))
+        paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
+        repaired += run.repairs > 0
+        unfinished += len(run.blocked) > len(fair.blocked)
+        seconds_out += [
+            round(pod.back_at - pod.out_at)
+            for pod in run.state.pods.values()
+            if pod.out_at is not None and pod.back_at is not None
+        ]
+    forecast = Forecast(
+        hours_p50=round(nearest_rank(hours, 50), 2),
+        hours_p90=round(nearest_rank(hours, 90), 2),
+        pod_p90_minutes=round(nearest_rank(seconds_out, 90) / 60, 1) if seconds_out else 0.0,
+        lost_gpu_hours=round(fmean(lost), 1),
+        moves=Counter(e["move"] for e in fair.events if e["event"] == "replica_stop"),
+        restarts={
+            job.name: int(nearest_rank([draw[job.name] for draw in restarts], 50))
+            for job in scenario.request.jobs
+        },
+        most_restarts=max(max(draw.values(), default=0) for draw in restarts),
+        most_replicas_down=most_down,
+        spares_needed=sum(spares_needed(scenario).values()),
+        draws=draws,
+        draws_needing_repairs=repaired,
+        draws_unfinished=unfinished,
+    )
+    return Outlook(forecast, timeline, fair.blocked, paused, fair.canary_load)
+
+
+def most_replicas_down(events: list[Event]) -> int:
+    """Of any one job."""
+    down: Counter[str] = Counter()
+    most = 0
+    for event in events:
+        if event["event"] == "replica_stop":
+            down[event["job"]] += 1
+            most = max(most, down[event["job"]])
+        elif event["event"] in ("replica_running", "replica_gone"):
+            down[event["job"]] -= 1
+    return most

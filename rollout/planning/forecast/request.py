@@ -1,0 +1,131 @@
+"""What a plan is made from, and the rollout that it sets up."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from rollout.model.jobs import Job
+from rollout.model.plan import WayBack
+from rollout.model.platform import Kind, Platform
+from rollout.model.policy import Policy
+from rollout.model.release import Release
+from rollout.model.states import Mode, PodStep, Purpose
+from rollout.planning.decide.index import Census
+from rollout.planning.forecast.sampling import Deck, Recorded
+from rollout.planning.forecast.waves import count_spares, cut_waves
+from rollout.planning.forecast.work import Work, work_for
+from rollout.planning.state import FleetState, PodView, Tactics
+
+# A replica of 128 pods waits on its few slowest, so a deck must hold a few hundred slow ones.
+_DECK_SIZES = (500, 4_000)
+
+
+@dataclass
+class Request:
+    bundle: str
+    release: Release
+    policy: Policy
+    platforms: dict[str, Platform]
+    fleet: dict[str, PodView]
+    jobs: list[Job]
+    selected: list[str]  # those not `upgraded` need the bundle
+    unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
+    mode: Mode = Mode.OUTAGE
+    purpose: Purpose = Purpose.UPGRADE
+    way_back: WayBack | None = None
+    gpu_hours_between: float | None = None  # interruptions, where enough are on record
+    now: float = 0.0  # epoch seconds
+    image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
+    checks: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # These four are by platform.
+    shelves_in_a_rack: dict[str, int] = field(default_factory=dict)  # the most
+    needed: dict[str, Collection[tuple[Kind, str]]] = field(default_factory=dict)
+    # How many pods can't stage each set of images. A pod that was never scanned can stage them all.
+    unstaged: dict[str, Counter[frozenset[tuple[Kind, str]]]] = field(default_factory=dict)
+    recorded: dict[str, list[Recorded]] = field(default_factory=dict)
+
+    @property
+    def staging(self) -> bool:
+        return self.policy.stage_while_running and self.mode is Mode.OUTAGE
+
+    @property
+    def needy(self) -> list[str]:
+        return [name for name in self.selected if not self.fleet[name].upgraded]
+
+    def work(self, platform: str) -> Work:
+        """What most of the platform's pods have to do."""
+        return self.works(platform).most_common(1)[0][0]
+
+    def works(self, platform: str) -> Counter[Work]:
+        """What the platform's pods have to do, with how many do each."""
+        shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
+        profile = self.platforms[platform].within(self.policy.budget.p90)
+        works: Counter[Work] = Counter()
+        for unstaged, pods in (self.unstaged.get(platform) or {frozenset(): 1}).items():
+            work = work_for(self.release, profile, shelves, self.image_sizes, needed, unstaged)
+            works[replace(work, staging=self.staging)] += pods
+        return works
+
+
+@dataclass
+class Scenario:
+    """A request with its waves cut, ready to be played out."""
+
+    request: Request
+    tactics: Tactics = field(default_factory=Tactics)
+    as_usual: bool = False
+    paces: dict[str, float] = field(default_factory=dict)  # by platform; see Deck
+
+    @cached_property
+    def census(self) -> Census:
+        """Of the fleet before the rollout."""
+        request = self.request
+        jobs = request.jobs if request.mode is Mode.OUTAGE else []
+        return Census(FleetState(request.fleet, request.platforms, jobs, {}, 1, {}), 0)
+
+    @cached_property
+    def waves(self) -> list[list[str]]:
+        request = self.request
+        fit = [name for name in request.needy if name not in request.unfit]
+        return cut_waves(request.fleet, fit, self.census, request.policy)
+
+    @cached_property
+    def decks(self) -> dict[str, Deck]:
+        request, decks = self.request, {}
+        pods = [request.fleet[name].pool[1] for name in request.needy]
+        for platform in sorted(set(pods)):
+            least, most = _DECK_SIZES
+            size = min(max(20 * pods.count(platform), least), most)
+            work, mix = request.work(platform), request.works(platform)
+            if self.as_usual:
+                work, mix = work.as_usual(), Counter()
+            recorded, pace = request.recorded.get(platform, ()), self.paces.get(platform, 1.0)
+            decks[platform] = Deck(work, size, recorded, pace, mix)
+        return decks
+
+    def opening_state(self) -> FleetState:
+        request, pods = self.request, {}
+        for number, wave in enumerate(self.waves, start=1):
+            for name in wave:
+                pod = pods[name] = request.fleet[name].copy()
+                pod.step, pod.wave = PodStep.PENDING, number
+        pods |= {name: pod for name, pod in request.fleet.items() if name not in pods}
+        for name in [name for name, pod in pods.items() if pod.other_rollout]:
+            pod = pods[name] = pods[name].copy()
+            pod.other_rollout, pod.out_elsewhere, pod.usable = None, False, not pod.quarantined
+        spares = count_spares(request.fleet, self.census) if request.mode is Mode.OUTAGE else {}
+        return FleetState(
+            pods,
+            request.platforms,
+            request.jobs,
+            reserves={pool: request.policy.training.reserve_of(n) for pool, n in spares.items()},
+            waves=max(len(self.waves), 1),
+            times={platform: deck.times for platform, deck in self.decks.items()},
+            began=request.now,
+            tactics=self.tactics,
+            purpose=request.purpose,
+            in_place=request.mode is not Mode.OUTAGE,
+        )

@@ -1,0 +1,150 @@
+"""Other ways to run the same rollout: to meet a deadline, and to set beside the plan."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rollout.model.plan import Forecast, Strategy
+from rollout.model.policy import Policy
+from rollout.model.states import Mode
+from rollout.model.text import count, some
+from rollout.planning.forecast.forecast import Outlook, look_ahead
+from rollout.planning.forecast.request import Request, Scenario
+from rollout.planning.forecast.sizing import spares_needed
+from rollout.planning.forecast.waves import count_spares
+from rollout.planning.state import MoveKind, PodView, Tactics
+
+# Shares of the deadline to aim at. A move's own estimate knows nothing of gates or windows.
+_AIMS = (1.0, 0.9, 0.8, 0.65, 0.5, 0.0)
+_DRAWS_TO_COMPARE = 10
+_WITHOUT_SPARES = Tactics(
+    moves=frozenset({MoveKind.ROTATE, MoveKind.PAUSE}), stand_ins=False, together=False
+)
+
+
+def meet_deadline(scenario: Scenario) -> Outlook:
+    """Aim it so that its P90 meets the deadline most cheaply, or failing that, soonest."""
+    tried = [(scenario.tactics, look_ahead(scenario))]
+    deadline = scenario.request.policy.deadline
+    if deadline is None:
+        return tried[0][1]
+    for share in _AIMS if tried[0][1].forecast.moves else ():
+        if tried[-1][1].forecast.hours_p90 * 3600 <= deadline:
+            break
+        scenario.tactics = Tactics(aim=deadline * share)
+        tried.append((scenario.tactics, look_ahead(scenario)))
+
+    def badness(outlook: Outlook) -> tuple[int, float, float]:
+        overrun = max(outlook.forecast.hours_p90 * 3600 - deadline, 0)
+        return (
+            len(outlook.blocked) + outlook.forecast.draws_unfinished,
+            overrun,
+            outlook.forecast.lost_gpu_hours,
+        )
+
+    scenario.tactics, best = min(tried, key=lambda each: badness(each[1]))
+    return best
+
+
+def compare(scenario: Scenario, own: Outlook) -> list[Strategy]:
+    def row(name: str, forecast: Forecast, blocked: dict[str, str]) -> Strategy:
+        return Strategy(name=name, forecast=forecast, pods_blocked=len(blocked))
+
+    rows = [row("this plan", own.forecast, own.blocked)]
+    for name, other in _alternatives(scenario) if scenario.waves else ():
+        other.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
+        outlook = look_ahead(other, _DRAWS_TO_COMPARE)
+        rows.append(row(name, outlook.forecast, outlook.blocked))
+    return rows
+
+
+def cost_of_no_staging(scenario: Scenario, own: Outlook) -> Iterator[str]:
+    """A warning, if the policy asks for staging and some devices can't do it."""
+    request, refusals = scenario.request, []
+    for platform in scenario.decks if request.staging and scenario.waves else ():
+        for work, pods in request.works(platform).items():
+            kinds = {"compute": work.tray, "switch": work.switch}
+            targets = [
+                f"{k} {i.target}" for k, each in kinds.items() for i in each if i.is_refused_staging
+            ]
+            if targets:
+                refusals.append(
+                    f"{count(pods, f'{platform} pod')} can't stage {', '.join(targets)}"
+                )
+    if not refusals:
+        return
+    able = Scenario(replace(request, unstaged={}), scenario.tactics)
+    able.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
+    ours, theirs = own.forecast, look_ahead(able, _DRAWS_TO_COMPARE).forecast
+    figures = [
+        ("the pod P90 would be {} min", "pod_p90_minutes", "g"),
+        ("the rollout would take {} h", "hours_p50", ",.1f"),
+        ("it would lose {} GPU-hours", "lost_gpu_hours", ",.0f"),
+    ]
+    gains = []
+    for sentence, name, form in figures:
+        staged, unstaged = (format(getattr(each, name), form) for each in (theirs, ours))
+        gains += [f"{sentence.format(staged)} and not {unstaged}"] if staged != unstaged else []
+    yield (
+        f"{some(refusals)}, so those images are written after the drain. The forecast includes "
+        f"that. With staging, {', and '.join(gains) or 'it would be the same'}."
+    )
+
+
+def _alternatives(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
+    request = scenario.request
+    may_pause = {"training": {"allow_pause": True}}
+    usual = _with(request, reset_controllers_while_running=False, **may_pause)
+    usual.mode = Mode.OUTAGE
+    name = "usual practice: no spares, no staging, one image after another"
+    yield name, Scenario(usual, _WITHOUT_SPARES, as_usual=True)
+    if request.mode is not Mode.OUTAGE:
+        return
+    other_way = _with(request, stage_while_running=not request.staging)
+    yield f"{'without' if request.staging else 'with'} staging", Scenario(other_way)
+
+    parties = [party for party in scenario.census.party_on.values() if not party.immovable]
+    if any(party.immovable for party in scenario.census.party_on.values()):
+        everything = {"pods_closing": "100%", "pods_out": "100%", "pods_staging": "100%"}
+        at_once = _with(request, waves=["100%"], canary={"pods": []}, limits=everything)
+        yield "close every pod at once, no waves", Scenario(at_once)
+    if not parties:
+        return
+    yield "no spares", Scenario(_with(request, **may_pause), _WITHOUT_SPARES)
+    if any(placed.job.spare_replicas for party in set(parties) for placed in party.members):
+        swaps = Tactics(moves=frozenset({MoveKind.SWAP, MoveKind.PARTIAL_SWAP}))
+        yield "swaps and partial swaps alone", Scenario(request, swaps)
+    paused = _with(
+        request,
+        waves=["100%"],
+        canary={"pods": []},
+        stage_while_running=True,
+        training={"allow_pause": True, "spare_reserve": 0},
+        limits={"pods_out": "100%", "pods_staging": "100%"},
+    )
+    hurry = replace(_WITHOUT_SPARES, aim=0.0, together=True)
+    yield "pause the jobs: staged, no waves, all at risk at once", Scenario(paused, hurry)
+    yield from _with_more_spares(scenario)
+
+
+def _with_more_spares(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
+    request, needed = scenario.request, spares_needed(scenario)
+    have = count_spares(request.fleet, scenario.census)
+    short = max((needed[pool] - have[pool] for pool in needed), default=0)
+    doubled = max([2, *(have[pool] for pool in needed)])
+    for more in sorted({max(short, 1), doubled, 2 * doubled}) if needed else ():
+        # A tab can't be in a real pod's name.
+        added = [PodView(f"\t{pool} {n}", pool) for pool in needed for n in range(more)]
+        larger = replace(
+            request,
+            fleet=request.fleet | {pod.name: pod for pod in added},
+            selected=request.selected + [pod.name for pod in added],
+        )
+        each = f" in each fabric and platform ({len(added)} in all)" if len(needed) > 1 else ""
+        yield f"{count(more, 'more spare')}{each}", Scenario(larger, scenario.tactics)
+
+
+def _with(request: Request, **changes: object) -> Request:
+    settings = request.policy.model_dump(mode="json")
+    for key, value in changes.items():
+        settings[key] = settings[key] | value if isinstance(value, dict) else value
+    return replace(request, policy=Policy.model_validate(settings))

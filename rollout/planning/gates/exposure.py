@@ -1,0 +1,162 @@
+"""Setting interruptions against the GPU-hours that each bundle ran."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from heapq import merge
+
+from rollout.model.interruptions import Comparison
+from rollout.planning.gates.canary import SequentialTest
+
+Layers = tuple[str, ...]
+Group = tuple[str, Layers]  # a platform, and the bundles that its pods have
+
+# Real seconds. An id that comes again after this long is another incident.
+_ONE_INCIDENT = 3600.0
+
+
+@dataclass(slots=True)
+class PodLife:
+    platform: str
+    full_load: int
+    layers: Layers = ()
+    gpus: int | None = None  # running; None: nobody looked, so it is taken to be in use
+    disturbed_by: set[object] = field(default_factory=set)
+
+    @property
+    def group(self) -> Group:
+        return self.platform, self.layers
+
+    @property
+    def running(self) -> int:
+        if self.disturbed_by:
+            return 0
+        return self.full_load if self.gpus is None else self.gpus
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    at: float
+    pod: str
+    layers: Layers | None = None
+    gpus: int | None = None
+    begins: object = None  # something that a rollout does to it
+    ends: object = None
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    at: float
+    pods: list[str]
+
+
+@dataclass(frozen=True)
+class Hit:
+    groups: set[Group]
+    running: dict[Group, int]  # at that moment
+
+
+@dataclass
+class Exposure:
+    gpu_seconds: dict[Group, float] = field(default_factory=lambda: defaultdict(float))
+    hits: list[Hit] = field(default_factory=list)
+    caused_by_us: int = 0
+
+
+def incidents_of(reports: Iterable[tuple[float, str, str]]) -> list[Incident]:
+    """From times, ids and pods."""
+    incidents: list[Incident] = []
+    latest: dict[str, Incident] = {}
+    for at, name, pod in sorted(reports):
+        if name not in latest or at - latest[name].at > _ONE_INCIDENT:
+            latest[name] = Incident(at, [])
+            incidents.append(latest[name])
+        latest[name].pods.append(pod)
+    return incidents
+
+
+def sweep(
+    pods: dict[str, PodLife],
+    changes: Iterable[Change],
+    incidents: Iterable[Incident],
+    since: float,
+    until: float,
+) -> Exposure:
+    """Both are in order of time. Changes from before `since` set the scene."""
+    exposure = Exposure()
+    running: Counter[Group] = Counter()
+    idle: Counter[Group] = Counter()
+
+    def tally(pod: PodLife, sign: int) -> None:
+        running[pod.group] += sign * pod.running
+        idle[pod.group] += sign * pod.full_load * (pod.gpus == 0 and not pod.disturbed_by)
+
+    for pod in pods.values():
+        tally(pod, 1)
+    counted_to = since
+
+    def count_up_to(now: float) -> None:
+        nonlocal counted_to
+        if now > counted_to:
+            for group, gpus in running.items():
+                exposure.gpu_seconds[group] += gpus * (now - counted_to)
+            counted_to = now
+
+    both: list[Iterable[Change | Incident]] = [changes, incidents]
+    for each in merge(*both, key=lambda each: each.at):
+        if each.at > until:
+            break
+        count_up_to(each.at)
+        if isinstance(each, Change):
+            pod = pods[each.pod]
+            tally(pod, -1)
+            _apply(each, pod)
+            tally(pod, 1)
+        elif each.at >= since:
+            struck = [pods[name] for name in set(each.pods)]
+            if any(pod.disturbed_by for pod in struck):
+                exposure.caused_by_us += 1
+                continue
+            # An idle pod is set against the other idle ones, or it could only ever look bad.
+            at_risk = running if any(pod.running for pod in struck) else idle
+            exposure.hits.append(Hit({pod.group for pod in struck}, at_risk.copy()))
+    count_up_to(until)
+    return exposure
+
+
+def _apply(change: Change, pod: PodLife) -> None:
+    if change.layers is not None:
+        pod.layers = change.layers
+    if change.gpus is not None:
+        pod.gpus = change.gpus
+    if change.begins:
+        pod.disturbed_by.add(change.begins)
+    pod.disturbed_by.discard(change.ends)
+
+
+def compare(exposure: Exposure, bundle: str, speed: float) -> Comparison:
+    """Each platform is compared only with itself, and only while it has pods on both sides."""
+    test, hits = SequentialTest(), Counter[bool]()
+    tried_on = {platform for platform, layers in exposure.gpu_seconds if bundle in layers}
+    for hit in exposure.hits:
+        sides = {(platform, bundle in layers) for platform, layers in hit.groups}
+        if len(sides) > 1:
+            continue  # one that fell on both sides points at neither
+        platform, is_canary = sides.pop()
+        gpus = Counter[bool]()
+        for (other, layers), running in hit.running.items():
+            gpus[bundle in layers] += running if other == platform else 0
+        hits[is_canary] += platform in tried_on
+        test.observe(gpus[True] / gpus.total(), is_canary)
+    hours: dict[bool, float] = defaultdict(float)
+    for (platform, layers), seconds in exposure.gpu_seconds.items():
+        hours[bundle in layers] += seconds * speed / 3600 if platform in tried_on else 0
+    return Comparison(
+        canary_interruptions=hits[True],
+        canary_gpu_hours=round(hours[True], 1),
+        control_interruptions=hits[False],
+        control_gpu_hours=round(hours[False], 1),
+        evidence=round(test.evidence, 2),
+        alarm=test.alarm,
+        ruled_out=test.ruled_out,
+    )

@@ -1,0 +1,64 @@
+"""A rollout's whole record, and the facts to audit it against."""
+
+from datetime import datetime
+from heapq import merge
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.plans.plans import find_plan
+from rollout.control.state.rollout import Run
+from rollout.db.tables import DeviceRow, IntentRow, PlanRow, PodRow
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.events import Event, event
+from rollout.model.policy import Policy
+from rollout.model.states import Mode
+from rollout.planning.audit.audit import Ground
+
+# By an intent's first word. A tray may boot by itself after a cycle.
+_DOES = {
+    "stage": "stage",
+    "off": "power_off",
+    "off_again": "power_off",
+    "cycle": "power_on",
+    "on": "power_on",
+}
+
+
+def every_event(session: Session, rollout_id: str) -> list[Event]:
+    """With each upload, power action and command from the journal."""
+    run = Run(session, rollout_id)
+    otherwise = "check" if run.row.mode is Mode.VERIFY else "change"
+    intents = select(IntentRow).where(
+        IntentRow.rollout == rollout_id, IntentRow.device.is_not(None)
+    )
+    actions = [
+        event(
+            run.t(row.at),
+            "device_action",
+            pod=row.pod,
+            device=row.device,
+            action=row.action,
+            does=_DOES.get(row.action.split()[0].rstrip(":"), otherwise),
+            at=row.at.isoformat(),
+        )
+        for row in session.connection().execute(intents.order_by(IntentRow.id))
+    ]
+    return list(merge(run.events(), actions, key=lambda each: datetime.fromisoformat(each["at"])))
+
+
+def ground_of(session: Session, rollout_id: str) -> Ground:
+    run, plan = Run(session, rollout_id), find_plan(session, rollout_id)
+    pods = select(PodRow.name, PodRow.fabric, PodRow.platform)
+    nodes = select(DeviceRow.node, DeviceRow.name).where(DeviceRow.node != DeviceRow.name)
+    return Ground(
+        policy=Policy.model_validate(session.get_one(PlanRow, rollout_id).policy),
+        platforms=stored_platforms(session),
+        pools={name: (fabric, platform) for name, fabric, platform in session.execute(pods)},
+        waves={row.pod: row.wave for row in run.pods()},
+        reserves={(pool.fabric, pool.platform): pool.reserve for pool in plan.reserves},
+        began=run.row.started_at.timestamp(),
+        in_place=run.row.mode is not Mode.OUTAGE,
+        p90={platform: times.p90 for platform, times in plan.step_times.items()},
+        device_of={node or "": name for node, name in session.execute(nodes)},
+    )

@@ -1,0 +1,103 @@
+"""Reading what a report is made from."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.plans.plans import find_plan
+from rollout.control.state.rollout import Run, rollbacks_of
+from rollout.db.tables import (
+    IN_USE,
+    DeviceResultRow,
+    DeviceRow,
+    EventRow,
+    HoldRow,
+    PlanRow,
+    PodRow,
+    RolloutRow,
+)
+from rollout.model.plan import Draw
+from rollout.model.report_data import Course, Dossier, Repair
+from rollout.model.states import HoldPurpose
+from rollout.model.status import Status
+from rollout.planning.audit.decision_log import BOOKKEEPING
+from rollout.queries.failed_devices import sequel, serial_then
+from rollout.queries.status import own_status, rollout_status
+
+
+def dossier_of(session: Session, plan_id: str) -> Dossier:
+    plan, row = find_plan(session, plan_id), session.get_one(PlanRow, plan_id)
+    plan.draw = Draw.model_validate(row.draw) if row.draw else None
+    in_use = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
+    in_use.update(name for wave in plan.waves for name in wave.pods)
+    fabrics = defaultdict(list)
+    for name, fabric in sorted(session.execute(select(PodRow.name, PodRow.fabric))):
+        if name in in_use:
+            fabrics[fabric].append(name)
+    return Dossier(
+        plan=plan,
+        planned_at=row.created_at,
+        planned_by=row.created_by,
+        made_at=utc_now(),
+        fabrics=dict(sorted(fabrics.items())),
+        course=_course(session, plan_id) if session.get(RolloutRow, plan_id) else None,
+    )
+
+
+def _course(session: Session, rollout_id: str) -> Course:
+    first = Run(session, rollout_id)
+    runs = [first, *(Run(session, row.id) for row in rollbacks_of(session, rollout_id))]
+    events = [
+        event | {"t": event["t"] + first.t(run.row.started_at), "undoing": run is not first}
+        for run in runs
+        for event in run.events_where(EventRow.name.not_in(BOOKKEEPING))
+    ]
+    statuses = [own_status(session, run.id) for run in runs]
+    repairs = {
+        (repair.pod, repair.device or ""): repair
+        for run, status in zip(runs, statuses, strict=True)
+        for repair in _repairs(run, status)
+    }
+    return Course(
+        status=rollout_status(session, rollout_id) if runs[1:] else statuses[0],
+        attempt=statuses[0],
+        events=events,
+        end=first.t(runs[-1].row.ended_at or runs[-1].now),
+        repairs=[repairs[key] for key in sorted(repairs)],
+    )
+
+
+def _repairs(run: Run, status: Status) -> Iterator[Repair]:
+    session = run.session
+    unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNSOUND)
+    held = set(session.scalars(unsound))
+    for name, pod in status.pods.items():
+        if pod.state == "blocked" or not (pod.failed_devices or pod.state == "quarantined"):
+            continue
+        row = session.get_one(PodRow, name)
+        is_out = row.quarantined_by is not None
+        if pod.state == "quarantined":
+            yield Repair(
+                pod=name,
+                reason=pod.reason or "",
+                is_held=is_out,
+                sequel=None if is_out else "out of quarantine",
+                handed_off=row.handed_off,
+            )
+        for device_name, error in pod.failed_devices.items():
+            device = session.get_one(DeviceRow, device_name)
+            result = session.get_one(DeviceResultRow, (run.id, name, device_name))
+            yield Repair(
+                pod=name,
+                reason=error,
+                device=device_name,
+                rack=device.rack,
+                serial=serial_then(run, result, device),
+                bmc=device.bmc,
+                is_held=is_out or device.node in held,
+                sequel=sequel(run, device),
+                handed_off=row.handed_off,
+            )

@@ -1,0 +1,209 @@
+"""A rollout's status. It comes from SQL alone, so it works while Temporal is down."""
+
+from collections import Counter, defaultdict
+from datetime import datetime
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.execution.gate_inputs import findings_of
+from rollout.control.state.rollout import Run, rollbacks_of
+from rollout.db.tables import (
+    DeviceResultRow,
+    MoveRow,
+    OutputRow,
+    PhaseResultRow,
+    PlanRow,
+    RolloutPodRow,
+    RolloutRow,
+)
+from rollout.model.errors import InputError, suggest
+from rollout.model.plan import Pace
+from rollout.model.states import NOT_OUT_YET, PodStep, public_state
+from rollout.model.status import GateStatus, PhaseStatus, PodStatus, Status
+from rollout.planning.audit.cost import COST_EVENTS, lost_gpu_hours
+from rollout.planning.forecast.progress_curve import PAUSE_EVENTS, pauses, seconds_left
+from rollout.planning.gates.failures import nearest_rank
+
+
+def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
+    """A rollout that is rolled back is shown together with its rollback."""
+    status = own_status(session, rollout_id, with_phases)
+    why = status.reason
+    for row in rollbacks_of(session, rollout_id):
+        undoing = own_status(session, row.id, with_phases)
+        for name, pod in undoing.pods.items():
+            was = status.pods[name]
+            if pod.state == "pending":
+                if undoing.state.ended:
+                    continue  # it never got there
+                pod.failed_devices = was.failed_devices | pod.failed_devices
+            stays = was.state == "quarantined" and pod.state in ("pending", "blocked", "skipped")
+            status.pods[name] = pod.model_copy(
+                update={"wave": was.wave, "state": was.state if stays else pod.state}
+            )
+        status.reason = "; ".join(filter(None, (why, undoing.reason)))
+        status.lost_gpu_hours = round(status.lost_gpu_hours + undoing.lost_gpu_hours, 1)
+        until = (undoing.ended_at or utc_now()) - status.started_at
+        status.hours = round(until.total_seconds() * status.speed / 3600, 2)
+        status.rollback, status.state, status.ended_at = row.id, undoing.state, undoing.ended_at
+        status.pause_cause, status.settled = undoing.pause_cause, undoing.settled
+        status.aborting, status.replicas_down = undoing.aborting, undoing.replicas_down
+        status.hours_left = undoing.hours_left
+    return status
+
+
+def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
+    """Each pod's past phases are half of the work, and only JSON and reports show them."""
+    run = Run(session, rollout_id)
+    row = run.row
+    elapsed = run.t(row.ended_at or run.now)
+    rows = run.pods()
+    pods = pod_statuses(run, rows, with_phases)
+    plan = session.get_one(PlanRow, row.id).document
+    forecast = plan["forecast"]
+    unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
+    finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
+    findings = findings_of(run)
+    moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
+    return Status(
+        id=row.id,
+        bundle=row.bundle,
+        state=row.state,
+        reason="; ".join(filter(None, (row.reason, row.trouble))),
+        pause_cause=row.pause_cause,
+        purpose=row.purpose,
+        gates=_gates(run),
+        canary=findings.comparison,
+        probes=findings.probes,
+        settled=row.settled,
+        aborting=row.aborting,
+        wave=row.wave,
+        waves=row.waves,
+        speed=row.speed,
+        started_at=row.started_at,
+        started_by=row.started_by,
+        ended_at=row.ended_at,
+        hours=round(elapsed / 3600, 2),
+        hours_left=None if row.state.ended or row.aborting else _hours_left(run, rows),
+        forecast_lost_gpu_hours=forecast["lost_gpu_hours"],
+        pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
+        budget_minutes=run.policy.budget.p90 / 60,
+        lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
+        replicas_down=[f"{move.job}/{move.replica}" for move in moves],
+        unchecked=list(dict.fromkeys([*plan.get("unchecked", ()), *unchecked])),
+        pods=dict(sorted(pods.items())),
+    )
+
+
+def _hours_left(run: Run, pods: list[RolloutPodRow]) -> float | None:
+    draw = run.session.scalar(select(PlanRow.draw).where(PlanRow.id == run.id))
+    if not (draw and pods):
+        return None
+    now = run.t(run.now)
+    paused = pauses(run.events(*PAUSE_EVENTS), now)
+
+    def running_since(t: float) -> float:
+        return now - t - sum(max(end - max(start, t), 0) for start, end in paused)
+
+    done = sum(pod.step not in NOT_OUT_YET | {PodStep.OUT, PodStep.PATCHING} for pod in pods)
+    last = max((run.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
+    pace = Pace(**draw["pace"])
+    left = seconds_left(pace, done / len(pods), running_since(0), running_since(last))
+    return round(left / 3600, 2)
+
+
+def _gates(run: Run) -> list[GateStatus]:
+    gates = [GateStatus.model_validate(event) for event in run.events("gate")]
+    if run.row.inconclusive:
+        gates[-1].reason = run.row.inconclusive
+    return gates
+
+
+def pod_statuses(
+    run: Run, rows: list[RolloutPodRow], with_phases: bool = True
+) -> dict[str, PodStatus]:
+    def minutes(start: datetime | None, end: datetime | None) -> float | None:
+        return round(run.clock.between(start, end) / 60, 1) if start and end else None
+
+    failed: dict[str, dict[str, str]] = defaultdict(dict)
+    earlier: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for row in rows:
+        if faults := row.progress.get("earlier_faults"):
+            earlier[row.pod][row.pod] = faults
+    error, faults = DeviceResultRow.error, DeviceResultRow.earlier_faults
+    notable = select(DeviceResultRow.pod, DeviceResultRow.device, error, faults).where(
+        DeviceResultRow.rollout == run.id, error.is_not(None) | faults.is_not(None)
+    )
+    for device in run.session.execute(notable):
+        if device.error:
+            failed[device.pod][device.device] = device.error
+        if device.earlier_faults:
+            earlier[device.pod][device.device] = device.earlier_faults.split("\n")
+    phases: dict[str, list[PhaseStatus]] = defaultdict(list)
+    done = PhaseResultRow
+    results = select(done.pod, done.phase, done.started_at, done.ended_at, done.summary)
+    results = results.where(done.rollout == run.id).order_by(done.id)
+    past = run.session.connection().execute(results).all() if with_phases else ()
+    for pod, phase, began, ended, summary in past:
+        phases[pod].append(PhaseStatus(phase=phase, minutes=minutes(began, ended), summary=summary))
+    return {
+        row.pod: PodStatus(
+            state=public_state(row.step, row.staged, run.row.purpose),
+            wave=row.wave,
+            phase=row.phase,
+            reason=row.reason,
+            minutes=minutes(row.out_at, row.back_at or run.now),
+            is_timed=bool(row.out_at and row.back_at) and row.step is not PodStep.BLOCKED,
+            minutes_since_check=minutes(row.checked_at, row.back_at),
+            failed_devices=failed[row.pod],
+            earlier_faults=earlier[row.pod],
+            phases=phases[row.pod],
+        )
+        for row in rows
+    }
+
+
+def pods_by_state(session: Session, rollout_id: str) -> Counter[str]:
+    columns = (RolloutPodRow.step, RolloutPodRow.staged)
+    query = select(*columns, func.count()).where(RolloutPodRow.rollout == rollout_id)
+    purpose = session.get_one(RolloutRow, rollout_id).purpose
+    states: Counter[str] = Counter()
+    for step, staged, pods in session.execute(query.group_by(*columns)):
+        states[public_state(step, staged, purpose)] += pods
+    return states
+
+
+def list_rollouts(session: Session) -> list[dict[str, object]]:
+    return [
+        {
+            "id": row.id,
+            "bundle": row.bundle,
+            "state": [row, *rollbacks_of(session, row.id)][-1].state.value,
+            "purpose": row.purpose.value,
+            "reason": row.reason,
+            "wave": row.wave,
+            "waves": row.waves,
+            "pods": dict(pods_by_state(session, row.id)),
+            "started_at": row.started_at.isoformat(),
+            "started_by": row.started_by,
+        }
+        for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
+    ]
+
+
+def refuse_unless_in(run: Run, pod: str | None) -> None:
+    if pod is not None and not run.session.get(RolloutPodRow, (run.id, pod)):
+        pods = [row.pod for row in run.pods()]
+        raise InputError(f"--pod {pod}: {run.id} has no such pod. {suggest(pod, pods)}")
+
+
+def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:
+    refuse_unless_in(Run(session, rollout_id), pod)
+    query = select(OutputRow).filter_by(rollout=rollout_id, **({"pod": pod} if pod else {}))
+    return [
+        {key: getattr(row, key) for key in ("pod", "device", "name", "failure", "output")}
+        | {"at": row.at.isoformat()}
+        for row in session.scalars(query.order_by(OutputRow.id))
+    ]

@@ -1,0 +1,164 @@
+"""Checking everything that a rollout will need. It changes nothing."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from rollout.control.state.halts import halt_in_force
+from rollout.db.database import SCHEMA_REVISION, Database
+from rollout.db.tables import PodRow
+from rollout.devices.drivers.scanning import scan, standing_problem
+from rollout.devices.errors import DeviceError
+from rollout.files.home import Home
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.devices import devices_of, fabric_names
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import Device
+from rollout.model.errors import InputError
+from rollout.model.text import count, some
+from rollout.runtime.connections import Services, open_services
+from rollout.schedulers.base import SchedulerError
+from rollout.telemetry.job_overrides import expected_nodes
+from workflows.client import connect
+from workflows.contracts import CONTROL_QUEUE, fabric_queue
+
+# A poll lasts a minute, and Temporal lists a worker for five after its last.
+_POLLED_WITHIN = 75.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+
+
+class Doctor:
+    def __init__(self, home: Home, bmcs: int) -> None:
+        self._home = home
+        self._bmcs = bmcs
+        self._findings: list[Finding] = []
+
+    async def examine(self) -> list[Finding]:
+        """A check that needs one that has failed is left out."""
+        has_database = await self._check("database", self._open_database)
+        if await self._check("temporal", self._connect) and has_database:
+            await self._check("workers", self._workers)
+        if has_database:
+            async with open_services(self._home, self._database) as services:
+                await self._check("scheduler", lambda: self._scheduler(services))
+                if await self._check("logins and images", lambda: self._at_hand(services)):
+                    await self._check("devices", lambda: self._devices(services))
+        return self._findings
+
+    async def _check(self, name: str, look: Callable[[], Awaitable[str]]) -> bool:
+        try:
+            self._findings.append(Finding(name, True, await look()))
+        except (InputError, SchedulerError, RPCError, DBAPIError) as error:
+            self._findings.append(Finding(name, False, str(getattr(error, "orig", error))))
+        return self._findings[-1].ok
+
+    async def _open_database(self) -> str:
+        url = self._home.database_url
+        is_missing = (
+            not self._home.site.database and not (self._home.path / "inventory.db").exists()
+        )
+        if is_missing or Database(url).revision() is None:
+            raise InputError("It has no schema. Run `rollout db upgrade`.")
+        self._database = Database.open(url)
+        halted = await self._database.reading(halt_in_force)
+        return f"{self._database.engine.dialect.name}, schema {SCHEMA_REVISION}" + (
+            f"; everything is {halted}" if halted else ""
+        )
+
+    async def _connect(self) -> str:
+        self._client = await connect(self._home)
+        return (
+            f"{self._client.service_client.config.target_host}, namespace {self._client.namespace}"
+        )
+
+    async def _workers(self) -> str:
+        fabrics = await self._database.reading(fabric_names)
+        queues = {"decisions": CONTROL_QUEUE} | {f"fabric {f}": fabric_queue(f) for f in fabrics}
+        pollers = {what: await _pollers(self._client, queue) for what, queue in queues.items()}
+        if unserved := [what for what, workers in pollers.items() if not workers]:
+            raise InputError(f"None serves {some(unserved)}. Run `rollout worker`.")
+        return f"{count(len(pollers['decisions']), 'worker')}, for {count(len(fabrics), 'fabric')}"
+
+    async def _scheduler(self, services: Services) -> str:
+        snapshot = await services.connections.scheduler.state()
+        expected = await self._database.reading(expected_nodes)
+        known = expected if snapshot.nodes is None else snapshot.nodes
+        if unknown := sorted(
+            n for n, excluded in expected.items() if n not in known and not excluded
+        ):
+            raise InputError(f"It has no node {some(unknown)}. Correct `node` in the inventory.")
+        movable = sum(job.movable for job in snapshot.jobs)
+        jobs = f"{count(len(snapshot.jobs), 'job')}, {movable:,} movable"
+        nodes = f"{count(len(snapshot.holds), 'node')} held, {len(snapshot.down):,} down"
+        return f"{self._home.scheduler.kind}: {jobs}; {nodes}"
+
+    async def _at_hand(self, services: Services) -> str:
+        bundles = (await self._database.reading(catalogue)).bundles.values()
+        images = [image for bundle in bundles for image in bundle.images]
+        await asyncio.to_thread(services.check, images)
+        files = {image.sha256 for image in images}
+        return f"{count(len(files), 'image')} whole in {self._home.images}"
+
+    async def _devices(self, services: Services) -> str:
+        with self._database.read() as session:
+            platforms = stored_platforms(session) | self._home.platforms
+            groups: dict[tuple[str, ...], list[Device]] = {}
+            pools = {
+                name: (fabric, platform)
+                for name, fabric, platform in session.execute(
+                    select(PodRow.name, PodRow.fabric, PodRow.platform)
+                )
+            }
+            for device in devices_of(session, list(pools)):
+                if device.excluded is None:
+                    groups.setdefault((*pools[device.pod], device.kind), []).append(device)
+        if not groups:
+            raise InputError("The inventory is empty. Run `rollout inventory import FILE`.")
+        # From every fabric, platform and kind in turn, and from all over each.
+        spread = (each[:: max(len(each) // self._bmcs, 1)] for each in groups.values())
+        sample = [device for rank in zip_longest(*spread) for device in rank if device][
+            : self._bmcs
+        ]
+
+        async def trouble(device: Device) -> str | None:
+            access, platform = services.connections.access, platforms[pools[device.pod][1]]
+            try:
+                seen, os_trouble = await scan(access, device, platform)
+                why = os_trouble or standing_problem(access, device, platform, seen)
+            except DeviceError as failure:
+                why = failure
+            return f"{device.name}: {why}" if why else None
+
+        if failed := list(filter(None, await asyncio.gather(*map(trouble, sample)))):
+            raise InputError(
+                f"{len(failed)} of {len(sample)} can't be read or upgraded: {some(failed, 2)}"
+            )
+        return f"{len(sample)} read"
+
+
+async def _pollers(client: Client, queue: str) -> set[str]:
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+    )
+    pollers = (await client.workflow_service.describe_task_queue(request)).pollers
+    return {
+        p.identity for p in pollers if time.time() - p.last_access_time.seconds < _POLLED_WITHIN
+    }

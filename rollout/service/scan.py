@@ -1,0 +1,108 @@
+"""Scanning the fleet into the inventory. It only reads, so it needs no Temporal."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.db.command_log import Operator
+from rollout.db.database import Database
+from rollout.db.tables import PodRow, RolloutPodRow
+from rollout.devices.drivers.scanning import scan, standing_problem
+from rollout.devices.errors import DeviceError, LoginError
+from rollout.files.home import Home
+from rollout.inventory.devices import devices_of, select_pods
+from rollout.inventory.firmware import record_sightings
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import Device
+from rollout.model.errors import InputError
+from rollout.model.observations import Sighting
+from rollout.model.states import PodStep
+from rollout.runtime.connections import open_services
+
+_AT_ONCE = 128
+_STORED_TOGETHER = 500
+_REFUSALS_BEFORE_STOPPING = 20
+
+
+@dataclass
+class Scanned:
+    scanned: int = 0
+    changes: int = 0
+    failed: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # read, but it can't be upgraded
+
+
+async def scan_fleet(
+    home: Home,
+    database: Database,
+    selectors: Sequence[str],
+    operator: Operator,
+    repin: bool,
+    on_progress: Callable[[int, int], None],
+) -> Scanned:
+    with database.read() as session:
+        devices = devices_of(session, select_pods(session, selectors))
+        platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
+        platforms = stored_platforms(session) | home.platforms
+    if not devices:
+        raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
+    devices = [device for device in devices if device.excluded is None]
+    result, done, refusals = Scanned(), 0, 0
+    seen: list[tuple[Device, Sighting]] = []
+
+    async def store() -> None:
+        batch, seen[:] = seen[:], []
+        changes, busy = await database.writing(_store, batch)
+        result.changes += changes
+        result.scanned += len(batch) - len(busy)
+        result.failed |= dict.fromkeys(
+            busy, "a rollout is upgrading it, and will record its versions"
+        )
+
+    async def read(queue: Iterator[Device]) -> None:
+        nonlocal done, refusals
+        for device in queue:
+            if refusals >= _REFUSALS_BEFORE_STOPPING and refusals * 2 > done:
+                result.failed[device.name] = "not tried, since most devices refuse our login"
+                continue
+            try:
+                trusted = replace(device, pins={}) if repin else device
+                platform = platforms[platform_of[device.pod]]
+                sighting, os_trouble = await scan(access, trusted, platform)
+                seen.append((device, sighting))
+                if problem := standing_problem(access, device, platform, sighting):
+                    result.problems[device.name] = problem
+                if os_trouble:
+                    result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
+                    refusals += isinstance(os_trouble, LoginError)
+            except DeviceError as error:
+                result.failed[device.name] = str(error)
+                refusals += isinstance(error, LoginError)
+            done += 1
+            on_progress(done, len(devices))
+            if len(seen) >= _STORED_TOGETHER:
+                await store()
+
+    async with open_services(home, database) as services:
+        access = services.connections.access
+        access.check()
+        queue = iter(devices)
+        await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))
+    await store()
+    await database.writing(
+        operator.did, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
+    )
+    result.failed = dict(sorted(result.failed.items()))
+    result.problems = dict(sorted(result.problems.items()))
+    return result
+
+
+def _store(session: Session, batch: list[tuple[Device, Sighting]]) -> tuple[int, list[str]]:
+    """What a rollout is changing is left to it, so that the history says whose doing it was."""
+    upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
+    out = set(session.scalars(select(RolloutPodRow.pod).where(upgrading)))
+    sightings = [sighting for device, sighting in batch if device.pod not in out]
+    return record_sightings(session, sightings), [d.name for d, _ in batch if d.pod in out]

@@ -1,0 +1,1 @@
+"""What ran on the hardware, and what failed."""

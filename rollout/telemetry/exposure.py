@@ -1,0 +1,71 @@
+"""What each pod ran over time, and when a rollout had its hands on it."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import BaselineChangeRow, EventRow, InterruptionRow, LoadChangeRow, PodRow
+from rollout.inventory.platforms import stored_platforms
+from rollout.planning.audit.cost import MOVE_ENDS
+from rollout.planning.gates.exposure import Change, Exposure, PodLife, incidents_of, sweep
+
+_BEGINS = ("pod_out", "pod_patching")
+# A quarantined pod stays out until some rollout verifies it.
+_ENDS = ("pod_back", "devices_verified", "pod_blocked")
+_LONGEST_OUTAGE = timedelta(days=30)
+
+
+def exposure_between(session: Session, since: datetime, until: datetime) -> Exposure:
+    platforms = stored_platforms(session)
+    pods = {
+        name: PodLife(platform, platforms[platform].gpus_needed)
+        for name, platform in session.execute(select(PodRow.name, PodRow.platform))
+    }
+    changes = sorted(_changes(session, since, until), key=lambda change: change.at)
+    rows = session.execute(
+        select(InterruptionRow.at, InterruptionRow.incident, InterruptionRow.pod).where(
+            InterruptionRow.at.between(since, until)
+        )
+    )
+    incidents = incidents_of((at.timestamp(), name, pod) for at, name, pod in rows)
+    return sweep(pods, changes, incidents, since.timestamp(), until.timestamp())
+
+
+def _changes(session: Session, since: datetime, until: datetime) -> Iterator[Change]:
+    for table, value in (
+        (BaselineChangeRow, BaselineChangeRow.layers),
+        (LoadChangeRow, LoadChangeRow.gpus),
+    ):
+        in_force = select(func.max(table.id)).where(table.at < since).group_by(table.pod)
+        query = select(table.at, table.pod, value).order_by(table.id)
+        for at, pod, new in session.execute(
+            query.where(table.id.in_(in_force) | table.at.between(since, until))
+        ):
+            if isinstance(new, list):
+                yield Change(at.timestamp(), pod, layers=tuple(new))
+            elif isinstance(new, int):
+                yield Change(at.timestamp(), pod, gpus=new)
+    yield from _disturbances(session, since, until)
+
+
+def _disturbances(session: Session, since: datetime, until: datetime) -> Iterator[Change]:
+    query = select(EventRow.at, EventRow.name, EventRow.details).where(
+        EventRow.name.in_((*_BEGINS, *_ENDS, "replica_stop", *MOVE_ENDS)),
+        EventRow.at.between(since - _LONGEST_OUTAGE, until),
+    )
+    origins: dict[tuple[str, str], list[str]] = {}
+    for instant, name, details in session.execute(query.order_by(EventRow.id)):
+        at = instant.timestamp()
+        if name in _BEGINS:
+            yield Change(at, details["pod"], begins="out")
+        elif name in _ENDS:
+            yield Change(at, details["pod"], ends="out")
+        elif name == "replica_stop":
+            replica = details["job"], details["replica"]
+            origins[replica] = details["origin"]
+            yield from (Change(at, pod, begins=replica) for pod in origins[replica])
+        elif name != "replica_handed_over":
+            replica = details["job"], details["replica"]
+            yield from (Change(at, pod, ends=replica) for pod in origins.pop(replica, ()))

@@ -1,0 +1,130 @@
+"""Recording what the scheduler runs, and the interruptions that it or a file reports."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from sqlalchemy import insert, select, update
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import (
+    CoverageRow,
+    DeviceRow,
+    InterruptionRow,
+    LoadChangeRow,
+    PodRow,
+    WatchRow,
+)
+from rollout.inventory.devices import pods_of_nodes
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.interruptions import Interruption, NodeFailure
+from rollout.model.jobs import ReplicaState, Snapshot
+
+SCHEDULER = "scheduler"
+_REPORTED_WITHIN = timedelta(hours=1)
+
+
+@dataclass
+class Look:
+    read_at: datetime
+    snapshot: Snapshot | None = None
+    interruptions: Sequence[Interruption | NodeFailure] | None = None
+    unreadable: str | None = None
+
+
+def pods_by_any_name(session: Session) -> dict[str, dict[str, str]]:
+    return {
+        "pod": {name: name for name in session.scalars(select(PodRow.name))},
+        "node": pods_of_nodes(session),
+        "device": dict(session.execute(select(DeviceRow.name, DeviceRow.pod)).all()),
+    }
+
+
+def add_interruptions(session: Session, found: Sequence[Interruption], source: str) -> int:
+    """Returns how many were new. A scheduler may know pods that we don't."""
+    if not found:
+        return 0
+    pods = set(session.scalars(select(PodRow.name)))
+    times = [each.time for each in found]
+    known = select(InterruptionRow.at, InterruptionRow.pod, InterruptionRow.incident)
+    known = known.where(InterruptionRow.at.between(min(times), max(times)))
+    had = {(at, pod, name) for at, pod, name in session.execute(known)}
+    new = sorted({(e.time, e.pod, e.id) for e in found if e.pod in pods} - had)
+    rows = [{"at": at, "pod": pod, "incident": name, "source": source} for at, pod, name in new]
+    if rows:
+        session.connection().execute(insert(InterruptionRow), rows)
+    return len(rows)
+
+
+def add_coverage(session: Session, source: str, since: datetime, until: datetime) -> None:
+    session.add(CoverageRow(source=source, since=since, until=until))
+
+
+def periods_covered(session: Session) -> list[tuple[datetime, datetime]]:
+    periods: list[tuple[datetime, datetime]] = []
+    for row in session.scalars(select(CoverageRow).order_by(CoverageRow.since)):
+        if periods and row.since <= periods[-1][1]:
+            periods[-1] = (periods[-1][0], max(periods[-1][1], row.until))
+        else:
+            periods.append((row.since, row.until))
+    return periods
+
+
+def next_to_ask_since(session: Session, now: datetime) -> datetime:
+    until = session.scalar(select(CoverageRow.until).filter_by(source=SCHEDULER))
+    return (until or now) - _REPORTED_WITHIN
+
+
+def _on_pods(session: Session, found: Sequence[Interruption | NodeFailure]) -> list[Interruption]:
+    pod_of = pods_of_nodes(session) if any(isinstance(f, NodeFailure) for f in found) else {}
+    return [
+        Interruption(id=each.id, time=each.time, pod=pod_of.get(each.node, ""))
+        if isinstance(each, NodeFailure)
+        else each
+        for each in found
+    ]
+
+
+def note_look(session: Session, look: Look) -> None:
+    add_interruptions(session, _on_pods(session, look.interruptions or ()), SCHEDULER)
+    watch = session.get(WatchRow, 1) or WatchRow(id=1, read_at=look.read_at)
+    if look.read_at < watch.read_at:
+        return  # another worker has looked since
+    watch.read_at, watch.unreadable = look.read_at, look.unreadable
+    session.add(watch)
+    if look.interruptions is not None:
+        if covered := session.scalar(select(CoverageRow).filter_by(source=SCHEDULER)):
+            covered.until = look.read_at
+        else:
+            add_coverage(session, SCHEDULER, look.read_at, look.read_at)
+    if look.snapshot:
+        _note_loads(session, look.snapshot, look.read_at)
+
+
+def _note_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
+    platforms = stored_platforms(session)
+    pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.running_gpus)).all()
+    whole = {name: platforms[platform].gpus_needed for name, platform, _ in pods}
+    running = [r for job in snapshot.jobs for r in job.replicas if r.state is ReplicaState.RUNNING]
+    pod_of = {} if all(replica.pods for replica in running) else pods_of_nodes(session)
+    gpus: Counter[str] = Counter()
+    for replica in running:
+        for pod in whole.keys() & replica.pods:
+            gpus[pod] += replica.gpus // len(replica.pods) if replica.gpus else whole[pod]
+    a_tray = {name: platforms[platform].gpus_per_tray for name, platform, _ in pods}
+    for node in {node for r in running if not r.pods for node in r.nodes} & pod_of.keys():
+        gpus[pod_of[node]] += a_tray[pod_of[node]]
+    changed = [name for name, _, before in pods if before != gpus[name]]
+    if changed:
+        session.execute(update(PodRow), [{"name": n, "running_gpus": gpus[n]} for n in changed])
+        rows = [{"pod": name, "at": at, "gpus": gpus[name]} for name in changed]
+        session.connection().execute(insert(LoadChangeRow), rows)
+
+
+def list_interruptions(session: Session, since: datetime | None) -> list[dict[str, str]]:
+    query = select(InterruptionRow).order_by(InterruptionRow.at)
+    return [
+        {"id": row.incident, "time": row.at.isoformat(), "pod": row.pod, "source": row.source}
+        for row in session.scalars(query.where(InterruptionRow.at >= since) if since else query)
+    ]

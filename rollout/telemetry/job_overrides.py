@@ -1,0 +1,73 @@
+"""What our own record adds to a scheduler's: overrides, moves, and the nodes that we expect."""
+
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.db.command_log import Operator
+from rollout.db.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
+from rollout.model.errors import InputError
+from rollout.model.jobs import Briefing, Job, Moving, Replica, Snapshot
+from rollout.model.terms import Terms
+
+
+def _in_force(session: Session) -> list[OverrideRow]:
+    return list(session.scalars(select(OverrideRow).where(OverrideRow.until > utc_now())))
+
+
+def briefing(session: Session) -> Briefing:
+    moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.stop_op, MoveRow.start_op))
+    return Briefing(
+        overrides={row.job: Terms.model_validate(row.terms) for row in _in_force(session)},
+        moves={
+            (job, replica): Moving(stop, start is not None) for job, replica, stop, start in moves
+        },
+    )
+
+
+def overridden(session: Session) -> dict[str, str]:
+    return {
+        row.job: f"{row.reason}, until {row.until:%Y-%m-%d %H:%M} UTC" for row in _in_force(session)
+    }
+
+
+def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Operator) -> None:
+    """It lapses, since a scheduler gives names out again."""
+    written = terms.model_dump(mode="json", exclude_none=True)
+    until = utc_now() + timedelta(seconds=seconds)
+    session.merge(OverrideRow(job=job, terms=written, reason=operator.by("allowed"), until=until))
+    operator.did(session, "job allow", job)
+
+
+def disallow(session: Session, job: str, operator: Operator) -> None:
+    if job not in overridden(session):
+        raise InputError(f"No override is in force for {job!r}. See `rollout job list`.")
+    session.execute(delete(OverrideRow).filter_by(job=job))
+    operator.did(session, "job allow --lift", job)
+
+
+def expected_nodes(session: Session) -> dict[str, bool]:
+    """With whether each is excluded."""
+    rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)).where(IN_USE))
+    return {node: excluded for node, excluded in rows if node}
+
+
+def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapshot:
+    """Rule 10: the scheduler may know it by another name, and have a job on it."""
+    unknown = sorted(expected.keys() - (snapshot.nodes or set()))
+    if not unknown:
+        return snapshot
+    holds = dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
+    because = "the scheduler doesn't know. Correct its `node`, or `inventory exclude` it"
+    jobs = [
+        Job(name=f"node {n}", fixed_because=because, replicas=[Replica(name="unknown", nodes=[n])])
+        for n in unknown
+        if not expected[n]
+    ]
+    # Built afresh, since others share the first, and a copy would keep its `occupants`.
+    fields: dict[str, Any] = {name: getattr(snapshot, name) for name in Snapshot.model_fields}
+    fields |= {"holds": snapshot.holds | holds, "jobs": snapshot.jobs + jobs}
+    return Snapshot.model_construct(**fields)

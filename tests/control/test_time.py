@@ -1,0 +1,136 @@
+"""The logic that reads the clock, with the clock frozen."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from freezegun import freeze_time
+
+from rollout.clock import Clock, utc_now
+from rollout.control.execution import journal
+from rollout.control.execution.decisions import make_decision
+from rollout.control.operations import lifecycle
+from rollout.control.plans.plans import find_plan
+from rollout.control.state.claims import claims_to_check
+from rollout.control.state.rollout import Run
+from rollout.db.command_log import Operator
+from rollout.db.database import Database
+from rollout.files.home import Home
+from rollout.inventory.firmware import firmware_history, record_sightings
+from rollout.model.device import Hardware
+from rollout.model.jobs import Snapshot
+from rollout.model.observations import Sighting
+from rollout.model.states import Phase, PodStep
+from rollout.queries.status import rollout_status
+
+pytestmark = pytest.mark.usefixtures("each_database")
+
+NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
+
+
+@pytest.fixture
+def started(make_site):
+    """A rollout at speed 60 whose one pod has just gone out, at a frozen noon."""
+    site = make_site(1).load()
+    plan_id = site.plan(budget={"p90": "2h"})["id"]
+    database = Database.open(Home(site.path).database_url)
+    with (
+        freeze_time(NOON, real_asyncio=True, ignore=["_pytest"]) as clock,
+        database.write() as session,
+    ):
+        lifecycle.start(session, find_plan(session, plan_id), 60, Operator("ada"))
+        run = Run(session, plan_id)
+        for step in (PodStep.PREPARING, PodStep.READY, PodStep.OUT):
+            run.step(run.pod("pod-01"), step)
+        run.pod("pod-01").out_at = NOON
+        yield session, plan_id, clock
+
+
+def test_a_pods_clock_runs_in_fleet_time(started):
+    session, rollout_id, clock = started
+    clock.tick(18)
+    status = rollout_status(session, rollout_id)
+    assert (status.pods["pod-01"].minutes, status.hours, status.pod_p90_minutes) == (18, 0.3, None)
+
+
+def test_admission_stops_when_an_unfinished_pod_passes_the_budget(started):
+    session, rollout_id, clock = started
+    for seconds, state in ((119, "running"), (2, "paused")):
+        clock.tick(seconds)
+        make_decision(session, rollout_id, Snapshot.of([]), utc_now(), None)
+        assert rollout_status(session, rollout_id).state == state
+
+
+def test_a_takeover_fences_the_earlier_attempt_and_learns_of_its_lease(started):
+    session, rollout_id, clock = started
+    first = journal.take_over(session, rollout_id, "pod-01", Phase.FLASH)
+    clock.tick(30)
+    intent = journal.Entry(intents=[("pod-01-c01", "ForceOff")])
+    journal.write_entry(session, first, intent)
+    second = journal.take_over(session, rollout_id, "pod-01", Phase.FLASH)
+    assert second.lease_until == NOON + timedelta(seconds=30 + journal.LEASE_SECONDS)
+    with pytest.raises(journal.SupersededError):
+        journal.write_entry(session, first, intent)
+
+
+def test_a_claimed_pods_workflow_is_checked_again_after_ten_seconds(started):
+    session, rollout_id, clock = started
+    seen = []
+    for seconds in (0, 9, 2):
+        clock.tick(seconds)
+        seen.append([claim.launched for claim in claims_to_check(session, rollout_id, 10)])
+    assert seen == [[False], [], [True]]
+
+
+def test_history_has_a_row_for_each_change_with_when_it_was_seen(started):
+    session, _, clock = started
+    for version in ("1", "1", "2"):
+        record_sightings(session, [Sighting("pod-01-c01", Hardware("S1"), {"BMC": version})])
+        clock.tick(timedelta(days=1))
+    history = firmware_history(session, "pod-01-c01")
+    assert [(c["seen_at"][:10], c["previous"], c["version"]) for c in history] == [
+        ("2026-12-01", None, "1"),
+        ("2026-12-03", "1", "2"),
+    ]
+
+
+def test_speed_divides_a_deadline_but_never_below_ten_real_seconds():
+    with freeze_time(NOON) as frozen:
+        began = Clock().now()
+        frozen.tick(9)
+        assert not Clock(1000).overdue(began, 60)
+        frozen.tick(2)
+        assert Clock(1000).overdue(began, 60)
+        assert not Clock(1).overdue(began, 60)
+
+
+def test_polls_are_sparse_until_a_step_is_nearly_due():
+    with freeze_time(NOON) as frozen:
+        clock, polls = Clock(), []
+        began = clock.now()
+        while clock.since(began) < 660:
+            frozen.tick(clock.until_next_poll(began, 600))
+            polls.append(round(clock.since(began)))
+    assert polls == [240, 600, 654, 713]
+
+
+def test_a_late_retry_of_the_preparation_does_not_take_a_pod_from_its_upgrade(started):
+    session, rollout_id, _ = started
+    with pytest.raises(journal.MovedOnError):
+        journal.take_over(session, rollout_id, "pod-01", Phase.RELEASE, going_out=False)
+
+
+def test_resuming_accepts_a_pods_lateness_but_not_what_it_does_next(started):
+    session, rollout_id, clock = started
+    run = Run(session, rollout_id)
+    run.pod("pod-01").alarm = "it refused the package"
+    clock.tick(121)
+
+    def state_after_a_decision():
+        make_decision(session, rollout_id, Snapshot.of([]), utc_now(), None)
+        return run.row.state
+
+    assert state_after_a_decision() == "paused"
+    lifecycle.resume(session, rollout_id, Operator("ada"))
+    assert state_after_a_decision() == "running"
+    run.step(run.pod("pod-01"), PodStep.QUARANTINED)
+    assert state_after_a_decision() == "paused"

@@ -1,0 +1,72 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError
+
+from clusters import wait_for
+from rollout.db.command_log import Operator, list_commands
+from rollout.db.database import Database
+
+
+def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monkeypatch):
+    monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+    url = postgres.new_database()
+    frozen, other = Database.open(url), Database(url)
+    has_lock, may_wake = threading.Event(), threading.Event()
+
+    @event.listens_for(frozen.engine, "after_cursor_execute")
+    def freeze(_connection, _cursor, statement, *_):
+        if "advisory" in statement:
+            has_lock.set()
+            may_wake.wait()
+
+    def write(database, name):
+        asyncio.run(database.writing(Operator(name).did, "pause", "a rollout"))
+
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(write, frozen, "frozen")
+        try:
+            assert has_lock.wait(30)
+            pool.submit(write, other, "other").result(30)
+        finally:
+            may_wake.set()
+        with pytest.raises(DBAPIError):
+            late.result()
+    with other.read() as session:
+        assert [command["by"] for command in list_commands(session)] == ["other"]
+    frozen.engine.dispose()
+    other.engine.dispose()
+
+
+def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, monkeypatch):
+    url = postgres.new_database()
+    frozen, other = Database.open(url), Database(url)
+    is_frozen, may_wake = threading.Event(), threading.Event()
+
+    def batch(session):
+        driver = session.connection().connection.driver_connection
+        with driver.pipeline():
+            driver.execute("SELECT 1").fetchone()
+            monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+            is_frozen.set()
+            may_wake.wait()
+
+    def write():
+        with other.write() as session:
+            Operator("other").did(session, "pause", "a rollout")
+
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(asyncio.run, frozen.writing(batch))
+        try:
+            assert is_frozen.wait(30)
+            writing = pool.submit(write)
+            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or writing.done(), "it", 10)
+            writing.result()
+        finally:
+            may_wake.set()
+        assert late.exception()
+    frozen.engine.dispose()
+    other.engine.dispose()

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+from alembic import command
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import text
+
+from rollout.db.command_log import Operator, list_commands
+from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
+from rollout.db.tables import Base
+from rollout.files.home import Home
+from rollout.model.errors import InputError
+
+from sites import rollout
+
+pytestmark = pytest.mark.usefixtures("each_database")
+
+
+def test_the_models_and_the_migrations_agree(tmp_path):
+    with Database.open(Home(tmp_path).database_url).engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+    assert ScriptDirectory.from_config(alembic_config()).get_heads() == [SCHEMA_REVISION]
+
+
+def test_a_database_from_a_newer_version_is_refused(tmp_path):
+    with Database.open(Home(tmp_path).database_url).write() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError, match="Upgrade rollout"):
+        Database.open(Home(tmp_path).database_url)
+
+
+def test_text_that_a_database_cannot_hold_is_spelt_out(tmp_path):
+    with Database.open(Home(tmp_path).database_url).write() as session:
+        Operator("ada", "a\0b\ud800\n").did(session, "halt", "everything")
+        session.flush()
+        assert list_commands(session)[0]["reason"] == "a\\x00b\\ud800\n"
+
+
+def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):
+    database, config = Database(Home(tmp_path).database_url), alembic_config()
+    with database.write() as session:
+        config.attributes["connection"] = session.connection()
+        command.upgrade(config, "0001")
+        for statement in (
+            "fabrics (name) VALUES ('f')",
+            "racks VALUES ('f', 'r')",
+            "platforms VALUES ('x', '{}')",
+            "pods (name, fabric, platform, layers, epoch) VALUES ('p', 'f', 'x', '[]', 0)",
+            "devices (name, pod, fabric, rack, kind, bmc, pins, has_faults) "
+            "VALUES ('d', 'p', 'f', 'r', 'compute', 'b', '{}', false)",
+        ):
+            session.execute(text(f"INSERT INTO {statement}"))
+    assert "Run `rollout db upgrade`" in rollout(tmp_path, "inventory", "list").err
+    assert rollout(tmp_path, "db", "upgrade").code == 0
+    for options in ((), ("--as-of", "1d")):
+        listed = rollout(tmp_path, "inventory", "list", "--json", *options).json["devices"]
+        assert [device["name"] for device in listed] == ["d"]
+
+
+def test_the_manual_names_every_table_and_its_query_runs(make_site):
+    manual = (Path(__file__).parents[2] / "docs" / "database.md").read_text()
+    assert [name for name in Base.metadata.tables if f"`{name}`" not in manual] == []
+    site = make_site(1).load()
+    site.ok("inventory", "scan")
+    with Database.open(Home(site.path).database_url).read() as session:
+        rows = session.execute(text(manual.split("```")[1].removeprefix("sql"))).all()
+    assert [row.devices for row in rows if row.name == "FW_BMC_0"] == [9]

@@ -1,0 +1,168 @@
+"""Each rule is broken on purpose, in the planner or in a device's record, and the audit says so."""
+
+from datetime import datetime
+from types import SimpleNamespace
+
+import pytest
+
+from rollout.model.events import event
+from rollout.model.states import PodStep
+from rollout.planning import actions
+from rollout.planning.audit.audit import Ground, audit
+from rollout.planning.decide import decide, moves, restarts
+from rollout.planning.decide.context import Board, Spares
+from rollout.planning.decide.rate_limits import Pacing
+
+from fleets import PLATFORMS, job, pods, policy
+from playing import play
+
+
+def also(step):
+    """Have each decision take one more step."""
+    usual = decide.lift_unneeded_holds
+    return decide, "lift_unneeded_holds", lambda board: (usual(board), step(board))
+
+
+def take_out_busy_pods(board):
+    for pod in board.census.in_order(board.census.at[PodStep.READY].values()):
+        if pod.name not in board.going_out:
+            board.take_out(pod)
+
+
+def lift_holds_of_pods_that_are_out(board):
+    if board.going_out:
+        board.do(actions.Unreserve(min(board.going_out)))
+
+
+def forget_the_replica(board, move, promised):
+    board.do(actions.EndMove(move.id, running=False))
+
+
+def stop_with_nowhere_to_go(board, party, standing, supply):
+    return [moves.Choice(party, moves.MoveKind.SWAP, standing.due, [])]
+
+
+def stage_everything(board):
+    for name in board.census.at[PodStep.PENDING]:
+        board.do(actions.Prepare(name))
+
+
+SABOTAGE = {
+    "1": also(take_out_busy_pods),
+    "2": (Board, "may_stop", lambda *_: True),
+    "3": (moves, "_choose", stop_with_nowhere_to_go),
+    "4": (Spares, "above_reserve", 99),
+    "5": (Board, "slots_lacking", lambda *_: None),
+    "6": (decide, "prepare_pods", stage_everything),
+    "7": also(lift_holds_of_pods_that_are_out),
+    "8": (restarts, "_start_again", forget_the_replica),
+    "windows": (Pacing, "window", lambda *_: None),
+    "limits.power_mw_per_minute": (Pacing, "ramp", lambda *_: None),
+    "limits.pods_staging": (decide, "prepare_pods", stage_everything),
+}
+
+
+def rules_broken():
+    jobs = [job("gang", "p4"), job("big", "p5", "p6", "p7", min_replicas=2)]
+    run = play(
+        pods(12),
+        jobs,
+        audited=False,
+        waves=[1, "100%"],
+        windows=[{"from": "13:00", "to": "23:00"}],
+        training={"spare_reserve": 3},
+        limits={"pods_out": 3, "pods_staging": 11, "power_mw_per_minute": 0.3},
+    )
+    return {breach.rule for breach in run.breaches()}
+
+
+def test_left_alone_the_planner_breaks_none():
+    assert rules_broken() == set()
+
+
+@pytest.mark.parametrize("rule", SABOTAGE)
+def test_a_planner_that_breaks_a_rule_is_caught(monkeypatch, rule):
+    monkeypatch.setattr(*SABOTAGE[rule])
+    assert rule in rules_broken()
+
+
+def test_too_many_pods_closed_at_once_are_caught():
+    jobs = [job(f"j{n}", f"p{n}", movable=False, ends_in="1h") for n in range(3)]
+    run = play(pods(3), jobs, waves=["100%"], limits={"pods_closing": 3, "pods_staging": 3})
+    run.policy = policy(limits={"pods_closing": 2, "pods_staging": 3, "pods_out": 3})
+    assert [breach.rule for breach in run.breaches()] == ["limits.pods_closing"]
+
+
+def told(name, **details):
+    return {"event": name, "pod": "p0"} | details
+
+
+def sent(does):
+    return told("device_action", device="tray", does=does, action=does)
+
+
+SEEN = {"job": "j", "replica": "r0", "shares": False, "movable": True, "spare_replicas": 0}
+RUNNING = told("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0)
+GOOD = SimpleNamespace(
+    held=told("pod_seen", marks=["held", "reserved"]),
+    out=told("pod_out"),
+    drained=told("pod_drained", devices=["tray"], held_by_others=[]),
+    off=sent("power_off"),
+    on=sent("power_on"),
+    verified=told("devices_verified", devices=["tray"]),
+    back=told("pod_back", trays=16, switches=9),
+    released=told("pod_released", nodes=["node"]),
+)
+
+
+@pytest.mark.parametrize(
+    ("rules", "changes"),
+    [
+        ([], {}),
+        (["1"], {"held": []}),
+        (["1", "1"], {"drained": []}),
+        (["1"], {"back": [GOOD.back, sent("change")]}),
+        (["1"], {"off": [
+            RUNNING,
+            told("replica_seen", **SEEN, state="gone", pods=[], unchanged_at=99),
+        ]}),
+        (["1"], {"off": [RUNNING | {"unchanged_at": 3}]}),
+        (["1"], {
+            "drained": [RUNNING, GOOD.drained],
+            "released": [told("ended")],
+        }),
+        (["6"], {"held": [told("pod_seen", marks=["reserved", "taken_elsewhere"])]}),
+        (["6"], {"out": [told("paused"), GOOD.out]}),
+        (["7"], {"verified": []}),
+        (["9"], {"off": [told("device_found_off", device="tray")]}),
+        (["9"], {"off": [GOOD.off, told("device_failed", device="tray", reason="it leaks")]}),
+        (["1", "9"], {"drained": [told("pod_drained", devices=[], held_by_others=["tray"])]}),
+        (["10"], {"out": [told("scheduler_unreadable"), GOOD.out]}),
+        (["10"], {"back": [told("pod_back", trays=18, switches=8)]}),
+        (["10"], {"back": [told("pod_back", trays=15, switches=9)]}),
+    ],
+)  # fmt: skip
+def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
+    story = [each for step, good in vars(GOOD).items() for each in changes.get(step, [good])]
+    events = [event(t, each["event"]) | each for t, each in enumerate(story)]
+    ground = Ground(
+        policy(), PLATFORMS, {"p0": ("f1", "clemente")}, {"p0": 1}, {}, device_of={"node": "tray"}
+    )
+    assert [breach.rule for breach in audit(events, ground)] == rules
+
+
+@pytest.mark.parametrize(
+    ("began", "rules"),
+    [
+        ("2027-11-07T06:10Z", []),
+        ("2027-11-07T09:50Z", ["windows"]),
+        ("2027-11-07T05:10Z", ["windows"]),
+    ],
+)
+def test_work_must_begin_in_a_window_and_be_forecast_to_end_in_it(began, rules):
+    window = {"from": "01:30", "to": "05:00", "timezone": "America/New_York"}
+    began = datetime.fromisoformat(began).timestamp()
+    place = {"p0": ("f1", "clemente")}, {"p0": 1}, {}
+    ground = Ground(policy(windows=[window]), PLATFORMS, *place, began, p90={"clemente": 1200})
+    events = [{"t": 0} | each for each in (GOOD.held, GOOD.out)]
+    assert [breach.rule for breach in audit(events, ground)] == rules

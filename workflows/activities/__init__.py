@@ -1,0 +1,1 @@
+"""The activities, which do all the I/O for the workflows."""

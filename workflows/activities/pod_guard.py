@@ -1,0 +1,165 @@
+"""Rule 1 and the journal, for one attempt at one phase of one pod."""
+
+import asyncio
+import time
+
+from temporalio import activity
+
+from rollout.clock import utc_now
+from rollout.control.execution import journal
+from rollout.control.execution.journal import Entry, Shift
+from rollout.devices.errors import DeviceError, HaltedError
+from rollout.inventory.bans import ban_on
+from rollout.model.device import Device
+from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
+from rollout.model.observations import CommandResult, Sighting
+from rollout.model.platform import Kind
+from rollout.model.states import Mode, PodStep
+from rollout.runtime.batching import Batcher
+from rollout.runtime.connections import Services
+from rollout.schedulers.base import SchedulerError
+from workflows.activities.heartbeat import handing_over
+
+# Real seconds. What is unknown blocks, but a scheduler's restart shouldn't cost a pod.
+_SCHEDULER_OUTAGE = 1800.0
+_BETWEEN_TRIES = 1.0
+# A successor finds on the device whatever we had not yet written down.
+_PROGRESS_MAY_WAIT = 6.0
+
+
+async def read_scheduler(services: Services) -> Snapshot:
+    gives_up = time.monotonic() + _SCHEDULER_OUTAGE
+    while True:
+        try:
+            return await services.snapshot()
+        except SchedulerError:
+            if activity.is_worker_shutdown():
+                raise handing_over() from None
+            if time.monotonic() > gives_up:
+                raise
+            await asyncio.sleep(_BETWEEN_TRIES)
+
+
+class PodWarden:
+    def __init__(self, services: Services, shift: Shift) -> None:
+        self._services = services
+        self._shift = shift
+        self._nodes = {device.node for device in shift.devices if device.node}
+        self._changed: set[str] = set()
+        self._entry = Entry()
+        self._written_at = time.monotonic()
+        self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
+
+    def not_ours(self, snapshot: Snapshot) -> dict[str, str]:
+        """The devices that we leave alone, and why."""
+        reasons = {}
+        for device in self._shift.devices:
+            label = self._shift.other_holder(device.node, snapshot.holds)
+            if device.excluded is not None:
+                reasons[device.name] = f"it is excluded: {device.excluded}"
+            elif label is not None:
+                reasons[device.name] = f"it is held by {label}"
+            elif device.kind is Kind.POWER and device.rack in self._shift.shared_racks:
+                reasons[device.name] = "its rack powers other pods too"
+            elif self._shift.keeps_power and self._shift.progress[device.name].suspect:
+                reasons[device.name] = "an earlier rollout left it behind. Run `rollout repair`."
+        return reasons
+
+    def jobs_in_the_way(self, snapshot: Snapshot, nodes: set[str]) -> list[str]:
+        shift = self._shift
+        leaving = [name for node in sorted(nodes) for name in snapshot.leaving.get(node, ())]
+        if shift.step is PodStep.OUT:
+            return jobs_on(snapshot, shift.pod, self._nodes) + leaving
+        return jobs_that_may_be_on(snapshot, shift.pod, nodes, shift.drained_nodes) + leaving
+
+    async def agent_is_away(self, device: Device) -> bool:
+        if device.node is None or not self._services.connections.scheduler.has_agents:
+            return False
+        return device.node in (await read_scheduler(self._services)).down
+
+    async def confirm(self, device: Device | None) -> None:
+        try:
+            snapshot = await read_scheduler(self._services)
+        except SchedulerError as error:
+            raise DeviceError(f"our hold on it can't be confirmed: {error}") from None
+        if obstacle := self._obstacle(snapshot, device.node if device else None):
+            raise DeviceError(f"it was not disturbed, since {obstacle}")
+
+    def _obstacle(self, snapshot: Snapshot, node: str | None) -> str | None:
+        """Without a node, it is for something that touches them all."""
+        if label := self._shift.other_holder(node, snapshot.holds):
+            return f"it is now held by {label}"
+        if self._shift.mode is Mode.LIVE:
+            return None
+        nodes = {node} if node else self._nodes
+        if jobs := self.jobs_in_the_way(snapshot, nodes):
+            return f"{jobs[0]} is running on its pod"
+        # A job could start on any node that nobody holds.
+        free = sorted(node for node in nodes if node not in snapshot.holds)
+        return f"our hold on {free[0]} was lifted" if free else None
+
+    async def journal(self, device: Device | None, action: str) -> float:
+        self._entry.intents.append((device.name if device else None, action))
+        if device:
+            self.changed(device)
+        lease_until, may_go_on = await self._writes.next_run()
+        if not (may_go_on or journal.goes_on_in_a_halt(action)):
+            raise HaltedError
+        return lease_until
+
+    async def ban(self) -> str | None:
+        return await self._services.database.reading(
+            ban_on, self._shift.goal or [self._shift.bundle]
+        )
+
+    async def await_end_of_halt(self) -> None:
+        while await self._services.halts.next_run():
+            await asyncio.sleep(_BETWEEN_TRIES)
+
+    def changed(self, device: Device) -> None:
+        self._changed.add(device.name)
+
+    def raise_alarm(self, reason: str, blames_bundle: bool) -> None:
+        if blames_bundle:
+            self._entry.alarm = self._entry.alarm or reason
+        else:
+            self._entry.lockout = self._entry.lockout or reason
+
+    def tell(self, event: str, device: Device, **details: object) -> None:
+        self._entry.events.append((event, {"device": device.name, **details}))
+        self.changed(device)
+
+    async def await_bandwidth(self, size: int) -> None:
+        """Uploads begin at the limit's pace. Slowing each one would run into a BMC's time-outs."""
+        if seconds := self._shift.policy.limits.upload_seconds(size):
+            begins = await self._services.database.writing(journal.book_link, self._shift, seconds)
+            await asyncio.sleep((begins - utc_now()).total_seconds())
+
+    def saw(self, sighting: Sighting) -> None:
+        self._entry.sightings.append(sighting)
+
+    def ran(self, result: CommandResult) -> None:
+        self._entry.outputs.append(result)
+        self._changed.update([result.device] if result.device else [])
+
+    async def flush(self) -> None:
+        is_due = time.monotonic() > self._written_at + _PROGRESS_MAY_WAIT
+        if self._entry.has_news or (is_due and (self._changed or self._entry.sightings)):
+            await self._writes.next_run()
+
+    async def last_entry(self) -> Entry:
+        """What is left to write, once every earlier write has landed."""
+        await self._writes.idle()
+        return self._take_entry()
+
+    def _take_entry(self) -> Entry:
+        entry, self._entry = self._entry, Entry()
+        changed, self._changed = self._changed, set()
+        return entry.add_progress(self._shift, changed)
+
+    async def _write(self) -> tuple[float, bool]:
+        """One transaction for all the pod's devices that have something to say."""
+        self._written_at = time.monotonic()
+        lease_until = self._written_at + journal.LEASE_SECONDS
+        database, entry = self._services.database, self._take_entry()
+        return lease_until, await database.writing(journal.write_intents, self._shift, entry)

@@ -1,0 +1,222 @@
+"""The rollout's one activity: look, decide, tell the scheduler, and list the pods to launch."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+
+import structlog
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
+from temporalio import activity
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
+
+from rollout.clock import utc_now
+from rollout.control.execution import decisions
+from rollout.control.execution.decisions import Orders
+from rollout.control.operations import rollbacks
+from rollout.control.state import holds
+from rollout.control.state.claims import Claim, claims_to_check, still_stands
+from rollout.control.state.rollout import Run, in_charge
+from rollout.db.tables import MoveRow
+from rollout.inventory.bundles import catalogue
+from rollout.model.errors import InputError
+from rollout.model.jobs import reserved_label
+from rollout.model.states import PodStep
+from rollout.planning.actions import Prepare, TakeOut
+from rollout.queries.status import pods_by_state
+from rollout.runtime.connections import Services
+from rollout.schedulers.base import SchedulerError, StartRefusedError
+from workflows.activities.heartbeat import heartbeating
+from workflows.contracts import PodRef, Reconciled, RolloutRef
+
+log = structlog.get_logger()
+
+# One change often allows the next: a pod is reserved, then taken out.
+_ROUNDS = 4
+# These two keep a payload from growing with the fleet.
+_MOST_LAUNCHES, _LONGEST_LINE = 100, 2000
+# Fleet seconds. Pods signal when they are done, so this is for what only the scheduler knows.
+_POLL, _POLL_WHILE_MOVING = 60.0, 15.0
+# Real seconds, whatever the speed.
+_SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
+# A large fleet's pods signal all the time, and each decision holds up their journals.
+_REST_PER_DECISION, _LONGEST_REST = 15, 2.5
+
+
+class Reconciler:
+    def __init__(
+        self, services: Services, client: Client, compare_canary: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._compare_canary = compare_canary
+        self._services = services
+        self._database = services.database
+        self._client = client
+        self._rested_at = 0.0
+
+    @activity.defn(name="reconcile")
+    async def reconcile(self, rollout: RolloutRef) -> Reconciled:
+        structlog.contextvars.bind_contextvars(rollout=rollout.id)
+        async with heartbeating():
+            orders = Orders(holder="")
+            try:
+                unfit = await self._unfit_to_upgrade(rollout)
+                await self._compare_canary(rollout.id)
+                for _ in range(_ROUNDS):
+                    orders = await self._decide(rollout, unfit)
+                    kinds = set(map(type, orders.decided))
+                    # The clock of a pod that is out runs until it has been launched.
+                    leads_on = TakeOut not in kinds and kinds - {Prepare}
+                    if not (await self._carry_out(rollout, orders) and leads_on):
+                        break
+                if orders.hand_over:
+                    await self._hand_over(rollout)
+            except (SchedulerError, InputError) as error:
+                # Rule 10: nothing more is decided until it is mended, and `status` says why.
+                log.warning("the rollout can't go on for now", error=str(error))
+                await self._database.writing(decisions.note_trouble, rollout.id, str(error))
+            except (ApplicationError, OperationalError):
+                raise
+            except Exception as error:
+                trouble = f"the worker keeps failing, and its log says more: {type(error).__name__}"
+                await self._database.writing(decisions.note_trouble, rollout.id, trouble)
+                raise
+            with suppress(InputError):  # even if one job's stop has failed
+                await self._services.tend()
+            claims = await self._database.writing(claims_to_check, rollout.id, _MOST_LAUNCHES)
+            launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
+            more = len(claims) == _MOST_LAUNCHES
+            return await self._database.reading(_report, rollout, orders, launch, more)
+
+    async def _hand_over(self, rollout: RolloutRef) -> None:
+        home, snapshot = self._services.connections.home, await self._services.snapshot()
+        try:
+            if planned := await self._database.reading(
+                rollbacks.plan_rollback, rollout.id, None, snapshot, home
+            ):
+                await self._database.writing(rollbacks.hand_over, planned, None)
+        except InputError as error:
+            await self._database.writing(decisions.note_no_way_back, rollout.id, str(error))
+
+    async def _unfit_to_upgrade(self, rollout: RolloutRef) -> str | None:
+        """Why this worker couldn't upgrade a pod if one were taken out."""
+        release = (await self._database.reading(catalogue)).release([rollout.bundle])
+        try:
+            await asyncio.to_thread(self._services.check, release.images)
+        except InputError as error:
+            return str(error)
+        return None
+
+    async def _decide(self, rollout: RolloutRef, unfit: str | None) -> Orders:
+        await asyncio.sleep(self._rested_at - time.monotonic())
+        read_at = utc_now()
+        try:
+            snapshot = await self._services.snapshot()
+        except SchedulerError:
+            await self._database.writing(decisions.note_blindness, rollout.id)
+            raise
+
+        def decide(session: Session) -> Orders:
+            began = time.thread_time()
+            orders = decisions.make_decision(session, rollout.id, snapshot, read_at, unfit)
+            rest = (time.thread_time() - began) * _REST_PER_DECISION
+            self._rested_at = time.monotonic() + min(rest, _LONGEST_REST)
+            return orders
+
+        orders = await self._database.writing(decide)
+        for action in orders.decided:
+            log.debug("decided", action=type(action).__name__, **vars(action))
+        return orders
+
+    async def _carry_out(self, rollout: RolloutRef, orders: Orders) -> bool:
+        """False if a start failed, so that the world gets time to change."""
+        services = self._services
+        started = [await self._start(move, orders.holder) for move in orders.start]
+        if orders.lift:
+            nodes = [node for nodes in orders.lift.values() for node in nodes]
+            await services.scheduler.release(nodes, reserved_label(orders.holder))
+            if away := await services.scheduler.release(nodes, orders.holder):
+                await self._database.writing(holds.keep_held, away)
+            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
+        for label, nodes in orders.hold.items():
+            if away := await services.scheduler.hold(nodes, label):
+                await self._database.writing(holds.keep_held, away)
+        for closing in orders.close:
+            await services.scheduler.close(*closing)
+        # One job's trouble must not hold up another's.
+        for failure in await asyncio.gather(*map(self._stop, orders.stop), return_exceptions=True):
+            if failure:
+                raise failure
+        return all(started)
+
+    async def _start(self, move: MoveRow, holder: str) -> bool:
+        try:
+            await self._services.scheduler.start(
+                move.start_op or "", move.job, move.replica, move.destination, move.nodes, holder
+            )
+        except SchedulerError as error:
+            log.warning("a start failed", job=move.job, replica=move.replica, error=str(error))
+            refused = isinstance(error, StartRefusedError)
+            await self._database.writing(decisions.start_failed, move.id, str(error), refused)
+            return False
+        log.info("replica started", job=move.job, replica=move.replica)
+        await self._database.writing(decisions.start_acknowledged, move.id)
+        return True
+
+    async def _stop(self, move: MoveRow) -> None:
+        await self._services.scheduler.stop(move.stop_op, move.job, move.replica)
+        log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
+        await self._database.writing(decisions.stop_acknowledged, move.id)
+
+    async def _unattended(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
+        going_out = claim.step is not PodStep.PREPARING
+        pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
+        if not claim.launched:
+            return pod
+        if (rollout.id, claim.pod, going_out) in self._services.at_work:
+            return None  # an activity is cancelled within seconds of its workflow's closing
+        try:
+            description = await self._client.get_workflow_handle(pod.workflow_id).describe()
+            if description.status is WorkflowExecutionStatus.RUNNING:
+                return None
+        except RPCError as error:
+            if error.status is not RPCStatusCode.NOT_FOUND:
+                raise
+        if not await self._database.reading(still_stands, rollout.id, claim):
+            return None  # it has just finished
+        log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
+        return pod
+
+
+def _report(
+    session: Session, rollout: RolloutRef, orders: Orders, launch: list[PodRef], more: bool
+) -> Reconciled:
+    run = Run(session, rollout.id)
+    row, successor = run.row, in_charge(session, rollout.id)
+    states = pods_by_state(session, rollout.id)
+    done = f"{states['upgraded'] + states['degraded'] + states['rolled_back']} of {states.total()}"
+    poll = max(_POLL / row.speed, _SHORTEST_POLL)
+    if orders.replicas_moving or orders.decided:
+        poll = _POLL_WHILE_MOVING / row.speed
+    return Reconciled(
+        state=row.state,
+        ended=row.state.ended,
+        wave=row.wave,
+        headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
+        lines=[
+            *(text[:_LONGEST_LINE] for text in (row.reason, row.trouble, row.inconclusive) if text),
+            *(f"{pods} {state}" for state, pods in sorted(states.items())),
+        ],
+        wake_after=0 if more else _wake_after(run.now, poll, orders.wake_at),
+        launch=launch,
+        run_probes=orders.run_probes,
+        rollback=None if successor.id == run.id else RolloutRef(successor.id, successor.row.bundle),
+    )
+
+
+def _wake_after(now: datetime, poll: float, wake_at: datetime | None) -> float:
+    until_due = (wake_at - now).total_seconds() if wake_at else poll
+    return max(min(poll, until_due), _SHORTEST_WAIT)

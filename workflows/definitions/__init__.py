@@ -1,0 +1,1 @@
+"""The workflows. Temporal replays this code, so it must be deterministic."""

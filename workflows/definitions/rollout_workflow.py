@@ -1,0 +1,120 @@
+"""A rollout: reconcile, start the pod workflows that it asks for, sleep, and again."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy, SearchAttributePair, TypedSearchAttributes
+from temporalio.exceptions import ActivityError, WorkflowAlreadyStartedError
+
+from workflows import contracts, markdown
+from workflows.contracts import PodRef, Reconciled, RolloutRef
+from workflows.definitions.pod_workflow import PodWorkflow
+
+_LONGEST_HISTORY = 2_000
+_FOR_EVER = RetryPolicy(maximum_interval=timedelta(seconds=10))
+
+
+@workflow.defn(name=contracts.ROLLOUT_WORKFLOW)
+class RolloutWorkflow:
+    def __init__(self) -> None:
+        self._woken = False
+        self._probing: asyncio.Task[None] | None = None
+
+    @workflow.signal(name=contracts.WAKE_SIGNAL)
+    def wake(self) -> None:
+        """Something has changed in SQL."""
+        self._woken = True
+
+    @workflow.run
+    async def run(self, rollout: RolloutRef) -> str:
+        shown: Reconciled | None = None
+        while True:
+            self._woken = False
+            now: Reconciled = await workflow.execute_activity(
+                "reconcile",
+                rollout,
+                result_type=Reconciled,
+                start_to_close_timeout=timedelta(minutes=10),
+                heartbeat_timeout=timedelta(seconds=20),
+                retry_policy=_FOR_EVER,
+                summary=markdown.summary(shown.headline if shown else "decide what to do next"),
+            )
+            _show(now, shown)
+            shown = now
+            await asyncio.gather(*map(_launch, now.launch))
+            if now.rollback:
+                await start_rollout(now.rollback, f"roll back to {now.rollback.bundle}")
+            if now.ended:
+                return now.state
+            if now.run_probes and not self._probing:
+                self._probing = asyncio.create_task(self._probe(rollout))
+            if now.wake_after:
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=now.wake_after)
+            info = workflow.info()
+            too_long = info.get_current_history_length() > _LONGEST_HISTORY
+            if (too_long and not self._probing) or info.is_continue_as_new_suggested():
+                workflow.continue_as_new(rollout)
+
+    async def _probe(self, rollout: RolloutRef) -> None:
+        """Beside the decisions: a probe may take an hour, and a stopped replica can't wait."""
+        with suppress(ActivityError):  # with no result, they are asked for again
+            await workflow.execute_activity(
+                "probe",
+                rollout,
+                start_to_close_timeout=timedelta(hours=24),
+                heartbeat_timeout=timedelta(seconds=20),
+                retry_policy=RetryPolicy(maximum_attempts=5),
+                summary="run the policy's probes",
+            )
+        self._probing, self._woken = None, True
+
+
+async def start_rollout(rollout: RolloutRef, summary: str) -> Awaitable[str] | None:
+    """As a child that outlives its parent. None if it is running already."""
+    try:
+        return await workflow.start_child_workflow(
+            RolloutWorkflow.run,
+            rollout,
+            id=rollout.workflow_id,
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            search_attributes=rollout.search_attributes,
+            static_summary=markdown.summary(summary),
+        )
+    except WorkflowAlreadyStartedError:
+        return None
+
+
+def _show(now: Reconciled, before: Reconciled | None) -> None:
+    workflow.set_current_details(markdown.bullets([now.headline, *now.lines]))
+    if before is None or (before.state, before.wave) != (now.state, now.wave):
+        workflow.upsert_search_attributes(
+            [contracts.PHASE.value_set(now.state), contracts.WAVE.value_set(now.wave)]
+        )
+
+
+async def _launch(pod: PodRef) -> None:
+    attributes = [
+        SearchAttributePair(contracts.ROLLOUT, pod.rollout.id),
+        SearchAttributePair(contracts.BUNDLE, pod.rollout.bundle),
+        SearchAttributePair(contracts.FABRIC, pod.fabric),
+        SearchAttributePair(contracts.POD, pod.pod),
+    ]
+    work = "upgrade" if pod.going_out else "prepare"
+    with suppress(WorkflowAlreadyStartedError):
+        await workflow.start_child_workflow(
+            PodWorkflow.run,
+            pod,
+            id=pod.workflow_id,
+            # It must outlive our continue-as-new, and a pod is never dropped half done.
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            search_attributes=TypedSearchAttributes(
+                [*attributes, SearchAttributePair(contracts.WAVE, pod.wave)]
+            ),
+            static_summary=markdown.summary(f"{work} {pod.pod}, wave {pod.wave}"),
+        )

@@ -1,0 +1,97 @@
+"""Prometheus metrics."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from rollout.db.database import Database
+from rollout.model.errors import InputError
+from rollout.model.states import POD_STATES, HoldPurpose, RolloutState
+from rollout.model.status import Status
+from rollout.queries.metrics import figures
+
+_BOUNDS = (30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200)
+_GAUGES = {
+    "state": ("1 for the state that it is in.", ["state"]),
+    "pods": ("Its pods.", ["state"]),
+    "pod_p90_seconds": ("The P90 of its pods' time out of service.", []),
+    "budget_seconds": ("Its budget for that P90.", []),
+    "lost_gpu_hours": ("What it has cost training.", []),
+    "device_errors": ("Devices that it has given up on.", []),
+    "replicas_down": ("Replicas that it has stopped, and that don't run again yet.", []),
+}
+
+
+def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
+    pods = status.pods_by_state()
+    yield from (("state", [state.value], float(state is status.state)) for state in RolloutState)
+    yield from (("pods", [state], pods[state]) for state in POD_STATES)
+    if status.pod_p90_minutes is not None:
+        yield "pod_p90_seconds", [], status.pod_p90_minutes * 60
+    yield "budget_seconds", [], status.budget_minutes * 60
+    yield "lost_gpu_hours", [], status.lost_gpu_hours
+    yield "device_errors", [], sum(len(pod.failed_devices) for pod in status.pods.values())
+    yield "replicas_down", [], len(status.replicas_down)
+
+
+class _FromSql(Collector):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def collect(self) -> Iterator[Metric]:
+        with self._database.read() as session:
+            found = figures(session)
+        yield GaugeMetricFamily("rollout_halted", "1 during a halt.", float(found.is_halted))
+        holds = GaugeMetricFamily("rollout_held_nodes", "Nodes that we hold.", labels=["purpose"])
+        for purpose in HoldPurpose:
+            holds.add_metric([purpose], found.holds[purpose])
+        whose = ["rollout", "bundle"]
+        gauges = {
+            name: GaugeMetricFamily(f"rollout_{name}", about, labels=whose + labels)
+            for name, (about, labels) in _GAUGES.items()
+        }
+        phases = HistogramMetricFamily(
+            "rollout_phase_seconds", "Its pods' phases.", labels=[*whose, "phase"]
+        )
+        for status in found.rollouts:
+            for name, labels, value in _samples(status):
+                gauges[name].add_metric([status.id, status.bundle, *labels], value)
+            for phase, times in _phase_times(status).items():
+                buckets = [(str(bound), bisect_right(times, bound)) for bound in _BOUNDS]
+                phases.add_metric(
+                    [status.id, status.bundle, phase], [*buckets, ("+Inf", len(times))], sum(times)
+                )
+        yield from (holds, phases, *gauges.values())
+
+
+def _phase_times(status: Status) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = defaultdict(list)
+    for pod in status.pods.values():
+        for phase in pod.phases:
+            times[phase.phase] += [] if phase.minutes is None else [phase.minutes * 60]
+    return {phase: sorted(each) for phase, each in times.items()}
+
+
+@contextmanager
+def serving_metrics(database: Database, address: str | None) -> Iterator[None]:
+    """On loopback, unless the address names a host."""
+    if address is None:
+        yield
+        return
+    host, _, port = address.rpartition(":")
+    registry = CollectorRegistry()
+    registry.register(_FromSql(database))
+    try:
+        server, _ = start_http_server(int(port), host.strip("[]") or "127.0.0.1", registry)
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"--metrics {address}: {error}. Give a free PORT or HOST:PORT.") from None
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -1,0 +1,51 @@
+"""Running a worker, with or without the embedded server, until told to stop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from rollout.db.database import Database
+from rollout.files.home import Home
+from rollout.processes import stop_signal, tune_for_many_devices
+from rollout.runtime.connections import open_services
+from workflows.activities.heartbeat import refuse_if_frozen
+from workflows.client import connect
+from workflows.worker.embedded_server import embedded_server
+from workflows.worker.worker import run_worker
+
+_SERVER_CHECKED_EVERY = 0.5
+
+
+async def serve_worker(
+    home: Home, database: Database, fabrics: Sequence[str], say: Callable[[str], None]
+) -> None:
+    stop = stop_signal()
+    tune_for_many_devices()
+    client = await connect(home)
+    ready = f"ready: a worker for {', '.join(fabrics) or 'every fabric'}"
+    async with open_services(home, database, refuse_if_frozen) as services:
+        await run_worker(client, services, fabrics, lambda: say(ready), stop)
+
+
+async def serve_embedded(
+    home: Home,
+    database: Database,
+    port: int | None,
+    ui_port: int | None,
+    say: Callable[[str], None],
+) -> bool:
+    """False if it stopped because the server died."""
+    stop = stop_signal()
+    tune_for_many_devices()
+    async with (
+        embedded_server(home, port, ui_port) as (info, client, process),
+        open_services(home, database, refuse_if_frozen) as services,
+    ):
+        ready = f"ready: Temporal at {info.address}, web UI at {info.ui}"
+        worker = asyncio.create_task(run_worker(client, services, (), lambda: say(ready), stop))
+        while process.poll() is None:
+            if (await asyncio.wait([worker], timeout=_SERVER_CHECKED_EVERY))[0]:
+                worker.result()
+                return True
+        stop.set()
+        await asyncio.wait([worker], timeout=5)
+        return False

@@ -1,0 +1,83 @@
+"""Webhooks. They are sent from the record of events, so a dead one holds nothing up."""
+
+import asyncio
+from http import HTTPStatus
+
+import aiohttp
+import structlog
+
+from rollout.control.state import outbox
+from rollout.control.state.outbox import Notice
+from rollout.files.site import Webhook
+from rollout.model.errors import InputError
+from rollout.report.notices import notice_text, slack_message
+from rollout.runtime.connections import Services
+
+log = structlog.get_logger()
+
+_EVERY = 1.0
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
+# The endpoint is there, and would refuse this one message for ever.
+_REFUSALS = (400, 413, 415, 422)
+
+
+class Notifier:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._database = services.database
+        self._enrolled: set[str] | None = None
+        self._sending: dict[str, asyncio.Task[None]] = {}
+
+    async def keep_notifying(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._begin_sending()
+                except Exception as error:  # a bad site.yaml, or a database's restart
+                    log.debug("webhooks must wait", error=str(error))
+                await asyncio.sleep(_EVERY)
+        finally:
+            for task in self._sending.values():
+                task.cancel()
+
+    async def _begin_sending(self) -> None:
+        webhooks = self._services.connections.home.site.webhooks
+        if self._enrolled != webhooks.keys():
+            await self._database.writing(outbox.enrol, list(webhooks))
+            self._enrolled = set(webhooks)
+        for name, webhook in webhooks.items():
+            if name in self._sending and self._sending[name].done():
+                self._sending.pop(name).result()
+            if name not in self._sending:
+                self._sending[name] = asyncio.create_task(self._send_all(name, webhook))
+
+    async def _send_all(self, name: str, webhook: Webhook) -> None:
+        while await self._database.reading(outbox.next_notice, name, webhook.events):
+            if notice := await self._database.writing(outbox.take_turn, name, webhook.events):
+                is_done = await self._send(name, webhook, notice)
+                await self._database.writing(outbox.end_turn, name, notice, is_done)
+
+    async def _send(self, name: str, webhook: Webhook, notice: Notice) -> bool:
+        """The URL may be a secret, so neither it nor an error that quotes it is logged."""
+        home = self._services.connections.home
+        text = notice_text(notice.rollout, notice.bundle, notice.event, notice.details)
+        body = slack_message(text)
+        if webhook.format == "json":
+            about = {"rollout": notice.rollout, "bundle": notice.bundle, "text": text}
+            body = {**notice.details, **about}
+            body |= {"id": notice.id, "event": notice.event, "at": notice.at.isoformat()}
+        try:
+            url = webhook.url or home.secret(
+                f"webhooks.{name}.url", webhook.url_env, webhook.url_file
+            )
+            async with self._services.http.post(
+                url or "", json=body, timeout=_TIMEOUT, allow_redirects=False
+            ) as response:
+                status = response.status
+        except (aiohttp.ClientError, TimeoutError, ValueError, InputError) as error:
+            why = str(error) if isinstance(error, InputError) else type(error).__name__
+            log.warning("a webhook can't be reached", webhook=name, error=why)
+            return False
+        if status >= HTTPStatus.MULTIPLE_CHOICES:
+            log.warning("a webhook refused a notice", webhook=name, status=status)
+        return status < HTTPStatus.MULTIPLE_CHOICES or status in _REFUSALS

@@ -1,0 +1,104 @@
+"""A worker: the control queue, and a queue for each fabric."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from datetime import timedelta
+from typing import Any
+
+import structlog
+from sqlalchemy.exc import OperationalError
+from temporalio.client import Client
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from rollout.inventory.devices import fabric_names
+from rollout.model.states import Phase
+from rollout.runtime.connections import Services
+from workflows.activities import heartbeat
+from workflows.activities.canary_runs import Trials
+from workflows.activities.pod_phases import pod_activity
+from workflows.activities.probes import Prober
+from workflows.activities.reconcile import Reconciler
+from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
+from workflows.definitions.canary_workflow import CanaryWorkflow
+from workflows.definitions.pod_workflow import PodWorkflow
+from workflows.definitions.rollout_workflow import RolloutWorkflow
+from workflows.worker.job_monitor import Watcher
+from workflows.worker.webhooks import Notifier
+
+log = structlog.get_logger()
+
+WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
+# An activity mostly waits, and a pod without a slot would be out of service doing nothing.
+_SLOTS = 10_000
+_OPTIONS: dict[str, Any] = {
+    "max_concurrent_activities": _SLOTS,
+    "max_heartbeat_throttle_interval": heartbeat.SENT_EVERY,
+    # For the uploads under way. Everything else hands over within seconds.
+    "graceful_shutdown_timeout": timedelta(minutes=5),
+}
+_NEW_FABRICS_EVERY = 1.0
+
+
+def workflow_runner() -> SandboxedWorkflowRunner:
+    """Importing our modules afresh for each workflow would cost a hundred times its own work."""
+    passed = ("rollout", "workflows.contracts", "workflows.markdown")
+    return SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules(*passed))
+
+
+async def run_worker(
+    client: Client,
+    services: Services,
+    fabrics: Sequence[str],
+    on_ready: Callable[[], None],
+    stop: asyncio.Event,
+) -> None:
+    """With no `fabrics` it serves them all, including those imported later."""
+    watcher = Watcher(services)
+    control = Worker(
+        client,
+        task_queue=CONTROL_QUEUE,
+        workflows=WORKFLOWS,
+        activities=[
+            Reconciler(services, client, watcher.compare).reconcile,
+            Prober(services).probe,
+            Trials(services).begin_trial,
+            *(pod_activity(services, phase) for phase in CONTROL_PHASES),
+        ],
+        workflow_runner=workflow_runner(),
+        # A workflow that a dead worker had in memory waits this long for it.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
+        **_OPTIONS,
+    )
+    on_devices = [pod_activity(services, p) for p in Phase if p not in CONTROL_PHASES]
+    served: set[str] = set()
+    running = [control]
+    async with AsyncExitStack() as workers:
+
+        async def serve_new_fabrics() -> None:
+            for fabric in set(fabrics or await services.database.reading(fabric_names)) - served:
+                served.add(fabric)
+                worker = Worker(
+                    client,
+                    task_queue=fabric_queue(fabric),
+                    activities=on_devices,
+                    **_OPTIONS,
+                )
+                running.append(await workers.enter_async_context(worker))
+                log.info("serving a fabric", fabric=fabric)
+
+        for chore in (watcher.keep_watch(), Notifier(services).keep_notifying()):
+            workers.callback(asyncio.create_task(chore).cancel)
+        await workers.enter_async_context(control)
+        await serve_new_fabrics()
+        on_ready()
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _NEW_FABRICS_EVERY)
+            try:
+                await serve_new_fabrics()
+                await services.database.end_frozen_writers()
+            except OperationalError as error:
+                log.warning("the database can't be read", error=str(error.orig))
+        await asyncio.gather(*(worker.shutdown() for worker in running))
