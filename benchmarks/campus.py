@@ -65,14 +65,14 @@ class Busy(Simulation):
         return super().decide()
 
     def fill(self) -> None:
-        while job := self._queue.next_job(self._room(), _BUSY_PODS - len(self.census.occupants)):
+        while job := self._queue.next_job(self._room(), _BUSY_PODS - len(self.index.occupants)):
             self._ends_at[job.name] = self.now + (job.ends_in or 0)
             self.submit(job)
 
     def _room(self) -> dict[str, int]:
         def free(pod: PodView) -> int:
             platform = self.state.platforms[pod.pool[1]]
-            taken = trays_taken(self.census.occupants.get(pod.name, ()), platform)
+            taken = trays_taken(self.index.occupants.get(pod.name, ()), platform)
             return platform.compute_trays - pod.trays_lost - taken
 
         is_open = (

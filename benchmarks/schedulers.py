@@ -9,7 +9,7 @@ from benchmarks.harness import Targets
 from clusters.kubernetes import Kubernetes
 from clusters.slurm import Slurm
 from rollout.files.site import SchedulerSettings
-from rollout.model.jobs import Briefing
+from rollout.model.jobs import SchedulerContext
 from rollout.schedulers.base import Scheduler
 from rollout.schedulers.kubernetes.api import Api
 from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
@@ -19,8 +19,8 @@ from rollout.schedulers.slurm.scheduler import SlurmScheduler
 _NODES = [f"pod-{pod:04}-c{tray:02}" for pod in range(1572) for tray in range(18)]
 
 
-async def _brief() -> Briefing:
-    return Briefing()
+async def _read_context() -> SchedulerContext:
+    return SchedulerContext()
 
 
 def measure(targets: Targets, scheduler: Scheduler, call: tuple[type, str], most: int) -> None:
@@ -36,10 +36,10 @@ def main() -> None:
     targets = Targets()
     with Slurm(_NODES, agents=False) as slurm:
         settings = SchedulerSettings(kind="slurm", command_prefix=slurm.prefix)
-        measure(targets, SlurmScheduler(settings, 1, _brief), (Commands, "run"), 4)
+        measure(targets, SlurmScheduler(settings, 1, _read_context), (Commands, "run"), 4)
     with Kubernetes([]) as cluster, ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: cluster.add_node(name, 4), _NODES))
-        scheduler = KubernetesScheduler(Api(cluster.kubeconfig, None), [], 1, _brief)
+        scheduler = KubernetesScheduler(Api(cluster.kubeconfig, None), [], 1, _read_context)
         measure(targets, scheduler, (Api, "call"), len(_NODES) // 500 + 5)
     targets.exit()
 

@@ -8,13 +8,13 @@ from temporalio.testing import ActivityEnvironment
 
 from rollout import logs
 from rollout.control.operations import lifecycle
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
 from rollout.files.home import Home
 from rollout.model.plan import Plan
 from rollout.model.states import Phase, PodStep
-from rollout.runtime.connections import open_services
+from rollout.runtime.connections import open_runtime
 from workflows.activities.heartbeat import refuse_if_frozen
 from workflows.activities.pod_phases import pod_activity
 from workflows.contracts import PhaseRequest, PhaseResult
@@ -30,7 +30,7 @@ def drive_each_pod(site, *arguments, **settings):
 
     async def work(services, pod, step, phase):
         with database.write() as session:
-            run = Run(session, plan.id)
+            run = RolloutRecord(session, plan.id)
             run.step(run.pod(pod), step)
         result = PhaseResult("", phase)
         while result.next_phase:
@@ -45,7 +45,7 @@ def drive_each_pod(site, *arguments, **settings):
             await work(services, pod, PodStep.OUT, Phase.DRAIN)
 
     async def drive_all():
-        async with open_services(home, database, refuse_if_frozen) as services:
+        async with open_runtime(home, database, refuse_if_frozen) as services:
             await asyncio.gather(*(drive(services, pod) for w in plan.waves for pod in w.pods))
 
     with redirect_stderr(io.StringIO()):
@@ -53,7 +53,7 @@ def drive_each_pod(site, *arguments, **settings):
         asyncio.run(drive_all())
     pods = site.ok("status", plan.id)["pods"]
     with database.read() as session:
-        for row in Run(session, plan.id).pods():
+        for row in RolloutRecord(session, plan.id).pods():
             pods[row.pod]["alarm"] = row.alarm or row.lockout
     site.id = plan.id
     return pods

@@ -8,7 +8,7 @@ import aiohttp
 
 from clusters.kubernetes import workload
 from rollout.files.site import SchedulerSettings
-from rollout.model.jobs import Briefing, Moving
+from rollout.model.jobs import Moving, SchedulerContext
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.kubernetes.api import Api
 from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
@@ -29,8 +29,8 @@ class Rig(ExitStack):
         self.run = self.enter_context(background_loop())
         self.scheduler = self.run(self.connect())
 
-    async def brief(self):
-        return Briefing(dict(self.overrides), dict(self.moves))
+    async def read_context(self):
+        return SchedulerContext(dict(self.overrides), dict(self.moves))
 
     def __getattr__(self, name):
         return lambda *arguments: self.run(getattr(self.scheduler, name)(*arguments))
@@ -38,7 +38,7 @@ class Rig(ExitStack):
     def look(self):
         """As a worker does."""
         self.state()
-        self.tend()
+        self.advance_pending()
         return self.state()
 
     def find(self, name):
@@ -65,7 +65,7 @@ class Http(Rig):
     async def connect(self):
         session = aiohttp.ClientSession()
         self.callback(lambda: self.run(session.close()))
-        return HttpScheduler(session, self.cluster.emulated.url, None, self.brief)
+        return HttpScheduler(session, self.cluster.emulated.url, None, self.read_context)
 
     def submit(self, movable):
         self.cluster.do(
@@ -102,7 +102,7 @@ class Slurm(Rig):
 
     async def connect(self):
         settings = {"command_prefix": self.cluster.prefix, "agent_answers_within": "5s"}
-        return SlurmScheduler(SchedulerSettings(kind="slurm", **settings), 1, self.brief)
+        return SlurmScheduler(SchedulerSettings(kind="slurm", **settings), 1, self.read_context)
 
     def submit(self, movable, *options):
         comment = "rollout:movable signal=B:USR1 restart=0s" if movable else "mine"
@@ -129,7 +129,7 @@ class Slurm(Rig):
 
 class Kubernetes(Rig):
     async def connect(self):
-        return KubernetesScheduler(Api(self.cluster.kubeconfig, None), [], 1, self.brief)
+        return KubernetesScheduler(Api(self.cluster.kubeconfig, None), [], 1, self.read_context)
 
     def submit(self, movable, kind="Job", name="j", pods=2, gpus=4, **spec):
         self.cluster.create(workload(kind, name, pods, gpus, MOVABLE if movable else {}, **spec))

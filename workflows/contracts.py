@@ -72,13 +72,13 @@ class Reconciled:
 
 
 @dataclass(frozen=True)
-class TrialRequest:
+class CanaryRunRequest:
     schedule: str
     due_at: float  # epoch seconds
 
 
 @dataclass(frozen=True)
-class TrialBegun:
+class CanaryRunBegun:
     outcome: str
     rollout: RolloutRef | None = None
 

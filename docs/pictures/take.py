@@ -14,7 +14,7 @@ from rich.terminal_theme import MONOKAI
 
 from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.queries.report_data import dossier_of
+from rollout.queries.report_data import read_report_data
 from rollout.queries.status import rollout_status
 from rollout.report.html.page import render
 from rollout.report.status import watch_view
@@ -26,7 +26,7 @@ _TERMINAL = """<body style="margin: 0; color: {foreground}; background: {backgro
 def main(which: str, home: str, rollout_id: str) -> None:
     with Database.open(Home(Path(home)).database_url).read() as session:
         if which == "report":
-            html = render(dossier_of(session, rollout_id))
+            html = render(read_report_data(session, rollout_id))
         else:
             console = Console(file=io.StringIO(), record=True, width=100, height=24)
             console.print(watch_view(rollout_status(session, rollout_id)))

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from rollout.cli import common
 from rollout.cli.wait import follow
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import SiteFiles
 from rollout.emulator.layout import lay_out, usual_jobs
@@ -104,7 +104,9 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
         database = common.open_database(home)
         status = follow(home, database, plan.id)
         with database.read() as session:
-            moves = {stop["move"] for stop in Run(session, plan.id).events("replica_stop")}
+            moves = {
+                stop["move"] for stop in RolloutRecord(session, plan.id).events("replica_stop")
+            }
         record = _emulators_record(home)
         surprises = _surprises(status, record, moves, doomed_tray)
         if as_json:

@@ -13,7 +13,7 @@ from rollout.cli.wait import follow_and_report, read_status, report_status
 from rollout.control.state.rollout import in_charge, live_runs
 from rollout.model.errors import FailedError, InputError
 from rollout.model.jobs import Snapshot
-from rollout.runtime.connections import open_services
+from rollout.runtime.connections import open_runtime
 from rollout.schedulers.base import SchedulerError
 from workflows import client
 from workflows.contracts import RolloutRef
@@ -33,8 +33,8 @@ class Dispatch:
 
     def snapshot(self, otherwise: str = "") -> Snapshot:
         async def read() -> Snapshot:
-            async with open_services(self.home, self.database) as services:
-                return await services.snapshot()
+            async with open_runtime(self.home, self.database) as runtime:
+                return await runtime.snapshot()
 
         try:
             return asyncio.run(read())

@@ -10,7 +10,7 @@ from rollout.cli.completion import BUNDLES, ROLLOUTS
 
 if TYPE_CHECKING:
     from rollout.cli.dispatch import Dispatch
-    from rollout.control.operations.pods import Errand
+    from rollout.control.operations.pods import SinglePodPlan
 
 app = typer.Typer()
 pod_app = typer.Typer(help="See to one pod, during a rollout or after it.", no_args_is_help=True)
@@ -49,12 +49,12 @@ def retry(
         return desk.finish(run.id, wait, as_json)
     snapshot = desk.snapshot()
     with desk.database.read() as session:
-        errand = pods.plan_retry(session, run.id, pod, snapshot, desk.home)
-    common.show(plan_view(errand.plan), stderr=True)
+        planned = pods.plan_retry(session, run.id, pod, snapshot, desk.home)
+    common.show(plan_view(planned.plan), stderr=True)
     if not yes:
         common.ask(f"\n{run.id} has ended. Start this rollout of {pod} alone?")
-    _start(desk, errand)
-    return desk.finish(errand.plan.id, wait, as_json)
+    _start(desk, planned)
+    return desk.finish(planned.plan.id, wait, as_json)
 
 
 @pod_app.command()
@@ -113,23 +113,23 @@ def verify(
         )
     snapshot = desk.snapshot()
     with desk.database.read() as session:
-        errand = pods.plan_verify(session, pod, bundle, snapshot, desk.home)
-    common.show(verify_view(pod, errand.goal, errand.plan), stderr=True)
-    _start(desk, errand)
+        planned = pods.plan_verify(session, pod, bundle, snapshot, desk.home)
+    common.show(verify_view(pod, planned.goal, planned.plan), stderr=True)
+    _start(desk, planned)
     if not wait:
-        return desk.finish(errand.plan.id, wait, as_json)
-    status = follow(desk.home, desk.database, errand.plan.id)
+        return desk.finish(planned.plan.id, wait, as_json)
+    status = follow(desk.home, desk.database, planned.plan.id)
     report_status(status, as_json)
     desk.wake_all()
     has_failed = status.pods[pod].state == "blocked"
     raise typer.Exit(common.ExitCode.FAILED if has_failed else exit_code(status))
 
 
-def _start(desk: "Dispatch", errand: "Errand") -> None:
-    from rollout.control.operations.pods import start_errand
+def _start(desk: "Dispatch", planned: "SinglePodPlan") -> None:
+    from rollout.control.operations.pods import start_single_pod
 
     speed = desk.home.site.speed
-    desk.steer(errand.plan.id, lambda s: start_errand(s, errand, speed, desk.operator))
+    desk.steer(planned.plan.id, lambda s: start_single_pod(s, planned, speed, desk.operator))
 
 
 @pod_app.command()
@@ -194,7 +194,7 @@ def repair(
     )
     desk.connect()
     common.show(
-        repair_view(found.plan, found.device, found.sighting, found.changes, found.takes_over),
+        repair_view(found.plan, found.device, found.observation, found.changes, found.takes_over),
         stderr=True,
     )
     if not yes:

@@ -188,11 +188,11 @@ def rollback(
 ) -> None:
     """Ban a rollout's bundle, and put the earlier one back on the pods that it changed."""
     from rollout.control.operations import rollbacks
-    from rollout.control.state.rollout import Run
+    from rollout.control.state.rollout import RolloutRecord
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        run = Run(session, rollout_id)
+        run = RolloutRecord(session, rollout_id)
         is_under_way = rollbacks.is_being_undone(session, rollout_id)
         goals = None if is_under_way else rollbacks.goals_for(run, to)
     desk.connect()

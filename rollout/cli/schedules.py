@@ -114,12 +114,12 @@ def trigger(
     """Run it now, unless its last trial is still under way."""
     from temporalio.client import ScheduleOverlapPolicy
 
-    from rollout.control.operations.canary_runs import unfinished_trial
+    from rollout.control.operations.canary_runs import unfinished_canary_run
 
     desk = common.dispatch(context, reason)
     before = _row(desk, name).last_run_at
     with desk.database.read() as session:
-        under_way = unfinished_trial(session, name)
+        under_way = unfinished_canary_run(session, name)
     if under_way:
         common.show(f"{under_way.id} is still under way, so no run was begun.", stderr=True)
     else:

@@ -173,8 +173,8 @@ def emulate(
         services=services,
     )
     if unused := services.keys() - {device.kind for device in site.devices.values()}:
-        mend = "Add --whole-rack" if "power" in unused else "Name a --platform that has them"
-        raise InputError(f"--capture: this site has no {min(unused)} devices. {mend}.")
+        fix = "Add --whole-rack" if "power" in unused else "Name a --platform that has them"
+        raise InputError(f"--capture: this site has no {min(unused)} devices. {fix}.")
     add_faults(site, fault or ())
     if scheduler:
         add_jobs(site, specs, jobs)

@@ -43,26 +43,26 @@ def status(
 
 
 def _tell_of_pod(home: "Home", rollout_id: str, pod: str, as_json: bool) -> None:
-    from rollout.queries.pod_detail import pod_stories
+    from rollout.queries.pod_detail import pod_details
     from rollout.report.pod import pod_view
     from workflows.contracts import RolloutRef
     from workflows.links import workflow_link
 
     with common.open_database(home).read() as session:
-        stories = pod_stories(session, rollout_id, pod)
-    for story in stories:
-        rollout = RolloutRef(story.id, bundle="")
-        its_own = rollout.pod_workflow_id(pod, story.has_gone_out)
-        story.temporal_ui = workflow_link(home, its_own if story.devices else rollout.workflow_id)
+        details = pod_details(session, rollout_id, pod)
+    for detail in details:
+        rollout = RolloutRef(detail.id, bundle="")
+        its_own = rollout.pod_workflow_id(pod, detail.has_gone_out)
+        detail.temporal_ui = workflow_link(home, its_own if detail.devices else rollout.workflow_id)
     if as_json:
-        first, *undoing = (story.model_dump(mode="json") for story in stories)
+        first, *undoing = (detail.model_dump(mode="json") for detail in details)
         common.print_json(first | {"rollbacks": undoing})
         return
-    for story in stories:
-        common.show(pod_view(story, is_latest=story is stories[-1]))
+    for detail in details:
+        common.show(pod_view(detail, is_latest=detail is details[-1]))
         # On a line of its own, so that no terminal folds it.
-        link = story.temporal_ui or "run `rollout serve`, or set temporal.ui in site.yaml"
-        common.show(f"\nTemporal web UI: {link}" + "\n\n" * (story is not stories[-1]))
+        link = detail.temporal_ui or "run `rollout serve`, or set temporal.ui in site.yaml"
+        common.show(f"\nTemporal web UI: {link}" + "\n\n" * (detail is not details[-1]))
 
 
 @app.command("list")
@@ -87,7 +87,7 @@ def events(
     as_json: Json = False,
 ) -> None:
     """Show what happened in a rollout, in order."""
-    from rollout.control.state.rollout import Run
+    from rollout.control.state.rollout import RolloutRecord
     from rollout.planning.audit.decision_log import BOOKKEEPING
     from rollout.queries.audit_input import every_event
     from rollout.report.events import event_line
@@ -97,7 +97,9 @@ def events(
             happened = every_event(session, rollout_id)
         else:
             happened = [
-                e for e in Run(session, rollout_id).events() if e["event"] not in BOOKKEEPING
+                e
+                for e in RolloutRecord(session, rollout_id).events()
+                if e["event"] not in BOOKKEEPING
             ]
     common.report(as_json, {"events": happened}, "\n".join(map(event_line, happened)))
 
@@ -132,13 +134,13 @@ def report(
 ) -> None:
     """Write a plan or a rollout as one web page, which works offline."""
     from rollout.files.saving import replacing
-    from rollout.queries.report_data import dossier_of
+    from rollout.queries.report_data import read_report_data
     from rollout.report.html.page import render
 
     with common.open_database(common.home_of(context)).read() as session:
-        dossier = dossier_of(session, plan_id)
+        data = read_report_data(session, plan_id)
     with replacing(html) as draft:
-        draft.write_text(render(dossier), encoding="utf-8")
+        draft.write_text(render(data), encoding="utf-8")
     if html.is_file():  # else it may be stdout itself
         common.report(as_json, {"id": plan_id, "html": str(html)}, f"Wrote {html}.")
 

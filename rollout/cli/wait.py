@@ -85,7 +85,7 @@ def follow(
     return poll(print_changes)
 
 
-def _read_patiently(database: Database, rollout_id: str) -> Status:
+def _read_with_retries(database: Database, rollout_id: str) -> Status:
     gives_up = time.monotonic() + _SERVER_MAY_RESTART_FOR
     while time.monotonic() < gives_up:
         with suppress(OperationalError):
@@ -104,7 +104,7 @@ def _poll(
     gives_up = None
     while True:
         began = time.monotonic()
-        status = _read_patiently(database, rollout_id)
+        status = _read_with_retries(database, rollout_id)
         if status.state.ended or (status.at_rest and not through_pauses):
             if through_pauses:
                 show(status)  # a log of changes would otherwise lack the last

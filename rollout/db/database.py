@@ -80,10 +80,10 @@ class Database:
         if revision is None:
             database.upgrade()
         elif revision != SCHEMA_REVISION:
-            mend = "Run `rollout db upgrade`" if revision < SCHEMA_REVISION else "Upgrade rollout"
+            fix = "Run `rollout db upgrade`" if revision < SCHEMA_REVISION else "Upgrade rollout"
             raise InputError(
                 f"The database has schema {revision}, and this rollout uses {SCHEMA_REVISION}. "
-                f"{mend}."
+                f"{fix}."
             )
         return database
 
@@ -135,9 +135,9 @@ class Database:
     async def end_frozen_writers(self) -> None:
         """PostgreSQL's own time-out misses a worker that froze part way through a batch of rows."""
         if not self._is_sqlite:
-            await self.reading(lambda s: s.execute(_END_STALLED_WORKERS, {"after": _FROZEN_AFTER}))
+            await self.run_read(lambda s: s.execute(_END_STALLED_WORKERS, {"after": _FROZEN_AFTER}))
 
-    async def reading(
+    async def run_read(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         def run() -> T:
@@ -146,7 +146,7 @@ class Database:
 
         return await asyncio.to_thread(run)
 
-    async def writing(
+    async def run_write(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         def run() -> T:
@@ -155,6 +155,9 @@ class Database:
 
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._write_thread, copy_context().run, run)
+
+    # The names that the first release gave these two.
+    reading, writing = run_read, run_write
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:

@@ -86,7 +86,7 @@ def _get(request: web.BaseRequest, tray: Tray, path: str) -> web.Response:
     if body is None:
         raise RefusalError(404, "Base.1.18.ResourceNotFound")
     if path.startswith(INVENTORY) and (expand or path != INVENTORY):
-        tray.note_versions_read()
+        tray.record_versions_read()
     if tray.faults:
         skip = request.query.get("$skip", "0")
         body = distort(tray, path, body, int(skip) if skip.isdecimal() else 0)

@@ -60,7 +60,7 @@ class Bmcweb:
         if request.method == "GET":
             expand = "$expand" in request.query
             if path.startswith(INVENTORY) and (expand or path != INVENTORY):
-                tray.note_versions_read()
+                tray.record_versions_read()
             return web.json_response(_resource(tray, path, expand))
         if request.method != "POST":
             raise RefusalError(405, "Base.1.19.OperationNotAllowed")

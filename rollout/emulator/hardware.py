@@ -241,7 +241,7 @@ class Tray:
             if part.inactive.state == "PendingActivation" and part.inactive.version
         ]
 
-    def note_versions_read(self) -> None:
+    def record_versions_read(self) -> None:
         if self.booted and self.gpus_report and not self.armed_parts():
             self.unverified = False
 

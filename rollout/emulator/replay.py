@@ -74,7 +74,7 @@ class Replay:
             raise RefusalError(404, "Base.1.18.ResourceNotFound")
         inventory = self._capture.inventory
         if path.startswith(inventory) and (expand or path != inventory):
-            tray.note_versions_read()
+            tray.record_versions_read()
         if expand and isinstance(body.get("Members"), list):
             members = [self._body(tray, path_in(link)) or link for link in body["Members"]]
             body = body | {"Members": members}

@@ -40,13 +40,13 @@ class ImageStore:
     def path_of(self, image: Image) -> Path:
         """The file, once it is known to hold what was added. It is hashed again if it changes."""
         path = self._folder / image.sha256
-        mend = "Run `rollout bundle add` on its manifest again."
+        fix = "Run `rollout bundle add` on its manifest again."
         try:
             stat = path.stat()
             signature = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             if self._checked.get(image.sha256) != signature and sha256_of(path) != image.sha256:
-                raise InputError(f"{path}: the image {image.file} has changed in the store. {mend}")
+                raise InputError(f"{path}: the image {image.file} has changed in the store. {fix}")
         except OSError as error:
-            raise InputError(f"{path}: the image {image.file}: {error.strerror}. {mend}") from None
+            raise InputError(f"{path}: the image {image.file}: {error.strerror}. {fix}") from None
         self._checked[image.sha256] = signature
         return path

@@ -49,8 +49,8 @@ class NetBoxMapping(FileModel):
 
 
 def read_export(path: Path, mapping: NetBoxMapping, sheet: str | None, needs_pods: bool) -> Listing:
-    mend = "Add those columns to NetBox's table, and export its current view in English."
-    columns = Columns(mapping.fields(needs_pods), ["serial", "status"], _HEADINGS, if_lacking=mend)
+    fix = "Add those columns to NetBox's table, and export its current view in English."
+    columns = Columns(mapping.fields(needs_pods), ["serial", "status"], _HEADINGS, if_lacking=fix)
     problems = Problems(path)
     devices = read_rows(path, read_bytes(path), columns, problems, sheet)
     return translate(devices, mapping, problems, needs_pods)
@@ -86,18 +86,18 @@ def translate(
         rows.append((line, cells))
     if roles and not rows and not problems.lines:
         problems.add(1, f"no device in use has a role of `roles`. It has {some(sorted(roles), 8)}.")
-    _note_namesakes(rows, problems)
+    _record_namesakes(rows, problems)
     return expanded(rows, problems)
 
 
-def _note_namesakes(rows: list[Row], problems: Problems) -> None:
+def _record_namesakes(rows: list[Row], problems: Problems) -> None:
     """NetBox lets two sites each have a rack A01, and a pod's name is for the whole inventory."""
     fabric_of: dict[str, str] = {}
     for line, cells in rows:
         pod, fabric = cells.get("pod"), cells["fabric"]
         if pod and fabric_of.setdefault(pod, fabric) != fabric:
-            mend = 'Map it like pod: "{site}-{rack}".'
-            problems.add(line, f"{fabric_of[pod]} and {fabric} each have a pod {pod}. {mend}")
+            fix = 'Map it like pod: "{site}-{rack}".'
+            problems.add(line, f"{fabric_of[pod]} and {fabric} each have a pod {pod}. {fix}")
 
 
 def share_platforms(listing: Listing) -> None:

@@ -86,8 +86,8 @@ def read_rows(
     first = columns.required[0]
     for line, cells in reading.records:
         if not is_workbook and any(cells[len(header) :]):
-            mend = f"Put quotes round a cell that holds {reading.name!r}."
-            problems.add(line, f"{len(cells)} cells under {len(header)} columns. {mend}")
+            fix = f"Put quotes round a cell that holds {reading.name!r}."
+            problems.add(line, f"{len(cells)} cells under {len(header)} columns. {fix}")
             continue
         cells += [""] * (len(header) - len(cells))
         row = {name: cells[index] for name, index in wanted.items()}

@@ -20,7 +20,7 @@ _PADDED_IPV4 = re.compile(r"(?:https?://)?(?=[0-9.]+(?:[:/ ]|$))(?:[0-9]+\.)*0[0
 _KINDS = {kind.value: kind for kind in Kind}
 
 
-class Entry(NamedTuple):
+class DeviceListing(NamedTuple):
     name: str
     fabric: str
     pod: str
@@ -33,16 +33,18 @@ class Entry(NamedTuple):
     platform: str  # its pod's
 
 
-DEVICE_COLUMNS = Entry._fields[:-1]
+DEVICE_COLUMNS = DeviceListing._fields[:-1]
 
 
-def stored_entries(session: Session) -> dict[str, Entry]:
+def stored_entries(session: Session) -> dict[str, DeviceListing]:
     columns = (*(getattr(DeviceRow, name) for name in DEVICE_COLUMNS), PodRow.platform)
     rows = session.connection().execute(select(*columns).join(PodRow).where(IN_USE))
-    return {row[0]: Entry(*row) for row in rows}
+    return {row[0]: DeviceListing(*row) for row in rows}
 
 
-def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Platform]) -> Entry:
+def entry_of(
+    cells: dict[str, str], old: DeviceListing | None, platforms: dict[str, Platform]
+) -> DeviceListing:
     """Raises ValueError. A column that the file lacks stays as it was."""
     for column, value in cells.items():
         try:
@@ -71,7 +73,7 @@ def entry_of(cells: dict[str, str], old: Entry | None, platforms: dict[str, Plat
     node = cells.get("node", old and old.node) or cells["name"]
     serial = cells.get("serial", "")
     serial = "" if serial.lower() in _NO_SERIAL else serial
-    return Entry(
+    return DeviceListing(
         name=cells["name"],
         fabric=cells["fabric"],
         pod=cells["pod"],

@@ -11,14 +11,14 @@ from rollout.db.tables import ComponentRow, DeviceRow, FirmwareChangeRow, Rollou
 from rollout.inventory.discoveries import store_discoveries
 from rollout.model.bundle import Image
 from rollout.model.device import source_of
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 
 
-def record_sightings(
-    session: Session, sightings: Sequence[Sighting], rollout: RolloutRow | None = None
+def record_observations(
+    session: Session, observations: Sequence[Observation], rollout: RolloutRow | None = None
 ) -> int:
     """Store what changed, so that seeing the same again writes no history. Returns the count."""
-    latest = {sighting.device: sighting for sighting in sightings}
+    latest = {observation.device: observation for observation in observations}
     if not latest:
         return 0
     known: dict[str, dict[str, str | None]] = {device: {} for device in latest}
@@ -34,23 +34,23 @@ def record_sightings(
         for device, s in latest.items()
     }
     changes = []
-    for device, sighting in latest.items():
+    for device, observation in latest.items():
         before, after = known[device], versions[device]
         for component in sorted(before.keys() | after.keys()):
             if before.get(component) == after.get(component):
                 continue
-            image = _cause(sighting, component)
+            image = _cause(observation, component)
             changes.append(
                 {
                     "device": device,
-                    "serial": sighting.hardware.serial,
+                    "serial": observation.hardware.serial,
                     "component": component,
                     "previous": before.get(component),
                     "version": after.get(component),
                     "image_sha256": image.sha256 if image else None,
                     "seen_at": now,
-                    "rollout": rollout.id if rollout and sighting.activated else None,
-                    "changed_by": rollout.started_by if rollout and sighting.activated else None,
+                    "rollout": rollout.id if rollout and observation.activated else None,
+                    "changed_by": rollout.started_by if rollout and observation.activated else None,
                 }
             )
     stale = [device for device in latest if known[device] != versions[device]]
@@ -75,9 +75,9 @@ def record_sightings(
     return len(changes)
 
 
-def _cause(sighting: Sighting, component: str) -> Image | None:
+def _cause(observation: Observation, component: str) -> Image | None:
     return next(
-        (image for image in sighting.activated if sighting.is_covered(component, image)), None
+        (image for image in observation.activated if observation.is_covered(component, image)), None
     )
 
 

@@ -7,12 +7,12 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import ClaimRow, FirmwareChangeRow, HoldRow, RolloutRow
-from rollout.inventory.entries import Entry
+from rollout.inventory.entries import DeviceListing
 from rollout.model.device import base_url
 from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
 
-Entries = Mapping[str, Entry]
+Entries = Mapping[str, DeviceListing]
 Found = Iterator[tuple[str, str]]  # the device to blame, and the problem
 
 
@@ -26,7 +26,9 @@ def used_twice(devices: Entries) -> Found:
                 yield name, f"{column}: {value} belongs to {owner} too. Give each device its own."
 
 
-def wrong_serials(session: Session, changed: list[Entry], before: Entries, after: Entries) -> Found:
+def wrong_serials(
+    session: Session, changed: list[DeviceListing], before: Entries, after: Entries
+) -> Found:
     """A new serial number means other hardware, so all that we know of the slot is forgotten."""
     slots = Counter(entry.serial for entry in after.values())
     for entry in changed:
@@ -37,20 +39,20 @@ def wrong_serials(session: Session, changed: list[Entry], before: Entries, after
         if slots[new] > 1:
             yield name, f"serial: {new} is in {slots[new]:,} slots. Correct it, or leave it empty."
         elif old and old.lstrip("0") == new:
-            mend = "Format the column as text, or leave the cell empty."
-            yield name, f"serial: it is {old}, and has lost its leading zeros. {mend}"
+            fix = "Format the column as text, or leave the cell empty."
+            yield name, f"serial: it is {old}, and has lost its leading zeros. {fix}"
         elif old and session.scalar(
             select(FirmwareChangeRow.id).filter_by(device=name, serial=new)
         ):
-            mend = "Update the file; or if it is back, run `rollout inventory replace`."
-            yield name, f"serial: {new} has left {name}, which now has {old}. {mend}"
+            fix = "Update the file; or if it is back, run `rollout inventory replace`."
+            yield name, f"serial: {new} has left {name}, which now has {old}. {fix}"
 
 
 def misshapen_pods(
     devices: Entries, pods: Mapping[str, str], platforms: dict[str, Platform]
 ) -> Found:
     """`pods` are those to check, each with the device to blame."""
-    members: dict[str, list[Entry]] = defaultdict(list)
+    members: dict[str, list[DeviceListing]] = defaultdict(list)
     for entry in devices.values():
         if entry.pod in pods:
             members[entry.pod].append(entry)
@@ -66,9 +68,9 @@ def misshapen_pods(
         kinds = Counter(device.kind for device in own)
         for kind in () if odd else (Kind.COMPUTE, Kind.SWITCH):
             if kinds[kind] != (wanted := platforms[usual[1]].trays(kind)):
-                mend = "List every tray, dead ones too" if kinds[kind] < wanted else _IF_REPLACED
+                fix = "List every tray, dead ones too" if kinds[kind] < wanted else _IF_REPLACED
                 text = f"{pod} has {count(kinds[kind], f'{kind} tray')}, and a {usual[1]} pod has"
-                yield pods[pod], f"{text} {wanted}. {mend}, or correct the pod or platform."
+                yield pods[pod], f"{text} {wanted}. {fix}, or correct the pod or platform."
 
 
 _IF_REPLACED = "Pass --retire-unlisted if one has taken another's place"
@@ -78,7 +80,7 @@ def live_rollout(session: Session) -> str | None:
     return session.scalar(select(RolloutRow.id).where(RolloutRow.ended_at.is_(None)))
 
 
-def in_use(session: Session, changed: list[Entry], before: Entries) -> Found:
+def in_use(session: Session, changed: list[DeviceListing], before: Entries) -> Found:
     claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
     held, live = set(session.scalars(select(HoldRow.node))), live_rollout(session)
     for new in changed if claims or held or live else ():

@@ -19,7 +19,7 @@ from rollout.db.tables import (
 )
 from rollout.files.listing import Listing
 from rollout.inventory import import_checks
-from rollout.inventory.entries import DEVICE_COLUMNS, Entry, entry_of, stored_entries
+from rollout.inventory.entries import DEVICE_COLUMNS, DeviceListing, entry_of, stored_entries
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.platforms import store_platforms
 from rollout.inventory.retiring import remove
@@ -31,9 +31,9 @@ from rollout.model.platform import Platform
 class Difference:
     """Between a listing and the inventory."""
 
-    added: list[Entry]
-    updated: list[tuple[Entry, Entry]]  # as it is, and as it would be
-    retired: list[Entry]
+    added: list[DeviceListing]
+    updated: list[tuple[DeviceListing, DeviceListing]]  # as it is, and as it would be
+    retired: list[DeviceListing]
     unchanged: int
     pods: int
 
@@ -49,7 +49,9 @@ class Difference:
 
     @property
     def changes(self) -> list[dict[str, object]]:
-        pairs: list[tuple[Entry | None, Entry | None]] = [(None, new) for new in self.added]
+        pairs: list[tuple[DeviceListing | None, DeviceListing | None]] = [
+            (None, new) for new in self.added
+        ]
         pairs += [*self.updated, *((old, None) for old in self.retired)]
         return [
             {"name": entry.name, "before": old and old._asdict(), "after": new and new._asdict()}
@@ -65,7 +67,7 @@ def compare(
     before, problems = stored_entries(session), listing.problems
     # A row that could not be read at all may be of any pod, and would leave it looking short.
     has_lost_rows = bool(problems.lines)
-    entries: dict[str, Entry] = {}
+    entries: dict[str, DeviceListing] = {}
     lines: dict[str, int] = {}
     in_doubt = set()
     for line, cells in listing.rows:
@@ -124,7 +126,7 @@ def apply(
     for name in difference.other_hardware:
         forget_hardware(session, session.get_one(DeviceRow, name), operator.name)
     were_retired = set(session.scalars(select(DeviceRow.name).where(~IN_USE)))
-    known: list[tuple[Entry | None, Entry]] = [*difference.updated]
+    known: list[tuple[DeviceListing | None, DeviceListing]] = [*difference.updated]
     known += [(None, new) for new in difference.added if new.name in were_retired]
     if known:
         past = [{"device": n.name, "until": now, "was": o and o._asdict()} for o, n in known]
@@ -140,11 +142,11 @@ def apply(
     return remove(session, difference.retired, operator)
 
 
-def _row(entry: Entry) -> dict[str, object]:
+def _row(entry: DeviceListing) -> dict[str, object]:
     return dict(zip(DEVICE_COLUMNS, entry[: len(DEVICE_COLUMNS)], strict=True))
 
 
-def _store_places(session: Session, changed: list[Entry]) -> None:
+def _store_places(session: Session, changed: list[DeviceListing]) -> None:
     fabrics = {entry.fabric for entry in changed} - set(session.scalars(select(FabricRow.name)))
     known_racks = {(f, name) for f, name in session.execute(select(RackRow.fabric, RackRow.name))}
     racks = {(entry.fabric, entry.rack) for entry in changed} - known_racks

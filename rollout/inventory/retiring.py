@@ -11,7 +11,7 @@ from rollout.db.command_log import Operator
 from rollout.db.tables import IN_USE, DeviceChangeRow, DeviceRow, PodRow
 from rollout.inventory.bundles import set_layers
 from rollout.inventory.devices import find_device, pods_of_nodes
-from rollout.inventory.entries import Entry, stored_entries
+from rollout.inventory.entries import DeviceListing, stored_entries
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.import_checks import live_rollout
 from rollout.inventory.in_use import all_labels, refuse_if_claimed
@@ -49,7 +49,9 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
     return Retired([entry.name for entry in removed], emptied, remove(session, removed, operator))
 
 
-def remove(session: Session, entries: Sequence[Entry], operator: Operator) -> dict[str, str]:
+def remove(
+    session: Session, entries: Sequence[DeviceListing], operator: Operator
+) -> dict[str, str]:
     """Returns our holds on their nodes.
 
     Nothing has verified those, so they stay, in the scheduler and in the ledger: a node may return.

@@ -108,20 +108,20 @@ def base_url(address: str) -> str:
         return f"https://{address}"
     if "@" in address:
         raise ValueError("the address holds credentials. Name them in site.yaml instead.")
-    mend = f"{address!r} is not an address. Write a host, host:port, or an http(s):// URL."
+    fix = f"{address!r} is not an address. Write a host, host:port, or an http(s):// URL."
     if _is_ipv6(address):
         address = f"[{address}]"
     try:
         url = urlsplit(address if "://" in address else f"https://{address}")
         port = url.port
     except ValueError:
-        raise ValueError(mend) from None
+        raise ValueError(fix) from None
     host = url.hostname or ""
     well_formed = re.fullmatch(r"[\w.-]+", host, re.ASCII) or _is_ipv6(host)
     # A path without a scheme is nearly always a netmask: 10.0.0.5/24.
     stray = url.query or url.fragment or (url.path and "://" not in address)
     if url.scheme not in _DEFAULT_PORTS or not well_formed or stray or re.search(r"\s", address):
-        raise ValueError(mend)
+        raise ValueError(fix)
     authority = f"[{host}]" if ":" in host else host
     if port not in (None, _DEFAULT_PORTS[url.scheme]):
         authority += f":{port}"

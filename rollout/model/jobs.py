@@ -106,7 +106,7 @@ class Moving:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class SchedulerContext:
     """What our own record adds to a scheduler's."""
 
     overrides: Mapping[str, Terms] = field(default_factory=dict)  # by job

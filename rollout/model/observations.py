@@ -9,7 +9,7 @@ from rollout.model.discovery import Discovery
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
     """What a device reported at one moment."""
 
     device: str

@@ -82,7 +82,7 @@ class CanaryOutlook(BaseModel):
     probes: list[str]
 
 
-class WayBack(BaseModel):
+class RollbackTargets(BaseModel):
     possible: bool
     to: list[str]
     reason: str | None = None  # why not
@@ -127,7 +127,7 @@ class Plan(BaseModel):
     step_times: dict[str, PodTimes]  # by platform
     forecast: Forecast
     canary: CanaryOutlook | None = None
-    rollback: WayBack | None = None
+    rollback: RollbackTargets | None = None
     on_failure: str = "pause"
     approve_after: list[int] = []
     comparison: list[Strategy] = []

@@ -151,7 +151,7 @@ class Progress(Checked):
         return self.drained and bool(self.writes or self.power)
 
 
-class Tally:
+class ProgressSummary:
     """The devices of one pod, counted against what its platform needs."""
 
     def __init__(self, platform: Platform, devices: Iterable[Progress], pod: PodProgress) -> None:
@@ -195,7 +195,7 @@ class Tally:
     def failed(self) -> int:
         return sum(d.error is not None for d in self.devices)
 
-    def note_unchecked(self, notes: list[str]) -> None:
+    def record_unchecked(self, notes: list[str]) -> None:
         self.pod.unchecked += [note for note in notes if note not in self.pod.unchecked]
 
     @property

@@ -38,7 +38,7 @@ class Course(BaseModel):
         return {name: pod for name, pod in self.attempt.pods.items() if pod.is_timed}
 
 
-class Dossier(BaseModel):
+class ReportData(BaseModel):
     plan: Plan
     planned_at: datetime
     planned_by: str

@@ -46,7 +46,7 @@ class DeviceStatus(BaseModel):
     actions: list[Event]  # each upload and power action
 
 
-class PodStory(BaseModel):
+class PodDetail(BaseModel):
     """One pod in one rollout."""
 
     id: str

@@ -24,7 +24,7 @@ class Reopen:
 
 
 @dataclass(frozen=True)
-class NoteIdle:
+class RecordIdle:
     """The number of idle GPUs in a closed pod has changed."""
 
     pod: str
@@ -90,7 +90,7 @@ class EndMove:
 
 
 @dataclass(frozen=True)
-class NoteSwing:
+class RecordPowerChange:
     fabric: str
     megawatts: float
 
@@ -104,7 +104,7 @@ class BookUploads:
 
 
 @dataclass(frozen=True)
-class NoteLoaded:
+class RecordLoaded:
     pod: str
 
 
@@ -139,7 +139,7 @@ Action = (
     Prepare
     | Close
     | Reopen
-    | NoteIdle
+    | RecordIdle
     | TakeOut
     | Patch
     | Block
@@ -149,9 +149,9 @@ Action = (
     | RepeatStop
     | StartReplica
     | EndMove
-    | NoteSwing
+    | RecordPowerChange
     | BookUploads
-    | NoteLoaded
+    | RecordLoaded
     | Soak
     | PassGate
     | Pause

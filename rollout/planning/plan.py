@@ -25,7 +25,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
     state = scenario.opening_state()
     planned = [name for wave in scenario.waves for name in wave]
     blocked = {name: request.unfit[name] for name in request.needy if name in request.unfit}
-    spares, needed = count_spares(fleet, scenario.census), spares_needed(scenario)
+    spares, needed = count_spares(fleet, scenario.index), spares_needed(scenario)
     aim = scenario.tactics.aim
     plan = Plan(
         id=plan_id,
@@ -133,7 +133,7 @@ def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
             "plan is the fastest. `plan --compare` shows what staging, spares or a pause would buy."
         )
     in_the_way = [
-        p for p in scenario.census.placed.values() if any(o.name in planned for o in p.pods)
+        p for p in scenario.index.placed.values() if any(o.name in planned for o in p.pods)
     ]
     if any(placed.immovable for placed in in_the_way):
         yield (

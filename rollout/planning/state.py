@@ -33,7 +33,7 @@ class Tactics:
 
 
 @dataclass(frozen=True, slots=True)
-class Swing:
+class PowerChange:
     """Load switched off or on."""
 
     fabric: str
@@ -138,5 +138,5 @@ class FleetState:
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)
-    swings: list[Swing] = field(default_factory=list)  # the recent ones, of every rollout
+    swings: list[PowerChange] = field(default_factory=list)  # the recent ones, of every rollout
     uploads_until: dict[str, float] = field(default_factory=dict)  # by fabric; what is admitted

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.control.plans.plans import find_plan
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import DeviceRow, IntentRow, PlanRow, PodRow
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.events import Event, event
@@ -27,14 +27,14 @@ _DOES = {
 
 def every_event(session: Session, rollout_id: str) -> list[Event]:
     """With each upload, power action and command from the journal."""
-    run = Run(session, rollout_id)
-    otherwise = "check" if run.row.mode is Mode.VERIFY else "change"
+    rollout = RolloutRecord(session, rollout_id)
+    otherwise = "check" if rollout.row.mode is Mode.VERIFY else "change"
     intents = select(IntentRow).where(
         IntentRow.rollout == rollout_id, IntentRow.device.is_not(None)
     )
     actions = [
         event(
-            run.t(row.at),
+            rollout.t(row.at),
             "device_action",
             pod=row.pod,
             device=row.device,
@@ -44,21 +44,23 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
         )
         for row in session.connection().execute(intents.order_by(IntentRow.id))
     ]
-    return list(merge(run.events(), actions, key=lambda each: datetime.fromisoformat(each["at"])))
+    return list(
+        merge(rollout.events(), actions, key=lambda each: datetime.fromisoformat(each["at"]))
+    )
 
 
 def ground_of(session: Session, rollout_id: str) -> Ground:
-    run, plan = Run(session, rollout_id), find_plan(session, rollout_id)
+    rollout, plan = RolloutRecord(session, rollout_id), find_plan(session, rollout_id)
     pods = select(PodRow.name, PodRow.fabric, PodRow.platform)
     nodes = select(DeviceRow.node, DeviceRow.name).where(DeviceRow.node != DeviceRow.name)
     return Ground(
         policy=Policy.model_validate(session.get_one(PlanRow, rollout_id).policy),
         platforms=stored_platforms(session),
         pools={name: (fabric, platform) for name, fabric, platform in session.execute(pods)},
-        waves={row.pod: row.wave for row in run.pods()},
+        waves={row.pod: row.wave for row in rollout.pods()},
         reserves={(pool.fabric, pool.platform): pool.reserve for pool in plan.reserves},
-        began=run.row.started_at.timestamp(),
-        in_place=run.row.mode is not Mode.OUTAGE,
+        began=rollout.row.started_at.timestamp(),
+        in_place=rollout.row.mode is not Mode.OUTAGE,
         p90={platform: times.p90 for platform, times in plan.step_times.items()},
         device_of={node or "": name for node, name in session.execute(nodes)},
     )

@@ -2,34 +2,36 @@
 
 from sqlalchemy import select
 
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import DeviceResultRow, DeviceRow, FirmwareChangeRow, RolloutRow
 from rollout.model.progress import DeviceStep, Progress
 
 
-def serial_then(run: Run, result: DeviceResultRow, device: DeviceRow) -> str | None:
+def serial_then(rollout: RolloutRecord, result: DeviceResultRow, device: DeviceRow) -> str | None:
     """The slot may have other hardware now, which must not be sent for repair in its place."""
     if hardware := Progress.model_validate(result.progress).hardware:
         return hardware.serial
     history = FirmwareChangeRow
     query = select(history.seen_at, history.serial).filter_by(device=device.name)
-    seen = run.session.execute(query.order_by(history.id)).all()
+    seen = rollout.session.execute(query.order_by(history.id)).all()
     if not seen:
         return device.serial
-    by_then = [serial for at, serial in seen if at <= (run.row.ended_at or run.now)]
+    by_then = [serial for at, serial in seen if at <= (rollout.row.ended_at or rollout.now)]
     return by_then[-1] if by_then else None
 
 
-def sequel(run: Run, device: DeviceRow) -> str | None:
+def sequel(rollout: RolloutRecord, device: DeviceRow) -> str | None:
     """Why a device that it left behind needs nothing more."""
     if device.retired_at:
         return "retired"
     later = (
         select(DeviceResultRow)
         .join(RolloutRow)
-        .where(DeviceResultRow.device == device.name, RolloutRow.started_at > run.row.started_at)
+        .where(
+            DeviceResultRow.device == device.name, RolloutRow.started_at > rollout.row.started_at
+        )
     )
-    for result in run.session.scalars(later.order_by(RolloutRow.started_at)):
+    for result in rollout.session.scalars(later.order_by(RolloutRow.started_at)):
         if not result.error and result.progress.get("step") == DeviceStep.VERIFIED:
             return f"verified by {result.rollout}"
     return None

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.control.plans.plans import find_plan
-from rollout.control.state.rollout import Run, rollbacks_of
+from rollout.control.state.rollout import RolloutRecord, rollbacks_of
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
@@ -20,7 +20,7 @@ from rollout.db.tables import (
     RolloutRow,
 )
 from rollout.model.plan import Draw
-from rollout.model.report_data import Course, Dossier, Repair
+from rollout.model.report_data import Course, Repair, ReportData
 from rollout.model.states import HoldPurpose
 from rollout.model.status import Status
 from rollout.planning.audit.decision_log import BOOKKEEPING
@@ -28,7 +28,7 @@ from rollout.queries.failed_devices import sequel, serial_then
 from rollout.queries.status import own_status, rollout_status
 
 
-def dossier_of(session: Session, plan_id: str) -> Dossier:
+def read_report_data(session: Session, plan_id: str) -> ReportData:
     plan, row = find_plan(session, plan_id), session.get_one(PlanRow, plan_id)
     plan.draw = Draw.model_validate(row.draw) if row.draw else None
     in_use = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
@@ -37,7 +37,7 @@ def dossier_of(session: Session, plan_id: str) -> Dossier:
     for name, fabric in sorted(session.execute(select(PodRow.name, PodRow.fabric))):
         if name in in_use:
             fabrics[fabric].append(name)
-    return Dossier(
+    return ReportData(
         plan=plan,
         planned_at=row.created_at,
         planned_by=row.created_by,
@@ -48,18 +48,18 @@ def dossier_of(session: Session, plan_id: str) -> Dossier:
 
 
 def _course(session: Session, rollout_id: str) -> Course:
-    first = Run(session, rollout_id)
-    runs = [first, *(Run(session, row.id) for row in rollbacks_of(session, rollout_id))]
+    first = RolloutRecord(session, rollout_id)
+    runs = [first, *(RolloutRecord(session, row.id) for row in rollbacks_of(session, rollout_id))]
     events = [
-        event | {"t": event["t"] + first.t(run.row.started_at), "undoing": run is not first}
-        for run in runs
-        for event in run.events_where(EventRow.name.not_in(BOOKKEEPING))
+        event | {"t": event["t"] + first.t(rollout.row.started_at), "undoing": rollout is not first}
+        for rollout in runs
+        for event in rollout.events_where(EventRow.name.not_in(BOOKKEEPING))
     ]
-    statuses = [own_status(session, run.id) for run in runs]
+    statuses = [own_status(session, rollout.id) for rollout in runs]
     repairs = {
         (repair.pod, repair.device or ""): repair
-        for run, status in zip(runs, statuses, strict=True)
-        for repair in _repairs(run, status)
+        for rollout, status in zip(runs, statuses, strict=True)
+        for repair in _repairs(rollout, status)
     }
     return Course(
         status=rollout_status(session, rollout_id) if runs[1:] else statuses[0],
@@ -70,8 +70,8 @@ def _course(session: Session, rollout_id: str) -> Course:
     )
 
 
-def _repairs(run: Run, status: Status) -> Iterator[Repair]:
-    session = run.session
+def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:
+    session = rollout.session
     unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNSOUND)
     held = set(session.scalars(unsound))
     for name, pod in status.pods.items():
@@ -89,15 +89,15 @@ def _repairs(run: Run, status: Status) -> Iterator[Repair]:
             )
         for device_name, error in pod.failed_devices.items():
             device = session.get_one(DeviceRow, device_name)
-            result = session.get_one(DeviceResultRow, (run.id, name, device_name))
+            result = session.get_one(DeviceResultRow, (rollout.id, name, device_name))
             yield Repair(
                 pod=name,
                 reason=error,
                 device=device_name,
                 rack=device.rack,
-                serial=serial_then(run, result, device),
+                serial=serial_then(rollout, result, device),
                 bmc=device.bmc,
                 is_held=is_out or device.node in held,
-                sequel=sequel(run, device),
+                sequel=sequel(rollout, device),
                 handed_off=row.handed_off,
             )

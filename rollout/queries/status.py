@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.control.execution.gate_inputs import findings_of
-from rollout.control.state.rollout import Run, rollbacks_of
+from rollout.control.state.rollout import RolloutRecord, rollbacks_of
 from rollout.db.tables import (
     DeviceResultRow,
     MoveRow,
@@ -56,16 +56,16 @@ def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) 
 
 def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
     """Each pod's past phases are half of the work, and only JSON and reports show them."""
-    run = Run(session, rollout_id)
-    row = run.row
-    elapsed = run.t(row.ended_at or run.now)
-    rows = run.pods()
-    pods = pod_statuses(run, rows, with_phases)
+    rollout = RolloutRecord(session, rollout_id)
+    row = rollout.row
+    elapsed = rollout.t(row.ended_at or rollout.now)
+    rows = rollout.pods()
+    pods = pod_statuses(rollout, rows, with_phases)
     plan = session.get_one(PlanRow, row.id).document
     forecast = plan["forecast"]
     unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
-    findings = findings_of(run)
+    findings = findings_of(rollout)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
     return Status(
         id=row.id,
@@ -74,7 +74,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         reason="; ".join(filter(None, (row.reason, row.trouble))),
         pause_cause=row.pause_cause,
         purpose=row.purpose,
-        gates=_gates(run),
+        gates=_gates(rollout),
         canary=findings.comparison,
         probes=findings.probes,
         settled=row.settled,
@@ -86,46 +86,46 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         started_by=row.started_by,
         ended_at=row.ended_at,
         hours=round(elapsed / 3600, 2),
-        hours_left=None if row.state.ended or row.aborting else _hours_left(run, rows),
+        hours_left=None if row.state.ended or row.aborting else _hours_left(rollout, rows),
         forecast_lost_gpu_hours=forecast["lost_gpu_hours"],
         pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
-        budget_minutes=run.policy.budget.p90 / 60,
-        lost_gpu_hours=round(lost_gpu_hours(run.events(*COST_EVENTS), elapsed), 1),
+        budget_minutes=rollout.policy.budget.p90 / 60,
+        lost_gpu_hours=round(lost_gpu_hours(rollout.events(*COST_EVENTS), elapsed), 1),
         replicas_down=[f"{move.job}/{move.replica}" for move in moves],
         unchecked=list(dict.fromkeys([*plan.get("unchecked", ()), *unchecked])),
         pods=dict(sorted(pods.items())),
     )
 
 
-def _hours_left(run: Run, pods: list[RolloutPodRow]) -> float | None:
-    draw = run.session.scalar(select(PlanRow.draw).where(PlanRow.id == run.id))
+def _hours_left(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> float | None:
+    draw = rollout.session.scalar(select(PlanRow.draw).where(PlanRow.id == rollout.id))
     if not (draw and pods):
         return None
-    now = run.t(run.now)
-    paused = pauses(run.events(*PAUSE_EVENTS), now)
+    now = rollout.t(rollout.now)
+    paused = pauses(rollout.events(*PAUSE_EVENTS), now)
 
     def running_since(t: float) -> float:
         return now - t - sum(max(end - max(start, t), 0) for start, end in paused)
 
     done = sum(pod.step not in NOT_OUT_YET | {PodStep.OUT, PodStep.PATCHING} for pod in pods)
-    last = max((run.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
+    last = max((rollout.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
     pace = Pace(**draw["pace"])
     left = seconds_left(pace, done / len(pods), running_since(0), running_since(last))
     return round(left / 3600, 2)
 
 
-def _gates(run: Run) -> list[GateStatus]:
-    gates = [GateStatus.model_validate(event) for event in run.events("gate")]
-    if run.row.inconclusive:
-        gates[-1].reason = run.row.inconclusive
+def _gates(rollout: RolloutRecord) -> list[GateStatus]:
+    gates = [GateStatus.model_validate(event) for event in rollout.events("gate")]
+    if rollout.row.inconclusive:
+        gates[-1].reason = rollout.row.inconclusive
     return gates
 
 
 def pod_statuses(
-    run: Run, rows: list[RolloutPodRow], with_phases: bool = True
+    rollout: RolloutRecord, rows: list[RolloutPodRow], with_phases: bool = True
 ) -> dict[str, PodStatus]:
     def minutes(start: datetime | None, end: datetime | None) -> float | None:
-        return round(run.clock.between(start, end) / 60, 1) if start and end else None
+        return round(rollout.clock.between(start, end) / 60, 1) if start and end else None
 
     failed: dict[str, dict[str, str]] = defaultdict(dict)
     earlier: dict[str, dict[str, list[str]]] = defaultdict(dict)
@@ -134,9 +134,9 @@ def pod_statuses(
             earlier[row.pod][row.pod] = faults
     error, faults = DeviceResultRow.error, DeviceResultRow.earlier_faults
     notable = select(DeviceResultRow.pod, DeviceResultRow.device, error, faults).where(
-        DeviceResultRow.rollout == run.id, error.is_not(None) | faults.is_not(None)
+        DeviceResultRow.rollout == rollout.id, error.is_not(None) | faults.is_not(None)
     )
-    for device in run.session.execute(notable):
+    for device in rollout.session.execute(notable):
         if device.error:
             failed[device.pod][device.device] = device.error
         if device.earlier_faults:
@@ -144,17 +144,17 @@ def pod_statuses(
     phases: dict[str, list[PhaseStatus]] = defaultdict(list)
     done = PhaseResultRow
     results = select(done.pod, done.phase, done.started_at, done.ended_at, done.summary)
-    results = results.where(done.rollout == run.id).order_by(done.id)
-    past = run.session.connection().execute(results).all() if with_phases else ()
+    results = results.where(done.rollout == rollout.id).order_by(done.id)
+    past = rollout.session.connection().execute(results).all() if with_phases else ()
     for pod, phase, began, ended, summary in past:
         phases[pod].append(PhaseStatus(phase=phase, minutes=minutes(began, ended), summary=summary))
     return {
         row.pod: PodStatus(
-            state=public_state(row.step, row.staged, run.row.purpose),
+            state=public_state(row.step, row.staged, rollout.row.purpose),
             wave=row.wave,
             phase=row.phase,
             reason=row.reason,
-            minutes=minutes(row.out_at, row.back_at or run.now),
+            minutes=minutes(row.out_at, row.back_at or rollout.now),
             is_timed=bool(row.out_at and row.back_at) and row.step is not PodStep.BLOCKED,
             minutes_since_check=minutes(row.checked_at, row.back_at),
             failed_devices=failed[row.pod],
@@ -193,14 +193,14 @@ def list_rollouts(session: Session) -> list[dict[str, object]]:
     ]
 
 
-def refuse_unless_in(run: Run, pod: str | None) -> None:
-    if pod is not None and not run.session.get(RolloutPodRow, (run.id, pod)):
-        pods = [row.pod for row in run.pods()]
-        raise InputError(f"--pod {pod}: {run.id} has no such pod. {suggest(pod, pods)}")
+def refuse_unless_in(rollout: RolloutRecord, pod: str | None) -> None:
+    if pod is not None and not rollout.session.get(RolloutPodRow, (rollout.id, pod)):
+        pods = [row.pod for row in rollout.pods()]
+        raise InputError(f"--pod {pod}: {rollout.id} has no such pod. {suggest(pod, pods)}")
 
 
 def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:
-    refuse_unless_in(Run(session, rollout_id), pod)
+    refuse_unless_in(RolloutRecord(session, rollout_id), pod)
     query = select(OutputRow).filter_by(rollout=rollout_id, **({"pod": pod} if pod else {}))
     return [
         {key: getattr(row, key) for key in ("pod", "device", "name", "failure", "output")}

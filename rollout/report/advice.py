@@ -3,7 +3,7 @@
 import shlex
 
 from rollout.model.states import PauseCause, RolloutState
-from rollout.model.status import PodStory, Status
+from rollout.model.status import PodDetail, Status
 
 
 def command(*words: str) -> str:
@@ -35,13 +35,13 @@ def _ways_on(status: Status) -> list[str]:
     return [command(verb, status.id, *why), *undo, command("abort", status.id)]
 
 
-def next_for_pod(story: PodStory) -> list[str]:
-    name, pod = story.pod, story.status
+def next_for_pod(detail: PodDetail) -> list[str]:
+    name, pod = detail.pod, detail.status
     if pod.state == "quarantined":
-        verbs = ("retry", "verify", "handoff") if story.is_quarantined_now else ()
+        verbs = ("retry", "verify", "handoff") if detail.is_quarantined_now else ()
         return [command("pod", verb, name) for verb in verbs]
     if pod.state in ("blocked", "skipped"):
-        can_skip = pod.state == "blocked" and not story.rollout_has_ended
+        can_skip = pod.state == "blocked" and not detail.rollout_has_ended
         return [command("pod", "retry", name), *[command("pod", "skip", name)] * can_skip]
-    broken = (device.name for device in story.devices if device.error and not device.sequel)
+    broken = (device.name for device in detail.devices if device.error and not device.sequel)
     return [command("repair", device) for device in broken] if pod.is_final else []

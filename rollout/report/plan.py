@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rollout.model.device import Device
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 from rollout.model.plan import Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
@@ -33,11 +33,11 @@ def _checks(plan: Plan) -> list[tuple[str, object]]:
 def repair_view(
     plan: Plan,
     device: Device,
-    sighting: Sighting,
+    observation: Observation,
     changes: Mapping[str, list[str]],
     takes_over: str | None,
 ) -> RenderableType:
-    serial = sighting.hardware.serial
+    serial = observation.hardware.serial
     rows: list[tuple[str, object]] = [
         ("Device", f"{device.name}, in {device.pod}"),
         (
@@ -45,13 +45,13 @@ def repair_view(
             serial if device.serial in (None, serial) else f"{serial}, in place of {device.serial}",
         ),
     ]
-    if any(device.pins.get(name, pin) != pin for name, pin in sighting.pins.items()):
+    if any(device.pins.get(name, pin) != pin for name, pin in observation.pins.items()):
         rows.append(("Identity", "its new certificate or host key will be trusted"))
     if takes_over:
         rows.append(("Hold", f"{takes_over}'s, which is lifted once it is verified"))
     rows += [("Baseline", plan.bundle)]
     rows += [
-        ("", f"{name}: {sighting.versions.get(name) or '?'} to {to[0]}")
+        ("", f"{name}: {observation.versions.get(name) or '?'} to {to[0]}")
         for name, to in changes.items()
     ]
     if plan.mode is Mode.REPAIR:
@@ -100,8 +100,8 @@ def _rollback(plan: Plan) -> list[tuple[str, object]]:
     if plan.rollback is None:
         return []
     if not plan.rollback.possible:
-        mend = "Add a bundle of the earlier firmware, and scan; or name it in `rollback_to`"
-        return [("Rollback", plain(f"not possible: {plan.rollback.reason}. {mend}", "yellow"))]
+        fix = "Add a bundle of the earlier firmware, and scan; or name it in `rollback_to`"
+        return [("Rollback", plain(f"not possible: {plan.rollback.reason}. {fix}", "yellow"))]
     when = "on a failed gate" if plan.on_failure == "rollback" else "by command"
     return [("Rollback", f"possible, to {some(plan.rollback.to)}, {when}")]
 

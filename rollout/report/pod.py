@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from rollout.model.events import Event
-from rollout.model.status import DeviceStatus, PodStory
+from rollout.model.status import DeviceStatus, PodDetail
 from rollout.model.text import some
 from rollout.report.advice import next_for_pod
 from rollout.report.events import clock
@@ -21,38 +21,38 @@ _WORDS = {
 }
 
 
-def pod_view(story: PodStory, is_latest: bool) -> RenderableType:
-    parts: list[RenderableType] = [facts(_summary(story))]
-    if story.events:
-        parts += ["", table(("At", "What", ""), map(_happening, story.events))]
-    sound = grouped((device.name, device.step) for device in story.devices if not device.error)
+def pod_view(detail: PodDetail, is_latest: bool) -> RenderableType:
+    parts: list[RenderableType] = [facts(_summary(detail))]
+    if detail.events:
+        parts += ["", table(("At", "What", ""), map(_happening, detail.events))]
+    sound = grouped((device.name, device.step) for device in detail.devices if not device.error)
     if sound:
         parts += ["", table(("Devices", "Reached"), ((some(n), s) for s, n in sound.items()))]
-    for device in story.devices:
+    for device in detail.devices:
         if device.error or device.earlier_faults:
             parts += ["", facts(_device(device))]
-    for failed in story.failed_commands:
+    for failed in detail.failed_commands:
         said = str(failed["output"]).splitlines()[-_LAST_LINES:]
-        what = f"{failed['name']}, for {failed['device'] or story.pod}: {failed['failure']}"
+        what = f"{failed['name']}, for {failed['device'] or detail.pod}: {failed['failure']}"
         parts += ["", facts([("Command", what), *(("", line) for line in said)])]
-    choices = next_for_pod(story) if is_latest else []
+    choices = next_for_pod(detail) if is_latest else []
     if choices:
-        joiner = "" if story.status.state in ("degraded", "rolled_back") else "or "
+        joiner = "" if detail.status.state in ("degraded", "rolled_back") else "or "
         parts += ["", facts(("", joiner + c) if n else ("Next", c) for n, c in enumerate(choices))]
     return Group(*parts)
 
 
-def _summary(story: PodStory) -> Iterator[tuple[str, object]]:
-    pod = story.status
-    yield "Pod", f"{story.pod}, a {story.platform} in {story.fabric}"
-    yield "Rollout", f"{story.id}, wave {pod.wave}"
+def _summary(detail: PodDetail) -> Iterator[tuple[str, object]]:
+    pod = detail.status
+    yield "Pod", f"{detail.pod}, a {detail.platform} in {detail.fabric}"
+    yield "Rollout", f"{detail.id}, wave {pod.wave}"
     yield "State", plain(pod.state + (f": {pod.phase}" if pod.phase else ""), LOOKS[pod.state][1])
     if pod.reason:
         yield "Reason", pod.reason
     if pod.minutes is not None:
-        text = f"{pod.minutes:g} min, against a budget of {minutes(story.budget_minutes)}"
-        yield "Time", plain(text, "bold red" if pod.minutes > story.budget_minutes else "")
-    for fault in pod.earlier_faults.get(story.pod, ()):
+        text = f"{pod.minutes:g} min, against a budget of {minutes(detail.budget_minutes)}"
+        yield "Time", plain(text, "bold red" if pod.minutes > detail.budget_minutes else "")
+    for fault in pod.earlier_faults.get(detail.pod, ()):
         yield "Old fault", fault
 
 

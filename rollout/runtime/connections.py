@@ -23,7 +23,7 @@ from rollout.runtime.batching import Batcher
 from rollout.schedulers.base import Scheduler, SchedulerError
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.none import NoScheduler
-from rollout.telemetry.job_overrides import block_unknown_nodes, briefing, expected_nodes
+from rollout.telemetry.job_overrides import block_unknown_nodes, expected_nodes, scheduler_context
 
 log = structlog.get_logger()
 
@@ -43,29 +43,31 @@ class Connections:
     @cached_property
     def scheduler(self) -> Scheduler:
         settings, speed = self.home.scheduler, self.home.site.speed
-        brief = partial(self._database.reading, briefing)
+        read_context = partial(self._database.run_read, scheduler_context)
         if settings.kind == "none":
-            return NoScheduler(lambda: self._database.reading(all_labels))
+            return NoScheduler(lambda: self._database.run_read(all_labels))
         if settings.kind == "http":
-            return HttpScheduler(self._http, settings.url or "", self.home.scheduler_token(), brief)
+            return HttpScheduler(
+                self._http, settings.url or "", self.home.scheduler_token(), read_context
+            )
         if settings.kind == "slurm":
             from rollout.schedulers.slurm.scheduler import SlurmScheduler
 
-            return SlurmScheduler(settings, speed, brief)
+            return SlurmScheduler(settings, speed, read_context)
         try:
             from rollout.schedulers.kubernetes.api import Api
             from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
         except ImportError:
             raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
         api = Api(settings.kubeconfig and self.home.resolve(settings.kubeconfig), settings.context)
-        return KubernetesScheduler(api, settings.not_holds, speed, brief)
+        return KubernetesScheduler(api, settings.not_holds, speed, read_context)
 
     @cached_property
     def access(self) -> Access:
         return Access(self.home, self._http)
 
 
-class Services:
+class Runtime:
     def __init__(
         self,
         home: Home,
@@ -84,9 +86,11 @@ class Services:
         self.http = http
         self._site_changed_at = self._site_mtime()
         self._connections = Connections(home, database, http)
-        self.halts: Batcher[str | None] = Batcher(lambda: database.reading(halt_in_force))
+        self.halts: Batcher[str | None] = Batcher(lambda: database.run_read(halt_in_force))
         self._snapshots: Batcher[Snapshot] = Batcher(self._read_scheduler, rest_share=10)
-        self._tending: Batcher[None] = Batcher(lambda: self.connections.scheduler.tend())
+        self._advancing: Batcher[None] = Batcher(
+            lambda: self.connections.scheduler.advance_pending()
+        )
         self._expected: tuple[float, dict[str, bool]] = (0.0, {})
 
     @property
@@ -124,18 +128,17 @@ class Services:
             ) from None
         if snapshot.nodes is not None:
             if time.monotonic() > self._expected[0]:
-                nodes = await self.database.reading(expected_nodes)
+                nodes = await self.database.run_read(expected_nodes)
                 self._expected = (time.monotonic() + _INVENTORY_LASTS, nodes)
             return block_unknown_nodes(snapshot, self._expected[1])
         return snapshot
 
-    async def tend(self) -> None:
+    async def advance_pending(self) -> None:
         """Its failure holds nothing up by itself: what is left half done has its own deadline."""
-        if self.connections.scheduler.needs_tending:
-            try:
-                await self._tending.next_run()
-            except SchedulerError as error:
-                log.warning("the scheduler refused a step", error=str(error))
+        try:
+            await self._advancing.next_run()
+        except SchedulerError as error:
+            log.warning("the scheduler refused a step", error=str(error))
 
     def _site_mtime(self) -> int | None:
         try:
@@ -145,12 +148,12 @@ class Services:
 
 
 @asynccontextmanager
-async def open_services(
+async def open_runtime(
     home: Home, database: Database, before_scheduler_change: Callable[[], None] = lambda: None
-) -> AsyncIterator[Services]:
+) -> AsyncIterator[Runtime]:
     # No limit on connections: a request that queued for one would outlive its lease.
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(
         connector=connector, cookie_jar=aiohttp.DummyCookieJar()
     ) as http:
-        yield Services(home, database, http, before_scheduler_change)
+        yield Runtime(home, database, http, before_scheduler_change)

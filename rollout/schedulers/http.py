@@ -12,7 +12,7 @@ from rollout.files.yaml_file import dotted, explain
 from rollout.model.interruptions import Interruption
 from rollout.model.jobs import Snapshot
 from rollout.model.values import IGNORE_UNKNOWN_KEYS
-from rollout.schedulers.base import Brief, Scheduler, SchedulerError, StartRefusedError
+from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
@@ -30,9 +30,9 @@ class _NotOfferedError(SchedulerError):
 
 class HttpScheduler(Scheduler):
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, token: str | None, brief: Brief
+        self, session: aiohttp.ClientSession, url: str, token: str | None, read_context: ReadContext
     ) -> None:
-        self._brief = brief
+        self._read_context = read_context
         self._session = session
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -46,7 +46,7 @@ class HttpScheduler(Scheduler):
         snapshot = self._last_state[1]
         if all(job.movable for job in snapshot.jobs):
             return snapshot
-        allowed = (await self._brief()).overrides
+        allowed = (await self._read_context()).overrides
         jobs = [
             job.model_copy(update={"movable": True}) if job.name in allowed else job
             for job in snapshot.jobs

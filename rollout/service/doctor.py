@@ -26,7 +26,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.errors import InputError
 from rollout.model.text import count, some
-from rollout.runtime.connections import Services, open_services
+from rollout.runtime.connections import Runtime, open_runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry.job_overrides import expected_nodes
 from workflows.client import connect
@@ -55,10 +55,10 @@ class Doctor:
         if await self._check("temporal", self._connect) and has_database:
             await self._check("workers", self._workers)
         if has_database:
-            async with open_services(self._home, self._database) as services:
-                await self._check("scheduler", lambda: self._scheduler(services))
-                if await self._check("logins and images", lambda: self._at_hand(services)):
-                    await self._check("devices", lambda: self._devices(services))
+            async with open_runtime(self._home, self._database) as runtime:
+                await self._check("scheduler", lambda: self._scheduler(runtime))
+                if await self._check("logins and images", lambda: self._at_hand(runtime)):
+                    await self._check("devices", lambda: self._devices(runtime))
         return self._findings
 
     async def _check(self, name: str, look: Callable[[], Awaitable[str]]) -> bool:
@@ -76,7 +76,7 @@ class Doctor:
         if is_missing or Database(url).revision() is None:
             raise InputError("It has no schema. Run `rollout db upgrade`.")
         self._database = Database.open(url)
-        halted = await self._database.reading(halt_in_force)
+        halted = await self._database.run_read(halt_in_force)
         return f"{self._database.engine.dialect.name}, schema {SCHEMA_REVISION}" + (
             f"; everything is {halted}" if halted else ""
         )
@@ -88,16 +88,16 @@ class Doctor:
         )
 
     async def _workers(self) -> str:
-        fabrics = await self._database.reading(fabric_names)
+        fabrics = await self._database.run_read(fabric_names)
         queues = {"decisions": CONTROL_QUEUE} | {f"fabric {f}": fabric_queue(f) for f in fabrics}
         pollers = {what: await _pollers(self._client, queue) for what, queue in queues.items()}
         if unserved := [what for what, workers in pollers.items() if not workers]:
             raise InputError(f"None serves {some(unserved)}. Run `rollout worker`.")
         return f"{count(len(pollers['decisions']), 'worker')}, for {count(len(fabrics), 'fabric')}"
 
-    async def _scheduler(self, services: Services) -> str:
-        snapshot = await services.connections.scheduler.state()
-        expected = await self._database.reading(expected_nodes)
+    async def _scheduler(self, runtime: Runtime) -> str:
+        snapshot = await runtime.connections.scheduler.state()
+        expected = await self._database.run_read(expected_nodes)
         known = expected if snapshot.nodes is None else snapshot.nodes
         if unknown := sorted(
             n for n, excluded in expected.items() if n not in known and not excluded
@@ -108,14 +108,14 @@ class Doctor:
         nodes = f"{count(len(snapshot.holds), 'node')} held, {len(snapshot.down):,} down"
         return f"{self._home.scheduler.kind}: {jobs}; {nodes}"
 
-    async def _at_hand(self, services: Services) -> str:
-        bundles = (await self._database.reading(catalogue)).bundles.values()
+    async def _at_hand(self, runtime: Runtime) -> str:
+        bundles = (await self._database.run_read(catalogue)).bundles.values()
         images = [image for bundle in bundles for image in bundle.images]
-        await asyncio.to_thread(services.check, images)
+        await asyncio.to_thread(runtime.check, images)
         files = {image.sha256 for image in images}
         return f"{count(len(files), 'image')} whole in {self._home.images}"
 
-    async def _devices(self, services: Services) -> str:
+    async def _devices(self, runtime: Runtime) -> str:
         with self._database.read() as session:
             platforms = stored_platforms(session) | self._home.platforms
             groups: dict[tuple[str, ...], list[Device]] = {}
@@ -137,7 +137,7 @@ class Doctor:
         ]
 
         async def trouble(device: Device) -> str | None:
-            access, platform = services.connections.access, platforms[pools[device.pod][1]]
+            access, platform = runtime.connections.access, platforms[pools[device.pod][1]]
             try:
                 seen, os_trouble = await scan(access, device, platform)
                 why = os_trouble or standing_problem(access, device, platform, seen)

@@ -49,7 +49,9 @@ async def probe_device(
             )
             if listed is None and not (kind and platform):
                 found = link.controller.found
-                device = replace(device, kind=kind or probe.guess_kind(found), pins=link.doors.pins)
+                device = replace(
+                    device, kind=kind or probe.guess_kind(found), pins=link.connections.pins
+                )
                 platform = platform or _likely_platform(home, found, device.kind)
                 link, components = await probe.connect(access, device, platform)
             if link.controller.platform.profile_of(device.kind) is None:

@@ -14,13 +14,13 @@ from rollout.devices.drivers.scanning import scan, standing_problem
 from rollout.devices.errors import DeviceError, LoginError
 from rollout.files.home import Home
 from rollout.inventory.devices import devices_of, select_pods
-from rollout.inventory.firmware import record_sightings
+from rollout.inventory.firmware import record_observations
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.errors import InputError
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 from rollout.model.states import PodStep
-from rollout.runtime.connections import open_services
+from rollout.runtime.connections import open_runtime
 
 _AT_ONCE = 128
 _STORED_TOGETHER = 500
@@ -51,11 +51,11 @@ async def scan_fleet(
         raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
     devices = [device for device in devices if device.excluded is None]
     result, done, refusals = Scanned(), 0, 0
-    seen: list[tuple[Device, Sighting]] = []
+    seen: list[tuple[Device, Observation]] = []
 
     async def store() -> None:
         batch, seen[:] = seen[:], []
-        changes, busy = await database.writing(_store, batch)
+        changes, busy = await database.run_write(_store, batch)
         result.changes += changes
         result.scanned += len(batch) - len(busy)
         result.failed |= dict.fromkeys(
@@ -71,9 +71,9 @@ async def scan_fleet(
             try:
                 trusted = replace(device, pins={}) if repin else device
                 platform = platforms[platform_of[device.pod]]
-                sighting, os_trouble = await scan(access, trusted, platform)
-                seen.append((device, sighting))
-                if problem := standing_problem(access, device, platform, sighting):
+                observation, os_trouble = await scan(access, trusted, platform)
+                seen.append((device, observation))
+                if problem := standing_problem(access, device, platform, observation):
                     result.problems[device.name] = problem
                 if os_trouble:
                     result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
@@ -86,13 +86,13 @@ async def scan_fleet(
             if len(seen) >= _STORED_TOGETHER:
                 await store()
 
-    async with open_services(home, database) as services:
-        access = services.connections.access
+    async with open_runtime(home, database) as runtime:
+        access = runtime.connections.access
         access.check()
         queue = iter(devices)
         await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))
     await store()
-    await database.writing(
+    await database.run_write(
         operator.did, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
     )
     result.failed = dict(sorted(result.failed.items()))
@@ -100,9 +100,9 @@ async def scan_fleet(
     return result
 
 
-def _store(session: Session, batch: list[tuple[Device, Sighting]]) -> tuple[int, list[str]]:
+def _store(session: Session, batch: list[tuple[Device, Observation]]) -> tuple[int, list[str]]:
     """What a rollout is changing is left to it, so that the history says whose doing it was."""
     upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
     out = set(session.scalars(select(RolloutPodRow.pod).where(upgrading)))
-    sightings = [sighting for device, sighting in batch if device.pod not in out]
-    return record_sightings(session, sightings), [d.name for d, _ in batch if d.pod in out]
+    observations = [observation for device, observation in batch if device.pod not in out]
+    return record_observations(session, observations), [d.name for d, _ in batch if d.pod in out]

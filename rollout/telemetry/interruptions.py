@@ -26,7 +26,7 @@ _REPORTED_WITHIN = timedelta(hours=1)
 
 
 @dataclass
-class Look:
+class SchedulerReading:
     read_at: datetime
     snapshot: Snapshot | None = None
     interruptions: Sequence[Interruption | NodeFailure] | None = None
@@ -86,7 +86,7 @@ def _on_pods(session: Session, found: Sequence[Interruption | NodeFailure]) -> l
     ]
 
 
-def note_look(session: Session, look: Look) -> None:
+def record_reading(session: Session, look: SchedulerReading) -> None:
     add_interruptions(session, _on_pods(session, look.interruptions or ()), SCHEDULER)
     watch = session.get(WatchRow, 1) or WatchRow(id=1, read_at=look.read_at)
     if look.read_at < watch.read_at:
@@ -99,10 +99,10 @@ def note_look(session: Session, look: Look) -> None:
         else:
             add_coverage(session, SCHEDULER, look.read_at, look.read_at)
     if look.snapshot:
-        _note_loads(session, look.snapshot, look.read_at)
+        _record_loads(session, look.snapshot, look.read_at)
 
 
-def _note_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
+def _record_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
     platforms = stored_platforms(session)
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.running_gpus)).all()
     whole = {name: platforms[platform].gpus_needed for name, platform, _ in pods}

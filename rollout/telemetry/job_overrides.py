@@ -10,7 +10,7 @@ from rollout.clock import utc_now
 from rollout.db.command_log import Operator
 from rollout.db.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
 from rollout.model.errors import InputError
-from rollout.model.jobs import Briefing, Job, Moving, Replica, Snapshot
+from rollout.model.jobs import Job, Moving, Replica, SchedulerContext, Snapshot
 from rollout.model.terms import Terms
 
 
@@ -18,9 +18,9 @@ def _in_force(session: Session) -> list[OverrideRow]:
     return list(session.scalars(select(OverrideRow).where(OverrideRow.until > utc_now())))
 
 
-def briefing(session: Session) -> Briefing:
+def scheduler_context(session: Session) -> SchedulerContext:
     moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.stop_op, MoveRow.start_op))
-    return Briefing(
+    return SchedulerContext(
         overrides={row.job: Terms.model_validate(row.terms) for row in _in_force(session)},
         moves={
             (job, replica): Moving(stop, start is not None) for job, replica, stop, start in moves

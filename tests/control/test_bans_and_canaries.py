@@ -125,31 +125,31 @@ def test_a_schedule_takes_the_newest_candidate_and_none_that_a_promoted_one_repl
     site.ok("bundle", "ban", "newer")
     assert choice() == NEW
     site.ok("bundle", "promote", NEW)
-    with pytest.raises(canary_runs.NoTrialError, match="no candidate"):
+    with pytest.raises(canary_runs.NoCanaryRunError, match="no candidate"):
         choice()
 
 
 def test_a_schedule_never_goes_back_to_a_bundle_older_than_what_pods_run(site, session):
     drive_each_pod(site)
-    with session() as each, pytest.raises(canary_runs.NoTrialError, match="no candidate"):
+    with session() as each, pytest.raises(canary_runs.NoCanaryRunError, match="no candidate"):
         canary_runs.bundle_to_try(each, "s", utc_now())
 
 
 def test_a_run_that_is_late_or_outside_its_windows_does_not_begin(session):
     with session() as each:
-        with pytest.raises(canary_runs.NoTrialError, match="over 1m late"):
+        with pytest.raises(canary_runs.NoCanaryRunError, match="over 1m late"):
             canary_runs.bundle_to_try(each, "s", utc_now() - timedelta(seconds=61))
         hour = (utc_now().hour + 6) % 23
         window = {"from": f"{hour}:00", "to": f"{hour + 1}:00"}
         canary_runs.find_schedule(each, "s").policy = {"windows": [window]}
-        with pytest.raises(canary_runs.NoTrialError, match="windows"):
+        with pytest.raises(canary_runs.NoCanaryRunError, match="windows"):
             canary_runs.bundle_to_try(each, "s", utc_now())
 
 
 def test_a_schedule_keeps_its_pods_and_leaves_them_to_a_rollout_that_has_them(site, session):
     def trial():
         with session() as each:
-            return canary_runs.plan_trial(each, "s", NEW, Snapshot.of([]), Home(site.path))
+            return canary_runs.plan_canary_run(each, "s", NEW, Snapshot.of([]), Home(site.path))
 
     assert trial().canary_pods == ["pod-01"]
     with session() as each:
@@ -158,5 +158,5 @@ def test_a_schedule_keeps_its_pods_and_leaves_them_to_a_rollout_that_has_them(si
     other = Plan.model_validate(site.plan("--select", "pod=pod-03"))
     with session() as each:
         lifecycle.start(each, other, 1, Operator("test"))
-    with pytest.raises(canary_runs.NoTrialError, match="another rollout has"):
+    with pytest.raises(canary_runs.NoCanaryRunError, match="another rollout has"):
         trial()

@@ -11,14 +11,14 @@ from rollout.control.execution.decisions import make_decision
 from rollout.control.operations import lifecycle
 from rollout.control.plans.plans import find_plan
 from rollout.control.state.claims import claims_to_check
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.inventory.firmware import firmware_history, record_sightings
+from rollout.inventory.firmware import firmware_history, record_observations
 from rollout.model.device import Hardware
 from rollout.model.jobs import Snapshot
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 from rollout.model.states import Phase, PodStep
 from rollout.queries.status import rollout_status
 
@@ -38,7 +38,7 @@ def started(make_site):
         database.write() as session,
     ):
         lifecycle.start(session, find_plan(session, plan_id), 60, Operator("ada"))
-        run = Run(session, plan_id)
+        run = RolloutRecord(session, plan_id)
         for step in (PodStep.PREPARING, PodStep.READY, PodStep.OUT):
             run.step(run.pod("pod-01"), step)
         run.pod("pod-01").out_at = NOON
@@ -62,11 +62,11 @@ def test_admission_stops_when_an_unfinished_pod_passes_the_budget(started):
 
 def test_a_takeover_fences_the_earlier_attempt_and_learns_of_its_lease(started):
     session, rollout_id, clock = started
-    first = journal.take_over(session, rollout_id, "pod-01", Phase.FLASH)
+    first = journal.begin_attempt(session, rollout_id, "pod-01", Phase.FLASH)
     clock.tick(30)
-    intent = journal.Entry(intents=[("pod-01-c01", "ForceOff")])
+    intent = journal.JournalBatch(intents=[("pod-01-c01", "ForceOff")])
     journal.write_entry(session, first, intent)
-    second = journal.take_over(session, rollout_id, "pod-01", Phase.FLASH)
+    second = journal.begin_attempt(session, rollout_id, "pod-01", Phase.FLASH)
     assert second.lease_until == NOON + timedelta(seconds=30 + journal.LEASE_SECONDS)
     with pytest.raises(journal.SupersededError):
         journal.write_entry(session, first, intent)
@@ -84,7 +84,7 @@ def test_a_claimed_pods_workflow_is_checked_again_after_ten_seconds(started):
 def test_history_has_a_row_for_each_change_with_when_it_was_seen(started):
     session, _, clock = started
     for version in ("1", "1", "2"):
-        record_sightings(session, [Sighting("pod-01-c01", Hardware("S1"), {"BMC": version})])
+        record_observations(session, [Observation("pod-01-c01", Hardware("S1"), {"BMC": version})])
         clock.tick(timedelta(days=1))
     history = firmware_history(session, "pod-01-c01")
     assert [(c["seen_at"][:10], c["previous"], c["version"]) for c in history] == [
@@ -116,12 +116,12 @@ def test_polls_are_sparse_until_a_step_is_nearly_due():
 def test_a_late_retry_of_the_preparation_does_not_take_a_pod_from_its_upgrade(started):
     session, rollout_id, _ = started
     with pytest.raises(journal.MovedOnError):
-        journal.take_over(session, rollout_id, "pod-01", Phase.RELEASE, going_out=False)
+        journal.begin_attempt(session, rollout_id, "pod-01", Phase.RELEASE, going_out=False)
 
 
 def test_resuming_accepts_a_pods_lateness_but_not_what_it_does_next(started):
     session, rollout_id, clock = started
-    run = Run(session, rollout_id)
+    run = RolloutRecord(session, rollout_id)
     run.pod("pod-01").alarm = "it refused the package"
     clock.tick(121)
 

@@ -24,7 +24,7 @@ def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monke
             may_wake.wait()
 
     def write(database, name):
-        asyncio.run(database.writing(Operator(name).did, "pause", "a rollout"))
+        asyncio.run(database.run_write(Operator(name).did, "pause", "a rollout"))
 
     with ThreadPoolExecutor() as pool:
         late = pool.submit(write, frozen, "frozen")
@@ -59,12 +59,12 @@ def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, 
             Operator("other").did(session, "pause", "a rollout")
 
     with ThreadPoolExecutor() as pool:
-        late = pool.submit(asyncio.run, frozen.writing(batch))
+        late = pool.submit(asyncio.run, frozen.run_write(batch))
         try:
             assert is_frozen.wait(30)
-            writing = pool.submit(write)
-            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or writing.done(), "it", 10)
-            writing.result()
+            run_write = pool.submit(write)
+            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or run_write.done(), "it", 10)
+            run_write.result()
         finally:
             may_wake.set()
         assert late.exception()

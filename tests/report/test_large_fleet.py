@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from rich.console import Console
 
-from rollout.model.report_data import Course, Dossier, Repair
+from rollout.model.report_data import Course, Repair, ReportData
 from rollout.model.states import POD_STATES
 from rollout.model.status import PodStatus, Status
 from rollout.planning.plan import make_plan
@@ -93,7 +93,7 @@ def test_the_report_stays_small_and_readable(plan, status, browse, tmp_path, wid
     made = {"planned_at": NOW, "planned_by": "ops", "made_at": NOW}
     fabrics = {name: list(some) for name, some in FABRICS.items()}
     path = tmp_path / "report.html"
-    path.write_text(render(Dossier(plan=plan, fabrics=fabrics, course=course, **made)))
+    path.write_text(render(ReportData(plan=plan, fabrics=fabrics, course=course, **made)))
     assert path.stat().st_size < 1_500_000
 
     with browse(path, width) as page:

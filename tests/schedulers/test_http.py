@@ -5,13 +5,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from rollout.model.jobs import Briefing
+from rollout.model.jobs import SchedulerContext
 from rollout.schedulers.base import SchedulerError
 from rollout.schedulers.http import HttpScheduler
 
 
-async def brief():
-    return Briefing()
+async def read_context():
+    return SchedulerContext()
 
 
 def read_state(reply):
@@ -21,7 +21,9 @@ def read_state(reply):
 
     async def run():
         async with RawTestServer(handler) as server, aiohttp.ClientSession() as session:
-            return await HttpScheduler(session, str(server.make_url("")), "token", brief).state()
+            return await HttpScheduler(
+                session, str(server.make_url("")), "token", read_context
+            ).state()
 
     return asyncio.run(run())
 

@@ -43,7 +43,7 @@ def test_a_closed_pod_takes_a_short_job_and_not_a_long_one(rig):
     rig.hold(NODES[2:], US)
     first = rig.cluster.submit("-t", "30", "--wrap", "sleep 999")
     until(rig.cluster.busy_nodes)
-    rig.run(rig.scheduler.close(NODES[:2], KEPT, rig.find(first).ends_in))
+    rig.run(rig.scheduler.reserve_until(NODES[:2], KEPT, rig.find(first).ends_in))
     assert rig.look().closed == dict.fromkeys(NODES[:2], KEPT)
     rig.cluster.submit("-t", "60", "--wrap", "sleep 999")
     short = rig.cluster.submit("-t", "5", "--wrap", "sleep 999")

@@ -7,16 +7,16 @@ from temporalio import activity
 
 from rollout.clock import utc_now
 from rollout.control.execution import journal
-from rollout.control.execution.journal import Entry, Shift
+from rollout.control.execution.journal import JournalBatch, PhaseAttempt
 from rollout.devices.errors import DeviceError, HaltedError
 from rollout.inventory.bans import ban_on
 from rollout.model.device import Device
 from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
-from rollout.model.observations import CommandResult, Sighting
+from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import Kind
 from rollout.model.states import Mode, PodStep
 from rollout.runtime.batching import Batcher
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import handing_over
 
@@ -27,11 +27,11 @@ _BETWEEN_TRIES = 1.0
 _PROGRESS_MAY_WAIT = 6.0
 
 
-async def read_scheduler(services: Services) -> Snapshot:
+async def read_scheduler(runtime: Runtime) -> Snapshot:
     gives_up = time.monotonic() + _SCHEDULER_OUTAGE
     while True:
         try:
-            return await services.snapshot()
+            return await runtime.snapshot()
         except SchedulerError:
             if activity.is_worker_shutdown():
                 raise handing_over() from None
@@ -40,46 +40,46 @@ async def read_scheduler(services: Services) -> Snapshot:
             await asyncio.sleep(_BETWEEN_TRIES)
 
 
-class PodWarden:
-    def __init__(self, services: Services, shift: Shift) -> None:
-        self._services = services
-        self._shift = shift
-        self._nodes = {device.node for device in shift.devices if device.node}
+class PodGuard:
+    def __init__(self, runtime: Runtime, attempt: PhaseAttempt) -> None:
+        self._runtime = runtime
+        self._attempt = attempt
+        self._nodes = {device.node for device in attempt.devices if device.node}
         self._changed: set[str] = set()
-        self._entry = Entry()
+        self._entry = JournalBatch()
         self._written_at = time.monotonic()
         self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
 
     def not_ours(self, snapshot: Snapshot) -> dict[str, str]:
         """The devices that we leave alone, and why."""
         reasons = {}
-        for device in self._shift.devices:
-            label = self._shift.other_holder(device.node, snapshot.holds)
+        for device in self._attempt.devices:
+            label = self._attempt.other_holder(device.node, snapshot.holds)
             if device.excluded is not None:
                 reasons[device.name] = f"it is excluded: {device.excluded}"
             elif label is not None:
                 reasons[device.name] = f"it is held by {label}"
-            elif device.kind is Kind.POWER and device.rack in self._shift.shared_racks:
+            elif device.kind is Kind.POWER and device.rack in self._attempt.shared_racks:
                 reasons[device.name] = "its rack powers other pods too"
-            elif self._shift.keeps_power and self._shift.progress[device.name].suspect:
+            elif self._attempt.keeps_power and self._attempt.progress[device.name].suspect:
                 reasons[device.name] = "an earlier rollout left it behind. Run `rollout repair`."
         return reasons
 
     def jobs_in_the_way(self, snapshot: Snapshot, nodes: set[str]) -> list[str]:
-        shift = self._shift
+        attempt = self._attempt
         leaving = [name for node in sorted(nodes) for name in snapshot.leaving.get(node, ())]
-        if shift.step is PodStep.OUT:
-            return jobs_on(snapshot, shift.pod, self._nodes) + leaving
-        return jobs_that_may_be_on(snapshot, shift.pod, nodes, shift.drained_nodes) + leaving
+        if attempt.step is PodStep.OUT:
+            return jobs_on(snapshot, attempt.pod, self._nodes) + leaving
+        return jobs_that_may_be_on(snapshot, attempt.pod, nodes, attempt.drained_nodes) + leaving
 
     async def agent_is_away(self, device: Device) -> bool:
-        if device.node is None or not self._services.connections.scheduler.has_agents:
+        if device.node is None or not self._runtime.connections.scheduler.has_agents:
             return False
-        return device.node in (await read_scheduler(self._services)).down
+        return device.node in (await read_scheduler(self._runtime)).down
 
     async def confirm(self, device: Device | None) -> None:
         try:
-            snapshot = await read_scheduler(self._services)
+            snapshot = await read_scheduler(self._runtime)
         except SchedulerError as error:
             raise DeviceError(f"our hold on it can't be confirmed: {error}") from None
         if obstacle := self._obstacle(snapshot, device.node if device else None):
@@ -87,9 +87,9 @@ class PodWarden:
 
     def _obstacle(self, snapshot: Snapshot, node: str | None) -> str | None:
         """Without a node, it is for something that touches them all."""
-        if label := self._shift.other_holder(node, snapshot.holds):
+        if label := self._attempt.other_holder(node, snapshot.holds):
             return f"it is now held by {label}"
-        if self._shift.mode is Mode.LIVE:
+        if self._attempt.mode is Mode.LIVE:
             return None
         nodes = {node} if node else self._nodes
         if jobs := self.jobs_in_the_way(snapshot, nodes):
@@ -108,12 +108,12 @@ class PodWarden:
         return lease_until
 
     async def ban(self) -> str | None:
-        return await self._services.database.reading(
-            ban_on, self._shift.goal or [self._shift.bundle]
+        return await self._runtime.database.run_read(
+            ban_on, self._attempt.goal or [self._attempt.bundle]
         )
 
     async def await_end_of_halt(self) -> None:
-        while await self._services.halts.next_run():
+        while await self._runtime.halts.next_run():
             await asyncio.sleep(_BETWEEN_TRIES)
 
     def changed(self, device: Device) -> None:
@@ -131,12 +131,14 @@ class PodWarden:
 
     async def await_bandwidth(self, size: int) -> None:
         """Uploads begin at the limit's pace. Slowing each one would run into a BMC's time-outs."""
-        if seconds := self._shift.policy.limits.upload_seconds(size):
-            begins = await self._services.database.writing(journal.book_link, self._shift, seconds)
+        if seconds := self._attempt.policy.limits.upload_seconds(size):
+            begins = await self._runtime.database.run_write(
+                journal.book_link, self._attempt, seconds
+            )
             await asyncio.sleep((begins - utc_now()).total_seconds())
 
-    def saw(self, sighting: Sighting) -> None:
-        self._entry.sightings.append(sighting)
+    def observe(self, observation: Observation) -> None:
+        self._entry.observations.append(observation)
 
     def ran(self, result: CommandResult) -> None:
         self._entry.outputs.append(result)
@@ -144,22 +146,22 @@ class PodWarden:
 
     async def flush(self) -> None:
         is_due = time.monotonic() > self._written_at + _PROGRESS_MAY_WAIT
-        if self._entry.has_news or (is_due and (self._changed or self._entry.sightings)):
+        if self._entry.has_news or (is_due and (self._changed or self._entry.observations)):
             await self._writes.next_run()
 
-    async def last_entry(self) -> Entry:
+    async def last_entry(self) -> JournalBatch:
         """What is left to write, once every earlier write has landed."""
         await self._writes.idle()
         return self._take_entry()
 
-    def _take_entry(self) -> Entry:
-        entry, self._entry = self._entry, Entry()
+    def _take_entry(self) -> JournalBatch:
+        entry, self._entry = self._entry, JournalBatch()
         changed, self._changed = self._changed, set()
-        return entry.add_progress(self._shift, changed)
+        return entry.add_progress(self._attempt, changed)
 
     async def _write(self) -> tuple[float, bool]:
         """One transaction for all the pod's devices that have something to say."""
         self._written_at = time.monotonic()
         lease_until = self._written_at + journal.LEASE_SECONDS
-        database, entry = self._services.database, self._take_entry()
-        return lease_until, await database.writing(journal.write_intents, self._shift, entry)
+        database, entry = self._runtime.database, self._take_entry()
+        return lease_until, await database.run_write(journal.write_intents, self._attempt, entry)

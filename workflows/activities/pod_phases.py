@@ -8,20 +8,20 @@ from temporalio import activity
 
 from rollout.clock import Clock, utc_now
 from rollout.control.execution import journal, pod_results
-from rollout.control.execution.journal import Entry, Shift
+from rollout.control.execution.journal import JournalBatch, PhaseAttempt
 from rollout.devices.transport.read_limiter import is_urgent
-from rollout.devices.upgrade.device_upgrade import Setting, Unit
-from rollout.devices.upgrade.phase_runner import Crew
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
+from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
 from rollout.devices.upgrade.verifying import AGENT_AWAY
 from rollout.model.jobs import Snapshot, reserved_label
-from rollout.model.progress import DeviceStep, PodProgress, Tally
+from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
 from rollout.model.states import Mode, Phase, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from workflows.activities.heartbeat import handing_over, heartbeating
-from workflows.activities.pod_guard import PodWarden, read_scheduler
+from workflows.activities.pod_guard import PodGuard, read_scheduler
 from workflows.contracts import PhaseRequest, PhaseResult
 
 log = structlog.get_logger()
@@ -32,20 +32,20 @@ _FLUSH_EVERY = 2.0
 _RESUMES_AT = {PodStep.FINISHING: Phase.LATE_TRAYS}
 
 
-def pod_activity(services: Services, phase: Phase) -> PhaseActivity:
+def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
     @activity.defn(name=phase.value)
     async def run(request: PhaseRequest) -> PhaseResult:
         structlog.contextvars.bind_contextvars(
             rollout=request.rollout, pod=request.pod, phase=phase.value
         )
-        work = _PhaseWork(services, request, phase)
+        work = _PhaseWork(runtime, request, phase)
         attempt = (request.rollout, request.pod, request.going_out)
-        services.at_work.append(attempt)
+        runtime.at_work.append(attempt)
         try:
             async with heartbeating(work.describe):
                 result = await work.run()
         finally:
-            services.at_work.remove(attempt)
+            runtime.at_work.remove(attempt)
         log.info(result.summary)
         return result
 
@@ -53,11 +53,11 @@ def pod_activity(services: Services, phase: Phase) -> PhaseActivity:
 
 
 class _PhaseWork:
-    def __init__(self, services: Services, request: PhaseRequest, phase: Phase) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime, request: PhaseRequest, phase: Phase) -> None:
+        self._runtime = runtime
         self._request = request
         self._phase = phase
-        self._tally: Tally | None = None
+        self._tally: ProgressSummary | None = None
 
     def describe(self) -> str:
         return _summary(self._phase, self._tally) if self._tally else "starting"
@@ -65,162 +65,162 @@ class _PhaseWork:
     async def run(self) -> PhaseResult:
         request = self._request
         try:
-            shift = await self._services.database.writing(
-                journal.take_over, request.rollout, request.pod, self._phase, request.going_out
+            attempt = await self._runtime.database.run_write(
+                journal.begin_attempt, request.rollout, request.pod, self._phase, request.going_out
             )
         except journal.MovedOnError as moved:
             resumes_at = _RESUMES_AT.get(moved.step) if request.going_out else None
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
-        if shift.lease_until:
-            await asyncio.sleep(max((shift.lease_until - utc_now()).total_seconds(), 0))
-        self._tally = shift.tally()
+        if attempt.lease_until:
+            await asyncio.sleep(max((attempt.lease_until - utc_now()).total_seconds(), 0))
+        self._tally = attempt.tally()
         if self._phase is Phase.DRAIN:
-            return await self._drain(shift)
+            return await self._drain(attempt)
         if self._phase is Phase.RELEASE:
-            return await self._release(shift)
-        return await self._drive_devices(shift, self._tally)
+            return await self._release(attempt)
+        return await self._drive_devices(attempt, self._tally)
 
-    async def _drain(self, shift: Shift) -> PhaseResult:
+    async def _drain(self, attempt: PhaseAttempt) -> PhaseResult:
         """Drained means that the work is gone, not that it was asked to go."""
-        database = self._services.database
-        entry = Entry()
-        if not shift.pod_progress.drained:
-            drained = await self._hold_and_wait(shift)
+        database = self._runtime.database
+        entry = JournalBatch()
+        if not attempt.pod_progress.drained:
+            drained = await self._hold_and_wait(attempt)
             if isinstance(drained, str):
-                await database.writing(journal.end_shift, shift, entry, drained)
+                await database.run_write(journal.end_attempt, attempt, entry, drained)
                 return PhaseResult(drained, Phase.RELEASE, drained)
-            entry.events.append(("pod_drained", _whose(shift, drained)))
+            entry.events.append(("pod_drained", _whose(attempt, drained)))
             # The check may be days old, so every device is looked at afresh.
-            shift.progress = {name: p.afresh() for name, p in shift.progress.items()}
-            shift.pod_progress = PodProgress(suspect=shift.pod_progress.suspect, drained=True)
-        summary = "not needed" if shift.mode is Mode.LIVE else "held, with no job on it"
-        entry.add_progress(shift, shift.progress)
-        await database.writing(pod_results.note_drained, shift, entry, summary)
+            attempt.progress = {name: p.afresh() for name, p in attempt.progress.items()}
+            attempt.pod_progress = PodProgress(suspect=attempt.pod_progress.suspect, drained=True)
+        summary = "not needed" if attempt.mode is Mode.LIVE else "held, with no job on it"
+        entry.add_progress(attempt, attempt.progress)
+        await database.run_write(pod_results.record_drained, attempt, entry, summary)
         return PhaseResult(summary, Phase.FLASH)
 
-    async def _hold_and_wait(self, shift: Shift) -> Snapshot | str:
+    async def _hold_and_wait(self, attempt: PhaseAttempt) -> Snapshot | str:
         """The look at the scheduler that found the work gone, or why there was none."""
-        services, clock = self._services, Clock(shift.speed)
-        if shift.mode is Mode.LIVE:
-            return await read_scheduler(services)
+        runtime, clock = self._runtime, Clock(attempt.speed)
+        if attempt.mode is Mode.LIVE:
+            return await read_scheduler(runtime)
         for label, nodes in (
-            await services.database.writing(pod_results.note_drain, shift)
+            await runtime.database.run_write(pod_results.record_drain, attempt)
         ).items():
-            await services.scheduler.hold(nodes, label)
-        warden, deadline = PodWarden(services, shift), shift.platform.deadlines.drain
-        held = {device.node for device in shift.devices if device.node}
+            await runtime.scheduler.hold(nodes, label)
+        guard, deadline = PodGuard(runtime, attempt), attempt.platform.deadlines.drain
+        held = {device.node for device in attempt.devices if device.node}
         jobs: list[str] = []
         async for _ in clock.polls(clock.now(), 0, deadline):
-            snapshot = await read_scheduler(services)
-            if not (jobs := warden.jobs_in_the_way(snapshot, held)):
+            snapshot = await read_scheduler(runtime)
+            if not (jobs := guard.jobs_in_the_way(snapshot, held)):
                 return snapshot
             if activity.is_worker_shutdown():
                 raise handing_over()
-            await services.tend()
+            await runtime.advance_pending()
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
-    async def _drive_devices(self, shift: Shift, tally: Tally) -> PhaseResult:
-        warden = PodWarden(self._services, shift)
+    async def _drive_devices(self, attempt: PhaseAttempt, tally: ProgressSummary) -> PhaseResult:
+        guard = PodGuard(self._runtime, attempt)
         left_out = {}
         if any(
             progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
         ):
-            left_out = warden.not_ours(await read_scheduler(self._services))
-        services, is_out = self._services, shift.step is PodStep.OUT
+            left_out = guard.not_ours(await read_scheduler(self._runtime))
+        runtime, is_out = self._runtime, attempt.step is PodStep.OUT
         is_urgent.set(is_out)
-        crew = Crew(tally, self._phase, on_the_clock=is_out)
-        setting = Setting(
-            platform=shift.platform,
-            access=services.connections.access,
-            store=services.images,
-            clock=Clock(shift.speed),
-            warden=warden,
-            upload_slots=services.urgent_upload_slots if is_out else services.upload_slots,
+        runner = PhaseRunner(tally, self._phase, on_the_clock=is_out)
+        context = PhaseContext(
+            platform=attempt.platform,
+            access=runtime.connections.access,
+            store=runtime.images,
+            clock=Clock(attempt.speed),
+            guard=guard,
+            upload_slots=runtime.urgent_upload_slots if is_out else runtime.upload_slots,
             values={
-                "id": shift.rollout,
-                "bundle": shift.bundle,
-                "pod": shift.pod,
-                "platform": shift.platform.name,
+                "id": attempt.rollout,
+                "bundle": attempt.bundle,
+                "pod": attempt.pod,
+                "platform": attempt.platform.name,
             },
-            keeps_power=shift.keeps_power,
-            pod_trains=shift.mode is Mode.REPAIR,
-            peers=shift.peers,
-            may_power_on=shift.policy.power_on_if_found_off,
-            only_inspects=shift.mode is Mode.VERIFY,
-            tainted=shift.tainted,
-            is_mending=shift.is_mending,
-            note_unchecked=tally.note_unchecked,
+            keeps_power=attempt.keeps_power,
+            pod_trains=attempt.mode is Mode.REPAIR,
+            peers=attempt.peers,
+            may_power_on=attempt.policy.power_on_if_found_off,
+            only_inspects=attempt.mode is Mode.VERIFY,
+            tainted=attempt.tainted,
+            is_repairing=attempt.is_repairing,
+            record_unchecked=tally.record_unchecked,
             pod_is_doomed=lambda: tally.doomed,
-            uninterrupted=crew.uninterrupted,
+            uninterrupted=runner.uninterrupted,
         )
-        units = []
-        for device in shift.devices:
-            progress = shift.progress[device.name]
-            release = shift.whole if progress.suspect else shift.wanted
-            units.append(
-                Unit(
-                    setting,
+        upgrades = []
+        for device in attempt.devices:
+            progress = attempt.progress[device.name]
+            release = attempt.whole if progress.suspect else attempt.wanted
+            upgrades.append(
+                DeviceUpgrade(
+                    context,
                     device,
                     progress,
                     release,
-                    force=shift.forced or device.name == shift.repairs,
+                    force=attempt.forced or device.name == attempt.repairs,
                 )
             )
-        working = asyncio.create_task(Procedure(crew, setting, units, left_out).run())
+        working = asyncio.create_task(Procedure(runner, context, upgrades, left_out).run())
         try:
             while not (await asyncio.wait([working], timeout=_FLUSH_EVERY))[0]:
                 if activity.is_worker_shutdown():
-                    crew.knock_off()
-                await warden.flush()
+                    runner.request_stop()
+                await guard.flush()
             working.result()
         finally:
             working.cancel()
         summary = _summary(self._phase, tally)
-        entry = await warden.last_entry()
-        if crew.is_knocking_off:
-            await self._services.database.writing(journal.write_entry, shift, entry)
+        entry = await guard.last_entry()
+        if runner.is_stopping:
+            await self._runtime.database.run_write(journal.write_entry, attempt, entry)
             raise handing_over()
-        await self._services.database.writing(journal.end_shift, shift, entry, summary)
-        return PhaseResult(summary, _next_phase(shift, tally))
+        await self._runtime.database.run_write(journal.end_attempt, attempt, entry, summary)
+        return PhaseResult(summary, _next_phase(attempt, tally))
 
-    async def _release(self, shift: Shift) -> PhaseResult:
+    async def _release(self, attempt: PhaseAttempt) -> PhaseResult:
         """Sound nodes become reserved, and the planner frees those that no replica needs."""
-        services, database = self._services, self._services.database
-        conclusion = await database.reading(pod_results.conclude, shift, self._request.failure)
+        runtime, database = self._runtime, self._runtime.database
+        conclusion = await database.run_read(pod_results.conclude, attempt, self._request.failure)
         away: set[str] = set()
         for label, nodes in conclusion.inherited.items():
-            away |= await services.scheduler.release(nodes, label)
+            away |= await runtime.scheduler.release(nodes, label)
         sound = [node for node in conclusion.sound if node not in away]
-        away |= await services.scheduler.hold(sound, reserved_label(shift.holder))
-        for device in (device for device in shift.devices if device.node in away):
-            shift.progress[device.name].error = shift.progress[device.name].error or AGENT_AWAY
+        away |= await runtime.scheduler.hold(sound, reserved_label(attempt.holder))
+        for device in (device for device in attempt.devices if device.node in away):
+            attempt.progress[device.name].error = attempt.progress[device.name].error or AGENT_AWAY
         conclusion.sound = [node for node in sound if node not in away]
         conclusion.unsound += sorted(away)
-        unsound = await database.writing(pod_results.note_unsound, shift, conclusion)
+        unsound = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
         for label, nodes in unsound.items():
-            await services.scheduler.hold(nodes, label)
-        summary, step = await database.writing(pod_results.record_conclusion, shift, conclusion)
+            await runtime.scheduler.hold(nodes, label)
+        summary, step = await database.run_write(pod_results.record_conclusion, attempt, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 
 
-def _whose(shift: Shift, snapshot: Snapshot) -> dict[str, object]:
+def _whose(attempt: PhaseAttempt, snapshot: Snapshot) -> dict[str, object]:
     """For the audit: the devices that may now be disturbed."""
-    theirs = [d.name for d in shift.devices if shift.other_holder(d.node, snapshot.holds)]
+    theirs = [d.name for d in attempt.devices if attempt.other_holder(d.node, snapshot.holds)]
     held = [
         device.name
-        for device in shift.devices
-        if shift.mode is Mode.LIVE or device.node is None or device.node in snapshot.holds
+        for device in attempt.devices
+        if attempt.mode is Mode.LIVE or device.node is None or device.node in snapshot.holds
     ]
     return {"devices": [name for name in held if name not in theirs], "held_by_others": theirs}
 
 
-def _next_phase(shift: Shift, tally: Tally) -> Phase:
+def _next_phase(attempt: PhaseAttempt, tally: ProgressSummary) -> Phase:
     if tally.doomed:
         return Phase.RELEASE
-    match shift.phase:
+    match attempt.phase:
         case Phase.CHECK if not any(progress.has_work for progress in tally.devices):
             return Phase.VERIFY
-        case Phase.CHECK if shift.policy.stage_while_running and shift.mode is Mode.OUTAGE:
+        case Phase.CHECK if attempt.policy.stage_while_running and attempt.mode is Mode.OUTAGE:
             return Phase.STAGE
         case Phase.FLASH:
             return Phase.ACTIVATE
@@ -229,7 +229,7 @@ def _next_phase(shift: Shift, tally: Tally) -> Phase:
     return Phase.RELEASE
 
 
-def _summary(phase: Phase, tally: Tally) -> str:
+def _summary(phase: Phase, tally: ProgressSummary) -> str:
     if phase is Phase.STAGE:
         done, verb = sum(bool(progress.staged) for progress in tally.devices), "staged"
     else:

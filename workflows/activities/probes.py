@@ -11,11 +11,11 @@ import aiohttp
 from temporalio import activity
 
 from rollout.clock import Clock
-from rollout.control.execution.gate_inputs import ProbeRound, note_probes, probes_to_run
+from rollout.control.execution.gate_inputs import ProbeRound, probes_to_run, record_probes
 from rollout.devices.transport.commands import run_command
 from rollout.model.probes import Probe, ProbeResult
 from rollout.model.states import Answer
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from workflows.activities.heartbeat import handing_over, heartbeating
 from workflows.contracts import RolloutRef
 
@@ -29,14 +29,14 @@ Finding = tuple[Answer, str]
 
 
 class Prober:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
 
     @activity.defn(name="probe")
     async def probe(self, rollout: RolloutRef) -> None:
-        database = self._services.database
+        database = self._runtime.database
         async with heartbeating():
-            asked = await database.reading(probes_to_run, rollout.id)
+            asked = await database.run_read(probes_to_run, rollout.id)
             running = asyncio.gather(*(self._run(probe, asked) for probe in asked.probes))
             try:
                 while not (await asyncio.wait([running], timeout=1))[0]:
@@ -44,7 +44,7 @@ class Prober:
                         raise handing_over()
             finally:
                 running.cancel()
-            await database.writing(note_probes, rollout.id, asked, list(running.result()))
+            await database.run_write(record_probes, rollout.id, asked, list(running.result()))
 
     async def _run(self, probe: Probe, asked: ProbeRound) -> ProbeResult:
         seconds = Clock(asked.speed).real(probe.deadline)
@@ -52,11 +52,11 @@ class Prober:
             verdict, reason = await self._command(probe.command, asked, seconds)
         else:
             verdict, reason = await self._query(probe, asked, seconds)
-        reason = self._services.connections.access.keyring.scrub(reason).replace("\0", "")
+        reason = self._runtime.connections.access.keyring.scrub(reason).replace("\0", "")
         return ProbeResult(name=probe.name, verdict=verdict, reason=reason)
 
     async def _command(self, argv: list[str], asked: ProbeRound, seconds: float) -> Finding:
-        access = self._services.connections.access
+        access = self._runtime.connections.access
         lists = {key: ",".join(names) for key, names in asked.names.items()}
         too_long = [key for key, value in lists.items() if len(value.encode()) > _LONGEST_VALUE]
         if needed := [key for key in too_long if any(f"{{{key}}}" in word for word in argv)]:
@@ -71,13 +71,13 @@ class Prober:
     async def _query(self, probe: Probe, asked: ProbeRound, seconds: float) -> Finding:
         headers = {}
         if probe.token_env:
-            if probe.token_env in self._services.connections.access.keyring.variables:
+            if probe.token_env in self._runtime.connections.access.keyring.variables:
                 return Answer.INCONCLUSIVE, f"{probe.token_env} is a secret of site.yaml's"
             if not os.environ.get(probe.token_env):
                 return Answer.INCONCLUSIVE, f"the worker has no {probe.token_env}"
             headers["Authorization"] = f"Bearer {os.environ[probe.token_env]}"
         try:
-            async with self._services.http.post(
+            async with self._runtime.http.post(
                 f"{probe.prometheus}/api/v1/query",
                 data={"query": fill_in_query(probe.query or "", asked.names)},
                 headers=headers,

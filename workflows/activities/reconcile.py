@@ -16,11 +16,11 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.clock import utc_now
 from rollout.control.execution import decisions
-from rollout.control.execution.decisions import Orders
+from rollout.control.execution.decisions import SchedulerCommands
 from rollout.control.operations import rollbacks
 from rollout.control.state import holds
 from rollout.control.state.claims import Claim, claims_to_check, still_stands
-from rollout.control.state.rollout import Run, in_charge
+from rollout.control.state.rollout import RolloutRecord, in_charge
 from rollout.db.tables import MoveRow
 from rollout.inventory.bundles import catalogue
 from rollout.model.errors import InputError
@@ -28,7 +28,7 @@ from rollout.model.jobs import reserved_label
 from rollout.model.states import PodStep
 from rollout.planning.actions import Prepare, TakeOut
 from rollout.queries.status import pods_by_state
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError, StartRefusedError
 from workflows.activities.heartbeat import heartbeating
 from workflows.contracts import PodRef, Reconciled, RolloutRef
@@ -49,11 +49,11 @@ _REST_PER_DECISION, _LONGEST_REST = 15, 2.5
 
 class Reconciler:
     def __init__(
-        self, services: Services, client: Client, compare_canary: Callable[[str], Awaitable[None]]
+        self, runtime: Runtime, client: Client, compare_canary: Callable[[str], Awaitable[None]]
     ) -> None:
         self._compare_canary = compare_canary
-        self._services = services
-        self._database = services.database
+        self._runtime = runtime
+        self._database = runtime.database
         self._client = client
         self._rested_at = 0.0
 
@@ -61,122 +61,126 @@ class Reconciler:
     async def reconcile(self, rollout: RolloutRef) -> Reconciled:
         structlog.contextvars.bind_contextvars(rollout=rollout.id)
         async with heartbeating():
-            orders = Orders(holder="")
+            commands = SchedulerCommands(holder="")
             try:
                 unfit = await self._unfit_to_upgrade(rollout)
                 await self._compare_canary(rollout.id)
                 for _ in range(_ROUNDS):
-                    orders = await self._decide(rollout, unfit)
-                    kinds = set(map(type, orders.decided))
+                    commands = await self._decide(rollout, unfit)
+                    kinds = set(map(type, commands.decided))
                     # The clock of a pod that is out runs until it has been launched.
                     leads_on = TakeOut not in kinds and kinds - {Prepare}
-                    if not (await self._carry_out(rollout, orders) and leads_on):
+                    if not (await self._carry_out(rollout, commands) and leads_on):
                         break
-                if orders.hand_over:
+                if commands.hand_over:
                     await self._hand_over(rollout)
             except (SchedulerError, InputError) as error:
                 # Rule 10: nothing more is decided until it is mended, and `status` says why.
                 log.warning("the rollout can't go on for now", error=str(error))
-                await self._database.writing(decisions.note_trouble, rollout.id, str(error))
+                await self._database.run_write(decisions.record_trouble, rollout.id, str(error))
             except (ApplicationError, OperationalError):
                 raise
             except Exception as error:
                 trouble = f"the worker keeps failing, and its log says more: {type(error).__name__}"
-                await self._database.writing(decisions.note_trouble, rollout.id, trouble)
+                await self._database.run_write(decisions.record_trouble, rollout.id, trouble)
                 raise
             with suppress(InputError):  # even if one job's stop has failed
-                await self._services.tend()
-            claims = await self._database.writing(claims_to_check, rollout.id, _MOST_LAUNCHES)
+                await self._runtime.advance_pending()
+            claims = await self._database.run_write(claims_to_check, rollout.id, _MOST_LAUNCHES)
             launch = [pod for claim in claims if (pod := await self._unattended(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
-            return await self._database.reading(_report, rollout, orders, launch, more)
+            return await self._database.run_read(_report, rollout, commands, launch, more)
 
     async def _hand_over(self, rollout: RolloutRef) -> None:
-        home, snapshot = self._services.connections.home, await self._services.snapshot()
+        home, snapshot = self._runtime.connections.home, await self._runtime.snapshot()
         try:
-            if planned := await self._database.reading(
+            if planned := await self._database.run_read(
                 rollbacks.plan_rollback, rollout.id, None, snapshot, home
             ):
-                await self._database.writing(rollbacks.hand_over, planned, None)
+                await self._database.run_write(rollbacks.hand_over, planned, None)
         except InputError as error:
-            await self._database.writing(decisions.note_no_way_back, rollout.id, str(error))
+            await self._database.run_write(
+                decisions.record_rollback_impossible, rollout.id, str(error)
+            )
 
     async def _unfit_to_upgrade(self, rollout: RolloutRef) -> str | None:
         """Why this worker couldn't upgrade a pod if one were taken out."""
-        release = (await self._database.reading(catalogue)).release([rollout.bundle])
+        release = (await self._database.run_read(catalogue)).release([rollout.bundle])
         try:
-            await asyncio.to_thread(self._services.check, release.images)
+            await asyncio.to_thread(self._runtime.check, release.images)
         except InputError as error:
             return str(error)
         return None
 
-    async def _decide(self, rollout: RolloutRef, unfit: str | None) -> Orders:
+    async def _decide(self, rollout: RolloutRef, unfit: str | None) -> SchedulerCommands:
         await asyncio.sleep(self._rested_at - time.monotonic())
         read_at = utc_now()
         try:
-            snapshot = await self._services.snapshot()
+            snapshot = await self._runtime.snapshot()
         except SchedulerError:
-            await self._database.writing(decisions.note_blindness, rollout.id)
+            await self._database.run_write(decisions.record_scheduler_unreadable, rollout.id)
             raise
 
-        def decide(session: Session) -> Orders:
+        def decide(session: Session) -> SchedulerCommands:
             began = time.thread_time()
-            orders = decisions.make_decision(session, rollout.id, snapshot, read_at, unfit)
+            commands = decisions.make_decision(session, rollout.id, snapshot, read_at, unfit)
             rest = (time.thread_time() - began) * _REST_PER_DECISION
             self._rested_at = time.monotonic() + min(rest, _LONGEST_REST)
-            return orders
+            return commands
 
-        orders = await self._database.writing(decide)
-        for action in orders.decided:
+        commands = await self._database.run_write(decide)
+        for action in commands.decided:
             log.debug("decided", action=type(action).__name__, **vars(action))
-        return orders
+        return commands
 
-    async def _carry_out(self, rollout: RolloutRef, orders: Orders) -> bool:
+    async def _carry_out(self, rollout: RolloutRef, commands: SchedulerCommands) -> bool:
         """False if a start failed, so that the world gets time to change."""
-        services = self._services
-        started = [await self._start(move, orders.holder) for move in orders.start]
-        if orders.lift:
-            nodes = [node for nodes in orders.lift.values() for node in nodes]
-            await services.scheduler.release(nodes, reserved_label(orders.holder))
-            if away := await services.scheduler.release(nodes, orders.holder):
-                await self._database.writing(holds.keep_held, away)
-            await self._database.writing(holds.forget_reserved, rollout.id, list(orders.lift))
-        for label, nodes in orders.hold.items():
-            if away := await services.scheduler.hold(nodes, label):
-                await self._database.writing(holds.keep_held, away)
-        for closing in orders.close:
-            await services.scheduler.close(*closing)
+        runtime = self._runtime
+        started = [await self._start(move, commands.holder) for move in commands.start]
+        if commands.lift:
+            nodes = [node for nodes in commands.lift.values() for node in nodes]
+            await runtime.scheduler.release(nodes, reserved_label(commands.holder))
+            if away := await runtime.scheduler.release(nodes, commands.holder):
+                await self._database.run_write(holds.keep_held, away)
+            await self._database.run_write(holds.forget_reserved, rollout.id, list(commands.lift))
+        for label, nodes in commands.hold.items():
+            if away := await runtime.scheduler.hold(nodes, label):
+                await self._database.run_write(holds.keep_held, away)
+        for closing in commands.close:
+            await runtime.scheduler.reserve_until(*closing)
         # One job's trouble must not hold up another's.
-        for failure in await asyncio.gather(*map(self._stop, orders.stop), return_exceptions=True):
+        for failure in await asyncio.gather(
+            *map(self._stop, commands.stop), return_exceptions=True
+        ):
             if failure:
                 raise failure
         return all(started)
 
     async def _start(self, move: MoveRow, holder: str) -> bool:
         try:
-            await self._services.scheduler.start(
+            await self._runtime.scheduler.start(
                 move.start_op or "", move.job, move.replica, move.destination, move.nodes, holder
             )
         except SchedulerError as error:
             log.warning("a start failed", job=move.job, replica=move.replica, error=str(error))
             refused = isinstance(error, StartRefusedError)
-            await self._database.writing(decisions.start_failed, move.id, str(error), refused)
+            await self._database.run_write(decisions.start_failed, move.id, str(error), refused)
             return False
         log.info("replica started", job=move.job, replica=move.replica)
-        await self._database.writing(decisions.start_acknowledged, move.id)
+        await self._database.run_write(decisions.start_acknowledged, move.id)
         return True
 
     async def _stop(self, move: MoveRow) -> None:
-        await self._services.scheduler.stop(move.stop_op, move.job, move.replica)
+        await self._runtime.scheduler.stop(move.stop_op, move.job, move.replica)
         log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
-        await self._database.writing(decisions.stop_acknowledged, move.id)
+        await self._database.run_write(decisions.stop_acknowledged, move.id)
 
     async def _unattended(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
         going_out = claim.step is not PodStep.PREPARING
         pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
         if not claim.launched:
             return pod
-        if (rollout.id, claim.pod, going_out) in self._services.at_work:
+        if (rollout.id, claim.pod, going_out) in self._runtime.at_work:
             return None  # an activity is cancelled within seconds of its workflow's closing
         try:
             description = await self._client.get_workflow_handle(pod.workflow_id).describe()
@@ -185,21 +189,25 @@ class Reconciler:
         except RPCError as error:
             if error.status is not RPCStatusCode.NOT_FOUND:
                 raise
-        if not await self._database.reading(still_stands, rollout.id, claim):
+        if not await self._database.run_read(still_stands, rollout.id, claim):
             return None  # it has just finished
         log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
         return pod
 
 
 def _report(
-    session: Session, rollout: RolloutRef, orders: Orders, launch: list[PodRef], more: bool
+    session: Session,
+    rollout: RolloutRef,
+    commands: SchedulerCommands,
+    launch: list[PodRef],
+    more: bool,
 ) -> Reconciled:
-    run = Run(session, rollout.id)
+    run = RolloutRecord(session, rollout.id)
     row, successor = run.row, in_charge(session, rollout.id)
     states = pods_by_state(session, rollout.id)
     done = f"{states['upgraded'] + states['degraded'] + states['rolled_back']} of {states.total()}"
     poll = max(_POLL / row.speed, _SHORTEST_POLL)
-    if orders.replicas_moving or orders.decided:
+    if commands.replicas_moving or commands.decided:
         poll = _POLL_WHILE_MOVING / row.speed
     return Reconciled(
         state=row.state,
@@ -210,9 +218,9 @@ def _report(
             *(text[:_LONGEST_LINE] for text in (row.reason, row.trouble, row.inconclusive) if text),
             *(f"{pods} {state}" for state, pods in sorted(states.items())),
         ],
-        wake_after=0 if more else _wake_after(run.now, poll, orders.wake_at),
+        wake_after=0 if more else _wake_after(run.now, poll, commands.wake_at),
         launch=launch,
-        run_probes=orders.run_probes,
+        run_probes=commands.run_probes,
         rollback=None if successor.id == run.id else RolloutRef(successor.id, successor.row.bundle),
     )
 

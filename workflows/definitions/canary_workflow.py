@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from workflows import contracts, markdown
-from workflows.contracts import TrialBegun, TrialRequest
+from workflows.contracts import CanaryRunBegun, CanaryRunRequest
 from workflows.definitions.rollout_workflow import start_rollout
 
 
@@ -16,10 +16,10 @@ class CanaryWorkflow:
     async def run(self, schedule: str) -> str:
         # The server starts it on time even when no worker is there to run it.
         due_at = workflow.info().workflow_start_time.timestamp()
-        begun: TrialBegun = await workflow.execute_activity(
+        begun: CanaryRunBegun = await workflow.execute_activity(
             "begin_trial",
-            TrialRequest(schedule, due_at),
-            result_type=TrialBegun,
+            CanaryRunRequest(schedule, due_at),
+            result_type=CanaryRunBegun,
             start_to_close_timeout=timedelta(minutes=30),
             heartbeat_timeout=timedelta(seconds=20),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),

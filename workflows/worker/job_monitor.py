@@ -8,7 +8,7 @@ import structlog
 
 from rollout.clock import utc_now
 from rollout.control.execution import gate_inputs
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry import interruptions
 
@@ -20,18 +20,18 @@ _SHORTEST_REST = 2.0
 _FIGURES_LAST = 5.0
 
 
-class Watcher:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._database = services.database
+class JobMonitor:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._database = runtime.database
         self._weighed: dict[str, tuple[int, float]] = {}
 
-    async def keep_watch(self) -> None:
+    async def run_forever(self) -> None:
         trouble = None
         while True:
             rest = _SHORTEST_REST
             try:
-                site = self._services.connections.home.site
+                site = self._runtime.connections.home.site
                 rest = max(_EVERY / site.speed, rest)
                 if site.scheduler:
                     await self.look()
@@ -42,20 +42,20 @@ class Watcher:
             await asyncio.sleep(rest)
 
     async def look(self) -> None:
-        connections, look = self._services.connections, interruptions.Look(utc_now())
+        connections, look = self._runtime.connections, interruptions.SchedulerReading(utc_now())
         if connections.home.scheduler.kind != "none":
-            look.snapshot = await self._services.snapshot()
-            await self._services.tend()
-        since = await self._database.reading(interruptions.next_to_ask_since, look.read_at)
+            look.snapshot = await self._runtime.snapshot()
+            await self._runtime.advance_pending()
+        since = await self._database.run_read(interruptions.next_to_ask_since, look.read_at)
         try:
             look.interruptions = await connections.scheduler.interruptions(since)
         except SchedulerError as error:
             look.unreadable = str(error)
-        await self._database.writing(interruptions.note_look, look)
+        await self._database.run_write(interruptions.record_reading, look)
 
     async def compare(self, rollout: str) -> None:
         """At a gate it takes a look of its own, so that nothing passes on old news."""
-        news = await self._database.reading(gate_inputs.news, rollout)
+        news = await self._database.run_read(gate_inputs.news, rollout)
         if news is None:
             self._weighed.pop(rollout, None)
             return
@@ -65,6 +65,6 @@ class Watcher:
             with suppress(SchedulerError):  # the decision will find that out too
                 await self.look()
         if is_at_gate or latest != weighed or time.monotonic() > stale_at:
-            since, found = await self._database.reading(gate_inputs.weigh, rollout)
-            await self._database.writing(gate_inputs.note_comparison, rollout, since, found)
+            since, found = await self._database.run_read(gate_inputs.weigh, rollout)
+            await self._database.run_write(gate_inputs.record_comparison, rollout, since, found)
             self._weighed[rollout] = (latest, time.monotonic() + _FIGURES_LAST)

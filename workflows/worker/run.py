@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from rollout.db.database import Database
 from rollout.files.home import Home
 from rollout.processes import stop_signal, tune_for_many_devices
-from rollout.runtime.connections import open_services
+from rollout.runtime.connections import open_runtime
 from workflows.activities.heartbeat import refuse_if_frozen
 from workflows.client import connect
 from workflows.worker.embedded_server import embedded_server
@@ -22,8 +22,8 @@ async def serve_worker(
     tune_for_many_devices()
     client = await connect(home)
     ready = f"ready: a worker for {', '.join(fabrics) or 'every fabric'}"
-    async with open_services(home, database, refuse_if_frozen) as services:
-        await run_worker(client, services, fabrics, lambda: say(ready), stop)
+    async with open_runtime(home, database, refuse_if_frozen) as runtime:
+        await run_worker(client, runtime, fabrics, lambda: say(ready), stop)
 
 
 async def serve_embedded(
@@ -38,10 +38,10 @@ async def serve_embedded(
     tune_for_many_devices()
     async with (
         embedded_server(home, port, ui_port) as (info, client, process),
-        open_services(home, database, refuse_if_frozen) as services,
+        open_runtime(home, database, refuse_if_frozen) as runtime,
     ):
         ready = f"ready: Temporal at {info.address}, web UI at {info.ui}"
-        worker = asyncio.create_task(run_worker(client, services, (), lambda: say(ready), stop))
+        worker = asyncio.create_task(run_worker(client, runtime, (), lambda: say(ready), stop))
         while process.poll() is None:
             if (await asyncio.wait([worker], timeout=_SERVER_CHECKED_EVERY))[0]:
                 worker.result()

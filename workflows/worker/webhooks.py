@@ -11,7 +11,7 @@ from rollout.control.state.outbox import Notice
 from rollout.files.site import Webhook
 from rollout.model.errors import InputError
 from rollout.report.notices import notice_text, slack_message
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 
 log = structlog.get_logger()
 
@@ -21,14 +21,14 @@ _TIMEOUT = aiohttp.ClientTimeout(total=10)
 _REFUSALS = (400, 413, 415, 422)
 
 
-class Notifier:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._database = services.database
+class WebhookSender:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._database = runtime.database
         self._enrolled: set[str] | None = None
         self._sending: dict[str, asyncio.Task[None]] = {}
 
-    async def keep_notifying(self) -> None:
+    async def run_forever(self) -> None:
         try:
             while True:
                 try:
@@ -41,9 +41,9 @@ class Notifier:
                 task.cancel()
 
     async def _begin_sending(self) -> None:
-        webhooks = self._services.connections.home.site.webhooks
+        webhooks = self._runtime.connections.home.site.webhooks
         if self._enrolled != webhooks.keys():
-            await self._database.writing(outbox.enrol, list(webhooks))
+            await self._database.run_write(outbox.enrol, list(webhooks))
             self._enrolled = set(webhooks)
         for name, webhook in webhooks.items():
             if name in self._sending and self._sending[name].done():
@@ -52,14 +52,14 @@ class Notifier:
                 self._sending[name] = asyncio.create_task(self._send_all(name, webhook))
 
     async def _send_all(self, name: str, webhook: Webhook) -> None:
-        while await self._database.reading(outbox.next_notice, name, webhook.events):
-            if notice := await self._database.writing(outbox.take_turn, name, webhook.events):
+        while await self._database.run_read(outbox.next_notice, name, webhook.events):
+            if notice := await self._database.run_write(outbox.take_turn, name, webhook.events):
                 is_done = await self._send(name, webhook, notice)
-                await self._database.writing(outbox.end_turn, name, notice, is_done)
+                await self._database.run_write(outbox.end_turn, name, notice, is_done)
 
     async def _send(self, name: str, webhook: Webhook, notice: Notice) -> bool:
         """The URL may be a secret, so neither it nor an error that quotes it is logged."""
-        home = self._services.connections.home
+        home = self._runtime.connections.home
         text = notice_text(notice.rollout, notice.bundle, notice.event, notice.details)
         body = slack_message(text)
         if webhook.format == "json":
@@ -70,7 +70,7 @@ class Notifier:
             url = webhook.url or home.secret(
                 f"webhooks.{name}.url", webhook.url_env, webhook.url_file
             )
-            async with self._services.http.post(
+            async with self._runtime.http.post(
                 url or "", json=body, timeout=_TIMEOUT, allow_redirects=False
             ) as response:
                 status = response.status

@@ -14,9 +14,9 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from rollout.inventory.devices import fabric_names
 from rollout.model.states import Phase
-from rollout.runtime.connections import Services
+from rollout.runtime.connections import Runtime
 from workflows.activities import heartbeat
-from workflows.activities.canary_runs import Trials
+from workflows.activities.canary_runs import CanaryRuns
 from workflows.activities.pod_phases import pod_activity
 from workflows.activities.probes import Prober
 from workflows.activities.reconcile import Reconciler
@@ -24,8 +24,8 @@ from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
 from workflows.definitions.canary_workflow import CanaryWorkflow
 from workflows.definitions.pod_workflow import PodWorkflow
 from workflows.definitions.rollout_workflow import RolloutWorkflow
-from workflows.worker.job_monitor import Watcher
-from workflows.worker.webhooks import Notifier
+from workflows.worker.job_monitor import JobMonitor
+from workflows.worker.webhooks import WebhookSender
 
 log = structlog.get_logger()
 
@@ -49,35 +49,35 @@ def workflow_runner() -> SandboxedWorkflowRunner:
 
 async def run_worker(
     client: Client,
-    services: Services,
+    runtime: Runtime,
     fabrics: Sequence[str],
     on_ready: Callable[[], None],
     stop: asyncio.Event,
 ) -> None:
     """With no `fabrics` it serves them all, including those imported later."""
-    watcher = Watcher(services)
+    monitor = JobMonitor(runtime)
     control = Worker(
         client,
         task_queue=CONTROL_QUEUE,
         workflows=WORKFLOWS,
         activities=[
-            Reconciler(services, client, watcher.compare).reconcile,
-            Prober(services).probe,
-            Trials(services).begin_trial,
-            *(pod_activity(services, phase) for phase in CONTROL_PHASES),
+            Reconciler(runtime, client, monitor.compare).reconcile,
+            Prober(runtime).probe,
+            CanaryRuns(runtime).begin_trial,
+            *(pod_activity(runtime, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),
         # A workflow that a dead worker had in memory waits this long for it.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
         **_OPTIONS,
     )
-    on_devices = [pod_activity(services, p) for p in Phase if p not in CONTROL_PHASES]
+    on_devices = [pod_activity(runtime, p) for p in Phase if p not in CONTROL_PHASES]
     served: set[str] = set()
     running = [control]
     async with AsyncExitStack() as workers:
 
         async def serve_new_fabrics() -> None:
-            for fabric in set(fabrics or await services.database.reading(fabric_names)) - served:
+            for fabric in set(fabrics or await runtime.database.run_read(fabric_names)) - served:
                 served.add(fabric)
                 worker = Worker(
                     client,
@@ -88,7 +88,7 @@ async def run_worker(
                 running.append(await workers.enter_async_context(worker))
                 log.info("serving a fabric", fabric=fabric)
 
-        for chore in (watcher.keep_watch(), Notifier(services).keep_notifying()):
+        for chore in (monitor.run_forever(), WebhookSender(runtime).run_forever()):
             workers.callback(asyncio.create_task(chore).cancel)
         await workers.enter_async_context(control)
         await serve_new_fabrics()
@@ -98,7 +98,7 @@ async def run_worker(
                 await asyncio.wait_for(stop.wait(), _NEW_FABRICS_EVERY)
             try:
                 await serve_new_fabrics()
-                await services.database.end_frozen_writers()
+                await runtime.database.end_frozen_writers()
             except OperationalError as error:
                 log.warning("the database can't be read", error=str(error.orig))
         await asyncio.gather(*(worker.shutdown() for worker in running))

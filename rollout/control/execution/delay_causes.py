@@ -6,7 +6,7 @@ from statistics import fmean
 from sqlalchemy import select
 
 from rollout.control.execution.journal import load_progress
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import PhaseResultRow, PodRow, RolloutPodRow
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.jobs import CHECKPOINT_SECONDS
@@ -23,18 +23,18 @@ _ENDS_AT = {
 _MOST_PODS_SEARCHED = 20
 
 
-def blame(run: Run) -> str:
+def blame(rollout: RolloutRecord) -> str:
     """The platform and phase furthest over the profile, and the devices that were waited for."""
-    late = [pod for pod in run.pods() if _is_late(run, pod)]
-    platforms = stored_platforms(run.session)
+    late = [pod for pod in rollout.pods() if _is_late(rollout, pod)]
+    platforms = stored_platforms(rollout.session)
     excess: Counter[tuple[str, Phase]] = Counter()
     spans: dict[tuple[str, Phase], list[tuple[float, float, PhaseResultRow]]] = {}
     for pod in late:
-        platform = platforms[run.session.get_one(PodRow, pod.pod).platform]
-        phases = select(PhaseResultRow).filter_by(rollout=run.id, pod=pod.pod)
-        for phase in run.session.scalars(phases.where(PhaseResultRow.started_at >= pod.out_at)):
+        platform = platforms[rollout.session.get_one(PodRow, pod.pod).platform]
+        phases = select(PhaseResultRow).filter_by(rollout=rollout.id, pod=pod.pod)
+        for phase in rollout.session.scalars(phases.where(PhaseResultRow.started_at >= pod.out_at)):
             if (usual := _usual(platform, phase.phase, pod.staged)) is not None:
-                took = run.clock.between(phase.started_at, phase.ended_at or run.now)
+                took = rollout.clock.between(phase.started_at, phase.ended_at or rollout.now)
                 excess[platform.name, phase.phase] += round(took - usual)
                 spans.setdefault((platform.name, phase.phase), []).append((took, usual, phase))
     if not excess:
@@ -42,18 +42,18 @@ def blame(run: Run) -> str:
     (name, worst), _ = excess.most_common(1)[0]
     slowest = sorted(spans[name, worst], key=lambda span: -span[0])
     took, usual = fmean(s[0] for s in slowest) / 60, fmean(s[1] for s in slowest) / 60
-    devices = _waited_for(run, [span[2] for span in slowest[:_MOST_PODS_SEARCHED]])
+    devices = _waited_for(rollout, [span[2] for span in slowest[:_MOST_PODS_SEARCHED]])
     return (
         f". The time went to the {worst} phase on {name}: {took:.0f} min a pod, where "
         f"{usual:.0f} is usual" + (f", waiting for {some(devices, 3)}" if devices else "")
     )
 
 
-def _is_late(run: Run, pod: RolloutPodRow) -> bool:
+def _is_late(rollout: RolloutRecord, pod: RolloutPodRow) -> bool:
     if pod.out_at is None or pod.accepted or pod.lateness_accepted or pod.excused:
         return False
-    took = run.clock.between(pod.out_at, pod.back_at or run.now)
-    return pod.step is PodStep.QUARANTINED or took > run.policy.budget.p90
+    took = rollout.clock.between(pod.out_at, pod.back_at or rollout.now)
+    return pod.step is PodStep.QUARANTINED or took > rollout.policy.budget.p90
 
 
 def _usual(platform: Platform, phase: Phase, staged: bool) -> float | None:
@@ -66,20 +66,22 @@ def _usual(platform: Platform, phase: Phase, staged: bool) -> float | None:
     }.get(phase)
 
 
-def _waited_for(run: Run, phases: list[PhaseResultRow]) -> list[str]:
+def _waited_for(rollout: RolloutRecord, phases: list[PhaseResultRow]) -> list[str]:
     """Slowest first. A late tray that its pod went on without cost it nothing."""
     waits = []
     for phase in phases:
-        step, ended = _ENDS_AT.get(phase.phase), (phase.ended_at or run.now).timestamp()
-        is_quarantined = run.pod(phase.pod).step is PodStep.QUARANTINED
-        for name, progress in load_progress(run.session, run.id, phase.pod).items() if step else ():
+        step, ended = _ENDS_AT.get(phase.phase), (phase.ended_at or rollout.now).timestamp()
+        is_quarantined = rollout.pod(phase.pod).step is PodStep.QUARANTINED
+        for name, progress in (
+            load_progress(rollout.session, rollout.id, phase.pod).items() if step else ()
+        ):
             reached = progress.reached_at.get(step or DeviceStep.NEW)
             is_awaited = is_quarantined if progress.error else phase.ended_at is None
             if (reached is None and is_awaited and progress.attempted) or (
                 reached and reached <= ended
             ):
                 # A tray waits for its switches, so of those still on their way a switch is first.
-                waited = ((reached or ended) - phase.started_at.timestamp()) * run.row.speed
+                waited = ((reached or ended) - phase.started_at.timestamp()) * rollout.row.speed
                 waits.append((waited, progress.kind, name))
     return [
         f"{name} ({waited / 60:.0f} min)" for waited, _, name in sorted(waits, reverse=True)[:3]

@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import IN_USE, CoverageRow, DeviceRow, InterruptionRow, PodRow, WatchRow
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import Probe, ProbeResult
@@ -16,21 +16,21 @@ from rollout.telemetry.exposure import exposure_between
 from rollout.telemetry.interruptions import SCHEDULER
 
 
-def findings_of(run: Run) -> Findings:
-    row = run.row
+def findings_of(rollout: RolloutRecord) -> Findings:
+    row = rollout.row
     if not row.purpose.judges_its_bundle:
         return Findings()
     return Findings(
         comparison=Comparison.model_validate(row.comparison) if row.comparison else None,
-        unreadable=run.session.scalar(select(WatchRow.unreadable)),
+        unreadable=rollout.session.scalar(select(WatchRow.unreadable)),
         probes=[ProbeResult.model_validate(result) for result in row.probes.values()],
-        probed_at=run.maybe_t(row.probed_at),
+        probed_at=rollout.maybe_t(row.probed_at),
     )
 
 
 def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
     """Whether it stands at a gate, and the latest interruption. None if it compares nothing."""
-    row = Run(session, rollout_id).row
+    row = RolloutRecord(session, rollout_id).row
     if row.aborting or row.state.ended or not row.purpose.judges_its_bundle:
         return None
     return row.soak_until is not None, session.scalar(select(func.max(InterruptionRow.id))) or 0
@@ -38,18 +38,20 @@ def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
 
 def weigh(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
     """All over again, since an interruption may be reported long after it happened."""
-    run = Run(session, rollout_id)
-    exposure = exposure_between(session, run.row.compared_since, run.now)
-    found = compare(exposure, run.row.bundle, run.row.speed)
+    rollout = RolloutRecord(session, rollout_id)
+    exposure = exposure_between(session, rollout.row.compared_since, rollout.now)
+    found = compare(exposure, rollout.row.bundle, rollout.row.speed)
     covered = select(CoverageRow.id).where(
-        (CoverageRow.until >= run.row.compared_since) | (CoverageRow.source == SCHEDULER)
+        (CoverageRow.until >= rollout.row.compared_since) | (CoverageRow.source == SCHEDULER)
     )
     found.is_on_record = session.scalar(covered) is not None
-    return run.row.compared_since, found
+    return rollout.row.compared_since, found
 
 
-def note_comparison(session: Session, rollout_id: str, since: datetime, found: Comparison) -> None:
-    row = Run(session, rollout_id).row
+def record_comparison(
+    session: Session, rollout_id: str, since: datetime, found: Comparison
+) -> None:
+    row = RolloutRecord(session, rollout_id).row
     if row.compared_since == since:  # else an operator has just set this evidence aside
         row.comparison = found.model_dump(mode="json")
 
@@ -65,8 +67,8 @@ class ProbeRound:
 
 
 def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
-    run = Run(session, rollout_id)
-    row = run.row
+    rollout = RolloutRecord(session, rollout_id)
+    row = rollout.row
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
     upgraded = {name for name, _, layers in pods if row.bundle in layers}
     platforms = {platform for name, platform, _ in pods if name in upgraded}
@@ -77,16 +79,16 @@ def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
         names[f"{prefix}pods"] = sorted(members)
         names[f"{prefix}nodes"] = sorted(node for pod, node in nodes if node and pod in members)
     waived = {name for name, result in row.probes.items() if result["waived"]}
-    probes = [probe for probe in run.policy.canary.probes if probe.name not in waived]
-    values = {"id": run.id, "bundle": row.bundle, "wave": str(row.wave)}
-    return ProbeRound(probes, row.wave, run.now, row.speed, values, names)
+    probes = [probe for probe in rollout.policy.canary.probes if probe.name not in waived]
+    values = {"id": rollout.id, "bundle": row.bundle, "wave": str(row.wave)}
+    return ProbeRound(probes, row.wave, rollout.now, row.speed, values, names)
 
 
-def note_probes(
+def record_probes(
     session: Session, rollout_id: str, asked: ProbeRound, results: list[ProbeResult]
 ) -> None:
-    run = Run(session, rollout_id)
-    row = run.row
+    rollout = RolloutRecord(session, rollout_id)
+    row = rollout.row
     if row.wave != asked.wave or row.state.ended:
         return
     for result in results:
@@ -94,6 +96,6 @@ def note_probes(
         if before.get("verdict") == "fail":
             continue  # it stands until an operator has seen it
         if before.get("verdict") != result.verdict:
-            run.log("probe", probe=result.name, verdict=result.verdict, reason=result.reason)
+            rollout.log("probe", probe=result.name, verdict=result.verdict, reason=result.reason)
         row.probes = row.probes | {result.name: result.model_dump(mode="json")}
     row.probed_at = asked.began

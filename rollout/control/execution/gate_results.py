@@ -2,7 +2,7 @@
 
 from rollout.control.execution.delay_causes import blame
 from rollout.control.operations.rollbacks import goals_for, still_on
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.inventory.bans import ban, ban_on, promote
 from rollout.model.errors import InputError
 from rollout.model.states import ON_BUNDLE, Answer, PauseCause, PodStep, Purpose, RolloutState
@@ -10,56 +10,66 @@ from rollout.model.text import count, some
 from rollout.planning.actions import PassGate
 
 
-def pass_gate(run: Run, gate: PassGate) -> None:
-    row = run.row
+def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
+    row = rollout.row
     if gate.has_results or not row.purpose.judges_its_bundle:
-        run.log("gate", wave=gate.wave, verdict=Answer.PASS, reason=gate.evidence)
+        rollout.log("gate", wave=gate.wave, verdict=Answer.PASS, reason=gate.evidence)
     else:
         why = f"no pod was upgraded; {gate.evidence}"
-        run.log("gate", wave=gate.wave, verdict=Answer.INCONCLUSIVE, reason=why, goes_on=True)
+        rollout.log("gate", wave=gate.wave, verdict=Answer.INCONCLUSIVE, reason=why, goes_on=True)
         row.canary_wave = gate.wave + 1
     row.soak_until, row.inconclusive, row.has_failed = None, None, False
     if gate.wave < row.waves:
-        row.wave, row.wave_opened_at, row.probes, row.probed_at = gate.wave + 1, run.now, {}, None
+        row.wave, row.wave_opened_at, row.probes, row.probed_at = (
+            gate.wave + 1,
+            rollout.now,
+            {},
+            None,
+        )
 
 
-def note_inconclusive(run: Run, why: str) -> None:
-    if run.row.inconclusive is None:
-        run.log("gate", wave=run.row.wave, verdict=Answer.INCONCLUSIVE, reason=why)
-    run.row.inconclusive = why
+def record_inconclusive(rollout: RolloutRecord, why: str) -> None:
+    if rollout.row.inconclusive is None:
+        rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=why)
+    rollout.row.inconclusive = why
 
 
-def fail(run: Run, reason: str) -> None:
+def fail(rollout: RolloutRecord, reason: str) -> None:
     """Once, even if it is paused already or being aborted."""
-    row = run.row
+    row = rollout.row
     if not row.has_failed:
         row.has_failed, row.inconclusive = True, None
-        run.log("gate", wave=row.wave, verdict=Answer.FAIL, reason=reason)
+        rollout.log("gate", wave=row.wave, verdict=Answer.FAIL, reason=reason)
         if row.purpose.judges_its_bundle:
-            ban(run.session, row.bundle, f"it failed a gate of {run.id}: {reason}", run.id)
-            run.log("bundle_banned", bundle=row.bundle)
+            ban(
+                rollout.session,
+                row.bundle,
+                f"it failed a gate of {rollout.id}: {reason}",
+                rollout.id,
+            )
+            rollout.log("bundle_banned", bundle=row.bundle)
 
 
-def stop(run: Run, cause: PauseCause, reason: str) -> None:
-    reason += blame(run) if cause is PauseCause.BUDGET else ""
+def stop(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
+    reason += blame(rollout) if cause is PauseCause.BUDGET else ""
     if cause is PauseCause.UNTESTED:
-        run.log("gate", wave=run.row.wave, verdict=Answer.INCONCLUSIVE, reason=reason)
+        rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=reason)
     elif cause.is_failure:
-        fail(run, reason)
-        if run.policy.on_failure == "rollback":
+        fail(rollout, reason)
+        if rollout.policy.on_failure == "rollback":
             try:
-                goals_for(run, None)
-                return run.wind_down(f"rollback, since {reason}", None, rolling_back=True)
+                goals_for(rollout, None)
+                return rollout.wind_down(f"rollback, since {reason}", None, rolling_back=True)
             except InputError as error:
                 reason += f". {error}"
-    return run.pause(cause, reason)
+    return rollout.pause(cause, reason)
 
 
-def finish(run: Run, state: RolloutState) -> None:
-    row, pods = run.row, run.pods()
+def finish(rollout: RolloutRecord, state: RolloutState) -> None:
+    row, pods = rollout.row, rollout.pods()
     short = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
     if state is RolloutState.ABORTED:
-        row.reason = run.why_it_winds_down()
+        row.reason = rollout.why_it_winds_down()
         state = RolloutState.ROLLED_BACK if row.rolling_back else state
     elif row.purpose is Purpose.ROLLBACK:
         state = RolloutState.ROLLED_BACK
@@ -67,8 +77,8 @@ def finish(run: Run, state: RolloutState) -> None:
     elif state is RolloutState.PARTIAL:
         row.reason = f"{count(len(short), 'pod')} not wholly upgraded"
     if state is RolloutState.ROLLED_BACK:
-        undone = Run(run.session, row.undoes or run.id).row.bundle
-        if left := still_on(run.session, undone):
+        undone = RolloutRecord(rollout.session, row.undoes or rollout.id).row.bundle
+        if left := still_on(rollout.session, undone):
             row.reason = "; ".join(filter(None, (row.reason, f"{undone} is still on {some(left)}")))
     has_passed = state in (RolloutState.COMPLETE, RolloutState.PARTIAL)
     was_tried = any(pod.step in ON_BUNDLE and pod.out_at for pod in pods)
@@ -76,9 +86,13 @@ def finish(run: Run, state: RolloutState) -> None:
         row.purpose is Purpose.TRIAL
         and has_passed
         and was_tried
-        and not ban_on(run.session, [row.bundle])
+        and not ban_on(rollout.session, [row.bundle])
     ):
-        promote(run.session, row.bundle, f"it passed {run.id}: {run.events('gate')[-1]['reason']}")
-        run.log("bundle_promoted", bundle=row.bundle)
-    row.state, row.ended_at, row.pause_cause, row.inconclusive = state, run.now, None, None
-    run.log("ended", state=state, reason=row.reason or None)
+        promote(
+            rollout.session,
+            row.bundle,
+            f"it passed {rollout.id}: {rollout.events('gate')[-1]['reason']}",
+        )
+        rollout.log("bundle_promoted", bundle=row.bundle)
+    row.state, row.ended_at, row.pause_cause, row.inconclusive = state, rollout.now, None, None
+    rollout.log("ended", state=state, reason=row.reason or None)

@@ -12,7 +12,7 @@ from rollout.clock import utc_now
 from rollout.control.plans.rollback_targets import goal_as_of_now
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.holds import holds_on
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
@@ -28,14 +28,14 @@ from rollout.db.tables import (
 from rollout.inventory.bans import staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
-from rollout.inventory.firmware import record_sightings
+from rollout.inventory.firmware import record_observations
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.jobs import reserved_label
-from rollout.model.observations import CommandResult, Sighting
+from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
-from rollout.model.progress import PodProgress, Progress, Tally
+from rollout.model.progress import PodProgress, Progress, ProgressSummary
 from rollout.model.release import Release
 from rollout.model.states import HoldPurpose, Mode, Phase, PodStep, Purpose
 
@@ -74,7 +74,7 @@ class MovedOnError(Exception):
 
 
 @dataclass
-class Shift:
+class PhaseAttempt:
     """One attempt at one phase of one pod."""
 
     rollout: str
@@ -88,7 +88,7 @@ class Shift:
     mode: Mode
     repairs: str | None
     forced: bool
-    is_mending: bool
+    is_repairing: bool
     goal: list[str]  # the layers that it is to end with, where the bundle doesn't say
     tainted: dict[str, set[str]]
     policy: Policy
@@ -114,18 +114,18 @@ class Shift:
         ours = (self.holder, reserved_label(self.holder), self.labels.get(node or ""))
         return None if label in ours else label
 
-    def tally(self) -> Tally:
-        return Tally(self.platform, self.progress.values(), self.pod_progress)
+    def tally(self) -> ProgressSummary:
+        return ProgressSummary(self.platform, self.progress.values(), self.pod_progress)
 
 
 @dataclass
-class Entry:
+class JournalBatch:
     """What has happened since the last write."""
 
     progress: dict[str, dict[str, Any]] = field(default_factory=dict)
     pod_progress: dict[str, Any] | None = None
     intents: list[tuple[str | None, str]] = field(default_factory=list)  # (device, action)
-    sightings: list[Sighting] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
     outputs: list[CommandResult] = field(default_factory=list)
     events: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     alarm: str | None = None
@@ -136,18 +136,18 @@ class Entry:
         """For a gate or an operator, where progress is only for a successor."""
         return bool(self.outputs or self.events or self.alarm or self.lockout)
 
-    def add_progress(self, shift: Shift, devices: Iterable[str]) -> "Entry":
-        self.progress = _dump({name: shift.progress[name] for name in devices})
-        self.pod_progress = shift.pod_progress.model_dump(mode="json", exclude_defaults=True)
+    def add_progress(self, attempt: PhaseAttempt, devices: Iterable[str]) -> "JournalBatch":
+        self.progress = _dump({name: attempt.progress[name] for name in devices})
+        self.pod_progress = attempt.pod_progress.model_dump(mode="json", exclude_defaults=True)
         return self
 
 
-def take_over(
+def begin_attempt(
     session: Session, rollout_id: str, pod_name: str, phase: Phase, going_out: bool = True
-) -> Shift:
+) -> PhaseAttempt:
     """A late retry from the workflow that prepared a pod must not take it from its upgrade."""
-    run = Run(session, rollout_id)
-    result = run.pod(pod_name)
+    rollout = RolloutRecord(session, rollout_id)
+    result = rollout.pod(pod_name)
     if phase not in (_WHILE_UPGRADING if going_out else _WHILE_PREPARING).get(result.step, ()):
         raise MovedOnError(result.step)
     pod = session.get_one(PodRow, pod_name)
@@ -156,13 +156,13 @@ def take_over(
     this_phase = {"rollout": rollout_id, "pod": pod_name, "phase": phase}
     begun = session.scalar(select(PhaseResultRow).filter_by(**this_phase, ended_at=None))
     if begun is None:
-        session.add(begun := PhaseResultRow(**this_phase, started_at=run.now))
+        session.add(begun := PhaseResultRow(**this_phase, started_at=rollout.now))
         session.flush()
 
     platform, known = stored_platforms(session)[pod.platform], catalogue(session)
-    bundle, repairs = run.row.bundle, run.row.repairs
-    if run.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
-        undone = session.get_one(RolloutRow, run.row.undoes).bundle
+    bundle, repairs = rollout.row.bundle, rollout.row.repairs
+    if rollout.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
+        undone = session.get_one(RolloutRow, rollout.row.undoes).bundle
         result.goal = goal_as_of_now(pod, result.goal, undone, known)
     if result.goal:
         wanted = whole = known.release(result.goal)
@@ -170,7 +170,7 @@ def take_over(
         wanted = known.wanted(bundle, pod.layers)
         whole = known.release(known.layers_after(bundle, pod.layers, platform))
     devices = members = devices_of(session, [pod_name])
-    if run.row.mode is Mode.REPAIR:
+    if rollout.row.mode is Mode.REPAIR:
         devices = [device for device in devices if device.name == repairs]
     elif not wanted.images_for(platform, Kind.POWER):
         devices = [device for device in devices if device.kind is not Kind.POWER]
@@ -189,27 +189,27 @@ def take_over(
         rows = [which | {"device": name} | _columns(p) for name, p in _dump(fresh).items()]
         session.connection().execute(insert(DeviceResultRow), rows)
     progress |= fresh
-    holder = run.row.holder
-    return Shift(
+    holder = rollout.row.holder
+    return PhaseAttempt(
         rollout=rollout_id,
         pod=pod_name,
         phase=phase,
         result_id=begun.id,
         epoch=pod.epoch,
         lease_until=pod.lease_until,
-        speed=run.row.speed,
+        speed=rollout.row.speed,
         step=result.step,
-        mode=run.row.mode,
+        mode=rollout.row.mode,
         repairs=repairs,
-        forced=run.row.purpose is Purpose.ROLLBACK,
-        is_mending=run.row.purpose is Purpose.MEND,
+        forced=rollout.row.purpose is Purpose.ROLLBACK,
+        is_repairing=rollout.row.purpose is Purpose.MEND,
         goal=result.goal,
         tainted=staged_from_banned(session, pod_name),
-        policy=run.policy,
+        policy=rollout.policy,
         bundle=bundle,
         wanted=wanted,
         whole=whole,
-        platform=platform.within(run.policy.budget.p90),
+        platform=platform.within(rollout.policy.budget.p90),
         devices=devices,
         peers=[
             d for d in members if d.os and d.node and d.node not in unsound and d not in devices
@@ -248,15 +248,15 @@ def _columns(progress: dict[str, Any]) -> dict[str, Any]:
     return {"error": progress.get("error"), "earlier_faults": faults, "progress": progress}
 
 
-def fenced_run(session: Session, shift: Shift) -> Run:
-    _fence(session, shift)
-    return Run(session, shift.rollout)
+def fenced_run(session: Session, attempt: PhaseAttempt) -> RolloutRecord:
+    _fence(session, attempt)
+    return RolloutRecord(session, attempt.rollout)
 
 
-def _fence(session: Session, shift: Shift) -> None:
+def _fence(session: Session, attempt: PhaseAttempt) -> None:
     session.flush()
-    if session.connection().scalar(_EPOCH, {"pod": shift.pod}) != shift.epoch:
-        raise SupersededError(f"{shift.pod} has been taken over since epoch {shift.epoch}")
+    if session.connection().scalar(_EPOCH, {"pod": attempt.pod}) != attempt.epoch:
+        raise SupersededError(f"{attempt.pod} has been taken over since epoch {attempt.epoch}")
 
 
 def goes_on_in_a_halt(action: str) -> bool:
@@ -264,62 +264,63 @@ def goes_on_in_a_halt(action: str) -> bool:
     return action.startswith("on:")
 
 
-def write_intents(session: Session, shift: Shift, entry: Entry) -> bool:
+def write_intents(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> bool:
     """False during a halt, when only those that go on in one are journalled."""
     is_halted = bool(entry.intents and halt_in_force(session))
     if is_halted:
         entry.intents = [intent for intent in entry.intents if goes_on_in_a_halt(intent[1])]
-    write_entry(session, shift, entry)
+    write_entry(session, attempt, entry)
     return not is_halted
 
 
-def write_entry(session: Session, shift: Shift, entry: Entry) -> None:
+def write_entry(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> None:
     """Intents in the entry start a new lease."""
-    _fence(session, shift)
+    _fence(session, attempt)
     connection, now = session.connection(), utc_now()
-    which = {"of_rollout": shift.rollout, "of_pod": shift.pod}
+    which = {"of_rollout": attempt.rollout, "of_pod": attempt.pod}
     if entry.progress:
         rows = [which | {"of_device": name} | _columns(p) for name, p in entry.progress.items()]
         connection.execute(_SAVE_DEVICE, rows)
     if entry.pod_progress is not None:
         connection.execute(_SAVE_POD, which | {"progress": entry.pod_progress})
     if entry.intents:
-        common = {"rollout": shift.rollout, "pod": shift.pod, "epoch": shift.epoch, "at": now}
+        common = {"rollout": attempt.rollout, "pod": attempt.pod, "epoch": attempt.epoch, "at": now}
         rows = [common | {"device": device, "action": action} for device, action in entry.intents]
         connection.execute(_ADD_INTENT, rows)
-        _lease(session, shift, now + timedelta(seconds=LEASE_SECONDS))
-    if entry.has_news or entry.sightings:
-        _write_news(Run(session, shift.rollout), shift.pod, entry)
+        _lease(session, attempt, now + timedelta(seconds=LEASE_SECONDS))
+    if entry.has_news or entry.observations:
+        _write_news(RolloutRecord(session, attempt.rollout), attempt.pod, entry)
 
 
-def _write_news(run: Run, pod: str, entry: Entry) -> None:
-    run.session.add_all(
-        OutputRow(rollout=run.id, pod=pod, at=run.now, **asdict(output)) for output in entry.outputs
+def _write_news(rollout: RolloutRecord, pod: str, entry: JournalBatch) -> None:
+    rollout.session.add_all(
+        OutputRow(rollout=rollout.id, pod=pod, at=rollout.now, **asdict(output))
+        for output in entry.outputs
     )
-    record_sightings(run.session, entry.sightings, run.row)
+    record_observations(rollout.session, entry.observations, rollout.row)
     for name, details in entry.events:
-        run.log(name, pod=pod, **details)
+        rollout.log(name, pod=pod, **details)
     if entry.alarm or entry.lockout:
-        result = run.pod(pod)
+        result = rollout.pod(pod)
         result.alarm, result.lockout = result.alarm or entry.alarm, result.lockout or entry.lockout
 
 
-def _lease(session: Session, shift: Shift, until: datetime | None) -> None:
-    session.connection().execute(_LEASE, {"of_pod": shift.pod, "lease_until": until})
+def _lease(session: Session, attempt: PhaseAttempt, until: datetime | None) -> None:
+    session.connection().execute(_LEASE, {"of_pod": attempt.pod, "lease_until": until})
 
 
-def end_shift(session: Session, shift: Shift, entry: Entry, summary: str) -> None:
+def end_attempt(session: Session, attempt: PhaseAttempt, entry: JournalBatch, summary: str) -> None:
     """Nothing is being sent any more, so the next phase has no lease to wait for."""
-    write_entry(session, shift, entry)
-    _lease(session, shift, None)
-    result = session.get_one(PhaseResultRow, shift.result_id)
+    write_entry(session, attempt, entry)
+    _lease(session, attempt, None)
+    result = session.get_one(PhaseResultRow, attempt.result_id)
     result.ended_at, result.summary = utc_now(), summary
 
 
-def book_link(session: Session, shift: Shift, seconds: float) -> datetime:
+def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> datetime:
     """When an upload that takes up this much of its fabric's share may begin."""
-    run = fenced_run(session, shift)
-    fabric = session.get_one(FabricRow, session.get_one(PodRow, shift.pod).fabric)
-    begins = max(run.now, fabric.link_busy_until or run.now)
-    fabric.link_busy_until = begins + timedelta(seconds=seconds / shift.speed)
+    rollout = fenced_run(session, attempt)
+    fabric = session.get_one(FabricRow, session.get_one(PodRow, attempt.pod).fabric)
+    begins = max(rollout.now, fabric.link_busy_until or rollout.now)
+    fabric.link_busy_until = begins + timedelta(seconds=seconds / attempt.speed)
     return begins

@@ -4,60 +4,62 @@ from sqlalchemy import select
 
 from rollout.control.execution.gate_inputs import findings_of
 from rollout.control.plans.fleet import Fleet
-from rollout.control.state.rollout import Run
-from rollout.db.tables import FabricRow, MoveRow, PlanRow, RolloutPodRow, SwingRow
+from rollout.control.state.rollout import RolloutRecord
+from rollout.db.tables import FabricRow, MoveRow, PlanRow, PowerChangeRow, RolloutPodRow
 from rollout.model.plan import PodTimes
 from rollout.model.states import ON_BUNDLE, Mode, PauseCause, RolloutState
-from rollout.planning.state import FleetState, Move, MoveKind, PodView, Swing, Tactics
+from rollout.planning.state import FleetState, Move, MoveKind, PodView, PowerChange, Tactics
 
 
-def planner_state(run: Run, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
-    views = {row.pod: _with_result(run, fleet.pods[row.pod], row) for row in pods}
+def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
+    views = {row.pod: _with_result(rollout, fleet.pods[row.pod], row) for row in pods}
     views |= {name: view for name, view in fleet.pods.items() if name not in views}
-    moves = run.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
+    moves = rollout.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
     frozen = (PlanRow.document[key] for key in ("reserves", "step_times", "aim_hours"))
-    reserves, times, aim = run.session.execute(select(*frozen).where(PlanRow.id == run.id)).one()
-    booked = run.session.execute(select(FabricRow.name, FabricRow.uploads_booked_until))
+    reserves, times, aim = rollout.session.execute(
+        select(*frozen).where(PlanRow.id == rollout.id)
+    ).one()
+    booked = rollout.session.execute(select(FabricRow.name, FabricRow.uploads_booked_until))
     return FleetState(
         pods=views,
         platforms=fleet.platforms,
         jobs=fleet.jobs,
         reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves},
-        waves=run.row.waves,
+        waves=rollout.row.waves,
         times={platform: PodTimes.model_validate(each) for platform, each in times.items()},
-        began=run.row.started_at.timestamp(),
+        began=rollout.row.started_at.timestamp(),
         tactics=Tactics(aim=None if aim is None else aim * 3600),
-        in_place=run.row.mode is not Mode.OUTAGE,
-        wave=run.row.wave,
-        wave_opened_at=run.t(run.row.wave_opened_at),
-        purpose=run.row.purpose,
-        findings=findings_of(run),
-        canary_wave=run.row.canary_wave,
-        approved_wave=run.row.approved_wave,
-        awaits_approval=run.row.pause_cause is PauseCause.APPROVAL,
-        soak_until=run.maybe_t(run.row.soak_until),
-        accepted_wave=run.row.accepted_wave,
-        stalled_since=run.maybe_t(run.row.stalled_since),
-        last_progress=run.t(run.row.last_progress),
-        steered_at=run.t(run.row.steered_at),
-        paused=run.row.state is RolloutState.PAUSED,
-        aborting=run.row.aborting,
-        moves=[_move(run, fleet, move) for move in moves if move.rollout == run.id],
-        moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != run.id},
+        in_place=rollout.row.mode is not Mode.OUTAGE,
+        wave=rollout.row.wave,
+        wave_opened_at=rollout.t(rollout.row.wave_opened_at),
+        purpose=rollout.row.purpose,
+        findings=findings_of(rollout),
+        canary_wave=rollout.row.canary_wave,
+        approved_wave=rollout.row.approved_wave,
+        awaits_approval=rollout.row.pause_cause is PauseCause.APPROVAL,
+        soak_until=rollout.maybe_t(rollout.row.soak_until),
+        accepted_wave=rollout.row.accepted_wave,
+        stalled_since=rollout.maybe_t(rollout.row.stalled_since),
+        last_progress=rollout.t(rollout.row.last_progress),
+        steered_at=rollout.t(rollout.row.steered_at),
+        paused=rollout.row.state is RolloutState.PAUSED,
+        aborting=rollout.row.aborting,
+        moves=[_move(rollout, fleet, move) for move in moves if move.rollout == rollout.id],
+        moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != rollout.id},
         swings=[
-            Swing(row.fabric, run.t(row.at), row.megawatts)
-            for row in run.session.scalars(select(SwingRow))
+            PowerChange(row.fabric, rollout.t(row.at), row.megawatts)
+            for row in rollout.session.scalars(select(PowerChangeRow))
         ],
-        uploads_until={fabric: run.t(until) for fabric, until in booked if until},
+        uploads_until={fabric: rollout.t(until) for fabric, until in booked if until},
     )
 
 
-def _with_result(run: Run, view: PodView, row: RolloutPodRow) -> PodView:
+def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> PodView:
     view.step, view.wave = row.step, row.wave
     view.upgraded = row.step in ON_BUNDLE
     view.usable_after = row.usable_after
-    view.closed_at, view.idle_gpus = run.maybe_t(row.closed_at), row.idle_gpus
-    view.out_at, view.back_at = run.maybe_t(row.out_at), run.maybe_t(row.back_at)
+    view.closed_at, view.idle_gpus = rollout.maybe_t(row.closed_at), row.idle_gpus
+    view.out_at, view.back_at = rollout.maybe_t(row.out_at), rollout.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices
     view.alarm, view.lockout = row.alarm, row.lockout
     view.accepted, view.was_loaded = row.accepted or row.excused, row.was_loaded
@@ -65,7 +67,7 @@ def _with_result(run: Run, view: PodView, row: RolloutPodRow) -> PodView:
     return view
 
 
-def _move(run: Run, fleet: Fleet, row: MoveRow) -> Move:
+def _move(rollout: RolloutRecord, fleet: Fleet, row: MoveRow) -> Move:
     return Move(
         id=row.id,
         job=row.job,
@@ -74,12 +76,12 @@ def _move(run: Run, fleet: Fleet, row: MoveRow) -> Move:
         pool=fleet.pods[row.origin[0]].pool,
         origin=row.origin,
         promised=row.promised,
-        stopped_at=run.t(row.stopped_at),
+        stopped_at=rollout.t(row.stopped_at),
         stop_acknowledged=row.stop_acknowledged,
         seen_stopped=row.seen_stopped,
         start_failure=row.start_failure,
-        failing_since=run.maybe_t(row.failing_since),
+        failing_since=rollout.maybe_t(row.failing_since),
         destination=row.destination or None,
-        started_at=run.maybe_t(row.started_at),
+        started_at=rollout.maybe_t(row.started_at),
         trays=row.trays,
     )

@@ -7,14 +7,14 @@ from enum import Enum, auto
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from rollout.control.execution.journal import Entry, Shift, end_shift, fenced_run
-from rollout.control.state.holds import NodesByLabel, by_label, holds_on, note_holds
-from rollout.control.state.rollout import Run, live_runs
+from rollout.control.execution.journal import JournalBatch, PhaseAttempt, end_attempt, fenced_run
+from rollout.control.state.holds import NodesByLabel, by_label, holds_on, record_holds
+from rollout.control.state.rollout import RolloutRecord, live_runs
 from rollout.db.tables import DeviceResultRow, DeviceRow, PodRow, RolloutPodRow
 from rollout.inventory.bundles import adopt, catalogue, restore, set_layers
 from rollout.model.jobs import is_our_label
 from rollout.model.platform import Kind
-from rollout.model.progress import DeviceStep, Tally
+from rollout.model.progress import DeviceStep, ProgressSummary
 from rollout.model.states import HoldPurpose, Mode, PodStep, Purpose
 from rollout.model.text import count
 
@@ -35,37 +35,41 @@ class Conclusion:
     inherited: NodesByLabel  # those of the sound that are under an earlier rollout's label
 
 
-def note_drain(session: Session, shift: Shift) -> NodesByLabel:
-    nodes = [device.node for device in shift.devices if device.node]
-    return note_holds(fenced_run(session, shift), shift.pod, nodes, HoldPurpose.WORK)
+def record_drain(session: Session, attempt: PhaseAttempt) -> NodesByLabel:
+    nodes = [device.node for device in attempt.devices if device.node]
+    return record_holds(fenced_run(session, attempt), attempt.pod, nodes, HoldPurpose.WORK)
 
 
-def note_drained(session: Session, shift: Shift, entry: Entry, summary: str) -> None:
-    end_shift(session, shift, entry, summary)
-    nodes = {device.node for device in shift.devices if shift.mode is not Mode.LIVE}
-    for hold in holds_on(session, shift.pod).values():
+def record_drained(
+    session: Session, attempt: PhaseAttempt, entry: JournalBatch, summary: str
+) -> None:
+    end_attempt(session, attempt, entry, summary)
+    nodes = {device.node for device in attempt.devices if attempt.mode is not Mode.LIVE}
+    for hold in holds_on(session, attempt.pod).values():
         hold.drained |= hold.node in nodes
 
 
-def conclude(session: Session, shift: Shift, failure: str | None) -> Conclusion:
+def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Conclusion:
     """`failure` is why the work stopped short, where no device is to blame."""
-    tally = shift.tally()
-    reason = _why(shift, tally) if tally.doomed else failure or ""
-    if shift.step is PodStep.PREPARING and not (reason or tally.passed):
+    tally = attempt.tally()
+    reason = _why(attempt, tally) if tally.doomed else failure or ""
+    if attempt.step is PodStep.PREPARING and not (reason or tally.passed):
         return Conclusion(Verdict.READY, "", [], [], {})
     # Neither of these can take the rest of the pod out of service, whatever becomes of its trays.
-    stays_in_service = shift.step is PodStep.FINISHING or shift.mode is Mode.REPAIR
+    stays_in_service = attempt.step is PodStep.FINISHING or attempt.mode is Mode.REPAIR
     if stays_in_service and reason:
         for progress in tally.devices:
             if progress.step < DeviceStep.VERIFIED or not tally.pod.cleared:
                 progress.error = progress.error or reason
-    holds = holds_on(session, shift.pod)
-    nodes = {d.node: shift.progress[d.name] for d in shift.devices if d.node}
+    holds = holds_on(session, attempt.pod)
+    nodes = {d.node: attempt.progress[d.name] for d in attempt.devices if d.node}
     for_work = [node for node in nodes if node in holds and holds[node].purpose is HoldPurpose.WORK]
 
     if stays_in_service or tally.passed:
         # A tray that only missed a controller's fix is as fit to train as it was.
-        unsound = [n for n, p in nodes.items() if p.error and (p.touched or not shift.keeps_power)]
+        unsound = [
+            n for n, p in nodes.items() if p.error and (p.touched or not attempt.keeps_power)
+        ]
         mended = [
             node
             for node, p in nodes.items()
@@ -77,23 +81,27 @@ def conclude(session: Session, shift: Shift, failure: str | None) -> Conclusion:
             if node not in unsound
             and (nodes[node].error or nodes[node].step is DeviceStep.VERIFIED)
         ]
-        inherited = by_label(holds[node] for node in sound if holds[node].label != shift.holder)
+        inherited = by_label(holds[node] for node in sound if holds[node].label != attempt.holder)
         return Conclusion(Verdict.BACK, "", sound, unsound, inherited)
     if tally.pod.hooked or any(progress.touched for progress in tally.trays + tally.switches):
         return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {})
     return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {})
 
 
-def note_unsound(session: Session, shift: Shift, conclusion: Conclusion) -> NodesByLabel:
-    return note_holds(
-        fenced_run(session, shift), shift.pod, conclusion.unsound, HoldPurpose.UNSOUND
+def record_unhealthy(
+    session: Session, attempt: PhaseAttempt, conclusion: Conclusion
+) -> NodesByLabel:
+    return record_holds(
+        fenced_run(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNSOUND
     )
 
 
-def _why(shift: Shift, tally: Tally) -> str:
+def _why(attempt: PhaseAttempt, tally: ProgressSummary) -> str:
     if tally.pod.error:
         return tally.pod.error
-    failed = {name: p for name, p in shift.progress.items() if p.error and p.kind is not Kind.POWER}
+    failed = {
+        name: p for name, p in attempt.progress.items() if p.error and p.kind is not Kind.POWER
+    }
     for name, progress in failed.items():
         if progress.kind is Kind.SWITCH:
             return f"switch {name}: {progress.error}"
@@ -103,119 +111,131 @@ def _why(shift: Shift, tally: Tally) -> str:
 
 
 def record_conclusion(
-    session: Session, shift: Shift, conclusion: Conclusion
+    session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> tuple[str, PodStep]:
     """Called once the scheduler agrees. Returns a summary and the pod's new step."""
-    run = fenced_run(session, shift)
-    result, pod = run.pod(shift.pod), session.get_one(PodRow, shift.pod)
-    tally = shift.tally()
-    note_holds(run, shift.pod, conclusion.sound, HoldPurpose.RESERVED)
-    for hold in holds_on(session, shift.pod).values() if shift.repairs else ():
+    rollout = fenced_run(session, attempt)
+    result, pod = rollout.pod(attempt.pod), session.get_one(PodRow, attempt.pod)
+    tally = attempt.tally()
+    record_holds(rollout, attempt.pod, conclusion.sound, HoldPurpose.RESERVED)
+    for hold in holds_on(session, attempt.pod).values() if attempt.repairs else ():
         if hold.node in conclusion.unsound and not is_our_label(hold.label):
-            hold.label = shift.holder  # a take-over that failed lapses: their hold is theirs again
-    result.usable_after = tally.good_trays >= shift.platform.trays_needed
+            hold.label = (
+                attempt.holder
+            )  # a take-over that failed lapses: their hold is theirs again
+    result.usable_after = tally.good_trays >= attempt.platform.trays_needed
     result.attempted_devices = sum(p.attempted for p in tally.devices)
     result.failed_devices = sum(p.attempted and p.error is not None for p in tally.devices)
     was_out = result.step is PodStep.OUT
     if was_out or result.step is PodStep.PATCHING:
-        result.back_at = run.now
+        result.back_at = rollout.now
 
     match conclusion.verdict:
         case Verdict.READY:
             result.staged = any(p.staged for p in tally.devices)
-            run.step(result, PodStep.READY)
-            run.log("pod_staged" if result.staged else "pod_checked", pod=shift.pod)
+            rollout.step(result, PodStep.READY)
+            rollout.log("pod_staged" if result.staged else "pod_checked", pod=attempt.pod)
             summary = "ready for its turn"
         case Verdict.BACK:
-            _note_in_service(session, shift, pod)
-            _log_return(run, shift, was_out)
-            summary = _come_back(run, result, shift, tally)
-            if run.row.purpose is Purpose.MEND:
-                _tell_other_rollouts(run, shift, pod)
+            _record_in_service(session, attempt, pod)
+            _log_return(rollout, attempt, was_out)
+            summary = _come_back(rollout, result, attempt, tally)
+            if rollout.row.purpose is Purpose.MEND:
+                _tell_other_rollouts(rollout, attempt, pod)
         case Verdict.UNCHANGED:
             if was_out:
-                run.log("pod_back", pod=shift.pod, unchanged=True)
-            run.step(result, PodStep.BLOCKED, conclusion.reason)
-            run.log("pod_blocked", pod=shift.pod, reason=conclusion.reason)
+                rollout.log("pod_back", pod=attempt.pod, unchanged=True)
+            rollout.step(result, PodStep.BLOCKED, conclusion.reason)
+            rollout.log("pod_blocked", pod=attempt.pod, reason=conclusion.reason)
             summary = f"blocked, with nothing changed: {conclusion.reason}"
         case Verdict.QUARANTINED:
-            pod.quarantined_by = run.id
-            _keep_a_partial_fix(session, shift, pod)
-            run.step(result, PodStep.QUARANTINED, conclusion.reason)
-            run.log("pod_quarantined", pod=shift.pod, reason=conclusion.reason)
+            pod.quarantined_by = rollout.id
+            _keep_a_partial_fix(session, attempt, pod)
+            rollout.step(result, PodStep.QUARANTINED, conclusion.reason)
+            rollout.log("pod_quarantined", pod=attempt.pod, reason=conclusion.reason)
             summary = f"quarantined: {conclusion.reason}"
     if result.skip_asked and result.step in (PodStep.READY, PodStep.BLOCKED):
-        run.step(result, PodStep.SKIPPED, result.skip_asked)
-        run.log("pod_skipped", pod=shift.pod, reason=result.skip_asked)
-    end_shift(session, shift, Entry().add_progress(shift, shift.progress), summary)
+        rollout.step(result, PodStep.SKIPPED, result.skip_asked)
+        rollout.log("pod_skipped", pod=attempt.pod, reason=result.skip_asked)
+    end_attempt(session, attempt, JournalBatch().add_progress(attempt, attempt.progress), summary)
     return summary, result.step
 
 
-def _keep_a_partial_fix(session: Session, shift: Shift, pod: PodRow) -> None:
+def _keep_a_partial_fix(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
     """Some of its devices have the fix, which an earlier bundle must not undo."""
     known = catalogue(session)
-    has_landed = any(p.writes and p.step is DeviceStep.VERIFIED for p in shift.progress.values())
-    if has_landed and known.bundles[shift.bundle].is_fix:
-        set_layers(session, pod, known.layers_after(shift.bundle, pod.layers, shift.platform))
+    has_landed = any(p.writes and p.step is DeviceStep.VERIFIED for p in attempt.progress.values())
+    if has_landed and known.bundles[attempt.bundle].is_fix:
+        set_layers(session, pod, known.layers_after(attempt.bundle, pod.layers, attempt.platform))
 
 
-def _log_return(run: Run, shift: Shift, was_out: bool) -> None:
+def _log_return(rollout: RolloutRecord, attempt: PhaseAttempt, was_out: bool) -> None:
     verified = {
         name: progress.kind
-        for name, progress in shift.progress.items()
+        for name, progress in attempt.progress.items()
         if progress.step is DeviceStep.VERIFIED and not progress.error
     }
-    run.log("devices_verified", pod=shift.pod, devices=list(verified))
+    rollout.log("devices_verified", pod=attempt.pod, devices=list(verified))
     if was_out:
         kinds = Counter(verified.values())
-        run.log("pod_back", pod=shift.pod, trays=kinds[Kind.COMPUTE], switches=kinds[Kind.SWITCH])
+        rollout.log(
+            "pod_back", pod=attempt.pod, trays=kinds[Kind.COMPUTE], switches=kinds[Kind.SWITCH]
+        )
 
 
-def _note_in_service(session: Session, shift: Shift, pod: PodRow) -> None:
-    if not shift.goal:
-        adopt(session, pod, shift.bundle, catalogue(session), shift.platform)
-    elif shift.goal != pod.layers:
-        restore(session, pod, shift.goal, catalogue(session))
+def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
+    if not attempt.goal:
+        adopt(session, pod, attempt.bundle, catalogue(session), attempt.platform)
+    elif attempt.goal != pod.layers:
+        restore(session, pod, attempt.goal, catalogue(session))
     pod.quarantined_by = pod.handed_off = None
     checked = [
         {"name": name, "has_faults": bool(progress.earlier_faults)}
-        for name, progress in shift.progress.items()
+        for name, progress in attempt.progress.items()
         if progress.drained and progress.step is DeviceStep.VERIFIED
     ]
     if checked:
         session.execute(update(DeviceRow), checked)
 
 
-def _tell_other_rollouts(run: Run, shift: Shift, pod: PodRow) -> None:
+def _tell_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: PodRow) -> None:
     """One that is still under way has given this pod up, and may now count it as done."""
-    mended = [n for n, p in shift.progress.items() if p.step is DeviceStep.VERIFIED and not p.error]
-    for other in live_runs(run.session):
-        row = run.session.get(RolloutPodRow, (other.id, pod.name))
-        if other.id == run.id or not row or row.step not in (PodStep.QUARANTINED, PodStep.DEGRADED):
+    mended = [
+        n for n, p in attempt.progress.items() if p.step is DeviceStep.VERIFIED and not p.error
+    ]
+    for other in live_runs(rollout.session):
+        row = rollout.session.get(RolloutPodRow, (other.id, pod.name))
+        if (
+            other.id == rollout.id
+            or not row
+            or row.step not in (PodStep.QUARANTINED, PodStep.DEGRADED)
+        ):
             continue
         its = (DeviceResultRow.rollout == other.id) & (DeviceResultRow.pod == pod.name)
         cleared = update(DeviceResultRow).where(its, DeviceResultRow.device.in_(mended))
-        run.session.execute(cleared.values(error=None))
+        rollout.session.execute(cleared.values(error=None))
         other.log("devices_verified", pod=pod.name, devices=mended)
         failing = select(func.count()).where(its, DeviceResultRow.error.is_not(None))
-        step = PodStep.DEGRADED if run.session.scalar(failing) else PodStep.UPGRADED
+        step = PodStep.DEGRADED if rollout.session.scalar(failing) else PodStep.UPGRADED
         if row.step is PodStep.QUARANTINED and other.row.bundle not in pod.layers:
             step = PodStep.SKIPPED
         if step is not row.step:
             row.accepted = True
-            other.step(row, step, f"mended by {run.id}")
-            other.log("pod_mended", pod=pod.name, by=run.id, state=step)
+            other.step(row, step, f"mended by {rollout.id}")
+            other.log("pod_mended", pod=pod.name, by=rollout.id, state=step)
 
 
-def _come_back(run: Run, result: RolloutPodRow, shift: Shift, tally: Tally) -> str:
+def _come_back(
+    rollout: RolloutRecord, result: RolloutPodRow, attempt: PhaseAttempt, tally: ProgressSummary
+) -> str:
     if tally.unfinished:
         if result.step is not PodStep.FINISHING:
-            run.step(result, PodStep.FINISHING)
+            rollout.step(result, PodStep.FINISHING)
         return f"back in service, with {count(tally.unfinished, 'late tray')} still held"
-    for name, progress in shift.progress.items():
+    for name, progress in attempt.progress.items():
         if progress.error:
-            run.log("device_left_behind", pod=shift.pod, device=name, reason=progress.error)
+            rollout.log("device_left_behind", pod=attempt.pod, device=name, reason=progress.error)
     left = f"{count(tally.failed, 'device')} left behind" if tally.failed else None
-    run.step(result, PodStep.DEGRADED if left else PodStep.UPGRADED, left)
-    run.log(f"pod_{result.step}", pod=shift.pod)
+    rollout.step(result, PodStep.DEGRADED if left else PodStep.UPGRADED, left)
+    rollout.log(f"pod_{result.step}", pod=attempt.pod)
     return f"degraded: {left}" if left else "upgraded"

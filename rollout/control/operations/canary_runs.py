@@ -10,7 +10,7 @@ from rollout.clock import utc_now
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.state.halts import halt_in_force
-from rollout.control.state.rollout import Run, live_runs
+from rollout.control.state.rollout import RolloutRecord, live_runs
 from rollout.db.command_log import Operator
 from rollout.db.tables import BundleRow, PodRow, ScheduleRow
 from rollout.files.home import Home
@@ -31,12 +31,12 @@ NOTHING_TRIED = "nothing was tried"
 _UNFINISHED = NOT_OUT_YET | IN_FLIGHT | {PodStep.BLOCKED}
 
 
-class NoTrialError(Exception):
+class NoCanaryRunError(Exception):
     """This run has nothing to do, which is no fault."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class CanaryRun:
     plan: Plan
     policy: Policy
     canary_pods: list[str]  # for later runs, of every platform
@@ -55,20 +55,20 @@ def all_schedules(session: Session) -> list[ScheduleRow]:
     return list(session.scalars(select(ScheduleRow).order_by(ScheduleRow.name)))
 
 
-def unfinished_trial(session: Session, name: str) -> Run | None:
+def unfinished_canary_run(session: Session, name: str) -> RolloutRecord | None:
     """Or its rollback."""
-    return next((run for run in live_runs(session) if run.row.schedule == name), None)
+    return next((rollout for rollout in live_runs(session) if rollout.row.schedule == name), None)
 
 
 def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     schedule, now = find_schedule(session, name), utc_now()
     if (now - due_at).total_seconds() > schedule.window:
-        raise NoTrialError(f"it was over {format_duration(schedule.window)} late")
+        raise NoCanaryRunError(f"it was over {format_duration(schedule.window)} late")
     windows = Policy.model_validate(schedule.policy).windows
     if windows and next_start(windows, now.timestamp(), 0) != now.timestamp():
-        raise NoTrialError("it is outside its policy's windows")
+        raise NoCanaryRunError("it is outside its policy's windows")
     if halted := halt_in_force(session):
-        raise NoTrialError(f"everything is {halted}")
+        raise NoCanaryRunError(f"everything is {halted}")
 
     selected = set(select_pods(session, schedule.selectors))
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
@@ -77,7 +77,7 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     # What pods run or would go back to is no news, and nor is what a later bundle has replaced.
     in_use = {layer for _, _, layers in pods for layer in layers}
     old: set[str | None] = set(in_use)
-    old |= {run.row.bundle for run in live_runs(session)}
+    old |= {rollout.row.bundle for rollout in live_runs(session)}
     old |= {bundle.rollback_to for bundle in known.bundles.values()}
     old |= {bundle.extends for bundle in known.bundles.values() if bundle.is_fix}
     statuses = dict(session.execute(select(BundleRow.name, BundleRow.status)).all())
@@ -88,10 +88,12 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
         is_new = statuses[bundle.name] is BundleStatus.CANDIDATE and bundle.name not in old
         if is_new and bundle.platforms & platforms and not ban_on(session, [bundle.name]):
             return bundle.name
-    raise NoTrialError("there is no candidate to try")
+    raise NoCanaryRunError("there is no candidate to try")
 
 
-def plan_trial(session: Session, name: str, bundle: str, snapshot: Snapshot, home: Home) -> Trial:
+def plan_canary_run(
+    session: Session, name: str, bundle: str, snapshot: Snapshot, home: Home
+) -> CanaryRun:
     schedule = find_schedule(session, name)
     policy = Policy.model_validate(schedule.policy)
     named, policy.canary.pods = schedule.canary_pods or policy.canary.pods, []
@@ -99,9 +101,14 @@ def plan_trial(session: Session, name: str, bundle: str, snapshot: Snapshot, hom
     whole = plans.gather(session, bundle, policy, selected, snapshot, home, Purpose.TRIAL)
     fleet = whole.fleet
     if not whole.needy:
-        raise NoTrialError(f"every pod already runs {bundle}")
+        raise NoCanaryRunError(f"every pod already runs {bundle}")
     kept = [p for p in named if p in selected and p not in whole.unfit and not fleet[p].quarantined]
-    taken = {pod.pod for run in live_runs(session) for pod in run.pods() if pod.step in _UNFINISHED}
+    taken = {
+        pod.pod
+        for rollout in live_runs(session)
+        for pod in rollout.pods()
+        if pod.step in _UNFINISHED
+    }
     taken |= {pod.name for pod in fleet.values() if pod.other_rollout}
 
     # A platform that has no canary pods yet is given the planner's first wave.
@@ -116,7 +123,7 @@ def plan_trial(session: Session, name: str, bundle: str, snapshot: Snapshot, hom
     pods = [pod for pod in kept if pod in wanted and pod not in taken]
     if not pods:
         why = "another rollout has" if taken else f"{bundle} can't be tried on"
-        raise NoTrialError(f"{why} its canary pods")
+        raise NoCanaryRunError(f"{why} its canary pods")
 
     small = {"waves": ["100%"], "on_failure": "rollback", "deadline": None}
     policy = Policy.model_validate(policy.model_dump(mode="json") | small)
@@ -127,23 +134,23 @@ def plan_trial(session: Session, name: str, bundle: str, snapshot: Snapshot, hom
             f"{bundle} is forecast at a pod P90 of {plan.forecast.pod_p90_minutes:g} min, over the "
             f"budget of {plan.budget_minutes:g}. Make the schedule again with a larger budget.p90"
         )
-    return Trial(plan, policy, kept)
+    return CanaryRun(plan, policy, kept)
 
 
-def start_trial(session: Session, name: str, trial: Trial, speed: float) -> None:
+def start_canary_run(session: Session, name: str, trial: CanaryRun, speed: float) -> None:
     if any(
-        run.row.schedule == name or run.row.bundle == trial.plan.bundle
-        for run in live_runs(session)
+        rollout.row.schedule == name or rollout.row.bundle == trial.plan.bundle
+        for rollout in live_runs(session)
     ):
-        raise NoTrialError("another run has just begun")
+        raise NoCanaryRunError("another run has just begun")
     operator = Operator(f"schedule {name}")
     lifecycle.store_and_start(session, trial.plan, trial.policy, speed, operator)
-    Run(session, trial.plan.id).row.schedule = name
+    RolloutRecord(session, trial.plan.id).row.schedule = name
     find_schedule(session, name).canary_pods = trial.canary_pods
-    note_outcome(session, name, f"began a trial of {trial.plan.bundle}", trial.plan.id)
+    record_outcome(session, name, f"began a trial of {trial.plan.bundle}", trial.plan.id)
 
 
-def note_outcome(session: Session, name: str, outcome: str, rollout: str | None = None) -> None:
+def record_outcome(session: Session, name: str, outcome: str, rollout: str | None = None) -> None:
     if schedule := session.get(ScheduleRow, name):
         schedule.last_run_at, schedule.last_outcome = utc_now(), outcome
         schedule.last_rollout = rollout

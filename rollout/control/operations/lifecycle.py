@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 from rollout.clock import utc_now
 from rollout.control.plans.plans import store_plan
 from rollout.control.state.halts import halt_in_force, stand_still
-from rollout.control.state.rollout import Run, in_charge
+from rollout.control.state.rollout import RolloutRecord, in_charge
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     IN_USE,
@@ -83,11 +83,11 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
     for pod in session.scalars(select(PodRow)):
         if pod.name in up_to_date:
             adopt(session, pod, plan.bundle, known_bundles, platforms[pod.platform])
-    run = Run(session, plan.id)
-    _record(run, "start", "started", operator)
+    rollout = RolloutRecord(session, plan.id)
+    _record(rollout, "start", "started", operator)
     if reason := halt_in_force(session):
-        run.log("halted", reason=reason)
-        stand_still(run)
+        rollout.log("halted", reason=reason)
+        stand_still(rollout)
 
 
 def store_and_start(
@@ -100,24 +100,26 @@ def store_and_start(
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:
     """It outlasts a halt."""
-    run = live_run(session, rollout_id)
-    if run.row.state is RolloutState.RUNNING or run.row.pause_cause is PauseCause.HALT:
-        run.pause(PauseCause.OPERATOR, operator.by("paused"))
-        operator.did(session, "pause", run.id)
+    rollout = live_run(session, rollout_id)
+    if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause is PauseCause.HALT:
+        rollout.pause(PauseCause.OPERATOR, operator.by("paused"))
+        operator.did(session, "pause", rollout.id)
 
 
-def check_resume(run: Run, operator: Operator, budget: float | None) -> None:
-    row = run.row
+def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | None) -> None:
+    row = rollout.row
     if row.aborting:
-        raise InputError(f"{run.id} is being aborted. Make a new plan once it has ended.")
-    _refuse_if_halted(run)
+        raise InputError(f"{rollout.id} is being aborted. Make a new plan once it has ended.")
+    _refuse_if_halted(rollout)
     if row.pause_cause is PauseCause.APPROVAL:
-        raise InputError(f"{row.reason}. Run `rollout approve {run.id}`.")
+        raise InputError(f"{row.reason}. Run `rollout approve {rollout.id}`.")
     if row.pause_cause is PauseCause.BUDGET and not (budget or (operator.reason or "").strip()):
-        raise InputError(f"{run.id}: {row.reason}. To go on, give a --reason or a new --budget.")
-    is_its_own = bundle_row(run.session, row.bundle).banned_by_rollout == run.id
+        raise InputError(
+            f"{rollout.id}: {row.reason}. To go on, give a --reason or a new --budget."
+        )
+    is_its_own = bundle_row(rollout.session, row.bundle).banned_by_rollout == rollout.id
     if not is_its_own and row.mode is not Mode.VERIFY:
-        refuse_if_banned(run.session, [row.bundle])
+        refuse_if_banned(rollout.session, [row.bundle])
 
 
 def resume(
@@ -128,101 +130,103 @@ def resume(
     pods_out: CountOrShare | None = None,
 ) -> None:
     """Pods that were blocked get another try. After a failed gate, its evidence is set aside."""
-    run = live_run(session, rollout_id)
-    check_resume(run, operator, budget)
-    if run.row.state is RolloutState.RUNNING and not (budget or pods_out):
+    rollout = live_run(session, rollout_id)
+    check_resume(rollout, operator, budget)
+    if rollout.row.state is RolloutState.RUNNING and not (budget or pods_out):
         return
-    sets_aside = run.row.pause_cause is not None and run.row.pause_cause.has_evidence
+    sets_aside = rollout.row.pause_cause is not None and rollout.row.pause_cause.has_evidence
     with_repair = set(session.scalars(select(PodRow.name).where(OUT_FOR_REPAIR)))
-    for pod in run.pods():
+    for pod in rollout.pods():
         if sets_aside:
-            _accept(run, pod)
+            _accept(rollout, pod)
         if pod.step is PodStep.BLOCKED and pod.pod not in with_repair:
-            try_again(run, pod)
+            try_again(rollout, pod)
     if sets_aside:
-        _accept_findings(run)
-    if sets_aside and bundle_row(session, run.row.bundle).banned_by_rollout == run.id:
-        lift_ban(session, run.row.bundle, operator.by(f"{run.id} was resumed"))
-        operator.did(session, "bundle ban --lift", run.row.bundle)
-    run.policy.budget.p90 = budget or run.policy.budget.p90
-    run.policy.limits.pods_out = pods_out or run.policy.limits.pods_out
-    run.row.policy = run.policy.model_dump(mode="json")
-    run.set_running()
+        _accept_findings(rollout)
+    if sets_aside and bundle_row(session, rollout.row.bundle).banned_by_rollout == rollout.id:
+        lift_ban(session, rollout.row.bundle, operator.by(f"{rollout.id} was resumed"))
+        operator.did(session, "bundle ban --lift", rollout.row.bundle)
+    rollout.policy.budget.p90 = budget or rollout.policy.budget.p90
+    rollout.policy.limits.pods_out = pods_out or rollout.policy.limits.pods_out
+    rollout.row.policy = rollout.policy.model_dump(mode="json")
+    rollout.set_running()
     changes = {"pods_out": pods_out and str(pods_out), "budget": budget and format_duration(budget)}
-    _record(run, "resume", "resumed", operator, **changes)
+    _record(rollout, "resume", "resumed", operator, **changes)
 
 
-def check_approve(run: Run) -> str:
+def check_approve(rollout: RolloutRecord) -> str:
     """What is to be approved."""
-    row = run.row
-    _refuse_if_halted(run)
+    row = rollout.row
+    _refuse_if_halted(rollout)
     if row.pause_cause is PauseCause.APPROVAL:
         return row.reason
     if row.state is RolloutState.RUNNING and row.inconclusive and not row.aborting:
         return f"the gate of wave {row.wave} is inconclusive: {row.inconclusive}"
     state = f"paused ({row.reason})" if row.state is RolloutState.PAUSED else "running"
-    raise InputError(f"{run.id} is {state}, and no gate of it waits for approval.")
+    raise InputError(f"{rollout.id} is {state}, and no gate of it waits for approval.")
 
 
 def approve(session: Session, rollout_id: str, operator: Operator) -> None:
-    run = live_run(session, rollout_id)
-    check_approve(run)
-    run.row.approved_wave = run.row.wave
-    run.set_running()
-    _record(run, "approve", "approved", operator, wave=run.row.wave)
+    rollout = live_run(session, rollout_id)
+    check_approve(rollout)
+    rollout.row.approved_wave = rollout.row.wave
+    rollout.set_running()
+    _record(rollout, "approve", "approved", operator, wave=rollout.row.wave)
 
 
 def abort(session: Session, rollout_id: str, operator: Operator) -> None:
     """It also calls off a rollback that has yet to begin."""
-    run = live_run(session, rollout_id)
-    if not run.row.aborting or run.row.rolling_back:
-        run.wind_down(operator.by("aborted"), operator.name, rolling_back=False)
-        operator.did(session, "abort", run.id)
+    rollout = live_run(session, rollout_id)
+    if not rollout.row.aborting or rollout.row.rolling_back:
+        rollout.wind_down(operator.by("aborted"), operator.name, rolling_back=False)
+        operator.did(session, "abort", rollout.id)
 
 
-def live_run(session: Session, rollout_id: str) -> Run:
-    run = in_charge(session, rollout_id)
-    if run.row.state.ended:
+def live_run(session: Session, rollout_id: str) -> RolloutRecord:
+    rollout = in_charge(session, rollout_id)
+    if rollout.row.state.ended:
         raise InputError(
-            f"{rollout_id} has ended ({run.row.state}). To go on, run `rollout plan` again."
+            f"{rollout_id} has ended ({rollout.row.state}). To go on, run `rollout plan` again."
         )
-    return run
+    return rollout
 
 
-def _refuse_if_halted(run: Run) -> None:
-    if reason := halt_in_force(run.session):
+def _refuse_if_halted(rollout: RolloutRecord) -> None:
+    if reason := halt_in_force(rollout.session):
         raise InputError(f"Everything is {reason}. Run `rollout halt --lift` first.")
 
 
-def _accept(run: Run, pod: RolloutPodRow) -> None:
+def _accept(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
     """Only what is known now: a pod in flight can still fail a gate."""
     pod.alarm = pod.lockout = None
     if pod.out_at is not None:
-        time_out = run.clock.between(pod.out_at, pod.back_at or run.now)
-        pod.lateness_accepted |= time_out > run.policy.budget.p90
+        time_out = rollout.clock.between(pod.out_at, pod.back_at or rollout.now)
+        pod.lateness_accepted |= time_out > rollout.policy.budget.p90
         pod.accepted = pod.step not in IN_FLIGHT
 
 
-def _accept_findings(run: Run) -> None:
-    row = run.row
+def _accept_findings(rollout: RolloutRecord) -> None:
+    row = rollout.row
     row.accepted_wave, row.has_failed = row.wave, False
     if row.comparison.get("alarm"):
-        row.comparison, row.compared_since = {}, run.now
+        row.comparison, row.compared_since = {}, rollout.now
     row.probes = {
         name: result | {"waived": result["verdict"] == Answer.FAIL}
         for name, result in row.probes.items()
     }
 
 
-def try_again(run: Run, pod: RolloutPodRow) -> None:
-    run.step(pod, PodStep.PENDING)
+def try_again(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
+    rollout.step(pod, PodStep.PENDING)
     pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = None
     pod.accepted = pod.lateness_accepted = False
     pod.attempted_devices = pod.failed_devices = 0
     pod.staged, pod.usable_after, pod.progress = False, True, {}
-    run.session.execute(delete(DeviceResultRow).filter_by(rollout=run.id, pod=pod.pod))
+    rollout.session.execute(delete(DeviceResultRow).filter_by(rollout=rollout.id, pod=pod.pod))
 
 
-def _record(run: Run, command: str, event: str, operator: Operator, **details: object) -> None:
-    operator.did(run.session, command, run.id)
-    run.log(event, by=operator.name, reason=operator.by(event), **details)
+def _record(
+    rollout: RolloutRecord, command: str, event: str, operator: Operator, **details: object
+) -> None:
+    operator.did(rollout.session, command, rollout.id)
+    rollout.log(event, by=operator.name, reason=operator.by(event), **details)

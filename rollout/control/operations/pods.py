@@ -10,7 +10,7 @@ from rollout.control.operations.repairs import intended_layers
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
 from rollout.control.state.holds import holds_on
-from rollout.control.state.rollout import Run, in_charge, live_runs
+from rollout.control.state.rollout import RolloutRecord, in_charge, live_runs
 from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.files.home import Home
@@ -31,7 +31,7 @@ _GIVEN_UP = (PodStep.BLOCKED, PodStep.QUARANTINED, PodStep.DEGRADED, PodStep.SKI
 
 
 @dataclass(frozen=True)
-class Errand:
+class SinglePodPlan:
     """A rollout of one pod."""
 
     pod: str
@@ -51,7 +51,7 @@ def find_pod(session: Session, name: str) -> PodRow:
     return pod
 
 
-def rollout_of(session: Session, pod: str, rollout_id: str | None) -> Run:
+def rollout_of(session: Session, pod: str, rollout_id: str | None) -> RolloutRecord:
     """The one under way that has it, or else the last that did."""
     find_pod(session, pod)
     query = select(RolloutRow).join(RolloutPodRow).where(RolloutPodRow.pod == pod)
@@ -64,64 +64,66 @@ def rollout_of(session: Session, pod: str, rollout_id: str | None) -> Run:
     live = [row.id for row in rows if not row.state.ended]
     if len(live) > 1:
         raise InputError(f"{pod} is in {' and '.join(live)}. Name one with --rollout.")
-    return Run(session, live[0] if live else rows[-1].id)
+    return RolloutRecord(session, live[0] if live else rows[-1].id)
 
 
-def _described(run: Run, pod: RolloutPodRow) -> str:
-    return f"{pod.pod} is {public_state(pod.step, pod.staged, run.row.purpose)} in {run.id}"
+def _described(rollout: RolloutRecord, pod: RolloutPodRow) -> str:
+    return f"{pod.pod} is {public_state(pod.step, pod.staged, rollout.row.purpose)} in {rollout.id}"
 
 
-def check_retry(run: Run, name: str) -> None:
-    pod, row = run.pod(name), run.row
+def check_retry(rollout: RolloutRecord, name: str) -> None:
+    pod, row = rollout.pod(name), rollout.row
     if pod.step not in _GIVEN_UP and not (row.state.ended and pod.step in NOT_OUT_YET):
-        raise InputError(f"{_described(run, pod)}, so there is nothing to try again.")
+        raise InputError(f"{_described(rollout, pod)}, so there is nothing to try again.")
     if row.aborting and not row.state.ended:
-        raise InputError(f"{run.id} is being aborted. Try again once it has ended.")
+        raise InputError(f"{rollout.id} is being aborted. Try again once it has ended.")
     if row.state.ended and (row.undoes or row.repairs):
         again = f"rollback {row.undoes}" if row.undoes else f"repair {row.repairs}"
-        raise InputError(f"{run.id} has ended. Run `rollout {again}` again.")
+        raise InputError(f"{rollout.id} has ended. Run `rollout {again}` again.")
 
 
 def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
-    run = lifecycle.live_run(session, rollout_id)
-    check_retry(run, name)
-    pod = run.pod(name)
-    lifecycle.try_again(run, pod)
+    rollout = lifecycle.live_run(session, rollout_id)
+    check_retry(rollout, name)
+    pod = rollout.pod(name)
+    lifecycle.try_again(rollout, pod)
     pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
-    run.row.settled = False
-    run.log("pod_retried", pod=name, reason=operator.by("retried"))
+    rollout.row.settled = False
+    rollout.log("pod_retried", pod=name, reason=operator.by("retried"))
     operator.did(session, "pod retry", name)
 
 
 def plan_retry(
     session: Session, rollout_id: str, name: str, snapshot: Snapshot, home: Home
-) -> Errand:
+) -> SinglePodPlan:
     """For a rollout that has ended."""
-    run = Run(session, rollout_id)
-    policy = run.policy.without_a_canary()
-    request = plans.gather(session, run.row.bundle, policy, [name], snapshot, home, Purpose.MEND)
+    rollout = RolloutRecord(session, rollout_id)
+    policy = rollout.policy.without_a_canary()
+    request = plans.gather(
+        session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.MEND
+    )
     if reason := request.unfit.get(name):
         raise InputError(f"{name} can't be tried again: {reason}.")
     request.fleet[name].upgraded = False
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.rollback = plans.find_plan(session, rollout_id).rollback
-    return Errand(name, plan, policy, [], run.row.retry_in or run.id)
+    return SinglePodPlan(name, plan, policy, [], rollout.row.retry_in or rollout.id)
 
 
 def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
-    run = Run(session, rollout_id)
-    pod, reason = run.pod(name), operator.by("skipped")
-    if run.row.state.ended:
+    rollout = RolloutRecord(session, rollout_id)
+    pod, reason = rollout.pod(name), operator.by("skipped")
+    if rollout.row.state.ended:
         raise InputError(f"No rollout under way has {name}, so there is nothing to skip.")
     if pod.step is PodStep.PREPARING:
         pod.skip_asked = reason  # a write in progress is never cut
     elif pod.step in NOT_OUT_YET or pod.step is PodStep.BLOCKED:
-        run.step(pod, PodStep.SKIPPED, reason)
-        run.log("pod_skipped", pod=name, reason=reason)
-        run.row.settled = False
+        rollout.step(pod, PodStep.SKIPPED, reason)
+        rollout.log("pod_skipped", pod=name, reason=reason)
+        rollout.row.settled = False
     elif pod.step is not PodStep.SKIPPED:
-        mend = " To go on without it, run `rollout pod handoff`." * (pod.step in _GIVEN_UP)
-        raise InputError(f"{_described(run, pod)}, so it is too late to skip it.{mend}")
+        fix = " To go on without it, run `rollout pod handoff`." * (pod.step in _GIVEN_UP)
+        raise InputError(f"{_described(rollout, pod)}, so it is too late to skip it.{fix}")
     operator.did(session, "pod skip", name)
 
 
@@ -136,16 +138,16 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
 def hand_off(session: Session, name: str, operator: Operator) -> None:
     pod = _refuse_unless_held(session, name)
     pod.handed_off = operator.by("handed to repair")
-    for run in live_runs(session):
-        row = session.get(RolloutPodRow, (run.id, name))
+    for rollout in live_runs(session):
+        row = session.get(RolloutPodRow, (rollout.id, name))
         if row is None:
             continue
         row.accepted |= row.step in (PodStep.QUARANTINED, PodStep.DEGRADED)
         if row.step in NOT_OUT_YET and pod.quarantined_by:
-            run.step(row, PodStep.SKIPPED, pod.handed_off)
+            rollout.step(row, PodStep.SKIPPED, pod.handed_off)
         elif row.step in _GIVEN_UP and pod.handed_off not in (row.reason or ""):
             row.reason = f"{row.reason}; {pod.handed_off}"
-        run.log("pod_handed_off", pod=name, reason=pod.handed_off)
+        rollout.log("pod_handed_off", pod=name, reason=pod.handed_off)
     operator.did(session, "pod handoff", name)
 
 
@@ -155,7 +157,7 @@ def is_quarantined(session: Session, name: str) -> bool:
 
 def plan_verify(
     session: Session, name: str, bundle: str | None, snapshot: Snapshot, home: Home
-) -> Errand:
+) -> SinglePodPlan:
     pod = _refuse_unless_held(session, name)
     goal = _goal_to_verify(session, pod, bundle)
     # One that a rollout's gate banned may be about to be resumed.
@@ -177,7 +179,7 @@ def plan_verify(
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.checks = [check for check in plan.checks if not check.startswith("the hook")]
     plan.warnings = [banned] if banned else []
-    return Errand(name, plan, policy, goal)
+    return SinglePodPlan(name, plan, policy, goal)
 
 
 def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[str]:
@@ -187,9 +189,9 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
         return known.layers_after(find_bundle(session, bundle).name, pod.layers, platform)
     choices = [intended_layers(session, pod)]
     if pod.quarantined_by:
-        run = Run(session, pod.quarantined_by)
-        by_scan = plans.find_plan(session, run.id).matched_by_scan
-        earlier = Goals(session, run.row.bundle).find([pod.name], by_scan)
+        rollout = RolloutRecord(session, pod.quarantined_by)
+        by_scan = plans.find_plan(session, rollout.id).matched_by_scan
+        earlier = Goals(session, rollout.row.bundle).find([pod.name], by_scan)
         choices += earlier.of.values()
     firmware: dict[str, dict[str, str | None]] = {}
     for row in session.scalars(
@@ -205,12 +207,14 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
     return min(choices, key=devices_off)
 
 
-def start_errand(session: Session, errand: Errand, speed: float, operator: Operator) -> None:
-    refuse_if_claimed(session, errand.pod)
-    lifecycle.store_and_start(session, errand.plan, errand.policy, speed, operator)
-    run = Run(session, errand.plan.id)
-    run.pod(errand.pod).goal, run.row.retry_in = errand.goal, errand.retry_in
-    is_verify = errand.plan.mode is Mode.VERIFY
+def start_single_pod(
+    session: Session, planned: SinglePodPlan, speed: float, operator: Operator
+) -> None:
+    refuse_if_claimed(session, planned.pod)
+    lifecycle.store_and_start(session, planned.plan, planned.policy, speed, operator)
+    rollout = RolloutRecord(session, planned.plan.id)
+    rollout.pod(planned.pod).goal, rollout.row.retry_in = planned.goal, planned.retry_in
+    is_verify = planned.plan.mode is Mode.VERIFY
     if not is_verify:
-        find_pod(session, errand.pod).handed_off = None
-    operator.did(session, "pod verify" if is_verify else "pod retry", errand.pod)
+        find_pod(session, planned.pod).handed_off = None
+    operator.did(session, "pod verify" if is_verify else "pod retry", planned.pod)

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
-from rollout.control.state.holds import holds_on, note_holds
-from rollout.control.state.rollout import Run
+from rollout.control.state.holds import holds_on, record_holds
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
 from rollout.files.home import Home
@@ -17,14 +17,14 @@ from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of, find_device
 from rollout.inventory.drift import differences
-from rollout.inventory.firmware import forget_hardware, record_sightings
+from rollout.inventory.firmware import forget_hardware, record_observations
 from rollout.inventory.in_use import refuse_if_claimed
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import EMPTY_SLOT, Device
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 from rollout.model.plan import Plan
 from rollout.model.platform import Kind
 from rollout.model.policy import Policy
@@ -43,7 +43,7 @@ class Allowances:
 @dataclass(frozen=True)
 class Repair:
     device: Device
-    sighting: Sighting  # of what is in its slot now
+    observation: Observation  # of what is in its slot now
     changes: dict[str, list[str]]
     images: list[Image]
     takes_over: str | None  # someone else's label
@@ -56,8 +56,8 @@ def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
     pod = session.get_one(PodRow, find_device(session, name).pod)
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
-        mend = "replace" if device.excluded == EMPTY_SLOT else "exclude --lift"
-        raise InputError(f"{name} is excluded. Run `rollout inventory {mend}` on it first.")
+        fix = "replace" if device.excluded == EMPTY_SLOT else "exclude --lift"
+        raise InputError(f"{name} is excluded. Run `rollout inventory {fix}` on it first.")
     refuse_if_claimed(session, pod.name)
     _bundle_of(session, pod)
     return device, pod.platform
@@ -66,12 +66,12 @@ def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
 def plan_repair(
     session: Session,
     device: Device,
-    sighting: Sighting,
+    observation: Observation,
     snapshot: Snapshot,
     home: Home,
     allow: Allowances,
 ) -> Repair:
-    serial = sighting.hardware.serial
+    serial = observation.hardware.serial
     twin = select(DeviceRow.name).where(DeviceRow.serial == serial, DeviceRow.name != device.name)
     if serial != device.serial and (other := session.scalar(twin)):
         raise InputError(
@@ -99,28 +99,30 @@ def plan_repair(
         request.unfit = {}
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.repairs = device.name
-    found = replace(device, **asdict(sighting.hardware), discovery=sighting.discovery)
+    found = replace(device, **asdict(observation.hardware), discovery=observation.discovery)
     platform = request.platforms[pod.platform]
-    changes = differences(request.release, platform, [found], {device.name: sighting.versions})
-    images = request.release.images_for(platform, device.kind, sighting.hardware)
+    changes = differences(request.release, platform, [found], {device.name: observation.versions})
+    images = request.release.images_for(platform, device.kind, observation.hardware)
     if not allow.mixed:
-        _refuse_if_left_mixed(session, device, sighting, images)
-    return Repair(device, sighting, changes[device.name], images, label, policy, plan)
+        _refuse_if_left_mixed(session, device, observation, images)
+    return Repair(device, observation, changes[device.name], images, label, policy, plan)
 
 
 def start_repair(session: Session, repair: Repair, speed: float, operator: Operator) -> None:
     device = repair.device
     refuse_if_claimed(session, device.pod)
-    if repair.sighting.hardware.serial != device.serial:
+    if repair.observation.hardware.serial != device.serial:
         forget_hardware(session, session.get_one(DeviceRow, device.name), operator.name)
-    record_sightings(session, [repair.sighting])
+    record_observations(session, [repair.observation])
     lifecycle.store_and_start(session, repair.plan, repair.policy, speed, operator)
     goal = intended_layers(session, session.get_one(PodRow, device.pod))
-    Run(session, repair.plan.id).pod(device.pod).goal = goal
+    RolloutRecord(session, repair.plan.id).pod(device.pod).goal = goal
     operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)
     if device.node:
         # Their hold stays on until the tray is verified, so that it is never free before then.
-        note_holds(Run(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNSOUND)
+        record_holds(
+            RolloutRecord(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNSOUND
+        )
         if repair.takes_over:
             session.get_one(HoldRow, device.node).label = repair.takes_over
 
@@ -136,7 +138,9 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
 
 def intended_layers(session: Session, pod: PodRow) -> list[str]:
     bundle = _bundle_of(session, pod)
-    if pod.quarantined_by and (goal := Run(session, pod.quarantined_by).pod(pod.name).goal):
+    if pod.quarantined_by and (
+        goal := RolloutRecord(session, pod.quarantined_by).pod(pod.name).goal
+    ):
         return goal
     if bundle in pod.layers:
         return pod.layers
@@ -145,7 +149,7 @@ def intended_layers(session: Session, pod: PodRow) -> list[str]:
 
 
 def _refuse_if_left_mixed(
-    session: Session, device: Device, sighting: Sighting, images: list[Image]
+    session: Session, device: Device, observation: Observation, images: list[Image]
 ) -> None:
     """The baseline may not cover all that the device came with."""
     peers = select(ComponentRow.name, ComponentRow.version).join(DeviceRow)
@@ -157,9 +161,9 @@ def _refuse_if_left_mixed(
         theirs[name] += [version] if version else []
     odd = [
         f"{name} {version} beside {theirs[name][0]}"
-        for name, version in sighting.versions.items()
+        for name, version in observation.versions.items()
         if version and theirs[name] and not is_one_of(version, theirs[name])
-        if not any(sighting.is_covered(name, image) for image in images)
+        if not any(observation.is_covered(name, image) for image in images)
     ]
     if odd:
         raise InputError(

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
-from rollout.control.state.rollout import Run, in_charge, live_runs, rollbacks_of
+from rollout.control.state.rollout import RolloutRecord, in_charge, live_runs, rollbacks_of
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     OUT_FOR_REPAIR,
@@ -44,14 +44,14 @@ class Rollback:
     quarantined: list[str]
 
 
-def _family(run: Run) -> set[str]:
-    related = (RolloutRow.undoes == run.id) | (RolloutRow.retry_in == run.id)
-    return {run.id, *run.session.scalars(select(RolloutRow.id).where(related))}
+def _family(rollout: RolloutRecord) -> set[str]:
+    related = (RolloutRow.undoes == rollout.id) | (RolloutRow.retry_in == rollout.id)
+    return {rollout.id, *rollout.session.scalars(select(RolloutRow.id).where(related))}
 
 
-def pods_to_undo(run: Run) -> list[str]:
+def pods_to_undo(rollout: RolloutRecord) -> list[str]:
     """Those that it changed or is changing, but for any since moved on, or out for repair."""
-    family, session = _family(run), run.session
+    family, session = _family(rollout), rollout.session
     outs = select(EventRow.details).where(
         EventRow.rollout.in_(family), EventRow.name.in_(("pod_out", "pod_patching"))
     )
@@ -62,7 +62,7 @@ def pods_to_undo(run: Run) -> list[str]:
         name
         for name, layers, quarantined_by in session.execute(query.order_by(PodRow.name))
         if name in touched
-        and (run.row.bundle in layers or quarantined_by in family or name in in_flight)
+        and (rollout.row.bundle in layers or quarantined_by in family or name in in_flight)
     ]
 
 
@@ -73,19 +73,21 @@ def still_on(session: Session, bundle: str) -> list[str]:
     return sorted(name for name, layers, by in pods if bundle in layers or by in theirs)
 
 
-def goals_for(run: Run, to: str | None) -> Goals:
+def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
     """Raises InputError unless every pod has a way back."""
-    if run.row.undoes:
-        raise InputError(f"{run.id} is a rollback itself. Did you mean {run.row.undoes}?")
-    if run.row.repairs or run.row.mode is Mode.VERIFY:
-        raise InputError(f"{run.id} only put a pod back on its baseline, so it can't be undone.")
-    if to and find_bundle(run.session, to).name == run.row.bundle:
+    if rollout.row.undoes:
+        raise InputError(f"{rollout.id} is a rollback itself. Did you mean {rollout.row.undoes}?")
+    if rollout.row.repairs or rollout.row.mode is Mode.VERIFY:
+        raise InputError(
+            f"{rollout.id} only put a pod back on its baseline, so it can't be undone."
+        )
+    if to and find_bundle(rollout.session, to).name == rollout.row.bundle:
         raise InputError(f"--to {to}: that is the bundle to undo. Name the earlier one.")
-    goals = Goals(run.session, run.row.bundle, to or run.row.rollback_to)
-    goals.find(pods_to_undo(run), plans.find_plan(run.session, run.id).matched_by_scan)
+    goals = Goals(rollout.session, rollout.row.bundle, to or rollout.row.rollback_to)
+    goals.find(pods_to_undo(rollout), plans.find_plan(rollout.session, rollout.id).matched_by_scan)
     if goals.why_not:
         raise InputError(
-            f"{run.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
+            f"{rollout.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
             "firmware, and name it with `rollout rollback --to BUNDLE`."
         )
     return goals
@@ -93,28 +95,28 @@ def goals_for(run: Run, to: str | None) -> Goals:
 
 def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator: Operator) -> None:
     """One that is under way winds down first. One that has ended needs `hand_over` next."""
-    run = Run(session, rollout_id)
-    goals_for(run, to)
-    run.row.rollback_to = to or run.row.rollback_to
-    ban(session, run.row.bundle, operator.by(f"{run.id} was rolled back"))
-    operator.did(session, "rollback", run.id)
-    if not run.row.state.ended:
-        run.wind_down(operator.by("rollback ordered"), operator.name, rolling_back=True)
+    rollout = RolloutRecord(session, rollout_id)
+    goals_for(rollout, to)
+    rollout.row.rollback_to = to or rollout.row.rollback_to
+    ban(session, rollout.row.bundle, operator.by(f"{rollout.id} was rolled back"))
+    operator.did(session, "rollback", rollout.id)
+    if not rollout.row.state.ended:
+        rollout.wind_down(operator.by("rollback ordered"), operator.name, rolling_back=True)
     else:
-        run.row.reason = operator.by("rollback ordered")
+        rollout.row.reason = operator.by("rollback ordered")
 
 
 def plan_rollback(
     session: Session, rollout_id: str, to: str | None, snapshot: Snapshot, home: Home
 ) -> Rollback | None:
     """None if no pod needs it."""
-    run = Run(session, rollout_id)
-    goals = goals_for(run, to)
+    rollout = RolloutRecord(session, rollout_id)
+    goals = goals_for(rollout, to)
     if not goals.of:
         return None
     stuck = set(session.scalars(select(PodRow.name).where(PodRow.quarantined_by.is_not(None))))
     first = [pod for pod in goals.of if pod in stuck]
-    policy = run.policy.without_a_canary(
+    policy = rollout.policy.without_a_canary(
         waves=[1, "100%"] if first else ["100%"],
         canary={"pods": first, "soak": "0s"},
         stage_while_running=False,
@@ -128,24 +130,24 @@ def plan_rollback(
     for image in request.release.images:
         ImageStore(home.images).path_of(image)
     earlier = len(rollbacks_of(session, rollout_id))
-    plan, _ = make_plan(f"{run.id}-rollback" + f"-{earlier + 1}" * bool(earlier), request)
+    plan, _ = make_plan(f"{rollout.id}-rollback" + f"-{earlier + 1}" * bool(earlier), request)
     plan.budget_minutes = max(
         plan.budget_minutes, round(plan.forecast.pod_p90_minutes * _BUDGET_OVER_FORECAST)
     )
     policy.budget.p90 = plan.budget_minutes * 60
-    return Rollback(run.id, plan, policy, goals.of, first)
+    return Rollback(rollout.id, plan, policy, goals.of, first)
 
 
 def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -> None:
     """The rollback takes the same label, so that no node is free for a moment in between."""
-    old = Run(session, rollback.undoes)
+    old = RolloutRecord(session, rollback.undoes)
     is_called_off = not (old.row.rolling_back or old.row.state.ended)
     if is_called_off or lifecycle.is_started(session, rollback.plan.id):
         return
     operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
-    family = _family(old) - {run.id for run in live_runs(session)} | {old.id}
+    family = _family(old) - {rollout.id for rollout in live_runs(session)} | {old.id}
     lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.row.speed, operator)
-    new = Run(session, rollback.plan.id)
+    new = RolloutRecord(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
     for pod in new.pods():
         pod.goal, pod.excused = rollback.goals[pod.pod], pod.pod in rollback.quarantined

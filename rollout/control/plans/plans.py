@@ -138,8 +138,8 @@ def _unfit(platform: Platform, devices: list[Device]) -> str | None:
         least = platform.least_good_trays if kind is Kind.COMPUTE else len(listed)
         if len(listed) - len(excluded) < least:
             is_empty = any(device.excluded == EMPTY_SLOT for device in listed)
-            mend = "replace" if is_empty else "exclude --lift"
-            return f"it can't do without the excluded {some(excluded)} (`inventory {mend}`)"
+            fix = "replace" if is_empty else "exclude --lift"
+            return f"it can't do without the excluded {some(excluded)} (`inventory {fix}`)"
     return None
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import BaselineChangeRow, InterruptionRow, PodRow, RolloutRow
 from rollout.model.interruptions import Goodput, Reliability
 from rollout.model.states import Mode
@@ -74,7 +74,7 @@ def reliability(
         bundles=list(rates.values()),
         left_out=left_out,
         rollouts=[
-            _goodput(Run(session, row.id))
+            _goodput(RolloutRecord(session, row.id))
             for row in session.scalars(rollouts.order_by(RolloutRow.started_at)).all()
             if not (since and row.ended_at and row.ended_at < since)
             and not (until and row.started_at > until)
@@ -95,17 +95,17 @@ def _predecessors(session: Session) -> dict[Group, Group]:
     return {group: votes.most_common(1)[0][0] for group, votes in before.items()}
 
 
-def _goodput(run: Run) -> Goodput:
+def _goodput(rollout: RolloutRecord) -> Goodput:
     """Of the GPU-hours that the jobs would have had without it, the share that they kept."""
-    ended = run.row.ended_at or run.now
-    exposure = exposure_between(run.session, run.row.started_at, ended)
-    events, elapsed = run.events(*COST_EVENTS), run.t(ended)
-    running = sum(exposure.gpu_seconds.values()) * run.row.speed / 3600
+    ended = rollout.row.ended_at or rollout.now
+    exposure = exposure_between(rollout.session, rollout.row.started_at, ended)
+    events, elapsed = rollout.events(*COST_EVENTS), rollout.t(ended)
+    running = sum(exposure.gpu_seconds.values()) * rollout.row.speed / 3600
     lost = lost_gpu_hours(events, elapsed)
     whole = max(running + stopped_gpu_hours(events, elapsed), lost)
     return Goodput(
-        id=run.id,
-        bundle=run.row.bundle,
+        id=rollout.id,
+        bundle=rollout.row.bundle,
         hours=round(elapsed / 3600, 2),
         training_gpu_hours=round(whole - lost, 1),
         lost_gpu_hours=round(lost, 1),

@@ -10,7 +10,7 @@ from rollout.inventory.bundles import catalogue
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
-from rollout.model.plan import WayBack
+from rollout.model.plan import RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Catalogue
 from rollout.model.states import BundleStatus
@@ -82,9 +82,11 @@ class Goals:
         reasons = [f"for {some(pods, 2)}, {why}" for why, pods in self.obstacles.items()]
         return some(reasons, 2) or None
 
-    def summary(self, by_scan: dict[str, list[str]]) -> WayBack:
+    def summary(self, by_scan: dict[str, list[str]]) -> RollbackTargets:
         to = sorted({self._known.main_bundle(layers) for layers in self.of.values()})
-        return WayBack(possible=not self.obstacles, to=to, reason=self.why_not, by_scan=by_scan)
+        return RollbackTargets(
+            possible=not self.obstacles, to=to, reason=self.why_not, by_scan=by_scan
+        )
 
     def _earlier(self, pod: str) -> Layers:
         """With any fix that it has been given since."""

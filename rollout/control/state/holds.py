@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.control.state.rollout import Run
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
@@ -39,25 +39,31 @@ def holds_on(session: Session, pod: str) -> dict[str, HoldRow]:
     return {hold.node: hold for hold in session.scalars(select(HoldRow).where(HoldRow.pod == pod))}
 
 
-def note_holds(run: Run, pod: str, nodes: Iterable[str], purpose: HoldPurpose) -> NodesByLabel:
+def record_holds(
+    rollout: RolloutRecord, pod: str, nodes: Iterable[str], purpose: HoldPurpose
+) -> NodesByLabel:
     """Enter holds in the ledger, and return what to ask of the scheduler.
 
     A node that an earlier rollout left behind is taken over under that rollout's label, since no
     scheduler can pass a hold on in one step. It stays unsound until it is verified.
     """
-    existing = holds_on(run.session, pod)
-    label = reserved_label(run.row.holder) if purpose is HoldPurpose.RESERVED else run.row.holder
+    existing = holds_on(rollout.session, pod)
+    label = (
+        reserved_label(rollout.row.holder)
+        if purpose is HoldPurpose.RESERVED
+        else rollout.row.holder
+    )
     noted = []
     for node in nodes:
         hold = existing.get(node)
         if hold is None:
-            hold = HoldRow(node=node, pod=pod, placed_at=run.now)
-            run.session.add(hold)
+            hold = HoldRow(node=node, pod=pod, placed_at=rollout.now)
+            rollout.session.add(hold)
         if purpose is HoldPurpose.UNSOUND and hold.label:
             hold.purpose = purpose
         elif hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
-        hold.rollout = run.id
+        hold.rollout = rollout.id
         noted.append(hold)
     return by_label(noted)
 
@@ -103,6 +109,6 @@ def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
         session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))
 
 
-def unsound_holds(session: Session, rollout_id: str) -> list[HoldRow]:
+def unhealthy_holds(session: Session, rollout_id: str) -> list[HoldRow]:
     ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNSOUND)
     return list(session.scalars(select(HoldRow).where(ours)))

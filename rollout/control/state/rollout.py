@@ -14,7 +14,7 @@ from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PauseCause, PodStep, RolloutState
 
 
-class Run:
+class RolloutRecord:
     def __init__(self, session: Session, rollout_id: str) -> None:
         row = session.get(RolloutRow, rollout_id)
         if row is None:
@@ -66,7 +66,7 @@ class Run:
             raise RuntimeError(f"{pod.pod} can't go from {pod.step} to {step}")
         if pod.step is PodStep.CLOSING:
             pod.closed_at = None
-            self.note_idle(pod, 0)
+            self.record_idle(pod, 0)
         if step in IN_FLIGHT and pod.step not in IN_FLIGHT:
             self.session.add(ClaimRow(pod=pod.pod, rollout=self.id))
         elif pod.step in IN_FLIGHT and step not in IN_FLIGHT:
@@ -76,7 +76,7 @@ class Run:
             pod.phase = None
         self.row.last_progress = self.now
 
-    def note_idle(self, pod: RolloutPodRow, gpus: int) -> None:
+    def record_idle(self, pod: RolloutPodRow, gpus: int) -> None:
         if gpus != pod.idle_gpus:
             pod.idle_gpus = gpus
             self.log("pod_idle", pod=pod.pod, gpus=gpus)
@@ -102,10 +102,10 @@ class Run:
         return str(self.events("aborted")[-1]["reason"]) if self.row.aborting else ""
 
 
-def live_runs(session: Session) -> list[Run]:
+def live_runs(session: Session) -> list[RolloutRecord]:
     live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
     query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
-    return [Run(session, rollout) for rollout in session.scalars(query).all()]
+    return [RolloutRecord(session, rollout) for rollout in session.scalars(query).all()]
 
 
 def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:
@@ -113,7 +113,7 @@ def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:
     return list(session.scalars(query.order_by(RolloutRow.started_at)))
 
 
-def in_charge(session: Session, rollout_id: str) -> Run:
+def in_charge(session: Session, rollout_id: str) -> RolloutRecord:
     """Commands for a rollout that is being rolled back go to its rollback."""
     live = [row.id for row in rollbacks_of(session, rollout_id) if not row.state.ended]
-    return Run(session, live[-1] if live else rollout_id)
+    return RolloutRecord(session, live[-1] if live else rollout_id)

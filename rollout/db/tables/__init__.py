@@ -14,8 +14,8 @@ from rollout.db.tables.fleet import (
     FirmwareChangeRow,
     PlatformRow,
     PodRow,
+    PowerChangeRow,
     RackRow,
-    SwingRow,
 )
 from rollout.db.tables.operations import CommandRow, HaltRow, OverrideRow, ScheduleRow, WebhookRow
 from rollout.db.tables.rollouts import (
@@ -63,12 +63,12 @@ __all__ = [
     "PlanRow",
     "PlatformRow",
     "PodRow",
+    "PowerChangeRow",
     "RackRow",
     "RolloutPodRow",
     "RolloutRow",
     "ScheduleRow",
     "SeenRow",
-    "SwingRow",
     "UtcDateTime",
     "WatchRow",
     "WebhookRow",

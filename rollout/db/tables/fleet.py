@@ -24,7 +24,7 @@ class FabricRow(Base):
     link_busy_until: Mapped[datetime | None]
 
 
-class SwingRow(Base):
+class PowerChangeRow(Base):
     """Load lately switched off or on, under limits.power_mw_per_minute."""
 
     __tablename__ = "swings"

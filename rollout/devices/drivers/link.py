@@ -9,13 +9,13 @@ from rollout.devices.drivers.components import Components, aliases_of, read_comp
 from rollout.devices.drivers.discovery import SHARED_BY_A_RACK, discover, serial_of
 from rollout.devices.drivers.redfish import Reader, field_at, id_of, is_expanded, uri_of
 from rollout.devices.errors import DeviceError
-from rollout.devices.transport.access import Doors
+from rollout.devices.transport.access import DeviceConnections
 from rollout.devices.transport.http import Resource, quote, text_at
 from rollout.model.bundle import Image
 from rollout.model.controller import Controller
 from rollout.model.device import Device, Hardware, Source
 from rollout.model.discovery import Discovery
-from rollout.model.observations import Sighting
+from rollout.model.observations import Observation
 from rollout.model.platform import Platform
 
 # Not a task of the device's, but something that keeps it busy in the same way.
@@ -28,9 +28,9 @@ _IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros na
 class Link:
     controller: Controller  # once `is_known`
 
-    def __init__(self, doors: Doors, device: Device, platform: Platform) -> None:
-        self.doors = doors
-        self.reader = Reader(doors.redfish)
+    def __init__(self, connections: DeviceConnections, device: Device, platform: Platform) -> None:
+        self.connections = connections
+        self.reader = Reader(connections.redfish)
         self._device, self._platform = device, platform
         self.is_known = False
         if device.discovery:
@@ -49,7 +49,7 @@ class Link:
 
     async def identity(self, expected: str | None) -> Hardware:
         uri = self.controller.identity
-        plate = await self.doors.redfish.get(uri)
+        plate = await self.connections.redfish.get(uri)
         serial = serial_of(plate)
         if serial is None:
             raise DeviceError(f"{uri} has no SerialNumber, so it can't be identified")
@@ -62,12 +62,12 @@ class Link:
 
     async def confirm_os(self, serial: str, sources: Collection[Source]) -> None:
         """What goes through the `os` address must reach the device that the BMC answers for."""
-        if set(sources) <= {Source.REDFISH} or not self.doors.verifies_os:
+        if set(sources) <= {Source.REDFISH} or not self.connections.verifies_os:
             return
         if Source.NVOS in sources:
-            found = [text_at(await self.doors.nvos.get(nvos.PLATFORM), "serial-number") or ""]
+            found = [text_at(await self.connections.nvos.get(nvos.PLATFORM), "serial-number") or ""]
         else:
-            async with self.doors.shell() as shell:
+            async with self.connections.shell() as shell:
                 found = (await shell.run(["cat", *_DMI], as_root=True)).text.splitlines()
         names = {name.strip().casefold() for name in found} - {""}
         if serial.casefold() not in names and names.isdisjoint(await self._other_names()):
@@ -107,27 +107,27 @@ class Link:
     async def os_components(self, sources: Collection[Source]) -> Components:
         found: Components = {}
         if Source.NVOS in sources:
-            found |= await nvos.components(self.doors.nvos)
+            found |= await nvos.components(self.connections.nvos)
         if Source.NIC in sources:
-            async with self.doors.shell() as shell:
+            async with self.connections.shell() as shell:
                 found |= {name: card.component for name, card in (await nics.cards(shell)).items()}
         return found
 
-    def sighting(
+    def observation(
         self,
         hardware: Hardware,
         components: Components,
         sources: Collection[Source] = (Source.REDFISH,),
         activated: Sequence[Image] = (),
-    ) -> Sighting:
+    ) -> Observation:
         found = self.controller.found
         listed = {name: part for name, part in components.items() if name not in found.aliases}
-        return Sighting(
+        return Observation(
             device=self._device.name,
             hardware=hardware,
             versions=versions_of(listed),
             sources=sources,
-            pins=dict(self.doors.pins),
+            pins=dict(self.connections.pins),
             activated=activated,
             discovery=found,
             aliases=aliases_of(components),
@@ -136,19 +136,19 @@ class Link:
     async def tasks(self, sources: Collection[Source]) -> list[Resource]:
         found = await self._members("Tasks")
         if busy_when := self.controller.dialect.busy_when:
-            service = await self.doors.redfish.get(self.controller.update_service.uri)
+            service = await self.connections.redfish.get(self.controller.update_service.uri)
             if any(field_at(service, field) in values for field, values in busy_when.items()):
                 found.append({"@odata.id": BUSY_SERVICE, "TaskState": "Running"})
         if Source.NVOS in sources:
-            found += await nvos.tasks(self.doors.nvos)
+            found += await nvos.tasks(self.connections.nvos)
         if Source.NIC in sources:
-            async with self.doors.shell() as shell:
+            async with self.connections.shell() as shell:
                 found += await nics.tasks(shell)
         return found
 
     async def task(self, uri: str) -> Resource | None:
         if uri.startswith(nvos.JOBS):
-            job = await self.doors.nvos.find(uri)
+            job = await self.connections.nvos.find(uri)
             return job and nvos.as_task(uri, job)
-        task = await self.doors.redfish.find(uri)
+        task = await self.connections.redfish.find(uri)
         return task and task | {"@odata.id": uri}

@@ -11,7 +11,7 @@ from rollout.devices.drivers.scanning import twice
 from rollout.devices.drivers.tasks import is_running
 from rollout.devices.drivers.write_protection import copies_under_way, write_protection
 from rollout.devices.errors import DeviceError, LoginError, NoAnswerError, RefusedError
-from rollout.devices.transport.access import Access, Doors
+from rollout.devices.transport.access import Access, DeviceConnections
 from rollout.devices.transport.http import JsonApi, Resource, objects_at, text_at
 from rollout.model import readiness
 from rollout.model.controller import OS_RUNNING, Controller
@@ -35,7 +35,7 @@ def guess_kind(found: Discovery) -> Kind:
 
 
 async def connect(access: Access, device: Device, platform: Platform) -> tuple[Link, Components]:
-    link = Link(Doors(access, device, platform.name), device, platform)
+    link = Link(DeviceConnections(access, device, platform.name), device, platform)
     return link, await twice(link.discover)
 
 
@@ -75,7 +75,7 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
     problems += [target.problem for target in report.targets.values() if target.problem]
     way = unless_lacking(lambda: readiness.find_way(controller, next(iter(targets), ""), has_url))
     if way:
-        unless_lacking(lambda: link.doors.redfish.path_of(way[1]))
+        unless_lacking(lambda: link.connections.redfish.path_of(way[1]))
         stages = controller.update_service.stages and bool(found.stageable)
         report.upload = UploadFound(via=way[0], uri=way[1], stages=stages)
     if device.kind is not Kind.POWER:
@@ -176,7 +176,7 @@ _FOLLOWED = (
 
 async def capture(link: Link) -> dict[str, Resource]:
     """The device's replies for every resource that an upgrade reads, by URI."""
-    controller, recorder = link.controller, _Recorder(link.doors.redfish)
+    controller, recorder = link.controller, _Recorder(link.connections.redfish)
     infos = [action.info for action in controller.found.actions]
     for uri in (ROOT, *infos, *controller.profile.resources, *controller.found.leaks.collections):
         await recorder.record(uri)

@@ -14,7 +14,7 @@ import aiohttp
 from rollout.devices.errors import DeviceError
 from rollout.devices.transport.credentials import Keyring
 from rollout.devices.transport.http import JsonApi, Trust
-from rollout.devices.transport.read_limiter import Turnstile
+from rollout.devices.transport.read_limiter import ReadLimiter
 from rollout.files.home import Home
 from rollout.files.site import ServiceSettings
 from rollout.model.device import Device, OsAddress, base_url, is_loopback
@@ -31,7 +31,7 @@ class Access:
         self.site = home.site
         self.http = http
         self.keyring = Keyring(home)
-        self.turnstile = Turnstile()
+        self.read_limiter = ReadLimiter()
 
     def check(self) -> None:
         """Raises InputError for what would fail on every device."""
@@ -66,7 +66,7 @@ class Access:
         return contexts
 
 
-class Doors:
+class DeviceConnections:
     """The ways in to one device. `pins` gains each fingerprint that is seen for the first time."""
 
     def __init__(self, access: Access, device: Device, platform: str) -> None:
@@ -120,7 +120,7 @@ class Doors:
             root,
             login=lambda: access.keyring.login(service, self._device, self._platform),
             trust=lambda: self._trust(service, access.site.services[service], url),
-            await_turn=access.turnstile.go_through,
+            await_turn=access.read_limiter.go_through,
         )
 
     async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:

@@ -11,7 +11,7 @@ _READS_IN_A_TURN = 24
 _GIVES_WAY_FOR = 0.5  # real seconds
 
 
-class Turnstile:
+class ReadLimiter:
     """Lets a few reads begin in each turn of the event loop, however many are waiting for replies.
 
     Thousands in one turn take seconds, in which no lease, heartbeat or workflow is served. While

@@ -124,8 +124,8 @@ async def connect(
     except asyncssh.PermissionDenied:
         raise LoginError("it refused our SSH login. Check `ssh` or `nvos` in site.yaml.") from None
     except asyncssh.HostKeyNotVerifiable:
-        mend = "Add it to known_hosts." if known_hosts else REPIN
-        raise DeviceError(f"its SSH host key is not the one that we trust. {mend}") from None
+        fix = "Add it to known_hosts." if known_hosts else REPIN
+        raise DeviceError(f"its SSH host key is not the one that we trust. {fix}") from None
     except asyncssh.SFTPError as error:
         lost = isinstance(error, asyncssh.SFTPConnectionLost | asyncssh.SFTPNoConnection)
         raise (NoAnswerError if lost else DeviceError)(f"SFTP: {error.reason}") from None

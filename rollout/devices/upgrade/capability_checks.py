@@ -12,7 +12,7 @@ from rollout.devices.drivers.leaks import find_leaks, read_leaks
 from rollout.devices.drivers.redfish import field_at, is_expanded, uri_of
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import Resource
-from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.model import readiness
 from rollout.model.discovery import Action, Leaks, same_uri
 from rollout.model.errors import UnsupportedError
@@ -26,12 +26,12 @@ class _DetectorsMissingError(NoAnswerError):
     """It lists fewer leak detectors than it did."""
 
 
-async def with_discovery(unit: Unit, check: Callable[[bool], Awaitable[None]]) -> None:
+async def with_discovery(upgrade: DeviceUpgrade, check: Callable[[bool], Awaitable[None]]) -> None:
     """Run a check on the stored discovery, and if that has gone stale or fails it, on a new one.
 
     `check` is told whether the discovery is new.
     """
-    controller = unit.controller if unit.link.is_known else None
+    controller = upgrade.controller if upgrade.link.is_known else None
     if controller and None not in map(controller.found.has, controller.profile.resources):
         try:
             return await check(False)
@@ -40,63 +40,69 @@ async def with_discovery(unit: Unit, check: Callable[[bool], Awaitable[None]]) -
         except RefusedError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
-    await unit.patiently(unit.link.discover)
+    await upgrade.with_retries(upgrade.link.discover)
     return await check(True)
 
 
-def refuse_if_it_shows_more(unit: Unit, system: Resource) -> None:
+def refuse_if_it_shows_more(upgrade: DeviceUpgrade, system: Resource) -> None:
     """A host that was off or booting when it was discovered had not yet shown its GPUs."""
-    found = unit.controller.found
+    found = upgrade.controller.found
     has_booted_since = any(
         found.boot_shown.get(field) not in booted and field_at(system, field) in booted
-        for field, booted in unit.controller.boot_signs
+        for field, booted in upgrade.controller.boot_signs
     )
-    if unit.progress.powered_on and (not found.was_on or has_booted_since):
+    if upgrade.progress.powered_on and (not found.was_on or has_booted_since):
         raise ChangedError
 
 
-async def confirm_update_service(unit: Unit, chassis: Sequence[Resource]) -> None:
-    known = unit.controller.update_service
-    service = await unit.patiently(lambda: unit.redfish.get(known.uri))
+async def confirm_update_service(upgrade: DeviceUpgrade, chassis: Sequence[Resource]) -> None:
+    known = upgrade.controller.update_service
+    service = await upgrade.with_retries(lambda: upgrade.redfish.get(known.uri))
     if update_service_of(service | {"@odata.id": known.uri}) != known:
         raise ChangedError
-    if set(map(uri_of, chassis)) != set(unit.controller.found.chassis):
+    if set(map(uri_of, chassis)) != set(upgrade.controller.found.chassis):
         raise ChangedError
 
 
 async def confirm_power(
-    unit: Unit, is_fresh: bool, cycles: bool = True, read: Sequence[Resource] = ()
+    upgrade: DeviceUpgrade, is_fresh: bool, cycles: bool = True, read: Sequence[Resource] = ()
 ) -> None:
     """Raise unless every power action that it will be sent is there, and it may be powered on.
 
     `read` are resources that have just been read.
     """
-    controller = unit.controller
-    resets = readiness.resets_for(controller, unit.needed, cycles)
+    controller = upgrade.controller
+    resets = readiness.resets_for(controller, upgrade.needed, cycles)
     for action in dict.fromkeys(reset.action for reset in resets):
-        unit.redfish.path_of(action.uri)  # raises if it is on another host
-        is_due = not (is_fresh or unit.progress.drained) and action in controller.found.actions
-        if is_due and action not in await unit.patiently(partial(_listed_now, unit, action, read)):
+        upgrade.redfish.path_of(action.uri)  # raises if it is on another host
+        is_due = not (is_fresh or upgrade.progress.drained) and action in controller.found.actions
+        if is_due and action not in await upgrade.with_retries(
+            partial(_listed_now, upgrade, action, read)
+        ):
             raise ChangedError
-    if unit.needed and resets and not (is_fresh or unit.progress.drained):
-        await unit.patiently(lambda: unit.redfish.get(controller.manager))  # it shows the restart
+    if upgrade.needed and resets and not (is_fresh or upgrade.progress.drained):
+        await upgrade.with_retries(
+            lambda: upgrade.redfish.get(controller.manager)
+        )  # it shows the restart
     if cycles and is_fresh:
         _refuse_on_alarm(controller.found.leaks)
     elif cycles:
-        await unit.patiently(lambda: refuse_if_leaking(unit))
-    unit.setting.note_unchecked(readiness.unchecked_on(controller))
+        await upgrade.with_retries(lambda: refuse_if_leaking(upgrade))
+    upgrade.context.record_unchecked(readiness.unchecked_on(controller))
 
 
-async def _listed_now(unit: Unit, action: Action, read: Sequence[Resource]) -> list[Action]:
+async def _listed_now(
+    upgrade: DeviceUpgrade, action: Action, read: Sequence[Resource]
+) -> list[Action]:
     at_hand = (r for r in read if is_expanded(r) and same_uri(uri_of(r), action.owner))
-    owner = next(at_hand, None) or await unit.redfish.get(action.owner)
+    owner = next(at_hand, None) or await upgrade.redfish.get(action.owner)
     listed = actions_of(owner | {"@odata.id": action.owner})
-    return [await with_reset_types(unit.reader, a) for a in listed if a.uri == action.uri]
+    return [await with_reset_types(upgrade.reader, a) for a in listed if a.uri == action.uri]
 
 
-async def refuse_if_leaking(unit: Unit) -> None:
+async def refuse_if_leaking(upgrade: DeviceUpgrade) -> None:
     """Read every leak detector. Search for them again unless all are known, and where they were."""
-    controller, reader = unit.controller, unit.reader
+    controller, reader = upgrade.controller, upgrade.reader
     known = controller.found.leaks
     leaks = await read_leaks(reader, known.collections)
     # New firmware may add or move detectors, and after a restart they take time to report in.

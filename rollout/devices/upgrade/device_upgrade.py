@@ -15,13 +15,13 @@ from rollout.clock import Clock
 from rollout.devices.drivers.components import Components
 from rollout.devices.drivers.link import Link
 from rollout.devices.errors import HaltedError, LapsedError, NoAnswerError
-from rollout.devices.transport.access import Access, Doors
+from rollout.devices.transport.access import Access, DeviceConnections
 from rollout.devices.transport.http import Resource
 from rollout.files.images import ImageStore
 from rollout.model.bundle import Image
 from rollout.model.controller import Controller
 from rollout.model.device import Device, Hardware, Source
-from rollout.model.observations import CommandResult, Sighting
+from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import DeviceProfile, Kind, Platform, Target
 from rollout.model.progress import PowerAction, Progress, Write
 from rollout.model.release import Release
@@ -37,7 +37,7 @@ _LEASE_ATTEMPTS = 5
 _BETWEEN_LOGINS, _LEAST_REAL_BETWEEN_LOGINS = 60.0, 1.0
 
 
-class Warden(Protocol):
+class Guard(Protocol):
     """The procedure's link to the scheduler and the journal. No device means the whole pod."""
 
     async def confirm(self, device: Device | None) -> None:
@@ -67,7 +67,7 @@ class Warden(Protocol):
 
     async def await_bandwidth(self, size: int) -> None: ...
 
-    def saw(self, sighting: Sighting) -> None: ...
+    def observe(self, observation: Observation) -> None: ...
 
     def ran(self, result: CommandResult) -> None: ...
 
@@ -77,14 +77,14 @@ class AbandonedError(Exception):
 
 
 @dataclass
-class Setting:
+class PhaseContext:
     """What the devices of one pod share during one phase."""
 
     platform: Platform
     access: Access
     store: ImageStore
     clock: Clock
-    warden: Warden
+    guard: Guard
     upload_slots: asyncio.Semaphore
     values: Mapping[str, str]  # for the site's commands
     keeps_power: bool  # nothing but controllers is restarted
@@ -94,29 +94,34 @@ class Setting:
     only_inspects: bool  # it was mended by hand
     # Versions of a banned bundle's images that may lie staged here, by SHA-256.
     tainted: Mapping[str, set[str]]
-    is_mending: bool  # an operator has asked for this pod or tray to be put right
-    note_unchecked: Callable[[list[str]], None]
+    is_repairing: bool  # an operator has asked for this pod or tray to be put right
+    record_unchecked: Callable[[list[str]], None]
     pod_is_doomed: Callable[[], bool]
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
 
 
-class Unit:
+class DeviceUpgrade:
     def __init__(
-        self, setting: Setting, device: Device, progress: Progress, release: Release, force: bool
+        self,
+        context: PhaseContext,
+        device: Device,
+        progress: Progress,
+        release: Release,
+        force: bool,
     ) -> None:
         """With `force`, an image is written even over a later version."""
-        self.setting = setting
+        self.context = context
         self.device = device
         self.progress = progress
         self.release = release
         self._force = force
         self._lapses = 0
-        self.platform, self.clock, self.site = setting.platform, setting.clock, setting.access.site
+        self.platform, self.clock, self.site = context.platform, context.clock, context.access.site
         self.profile = self.platform.profile_of(device.kind) or DeviceProfile(targets={})
-        doors = Doors(setting.access, device, self.platform.name)
-        self.link = Link(doors, device, self.platform)
-        self.redfish, self.reader = doors.redfish, self.link.reader
+        connections = DeviceConnections(context.access, device, self.platform.name)
+        self.link = Link(connections, device, self.platform)
+        self.redfish, self.reader = connections.redfish, self.link.reader
         self.reader.expand_broke = progress.expand_broke
         self.redfish.pause_after_refusal = self._pause_after_refusal
         self.identify(progress.hardware)
@@ -166,10 +171,10 @@ class Unit:
         return self.profile.targets[image.target]
 
     async def file(self, image: Image) -> Path:
-        return await asyncio.to_thread(self.setting.store.path_of, image)
+        return await asyncio.to_thread(self.context.store.path_of, image)
 
     async def size_of(self, image: Image) -> int:
-        sizes = self.setting.image_sizes
+        sizes = self.context.image_sizes
         if image.sha256 not in sizes:
             sizes[image.sha256] = (await self.file(image)).stat().st_size
         return sizes[image.sha256]
@@ -183,18 +188,18 @@ class Unit:
 
     async def confirm_identity(self) -> Hardware:
         known = self.progress.hardware.serial if self.progress.hardware else self.device.serial
-        return await self.patiently(lambda: self.link.identity(known))
+        return await self.with_retries(lambda: self.link.identity(known))
 
     async def confirm_os(self) -> None:
         serial = self.progress.hardware.serial if self.progress.hardware else ""
-        await self.patiently(lambda: self.link.confirm_os(serial, self.sources))
+        await self.with_retries(lambda: self.link.confirm_os(serial, self.sources))
 
-    def saw(self, hardware: Hardware, components: Components, by: Sequence[Image]) -> None:
-        self.setting.warden.saw(self.link.sighting(hardware, components, self.sources, by))
+    def observe(self, hardware: Hardware, components: Components, by: Sequence[Image]) -> None:
+        self.context.guard.observe(self.link.observation(hardware, components, self.sources, by))
 
     def changed(self) -> None:
         self.progress.expand_broke = self.reader.expand_broke
-        self.setting.warden.changed(self.device)
+        self.context.guard.changed(self.device)
 
     async def _pause_after_refusal(self) -> bool:
         """A login is worth another try only if we may have restarted the controller."""
@@ -203,7 +208,7 @@ class Unit:
         await asyncio.sleep(max(_BETWEEN_LOGINS / self.clock.speed, _LEAST_REAL_BETWEEN_LOGINS))
         return True
 
-    async def patiently(self, read: Callable[[], Awaitable[T]]) -> T:
+    async def with_retries(self, read: Callable[[], Awaitable[T]]) -> T:
         """BMCs drop a request now and then."""
         for _ in range(_READ_ATTEMPTS - 1):
             try:
@@ -222,15 +227,15 @@ class Unit:
         `note` returns what takes it back, which is done too if the lease lapses. The caller then
         finds no attempt on record, and begins again.
         """
-        warden = self.setting.warden
-        with self.setting.uninterrupted():
+        guard = self.context.guard
+        with self.context.uninterrupted():
             for attempt in range(_LEASE_ATTEMPTS):
                 if disruptive:
-                    await warden.confirm(self.device)
+                    await guard.confirm(self.device)
                 if not attempt:
                     take_back = note()
                 try:
-                    lease_until = await warden.journal(self.device, action)
+                    lease_until = await guard.journal(self.device, action)
                 except HaltedError:
                     take_back()
                     self.changed()

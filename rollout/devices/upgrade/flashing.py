@@ -22,8 +22,8 @@ from rollout.devices.errors import (
 )
 from rollout.devices.transport.http import Resource
 from rollout.devices.upgrade import pending_writes, power, uploaders
-from rollout.devices.upgrade.device_upgrade import AbandonedError, Unit, taking_back
-from rollout.devices.upgrade.inactive_slots import note_slots, shows_slots
+from rollout.devices.upgrade.device_upgrade import AbandonedError, DeviceUpgrade, taking_back
+from rollout.devices.upgrade.inactive_slots import record_slots, shows_slots
 from rollout.devices.upgrade.write_progress import Follower, is_there
 from rollout.model.bundle import Image
 from rollout.model.dialect import Via
@@ -40,56 +40,56 @@ _BEFORE_RETRY = 60.0
 _TASK_APPEARS_WITHIN = 60.0
 
 
-async def stage(unit: Unit) -> None:
+async def stage(upgrade: DeviceUpgrade) -> None:
     """Write the inactive slots, unarmed, so that an unplanned power cycle changes nothing."""
-    progress = unit.progress
+    progress = upgrade.progress
     wanted = [key for key in progress.stageable if key not in progress.staged + progress.armed]
     if wanted and not progress.hung_tasks:  # resetting a controller must wait for the drain
         with suppress(NeedsResetError):
-            await _Flasher(unit, stage_only=True).write_all(wanted)
-        note_slots(unit, await unit.patiently(unit.components))
+            await _Flasher(upgrade, stage_only=True).write_all(wanted)
+        record_slots(upgrade, await upgrade.with_retries(upgrade.components))
 
 
-async def arm(unit: Unit) -> None:
+async def arm(upgrade: DeviceUpgrade) -> None:
     """Arm what is staged, and write and arm the rest. Arming is the same upload, sent again."""
-    progress, due = unit.progress, [image.key for image in unit.due]
+    progress, due = upgrade.progress, [image.key for image in upgrade.due]
     if not (progress.hung_tasks or any(name.startswith("unstick") for name in progress.power)):
         try:
-            return await _Flasher(unit, stage_only=False).write_all(due)
+            return await _Flasher(upgrade, stage_only=False).write_all(due)
         except NeedsResetError as error:
-            if unit.device.kind is Kind.POWER:
+            if upgrade.device.kind is Kind.POWER:
                 raise
             log.warning("resetting a controller that is stuck", error=str(error))
     # A task that never ends may be that of an image which is written already.
     any_may_be = bool(progress.hung_tasks or progress.finished_tasks)
-    stuck = [i for i in unit.due if any_may_be or not unit.is_written(i)]
-    if await power.reset_controllers(unit, stuck, "unstick"):
-        await look_afresh(unit)
-    return await _Flasher(unit, stage_only=False).write_all(due)
+    stuck = [i for i in upgrade.due if any_may_be or not upgrade.is_written(i)]
+    if await power.reset_controllers(upgrade, stuck, "unstick"):
+        await look_afresh(upgrade)
+    return await _Flasher(upgrade, stage_only=False).write_all(due)
 
 
-async def look_afresh(unit: Unit) -> None:
+async def look_afresh(upgrade: DeviceUpgrade) -> None:
     """After a restart: wait for its background copies, and read its slots again."""
-    await pending_writes.wait_until_idle(unit, for_copies=True)
-    note_slots(unit, await unit.patiently(unit.components))
+    await pending_writes.wait_until_idle(upgrade, for_copies=True)
+    record_slots(upgrade, await upgrade.with_retries(upgrade.components))
 
 
 class _Flasher:
-    def __init__(self, unit: Unit, stage_only: bool) -> None:
-        self._unit = unit
-        self._progress = unit.progress
+    def __init__(self, upgrade: DeviceUpgrade, stage_only: bool) -> None:
+        self._upgrade = upgrade
+        self._progress = upgrade.progress
         self._stage_only = stage_only
         # One upload at a time, so that a task that nobody owns can only be that upload's.
         self._turn = asyncio.Lock()
         self._failed = False
 
     async def write_all(self, keys: list[str]) -> None:
-        unit = self._unit
-        in_turn = not unit.release.overlaps_writes(unit.platform, unit.device.kind)
+        upgrade = self._upgrade
+        in_turn = not upgrade.release.overlaps_writes(upgrade.platform, upgrade.device.kind)
         lanes: dict[str, list[Image]] = defaultdict(list)
-        for image in unit.images:
+        for image in upgrade.images:
             if image.key in keys:
-                lanes["" if in_turn else unit.target(image).controller].append(image)
+                lanes["" if in_turn else upgrade.target(image).controller].append(image)
         # An earlier attempt may have died between journalling an upload and hearing back.
         for write in self._progress.writes.values():
             if write.sent_at is not None and write.task is None and not write.done:
@@ -109,10 +109,10 @@ class _Flasher:
             raise
 
     def _is_there(self, image: Image) -> bool:
-        return is_there(self._unit, image, self._stage_only)
+        return is_there(self._upgrade, image, self._stage_only)
 
     async def _write(self, image: Image) -> None:
-        unit, began = self._unit, self._unit.clock.now()
+        upgrade, began = self._upgrade, self._upgrade.clock.now()
         write = self._progress.writes.get(image.key) or Write()
         while not write.done and not self._is_there(image):
             try:
@@ -121,32 +121,32 @@ class _Flasher:
                 await self._prepare_to_retry(image, write, error, began)
                 continue
             if not write.uploads_left:
-                await uploaders.tidy_up(unit, image)
+                await uploaders.tidy_up(upgrade, image)
                 break
             write = Write(uploads_done=write.uploads_done + 1, may_have_written=True)
             self._progress.writes[image.key] = write
         write.done = write.may_have_written = True
         self._progress.writes[image.key] = write
-        unit.changed()
+        upgrade.changed()
 
     async def _prepare_to_retry(
         self, image: Image, write: Write, error: TryAgainError, began: float
     ) -> None:
-        unit, is_refusal = self._unit, isinstance(error, BusyError)
+        upgrade, is_refusal = self._upgrade, isinstance(error, BusyError)
         had_a_task, write.sent_at, write.task = write.task is not None, None, None
-        unit.changed()
+        upgrade.changed()
         log.warning("a write failed", image=image.file, error=str(error))
         was_busy = await self._look_again()
         if is_refusal and not was_busy and self._progress.finished_tasks:
             raise NeedsResetError(f"{image.file}: {error}")
         is_free = is_refusal or (was_busy and not had_a_task)
-        if is_free and not unit.clock.overdue(began, unit.write_deadline):
+        if is_free and not upgrade.clock.overdue(began, upgrade.write_deadline):
             write.attempts -= 1
         if write.attempts >= _ATTEMPTS and not self._is_there(image):
             raise DeviceError(f"{image.file}, tried {_ATTEMPTS} times: {error}") from None
 
     async def _attempt(self, image: Image, write: Write) -> None:
-        unit = self._unit
+        upgrade = self._upgrade
         if self._progress.routes[image.key].via is Via.FLINT:
             if write.may_have_written:
                 await self._look_again()
@@ -154,15 +154,15 @@ class _Flasher:
             try:
                 await self._await_bandwidth(image)
                 await self._get_ready(image)
-                return await uploaders.burn_cards(unit, image, write)
+                return await uploaders.burn_cards(upgrade, image, write)
             except NoAnswerError as error:
                 raise TryAgainError(str(error)) from None
         while write.sent_at is None:
             await self._upload(image, write)
-        await Follower(unit, image, write, self._stage_only).follow()
+        await Follower(upgrade, image, write, self._stage_only).follow()
         if write.adopted:  # it may have been someone else's task
-            components = await unit.patiently(unit.components)
-            note_slots(unit, components)
+            components = await upgrade.with_retries(upgrade.components)
+            record_slots(upgrade, components)
             if shows_slots(image, components) and not self._is_there(image):
                 raise TryAgainError("the task that ran did not write it")
         return None
@@ -172,48 +172,50 @@ class _Flasher:
 
         Nothing is sent again blindly: what seemed to fail may be running, or may have worked.
         """
-        unit, trouble, was_busy = self._unit, "", False
+        upgrade, trouble, was_busy = self._upgrade, "", False
         with suppress(NoAnswerError):
-            was_busy = bool(pending_writes.running(unit, await self._tasks()))
-        await unit.clock.sleep(_BEFORE_RETRY)
-        deadline, watch = unit.platform.deadlines.write, pending_writes.TaskWatch(unit)
-        async for _ in unit.clock.polls(unit.clock.now(), 0, deadline):
+            was_busy = bool(pending_writes.running(upgrade, await self._tasks()))
+        await upgrade.clock.sleep(_BEFORE_RETRY)
+        deadline, watch = upgrade.platform.deadlines.write, pending_writes.TaskWatch(upgrade)
+        async for _ in upgrade.clock.polls(upgrade.clock.now(), 0, deadline):
             try:
                 tasks = await self._tasks()
                 causes = await watch.still_running(tasks)
-                causes = causes or copies_under_way(unit.controller, await unit.link.chassis())
+                causes = causes or copies_under_way(
+                    upgrade.controller, await upgrade.link.chassis()
+                )
                 if trouble := some(causes, 1):
                     was_busy = True
                     continue
                 self._progress.known_tasks = [ref_of(task) for task in tasks]
-                note_slots(unit, await unit.components())
+                record_slots(upgrade, await upgrade.components())
                 return was_busy
             except NoAnswerError as error:
                 trouble = str(error)
         raise DeviceError(f"a write can't be retried after {format_duration(deadline)}: {trouble}")
 
     async def _tasks(self) -> list[Resource]:
-        return await self._unit.link.tasks(self._unit.sources)
+        return await self._upgrade.link.tasks(self._upgrade.sources)
 
     async def _await_bandwidth(self, image: Image) -> None:
-        await self._unit.setting.warden.await_bandwidth(await self._unit.size_of(image))
+        await self._upgrade.context.guard.await_bandwidth(await self._upgrade.size_of(image))
 
     async def _get_ready(self, image: Image) -> None:
-        unit = self._unit
-        if self._failed or unit.setting.pod_is_doomed():
+        upgrade = self._upgrade
+        if self._failed or upgrade.context.pod_is_doomed():
             raise AbandonedError
-        await unit.confirm_identity()
+        await upgrade.confirm_identity()
         if not self._progress.routes[image.key].via.is_redfish:
-            await unit.confirm_os()
-        await unit.patiently(lambda: uploaders.get_ready(unit, image))
+            await upgrade.confirm_os()
+        await upgrade.with_retries(lambda: uploaders.get_ready(upgrade, image))
 
     async def _upload(self, image: Image, write: Write) -> None:
-        unit = self._unit
+        upgrade = self._upgrade
 
         def note() -> Callable[[], None]:
             take_back = taking_back(write, self._progress.writes, image.key)
             write.attempts += 1
-            write.sent_at, write.adopted, write.accepted = unit.clock.now(), False, False
+            write.sent_at, write.adopted, write.accepted = upgrade.clock.now(), False, False
             write.uploads_left = len(batches) - 1
             self._progress.writes[image.key] = write
             return take_back
@@ -222,14 +224,14 @@ class _Flasher:
         async with self._turn:
             await self._leave_a_gap()
             await self._await_bandwidth(image)
-            async with unit.setting.upload_slots:
+            async with upgrade.context.upload_slots:
                 await self._get_ready(image)
-                every = await unit.patiently(lambda: uploaders.find_targets(unit, image))
+                every = await upgrade.with_retries(lambda: uploaders.find_targets(upgrade, image))
                 batches = every[min(write.uploads_done, len(every) - 1) :]
-                async with unit.sending(action, note, disruptive=not self._stage_only) as lease:
+                async with upgrade.sending(action, note, disruptive=not self._stage_only) as lease:
                     try:
                         write.task = await uploaders.send(
-                            unit, image, batches[0], self._stage_only, lease
+                            upgrade, image, batches[0], self._stage_only, lease
                         )
                         write.accepted = True
                     except (RefusedError, LoginError) as error:
@@ -240,15 +242,15 @@ class _Flasher:
                     except NoAnswerError as error:
                         log.warning("an upload got no clear answer", error=str(error))
                         write.unanswered = str(error)
-                    write.sent_at = unit.clock.now()
+                    write.sent_at = upgrade.clock.now()
                     self._progress.known_tasks += [write.task] if write.task else []
             if write.sent_at is not None and write.task is None:
-                await self._adopt_task(write, unit.clock.now())
+                await self._adopt_task(write, upgrade.clock.now())
 
     def _learns_not_to_force(self, error: DeviceError) -> bool:
         """Nothing tells in advance whether a device knows ForceUpdate, so it is tried without."""
         is_unknown = isinstance(error, RefusedError) and error.message_ids & UNKNOWN_PARAMETER
-        if is_unknown and uploaders.sends_force(self._unit):
+        if is_unknown and uploaders.sends_force(self._upgrade):
             self._progress.refuses_force = True
             return True
         return False
@@ -256,11 +258,11 @@ class _Flasher:
     async def _leave_a_gap(self) -> None:
         sent = [w.sent_at for w in self._progress.writes.values() if w.sent_at and not w.done]
         if sent:
-            since = self._unit.clock.since(max(sent))
-            await self._unit.clock.sleep(max(self._unit.platform.times.upload_gap - since, 0))
+            since = self._upgrade.clock.since(max(sent))
+            await self._upgrade.clock.sleep(max(self._upgrade.platform.times.upload_gap - since, 0))
 
     async def _adopt_task(self, write: Write, since: float) -> None:
-        async for _ in self._unit.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
+        async for _ in self._upgrade.clock.polls(since, 0, _TASK_APPEARS_WITHIN):
             try:
                 refs = [ref_of(task) for task in await self._tasks() if is_task(task)]
             except NoAnswerError:

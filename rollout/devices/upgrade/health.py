@@ -10,9 +10,9 @@ from rollout.devices.drivers import nvos
 from rollout.devices.drivers.discovery import is_gpu, nvlinks_of
 from rollout.devices.drivers.redfish import id_of
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
-from rollout.devices.transport.access import Doors
+from rollout.devices.transport.access import DeviceConnections
 from rollout.devices.transport.http import Resource, quote, text_at
-from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.model.platform import Kind, Platform
 
 _PEERS_ASKED = 3
@@ -23,32 +23,32 @@ _FABRIC_QUERY = (
 )
 
 
-async def faults(unit: Unit, system: Resource) -> list[str]:
+async def faults(upgrade: DeviceUpgrade, system: Resource) -> list[str]:
     found = _unhealthy("its system", system)
-    if processors := unit.controller.processors:
-        found += await _gpu_faults(unit, processors)
-    return found + await os_faults(unit)
+    if processors := upgrade.controller.processors:
+        found += await _gpu_faults(upgrade, processors)
+    return found + await os_faults(upgrade)
 
 
-async def os_faults(unit: Unit) -> list[str]:
-    doors = unit.link.doors
-    if not (doors.has_os and unit.platform.switch_trays):
+async def os_faults(upgrade: DeviceUpgrade) -> list[str]:
+    connections = upgrade.link.connections
+    if not (connections.has_os and upgrade.platform.switch_trays):
         return []
-    unit.progress.cluster_uuid = None
+    upgrade.progress.cluster_uuid = None
     try:
-        if unit.device.kind is Kind.SWITCH:
-            return await nvos.fabric_manager_faults(doors.nvos)
-        found, unit.progress.cluster_uuid = await _fabric(doors, unit.platform)
+        if upgrade.device.kind is Kind.SWITCH:
+            return await nvos.fabric_manager_faults(connections.nvos)
+        found, upgrade.progress.cluster_uuid = await _fabric(connections, upgrade.platform)
     except NoAnswerError as error:
         raise NoAnswerError(f"its fabric can't be checked: {error}") from None
     return found
 
 
-async def cluster_of_peers(unit: Unit) -> str:
-    for peer in unit.setting.peers[:_PEERS_ASKED]:
+async def cluster_of_peers(upgrade: DeviceUpgrade) -> str:
+    for peer in upgrade.context.peers[:_PEERS_ASKED]:
         with suppress(NoAnswerError):
-            doors = Doors(unit.setting.access, peer, unit.platform.name)
-            if cluster := (await _fabric(doors, unit.platform))[1]:
+            connections = DeviceConnections(upgrade.context.access, peer, upgrade.platform.name)
+            if cluster := (await _fabric(connections, upgrade.platform))[1]:
                 return cluster
     raise DeviceError("its cluster can't be checked, since no other tray of its pod names one")
 
@@ -64,20 +64,20 @@ def _shortage(found: int, wanted: int, where: str = "") -> list[str]:
     ]
 
 
-async def _gpu_faults(unit: Unit, processors: str) -> list[str]:
-    controller = unit.controller
+async def _gpu_faults(upgrade: DeviceUpgrade, processors: str) -> list[str]:
+    controller = upgrade.controller
     try:
         gpus = [
             gpu
-            for gpu in await unit.reader.members(processors)
+            for gpu in await upgrade.reader.members(processors)
             if is_gpu(gpu) and text_at(gpu, "Status", "State") != "Absent"
         ]
-        found = _shortage(len(gpus), unit.platform.gpus_per_tray)
+        found = _shortage(len(gpus), upgrade.platform.gpus_per_tray)
         for gpu in gpus:
             name = quote(id_of(gpu))
             found += _unhealthy(name, gpu)
             if wanted := controller.tray.nvlinks_per_gpu:
-                links = await nvlinks_of(unit.reader, gpu)
+                links = await nvlinks_of(upgrade.reader, gpu)
                 # A device that never lists its links is said to be unchecked, and has no fault.
                 if links or controller.found.lists_nvlinks:
                     found += _link_faults(name, links, wanted)
@@ -94,9 +94,11 @@ def _link_faults(gpu: str, links: list[Resource], wanted: int) -> list[str]:
     )
 
 
-async def _fabric(doors: Doors, platform: Platform) -> tuple[list[str], str | None]:
+async def _fabric(
+    connections: DeviceConnections, platform: Platform
+) -> tuple[list[str], str | None]:
     """With the tray's cluster, which must be the same across the pod."""
-    async with doors.shell() as shell:
+    async with connections.shell() as shell:
         output = await shell.run(_FABRIC_QUERY)
     if output.code:
         raise NoAnswerError(f"nvidia-smi exited with {output.code}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollout.devices.errors import DeviceError, HaltedError
 from rollout.devices.transport.commands import run_command
-from rollout.devices.upgrade.device_upgrade import Setting
+from rollout.devices.upgrade.device_upgrade import PhaseContext
 from rollout.files.site import Command, HealthCommand
 from rollout.model.device import Device
 from rollout.model.observations import CommandResult
@@ -17,13 +17,13 @@ from rollout.model.text import some
 class Subject:
     """Each command is run to its end once. One that a worker's death cuts short runs again."""
 
-    setting: Setting
+    context: PhaseContext
     progress: Checked
     device: Device | None
     values: Callable[[], Mapping[str, str]]
 
     async def hook(self, name: str) -> None:
-        command: Command | None = getattr(self.setting.access.site.hooks, name)
+        command: Command | None = getattr(self.context.access.site.hooks, name)
         if command is None or name in self.progress.ran:
             return
         failure = await self._run(name, command, changes_it=True)
@@ -50,26 +50,26 @@ class Subject:
 
     def _health_commands(self) -> dict[str, HealthCommand]:
         per = "tray" if self.device else "pod"
-        return {n: c for n, c in self.setting.access.site.health.items() if c.per == per}
+        return {n: c for n, c in self.context.access.site.health.items() if c.per == per}
 
     async def _run(self, name: str, command: Command, changes_it: bool = False) -> str | None:
-        setting, access = self.setting, self.setting.access
-        with setting.uninterrupted():
-            await setting.warden.confirm(self.device)
+        context, access = self.context, self.context.access
+        with context.uninterrupted():
+            await context.guard.confirm(self.device)
             was_hooked = self.progress.hooked
             self.progress.hooked |= changes_it
             try:
-                await setting.warden.journal(self.device, f"run {name}")
+                await context.guard.journal(self.device, f"run {name}")
             except HaltedError:
                 self.progress.hooked = was_hooked
                 raise
-            values = {**setting.values, **self.values(), "step": name}
-            seconds = setting.clock.real(command.deadline)
+            values = {**context.values, **self.values(), "step": name}
+            seconds = context.clock.real(command.deadline)
             ran = await run_command(
                 command.command, values, seconds, access.home.path, access.keyring.variables
             )
             device = self.device.name if self.device else None
-            setting.warden.ran(
+            context.guard.ran(
                 CommandResult(
                     name, device, ran.failure, access.keyring.scrub(ran.output).replace("\0", "")
                 )

@@ -1,7 +1,7 @@
 """What a device's inactive firmware slots say of the images that it is to get."""
 
 from rollout.devices.drivers.components import Component, Components, versions_of
-from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.text import some
 
@@ -12,9 +12,11 @@ def to_change(image: Image, components: Components) -> list[tuple[Component, lis
     return [(components[name], wrong[name]) for name in wrong if name in components]
 
 
-def is_tainted(unit: Unit, image: Image, components: Components) -> bool:
+def is_tainted(upgrade: DeviceUpgrade, image: Image, components: Components) -> bool:
     """A device arms whatever is staged under the right version, without comparing the bytes."""
-    banned = [v for sha, each in unit.setting.tainted.items() if sha != image.sha256 for v in each]
+    banned = [
+        v for sha, each in upgrade.context.tainted.items() if sha != image.sha256 for v in each
+    ]
     return any(
         part.spare_holds(state, wanted) and is_one_of(part.spare_version, banned)
         for part, wanted in to_change(image, components)
@@ -56,11 +58,11 @@ def lacks_it(image: Image, components: Components, state: str) -> bool:
     )
 
 
-def note_slots(unit: Unit, components: Components) -> None:
+def record_slots(upgrade: DeviceUpgrade, components: Components) -> None:
     """Record which of the needed images are already in the inactive slots, or already active."""
-    progress = unit.progress
+    progress = upgrade.progress
     progress.staged, progress.armed = [], []
-    for image in unit.needed:
+    for image in upgrade.needed:
         parts = to_change(image, components)
         stageable = [(part, wanted) for part, wanted in parts if part.stageable]
         if stageable and all(part.spare_holds("Staged", wanted) for part, wanted in stageable):

@@ -9,18 +9,18 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 
-from rollout.model.progress import DeviceStep, Tally
+from rollout.model.progress import DeviceStep, ProgressSummary
 from rollout.model.states import Phase
 
 
-class Crew:
-    def __init__(self, tally: Tally, phase: Phase, on_the_clock: bool) -> None:
+class PhaseRunner:
+    def __init__(self, tally: ProgressSummary, phase: Phase, on_the_clock: bool) -> None:
         """Only a pod that is `on_the_clock` is in a hurry. Any other waits for every device."""
         self.tally = tally
         self.phase = phase
         self._on_the_clock = on_the_clock
         self._verified_before = tally.at(DeviceStep.VERIFIED)
-        self.is_knocking_off = False
+        self.is_stopping = False
         self._sending = 0
         self._changed = asyncio.Event()
         self._waiting: list[tuple[Callable[[], bool], asyncio.Event]] = []
@@ -28,9 +28,9 @@ class Crew:
     def changed(self) -> None:
         self._changed.set()
 
-    def knock_off(self) -> None:
+    def request_stop(self) -> None:
         """End as soon as nothing is being sent. Another worker will go on from there."""
-        self.is_knocking_off = True
+        self.is_stopping = True
         self.changed()
 
     async def until(self, condition: Callable[[], bool]) -> bool:
@@ -76,7 +76,7 @@ class Crew:
 
     def _is_over(self) -> bool:
         tally = self.tally
-        if self.is_knocking_off:
+        if self.is_stopping:
             return True
         match self.phase:
             case Phase.LATE_TRAYS:

@@ -9,7 +9,7 @@ import structlog
 from rollout.devices.drivers.tasks import as_misfit
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import JsonApi, Resource, dig, text_at
-from rollout.devices.upgrade.device_upgrade import Unit, taking_back
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, taking_back
 from rollout.model.progress import PowerAction, Uptime
 from rollout.model.values import format_duration
 
@@ -49,7 +49,7 @@ class Step:
 class Restart:
     """An answer proves nothing, since it may come from before the restart. The uptime does."""
 
-    unit: Unit
+    upgrade: DeviceUpgrade
     name: str
     manager: str
     is_back: Callable[[], Awaitable[bool]]
@@ -66,25 +66,25 @@ class Restart:
             look=self._look,
             before_sending=self._before_sending,
             typical=self.typical,
-            deadline=self.unit.platform.deadlines.restart,
+            deadline=self.upgrade.platform.deadlines.restart,
             repeatable=False,
             good_looks=2,  # a BMC can answer, and then drop out again
         )
-        await drive(self.unit, step)
+        await drive(self.upgrade, step)
 
     async def _before_sending(self) -> Uptime:
         await self.confirm()
         return await self._uptime()
 
     async def _look(self) -> Seen:
-        action = self.unit.progress.power.get(self.name)
+        action = self.upgrade.progress.power.get(self.name)
         if action is None or not self._has_restarted(action, await self._uptime()):
             return Seen.NOTHING
         return Seen.DONE if await self.is_back() else Seen.UNDER_WAY
 
     async def _uptime(self) -> Uptime:
-        read_at = self.unit.clock.now()
-        manager = await self.unit.redfish.get(self.manager)
+        read_at = self.upgrade.clock.now()
+        manager = await self.upgrade.redfish.get(self.manager)
         seconds = dig(manager, "Oem", "Nvidia", "UptimeSeconds")
         last_reset = text_at(manager, "LastResetTime")
         return Uptime(
@@ -96,7 +96,7 @@ class Restart:
 
     def _has_restarted(self, action: PowerAction, now: Uptime) -> bool:
         """A device's clock may be months out, so it is only ever compared with itself."""
-        before, clock = action.uptime, self.unit.clock
+        before, clock = action.uptime, self.upgrade.clock
         if before and before.seconds is not None and now.seconds is not None:
             return now.seconds < max(before.seconds, clock.since(before.read_at))
         if before and before.version and now.version not in (None, before.version):
@@ -112,8 +112,8 @@ class Restart:
         return action.seen_down or (action.acknowledged and is_overdue)
 
 
-async def drive(unit: Unit, step: Step) -> None:
-    clock, power = unit.clock, unit.progress.power
+async def drive(upgrade: DeviceUpgrade, step: Step) -> None:
+    clock, power = upgrade.clock, upgrade.progress.power
     action = power.get(step.name) or PowerAction(sent_at=clock.now())
     trouble = None
     good_looks = 0
@@ -132,8 +132,8 @@ async def drive(unit: Unit, step: Step) -> None:
             trouble = "it is still on its way"
             if seen is Seen.NOTHING:
                 trouble = action.refusal or "the request had no effect"
-                if _may_send(unit, step, action):
-                    await _send(unit, step, action)
+                if _may_send(upgrade, step, action):
+                    await _send(upgrade, step, action)
                     continue
         except (NoAnswerError, RefusedError) as error:
             good_looks = 0
@@ -145,7 +145,7 @@ async def drive(unit: Unit, step: Step) -> None:
             )
     action.done = True
     power[step.name] = action
-    unit.changed()
+    upgrade.changed()
 
 
 def _must_be_seen_down(action: PowerAction) -> bool:
@@ -153,26 +153,26 @@ def _must_be_seen_down(action: PowerAction) -> bool:
     return bool(action.uptime and action.uptime.seconds is None and not action.seen_down)
 
 
-def _may_send(unit: Unit, step: Step, action: PowerAction) -> bool:
+def _may_send(upgrade: DeviceUpgrade, step: Step, action: PowerAction) -> bool:
     if not action.attempts:
         return True
-    waited = unit.clock.overdue(action.sent_at, _PATIENCE, _LEAST_REAL_PATIENCE)
+    waited = upgrade.clock.overdue(action.sent_at, _PATIENCE, _LEAST_REAL_PATIENCE)
     return waited and action.attempts < _ATTEMPTS and (step.repeatable or not action.acknowledged)
 
 
-async def _send(unit: Unit, step: Step, action: PowerAction) -> None:
+async def _send(upgrade: DeviceUpgrade, step: Step, action: PowerAction) -> None:
     request = step.requests[min(action.attempts, len(step.requests) - 1)]
     uptime = await step.before_sending()
 
     def note() -> Callable[[], None]:
-        take_back = taking_back(action, unit.progress.power, step.name)
+        take_back = taking_back(action, upgrade.progress.power, step.name)
         action.attempts += 1
-        action.sent_at = unit.clock.now()
+        action.sent_at = upgrade.clock.now()
         action.seen_down, action.refusal, action.uptime = False, None, uptime
-        unit.progress.power[step.name] = action
+        upgrade.progress.power[step.name] = action
         return take_back
 
-    async with unit.sending(f"{step.name}: {request.get('ResetType', 'NVOS')}", note) as lease:
+    async with upgrade.sending(f"{step.name}: {request.get('ResetType', 'NVOS')}", note) as lease:
         try:
             await step.api.post(step.uri, request, lease)
             action.acknowledged = True

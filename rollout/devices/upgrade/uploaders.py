@@ -9,7 +9,7 @@ from rollout.devices.drivers import nics, nvos
 from rollout.devices.drivers.tasks import task_in
 from rollout.devices.errors import BadPackageError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import Resource, dig, text_at
-from rollout.devices.upgrade.device_upgrade import Unit, taking_back
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, taking_back
 from rollout.files.fwpkg import is_package, read_package
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.dialect import Via
@@ -18,74 +18,82 @@ from rollout.model.progress import TaskRef, Write
 _APPLY_AT_ONCE = {"HttpPushUriOptions": {"HttpPushUriApplyTime": {"ApplyTime": "Immediate"}}}
 
 
-async def find_targets(unit: Unit, image: Image) -> list[list[str]]:
+async def find_targets(upgrade: DeviceUpgrade, image: Image) -> list[list[str]]:
     """Redfish's Targets for each upload of the image. Most devices take them all in one."""
-    route = unit.progress.routes[image.key]
+    route = upgrade.progress.routes[image.key]
     targets = list(route.targets)
-    components = await unit.components() if route.components else {}
+    components = await upgrade.components() if route.components else {}
     for name in route.components:
         if name not in components:
             raise NoAnswerError(f"it no longer lists {name}")
         targets += components[name].uris
     targets = list(dict.fromkeys(targets))
-    most = unit.controller.dialect.most_targets or len(targets) or 1
+    most = upgrade.controller.dialect.most_targets or len(targets) or 1
     return [targets[first : first + most] for first in range(0, len(targets) or 1, most)]
 
 
-async def get_ready(unit: Unit, image: Image) -> None:
+async def get_ready(upgrade: DeviceUpgrade, image: Image) -> None:
     """What comes before a write, changes no firmware, and can be done twice."""
-    target, route = unit.target(image), unit.progress.routes[image.key]
+    target, route = upgrade.target(image), upgrade.progress.routes[image.key]
     if route.via is Via.RAW_PUSH and target.activates_itself:
-        await _apply_at_once(unit)
+        await _apply_at_once(upgrade)
     elif not route.via.is_redfish:
-        path = await unit.file(image)
+        path = await upgrade.file(image)
         offset, size = 0, path.stat().st_size
         if target.unpack_as and is_package(path):
             only = read_package(path).components[0]
             offset, size = only.offset, only.size
-        async with unit.link.doors.shell() as shell:
-            await shell.copy(path, _remote_path(unit, image), offset, size)
+        async with upgrade.link.connections.shell() as shell:
+            await shell.copy(path, _remote_path(upgrade, image), offset, size)
 
 
-async def tidy_up(unit: Unit, image: Image) -> None:
-    if not unit.progress.routes[image.key].via.is_redfish:
+async def tidy_up(upgrade: DeviceUpgrade, image: Image) -> None:
+    if not upgrade.progress.routes[image.key].via.is_redfish:
         with suppress(NoAnswerError):
-            async with unit.link.doors.shell() as shell:
-                await shell.remove(_remote_path(unit, image))
+            async with upgrade.link.connections.shell() as shell:
+                await shell.remove(_remote_path(upgrade, image))
 
 
 async def send(
-    unit: Unit, image: Image, targets: list[str], stage_only: bool, lease_until: float
+    upgrade: DeviceUpgrade, image: Image, targets: list[str], stage_only: bool, lease_until: float
 ) -> TaskRef | None:
-    route, redfish = unit.progress.routes[image.key], unit.redfish
+    route, redfish = upgrade.progress.routes[image.key], upgrade.redfish
     if not route.via.is_redfish:
-        filename = _remote_path(unit, image).rpartition("/")[2]
-        return await nvos.install(unit.link.doors.nvos, unit.target(image), filename, lease_until)
-    path, deadline = await unit.file(image), unit.write_deadline
-    parameters = _parameters(unit, image, targets, stage_only)
+        filename = _remote_path(upgrade, image).rpartition("/")[2]
+        return await nvos.install(
+            upgrade.link.connections.nvos, upgrade.target(image), filename, lease_until
+        )
+    path, deadline = await upgrade.file(image), upgrade.write_deadline
+    parameters = _parameters(upgrade, image, targets, stage_only)
     if route.via is Via.MULTIPART:
         reply = await redfish.upload(route.uri, parameters, path, image.file, lease_until, deadline)
     elif route.via is Via.SIMPLE_UPDATE:
-        url = f"{(unit.site.image_url or '').rstrip('/')}/{image.sha256}"
+        url = f"{(upgrade.site.image_url or '').rstrip('/')}/{image.sha256}"
         reply = await redfish.post(route.uri, parameters | {"ImageURI": url}, lease_until)
     else:
         reply = await redfish.push(route.uri, path, lease_until, deadline)
-    task = task_in(reply, unit.controller.found.collections.get("Tasks"))
+    task = task_in(reply, upgrade.controller.found.collections.get("Tasks"))
     return task and TaskRef(uri=redfish.path_of(task.uri), started=task.started)
 
 
-def sends_force(unit: Unit) -> bool:
-    return unit.force and unit.controller.dialect.force_update and not unit.progress.refuses_force
+def sends_force(upgrade: DeviceUpgrade) -> bool:
+    return (
+        upgrade.force
+        and upgrade.controller.dialect.force_update
+        and not upgrade.progress.refuses_force
+    )
 
 
-def _parameters(unit: Unit, image: Image, targets: list[str], stage_only: bool) -> Resource:
-    upload = unit.controller.upload(image.target)
+def _parameters(
+    upgrade: DeviceUpgrade, image: Image, targets: list[str], stage_only: bool
+) -> Resource:
+    upload = upgrade.controller.upload(image.target)
     parameters = dict(upload.parameters or {})
-    if targets or unit.controller.dialect.send_empty_targets:
+    if targets or upgrade.controller.dialect.send_empty_targets:
         parameters["Targets"] = targets
     if upload.apply_time:
         parameters["@Redfish.OperationApplyTime"] = upload.apply_time
-    if sends_force(unit):
+    if sends_force(upgrade):
         parameters["ForceUpdate"] = True
     if stage_only:
         oem = parameters.get("Oem") or {}
@@ -93,17 +101,17 @@ def _parameters(unit: Unit, image: Image, targets: list[str], stage_only: bool) 
     return parameters
 
 
-async def burn_cards(unit: Unit, image: Image, write: Write) -> None:
+async def burn_cards(upgrade: DeviceUpgrade, image: Image, write: Write) -> None:
     """flint has no task to follow: it returns when the card is written."""
-    path = _remote_path(unit, image)
+    path = _remote_path(upgrade, image)
 
     def note() -> Callable[[], None]:
-        take_back = taking_back(write, unit.progress.writes, image.key)
+        take_back = taking_back(write, upgrade.progress.writes, image.key)
         write.may_have_written = True
-        unit.progress.writes[image.key] = write
+        upgrade.progress.writes[image.key] = write
         return take_back
 
-    async with unit.link.doors.shell() as shell:
+    async with upgrade.link.connections.shell() as shell:
         cards, psid = await nics.cards(shell), await nics.image_psid(shell, path)
         wanted = image.off_target({name: card.running for name, card in cards.items()})
         for name, spellings in wanted.items():
@@ -114,13 +122,15 @@ async def burn_cards(unit: Unit, image: Image, write: Write) -> None:
                 raise BadPackageError(
                     f"{image.file} is for the PSID {psid}, and {name} is {card.psid}"
                 )
-            async with unit.sending(f"burn {name}", note):
-                await nics.burn(shell, card, path, unit.clock.real(unit.platform.deadlines.write))
+            async with upgrade.sending(f"burn {name}", note):
+                await nics.burn(
+                    shell, card, path, upgrade.clock.real(upgrade.platform.deadlines.write)
+                )
 
 
-def _remote_path(unit: Unit, image: Image) -> str:
+def _remote_path(upgrade: DeviceUpgrade, image: Image) -> str:
     """The name goes into a URL and a command, so only safe characters of it are kept."""
-    target = unit.target(image)
+    target = upgrade.target(image)
     name = re.sub(r"[^A-Za-z0-9._-]", "_", image.file).lstrip(".-")
     if target.unpack_as:
         name = name.rpartition(".")[0] + target.unpack_as
@@ -129,15 +139,15 @@ def _remote_path(unit: Unit, image: Image) -> str:
     return f"rollout-{image.sha256[:12]}-{name}"  # in our own home, where nobody can swap it
 
 
-async def _apply_at_once(unit: Unit) -> None:
+async def _apply_at_once(upgrade: DeviceUpgrade) -> None:
     """Shelves default to OnReset. Some want If-Match, and some refuse it."""
-    uri = unit.controller.update_service.uri
-    service = await unit.redfish.get(uri)
+    uri = upgrade.controller.update_service.uri
+    service = await upgrade.redfish.get(uri)
     if dig(service, "HttpPushUriOptions", "HttpPushUriApplyTime", "ApplyTime") == "Immediate":
         return
     for etag in (text_at(service, "@odata.etag") or "*", None):
         try:
-            await unit.redfish.patch(uri, _APPLY_AT_ONCE, etag)
+            await upgrade.redfish.patch(uri, _APPLY_AT_ONCE, etag)
             return
         except RefusedError as error:
             if "PatchValueAlreadyExists" in error.message_ids:

@@ -3,7 +3,7 @@
 from rollout.devices.drivers.components import Components, versions_of
 from rollout.devices.errors import DeviceError, NoAnswerError, UnsupportedDeviceError
 from rollout.devices.upgrade import health
-from rollout.devices.upgrade.device_upgrade import Unit
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.devices.upgrade.hooks import sort_faults
 from rollout.devices.upgrade.inactive_slots import stray_images
 from rollout.devices.upgrade.power import is_up
@@ -15,54 +15,56 @@ from rollout.model.text import some
 AGENT_AWAY = "it is up, but the scheduler has not heard from its agent"
 
 
-async def note_health(unit: Unit) -> None:
+async def record_health(upgrade: DeviceUpgrade) -> None:
     """Before the first write, so that what we cause can be told from what was there."""
-    progress = unit.progress
-    if unit.device.kind is not Kind.POWER and progress.powered_on and not progress.suspect:
+    progress = upgrade.progress
+    if upgrade.device.kind is not Kind.POWER and progress.powered_on and not progress.suspect:
 
         async def look() -> list[str]:
-            return await health.faults(unit, await unit.system())
+            return await health.faults(upgrade, await upgrade.system())
 
-        progress.faults_before = await unit.patiently(look)
+        progress.faults_before = await upgrade.with_retries(look)
 
 
-async def verify(unit: Unit, only: list[Image] | None = None) -> None:
+async def verify(upgrade: DeviceUpgrade, only: list[Image] | None = None) -> None:
     """Read back every version and check its health, or between two rounds, `only` some versions.
 
     Components report in over the minutes after a boot, so a wrong answer is not yet final.
     """
-    progress, clock, images = unit.progress, unit.clock, only or unit.images
-    typical = unit.platform.times.verify if progress.needs_power_cycle and progress.power else 0
+    progress, clock, images = upgrade.progress, upgrade.clock, only or upgrade.images
+    typical = upgrade.platform.times.verify if progress.needs_power_cycle and progress.power else 0
     components = None
     trouble = ""
     began = progress.activated_at or clock.now()
-    async for _ in clock.polls(began, typical, unit.platform.deadlines.verify):
+    async for _ in clock.polls(began, typical, upgrade.platform.deadlines.verify):
         try:
-            components = await unit.components()
+            components = await upgrade.components()
             trouble = _wrong_firmware(images, components)
-            trouble = trouble or ("" if only else await _unwell(unit))
+            trouble = trouble or ("" if only else await _unwell(upgrade))
         except NoAnswerError as error:
             trouble = f"it failed verification: {error}"
-        if not trouble or unit.setting.only_inspects:
+        if not trouble or upgrade.context.only_inspects:
             break
     if components is not None:
-        activated = [image for image in unit.images if image.key in progress.writes]
-        unit.saw(await unit.confirm_identity(), components, by=activated)
-        _blame_the_manifest(unit, images, components)
+        activated = [image for image in upgrade.images if image.key in progress.writes]
+        upgrade.observe(await upgrade.confirm_identity(), components, by=activated)
+        _blame_the_manifest(upgrade, images, components)
     if trouble:
         raise DeviceError(trouble)
 
 
-def _blame_the_manifest(unit: Unit, images: list[Image], components: Components) -> None:
+def _blame_the_manifest(
+    upgrade: DeviceUpgrade, images: list[Image], components: Components
+) -> None:
     """Raise if all that is off target are components that the device never had."""
     versions = versions_of(components)
     wrong = {name: image for image in images for name in image.off_target(versions)}
-    if wrong and all(name in unit.progress.absent and name not in versions for name in wrong):
+    if wrong and all(name in upgrade.progress.absent and name not in versions for name in wrong):
         name, image = next(iter(wrong.items()))
         raise UnsupportedDeviceError(
             f"no component matches {some(list(wrong))}, before the upgrade or after it. The "
-            f"manifest of {unit.release.bundle_of(image)} expects that of {image.file}, so correct "
-            f"its `expect`. {suggest(name, versions)}"
+            f"manifest of {upgrade.release.bundle_of(image)} expects that of {image.file}, so "
+            f"correct its `expect`. {suggest(name, versions)}"
         )
 
 
@@ -79,16 +81,20 @@ def _wrong_firmware(images: list[Image], components: Components) -> str:
     return trouble and f"it failed verification: {trouble}"
 
 
-async def _unwell(unit: Unit) -> str:
-    if unit.device.kind is Kind.POWER:
+async def _unwell(upgrade: DeviceUpgrade) -> str:
+    if upgrade.device.kind is Kind.POWER:
         return ""
-    system = await unit.system()
-    if not unit.setting.keeps_power and not is_up(unit, system):
+    system = await upgrade.system()
+    if not upgrade.context.keeps_power and not is_up(upgrade, system):
         return "it failed verification: it is not up"
-    if not (unit.progress.drained or (unit.setting.only_inspects and unit.progress.suspect)):
+    if not (
+        upgrade.progress.drained or (upgrade.context.only_inspects and upgrade.progress.suspect)
+    ):
         return ""  # it was on target already, and we have changed nothing
-    unit.progress.earlier_faults = []
-    if trouble := sort_faults(unit.progress, await health.faults(unit, system)):
+    upgrade.progress.earlier_faults = []
+    if trouble := sort_faults(upgrade.progress, await health.faults(upgrade, system)):
         return trouble
-    is_away = not unit.setting.keeps_power and await unit.setting.warden.agent_is_away(unit.device)
+    is_away = not upgrade.context.keeps_power and await upgrade.context.guard.agent_is_away(
+        upgrade.device
+    )
     return AGENT_AWAY if is_away else ""

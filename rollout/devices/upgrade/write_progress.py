@@ -7,8 +7,8 @@ from rollout.devices.drivers.tasks import among, is_running, is_same, outcome_of
 from rollout.devices.errors import DeviceError, NoAnswerError, TryAgainError
 from rollout.devices.transport.http import Resource
 from rollout.devices.upgrade import pending_writes
-from rollout.devices.upgrade.device_upgrade import Unit
-from rollout.devices.upgrade.inactive_slots import is_writing, lacks_it, note_slots
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
+from rollout.devices.upgrade.inactive_slots import is_writing, lacks_it, record_slots
 from rollout.model.bundle import Image
 from rollout.model.progress import Write
 from rollout.model.text import some
@@ -20,49 +20,56 @@ _STAGING_SLACK = 1.15
 _UNSEEN_SLACK = 1.5
 
 
-def is_there(unit: Unit, image: Image, stage_only: bool) -> bool:
+def is_there(upgrade: DeviceUpgrade, image: Image, stage_only: bool) -> bool:
     """Whether the last look at the slots showed the image."""
-    staged = stage_only and image.key in unit.progress.staged
-    return staged or image.key in unit.progress.armed
+    staged = stage_only and image.key in upgrade.progress.staged
+    return staged or image.key in upgrade.progress.armed
 
 
 class Follower:
-    def __init__(self, unit: Unit, image: Image, write: Write, stage_only: bool) -> None:
-        self._unit, self._image, self._write, self._stage_only = unit, image, write, stage_only
-        self._target = unit.target(image)
-        self._watch = pending_writes.TaskWatch(unit)
+    def __init__(
+        self, upgrade: DeviceUpgrade, image: Image, write: Write, stage_only: bool
+    ) -> None:
+        self._upgrade, self._image, self._write, self._stage_only = (
+            upgrade,
+            image,
+            write,
+            stage_only,
+        )
+        self._target = upgrade.target(image)
+        self._watch = pending_writes.TaskWatch(upgrade)
         self._saw_it_running = False
-        times = unit.platform.times
-        is_staged = image.key in unit.progress.staged
-        self._typical = times.arm if is_staged else times.write(unit.device.kind, self._target)
+        times = upgrade.platform.times
+        is_staged = image.key in upgrade.progress.staged
+        self._typical = times.arm if is_staged else times.write(upgrade.device.kind, self._target)
 
     async def follow(self) -> None:
-        unit, write = self._unit, self._write
+        upgrade, write = self._upgrade, self._write
         is_unheard = write.task is None and not (write.accepted or self._target.activates_itself)
         if write.sent_at is None or is_unheard:
             write.may_have_written = True
             raise TryAgainError(write.unanswered or "the upload led to no task")
         if write.task and not write.task.started:
             with suppress(NoAnswerError):  # task numbers are reused, so learn which this one is
-                task = await unit.link.task(write.task.uri)
+                task = await upgrade.link.task(write.task.uri)
                 write.task.started = ref_of(task).started if task else None
                 self._saw_it_running = bool(task)
         typical = self._typical * (_STAGING_SLACK if self._stage_only else 1)
         trouble = ""
-        async for _ in unit.clock.polls(write.sent_at, typical, unit.write_deadline):
+        async for _ in upgrade.clock.polls(write.sent_at, typical, upgrade.write_deadline):
             try:
                 if not (trouble := await self._not_written_yet()):
                     return
             except NoAnswerError as error:
                 trouble = str(error)
         raise DeviceError(
-            f"{self._image.file} is not written after {format_duration(unit.write_deadline)}: "
+            f"{self._image.file} is not written after {format_duration(upgrade.write_deadline)}: "
             f"{trouble}"
         )
 
     async def _not_written_yet(self) -> str:
-        unit, write = self._unit, self._write
-        task = await unit.link.task(write.task.uri) if write.task else None
+        upgrade, write = self._upgrade, self._write
+        task = await upgrade.link.task(write.task.uri) if write.task else None
         if task and write.task and is_same(write.task, ref_of(task)):
             if is_running(task):
                 self._saw_it_running = True
@@ -77,7 +84,7 @@ class Follower:
             return await self._without_a_task()
         if not self._target.activates_itself:
             return ""
-        wrong = list(self._image.off_target(versions_of(await unit.components())))
+        wrong = list(self._image.off_target(versions_of(await upgrade.components())))
         return f"{some(wrong)} did not report the new version" if wrong else ""
 
     async def _still_running(self, task: Resource) -> str:
@@ -87,7 +94,7 @@ class Follower:
         if is_stuck or watch.is_at_its_end(task, pending_writes.SETTLES_WITHIN):
             components = await self._look()
             if not is_writing(components) and (self._is_there() or watch.is_at_its_end(task)):
-                self._unit.progress.finished_tasks.append(ref_of(task))
+                self._upgrade.progress.finished_tasks.append(ref_of(task))
                 self._write.may_have_written = True
                 self._refuse_if_lacking(components, "its task stays at 100% with nothing written")
                 return ""
@@ -98,29 +105,29 @@ class Follower:
 
         Where no slot says otherwise, the image is activated, and the versions then decide.
         """
-        unit, write = self._unit, self._write
+        upgrade, write = self._upgrade, self._write
         components = await self._look()
         if self._is_there():
             return ""
-        ours = [other.task for other in unit.progress.writes.values() if other.task]
-        tasks = pending_writes.running(unit, await unit.link.tasks(unit.sources))
+        ours = [other.task for other in upgrade.progress.writes.values() if other.task]
+        tasks = pending_writes.running(upgrade, await upgrade.link.tasks(upgrade.sources))
         if is_writing(components) or any(not among(ref_of(task), ours) for task in tasks):
             return "it is still writing"
         if write.task:
             self._refuse_if_lacking(components, "its task vanished")
-        waited = unit.clock.since(write.sent_at or 0)
+        waited = upgrade.clock.since(write.sent_at or 0)
         if not self._saw_it_running and waited < self._typical * _UNSEEN_SLACK:
             return "it shows no task"
         self._refuse_if_lacking(components, "the upload led to no task")
         return ""
 
     async def _look(self) -> Components:
-        components = await self._unit.components()
-        note_slots(self._unit, components)
+        components = await self._upgrade.components()
+        record_slots(self._upgrade, components)
         return components
 
     def _is_there(self) -> bool:
-        return is_there(self._unit, self._image, self._stage_only)
+        return is_there(self._upgrade, self._image, self._stage_only)
 
     def _refuse_if_lacking(self, components: Components, why: str) -> None:
         state = "Staged" if self._stage_only else "PendingActivation"

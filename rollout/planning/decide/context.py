@@ -9,7 +9,7 @@ from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
 from rollout.planning.actions import Action, Decision, Pause, Reserve, TakeOut
-from rollout.planning.decide.index import Census, PoolCensus
+from rollout.planning.decide.index import FleetIndex, PoolIndex
 from rollout.planning.decide.rate_limits import Pacing
 from rollout.planning.state import FleetState, PodView, Pool
 
@@ -19,8 +19,8 @@ SHOWING_HOLDS = "waits for the scheduler to show our holds"
 class Spares:
     """One pool's pods that could carry a replica, carry none, and are not yet given to anyone."""
 
-    def __init__(self, census: Census, pool: PoolCensus, reserve: int) -> None:
-        self._position = census.position
+    def __init__(self, index: FleetIndex, pool: PoolIndex, reserve: int) -> None:
+        self._position = index.position
         self.reserve = reserve
         self.settled = dict(pool.settled)  # this rollout won't disturb them again
         self.unsettled = dict(pool.unsettled)
@@ -68,17 +68,17 @@ class Spares:
         return chosen
 
 
-class Board:
-    def __init__(self, state: FleetState, census: Census, policy: Policy, now: float) -> None:
+class DecisionContext:
+    def __init__(self, state: FleetState, index: FleetIndex, policy: Policy, now: float) -> None:
         self.state = state
-        self.census = census
+        self.index = index
         self.policy = policy
         self.now = now
         self.decision = Decision()
         self.pacing = Pacing(state, policy, now, self.decision.actions)
         self.paused = state.paused
         self._may_still_fail = state.awaits_approval
-        self.pods_out = len(census.out)
+        self.pods_out = len(index.out)
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
         self.going_out: set[str] = set()
@@ -92,18 +92,18 @@ class Board:
     def spares(self, pool: Pool) -> Spares:
         if (spares := self._spares.get(pool)) is None:
             reserve = self.state.reserves.get(pool, 0)
-            spares = self._spares[pool] = Spares(self.census, self.census.pools[pool], reserve)
+            spares = self._spares[pool] = Spares(self.index, self.index.pools[pool], reserve)
         return spares
 
     @cached_property
     def out_limit(self) -> int:
-        limit, jobs = self.policy.limits.pods_out, self.census.jobs
+        limit, jobs = self.policy.limits.pods_out, self.index.jobs
         slots = limit.of(len(self.state.pods))
         if not limit.is_share:
             return slots
         sizes = [
             len(placed.pods)
-            for placed in self.census.placed.values()
+            for placed in self.index.placed.values()
             if len(placed.pods) >= slots and not placed.immovable and self.may_be_down(placed.job)
         ]
         sizes += [
@@ -116,7 +116,7 @@ class Board:
     @property
     def usable_slots(self) -> int:
         """How many pods could be out at once."""
-        return self.out_limit - len(self.census.quarantined)
+        return self.out_limit - len(self.index.quarantined)
 
     @property
     def admitting(self) -> bool:
@@ -162,7 +162,7 @@ class Board:
             return f"{wanted} pods must go out together, but limits.pods_out is {self.out_limit}"
         if wanted > self.usable_slots:
             self.too_few_slots = (
-                f"{len(self.census.quarantined)} quarantined of the {self.out_limit} pods that "
+                f"{len(self.index.quarantined)} quarantined of the {self.out_limit} pods that "
                 f"limits.pods_out allows, and the next step needs {wanted} more"
             )
             return self.too_few_slots
@@ -218,4 +218,4 @@ class Board:
         self.spares(pod.pool).returning += pod.usable_after
 
     def count(self, *steps: PodStep | None) -> int:
-        return sum(len(self.census.at[step]) for step in steps)
+        return sum(len(self.index.at[step]) for step in steps)

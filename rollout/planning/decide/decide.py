@@ -9,9 +9,9 @@ from rollout.planning.actions import Decision
 from rollout.planning.decide.advance import advance
 from rollout.planning.decide.canary_load import load_canary, needs_load
 from rollout.planning.decide.closing import close_pods, keep_closed
-from rollout.planning.decide.context import Board
+from rollout.planning.decide.context import DecisionContext
 from rollout.planning.decide.in_service import patch_pods, prepare_pods
-from rollout.planning.decide.index import Census
+from rollout.planning.decide.index import FleetIndex
 from rollout.planning.decide.moves import move_replicas
 from rollout.planning.decide.restarts import restart_replicas
 from rollout.planning.decide.soak import regression
@@ -23,70 +23,72 @@ def decide(
     state: FleetState,
     policy: Policy,
     now: float,
-    census: Census | None = None,
+    index: FleetIndex | None = None,
     explain: bool = True,
 ) -> Decision:
     """Steps in order of their claim on pods and slots. Each says why it leaves a pod waiting."""
-    census = census or Census(state, policy.budget.p90)
-    census.refresh()
-    board = Board(state, census, policy, now)
-    _enforce_gates(board)
-    restart_replicas(board)
+    index = index or FleetIndex(state, policy.budget.p90)
+    index.refresh()
+    context = DecisionContext(state, index, policy, now)
+    _enforce_gates(context)
+    restart_replicas(context)
     if not state.in_place:
-        _free_pods(board)
-    elif board.admitting:
-        patch_pods(board)
-        prepare_pods(board)
-    lift_unneeded_holds(board)
-    advance(board)
-    board.wake_at(board.pacing.frees_at)
-    board.decision.in_flight |= board.count(*IN_FLIGHT) > 0
+        _free_pods(context)
+    elif context.admitting:
+        patch_pods(context)
+        prepare_pods(context)
+    lift_unneeded_holds(context)
+    advance(context)
+    context.wake_at(context.pacing.frees_at)
+    context.decision.in_flight |= context.count(*IN_FLIGHT) > 0
     if explain:
-        _explain_the_rest(board)
-    return board.decision
+        _explain_the_rest(context)
+    return context.decision
 
 
-def _free_pods(board: Board) -> None:
-    if board.admitting:
-        take_idle_pods(board)
-        move_replicas(board)
-    keep_closed(board)
-    if board.admitting:
-        close_pods(board)
-        prepare_pods(board)
-        if needs_load(board):
-            load_canary(board)  # what is left idle goes to the queue, which may load it too
+def _free_pods(context: DecisionContext) -> None:
+    if context.admitting:
+        take_idle_pods(context)
+        move_replicas(context)
+    keep_closed(context)
+    if context.admitting:
+        close_pods(context)
+        prepare_pods(context)
+        if needs_load(context):
+            load_canary(context)  # what is left idle goes to the queue, which may load it too
         else:
-            keep_spares(board)
+            keep_spares(context)
 
 
-def _enforce_gates(board: Board) -> None:
-    state, evidence = board.state, board.census.evidence
-    failure = evidence.failure(board.policy, state.canary_wave) or regression(state.findings)
-    board.decision.failure = None if evidence.lockout() else failure
+def _enforce_gates(context: DecisionContext) -> None:
+    state, evidence = context.state, context.index.evidence
+    failure = evidence.failure(context.policy, state.canary_wave) or regression(state.findings)
+    context.decision.failure = None if evidence.lockout() else failure
     if state.aborting:
         return
     if reason := evidence.lockout():
-        board.pause(PauseCause.UNTESTED, reason)
+        context.pause(PauseCause.UNTESTED, reason)
     elif failure:
-        board.pause(PauseCause.GATE, failure)
-    elif reason := evidence.early_breach(board.now):
-        board.pause(PauseCause.BUDGET, reason)
-    if (late_at := evidence.next_late_at(board.now)) is not None:
-        board.wake_at(late_at + 1)
+        context.pause(PauseCause.GATE, failure)
+    elif reason := evidence.early_breach(context.now):
+        context.pause(PauseCause.BUDGET, reason)
+    if (late_at := evidence.next_late_at(context.now)) is not None:
+        context.wake_at(late_at + 1)
 
 
-def _explain_the_rest(board: Board) -> None:
-    state = board.state
-    for number, wave in board.census.waves.items():
+def _explain_the_rest(context: DecisionContext) -> None:
+    state = context.state
+    for number, wave in context.index.waves.items():
         pods = [pod for pod in wave.old.values() if pod.step is not PodStep.PREPARING]
-        if not board.admitting:
-            board.wait(pods, "the rollout is " + ("aborted" if state.aborting else "paused"))
+        if not context.admitting:
+            context.wait(pods, "the rollout is " + ("aborted" if state.aborting else "paused"))
         elif state.soak_until is not None and number > state.wave:
-            if board.now < state.soak_until:
-                board.wait(pods, "waits for the first wave to soak (canary.soak)")
+            if context.now < state.soak_until:
+                context.wait(pods, "waits for the first wave to soak (canary.soak)")
             else:
-                board.wait(pods, f"waits for an answer from the gate of wave {state.wave} (canary)")
+                context.wait(
+                    pods, f"waits for an answer from the gate of wave {state.wave} (canary)"
+                )
         elif number > state.wave:
-            board.wait(pods, f"waits for wave {number} (waves)")
-    board.explain()
+            context.wait(pods, f"waits for wave {number} (waves)")
+    context.explain()

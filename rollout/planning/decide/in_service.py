@@ -5,64 +5,64 @@ from itertools import dropwhile
 
 from rollout.model.states import PodStep
 from rollout.planning.actions import Patch, Prepare
-from rollout.planning.decide.context import Board
+from rollout.planning.decide.context import DecisionContext
 from rollout.planning.state import PodView
 
 # Checks only read, so no policy limits them. This keeps the number of workflows in hand.
 MOST_CHECKS_AT_ONCE = 100
 
 
-def prepare_pods(board: Board) -> None:
+def prepare_pods(context: DecisionContext) -> None:
     """In the plan's order, which is the order that they will be needed in."""
-    staging = board.policy.stage_while_running and not board.state.in_place
+    staging = context.policy.stage_while_running and not context.state.in_place
     if staging:
-        limit = board.policy.limits.pods_staging.of(len(board.state.pods))
+        limit = context.policy.limits.pods_staging.of(len(context.state.pods))
         queued = f"waits to be staged (limits.pods_staging is {limit})"
     else:
         limit, queued = MOST_CHECKS_AT_ONCE, "waits to be checked"
-    room = limit - board.count(PodStep.PREPARING)
+    room = limit - context.count(PodStep.PREPARING)
     # Rule 6: later waves are staged only once the first gate has passed.
-    looks_ahead = staging and board.state.wave > 1
-    pending = board.census.at[PodStep.PENDING].values()
+    looks_ahead = staging and context.state.wave > 1
+    pending = context.index.at[PodStep.PENDING].values()
     busy_fabrics: dict[str, str] = {}
     for pod in pending:
-        if not looks_ahead and pod.wave > board.state.wave:
+        if not looks_ahead and pod.wave > context.state.wave:
             return
         fabric = pod.pool[0]
         if room <= 0:
-            board.wait(filter(board.is_due, _from(pod, pending)), queued)
+            context.wait(filter(context.is_due, _from(pod, pending)), queued)
             return
         if pod.other_rollout:
-            board.wait([pod], f"waits for rollout {pod.other_rollout}")
-        elif staging and (reason := busy_fabrics.get(fabric) or board.pacing.uploads(fabric)):
+            context.wait([pod], f"waits for rollout {pod.other_rollout}")
+        elif staging and (reason := busy_fabrics.get(fabric) or context.pacing.uploads(fabric)):
             busy_fabrics[fabric] = reason
-            board.wait([pod], reason)
+            context.wait([pod], reason)
         else:
             room -= 1
             if staging:
-                board.pacing.book_uploads(pod, staging=True)
-            board.do(Prepare(pod.name))
+                context.pacing.book_uploads(pod, staging=True)
+            context.do(Prepare(pod.name))
 
 
 def _from(first: PodView, pods: Iterable[PodView]) -> Iterable[PodView]:
     return dropwhile(lambda pod: pod is not first, pods)
 
 
-def patch_pods(board: Board) -> None:
+def patch_pods(context: DecisionContext) -> None:
     """This is writing under running jobs, as staging is, so it has the same limit."""
-    limit = board.policy.limits.pods_staging.of(len(board.state.pods))
-    room, pacing = limit - board.count(PodStep.PATCHING), board.pacing
-    due = board.census.in_order(filter(board.is_due, board.census.at[PodStep.READY].values()))
+    limit = context.policy.limits.pods_staging.of(len(context.state.pods))
+    room, pacing = limit - context.count(PodStep.PATCHING), context.pacing
+    due = context.index.in_order(filter(context.is_due, context.index.at[PodStep.READY].values()))
     for pod in due:
         if room <= 0:
-            board.wait(_from(pod, due), f"waits its turn (limits.pods_staging is {limit})")
+            context.wait(_from(pod, due), f"waits its turn (limits.pods_staging is {limit})")
             return
-        takes = board.state.times[pod.pool[1]].p90 + pacing.upload_time(pod, 1)
+        takes = context.state.times[pod.pool[1]].p90 + pacing.upload_time(pod, 1)
         if pod.other_rollout:
-            board.wait([pod], f"waits for rollout {pod.other_rollout}")
+            context.wait([pod], f"waits for rollout {pod.other_rollout}")
         elif reason := pacing.window(takes) or pacing.uploads(pod.pool[0]):
-            board.wait([pod], reason)
+            context.wait([pod], reason)
         else:
             room -= 1
             pacing.book_uploads(pod, staging=False)
-            board.do(Patch(pod.name))
+            context.do(Patch(pod.name))

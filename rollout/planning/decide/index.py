@@ -9,51 +9,53 @@ from collections.abc import Iterable
 
 from rollout.model.jobs import Job, Replica
 from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, ON_BUNDLE, PodStep
-from rollout.planning.decide.move_groups import PREPARED, Party, Placed, Standing, place
+from rollout.planning.decide.move_groups import PREPARED, GroupProgress, MoveGroup, Placed, place
 from rollout.planning.gates.failures import Evidence
 from rollout.planning.state import FleetState, PodView
 
-Drawer = dict[str, PodView]  # in no order, unless it says so
+PodsByName = dict[str, PodView]  # in no order, unless it says so
 
 
-class PoolCensus:
+class PoolIndex:
     def __init__(self) -> None:
         # These could carry a replica, and carry none.
-        self.settled: Drawer = {}  # this rollout won't disturb them again
-        self.unsettled: Drawer = {}
-        self.unheld: Drawer = {}
-        self.returning: Drawer = {}  # out now, and expected back
+        self.settled: PodsByName = {}  # this rollout won't disturb them again
+        self.unsettled: PodsByName = {}
+        self.unheld: PodsByName = {}
+        self.returning: PodsByName = {}  # out now, and expected back
         self.backlog = 0  # old pods under replicas that can move
 
 
-class WaveCensus:
+class WaveIndex:
     def __init__(self) -> None:
-        self.old: Drawer = {}
-        self.in_flight: Drawer = {}
-        self.results: Drawer = {}
+        self.old: PodsByName = {}
+        self.in_flight: PodsByName = {}
+        self.results: PodsByName = {}
 
 
-class Census:
+class FleetIndex:
     def __init__(self, state: FleetState, budget: float) -> None:
         self._state = state
         self.position = {name: index for index, name in enumerate(state.pods)}
-        self.at: dict[PodStep | None, Drawer] = defaultdict(dict)  # the pending are in plan order
-        self.pools = {pool: PoolCensus() for pool in sorted({p.pool for p in state.pods.values()})}
-        self.waves: dict[int, WaveCensus] = defaultdict(WaveCensus)
-        self.out: Drawer = {}  # what rule 5 counts
-        self.quarantined: Drawer = {}
-        self.holding: Drawer = {}
-        self.vacant: Drawer = {}  # prepared, with no job
+        self.at: dict[PodStep | None, PodsByName] = defaultdict(
+            dict
+        )  # the pending are in plan order
+        self.pools = {pool: PoolIndex() for pool in sorted({p.pool for p in state.pods.values()})}
+        self.waves: dict[int, WaveIndex] = defaultdict(WaveIndex)
+        self.out: PodsByName = {}  # what rule 5 counts
+        self.quarantined: PodsByName = {}
+        self.holding: PodsByName = {}
+        self.vacant: PodsByName = {}  # prepared, with no job
         self.evidence = Evidence(sum(pod.step is not None for pod in state.pods.values()), budget)
         self.jobs: dict[str, Job] = {}
         self.placed: dict[tuple[str, str], Placed] = {}
         self.occupants: dict[str, list[Placed]] = {}
-        self.party_on: dict[str, Party] = {}
-        self.with_work: dict[Party, Standing] = {}  # the parties that are on old pods
+        self.group_on: dict[str, MoveGroup] = {}
+        self.with_work: dict[MoveGroup, GroupProgress] = {}  # the parties that are on old pods
 
-        self._filed: dict[str, tuple[PodStep | None, list[Drawer]]] = {}
+        self._filed: dict[str, tuple[PodStep | None, list[PodsByName]]] = {}
         self._changed = dict(state.pods)
-        self._rehoused: Drawer = {}
+        self._rehoused: PodsByName = {}
         self._wave = state.wave
         for job in state.jobs:
             self.add_job(job)
@@ -94,39 +96,39 @@ class Census:
         stale = dict.fromkeys(self._regroup())
         for pod in self._changed.values():
             self._file(pod)
-            if party := self.party_on.get(pod.name):
-                stale[party] = None
+            if group := self.group_on.get(pod.name):
+                stale[group] = None
         self._changed = {}
         if self._wave != self._state.wave:
             self._wave = self._state.wave
             stale |= dict.fromkeys(self.with_work)
-        for party in stale:
-            self._forget(party)
-            standing = Standing(party.pods, self._wave)
+        for group in stale:
+            self._forget(group)
+            standing = GroupProgress(group.pods, self._wave)
             if standing.old:
-                self.with_work[party] = standing
-                party.position = self.position[standing.old[0].name]
-                self.pools[party.pool].backlog += 0 if party.immovable else len(standing.old)
+                self.with_work[group] = standing
+                group.position = self.position[standing.old[0].name]
+                self.pools[group.pool].backlog += 0 if group.immovable else len(standing.old)
 
-    def _forget(self, party: Party) -> None:
-        if (standing := self.with_work.pop(party, None)) and not party.immovable:
-            self.pools[party.pool].backlog -= len(standing.old)
+    def _forget(self, group: MoveGroup) -> None:
+        if (standing := self.with_work.pop(group, None)) and not group.immovable:
+            self.pools[group.pool].backlog -= len(standing.old)
 
-    def _regroup(self) -> list[Party]:
+    def _regroup(self) -> list[MoveGroup]:
         pods, self._rehoused = self._rehoused, {}
         self._changed |= pods
         for name in list(pods):
-            if party := self.party_on.get(name):
-                self._forget(party)
-                for pod in party.pods:
+            if group := self.group_on.get(name):
+                self._forget(group)
+                for pod in group.pods:
                     pods[pod.name] = pod
-                    del self.party_on[pod.name]
-        parties = []
+                    del self.group_on[pod.name]
+        move_groups = []
         for pod in pods.values():
-            if pod.name in self.occupants and pod.name not in self.party_on:
-                parties.append(party := Party(pod, self.occupants, self._state.platforms))
-                self.party_on.update((each.name, party) for each in party.pods)
-        return parties
+            if pod.name in self.occupants and pod.name not in self.group_on:
+                move_groups.append(group := MoveGroup(pod, self.occupants, self._state.platforms))
+                self.group_on.update((each.name, group) for each in group.pods)
+        return move_groups
 
     def _file(self, pod: PodView) -> None:
         name, step = pod.name, pod.step
@@ -142,7 +144,7 @@ class Census:
         self._filed[name] = (step, drawers)
         self.evidence.weigh(pod)
 
-    def _drawers_for(self, pod: PodView) -> list[Drawer]:
+    def _drawers_for(self, pod: PodView) -> list[PodsByName]:
         step, pool, wave = pod.step, self.pools[pod.pool], self.waves[pod.wave]
         is_old, is_empty = step in NOT_OUT_YET, pod.name not in self.occupants
         drawers = [wave.old] if is_old else []

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from rollout.model.jobs import CHECKPOINT_SECONDS, Job
-from rollout.planning.decide.context import Board
-from rollout.planning.decide.move_groups import Party, Standing
+from rollout.planning.decide.context import DecisionContext
+from rollout.planning.decide.move_groups import GroupProgress, MoveGroup
 from rollout.planning.state import MoveKind
 
 
@@ -14,7 +14,7 @@ class Option:
     kind: MoveKind
     cost: float  # GPU-seconds, for this party
     takes: float  # until all that is left of its job and its pool is done the same way
-    company: list[Party]  # other replicas of its job that stop with it
+    company: list[MoveGroup]  # other replicas of its job that stop with it
     hurried: bool = False  # a cheaper move would be too slow
 
 
@@ -22,99 +22,103 @@ class Option:
 _UNRIVALLED_SWAP = Option(MoveKind.SWAP, 0, 0, [])
 
 
-def best_option(board: Board, party: Party, leaving: int, spares: int) -> Option | None:
+def best_option(
+    context: DecisionContext, group: MoveGroup, leaving: int, spares: int
+) -> Option | None:
     """`spares` are the upgraded ones that its pool will have, with no further move."""
-    tactics = board.state.tactics
-    has_rivals = tactics.aim is not None or board.policy.training.allow_pause
+    tactics = context.state.tactics
+    has_rivals = tactics.aim is not None or context.policy.training.allow_pause
     if spares >= leaving and not has_rivals and MoveKind.SWAP in tactics.moves:
         return _UNRIVALLED_SWAP
-    options = [o for o in _options(board, party, leaving, spares) if o.kind in tactics.moves]
+    options = [o for o in _options(context, group, leaving, spares) if o.kind in tactics.moves]
     if not options:
         return None
     cheapest = min(options, key=lambda option: option.cost)
     aim = tactics.aim
-    if aim is None or cheapest.takes <= aim - board.now:
+    if aim is None or cheapest.takes <= aim - context.now:
         return cheapest
-    in_time = [option for option in options if option.takes <= aim - board.now]
+    in_time = [option for option in options if option.takes <= aim - context.now]
     best = min(in_time, key=lambda o: o.cost) if in_time else min(options, key=lambda o: o.takes)
     best.hurried = True
     return best
 
 
-def _options(board: Board, party: Party, leaving: int, spares: int) -> list[Option]:
-    times, job = board.state.times[party.pool[1]], party.members[0].job
-    restart = CHECKPOINT_SECONDS + max(placed.job.restart for placed in party.members)
-    siblings = _siblings(board, party)
+def _options(context: DecisionContext, group: MoveGroup, leaving: int, spares: int) -> list[Option]:
+    times, job = context.state.times[group.pool[1]], group.members[0].job
+    restart = CHECKPOINT_SECONDS + max(placed.job.restart for placed in group.members)
+    siblings = _siblings(context, group)
     turns = math.ceil((1 + len(siblings)) / max(job.spare_replicas, 1))
-    can_rotate = all(placed.job.spare_replicas for placed in party.members)
+    can_rotate = all(placed.job.spare_replicas for placed in group.members)
     stay_down = restart + max(times.p90, times.slowest(leaving))
-    fits = leaving <= board.out_limit and board.pacing.ever_fits(stay_down)
-    may_rotate = fits and can_rotate and MoveKind.ROTATE in board.state.tactics.moves
+    fits = leaving <= context.out_limit and context.pacing.ever_fits(stay_down)
+    may_rotate = fits and can_rotate and MoveKind.ROTATE in context.state.tactics.moves
     options = []
 
     if spares and (spares >= leaving or not may_rotate):
         stops = math.ceil(leaving / spares)
         # Each handful of pods must be upgraded before the next can move onto it.
-        handfuls = board.spares(party.pool).backlog / (spares - spares % min(leaving, spares))
+        handfuls = context.spares(group.pool).backlog / (spares - spares % min(leaving, spares))
         takes = max(handfuls * (CHECKPOINT_SECONDS + times.p90), turns * stops * restart)
         kind = MoveKind.SWAP if stops == 1 else MoveKind.PARTIAL_SWAP
-        options.append(Option(kind, stops * _stop_cost(party, 0), takes, []))
+        options.append(Option(kind, stops * _stop_cost(group, 0), takes, []))
 
     # With nothing else to offer, one that doesn't fit is kept, so that its limit is named.
-    if not (can_rotate or board.policy.training.allow_pause) or (options and not fits):
+    if not (can_rotate or context.policy.training.allow_pause) or (options and not fits):
         return options
-    outage = times.slowest(leaving, spares if board.state.tactics.stand_ins else 0)
+    outage = times.slowest(leaving, spares if context.state.tactics.stand_ins else 0)
     kind = MoveKind.ROTATE if can_rotate else MoveKind.PAUSE
-    options.append(Option(kind, _stop_cost(party, outage), turns * (restart + outage), []))
+    options.append(Option(kind, _stop_cost(group, outage), turns * (restart + outage), []))
 
-    company = _company(board, party, siblings) if board.policy.training.allow_pause else []
+    company = _company(context, group, siblings) if context.policy.training.allow_pause else []
     if len(company) >= max(job.spare_replicas, 1):
         together = 1 + len(company)
         down = restart + times.slowest(leaving * together)
         takes = math.ceil((1 + len(siblings)) / together) * down
-        cost = _gpus(job, party) * down / together
-        if board.pacing.ever_fits(down):
+        cost = _gpus(job, group) * down / together
+        if context.pacing.ever_fits(down):
             options.append(Option(MoveKind.PAUSE, cost, takes, company))
     return options
 
 
-def _stop_cost(party: Party, outage: float) -> float:
+def _stop_cost(group: MoveGroup, outage: float) -> float:
     cost = 0.0
-    for placed in party.members:
-        job, own = placed.job, placed.gpus(party.platform)
-        whole = _gpus(job, party) if len(job.replicas) > 1 else own
+    for placed in group.members:
+        job, own = placed.job, placed.gpus(group.platform)
+        whole = _gpus(job, group) if len(job.replicas) > 1 else own
         down = CHECKPOINT_SECONDS + outage + job.restart
         stalls = (whole - own) * (job.leave_stall + job.join_stall)
         cost += own * down + stalls if job.spare_replicas else whole * down
     return cost
 
 
-def _gpus(job: Job, party: Party) -> int:
-    return sum(r.gpus or len(r.pods) * party.platform.gpus_needed for r in job.replicas)
+def _gpus(job: Job, group: MoveGroup) -> int:
+    return sum(r.gpus or len(r.pods) * group.platform.gpus_needed for r in job.replicas)
 
 
-def _siblings(board: Board, party: Party) -> list[tuple[Party, Standing]]:
+def _siblings(context: DecisionContext, group: MoveGroup) -> list[tuple[MoveGroup, GroupProgress]]:
     """The other replicas of its job that are on old pods, in the plan's order."""
-    job, census = party.members[0].job, board.census
-    if len(job.replicas) == 1 or party.is_shared:
+    job, index = group.members[0].job, context.index
+    if len(job.replicas) == 1 or group.is_shared:
         return []
-    placed = (census.placed.get((job.name, replica.name)) for replica in job.replicas)
-    others = dict.fromkeys(census.party_on[each.pods[0].name] for each in placed if each)
+    placed = (index.placed.get((job.name, replica.name)) for replica in job.replicas)
+    others = dict.fromkeys(index.group_on[each.pods[0].name] for each in placed if each)
     return [
-        (other, census.with_work[other])
+        (other, index.with_work[other])
         for other in sorted(others, key=lambda other: other.position)
-        if other is not party and other in census.with_work and not other.immovable
+        if other is not group and other in index.with_work and not other.immovable
     ]
 
 
-def _company(board: Board, party: Party, siblings: list[tuple[Party, Standing]]) -> list[Party]:
+def _company(
+    context: DecisionContext, group: MoveGroup, siblings: list[tuple[MoveGroup, GroupProgress]]
+) -> list[MoveGroup]:
     """As many as the limits on pods out and on power let stop at one moment."""
-    if not board.state.tactics.together:
+    if not context.state.tactics.together:
         return []
-    slots = board.usable_slots - len(board.census.with_work[party].due)
-    ramp = board.policy.limits.power_mw_per_minute or math.inf
-    load = {party.pool[0]: len(party.pods) * party.platform.megawatts}
-    down = board.down(party.members[0].job)
+    slots = context.usable_slots - len(context.index.with_work[group].due)
+    ramp = context.policy.limits.power_mw_per_minute or math.inf
+    load = {group.pool[0]: len(group.pods) * group.platform.megawatts}
+    down = context.down(group.members[0].job)
     company = []
     for other, standing in siblings:
         before = load.get(other.pool[0], 0.0)

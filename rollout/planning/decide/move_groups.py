@@ -52,7 +52,7 @@ def place(
     return Placed(job, replica, on, trays, immovable)
 
 
-class Standing:
+class GroupProgress:
     """Where a party's pods are in the rollout."""
 
     __slots__ = ("due", "holding", "old", "other_rollout", "prepared", "unfit")
@@ -66,7 +66,7 @@ class Standing:
         self.other_rollout = next((pod.other_rollout for pod in pods if pod.other_rollout), None)
 
 
-class Party:
+class MoveGroup:
     """One replica, or all those that are linked by the pods that they share."""
 
     def __init__(

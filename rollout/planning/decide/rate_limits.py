@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from rollout.model.policy import Policy
 from rollout.model.values import format_duration
 from rollout.model.windows import next_start
-from rollout.planning.actions import Action, BookUploads, NoteSwing
-from rollout.planning.state import FleetState, PodView, Swing
+from rollout.planning.actions import Action, BookUploads, RecordPowerChange
+from rollout.planning.state import FleetState, PodView, PowerChange
 
 # Enough to keep a fabric's uploads busy between decisions, and little for a pod on the clock to
 # queue behind.
@@ -17,7 +17,7 @@ _UPLOAD_BACKLOG = 60.0
 _ROUNDING = 1e-9
 
 
-def swing_ends(swing: Swing, limit: float) -> float:
+def swing_ends(swing: PowerChange, limit: float) -> float:
     """A replica can't be stopped by halves, so one over the limit takes up several minutes."""
     return swing.at + 60 * max(swing.megawatts / limit, 1)
 
@@ -30,7 +30,7 @@ class Pacing:
         self._windows, self._limits = policy.windows, policy.limits
         self._now = now
         self._actions = actions
-        self._swings: list[Swing] = []  # this decision's
+        self._swings: list[PowerChange] = []  # this decision's
         self._ramp_is_taken: set[str] = set()
         self._booked: dict[str, float] = {}
         self.frees_at: float | None = None  # the first time at which something may start
@@ -84,9 +84,9 @@ class Pacing:
     def swing(self, fabric: str, megawatts: float, for_real: bool = True) -> None:
         """One that is not `for_real` only keeps its place until its holds show."""
         if self._limits.power_mw_per_minute is not None:
-            self._swings.append(Swing(fabric, self._now, megawatts))
+            self._swings.append(PowerChange(fabric, self._now, megawatts))
             if for_real:
-                self._actions.append(NoteSwing(fabric, megawatts))
+                self._actions.append(RecordPowerChange(fabric, megawatts))
 
     def uploads(self, fabric: str) -> str | None:
         gbps = self._limits.upload_gbps

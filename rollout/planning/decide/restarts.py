@@ -5,7 +5,7 @@ from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
 from rollout.model.text import count
 from rollout.model.values import format_duration
 from rollout.planning.actions import EndMove, RepeatStop, StartReplica
-from rollout.planning.decide.context import Board
+from rollout.planning.decide.context import DecisionContext
 from rollout.planning.decide.move_groups import megawatts, trays_taken
 from rollout.planning.state import Move, MoveKind, PodView
 
@@ -15,155 +15,157 @@ SETTLE_SECONDS = 120.0
 _START_GRACE = 1800.0
 
 
-def restart_replicas(board: Board) -> None:
-    promised = {move.id: _withhold_promised(board, move) for move in board.state.moves}
-    for move in board.state.moves:
-        job = board.census.jobs.get(move.job)
+def restart_replicas(context: DecisionContext) -> None:
+    promised = {move.id: _withhold_promised(context, move) for move in context.state.moves}
+    for move in context.state.moves:
+        job = context.index.jobs.get(move.job)
         replica = next((r for r in job.replicas if r.name == move.replica), None) if job else None
         if job is None or replica is None:
-            board.do(EndMove(move.id, running=False))
+            context.do(EndMove(move.id, running=False))
         elif replica.state is ReplicaState.STOPPED:
-            _start_again(board, move, promised[move.id])
+            _start_again(context, move, promised[move.id])
         elif move.seen_stopped or move.destination:
-            _await_start(board, move, job, replica)
+            _await_start(context, move, job, replica)
         else:
-            _await_stop(board, move, job, replica, promised[move.id])
+            _await_stop(context, move, job, replica, promised[move.id])
 
 
-def _start_again(board: Board, move: Move, promised: list[PodView]) -> None:
-    if move.started_at is not None and board.now < move.started_at + SETTLE_SECONDS:
-        board.decision.in_flight = True  # the scheduler may not show the start yet
-        board.wake_at(move.started_at + SETTLE_SECONDS)
+def _start_again(context: DecisionContext, move: Move, promised: list[PodView]) -> None:
+    if move.started_at is not None and context.now < move.started_at + SETTLE_SECONDS:
+        context.decision.in_flight = True  # the scheduler may not show the start yet
+        context.wake_at(move.started_at + SETTLE_SECONDS)
         return
     is_being_sent = move.destination and move.started_at is None
-    if is_being_sent or _find_pods(board, move, promised):
-        since = board.now if move.failing_since is None else move.failing_since
+    if is_being_sent or _find_pods(context, move, promised):
+        since = context.now if move.failing_since is None else move.failing_since
         complaint = f"{move.job}/{move.replica} can't be started: {move.start_failure}"
-        _wait_until(board, since + _START_GRACE, complaint)
+        _wait_until(context, since + _START_GRACE, complaint)
 
 
-def _withhold_promised(board: Board, move: Move) -> list[PodView]:
+def _withhold_promised(context: DecisionContext, move: Move) -> list[PodView]:
     """Keep a move's pods from everyone else, and return those that are still fit for it."""
     if move.started_at is not None:
         return []
-    pods = map(board.state.pods.__getitem__, move.destination or move.promised)
-    fit = [pod for pod in pods if pod.usable and _has_room(board, move, pod)]
-    board.keep(fit)
-    _seat(board, move, fit)
+    pods = map(context.state.pods.__getitem__, move.destination or move.promised)
+    fit = [pod for pod in pods if pod.usable and _has_room(context, move, pod)]
+    context.keep(fit)
+    _seat(context, move, fit)
     return fit
 
 
-def _has_room(board: Board, move: Move, pod: PodView) -> bool:
-    others = board.census.occupants.get(pod.name, [])
+def _has_room(context: DecisionContext, move: Move, pod: PodView) -> bool:
+    others = context.index.occupants.get(pod.name, [])
     if others:
         others = [p for p in others if (p.job.name, p.replica.name) != (move.job, move.replica)]
     if move.trays is None:
-        return not others and pod.name not in board.seated
-    platform = board.platform(pod)
+        return not others and pod.name not in context.seated
+    platform = context.platform(pod)
     # A replica that has been promised its seat may still be sitting in it.
-    others = [p for p in others if (p.job.name, p.replica.name, pod.name) not in board.seats]
-    taken = trays_taken(others, platform) + board.seated[pod.name]
+    others = [p for p in others if (p.job.name, p.replica.name, pod.name) not in context.seats]
+    taken = trays_taken(others, platform) + context.seated[pod.name]
     return taken + move.trays <= platform.compute_trays - pod.trays_lost
 
 
-def _seat(board: Board, move: Move, pods: list[PodView]) -> None:
+def _seat(context: DecisionContext, move: Move, pods: list[PodView]) -> None:
     for pod in pods if move.trays else ():
-        if (move.job, move.replica, pod.name) not in board.seats:
-            board.seats.add((move.job, move.replica, pod.name))
-            board.seated[pod.name] += move.trays or 0
+        if (move.job, move.replica, pod.name) not in context.seats:
+            context.seats.add((move.job, move.replica, pod.name))
+            context.seated[pod.name] += move.trays or 0
 
 
-def _await_stop(board: Board, move: Move, job: Job, replica: Replica, fit: list[PodView]) -> None:
+def _await_stop(
+    context: DecisionContext, move: Move, job: Job, replica: Replica, fit: list[PodView]
+) -> None:
     running = replica.state is ReplicaState.RUNNING
     if replica.state is not ReplicaState.STOPPING and set(replica.pods).isdisjoint(move.origin):
-        board.do(EndMove(move.id, running=False))  # someone else has started it elsewhere
+        context.do(EndMove(move.id, running=False))  # someone else has started it elsewhere
         return
-    origin = [board.state.pods[name] for name in move.origin]
+    origin = [context.state.pods[name] for name in move.origin]
     draining = any(pod.step is PodStep.OUT for pod in origin)
     if running and not move.stop_acknowledged:
-        destination_stands = board.may_be_down(job) or len(fit) == len(move.origin)
+        destination_stands = context.may_be_down(job) or len(fit) == len(move.origin)
         if not draining:
-            board.do(EndMove(move.id, running=False))
+            context.do(EndMove(move.id, running=False))
             return
-        may_stop = move.kind is MoveKind.PAUSE or board.may_stop(job, {move.replica})
+        may_stop = move.kind is MoveKind.PAUSE or context.may_stop(job, {move.replica})
         if may_stop and destination_stands:
-            board.do(RepeatStop(move.id))
-    deadline = board.platform(origin[0]).deadlines.drain
-    if running and not draining and board.state.steered_at > move.stopped_at + deadline:
-        board.do(EndMove(move.id, running=False))  # the operator knows, and has moved on
+            context.do(RepeatStop(move.id))
+    deadline = context.platform(origin[0]).deadlines.drain
+    if running and not draining and context.state.steered_at > move.stopped_at + deadline:
+        context.do(EndMove(move.id, running=False))  # the operator knows, and has moved on
         return
-    board.spares(move.pool).debts[move.origin[0]] = len(move.origin) - len(fit)
-    board.keep([pod for pod in origin if pod.step is not PodStep.OUT])
+    context.spares(move.pool).debts[move.origin[0]] = len(move.origin) - len(fit)
+    context.keep([pod for pod in origin if pod.step is not PodStep.OUT])
     _wait_until(
-        board,
+        context,
         move.stopped_at + deadline,
         f"{job.name}/{move.replica} was asked to stop over {format_duration(deadline)} ago and "
         "has not. It will be started again when it does.",
     )
 
 
-def _await_start(board: Board, move: Move, job: Job, replica: Replica) -> None:
+def _await_start(context: DecisionContext, move: Move, job: Job, replica: Replica) -> None:
     """Whoever started it."""
     started = move.stopped_at if move.started_at is None else move.started_at
     patience = job.restart + _START_GRACE
-    if replica.state is ReplicaState.RUNNING or board.state.steered_at > started + patience:
-        board.do(EndMove(move.id, running=replica.state is ReplicaState.RUNNING))
+    if replica.state is ReplicaState.RUNNING or context.state.steered_at > started + patience:
+        context.do(EndMove(move.id, running=replica.state is ReplicaState.RUNNING))
         return
     _wait_until(
-        board,
+        context,
         started + patience,
         f"{job.name}/{move.replica} was started over {format_duration(patience)} ago and is "
         "not running yet. Look at it in the scheduler.",
     )
 
 
-def _wait_until(board: Board, deadline: float, complaint: str) -> None:
-    if board.now < deadline:
-        board.decision.in_flight = True
-        board.wake_at(deadline)
+def _wait_until(context: DecisionContext, deadline: float, complaint: str) -> None:
+    if context.now < deadline:
+        context.decision.in_flight = True
+        context.wake_at(deadline)
     else:
-        board.pause(PauseCause.STUCK, complaint)
+        context.pause(PauseCause.STUCK, complaint)
 
 
-def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
+def _find_pods(context: DecisionContext, move: Move, promised: list[PodView]) -> bool:
     """True if there are enough, and it is started on them."""
-    size, spares = len(move.origin), board.spares(move.pool)
+    size, spares = len(move.origin), context.spares(move.pool)
     coming = max(spares.returning - spares.owed + spares.debts.get(move.origin[0], 0), 0)
-    offered = _shared_with_others(board, move) + spares.destinations()
+    offered = _shared_with_others(context, move) + spares.destinations()
     # Replicas that share are sure to fit only as they were before.
-    if coming and (not board.state.tactics.stand_ins or _awaits_shared_pod(board, move)):
+    if coming and (not context.state.tactics.stand_ins or _awaits_shared_pod(context, move)):
         offered = [pod for pod in offered if pod.name in move.origin]
     elif move.trays:
         offered.sort(key=lambda pod: pod.name not in move.origin)
-    pods = _fill(board, move, promised, offered)
+    pods = _fill(context, move, promised, offered)
     if len(pods) + coming < size:
         # Nothing on its way can fill the gap. An old pod means a second stop, but that is better.
-        pods = _fill(board, move, pods, board.census.in_order(spares.unsettled.values()))
+        pods = _fill(context, move, pods, context.index.in_order(spares.unsettled.values()))
 
-    waits_for_ramp = len(pods) == size and not _claim_ramp(board, move, pods[0])
+    waits_for_ramp = len(pods) == size and not _claim_ramp(context, move, pods[0])
     if len(pods) == size and not waits_for_ramp:
-        _seat(board, move, pods)
+        _seat(context, move, pods)
         for pod in pods:
-            board.kept.add(pod.name)
+            context.kept.add(pod.name)
             spares.withdraw(pod)
-        board.do(StartReplica(move.id, [pod.name for pod in pods]))
+        context.do(StartReplica(move.id, [pod.name for pod in pods]))
         return True
 
     # The reserve stays unheld until the moment that it completes the replica.
-    board.keep([pod for pod in pods if pod.holding])
-    board.keep([pod for pod in pods if pod in spares][: spares.above_reserve])
-    kept = [pod for pod in pods if pod.name in board.kept]
-    _seat(board, move, kept)
+    context.keep([pod for pod in pods if pod.holding])
+    context.keep([pod for pod in pods if pod in spares][: spares.above_reserve])
+    kept = [pod for pod in pods if pod.name in context.kept]
+    _seat(context, move, kept)
     spares.debts[move.origin[0]] = size - len(kept)
-    being_mended = board.admitting and any(
-        pod.pool == move.pool and board.is_due(pod) for pod in board.census.quarantined.values()
+    being_mended = context.admitting and any(
+        pod.pool == move.pool and context.is_due(pod) for pod in context.index.quarantined.values()
     )
     if spares.returning or waits_for_ramp or being_mended:
-        board.decision.in_flight = True
+        context.decision.in_flight = True
         return False
     _wait_until(
-        board,
-        max(board.state.last_progress, move.stopped_at) + SETTLE_SECONDS,
+        context,
+        max(context.state.last_progress, move.stopped_at) + SETTLE_SECONDS,
         f"{move.job}/{move.replica} is stopped and is {count(size - len(pods), 'sound pod')} "
         f"short of the {size} that it needs ({move.pool[1]} in {move.pool[0]}). "
         "It will be started as soon as there are enough.",
@@ -171,32 +173,34 @@ def _find_pods(board: Board, move: Move, promised: list[PodView]) -> bool:
     return False
 
 
-def _fill(board: Board, move: Move, pods: list[PodView], offered: list[PodView]) -> list[PodView]:
+def _fill(
+    context: DecisionContext, move: Move, pods: list[PodView], offered: list[PodView]
+) -> list[PodView]:
     if move.trays is not None:
         names = {pod.name for pod in pods}
         distinct = {pod.name: pod for pod in offered if pod.name not in names}.values()
-        offered = [pod for pod in distinct if _has_room(board, move, pod)]
+        offered = [pod for pod in distinct if _has_room(context, move, pod)]
     return (pods + offered)[: len(move.origin)]
 
 
-def _shared_with_others(board: Board, move: Move) -> list[PodView]:
+def _shared_with_others(context: DecisionContext, move: Move) -> list[PodView]:
     """A replica that shares goes where others have gone, before it takes a whole spare."""
     if move.trays is None:
         return []
-    pods = [board.state.pods[name] for name in board.seated]
-    pods += [pod for placed in board.census.placed.values() if placed.trays for pod in placed.pods]
+    pods = [context.state.pods[name] for name in context.seated]
+    pods += [pod for placed in context.index.placed.values() if placed.trays for pod in placed.pods]
     fit = [p for p in pods if p.pool == move.pool and p.usable and p.step not in NOT_OUT_YET]
-    return sorted(board.census.in_order(fit), key=lambda pod: not pod.holding)
+    return sorted(context.index.in_order(fit), key=lambda pod: not pod.holding)
 
 
-def _awaits_shared_pod(board: Board, move: Move) -> bool:
-    returning = board.census.pools[move.pool].returning
+def _awaits_shared_pod(context: DecisionContext, move: Move) -> bool:
+    returning = context.index.pools[move.pool].returning
     return move.trays is not None and any(name in returning for name in move.origin)
 
 
-def _claim_ramp(board: Board, move: Move, pod: PodView) -> bool:
-    load = megawatts(board.platform(pod), len(move.origin), move.trays)
-    if board.pacing.ramp(move.pool[0], load):
+def _claim_ramp(context: DecisionContext, move: Move, pod: PodView) -> bool:
+    load = megawatts(context.platform(pod), len(move.origin), move.trays)
+    if context.pacing.ramp(move.pool[0], load):
         return False
-    board.pacing.swing(move.pool[0], load)
+    context.pacing.swing(move.pool[0], load)
     return True

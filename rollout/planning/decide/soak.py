@@ -4,7 +4,7 @@ from rollout.model.policy import Policy
 from rollout.model.states import Answer, PauseCause, Purpose
 from rollout.model.values import format_duration
 from rollout.planning.actions import Soak
-from rollout.planning.decide.context import Board
+from rollout.planning.decide.context import DecisionContext
 from rollout.planning.state import Findings, FleetState
 
 
@@ -30,37 +30,37 @@ def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
     return None if found and found.ruled_out and found.ruled_out <= wanted else wanted
 
 
-def clear_gate(board: Board, has_results: bool) -> str | None:
+def clear_gate(context: DecisionContext, has_results: bool) -> str | None:
     """Its pods have passed. The evidence, if the wave passes too."""
-    state, policy = board.state, board.policy
-    evidence = _evidence(board)
+    state, policy = context.state, context.policy
+    evidence = _evidence(context)
     if state.approved_wave >= state.wave:
         return f"{evidence}; approved"
-    if has_results and not _is_answered(board):
+    if has_results and not _is_answered(context):
         return None
     if state.wave in policy.approve_after:
-        board.pause(PauseCause.APPROVAL, f"wave {state.wave} waits for approval: {evidence}")
+        context.pause(PauseCause.APPROVAL, f"wave {state.wave} waits for approval: {evidence}")
         return None
     return evidence
 
 
-def _evidence(board: Board) -> str:
-    findings = board.state.findings
-    parts = [board.census.evidence.summary(board.now)]
+def _evidence(context: DecisionContext) -> str:
+    findings = context.state.findings
+    parts = [context.index.evidence.summary(context.now)]
     parts += [findings.comparison.summary] if findings.comparison else []
     parts += [f"{p.name}: {'waived' if p.waived else p.verdict}" for p in findings.probes]
     return "; ".join(parts)
 
 
-def _is_answered(board: Board) -> bool:
-    state, canary, now = board.state, board.policy.canary, board.now
+def _is_answered(context: DecisionContext) -> bool:
+    state, canary, now = context.state, context.policy.canary, context.now
     waves_left, is_canary = state.waves - state.wave + 1, state.wave == state.canary_wave
-    soak = soak_of(board.policy, state.purpose, waves_left) if is_canary else 0.0
-    doubts = _doubts(board)
+    soak = soak_of(context.policy, state.purpose, waves_left) if is_canary else 0.0
+    doubts = _doubts(context)
     if state.soak_until is None:
         if not (soak or doubts or canary.probes):
             return True
-        board.do(Soak(now + soak))
+        context.do(Soak(now + soak))
         return False
 
     probed_at = state.findings.probed_at
@@ -70,15 +70,15 @@ def _is_answered(board: Board) -> bool:
     if canary.probes:
         due = now if probed_at is None else probed_at + canary.probe_every
         due = due if is_probed else min(due, state.soak_until)
-        board.decision.wants_probes = now >= due
-        board.wake_at(due)
-    board.wake_at(state.soak_until)
+        context.decision.wants_probes = now >= due
+        context.wake_at(due)
+    context.wake_at(state.soak_until)
     if now >= state.soak_until and is_probed:
-        board.decision.inconclusive = why = "; ".join(doubts)
+        context.decision.inconclusive = why = "; ".join(doubts)
         gives_up_at = state.soak_until - soak + canary.max_soak
-        board.wake_at(gives_up_at)
+        context.wake_at(gives_up_at)
         if now >= gives_up_at:
-            board.pause(
+            context.pause(
                 PauseCause.APPROVAL,
                 f"wave {state.wave} waits for approval, since its gate is inconclusive after "
                 f"max_soak ({format_duration(canary.max_soak)}): {why}",
@@ -86,8 +86,8 @@ def _is_answered(board: Board) -> bool:
     return False
 
 
-def _doubts(board: Board) -> list[str]:
-    findings = board.state.findings
+def _doubts(context: DecisionContext) -> list[str]:
+    findings = context.state.findings
     doubts = [
         f"the probe {probe.name} has no answer: {probe.reason}"
         for probe in findings.probes
@@ -95,7 +95,7 @@ def _doubts(board: Board) -> list[str]:
     ]
     if findings.unreadable:
         doubts.append(f"interruptions can't be read: {findings.unreadable}")
-    if ratio := yet_to_rule_out(board.state, board.policy):
+    if ratio := yet_to_rule_out(context.state, context.policy):
         so_far = f" ({findings.comparison.figures})" if findings.comparison else ""
         doubts.append(f"a {ratio}-fold rise in interruptions is not ruled out yet{so_far}")
     return doubts

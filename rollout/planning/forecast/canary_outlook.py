@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollout.model.plan import CanaryOutlook
 from rollout.model.policy import RATIOS, Policy
-from rollout.planning.decide.index import Census
+from rollout.planning.decide.index import FleetIndex
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN, gpu_hours_to_rule_out
 from rollout.planning.state import FleetState
 
@@ -27,10 +27,10 @@ class Load:
         return self.gpu_hours(ratio, between) / self.canary if self.canary else math.inf
 
 
-def load_of(state: FleetState, census: Census) -> Load:
+def load_of(state: FleetState, index: FleetIndex) -> Load:
     tried_on = {pod.pool[1] for pod in state.pods.values() if pod.upgraded}
     gpus = {True: 0, False: 0}
-    for placed in census.placed.values():
+    for placed in index.placed.values():
         for pod in placed.pods:
             if pod.pool[1] in tried_on:
                 gpus[pod.upgraded] += placed.gpus(state.platforms[pod.pool[1]]) // len(placed.pods)

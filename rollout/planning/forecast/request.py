@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rollout.model.jobs import Job
-from rollout.model.plan import WayBack
+from rollout.model.plan import RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
 from rollout.model.states import Mode, PodStep, Purpose
-from rollout.planning.decide.index import Census
+from rollout.planning.decide.index import FleetIndex
 from rollout.planning.forecast.sampling import Deck, Recorded
 from rollout.planning.forecast.waves import count_spares, cut_waves
 from rollout.planning.forecast.work import Work, work_for
@@ -33,7 +33,7 @@ class Request:
     unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
     mode: Mode = Mode.OUTAGE
     purpose: Purpose = Purpose.UPGRADE
-    way_back: WayBack | None = None
+    way_back: RollbackTargets | None = None
     gpu_hours_between: float | None = None  # interruptions, where enough are on record
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
@@ -80,17 +80,17 @@ class Scenario:
     paces: dict[str, float] = field(default_factory=dict)  # by platform; see Deck
 
     @cached_property
-    def census(self) -> Census:
+    def index(self) -> FleetIndex:
         """Of the fleet before the rollout."""
         request = self.request
         jobs = request.jobs if request.mode is Mode.OUTAGE else []
-        return Census(FleetState(request.fleet, request.platforms, jobs, {}, 1, {}), 0)
+        return FleetIndex(FleetState(request.fleet, request.platforms, jobs, {}, 1, {}), 0)
 
     @cached_property
     def waves(self) -> list[list[str]]:
         request = self.request
         fit = [name for name in request.needy if name not in request.unfit]
-        return cut_waves(request.fleet, fit, self.census, request.policy)
+        return cut_waves(request.fleet, fit, self.index, request.policy)
 
     @cached_property
     def decks(self) -> dict[str, Deck]:
@@ -116,7 +116,7 @@ class Scenario:
         for name in [name for name, pod in pods.items() if pod.other_rollout]:
             pod = pods[name] = pods[name].copy()
             pod.other_rollout, pod.out_elsewhere, pod.usable = None, False, not pod.quarantined
-        spares = count_spares(request.fleet, self.census) if request.mode is Mode.OUTAGE else {}
+        spares = count_spares(request.fleet, self.index) if request.mode is Mode.OUTAGE else {}
         return FleetState(
             pods,
             request.platforms,

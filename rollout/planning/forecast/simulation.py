@@ -16,14 +16,14 @@ from rollout.planning import actions
 from rollout.planning.audit.cost import stop_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
-from rollout.planning.decide.index import Census
+from rollout.planning.decide.index import FleetIndex
 from rollout.planning.decide.rate_limits import swing_ends
 from rollout.planning.decide.soak import yet_to_rule_out
 from rollout.planning.forecast.canary_outlook import Load, load_of
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import is_late
-from rollout.planning.state import Findings, FleetState, Move, PodView, Swing
+from rollout.planning.state import Findings, FleetState, Move, PodView, PowerChange
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 _TICK = 30.0
@@ -49,7 +49,7 @@ class Simulation:
             uploads_until={},
             findings=Findings(probed_at=math.inf),
         )
-        self.census = Census(self.state, policy.budget.p90)
+        self.index = FleetIndex(self.state, policy.budget.p90)
         self.policy = policy
         self.now = 0.0
         self.events: list[Event] = []
@@ -92,14 +92,14 @@ class Simulation:
                 self._give_up(decide(self.state, self.policy, self.now).waiting, "nothing frees it")
 
     def decide(self) -> actions.Decision:
-        return decide(self.state, self.policy, self.now, self.census, explain=False)
+        return decide(self.state, self.policy, self.now, self.index, explain=False)
 
     def after(self, delay: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), happen))
 
     def pod(self, name: str) -> PodView:
         """To be changed."""
-        self.census.touch(pod := self.state.pods[name])
+        self.index.touch(pod := self.state.pods[name])
         return pod
 
     def log(self, name: str, **details: object) -> None:
@@ -107,7 +107,7 @@ class Simulation:
 
     def submit(self, job: Job) -> None:
         self.state.jobs.append(job)
-        self.census.add_job(job)
+        self.index.add_job(job)
         if job.ends_in is not None:
             self.after(job.ends_in, lambda: self.end(job))
         for replica in job.replicas:
@@ -117,9 +117,9 @@ class Simulation:
                 self._become(job, replica, ReplicaState.STOPPED, CHECKPOINT_SECONDS)
 
     def end(self, job: Job) -> None:
-        if job.name in self.census.jobs:
+        if job.name in self.index.jobs:
             self.state.jobs = [other for other in self.state.jobs if other is not job]
-            self.census.remove_job(job)
+            self.index.remove_job(job)
 
     def _pass_time(self, until: float) -> None:
         while self._agenda and self._agenda[0][0] <= until:
@@ -133,12 +133,12 @@ class Simulation:
         self._pass_time(self.now + seconds)
         self.repairs += 1
         for pod in self._damaged:
-            self.census.touch(pod)
+            self.index.touch(pod)
             pod.step, pod.trays_lost, pod.quarantined = PodStep.UPGRADED, 0, False
             pod.usable = pod.upgraded = pod.accepted = True
         self._damaged = []
         self.blocked = {
-            p: why for p, why in self.blocked.items() if p in self.census.at[PodStep.BLOCKED]
+            p: why for p, why in self.blocked.items() if p in self.index.at[PodStep.BLOCKED]
         }
         self.state.paused, self.state.stalled_since = False, None
         self.state.last_progress = self.now
@@ -154,7 +154,7 @@ class Simulation:
             replica.state = state
             if state is ReplicaState.STOPPED:
                 replica.pods = []
-                self.census.rehouse(job, replica)
+                self.index.rehouse(job, replica)
 
         self.after(delay, happen)
 
@@ -178,8 +178,8 @@ class Simulation:
             case actions.Reopen(name):
                 self._leave_closing(self.pod(name), PodStep.READY)
                 self.log("pod_reopened", pod=name)
-            case actions.NoteIdle(name, gpus):
-                self._note_idle(self.pod(name), gpus)
+            case actions.RecordIdle(name, gpus):
+                self._record_idle(self.pod(name), gpus)
             case actions.Block(name, reason):
                 self._leave_closing(self.pod(name), PodStep.BLOCKED)
                 self.blocked[name] = reason
@@ -194,21 +194,21 @@ class Simulation:
                 self._start(self.move(move), destination)
             case actions.EndMove(move, running):
                 self._end(self.move(move), running)
-            case actions.NoteSwing(fabric, megawatts):
+            case actions.RecordPowerChange(fabric, megawatts):
                 limit = self.policy.limits.power_mw_per_minute or megawatts
                 recent = [swing for swing in state.swings if swing_ends(swing, limit) > self.now]
-                state.swings = [*recent, Swing(fabric, self.now, megawatts)]
+                state.swings = [*recent, PowerChange(fabric, self.now, megawatts)]
             case actions.BookUploads(fabric, until):
                 state.uploads_until[fabric] = until
             case actions.Soak(until):
                 state.soak_until = until
                 self._rule_out_in_time()
-            case actions.NoteLoaded(name):
+            case actions.RecordLoaded(name):
                 self.pod(name).was_loaded = True
             case actions.PassGate(wave, evidence, has_results):
                 state.canary_wave += not has_results
                 if wave == state.canary_wave:
-                    self.canary_load = load_of(state, self.census)
+                    self.canary_load = load_of(state, self.index)
                 state.soak_until = None
                 self.log("gate", wave=wave, verdict="pass", reason=evidence)
                 state.wave, state.wave_opened_at = min(wave + 1, state.waves), self.now
@@ -226,7 +226,7 @@ class Simulation:
             self.state.findings.comparison = Comparison(ruled_out=ratio)
 
         def once_loaded() -> None:
-            hours = load_of(self.state, self.census).hours(ratio or 0, self._gpu_hours_between)
+            hours = load_of(self.state, self.index).hours(ratio or 0, self._gpu_hours_between)
             if hours * 3600 < self.policy.canary.max_soak:
                 self.after(hours * 3600, rule_out)
 
@@ -247,13 +247,13 @@ class Simulation:
         draw = self._draws[pod.name] = self._draw(pod)
         self.after(draw.prepare + (self._uploading(pod) if staged else 0.0), ready)
 
-    def _note_idle(self, pod: PodView, gpus: int) -> None:
+    def _record_idle(self, pod: PodView, gpus: int) -> None:
         if gpus != pod.idle_gpus:
             pod.idle_gpus = gpus
             self.log("pod_idle", pod=pod.name, gpus=gpus)
 
     def _leave_closing(self, pod: PodView, step: PodStep) -> None:
-        self._note_idle(pod, 0)
+        self._record_idle(pod, 0)
         pod.step, pod.closed_at = step, None
 
     def _take_out(self, pod: PodView) -> None:
@@ -261,7 +261,7 @@ class Simulation:
         others_spoil_it = not pod.usable and not pod.quarantined
 
         def back() -> None:
-            self.census.touch(pod)
+            self.index.touch(pod)
             pod.back_at, pod.upgraded = self.now, not draw.quarantined
             pod.quarantined = draw.quarantined
             pod.usable = draw.usable and not others_spoil_it
@@ -271,7 +271,7 @@ class Simulation:
             self.log("pod_quarantined" if draw.quarantined else "pod_back", pod=pod.name)
 
         def finish() -> None:
-            self.census.touch(pod)
+            self.index.touch(pod)
             pod.attempted_devices, pod.failed_devices = draw.devices, draw.dead_trays
             self._damaged += [] if draw.usable else [pod]
             if not draw.quarantined:
@@ -281,14 +281,14 @@ class Simulation:
         pod.out_at = self.now
         pod.usable = pod.holding = pod.reserved = False
         self.log("pod_out", pod=pod.name)
-        drain = CHECKPOINT_SECONDS if pod.name in self.census.occupants else 0.0
+        drain = CHECKPOINT_SECONDS if pod.name in self.index.occupants else 0.0
         delay = max(drain, self._uploading(pod))
         self.after(delay + draw.out, back)
         self.after(delay + draw.finish, finish)
 
     def _patch(self, pod: PodView) -> None:
         def done() -> None:
-            self.census.touch(pod)
+            self.index.touch(pod)
             pod.step, pod.back_at, pod.upgraded = PodStep.UPGRADED, self.now, True
             self.log("pod_upgraded", pod=pod.name)
 
@@ -300,7 +300,7 @@ class Simulation:
         return next(move for move in self.state.moves if move.id == number)
 
     def _replica(self, move: Move) -> tuple[Job, Replica]:
-        job = self.census.jobs[move.job]
+        job = self.index.jobs[move.job]
         return job, next(replica for replica in job.replicas if replica.name == move.replica)
 
     def _stop(self, stop: actions.StopReplica) -> None:
@@ -315,7 +315,7 @@ class Simulation:
         move.destination, move.started_at = pods, self.now
         job, replica = self._replica(move)
         replica.pods, replica.state = list(pods), ReplicaState.STARTING
-        self.census.rehouse(job, replica)
+        self.index.rehouse(job, replica)
         self._become(job, replica, ReplicaState.RUNNING, job.restart)
         self.log("replica_start", job=move.job, replica=move.replica, pods=pods)
 
@@ -340,6 +340,6 @@ class Simulation:
         self.state.accepted_wave = self.state.wave
         for pod in self.state.pods.values():
             if pod.out_at is not None and not pod.accepted:
-                self.census.touch(pod)
+                self.index.touch(pod)
                 pod.accepted = pod.back_at is not None and pod.step is not PodStep.FINISHING
                 pod.lateness_accepted |= is_late(pod, self.policy.budget.p90, self.now)

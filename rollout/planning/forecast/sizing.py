@@ -36,11 +36,11 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
         / len(deck.draws)
         for platform, deck in scenario.decks.items()
     }
-    for party in set(scenario.census.party_on.values()):
-        pool, pods = party.pool, sum(pod.name in needy for pod in party.pods)
-        if party.immovable or not pods:
+    for group in set(scenario.index.group_on.values()):
+        pool, pods = group.pool, sum(pod.name in needy for pod in group.pods)
+        if group.immovable or not pods:
             continue
-        if all(placed.job.spare_replicas for placed in party.members):
+        if all(placed.job.spare_replicas for placed in group.members):
             standing_in[pool] = max(standing_in.get(pool, 0), _bad_pods(pods, bad_share[pool[1]]))
         else:
             swapping[pool] = max(swapping.get(pool, 0), pods)

@@ -102,15 +102,15 @@ def _alternatives(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
     other_way = _with(request, stage_while_running=not request.staging)
     yield f"{'without' if request.staging else 'with'} staging", Scenario(other_way)
 
-    parties = [party for party in scenario.census.party_on.values() if not party.immovable]
-    if any(party.immovable for party in scenario.census.party_on.values()):
+    move_groups = [group for group in scenario.index.group_on.values() if not group.immovable]
+    if any(group.immovable for group in scenario.index.group_on.values()):
         everything = {"pods_closing": "100%", "pods_out": "100%", "pods_staging": "100%"}
         at_once = _with(request, waves=["100%"], canary={"pods": []}, limits=everything)
         yield "close every pod at once, no waves", Scenario(at_once)
-    if not parties:
+    if not move_groups:
         return
     yield "no spares", Scenario(_with(request, **may_pause), _WITHOUT_SPARES)
-    if any(placed.job.spare_replicas for party in set(parties) for placed in party.members):
+    if any(placed.job.spare_replicas for group in set(move_groups) for placed in group.members):
         swaps = Tactics(moves=frozenset({MoveKind.SWAP, MoveKind.PARTIAL_SWAP}))
         yield "swaps and partial swaps alone", Scenario(request, swaps)
     paused = _with(
@@ -128,7 +128,7 @@ def _alternatives(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
 
 def _with_more_spares(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
     request, needed = scenario.request, spares_needed(scenario)
-    have = count_spares(request.fleet, scenario.census)
+    have = count_spares(request.fleet, scenario.index)
     short = max((needed[pool] - have[pool] for pool in needed), default=0)
     doubled = max([2, *(have[pool] for pool in needed)])
     for more in sorted({max(short, 1), doubled, 2 * doubled}) if needed else ():

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rollout.model.report_data import Dossier
+from rollout.model.report_data import ReportData
 from rollout.report.status import LOOKS
 
 _SHADES = 5  # of waves
@@ -31,8 +31,8 @@ def _of_state(state: str) -> Square:
     return Square(state, "" if state in _USUAL else LOOKS[state][0], state.replace("_", " "))
 
 
-def fleet_map(dossier: Dossier) -> FleetMap:
-    plan, waves = dossier.plan, len(dossier.plan.waves)
+def fleet_map(data: ReportData) -> FleetMap:
+    plan, waves = data.plan, len(data.plan.waves)
     squares: dict[str, tuple[Square, str]] = {}
     for number, wave in enumerate(plan.waves, start=1):
         shade = round((number - 1) * (_SHADES - 1) / max(waves - 1, 1))
@@ -40,7 +40,7 @@ def fleet_map(dossier: Dossier) -> FleetMap:
         squares |= dict.fromkeys(wave.pods, (square, ""))
     squares |= {each.pod: (_of_state("blocked"), f": {each.reason}") for each in plan.blocked}
     squares |= dict.fromkeys(plan.up_to_date, (_UP_TO_DATE, ""))
-    for name, pod in dossier.course.status.pods.items() if dossier.course else ():
+    for name, pod in data.course.status.pods.items() if data.course else ():
         took = f", {pod.minutes:g} min" if pod.minutes is not None else ""
         why = f": {pod.reason}" if pod.reason else ""
         squares[name] = _of_state(pod.state), f", wave {pod.wave}{took}{why}"
@@ -50,9 +50,9 @@ def fleet_map(dossier: Dossier) -> FleetMap:
             for name in pods
             for square, more in [squares.get(name, (_ELSEWHERE, ""))]
         ]
-        for fabric, pods in dossier.fabrics.items()
+        for fabric, pods in data.fabrics.items()
     }
     tally = Counter(square for pods in fabrics.values() for square, _ in pods)
-    order = [*map(_of_state, LOOKS)] * bool(dossier.course)
+    order = [*map(_of_state, LOOKS)] * bool(data.course)
     order += [*(square for square, _ in squares.values()), _ELSEWHERE]
     return FleetMap(fabrics, {square: tally[square] for square in order if tally[square]})

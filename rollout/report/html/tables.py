@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rollout.model.plan import Plan
-from rollout.model.report_data import Course, Dossier, Repair
+from rollout.model.report_data import Course, Repair, ReportData
 from rollout.model.states import Mode, Phase, Purpose
 from rollout.model.text import count
 from rollout.planning.gates.failures import nearest_rank
@@ -44,10 +44,10 @@ class PhaseTime:
     p90: float | None
 
 
-def headlines(dossier: Dossier) -> list[Headline]:
-    plan, forecast = dossier.plan, dossier.plan.forecast
+def headlines(data: ReportData) -> list[Headline]:
+    plan, forecast = data.plan, data.plan.forecast
     budget = f"budget {minutes(plan.budget_minutes)}"
-    if dossier.course is None:
+    if data.course is None:
         return [
             Headline("Pods", f"{plan.pods:,}", count(plan.gpus, "GPU")),
             Headline("Time", hours(forecast.hours_p50), f"P90 {hours(forecast.hours_p90)}"),
@@ -55,7 +55,7 @@ def headlines(dossier: Dossier) -> list[Headline]:
             Headline("GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", "in the median draw"),
             Headline("Blocked", f"{len(plan.blocked):,}", "pods", bool(plan.blocked)),
         ]
-    status = dossier.course.status
+    status = data.course.status
     states, p90 = status.pods_by_state(), status.pod_p90_minutes
     verb, done = "upgraded", states["upgraded"] + states["degraded"]
     if status.rollback or plan.purpose is Purpose.ROLLBACK:
@@ -64,7 +64,7 @@ def headlines(dossier: Dossier) -> list[Headline]:
         verb, done = "found sound", states["upgraded"]
     degraded = f"; {states['degraded']:,} degraded" if states["degraded"] else ""
     left = f"about {hours(status.hours_left)} left" if status.hours_left else None
-    repairs = [repair for repair in dossier.course.repairs if not repair.sequel]
+    repairs = [repair for repair in data.course.repairs if not repair.sequel]
     quarantined = sum(repair.device is None for repair in repairs)
     return [
         Headline(f"Pods {verb}", f"{done:,}", f"of {len(status.pods):,}{degraded}"),
@@ -111,10 +111,10 @@ def against_forecast(plan: Plan, course: Course) -> list[tuple[str, str, str, st
     ]
 
 
-def phase_times(dossier: Dossier) -> list[PhaseTime]:
-    forecast = dossier.plan.draw.phase_seconds if dossier.plan.draw else {}
+def phase_times(data: ReportData) -> list[PhaseTime]:
+    forecast = data.plan.draw.phase_seconds if data.plan.draw else {}
     taken: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for name, pod in dossier.course.attempt.pods.items() if dossier.course else ():
+    for name, pod in data.course.attempt.pods.items() if data.course else ():
         for each in pod.phases:
             if each.minutes is not None:
                 taken[each.phase][name] += each.minutes
@@ -157,10 +157,10 @@ def way_to_mend(repair: Repair, quarantined: list[str]) -> str:
     return "" if repair.pod in quarantined else command("repair", repair.device)
 
 
-def not_upgraded(dossier: Dossier) -> dict[str, list[str]]:
+def not_upgraded(data: ReportData) -> dict[str, list[str]]:
     """Pods that were blocked or skipped, by the reason."""
-    reasons = {pod.pod: pod.reason for pod in dossier.plan.blocked}
-    for name, pod in dossier.course.status.pods.items() if dossier.course else ():
+    reasons = {pod.pod: pod.reason for pod in data.plan.blocked}
+    for name, pod in data.course.status.pods.items() if data.course else ():
         reasons.pop(name, None)
         if pod.state in ("blocked", "skipped"):
             reasons[name] = f"{pod.state}: {pod.reason}"

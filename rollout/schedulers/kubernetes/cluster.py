@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rollout.model.interruptions import NodeFailure
-from rollout.model.jobs import Briefing, Replica, ReplicaState, Snapshot, holder_of
+from rollout.model.jobs import Replica, ReplicaState, SchedulerContext, Snapshot, holder_of
 from rollout.model.terms import Terms
 from rollout.schedulers.groups import Member, jobs_of
 from rollout.schedulers.kubernetes.api import Api, Object, condition, instant
@@ -21,25 +21,27 @@ class Cluster:
     nodes: dict[str, Node]
     workloads: Workloads
     budgets: list[Object]
-    briefing: Briefing
+    scheduler_context: SchedulerContext
 
     @classmethod
-    async def read(cls, api: Api, not_holds: list[str], briefing: Briefing) -> "Cluster":
+    async def read(
+        cls, api: Api, not_holds: list[str], scheduler_context: SchedulerContext
+    ) -> "Cluster":
         """Nodes come before pods, so that a pod that got in before a hold is seen with it."""
         nodes = [Node(raw, not_holds) for raw in await api.items("/api/v1/nodes")]
         pods = await api.items("/api/v1/pods", fieldSelector=_LIVE)
         jobs = await api.items("/apis/batch/v1/jobs")
-        workloads = Workloads(pods, jobs, await api.items("/api/v1/namespaces"), briefing)
+        workloads = Workloads(pods, jobs, await api.items("/api/v1/namespaces"), scheduler_context)
         for node in nodes:
             if awaited := node.awaits:
                 workload = workloads.find(awaited.job, awaited.replica)
                 workloads.all[workload.namespace, workload.replica] = workload
                 workload.awaited_on.append(node.name)
-        for move in briefing.moves:
+        for move in scheduler_context.moves:
             if (workload := workloads.find(*move)).pods:
                 workloads.all[workload.namespace, workload.replica] = workload
         budgets = await api.items("/apis/policy/v1/poddisruptionbudgets")
-        return cls({node.name: node for node in nodes}, workloads, budgets, briefing)
+        return cls({node.name: node for node in nodes}, workloads, budgets, scheduler_context)
 
     @property
     def to_evict(self) -> dict[str, list[Object]]:

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot, holder_of, reserved_label
 from rollout.model.text import some
-from rollout.schedulers.base import Brief, Scheduler, SchedulerError, StartRefusedError
+from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 from rollout.schedulers.kubernetes.api import Api, Object, each, is_ready
 from rollout.schedulers.kubernetes.cluster import Cluster
 from rollout.schedulers.kubernetes.nodes import FOR, Awaited, Node, change_node
@@ -33,19 +33,20 @@ _FAILURES_KEPT = 10_000
 
 class KubernetesScheduler(Scheduler):
     has_agents = True
-    needs_tending = True
 
-    def __init__(self, api: Api, not_holds: list[str], speed: float, brief: Brief) -> None:
+    def __init__(
+        self, api: Api, not_holds: list[str], speed: float, read_context: ReadContext
+    ) -> None:
         self._api = api
         self._not_holds = not_holds
         self._speed = speed
-        self._brief = brief
+        self._read_context = read_context
         self._has_chores = False
         self._vanished_at: dict[tuple[str, str], float] = {}
         self._failures: dict[tuple[str, str], NodeFailure] = {}
 
     async def _read(self) -> Cluster:
-        return await Cluster.read(self._api, self._not_holds, await self._brief())
+        return await Cluster.read(self._api, self._not_holds, await self._read_context())
 
     async def state(self) -> Snapshot:
         cluster, now = await self._read(), time.monotonic()
@@ -54,7 +55,7 @@ class KubernetesScheduler(Scheduler):
         self._failures = dict(list(self._failures.items())[-_FAILURES_KEPT:])
         self._vanished_at = {
             (job, replica): self._vanished_at.get((job, replica), now)
-            for (job, replica), move in cluster.briefing.moves.items()
+            for (job, replica), move in cluster.scheduler_context.moves.items()
             if not move.is_placed and (job.partition("/")[0], replica) not in cluster.workloads.all
         }
         lately = [move for move, at in self._vanished_at.items() if now - at < _REPLACED_WITHIN]
@@ -63,7 +64,7 @@ class KubernetesScheduler(Scheduler):
     async def interruptions(self, since: datetime) -> list[NodeFailure]:
         return [failure for failure in self._failures.values() if failure.time >= since]
 
-    async def tend(self) -> None:
+    async def advance_pending(self) -> None:
         if self._has_chores:
             await each(lambda chore: chore(), self._chores(await self._read()))
 
@@ -134,7 +135,7 @@ class KubernetesScheduler(Scheduler):
         """Its pods get SIGTERM and their grace period either way."""
         cluster = await self._read()
         workload = cluster.workloads.find(job, replica)
-        if not cluster.briefing.wants_stopped(job, replica, op) or workload.is_suspended:
+        if not cluster.scheduler_context.wants_stopped(job, replica, op) or workload.is_suspended:
             return
         # Suspending asks no disruption budget, and a gang that is half evicted helps nobody.
         if (

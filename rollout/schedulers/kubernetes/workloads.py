@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from rollout.model.jobs import Briefing, ReplicaState
+from rollout.model.jobs import ReplicaState, SchedulerContext
 from rollout.model.terms import Terms
 from rollout.schedulers.kubernetes.api import Object, annotations, instant, is_ready, labels, meets
 
@@ -64,7 +64,7 @@ class Workload:
     name: str
     owner: str
     notes: dict[str, str]
-    briefing: Briefing
+    scheduler_context: SchedulerContext
     batch: Object | None = None  # its Job
     alone: str = ""  # the pod
     pods: list[Object] = field(default_factory=list)
@@ -84,7 +84,7 @@ class Workload:
         except ValueError as error:
             trouble = f"has an annotation whose {error}"
         names = (f"{self.namespace}/{name}" for name in (self.replica, words["group"]) if name)
-        if override := self.briefing.terms_of(own, *names):
+        if override := self.scheduler_context.terms_of(own, *names):
             return override
         if self.notes.get(MOVABLE, "").lower() != "true":
             return f"has no `{MOVABLE}` annotation"
@@ -98,12 +98,14 @@ class Workload:
     def job(self) -> str:
         """A stopped replica keeps its job's name, whatever becomes of its annotations."""
         here = f"{self.namespace}/"
-        moved = (j for j, r in self.briefing.moves if r == self.replica and j.startswith(here))
+        moved = (
+            j for j, r in self.scheduler_context.moves if r == self.replica and j.startswith(here)
+        )
         return next(moved, here + ((self.terms and self.terms.group) or self.replica))
 
     @property
     def is_moving(self) -> bool:
-        return (self.job, self.replica) in self.briefing.moves
+        return (self.job, self.replica) in self.scheduler_context.moves
 
     @property
     def bound(self) -> list[Object]:
@@ -143,7 +145,7 @@ class Workload:
     def fixed_because(self, budgets: list[Object]) -> str | None:
         if isinstance(self._terms, str):
             return self._terms
-        if self.kind == "Pod" and self.job not in self.briefing.overrides:
+        if self.kind == "Pod" and self.job not in self.scheduler_context.overrides:
             return "has no controller to start it again"
         if self.batch and not self.is_suspendable and not survives_eviction(self.batch):
             return "an eviction would fail, and is not ours to suspend"
@@ -163,7 +165,7 @@ class Workload:
         if not self.bound or (
             self.is_moving
             and self.unbound
-            and not self.briefing.moves[self.job, self.replica].is_placed
+            and not self.scheduler_context.moves[self.job, self.replica].is_placed
         ):
             return ReplicaState.STOPPED
         if self.terms is None:
@@ -193,12 +195,16 @@ def _covers(budget: Object, pod: Object) -> bool:
 
 class Workloads:
     def __init__(
-        self, pods: list[Object], jobs: list[Object], namespaces: list[Object], briefing: Briefing
+        self,
+        pods: list[Object],
+        jobs: list[Object],
+        namespaces: list[Object],
+        scheduler_context: SchedulerContext,
     ) -> None:
         self.all: dict[tuple[str, str], Workload] = {}
         self.evictable: dict[str, list[Object]] = defaultdict(list)  # by node
         self.unbound: dict[str, list[Object]] = defaultdict(list)  # by their controller's uid
-        self._briefing = briefing
+        self._context = scheduler_context
         self._notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
         self._jobs = {job["metadata"]["uid"]: job for job in jobs}
         self._with_gpus = {self._root(pod) for pod in pods if uses_gpus(pod["spec"])}
@@ -250,7 +256,7 @@ class Workloads:
         notes = self._notes.get(namespace, {}) | annotations(job or {}) | annotations(pod)
         alone = pod["metadata"]["name"] if owner["kind"] == "ReplicaSet" else ""
         return Workload(
-            namespace, owner["kind"], owner["name"], owner["uid"], notes, self._briefing, job, alone
+            namespace, owner["kind"], owner["name"], owner["uid"], notes, self._context, job, alone
         )
 
     def find(self, job: str, replica: str) -> Workload:
@@ -259,7 +265,7 @@ class Workloads:
         if (namespace, replica) in self.all:
             return self.all[namespace, replica]
         kind, name, *alone = replica.split("/")
-        gone = Workload(namespace, kind, name, "", {}, self._briefing, alone="".join(alone))
+        gone = Workload(namespace, kind, name, "", {}, self._context, alone="".join(alone))
         for other in self.all.values():
             if (other.namespace, other.kind, other.name) == (namespace, kind, name):
                 gone.owner, gone.notes, gone.pods = (

@@ -61,7 +61,7 @@ class Holding:
                 await self.remove(known - theirs, [r for r in reservations if r.holder == holder])
         return await self._resume(known, holder, nodes) if label != holder else set()
 
-    async def close(self, names: Sequence[str], label: str, real_seconds: float) -> None:
+    async def reserve_until(self, names: Sequence[str], label: str, real_seconds: float) -> None:
         async with self.turn:
             nodes, reservations = await self.read()
             known, holder = {name for name in names if name in nodes}, holder_of(label)

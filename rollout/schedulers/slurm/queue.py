@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 
-from rollout.model.jobs import Briefing, Replica, ReplicaState
+from rollout.model.jobs import Replica, ReplicaState, SchedulerContext
 from rollout.model.terms import OPT_IN, Terms, words_of
 from rollout.schedulers.groups import Member
 from rollout.schedulers.slurm.commands import Commands, expand, instant
@@ -53,7 +53,7 @@ class SlurmJob:
     """A state that we don't know is taken to occupy its nodes."""
 
     row: dict[str, str]
-    briefing: Briefing
+    scheduler_context: SchedulerContext
     excluded: str = ""
 
     @property
@@ -106,7 +106,7 @@ class SlurmJob:
             except ValueError as error:
                 trouble = f"has a comment whose {error}"
         group = [f"{self.row['UserName']}/{own.group}"] if own and own.group else []
-        if override := self.briefing.terms_of(own, self.id, *group):
+        if override := self.scheduler_context.terms_of(own, self.id, *group):
             return override
         # A signal kills a job that doesn't catch it, and a requeue without one loses its work.
         return "names no `signal=` in its comment" if own and not own.signal else own or trouble
@@ -118,19 +118,19 @@ class SlurmJob:
     @cached_property
     def name(self) -> str:
         """A stopped replica keeps its job's name, whatever becomes of its comment."""
-        moved = (job for job, replica in self.briefing.moves if replica == self.id)
+        moved = (job for job, replica in self.scheduler_context.moves if replica == self.id)
         group = self.terms and self.terms.group
         return next(moved, f"{self.row['UserName']}/{group}" if group else self.id)
 
     @property
     def is_moving(self) -> bool:
-        return (self.name, self.id) in self.briefing.moves
+        return (self.name, self.id) in self.scheduler_context.moves
 
     @cached_property
     def mark(self) -> Mark | None:
         """It counts only for the stop under way, and while nobody else has started the job."""
         found = _STOP_MARK.search(self.row["Admin_Comment"])
-        move = self.briefing.moves.get((self.name, self.id))
+        move = self.scheduler_context.moves.get((self.name, self.id))
         if not (found and move and move.stop_op == found[1]):
             return None
         if self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > int(found[2]):
@@ -160,7 +160,7 @@ class SlurmJob:
             "is not a batch job": row["BatchFlag"] == "0",
             "is a heterogeneous job": row["HetJobID"],
             "was submitted with --no-requeue": row["Requeue"] == "0"
-            and not self.briefing.overrides.keys() & {self.id, self.name},
+            and not self.scheduler_context.overrides.keys() & {self.id, self.name},
             "names its nodes": row["ReqNodes"],
             "runs in a reservation": row["Reservation"] and not self.is_moving,
             "has a constraint that is not a plain list": re.search(r"[^\w.:&,-]", row["Feature"]),
@@ -217,9 +217,9 @@ def nodes_within(confines: Confines, nodes: dict[str, Node]) -> frozenset[str]:
     ).difference(*confines[2])
 
 
-async def read_jobs(commands: Commands, briefing: Briefing) -> dict[str, SlurmJob]:
+async def read_jobs(commands: Commands, scheduler_context: SchedulerContext) -> dict[str, SlurmJob]:
     rows = await commands.table(["squeue", "--all", "--states=all"], _FIELDS)
-    jobs = {row["JobID"]: SlurmJob(row, briefing) for row in rows}
+    jobs = {row["JobID"]: SlurmJob(row, scheduler_context) for row in rows}
     if any(job.terms for job in jobs.values()):  # 22.05 has this field only in the short form
         for line in (await commands.run("squeue", "--all", "-h", "-o", "%A %x")).split("\n"):
             number, _, excluded = line.strip().partition(" ")

@@ -10,7 +10,7 @@ from rollout.files.site import SchedulerSettings
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import Replica, Snapshot, reserved_label
 from rollout.model.text import some
-from rollout.schedulers.base import Brief, Scheduler, SchedulerError, StartRefusedError
+from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 from rollout.schedulers.groups import Member, jobs_of
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.failures import Failures
@@ -46,13 +46,14 @@ class _Cluster:
 
 class SlurmScheduler(Scheduler):
     has_agents = True
-    needs_tending = True
 
-    def __init__(self, settings: SchedulerSettings, speed: float, brief: Brief) -> None:
+    def __init__(
+        self, settings: SchedulerSettings, speed: float, read_context: ReadContext
+    ) -> None:
         self._commands = Commands(settings.command_prefix)
         self._holding = Holding(self._commands, settings)
         self._speed = speed
-        self._brief = brief
+        self._read_context = read_context
         self._failures = Failures()
         self._old_nodes: dict[str, frozenset[str]] = {}
         self._has_chores = False
@@ -60,7 +61,9 @@ class SlurmScheduler(Scheduler):
     async def _read(self) -> _Cluster:
         """Jobs come last, so that one that got in before a hold is seen with it."""
         nodes, reservations = await self._holding.read()
-        return _Cluster(nodes, reservations, await read_jobs(self._commands, await self._brief()))
+        return _Cluster(
+            nodes, reservations, await read_jobs(self._commands, await self._read_context())
+        )
 
     async def state(self) -> Snapshot:
         cluster = await self._read()
@@ -112,7 +115,7 @@ class SlurmScheduler(Scheduler):
                 chores.append([*leave, ("delete", f"ReservationName={start.name}")])
         return chores
 
-    async def tend(self) -> None:
+    async def advance_pending(self) -> None:
         """One job's trouble must not hold up another's."""
         failure = None
         if self._has_chores:
@@ -134,17 +137,17 @@ class SlurmScheduler(Scheduler):
     async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
         return await self._holding.hold(nodes, label) if nodes else set()
 
-    async def close(self, nodes: Sequence[str], label: str, free_in: float) -> None:
-        await self._holding.close(nodes, label, free_in / self._speed)
+    async def reserve_until(self, nodes: Sequence[str], label: str, free_in: float) -> None:
+        await self._holding.reserve_until(nodes, label, free_in / self._speed)
 
     async def release(self, nodes: Sequence[str], label: str) -> set[str]:
         return await self._holding.release(nodes, label) if nodes else set()
 
     async def stop(self, op: str, job: str, replica: str) -> None:
         """`tend` requeues it once it has checkpointed."""
-        briefing = await self._brief()
-        found = (await read_jobs(self._commands, briefing)).get(replica)
-        if not (found and found.nodes and briefing.wants_stopped(job, replica, op)):
+        scheduler_context = await self._read_context()
+        found = (await read_jobs(self._commands, scheduler_context)).get(replica)
+        if not (found and found.nodes and scheduler_context.wants_stopped(job, replica, op)):
             return
         if found.mark and (found.mark.is_sent or found.has_checkpointed):
             return

@@ -10,7 +10,7 @@ from rollout.model.states import PodStep
 from rollout.planning import actions
 from rollout.planning.audit.audit import Ground, audit
 from rollout.planning.decide import decide, moves, restarts
-from rollout.planning.decide.context import Board, Spares
+from rollout.planning.decide.context import DecisionContext, Spares
 from rollout.planning.decide.rate_limits import Pacing
 
 from fleets import PLATFORMS, job, pods, policy
@@ -20,39 +20,39 @@ from playing import play
 def also(step):
     """Have each decision take one more step."""
     usual = decide.lift_unneeded_holds
-    return decide, "lift_unneeded_holds", lambda board: (usual(board), step(board))
+    return decide, "lift_unneeded_holds", lambda context: (usual(context), step(context))
 
 
-def take_out_busy_pods(board):
-    for pod in board.census.in_order(board.census.at[PodStep.READY].values()):
-        if pod.name not in board.going_out:
-            board.take_out(pod)
+def take_out_busy_pods(context):
+    for pod in context.index.in_order(context.index.at[PodStep.READY].values()):
+        if pod.name not in context.going_out:
+            context.take_out(pod)
 
 
-def lift_holds_of_pods_that_are_out(board):
-    if board.going_out:
-        board.do(actions.Unreserve(min(board.going_out)))
+def lift_holds_of_pods_that_are_out(context):
+    if context.going_out:
+        context.do(actions.Unreserve(min(context.going_out)))
 
 
-def forget_the_replica(board, move, promised):
-    board.do(actions.EndMove(move.id, running=False))
+def forget_the_replica(context, move, promised):
+    context.do(actions.EndMove(move.id, running=False))
 
 
-def stop_with_nowhere_to_go(board, party, standing, supply):
-    return [moves.Choice(party, moves.MoveKind.SWAP, standing.due, [])]
+def stop_with_nowhere_to_go(context, group, standing, supply):
+    return [moves.Choice(group, moves.MoveKind.SWAP, standing.due, [])]
 
 
-def stage_everything(board):
-    for name in board.census.at[PodStep.PENDING]:
-        board.do(actions.Prepare(name))
+def stage_everything(context):
+    for name in context.index.at[PodStep.PENDING]:
+        context.do(actions.Prepare(name))
 
 
 SABOTAGE = {
     "1": also(take_out_busy_pods),
-    "2": (Board, "may_stop", lambda *_: True),
+    "2": (DecisionContext, "may_stop", lambda *_: True),
     "3": (moves, "_choose", stop_with_nowhere_to_go),
     "4": (Spares, "above_reserve", 99),
-    "5": (Board, "slots_lacking", lambda *_: None),
+    "5": (DecisionContext, "slots_lacking", lambda *_: None),
     "6": (decide, "prepare_pods", stage_everything),
     "7": also(lift_holds_of_pods_that_are_out),
     "8": (restarts, "_start_again", forget_the_replica),

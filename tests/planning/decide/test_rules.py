@@ -10,7 +10,7 @@ from playing import random_run
 
 
 def is_free(run, pod):
-    return pod.usable and not pod.holding and pod.name not in run.census.occupants
+    return pod.usable and not pod.holding and pod.name not in run.index.occupants
 
 
 def a_job_starts(run, dice):
@@ -25,14 +25,14 @@ def a_job_ends(run, dice):
 
 
 def a_job_moves(run, dice):
-    for placed in list(run.census.placed.values()):
+    for placed in list(run.index.placed.values()):
         free = [
             p for p in run.state.pods.values() if is_free(run, p) and p.pool == placed.pods[0].pool
         ]
         moving = any(move.job == placed.job.name for move in run.state.moves)
         if len(free) >= len(placed.pods) and not moving:
             placed.replica.pods = [pod.name for pod in dice.sample(free, len(placed.pods))]
-            return run.census.rehouse(placed.job, placed.replica)
+            return run.index.rehouse(placed.job, placed.replica)
     return None
 
 

@@ -23,7 +23,7 @@ def fixed(number, ends_in):
 def test_max_wait_runs_from_when_nothing_could_start():
     big = job("big", *(on(2 + 2 * n, 4 + 2 * n) for n in range(8)), min_replicas=7)
     run = Witnessed(Scenario(request(pods(18), [big], policy(max_wait="1h"))))
-    first = run.census.jobs["big"].replicas[0]
+    first = run.index.jobs["big"].replicas[0]
     run.after(2.5 * HOUR, lambda: setattr(first, "state", ReplicaState.STARTING))
     run.after(3.3 * HOUR, lambda: setattr(first, "state", ReplicaState.RUNNING))
     run.run()
