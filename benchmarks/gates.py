@@ -28,7 +28,7 @@ def is_failed(seed: int, ratio: float, canary_gpu_hours: float) -> bool:
         times.append(times[-1] + dice.expovariate(a_second))
     struck = dice.choices(list(pods), weights, k=len(times))
     incidents = [Incident(at, [pod]) for at, pod in zip(times, struck, strict=True)]
-    return compare(sweep(pods, [], incidents, 0, until), "new", 1).alarm
+    return compare(sweep(pods, [], incidents, 0, until), "new").alarm
 
 
 def pods_until_halted(seed: int, late_share: float) -> float:

@@ -8,6 +8,7 @@ from unittest import mock
 from benchmarks.harness import Targets
 from clusters.kubernetes import Kubernetes
 from clusters.slurm import Slurm
+from rollout.clock import Clock
 from rollout.files.site import SchedulerSettings
 from rollout.model.jobs import SchedulerContext
 from rollout.schedulers.base import Scheduler
@@ -36,10 +37,10 @@ def main() -> None:
     targets = Targets()
     with Slurm(_NODES, agents=False) as slurm:
         settings = SchedulerSettings(kind="slurm", command_prefix=slurm.prefix)
-        measure(targets, SlurmScheduler(settings, 1, _read_context), (Commands, "run"), 4)
+        measure(targets, SlurmScheduler(settings, Clock(), _read_context), (Commands, "run"), 4)
     with Kubernetes([]) as cluster, ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: cluster.add_node(name, 4), _NODES))
-        scheduler = KubernetesScheduler(Api(cluster.kubeconfig, None), [], 1, _read_context)
+        scheduler = KubernetesScheduler(Api(cluster.kubeconfig, None), [], Clock(), _read_context)
         measure(targets, scheduler, (Api, "call"), len(_NODES) // 500 + 5)
     targets.exit()
 

@@ -1,10 +1,14 @@
-"""Real time, and fleet time, which runs `speed` times as fast."""
+"""Real time and simulated time.
+
+On a real site the two are the same. An emulated site runs `speed` times as fast, and a `Clock`
+converts between them, so that other code never multiplies or divides by the speed.
+"""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 # Real seconds. A busy worker must not be mistaken for a dead device, whatever the speed.
 _SHORTEST_DEADLINE = 10.0
@@ -23,15 +27,27 @@ def utc_now() -> datetime:
 
 @dataclass(frozen=True)
 class Clock:
-    """Instants are real epoch seconds; spans are fleet seconds."""
+    """Converts time. An instant is in real epoch seconds, and a span in simulated seconds."""
 
     speed: float = 1.0
 
     def now(self) -> float:
         return time.time()
 
+    def to_simulated(self, real_seconds: float) -> float:
+        return real_seconds * self.speed
+
+    def to_real(self, span: float) -> float:
+        return span / self.speed
+
     def since(self, instant: float) -> float:
         return (self.now() - instant) * self.speed
+
+    def until(self, instant: float) -> float:
+        return -self.since(instant)
+
+    def after(self, start: datetime, span: float) -> datetime:
+        return start + timedelta(seconds=span / self.speed)
 
     def between(self, start: datetime, end: datetime) -> float:
         return (end - start).total_seconds() * self.speed

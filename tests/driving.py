@@ -7,6 +7,7 @@ from contextlib import redirect_stderr
 from temporalio.testing import ActivityEnvironment
 
 from rollout import logs
+from rollout.clock import Clock
 from rollout.control.operations import lifecycle
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
@@ -26,7 +27,7 @@ def drive_each_pod(site, *arguments, **settings):
     home = Home(site.path)
     database = Database.open(home.database_url)
     with database.write() as session:
-        lifecycle.start(session, plan, site.emulated.speed, Operator("test"))
+        lifecycle.start(session, plan, Clock(site.emulated.speed), Operator("test"))
 
     async def work(services, pod, step, phase):
         with database.write() as session:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import aiohttp
 
 from clusters.kubernetes import workload
+from rollout.clock import Clock
 from rollout.files.site import SchedulerSettings
 from rollout.model.jobs import Moving, SchedulerContext
 from rollout.schedulers.http import HttpScheduler
@@ -102,7 +103,9 @@ class Slurm(Rig):
 
     async def connect(self):
         settings = {"command_prefix": self.cluster.prefix, "agent_answers_within": "5s"}
-        return SlurmScheduler(SchedulerSettings(kind="slurm", **settings), 1, self.read_context)
+        return SlurmScheduler(
+            SchedulerSettings(kind="slurm", **settings), Clock(), self.read_context
+        )
 
     def submit(self, movable, *options):
         comment = "rollout:movable signal=B:USR1 restart=0s" if movable else "mine"
@@ -129,7 +132,9 @@ class Slurm(Rig):
 
 class Kubernetes(Rig):
     async def connect(self):
-        return KubernetesScheduler(Api(self.cluster.kubeconfig, None), [], 1, self.read_context)
+        return KubernetesScheduler(
+            Api(self.cluster.kubeconfig, None), [], Clock(), self.read_context
+        )
 
     def submit(self, movable, kind="Job", name="j", pods=2, gpus=4, **spec):
         self.cluster.create(workload(kind, name, pods, gpus, MOVABLE if movable else {}, **spec))

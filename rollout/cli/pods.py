@@ -128,8 +128,8 @@ def verify(
 def _start(desk: "Dispatch", planned: "SinglePodPlan") -> None:
     from rollout.control.operations.pods import start_single_pod
 
-    speed = desk.home.site.speed
-    desk.steer(planned.plan.id, lambda s: start_single_pod(s, planned, speed, desk.operator))
+    clock = desk.home.clock
+    desk.steer(planned.plan.id, lambda s: start_single_pod(s, planned, clock, desk.operator))
 
 
 @pod_app.command()
@@ -199,5 +199,5 @@ def repair(
     )
     if not yes:
         common.ask(f"Repair {device}?")
-    desk.steer(found.plan.id, lambda s: start_repair(s, found, desk.home.site.speed, desk.operator))
+    desk.steer(found.plan.id, lambda s: start_repair(s, found, desk.home.clock, desk.operator))
     desk.finish(found.plan.id, wait, as_json)

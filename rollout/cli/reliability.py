@@ -93,5 +93,5 @@ def reliability(
     start, end = _period(since, until)
     home = common.home_of(context)
     with common.open_database(home).read() as session:
-        report = reliability(session, start, end, home.site.speed)
+        report = reliability(session, start, end, home.clock)
     common.report(as_json, report.model_dump(mode="json"), reliability_view(report))

@@ -62,7 +62,7 @@ def start(
         common.show("", stderr=True)
         if not yes:
             common.ask("Start this rollout?")
-    desk.steer(plan_id, lambda s: lifecycle.start(s, plan, desk.home.site.speed, desk.operator))
+    desk.steer(plan_id, lambda s: lifecycle.start(s, plan, desk.home.clock, desk.operator))
     desk.finish(plan_id, wait, as_json)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from rollout.clock import Clock
 from rollout.files.platforms import load_platforms
 from rollout.files.site import SchedulerSettings, Site, load_site
 from rollout.files.text import read_text
@@ -34,6 +35,10 @@ class Home:
     @cached_property
     def site(self) -> Site:
         return load_site(self.site_file)
+
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.site.speed)
 
     @property
     def images(self) -> Path:

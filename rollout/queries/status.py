@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.execution.gate_inputs import findings_of
 from rollout.control.state.rollout import RolloutRecord, rollbacks_of
 from rollout.db.tables import (
@@ -46,7 +46,7 @@ def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) 
         status.reason = "; ".join(filter(None, (why, undoing.reason)))
         status.lost_gpu_hours = round(status.lost_gpu_hours + undoing.lost_gpu_hours, 1)
         until = (undoing.ended_at or utc_now()) - status.started_at
-        status.hours = round(until.total_seconds() * status.speed / 3600, 2)
+        status.hours = round(Clock(status.speed).to_simulated(until.total_seconds()) / 3600, 2)
         status.rollback, status.state, status.ended_at = row.id, undoing.state, undoing.ended_at
         status.pause_cause, status.settled = undoing.pause_cause, undoing.settled
         status.aborting, status.replicas_down = undoing.aborting, undoing.replicas_down

@@ -42,7 +42,7 @@ class Connections:
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        settings, speed = self.home.scheduler, self.home.site.speed
+        settings, clock = self.home.scheduler, self.home.clock
         read_context = partial(self._database.run_read, scheduler_context)
         if settings.kind == "none":
             return NoScheduler(lambda: self._database.run_read(all_labels))
@@ -53,14 +53,14 @@ class Connections:
         if settings.kind == "slurm":
             from rollout.schedulers.slurm.scheduler import SlurmScheduler
 
-            return SlurmScheduler(settings, speed, read_context)
+            return SlurmScheduler(settings, clock, read_context)
         try:
             from rollout.schedulers.kubernetes.api import Api
             from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
         except ImportError:
             raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
         api = Api(settings.kubeconfig and self.home.resolve(settings.kubeconfig), settings.context)
-        return KubernetesScheduler(api, settings.not_holds, speed, read_context)
+        return KubernetesScheduler(api, settings.not_holds, clock, read_context)
 
     @cached_property
     def access(self) -> Access:

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from rollout.clock import Clock
 from rollout.db.tables import BaselineChangeRow, EventRow, InterruptionRow, LoadChangeRow, PodRow
 from rollout.inventory.platforms import stored_platforms
 from rollout.planning.audit.cost import MOVE_ENDS
@@ -17,7 +18,8 @@ _ENDS = ("pod_back", "devices_verified", "pod_blocked")
 _LONGEST_OUTAGE = timedelta(days=30)
 
 
-def exposure_between(session: Session, since: datetime, until: datetime) -> Exposure:
+def exposure_between(session: Session, since: datetime, until: datetime, clock: Clock) -> Exposure:
+    """Total the simulated GPU-seconds and the interruptions of each bundle in a period."""
     platforms = stored_platforms(session)
     pods = {
         name: PodLife(platform, platforms[platform].gpus_needed)
@@ -30,7 +32,10 @@ def exposure_between(session: Session, since: datetime, until: datetime) -> Expo
         )
     )
     incidents = incidents_of((at.timestamp(), name, pod) for at, name, pod in rows)
-    return sweep(pods, changes, incidents, since.timestamp(), until.timestamp())
+    exposure = sweep(pods, changes, incidents, since.timestamp(), until.timestamp())
+    for group, seconds in exposure.gpu_seconds.items():
+        exposure.gpu_seconds[group] = clock.to_simulated(seconds)
+    return exposure
 
 
 def _changes(session: Session, since: datetime, until: datetime) -> Iterator[Change]:

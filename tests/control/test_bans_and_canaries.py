@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.operations import canary_runs, lifecycle
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
@@ -91,7 +91,7 @@ def test_the_plan_says_why_there_is_no_way_back(site):
 def test_what_a_banned_bundle_staged_is_written_over_and_not_armed(site):
     plan = Plan.model_validate(site.plan())
     with Database.open(Home(site.path).database_url).write() as session:
-        lifecycle.start(session, plan, site.emulated.speed, Operator("test"))
+        lifecycle.start(session, plan, Clock(site.emulated.speed), Operator("test"))
     for part in site.devices["pod-01-c01"].parts.values():
         if part.family.target:
             part.inactive.version, part.inactive.state = part.family.version(1), "Staged"
@@ -157,6 +157,6 @@ def test_a_schedule_keeps_its_pods_and_leaves_them_to_a_rollout_that_has_them(si
     assert [wave.pods for wave in trial().plan.waves] == [["pod-03"]]
     other = Plan.model_validate(site.plan("--select", "pod=pod-03"))
     with session() as each:
-        lifecycle.start(each, other, 1, Operator("test"))
+        lifecycle.start(each, other, Clock(), Operator("test"))
     with pytest.raises(canary_runs.NoCanaryRunError, match="another rollout has"):
         trial()

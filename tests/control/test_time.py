@@ -37,7 +37,7 @@ def started(make_site):
         freeze_time(NOON, real_asyncio=True, ignore=["_pytest"]) as clock,
         database.write() as session,
     ):
-        lifecycle.start(session, find_plan(session, plan_id), 60, Operator("ada"))
+        lifecycle.start(session, find_plan(session, plan_id), Clock(60), Operator("ada"))
         run = RolloutRecord(session, plan_id)
         for step in (PodStep.PREPARING, PodStep.READY, PodStep.OUT):
             run.step(run.pod("pod-01"), step)

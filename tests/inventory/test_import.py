@@ -1,5 +1,6 @@
 import pytest
 
+from rollout.clock import Clock
 from rollout.control.operations import lifecycle
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
@@ -103,8 +104,8 @@ def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
     fresh = Plan.model_validate(site.plan())
     with Database.open(Home(site.path).database_url).write() as session:
         with pytest.raises(InputError, match="pod-02, which the inventory has lost"):
-            lifecycle.start(session, stale, 1, Operator("ada"))
-        lifecycle.start(session, fresh, 1, Operator("ada"))
+            lifecycle.start(session, stale, Clock(), Operator("ada"))
+        lifecycle.start(session, fresh, Clock(), Operator("ada"))
     assert "can't change pod" in edited(site, str).err
 
 

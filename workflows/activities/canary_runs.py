@@ -55,5 +55,5 @@ class CanaryRuns:
         trial = await self._database.run_read(
             canary_runs.plan_canary_run, name, bundle, snapshot, home
         )
-        await self._database.run_write(canary_runs.start_canary_run, name, trial, home.site.speed)
+        await self._database.run_write(canary_runs.start_canary_run, name, trial, home.clock)
         return CanaryRunBegun(f"a trial of {bundle}", RolloutRef(trial.plan.id, bundle))

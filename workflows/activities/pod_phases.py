@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import structlog
 from temporalio import activity
 
-from rollout.clock import Clock, utc_now
+from rollout.clock import utc_now
 from rollout.control.execution import journal, pod_results
 from rollout.control.execution.journal import JournalBatch, PhaseAttempt
 from rollout.devices.transport.read_limiter import is_urgent
@@ -100,7 +100,7 @@ class _PhaseWork:
 
     async def _hold_and_wait(self, attempt: PhaseAttempt) -> Snapshot | str:
         """The look at the scheduler that found the work gone, or why there was none."""
-        runtime, clock = self._runtime, Clock(attempt.speed)
+        runtime, clock = self._runtime, attempt.clock
         if attempt.mode is Mode.LIVE:
             return await read_scheduler(runtime)
         for label, nodes in (
@@ -133,7 +133,7 @@ class _PhaseWork:
             platform=attempt.platform,
             access=runtime.connections.access,
             store=runtime.images,
-            clock=Clock(attempt.speed),
+            clock=attempt.clock,
             guard=guard,
             upload_slots=runtime.urgent_upload_slots if is_out else runtime.upload_slots,
             values={

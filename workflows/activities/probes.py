@@ -10,7 +10,6 @@ from http import HTTPStatus
 import aiohttp
 from temporalio import activity
 
-from rollout.clock import Clock
 from rollout.control.execution.gate_inputs import ProbeRound, probes_to_run, record_probes
 from rollout.devices.transport.commands import run_command
 from rollout.model.probes import Probe, ProbeResult
@@ -47,7 +46,7 @@ class Prober:
             await database.run_write(record_probes, rollout.id, asked, list(running.result()))
 
     async def _run(self, probe: Probe, asked: ProbeRound) -> ProbeResult:
-        seconds = Clock(asked.speed).real(probe.deadline)
+        seconds = asked.clock.real(probe.deadline)
         if probe.command:
             verdict, reason = await self._command(probe.command, asked, seconds)
         else:

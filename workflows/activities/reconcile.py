@@ -206,9 +206,9 @@ def _report(
     row, successor = run.row, in_charge(session, rollout.id)
     states = pods_by_state(session, rollout.id)
     done = f"{states['upgraded'] + states['degraded'] + states['rolled_back']} of {states.total()}"
-    poll = max(_POLL / row.speed, _SHORTEST_POLL)
+    poll = max(run.clock.to_real(_POLL), _SHORTEST_POLL)
     if commands.replicas_moving or commands.decided:
-        poll = _POLL_WHILE_MOVING / row.speed
+        poll = run.clock.to_real(_POLL_WHILE_MOVING)
     return Reconciled(
         state=row.state,
         ended=row.state.ended,

@@ -31,9 +31,9 @@ class JobMonitor:
         while True:
             rest = _SHORTEST_REST
             try:
-                site = self._runtime.connections.home.site
-                rest = max(_EVERY / site.speed, rest)
-                if site.scheduler:
+                home = self._runtime.connections.home
+                rest = max(home.clock.to_real(_EVERY), rest)
+                if home.site.scheduler:
                     await self.look()
                 trouble = None
             except Exception as error:  # it must outlast a bad site.yaml, or a database's restart

@@ -81,7 +81,9 @@ def _waited_for(rollout: RolloutRecord, phases: list[PhaseResultRow]) -> list[st
                 reached and reached <= ended
             ):
                 # A tray waits for its switches, so of those still on their way a switch is first.
-                waited = ((reached or ended) - phase.started_at.timestamp()) * rollout.row.speed
+                waited = rollout.clock.to_simulated(
+                    (reached or ended) - phase.started_at.timestamp()
+                )
                 waits.append((waited, progress.kind, name))
     return [
         f"{name} ({waited / 60:.0f} min)" for waited, _, name in sorted(waits, reverse=True)[:3]

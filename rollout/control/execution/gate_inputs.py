@@ -6,6 +6,7 @@ from datetime import datetime
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from rollout.clock import Clock
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import IN_USE, CoverageRow, DeviceRow, InterruptionRow, PodRow, WatchRow
 from rollout.model.interruptions import Comparison
@@ -39,8 +40,8 @@ def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
 def weigh(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
     """All over again, since an interruption may be reported long after it happened."""
     rollout = RolloutRecord(session, rollout_id)
-    exposure = exposure_between(session, rollout.row.compared_since, rollout.now)
-    found = compare(exposure, rollout.row.bundle, rollout.row.speed)
+    exposure = exposure_between(session, rollout.row.compared_since, rollout.now, rollout.clock)
+    found = compare(exposure, rollout.row.bundle)
     covered = select(CoverageRow.id).where(
         (CoverageRow.until >= rollout.row.compared_since) | (CoverageRow.source == SCHEDULER)
     )
@@ -61,7 +62,7 @@ class ProbeRound:
     probes: list[Probe]
     wave: int
     began: datetime
-    speed: float
+    clock: Clock
     values: dict[str, str]
     names: dict[str, list[str]]  # of pods and nodes
 
@@ -81,7 +82,7 @@ def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
     waived = {name for name, result in row.probes.items() if result["waived"]}
     probes = [probe for probe in rollout.policy.canary.probes if probe.name not in waived]
     values = {"id": rollout.id, "bundle": row.bundle, "wave": str(row.wave)}
-    return ProbeRound(probes, row.wave, rollout.now, row.speed, values, names)
+    return ProbeRound(probes, row.wave, rollout.now, rollout.clock, values, names)
 
 
 def record_probes(

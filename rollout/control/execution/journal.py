@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.plans.rollback_targets import goal_as_of_now
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.holds import holds_on
@@ -83,7 +83,7 @@ class PhaseAttempt:
     result_id: int
     epoch: int
     lease_until: datetime | None  # the previous attempt's
-    speed: float
+    clock: Clock
     step: PodStep
     mode: Mode
     repairs: str | None
@@ -197,7 +197,7 @@ def begin_attempt(
         result_id=begun.id,
         epoch=pod.epoch,
         lease_until=pod.lease_until,
-        speed=rollout.row.speed,
+        clock=rollout.clock,
         step=result.step,
         mode=rollout.row.mode,
         repairs=repairs,
@@ -322,5 +322,5 @@ def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> dateti
     rollout = fenced_run(session, attempt)
     fabric = session.get_one(FabricRow, session.get_one(PodRow, attempt.pod).fabric)
     begins = max(rollout.now, fabric.link_busy_until or rollout.now)
-    fabric.link_busy_until = begins + timedelta(seconds=seconds / attempt.speed)
+    fabric.link_busy_until = attempt.clock.after(begins, seconds)
     return begins

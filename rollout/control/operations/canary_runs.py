@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.state.halts import halt_in_force
@@ -137,14 +137,14 @@ def plan_canary_run(
     return CanaryRun(plan, policy, kept)
 
 
-def start_canary_run(session: Session, name: str, trial: CanaryRun, speed: float) -> None:
+def start_canary_run(session: Session, name: str, trial: CanaryRun, clock: Clock) -> None:
     if any(
         rollout.row.schedule == name or rollout.row.bundle == trial.plan.bundle
         for rollout in live_runs(session)
     ):
         raise NoCanaryRunError("another run has just begun")
     operator = Operator(f"schedule {name}")
-    lifecycle.store_and_start(session, trial.plan, trial.policy, speed, operator)
+    lifecycle.store_and_start(session, trial.plan, trial.policy, clock, operator)
     RolloutRecord(session, trial.plan.id).row.schedule = name
     find_schedule(session, name).canary_pods = trial.canary_pods
     record_outcome(session, name, f"began a trial of {trial.plan.bundle}", trial.plan.id)

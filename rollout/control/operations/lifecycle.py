@@ -3,7 +3,7 @@
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.plans.plans import store_plan
 from rollout.control.state.halts import halt_in_force, stand_still
 from rollout.control.state.rollout import RolloutRecord, in_charge
@@ -34,7 +34,7 @@ def is_started(session: Session, plan_id: str) -> bool:
     return session.get(RolloutRow, plan_id) is not None
 
 
-def start(session: Session, plan: Plan, speed: float, operator: Operator) -> None:
+def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> None:
     """Starting a plan twice makes one rollout."""
     if is_started(session, plan.id):
         return
@@ -57,7 +57,7 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
             compared_since=now,
             repairs=plan.repairs,
             holder=holder_label(plan.id),
-            speed=speed,
+            speed=clock.speed,
             state=RolloutState.RUNNING,
             waves=max(len(plan.waves), 1),
             wave_opened_at=now,
@@ -91,11 +91,11 @@ def start(session: Session, plan: Plan, speed: float, operator: Operator) -> Non
 
 
 def store_and_start(
-    session: Session, plan: Plan, policy: Policy, speed: float, operator: Operator
+    session: Session, plan: Plan, policy: Policy, clock: Clock, operator: Operator
 ) -> None:
     store_plan(session, plan, policy, operator)
     session.flush()
-    start(session, plan, speed, operator)
+    start(session, plan, clock, operator)
 
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:

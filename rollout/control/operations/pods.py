@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.clock import Clock
 from rollout.control.operations import lifecycle
 from rollout.control.operations.repairs import intended_layers
 from rollout.control.plans import plans
@@ -208,10 +209,10 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
 
 
 def start_single_pod(
-    session: Session, planned: SinglePodPlan, speed: float, operator: Operator
+    session: Session, planned: SinglePodPlan, clock: Clock, operator: Operator
 ) -> None:
     refuse_if_claimed(session, planned.pod)
-    lifecycle.store_and_start(session, planned.plan, planned.policy, speed, operator)
+    lifecycle.store_and_start(session, planned.plan, planned.policy, clock, operator)
     rollout = RolloutRecord(session, planned.plan.id)
     rollout.pod(planned.pod).goal, rollout.row.retry_in = planned.goal, planned.retry_in
     is_verify = planned.plan.mode is Mode.VERIFY

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.clock import Clock
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.state.holds import holds_on, record_holds
@@ -108,13 +109,13 @@ def plan_repair(
     return Repair(device, observation, changes[device.name], images, label, policy, plan)
 
 
-def start_repair(session: Session, repair: Repair, speed: float, operator: Operator) -> None:
+def start_repair(session: Session, repair: Repair, clock: Clock, operator: Operator) -> None:
     device = repair.device
     refuse_if_claimed(session, device.pod)
     if repair.observation.hardware.serial != device.serial:
         forget_hardware(session, session.get_one(DeviceRow, device.name), operator.name)
     record_observations(session, [repair.observation])
-    lifecycle.store_and_start(session, repair.plan, repair.policy, speed, operator)
+    lifecycle.store_and_start(session, repair.plan, repair.policy, clock, operator)
     goal = intended_layers(session, session.get_one(PodRow, device.pod))
     RolloutRecord(session, repair.plan.id).pod(device.pod).goal = goal
     operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)

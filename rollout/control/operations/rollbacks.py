@@ -146,7 +146,7 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
         return
     operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
     family = _family(old) - {rollout.id for rollout in live_runs(session)} | {old.id}
-    lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.row.speed, operator)
+    lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.clock, operator)
     new = RolloutRecord(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
     for pod in new.pods():

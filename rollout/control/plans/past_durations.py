@@ -16,13 +16,16 @@ _LATEST_PODS = 500  # for each platform and kind of work
 
 
 def recorded_upgrades(
-    session: Session, platforms: dict[str, Platform], speed: float
+    session: Session, platforms: dict[str, Platform], clock: Clock
 ) -> dict[str, list[Recorded]]:
     """By platform. A wait for bandwidth or for a job to leave is the simulation's to add."""
     rollouts = (
         select(RolloutRow.id, RolloutRow.policy, PlanRow.document["step_times"])
         .join(PlanRow, PlanRow.id == RolloutRow.id)
-        .where(RolloutRow.speed == speed, RolloutRow.purpose.in_((Purpose.UPGRADE, Purpose.TRIAL)))
+        .where(
+            RolloutRow.speed == clock.speed,
+            RolloutRow.purpose.in_((Purpose.UPGRADE, Purpose.TRIAL)),
+        )
         .order_by(RolloutRow.started_at.desc())
         .limit(_LATEST_ROLLOUTS)
     )
@@ -32,7 +35,7 @@ def recorded_upgrades(
         if not policy["limits"]["upload_gbps"] and any(
             len(found[key]) < _LATEST_PODS for key in work.items()
         ):
-            for platform, pod in _pods_of(session, rollout, work, platforms, Clock(speed)):
+            for platform, pod in _pods_of(session, rollout, work, platforms, clock):
                 found[platform, pod.work].append(pod)
     recorded: dict[str, list[Recorded]] = defaultdict(list)
     for (platform, _), pods in found.items():

@@ -77,7 +77,7 @@ def gather(
     request.purpose = purpose
     request.now = utc_now().timestamp()
     request.image_sizes = ImageStore(home.images).sizes(release.images)
-    request.recorded = recorded_upgrades(session, fleet.platforms, home.site.speed)
+    request.recorded = recorded_upgrades(session, fleet.platforms, home.clock)
     devices = devices_of(session, selected)
     members: dict[str, list[Device]] = defaultdict(list)
     for device in devices:
@@ -125,7 +125,7 @@ def gather(
         planned = {name: members[name] for name in request.needy if name not in request.unfit}
         by_scan = goals.match_by_scan(needs, planned)
         request.way_back = goals.find(planned, by_scan).summary(by_scan)
-        request.gpu_hours_between = recent_gpu_hours_between(session, home.site.speed)
+        request.gpu_hours_between = recent_gpu_hours_between(session, home.clock)
     return request
 
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
+from rollout.clock import Clock, utc_now
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import BaselineChangeRow, InterruptionRow, PodRow, RolloutRow
 from rollout.model.interruptions import Goodput, Reliability
@@ -32,35 +32,35 @@ def _periods(session: Session, since: datetime | None, until: datetime | None) -
 
 
 def _totals(
-    session: Session, periods: list[Period], speed: float
+    session: Session, periods: list[Period], clock: Clock
 ) -> tuple[dict[Group, float], Counter[Group], int]:
     hours: dict[Group, float] = defaultdict(float)
     hits: Counter[Group] = Counter()
     left_out = 0
     for start, end in periods:
-        exposure = exposure_between(session, start, end)
+        exposure = exposure_between(session, start, end, clock)
         for group, seconds in exposure.gpu_seconds.items():
-            hours[group] += seconds * speed / 3600
+            hours[group] += seconds / 3600
         clear = [min(hit.groups) for hit in exposure.hits if len(hit.groups) == 1]
         hits.update(clear)
         left_out += exposure.caused_by_us + len(exposure.hits) - len(clear)
     return hours, hits, left_out
 
 
-def recent_gpu_hours_between(session: Session, speed: float) -> float | None:
+def recent_gpu_hours_between(session: Session, clock: Clock) -> float | None:
     """Over the whole fleet. None with too few interruptions to tell."""
     since = utc_now() - _RECENT
     if (session.scalar(select(func.count()).where(InterruptionRow.at >= since)) or 0) < _ENOUGH:
         return None
-    hours, hits, _ = _totals(session, _periods(session, since, None), speed)
+    hours, hits, _ = _totals(session, _periods(session, since, None), clock)
     return sum(hours.values()) / hits.total() if hits.total() >= _ENOUGH else None
 
 
 def reliability(
-    session: Session, since: datetime | None, until: datetime | None, speed: float
+    session: Session, since: datetime | None, until: datetime | None, clock: Clock
 ) -> Reliability:
     periods = _periods(session, since, until)
-    hours, hits, left_out = _totals(session, periods, speed)
+    hours, hits, left_out = _totals(session, periods, clock)
     rates = {
         group: rate_of(" + ".join(group[1]) or None, group[0], hours[group], hits[group])
         for group in sorted({group for group in hours if hours[group]} | set(hits))
@@ -98,9 +98,9 @@ def _predecessors(session: Session) -> dict[Group, Group]:
 def _goodput(rollout: RolloutRecord) -> Goodput:
     """Of the GPU-hours that the jobs would have had without it, the share that they kept."""
     ended = rollout.row.ended_at or rollout.now
-    exposure = exposure_between(rollout.session, rollout.row.started_at, ended)
+    exposure = exposure_between(rollout.session, rollout.row.started_at, ended, rollout.clock)
     events, elapsed = rollout.events(*COST_EVENTS), rollout.t(ended)
-    running = sum(exposure.gpu_seconds.values()) * rollout.row.speed / 3600
+    running = sum(exposure.gpu_seconds.values()) / 3600
     lost = lost_gpu_hours(events, elapsed)
     whole = max(running + stopped_gpu_hours(events, elapsed), lost)
     return Goodput(

@@ -1,6 +1,6 @@
 """One rollout inside one transaction: its row, its clock, its events and its pods' steps."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 
 from sqlalchemy import ColumnElement, delete, select, true
@@ -40,7 +40,7 @@ class RolloutRecord:
         return None if instant is None else self.t(instant)
 
     def instant(self, t: float) -> datetime:
-        return self.row.started_at + timedelta(seconds=t / self.row.speed)
+        return self.clock.after(self.row.started_at, t)
 
     def pod(self, name: str) -> RolloutPodRow:
         return self.session.get_one(RolloutPodRow, (self.id, name))

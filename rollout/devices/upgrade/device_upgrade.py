@@ -205,7 +205,7 @@ class DeviceUpgrade:
         """A login is worth another try only if we may have restarted the controller."""
         if not (self.progress.writes or self.progress.power):
             return False
-        await asyncio.sleep(max(_BETWEEN_LOGINS / self.clock.speed, _LEAST_REAL_BETWEEN_LOGINS))
+        await asyncio.sleep(max(self.clock.to_real(_BETWEEN_LOGINS), _LEAST_REAL_BETWEEN_LOGINS))
         return True
 
     async def with_retries(self, read: Callable[[], Awaitable[T]]) -> T:

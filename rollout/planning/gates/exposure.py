@@ -134,7 +134,7 @@ def _apply(change: Change, pod: PodLife) -> None:
     pod.disturbed_by.discard(change.ends)
 
 
-def compare(exposure: Exposure, bundle: str, speed: float) -> Comparison:
+def compare(exposure: Exposure, bundle: str) -> Comparison:
     """Each platform is compared only with itself, and only while it has pods on both sides."""
     test, hits = SequentialTest(), Counter[bool]()
     tried_on = {platform for platform, layers in exposure.gpu_seconds if bundle in layers}
@@ -150,7 +150,7 @@ def compare(exposure: Exposure, bundle: str, speed: float) -> Comparison:
         test.observe(gpus[True] / gpus.total(), is_canary)
     hours: dict[bool, float] = defaultdict(float)
     for (platform, layers), seconds in exposure.gpu_seconds.items():
-        hours[bundle in layers] += seconds * speed / 3600 if platform in tried_on else 0
+        hours[bundle in layers] += seconds / 3600 if platform in tried_on else 0
     return Comparison(
         canary_interruptions=hits[True],
         canary_gpu_hours=round(hours[True], 1),

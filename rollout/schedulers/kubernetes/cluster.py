@@ -1,10 +1,10 @@
 """One reading of a cluster, and the snapshot that it comes to."""
 
 import json
-import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from rollout.clock import Clock
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import Replica, ReplicaState, SchedulerContext, Snapshot, holder_of
 from rollout.model.terms import Terms
@@ -52,10 +52,10 @@ class Cluster:
             if (node := self.nodes.get(name)) and node.ours and node.label == holder_of(node.ours)
         }
 
-    def snapshot(self, speed: float, vanished: list[tuple[str, str]]) -> Snapshot:
+    def snapshot(self, clock: Clock, vanished: list[tuple[str, str]]) -> Snapshot:
         """`vanished` are stopped replicas whose controllers may have yet to make new pods."""
         allowed: dict[str, frozenset[str]] = {}
-        members = [m for w in self.workloads.all.values() for m in self._members(w, speed, allowed)]
+        members = [m for w in self.workloads.all.values() for m in self._members(w, clock, allowed)]
         members += [
             Member(job, Replica(name=replica, state=ReplicaState.STOPPING), Terms())
             for job, replica in vanished
@@ -72,9 +72,9 @@ class Cluster:
         )
 
     def _members(
-        self, workload: Workload, speed: float, allowed: dict[str, frozenset[str]]
+        self, workload: Workload, clock: Clock, allowed: dict[str, frozenset[str]]
     ) -> list[Member]:
-        state, terms = workload.state(speed), workload.terms
+        state, terms = workload.state(clock), workload.terms
         is_stopped = state is ReplicaState.STOPPED
         nodes = sorted(
             {*map(node_of, workload.bound), *(() if is_stopped else workload.awaited_on)}
@@ -82,7 +82,7 @@ class Cluster:
         if not (nodes or workload.is_moving or (terms and terms.group)):
             return []  # it is merely in the queue
         replica = Replica(name=workload.replica, state=state, nodes=[] if is_stopped else nodes)
-        ends_in = workload.ends_at and (workload.ends_at - time.time()) * speed
+        ends_in = workload.ends_at and clock.until(workload.ends_at)
         member = Member(workload.job, replica, terms or Terms(), None, ends_in)
         if not workload.is_moving:
             member.terms, member.fixed_because = terms, workload.fixed_because(self.budgets)

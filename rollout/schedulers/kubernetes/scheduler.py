@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from http import HTTPStatus
 
+from rollout.clock import Clock
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot, holder_of, reserved_label
 from rollout.model.text import some
@@ -35,11 +36,11 @@ class KubernetesScheduler(Scheduler):
     has_agents = True
 
     def __init__(
-        self, api: Api, not_holds: list[str], speed: float, read_context: ReadContext
+        self, api: Api, not_holds: list[str], clock: Clock, read_context: ReadContext
     ) -> None:
         self._api = api
         self._not_holds = not_holds
-        self._speed = speed
+        self._clock = clock
         self._read_context = read_context
         self._has_chores = False
         self._vanished_at: dict[tuple[str, str], float] = {}
@@ -59,7 +60,7 @@ class KubernetesScheduler(Scheduler):
             if not move.is_placed and (job.partition("/")[0], replica) not in cluster.workloads.all
         }
         lately = [move for move, at in self._vanished_at.items() if now - at < _REPLACED_WITHIN]
-        return cluster.snapshot(self._speed, lately)
+        return cluster.snapshot(self._clock, lately)
 
     async def interruptions(self, since: datetime) -> list[NodeFailure]:
         return [failure for failure in self._failures.values() if failure.time >= since]
@@ -167,7 +168,7 @@ class KubernetesScheduler(Scheduler):
         if not workload.owner:
             raise StartRefusedError(f"Kubernetes no longer has {job}/{replica}")
         if workload.bound and not workload.unbound:
-            if workload.state(self._speed) is ReplicaState.STOPPING:
+            if workload.state(self._clock) is ReplicaState.STOPPING:
                 raise StartRefusedError(f"{job}/{replica} has yet to stop")
             return
         awaited = Awaited(job, replica, workload.owner)

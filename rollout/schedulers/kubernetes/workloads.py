@@ -1,11 +1,11 @@
 """Sorting a cluster's pods: replicas, what is simply evicted, and what is left alone."""
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from rollout.clock import Clock
 from rollout.model.jobs import ReplicaState, SchedulerContext
 from rollout.model.terms import Terms
 from rollout.schedulers.kubernetes.api import Object, annotations, instant, is_ready, labels, meets
@@ -155,7 +155,7 @@ class Workload:
                 return f"the disruption budget {budget['metadata']['name']} protects"
         return None
 
-    def state(self, speed: float) -> ReplicaState:
+    def state(self, clock: Clock) -> ReplicaState:
         if self.marked or (self.bound and (self.is_suspended or all(map(is_going, self.bound)))):
             return ReplicaState.STOPPING
         if self.is_suspended:
@@ -172,7 +172,7 @@ class Workload:
             return ReplicaState.RUNNING
         began = max(instant(pod.get("status", {}).get("startTime")) for pod in self.bound)
         is_up = self.is_all_placed and all(map(is_ready, self.bound))
-        is_training = is_up and (time.time() - began) * speed >= self.terms.restart
+        is_training = is_up and clock.since(began) >= self.terms.restart
         return ReplicaState.RUNNING if is_training else ReplicaState.STARTING
 
     @property

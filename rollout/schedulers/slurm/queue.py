@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from functools import cached_property
 
+from rollout.clock import Clock
 from rollout.model.jobs import Replica, ReplicaState, SchedulerContext
 from rollout.model.terms import OPT_IN, Terms, words_of
 from rollout.schedulers.groups import Member
@@ -168,21 +169,21 @@ class SlurmJob:
         }
         return next((reason for reason, applies in obstacles.items() if applies), None)
 
-    def member(self, start: Reservation | None, speed: float) -> Member | None:
+    def member(self, start: Reservation | None, clock: Clock) -> Member | None:
         """None for one that has ended, or that is merely in the queue."""
-        state, nodes, now = self._state(start, speed), self.nodes, time.time()
+        state, nodes = self._state(start, clock), self.nodes
         if state is None:
             return None
         nodes = start.nodes if start and self.is_waiting else nodes
         replica = Replica(
             name=self.id, state=state, nodes=[] if state is ReplicaState.STOPPED else sorted(nodes)
         )
-        ends_in = (self.ends_at - now) * speed if self.ends_at and self.nodes else None
+        ends_in = clock.until(self.ends_at) if self.ends_at and self.nodes else None
         if self.is_moving:
             return Member(self.name, replica, self.terms or Terms(), None, ends_in)
         return Member(self.name, replica, self.terms, self.fixed_because(), ends_in)
 
-    def _state(self, start: Reservation | None, speed: float) -> ReplicaState | None:
+    def _state(self, start: Reservation | None, clock: Clock) -> ReplicaState | None:
         if self.has_ended:
             return ReplicaState.STOPPING if self.is_ready_to_requeue() else None
         if self.mark and (self.mark.is_sent or self.has_checkpointed or self.is_waiting):
@@ -194,7 +195,7 @@ class SlurmJob:
         if self.row["State"] == "COMPLETING":
             return ReplicaState.STOPPING
         # Slurm can't tell when a job trains again, so its own word on that is taken.
-        age = (time.time() - (instant(self.row["StartTime"]) or 0)) * speed
+        age = clock.since(instant(self.row["StartTime"]) or 0)
         is_fresh = self.terms is not None and age < self.terms.restart
         return ReplicaState.STARTING if is_fresh else ReplicaState.RUNNING
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from rollout.clock import Clock
 from rollout.files.site import SchedulerSettings
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import Replica, Snapshot, reserved_label
@@ -48,11 +49,11 @@ class SlurmScheduler(Scheduler):
     has_agents = True
 
     def __init__(
-        self, settings: SchedulerSettings, speed: float, read_context: ReadContext
+        self, settings: SchedulerSettings, clock: Clock, read_context: ReadContext
     ) -> None:
         self._commands = Commands(settings.command_prefix)
         self._holding = Holding(self._commands, settings)
-        self._speed = speed
+        self._clock = clock
         self._read_context = read_context
         self._failures = Failures()
         self._old_nodes: dict[str, frozenset[str]] = {}
@@ -81,7 +82,7 @@ class SlurmScheduler(Scheduler):
         members, starts = [], cluster.starts
         allowed: dict[Confines, frozenset[str]] = {}
         for job in cluster.jobs.values():
-            if member := job.member(starts.get(job.id), self._speed):
+            if member := job.member(starts.get(job.id), self._clock):
                 members.append(member)
                 if job.terms and job.nodes:
                     confines = job.confines(cluster.reservations)
@@ -138,7 +139,7 @@ class SlurmScheduler(Scheduler):
         return await self._holding.hold(nodes, label) if nodes else set()
 
     async def reserve_until(self, nodes: Sequence[str], label: str, free_in: float) -> None:
-        await self._holding.reserve_until(nodes, label, free_in / self._speed)
+        await self._holding.reserve_until(nodes, label, self._clock.to_real(free_in))
 
     async def release(self, nodes: Sequence[str], label: str) -> set[str]:
         return await self._holding.release(nodes, label) if nodes else set()
@@ -155,7 +156,7 @@ class SlurmScheduler(Scheduler):
             raise SchedulerError(f"we don't stop job {replica}, which {found.fixed_because()}")
         signal, wait = (found.terms.signal or "none").upper(), found.terms.wait
         now = int(time.time())
-        due = None if wait is None else now + max(math.ceil(wait / self._speed), 1)
+        due = None if wait is None else now + max(math.ceil(self._clock.to_real(wait)), 1)
         mark = Mark(op, now, now if signal == "NONE" else due)
         # The mark goes first, so that a job that ends on the signal is never forgotten.
         await self._update(found, _noting(found, mark), _comment_without_marker(found), "Requeue=1")

@@ -34,7 +34,7 @@ def test_clean_hours_to_rule_a_rise_out(ratio, gpu_hours):
 def compared(reports, changes=(), other_platform=()):
     fleet = {name: PodLife("b" if name in other_platform else "a", 64) for name in pods(10)}
     changes = [Change(HOUR, "p0", layers=("new",)), *changes]
-    return compare(sweep(fleet, changes, incidents_of(reports), 0, 3 * HOUR), "new", 1)
+    return compare(sweep(fleet, changes, incidents_of(reports), 0, 3 * HOUR), "new")
 
 
 def test_hours_and_hits_go_to_the_side_that_a_pod_was_on_at_the_time():
