@@ -15,7 +15,7 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, Tele
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from rollout.files.home import Home
-from rollout.model.errors import FailedError, InputError
+from rollout.model.errors import FailedError, Invalid, Unavailable
 from workflows import contracts, markdown
 from workflows.contracts import RolloutRef
 from workflows.discovery import running_server
@@ -37,7 +37,7 @@ async def connect(home: Home) -> Client:
     embedded = running_server(home)
     address = settings.address or (embedded and embedded.address)
     if not address:
-        raise InputError(f"No server is running in {home.path}. Start one with `rollout serve`.")
+        raise Unavailable(f"No server is running in {home.path}. Start one with `rollout serve`.")
     api_key = home.secret("temporal.api_key", settings.api_key_env, settings.api_key_file)
     tls = _tls(home, api_key is not None)
     try:
@@ -48,7 +48,7 @@ async def connect(home: Home) -> Client:
             await _register_attributes(client)
     except (RuntimeError, RPCError, TimeoutError, ValueError) as error:
         why = f": {error.message}" if isinstance(error, RPCError) else ""
-        raise InputError(
+        raise Unavailable(
             f"Temporal at {address} can't be used{why}. "
             "Check that it is running, and `temporal` in site.yaml."
         ) from None
@@ -64,7 +64,7 @@ def _tls(home: Home, has_api_key: bool) -> TLSConfig | bool:
             return home.resolve(file).read_bytes() if file else None
         except OSError as error:
             place = f"{home.site_file}: temporal.{key}"
-            raise InputError(f"{place}: {file}: {error.strerror}. Check the path.") from None
+            raise Invalid(f"{place}: {file}: {error.strerror}. Check the path.") from None
 
     config = TLSConfig(read("ca_file"), settings.server_name, read("cert_file"), read("key_file"))
     return config if config != TLSConfig() else settings.tls or has_api_key
@@ -83,7 +83,7 @@ async def _register_attributes(client: Client) -> None:
             await _add_attributes(client)
         except RPCError as refusal:
             names = ", ".join(key.name for key in contracts.KEYWORD_ATTRIBUTES)
-            raise InputError(
+            raise Unavailable(
                 f"Temporal would not add our search attributes: {refusal.message}. Add {names} "
                 f"as Keyword, and {contracts.WAVE.name} as Int, to {client.namespace}."
             ) from None

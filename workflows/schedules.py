@@ -17,7 +17,7 @@ from temporalio.client import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.db.tables import ScheduleRow
-from rollout.model.errors import FailedError, InputError
+from rollout.model.errors import FailedError, InputError, Invalid, NotFound
 from workflows import contracts, markdown
 
 _RUNS_SHOWN = 3
@@ -33,7 +33,7 @@ async def handle_of(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
         yield client.get_schedule_handle(_id(name))
     except RPCError as error:
         if error.status is RPCStatusCode.NOT_FOUND:
-            raise InputError(f"Temporal has lost {name}. Delete it, and create it again.") from None
+            raise NotFound(f"Temporal has lost {name}. Delete it, and create it again.") from None
         raise FailedError(f"Temporal refused: {error.message}. Run it again.") from None
 
 
@@ -59,12 +59,12 @@ async def create(client: Client, row: ScheduleRow) -> None:
     except RPCError as error:
         if error.status is not RPCStatusCode.INVALID_ARGUMENT:
             raise FailedError(f"Temporal refused: {error.message}. Run it again.") from None
-        raise InputError(
+        raise Invalid(
             f"--cron {row.cron!r}: {error.message}. Write five fields, like '0 9 * * mon-fri'."
         ) from None
     if not (await describe(client, row.name))["next_runs"]:
         await delete(client, row.name)
-        raise InputError(f"--cron {row.cron!r}: that time never comes. Check its day and month.")
+        raise Invalid(f"--cron {row.cron!r}: that time never comes. Check its day and month.")
 
 
 async def delete(client: Client, name: str) -> None:

@@ -10,7 +10,7 @@ from temporalio.client import Client
 
 from rollout.cli import common
 from rollout.cli.wait import follow_and_report, read_status, report_status
-from rollout.control.state.rollout import in_charge, live_runs
+from rollout.control.state.rollout import in_charge, live_rollouts
 from rollout.model.errors import FailedError, InputError
 from rollout.model.jobs import Snapshot
 from rollout.runtime.connections import open_runtime
@@ -53,7 +53,7 @@ class Dispatch:
     def wake_all(self) -> None:
         """If Temporal is there. They look at SQL every minute anyway."""
         with self.database.read() as session:
-            rollouts = [RolloutRef(run.id, run.row.bundle) for run in live_runs(session)]
+            rollouts = [RolloutRef(run.id, run.row.bundle) for run in live_rollouts(session)]
         with suppress(InputError, FailedError):
             for rollout in rollouts:
                 asyncio.run(client.wake(self.connect(), rollout))

@@ -80,7 +80,7 @@ def pause(
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        lifecycle.live_run(session, rollout_id)
+        lifecycle.find_live_rollout(session, rollout_id)
     try:
         desk.connect()
     except InputError as error:
@@ -113,7 +113,7 @@ def resume(
     )
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        run = lifecycle.live_run(session, rollout_id)
+        run = lifecycle.find_live_rollout(session, rollout_id)
         lifecycle.check_resume(run, desk.operator, p90)
     desk.connect()
     row = run.row
@@ -139,7 +139,7 @@ def abort(
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        lifecycle.live_run(session, rollout_id)
+        lifecycle.find_live_rollout(session, rollout_id)
     desk.connect()
     if not yes:
         common.ask(f"Abort {rollout_id}? It can't be resumed.")
@@ -161,7 +161,7 @@ def approve(
 
     desk = common.dispatch(context, reason)
     with desk.database.read() as session:
-        run = lifecycle.live_run(session, rollout_id)
+        run = lifecycle.find_live_rollout(session, rollout_id)
         question = lifecycle.check_approve(run)
     desk.connect()
     if run.row.inconclusive and not yes:

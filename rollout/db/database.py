@@ -13,7 +13,7 @@ from sqlalchemy import Connection, create_engine, event, inspect, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
-from rollout.model.errors import InputError
+from rollout.model.errors import Invalid, Unavailable
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -61,7 +61,7 @@ class Database:
             why = "it is not a usable database URL"
             if isinstance(error, ImportError):
                 why = f"{error}. For PostgreSQL, pip install '.[postgres]'"
-            raise InputError(
+            raise Invalid(
                 f"site.yaml: database: {why}. Remove it to use SQLite in the home."
             ) from None
         self._is_sqlite = self.engine.dialect.name == "sqlite"
@@ -81,7 +81,7 @@ class Database:
             database.upgrade()
         elif revision != SCHEMA_REVISION:
             fix = "Run `rollout db upgrade`" if revision < SCHEMA_REVISION else "Upgrade rollout"
-            raise InputError(
+            raise Unavailable(
                 f"The database has schema {revision}, and this rollout uses {SCHEMA_REVISION}. "
                 f"{fix}."
             )
@@ -95,7 +95,7 @@ class Database:
                 found = connection.scalar(text("SELECT version_num FROM alembic_version"))
                 return found and str(found)
         except DBAPIError as error:
-            raise InputError(
+            raise Unavailable(
                 f"{self.engine.url}: {str(error.orig).strip()}. Check `database` in site.yaml."
             ) from None
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import DeviceChangeRow, DeviceRow, FirmwareChangeRow
 from rollout.inventory.entries import stored_entries
-from rollout.model.errors import InputError
+from rollout.model.errors import NotFound
 
 Record = dict[str, Any]
 
@@ -49,9 +49,7 @@ def _last_seen(
     if serial is not None:
         slots = session.scalars(select(history.device).filter_by(serial=serial).distinct()).all()
         if not (slots or is_listed):
-            raise InputError(
-                f"--serial {serial}: no import, scan or rollout has seen it. Check it."
-            )
+            raise NotFound(f"--serial {serial}: no import, scan or rollout has seen it. Check it.")
         latest = latest.where(history.device.in_(slots))
     query = select(history).where(
         history.id.in_(latest.group_by(history.device, history.component))

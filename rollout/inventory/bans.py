@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import BundleRow, RolloutPodRow, RolloutRow
 from rollout.inventory.bundles import bundle_row, catalogue
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict
 from rollout.model.states import BundleStatus
 
 
@@ -48,7 +48,7 @@ def ban_on(session: Session, layers: Iterable[str]) -> str | None:
 
 def refuse_if_banned(session: Session, layers: Iterable[str]) -> None:
     if reason := ban_on(session, layers):
-        raise InputError(f"{reason}.")
+        raise Conflict(f"{reason}.")
 
 
 def staged_from_banned(session: Session, pod: str) -> dict[str, set[str]]:

@@ -11,7 +11,7 @@ from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.files.images import ImageStore
 from rollout.files.manifest import Manifest
 from rollout.model.bundle import Bundle
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import Invalid, NotFound, suggest
 from rollout.model.platform import Platform
 from rollout.model.release import Catalogue
 
@@ -39,7 +39,7 @@ def store_images(manifest: Manifest, store: ImageStore) -> None:
         try:
             store.add(source, sha256)
         except OSError as error:
-            raise InputError(f"{source} could not be stored: {error}. Check the home.") from None
+            raise Invalid(f"{source} could not be stored: {error}. Check the home.") from None
 
 
 def add_bundle(session: Session, manifest: Manifest, operator: Operator) -> bool:
@@ -59,7 +59,7 @@ def bundle_row(session: Session, name: str) -> BundleRow:
     if row is None:
         names = list(session.scalars(select(BundleRow.name)))
         hint = suggest(name, names) if names else "Add it with `rollout bundle add MANIFEST`."
-        raise InputError(f"No bundle is named {name!r}. {hint}")
+        raise NotFound(f"No bundle is named {name!r}. {hint}")
     return row
 
 

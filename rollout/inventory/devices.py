@@ -13,7 +13,7 @@ from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 
 _SELECT_KEYS = ("fabric", "platform", "pod", "rack")
 
@@ -47,22 +47,22 @@ def matching_pods(rows: Sequence[Mapping[str, Any]], selectors: Sequence[str]) -
     for selector in selectors:
         key, equals, glob = selector.partition("=")
         if not equals or not glob:
-            raise InputError(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
+            raise Invalid(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
         if key not in _SELECT_KEYS:
-            raise InputError(f"--select {selector}: unknown key. {suggest(key, _SELECT_KEYS)}")
+            raise Invalid(f"--select {selector}: unknown key. {suggest(key, _SELECT_KEYS)}")
         globs[key].append(glob)
     for key, patterns in globs.items():
         values = {row[key] for row in rows}
         for glob in patterns:
             if not any(_matches(value, glob) for value in values):
-                raise InputError(f"--select {key}={glob} matches nothing. {suggest(glob, values)}")
+                raise Invalid(f"--select {key}={glob} matches nothing. {suggest(glob, values)}")
     pods = {
         row["pod"]
         for row in rows
         if all(any(_matches(row[key], glob) for glob in globs[key]) for key in globs)
     }
     if globs and not pods:
-        raise InputError("No pod matches all the --select options together. Drop one.")
+        raise Invalid("No pod matches all the --select options together. Drop one.")
     return sorted(pods)
 
 
@@ -126,7 +126,7 @@ def find_device(session: Session, name: str, even_if_retired: bool = False) -> D
     device = session.get(DeviceRow, name)
     if device is None:
         names = session.scalars(select(DeviceRow.name))
-        raise InputError(f"No device is named {name!r}. {suggest(name, names)}")
+        raise NotFound(f"No device is named {name!r}. {suggest(name, names)}")
     if device.retired_at and not even_if_retired:
-        raise InputError(f"{name} is retired. Import it again to bring it back.")
+        raise Conflict(f"{name} is retired. Import it again to bring it back.")
     return device

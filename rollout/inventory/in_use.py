@@ -4,7 +4,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import ClaimRow, HoldRow
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict
 
 
 def all_labels(session: Session) -> dict[str, str]:
@@ -13,4 +13,4 @@ def all_labels(session: Session) -> dict[str, str]:
 
 def refuse_if_claimed(session: Session, pod: str) -> None:
     if claim := session.get(ClaimRow, pod):
-        raise InputError(f"Rollout {claim.rollout} is working on {pod}. Try again when it is done.")
+        raise Conflict(f"Rollout {claim.rollout} is working on {pod}. Try again when it is done.")

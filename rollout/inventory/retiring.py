@@ -16,7 +16,7 @@ from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.import_checks import live_rollout
 from rollout.inventory.in_use import all_labels, refuse_if_claimed
 from rollout.model.device import EMPTY_SLOT
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict
 from rollout.model.platform import Kind
 
 
@@ -37,7 +37,7 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
     emptied = [n for n, e in going.items() if e.pod in staying and e.kind is not Kind.POWER]
     removed = [entry for name, entry in going.items() if name not in emptied]
     if removed and (live := live_rollout(session)):
-        raise InputError(
+        raise Conflict(
             f"{removed[0].name} can't be retired until rollout {live} ends. "
             "Until then, `inventory exclude` keeps rollouts off it."
         )

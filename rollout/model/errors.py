@@ -1,4 +1,4 @@
-"""The errors that a user can mend."""
+"""The errors that a user can fix. Each message names the place and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +7,27 @@ _MOST_CHOICES_LISTED = 12
 
 
 class InputError(Exception):
-    """Bad input or usage. The message names the place and the mend, and nothing was changed."""
+    """The request was refused, and nothing was changed. The service raises a subclass."""
+
+
+class Invalid(InputError):
+    """An argument, a file or a setting is wrong."""
+
+
+class NotFound(InputError):
+    """Nothing has the name or id that was given."""
+
+
+class Conflict(InputError):
+    """The request is well formed, but the present state of things doesn't allow it."""
+
+
+class Forbidden(InputError):
+    """The caller's role doesn't allow it."""
+
+
+class Unavailable(InputError):
+    """The database, Temporal, the scheduler or a device can't be reached."""
 
 
 class FailedError(Exception):

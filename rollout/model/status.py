@@ -80,6 +80,7 @@ class Status(BaseModel):
     rollback: str | None = None  # the id of the rollout that undoes this one
     settled: bool
     aborting: bool
+    revision: int = 0  # rises with each pause, gate and command; see `if_revision`
     wave: int
     waves: int
     speed: float

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.execution.gate_inputs import findings_of
-from rollout.control.state.rollout import RolloutRecord, rollbacks_of
+from rollout.control.state.rollout import RolloutRecord, revision_of, rollbacks_of
 from rollout.db.tables import (
     DeviceResultRow,
     MoveRow,
@@ -18,7 +18,7 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import NotFound, suggest
 from rollout.model.plan import Pace
 from rollout.model.states import NOT_OUT_YET, PodStep, public_state
 from rollout.model.status import GateStatus, PhaseStatus, PodStatus, Status
@@ -79,6 +79,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         probes=findings.probes,
         settled=row.settled,
         aborting=row.aborting,
+        revision=revision_of(session, rollout_id),
         wave=row.wave,
         waves=row.waves,
         speed=row.speed,
@@ -196,7 +197,7 @@ def list_rollouts(session: Session) -> list[dict[str, object]]:
 def refuse_unless_in(rollout: RolloutRecord, pod: str | None) -> None:
     if pod is not None and not rollout.session.get(RolloutPodRow, (rollout.id, pod)):
         pods = [row.pod for row in rollout.pods()]
-        raise InputError(f"--pod {pod}: {rollout.id} has no such pod. {suggest(pod, pods)}")
+        raise NotFound(f"--pod {pod}: {rollout.id} has no such pod. {suggest(pod, pods)}")
 
 
 def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from rollout.clock import utc_now
 from rollout.db.command_log import Operator
 from rollout.db.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
-from rollout.model.errors import InputError
+from rollout.model.errors import NotFound
 from rollout.model.jobs import Job, Moving, Replica, SchedulerContext, Snapshot
 from rollout.model.terms import Terms
 
@@ -44,7 +44,7 @@ def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Op
 
 def disallow(session: Session, job: str, operator: Operator) -> None:
     if job not in overridden(session):
-        raise InputError(f"No override is in force for {job!r}. See `rollout job list`.")
+        raise NotFound(f"No override is in force for {job!r}. See `rollout job list`.")
     session.execute(delete(OverrideRow).filter_by(job=job))
     operator.did(session, "job allow --lift", job)
 

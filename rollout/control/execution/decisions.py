@@ -14,7 +14,8 @@ from rollout.control.execution import gate_results
 from rollout.control.execution.planner_state import planner_state
 from rollout.control.operations.rollbacks import pods_to_undo
 from rollout.control.plans.fleet import Fleet
-from rollout.control.state.halts import stand_still
+from rollout.control.state import transitions
+from rollout.control.state.halts import pause_if_halted
 from rollout.control.state.holds import NodesByLabel, record_holds, unhealthy_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import FabricRow, MoveRow, PowerChangeRow, SeenRow
@@ -69,11 +70,11 @@ def make_decision(
     commands = SchedulerCommands(rollout.row.holder)
     if rollout.row.state.ended:
         return commands
-    halted = stand_still(rollout)
+    halted = pause_if_halted(rollout)
     if not (unfit or rollout.row.has_failed or rollout.row.mode is Mode.VERIFY):
         unfit = ban_on(session, [rollout.row.bundle])
     if unfit and rollout.row.state is RolloutState.RUNNING and not rollout.row.aborting:
-        rollout.pause(PauseCause.STUCK, unfit)
+        transitions.pause(rollout, PauseCause.STUCK, unfit)
     fleet = Fleet(session, snapshot, stored_platforms(session), rollout.row)
     pods = rollout.pods()
     state = planner_state(rollout, fleet, pods)
@@ -111,7 +112,7 @@ def make_decision(
     rollout.row.stalled_since = None if stalled is None else rollout.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
     is_quiet = not (decision.in_flight or is_to_hand_over)
-    rollout.row.settled = only_retries and (is_quiet or bool(halted))
+    transitions.set_settled(rollout, only_retries and (is_quiet or bool(halted)))
     failing = [
         f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
     ]
@@ -138,9 +139,8 @@ def _record_seen(rollout: RolloutRecord, state: FleetState, read_at: datetime) -
         seen.fleet, now, rollout.maybe_t(rollout.row.looked_at) or 0.0
     ):
         rollout.log(name, **details)
-    if rollout.row.looked_at is None or rollout.row.is_blind:
-        rollout.log("scheduler_read")
-    seen.fleet, rollout.row.looked_at, rollout.row.is_blind = now, read_at, False
+    transitions.set_scheduler_readable(rollout, True)
+    seen.fleet, rollout.row.looked_at = now, read_at
     rollout.session.add(seen)
 
 
@@ -285,10 +285,7 @@ def start_failed(session: Session, move_id: int, failure: str, refused: bool) ->
 
 
 def record_scheduler_unreadable(session: Session, rollout_id: str) -> None:
-    rollout = RolloutRecord(session, rollout_id)
-    if not rollout.row.is_blind:
-        rollout.row.is_blind = True
-        rollout.log("scheduler_unreadable")
+    transitions.set_scheduler_readable(RolloutRecord(session, rollout_id), False)
 
 
 def record_trouble(session: Session, rollout_id: str, trouble: str) -> None:
@@ -296,13 +293,12 @@ def record_trouble(session: Session, rollout_id: str, trouble: str) -> None:
     rollout = RolloutRecord(session, rollout_id)
     rollout.row.trouble = trouble
     moving = session.scalar(select(MoveRow.id).where(MoveRow.rollout == rollout_id))
-    rollout.row.settled = moving is None and not any(
-        pod.step in IN_FLIGHT for pod in rollout.pods()
-    )
+    is_in_flight = moving is not None or any(pod.step in IN_FLIGHT for pod in rollout.pods())
+    transitions.set_settled(rollout, not is_in_flight)
 
 
 def record_rollback_impossible(session: Session, rollout_id: str, why: str) -> None:
     rollout = RolloutRecord(session, rollout_id)
     if rollout.row.state is RolloutState.RUNNING:
-        rollout.pause(PauseCause.STUCK, why)
-    rollout.row.settled = True
+        transitions.pause(rollout, PauseCause.STUCK, why)
+    transitions.set_settled(rollout, True)

@@ -2,6 +2,7 @@
 
 from rollout.control.execution.delay_causes import blame
 from rollout.control.operations.rollbacks import goals_for, still_on
+from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord
 from rollout.inventory.bans import ban, ban_on, promote
 from rollout.model.errors import InputError
@@ -18,7 +19,8 @@ def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
         why = f"no pod was upgraded; {gate.evidence}"
         rollout.log("gate", wave=gate.wave, verdict=Answer.INCONCLUSIVE, reason=why, goes_on=True)
         row.canary_wave = gate.wave + 1
-    row.soak_until, row.inconclusive, row.has_failed = None, None, False
+    row.soak_until = row.inconclusive = None
+    transitions.set_gate_failed(rollout, False)
     if gate.wave < row.waves:
         row.wave, row.wave_opened_at, row.probes, row.probed_at = (
             gate.wave + 1,
@@ -38,7 +40,8 @@ def fail(rollout: RolloutRecord, reason: str) -> None:
     """Once, even if it is paused already or being aborted."""
     row = rollout.row
     if not row.has_failed:
-        row.has_failed, row.inconclusive = True, None
+        transitions.set_gate_failed(rollout, True)
+        row.inconclusive = None
         rollout.log("gate", wave=row.wave, verdict=Answer.FAIL, reason=reason)
         if row.purpose.judges_its_bundle:
             ban(
@@ -59,17 +62,19 @@ def stop(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
         if rollout.policy.on_failure == "rollback":
             try:
                 goals_for(rollout, None)
-                return rollout.wind_down(f"rollback, since {reason}", None, rolling_back=True)
+                return transitions.abort(
+                    rollout, f"rollback, since {reason}", None, then_roll_back=True
+                )
             except InputError as error:
                 reason += f". {error}"
-    return rollout.pause(cause, reason)
+    return transitions.pause(rollout, cause, reason)
 
 
 def finish(rollout: RolloutRecord, state: RolloutState) -> None:
     row, pods = rollout.row, rollout.pods()
     short = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
     if state is RolloutState.ABORTED:
-        row.reason = rollout.why_it_winds_down()
+        row.reason = rollout.abort_reason()
         state = RolloutState.ROLLED_BACK if row.rolling_back else state
     elif row.purpose is Purpose.ROLLBACK:
         state = RolloutState.ROLLED_BACK
@@ -94,5 +99,4 @@ def finish(rollout: RolloutRecord, state: RolloutState) -> None:
             f"it passed {rollout.id}: {rollout.events('gate')[-1]['reason']}",
         )
         rollout.log("bundle_promoted", bundle=row.bundle)
-    row.state, row.ended_at, row.pause_cause, row.inconclusive = state, rollout.now, None, None
-    rollout.log("ended", state=state, reason=row.reason or None)
+    transitions.end(rollout, state)

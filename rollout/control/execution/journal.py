@@ -248,7 +248,7 @@ def _columns(progress: dict[str, Any]) -> dict[str, Any]:
     return {"error": progress.get("error"), "earlier_faults": faults, "progress": progress}
 
 
-def fenced_run(session: Session, attempt: PhaseAttempt) -> RolloutRecord:
+def fenced_rollout(session: Session, attempt: PhaseAttempt) -> RolloutRecord:
     _fence(session, attempt)
     return RolloutRecord(session, attempt.rollout)
 
@@ -319,7 +319,7 @@ def end_attempt(session: Session, attempt: PhaseAttempt, entry: JournalBatch, su
 
 def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> datetime:
     """When an upload that takes up this much of its fabric's share may begin."""
-    rollout = fenced_run(session, attempt)
+    rollout = fenced_rollout(session, attempt)
     fabric = session.get_one(FabricRow, session.get_one(PodRow, attempt.pod).fabric)
     begins = max(rollout.now, fabric.link_busy_until or rollout.now)
     fabric.link_busy_until = attempt.clock.after(begins, seconds)

@@ -7,9 +7,14 @@ from enum import Enum, auto
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from rollout.control.execution.journal import JournalBatch, PhaseAttempt, end_attempt, fenced_run
+from rollout.control.execution.journal import (
+    JournalBatch,
+    PhaseAttempt,
+    end_attempt,
+    fenced_rollout,
+)
 from rollout.control.state.holds import NodesByLabel, by_label, holds_on, record_holds
-from rollout.control.state.rollout import RolloutRecord, live_runs
+from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.tables import DeviceResultRow, DeviceRow, PodRow, RolloutPodRow
 from rollout.inventory.bundles import adopt, catalogue, restore, set_layers
 from rollout.model.jobs import is_our_label
@@ -37,7 +42,7 @@ class Conclusion:
 
 def record_drain(session: Session, attempt: PhaseAttempt) -> NodesByLabel:
     nodes = [device.node for device in attempt.devices if device.node]
-    return record_holds(fenced_run(session, attempt), attempt.pod, nodes, HoldPurpose.WORK)
+    return record_holds(fenced_rollout(session, attempt), attempt.pod, nodes, HoldPurpose.WORK)
 
 
 def record_drained(
@@ -92,7 +97,7 @@ def record_unhealthy(
     session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> NodesByLabel:
     return record_holds(
-        fenced_run(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNSOUND
+        fenced_rollout(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNSOUND
     )
 
 
@@ -114,7 +119,7 @@ def record_conclusion(
     session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> tuple[str, PodStep]:
     """Called once the scheduler agrees. Returns a summary and the pod's new step."""
-    rollout = fenced_run(session, attempt)
+    rollout = fenced_rollout(session, attempt)
     result, pod = rollout.pod(attempt.pod), session.get_one(PodRow, attempt.pod)
     tally = attempt.tally()
     record_holds(rollout, attempt.pod, conclusion.sound, HoldPurpose.RESERVED)
@@ -203,7 +208,7 @@ def _tell_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: Pod
     mended = [
         n for n, p in attempt.progress.items() if p.step is DeviceStep.VERIFIED and not p.error
     ]
-    for other in live_runs(rollout.session):
+    for other in live_rollouts(rollout.session):
         row = rollout.session.get(RolloutPodRow, (other.id, pod.name))
         if (
             other.id == rollout.id

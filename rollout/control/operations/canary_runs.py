@@ -10,14 +10,14 @@ from rollout.clock import Clock, utc_now
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.state.halts import halt_in_force
-from rollout.control.state.rollout import RolloutRecord, live_runs
+from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.command_log import Operator
 from rollout.db.tables import BundleRow, PodRow, ScheduleRow
 from rollout.files.home import Home
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import select_pods
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
@@ -47,7 +47,7 @@ def find_schedule(session: Session, name: str) -> ScheduleRow:
     if row is None:
         names = list(session.scalars(select(ScheduleRow.name)))
         hint = suggest(name, names) if names else "Make one with `rollout schedule create`."
-        raise InputError(f"No schedule is named {name!r}. {hint}")
+        raise NotFound(f"No schedule is named {name!r}. {hint}")
     return row
 
 
@@ -57,7 +57,9 @@ def all_schedules(session: Session) -> list[ScheduleRow]:
 
 def unfinished_canary_run(session: Session, name: str) -> RolloutRecord | None:
     """Or its rollback."""
-    return next((rollout for rollout in live_runs(session) if rollout.row.schedule == name), None)
+    return next(
+        (rollout for rollout in live_rollouts(session) if rollout.row.schedule == name), None
+    )
 
 
 def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
@@ -77,7 +79,7 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     # What pods run or would go back to is no news, and nor is what a later bundle has replaced.
     in_use = {layer for _, _, layers in pods for layer in layers}
     old: set[str | None] = set(in_use)
-    old |= {rollout.row.bundle for rollout in live_runs(session)}
+    old |= {rollout.row.bundle for rollout in live_rollouts(session)}
     old |= {bundle.rollback_to for bundle in known.bundles.values()}
     old |= {bundle.extends for bundle in known.bundles.values() if bundle.is_fix}
     statuses = dict(session.execute(select(BundleRow.name, BundleRow.status)).all())
@@ -105,7 +107,7 @@ def plan_canary_run(
     kept = [p for p in named if p in selected and p not in whole.unfit and not fleet[p].quarantined]
     taken = {
         pod.pod
-        for rollout in live_runs(session)
+        for rollout in live_rollouts(session)
         for pod in rollout.pods()
         if pod.step in _UNFINISHED
     }
@@ -130,7 +132,7 @@ def plan_canary_run(
     request = plans.gather(session, bundle, policy, pods, snapshot, home, Purpose.TRIAL)
     plan, _ = make_plan(plans.new_plan_id(), request)
     if plan.over_budget:
-        raise InputError(
+        raise Conflict(
             f"{bundle} is forecast at a pod P90 of {plan.forecast.pod_p90_minutes:g} min, over the "
             f"budget of {plan.budget_minutes:g}. Make the schedule again with a larger budget.p90"
         )
@@ -140,7 +142,7 @@ def plan_canary_run(
 def start_canary_run(session: Session, name: str, trial: CanaryRun, clock: Clock) -> None:
     if any(
         rollout.row.schedule == name or rollout.row.bundle == trial.plan.bundle
-        for rollout in live_runs(session)
+        for rollout in live_rollouts(session)
     ):
         raise NoCanaryRunError("another run has just begun")
     operator = Operator(f"schedule {name}")

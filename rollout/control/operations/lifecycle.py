@@ -5,7 +5,8 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.plans.plans import store_plan
-from rollout.control.state.halts import halt_in_force, stand_still
+from rollout.control.state import transitions
+from rollout.control.state.halts import halt_in_force, pause_if_halted
 from rollout.control.state.rollout import RolloutRecord, in_charge
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
@@ -21,7 +22,7 @@ from rollout.db.tables import (
 from rollout.inventory.bans import lift_ban, refuse_if_banned
 from rollout.inventory.bundles import adopt, bundle_row, catalogue
 from rollout.inventory.platforms import stored_platforms
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import holder_label
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
@@ -41,7 +42,7 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
     known = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
     planned = [*(pod for wave in plan.waves for pod in wave.pods), *(b.pod for b in plan.blocked)]
     if gone := [pod for pod in planned if pod not in known]:
-        raise InputError(
+        raise Conflict(
             f"Plan {plan.id} has {some(gone)}, which the inventory has lost. Plan again."
         )
     if plan.mode is not Mode.VERIFY:
@@ -87,7 +88,7 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
     _record(rollout, "start", "started", operator)
     if reason := halt_in_force(session):
         rollout.log("halted", reason=reason)
-        stand_still(rollout)
+        pause_if_halted(rollout)
 
 
 def store_and_start(
@@ -100,23 +101,21 @@ def store_and_start(
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:
     """It outlasts a halt."""
-    rollout = live_run(session, rollout_id)
+    rollout = find_live_rollout(session, rollout_id)
     if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause is PauseCause.HALT:
-        rollout.pause(PauseCause.OPERATOR, operator.by("paused"))
+        transitions.pause(rollout, PauseCause.OPERATOR, operator.by("paused"))
         operator.did(session, "pause", rollout.id)
 
 
 def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | None) -> None:
     row = rollout.row
     if row.aborting:
-        raise InputError(f"{rollout.id} is being aborted. Make a new plan once it has ended.")
+        raise Conflict(f"{rollout.id} is being aborted. Make a new plan once it has ended.")
     _refuse_if_halted(rollout)
     if row.pause_cause is PauseCause.APPROVAL:
-        raise InputError(f"{row.reason}. Run `rollout approve {rollout.id}`.")
+        raise Conflict(f"{row.reason}. Run `rollout approve {rollout.id}`.")
     if row.pause_cause is PauseCause.BUDGET and not (budget or (operator.reason or "").strip()):
-        raise InputError(
-            f"{rollout.id}: {row.reason}. To go on, give a --reason or a new --budget."
-        )
+        raise Invalid(f"{rollout.id}: {row.reason}. To go on, give a --reason or a new --budget.")
     is_its_own = bundle_row(rollout.session, row.bundle).banned_by_rollout == rollout.id
     if not is_its_own and row.mode is not Mode.VERIFY:
         refuse_if_banned(rollout.session, [row.bundle])
@@ -130,7 +129,7 @@ def resume(
     pods_out: CountOrShare | None = None,
 ) -> None:
     """Pods that were blocked get another try. After a failed gate, its evidence is set aside."""
-    rollout = live_run(session, rollout_id)
+    rollout = find_live_rollout(session, rollout_id)
     check_resume(rollout, operator, budget)
     if rollout.row.state is RolloutState.RUNNING and not (budget or pods_out):
         return
@@ -149,7 +148,7 @@ def resume(
     rollout.policy.budget.p90 = budget or rollout.policy.budget.p90
     rollout.policy.limits.pods_out = pods_out or rollout.policy.limits.pods_out
     rollout.row.policy = rollout.policy.model_dump(mode="json")
-    rollout.set_running()
+    transitions.resume(rollout)
     changes = {"pods_out": pods_out and str(pods_out), "budget": budget and format_duration(budget)}
     _record(rollout, "resume", "resumed", operator, **changes)
 
@@ -163,29 +162,29 @@ def check_approve(rollout: RolloutRecord) -> str:
     if row.state is RolloutState.RUNNING and row.inconclusive and not row.aborting:
         return f"the gate of wave {row.wave} is inconclusive: {row.inconclusive}"
     state = f"paused ({row.reason})" if row.state is RolloutState.PAUSED else "running"
-    raise InputError(f"{rollout.id} is {state}, and no gate of it waits for approval.")
+    raise Conflict(f"{rollout.id} is {state}, and no gate of it waits for approval.")
 
 
 def approve(session: Session, rollout_id: str, operator: Operator) -> None:
-    rollout = live_run(session, rollout_id)
+    rollout = find_live_rollout(session, rollout_id)
     check_approve(rollout)
     rollout.row.approved_wave = rollout.row.wave
-    rollout.set_running()
+    transitions.resume(rollout)
     _record(rollout, "approve", "approved", operator, wave=rollout.row.wave)
 
 
 def abort(session: Session, rollout_id: str, operator: Operator) -> None:
     """It also calls off a rollback that has yet to begin."""
-    rollout = live_run(session, rollout_id)
+    rollout = find_live_rollout(session, rollout_id)
     if not rollout.row.aborting or rollout.row.rolling_back:
-        rollout.wind_down(operator.by("aborted"), operator.name, rolling_back=False)
+        transitions.abort(rollout, operator.by("aborted"), operator.name, then_roll_back=False)
         operator.did(session, "abort", rollout.id)
 
 
-def live_run(session: Session, rollout_id: str) -> RolloutRecord:
+def find_live_rollout(session: Session, rollout_id: str) -> RolloutRecord:
     rollout = in_charge(session, rollout_id)
     if rollout.row.state.ended:
-        raise InputError(
+        raise Conflict(
             f"{rollout_id} has ended ({rollout.row.state}). To go on, run `rollout plan` again."
         )
     return rollout
@@ -193,7 +192,7 @@ def live_run(session: Session, rollout_id: str) -> RolloutRecord:
 
 def _refuse_if_halted(rollout: RolloutRecord) -> None:
     if reason := halt_in_force(rollout.session):
-        raise InputError(f"Everything is {reason}. Run `rollout halt --lift` first.")
+        raise Conflict(f"Everything is {reason}. Run `rollout halt --lift` first.")
 
 
 def _accept(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
@@ -207,7 +206,8 @@ def _accept(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
 
 def _accept_findings(rollout: RolloutRecord) -> None:
     row = rollout.row
-    row.accepted_wave, row.has_failed = row.wave, False
+    row.accepted_wave = row.wave
+    transitions.set_gate_failed(rollout, False)
     if row.comparison.get("alarm"):
         row.comparison, row.compared_since = {}, rollout.now
     row.probes = {

@@ -10,8 +10,9 @@ from rollout.control.operations import lifecycle
 from rollout.control.operations.repairs import intended_layers
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
+from rollout.control.state import transitions
 from rollout.control.state.holds import holds_on
-from rollout.control.state.rollout import RolloutRecord, in_charge, live_runs
+from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollouts
 from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.files.home import Home
@@ -21,7 +22,7 @@ from rollout.inventory.devices import devices_of
 from rollout.inventory.drift import differences
 from rollout.inventory.in_use import refuse_if_claimed
 from rollout.inventory.platforms import stored_platforms
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
@@ -46,9 +47,9 @@ def find_pod(session: Session, name: str) -> PodRow:
     pod = session.get(PodRow, name)
     if pod is None:
         names = list(session.scalars(select(PodRow.name)))
-        raise InputError(f"No pod is named {name!r}. {suggest(name, names)}")
+        raise NotFound(f"No pod is named {name!r}. {suggest(name, names)}")
     if not devices_of(session, [name]):
-        raise InputError(f"{name} is retired. Import it again to bring it back.")
+        raise Conflict(f"{name} is retired. Import it again to bring it back.")
     return pod
 
 
@@ -61,10 +62,10 @@ def rollout_of(session: Session, pod: str, rollout_id: str | None) -> RolloutRec
         query = query.where(RolloutRow.id == in_charge(session, rollout_id).id)
     rows = session.scalars(query).all()
     if not rows:
-        raise InputError(f"{pod} is not in {rollout_id or 'any rollout'}. See `rollout list`.")
+        raise NotFound(f"{pod} is not in {rollout_id or 'any rollout'}. See `rollout list`.")
     live = [row.id for row in rows if not row.state.ended]
     if len(live) > 1:
-        raise InputError(f"{pod} is in {' and '.join(live)}. Name one with --rollout.")
+        raise Invalid(f"{pod} is in {' and '.join(live)}. Name one with --rollout.")
     return RolloutRecord(session, live[0] if live else rows[-1].id)
 
 
@@ -75,21 +76,21 @@ def _described(rollout: RolloutRecord, pod: RolloutPodRow) -> str:
 def check_retry(rollout: RolloutRecord, name: str) -> None:
     pod, row = rollout.pod(name), rollout.row
     if pod.step not in _GIVEN_UP and not (row.state.ended and pod.step in NOT_OUT_YET):
-        raise InputError(f"{_described(rollout, pod)}, so there is nothing to try again.")
+        raise Conflict(f"{_described(rollout, pod)}, so there is nothing to try again.")
     if row.aborting and not row.state.ended:
-        raise InputError(f"{rollout.id} is being aborted. Try again once it has ended.")
+        raise Conflict(f"{rollout.id} is being aborted. Try again once it has ended.")
     if row.state.ended and (row.undoes or row.repairs):
         again = f"rollback {row.undoes}" if row.undoes else f"repair {row.repairs}"
-        raise InputError(f"{rollout.id} has ended. Run `rollout {again}` again.")
+        raise Conflict(f"{rollout.id} has ended. Run `rollout {again}` again.")
 
 
 def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
-    rollout = lifecycle.live_run(session, rollout_id)
+    rollout = lifecycle.find_live_rollout(session, rollout_id)
     check_retry(rollout, name)
     pod = rollout.pod(name)
     lifecycle.try_again(rollout, pod)
     pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
-    rollout.row.settled = False
+    transitions.set_settled(rollout, False)
     rollout.log("pod_retried", pod=name, reason=operator.by("retried"))
     operator.did(session, "pod retry", name)
 
@@ -104,7 +105,7 @@ def plan_retry(
         session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.MEND
     )
     if reason := request.unfit.get(name):
-        raise InputError(f"{name} can't be tried again: {reason}.")
+        raise Conflict(f"{name} can't be tried again: {reason}.")
     request.fleet[name].upgraded = False
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.rollback = plans.find_plan(session, rollout_id).rollback
@@ -115,16 +116,16 @@ def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> No
     rollout = RolloutRecord(session, rollout_id)
     pod, reason = rollout.pod(name), operator.by("skipped")
     if rollout.row.state.ended:
-        raise InputError(f"No rollout under way has {name}, so there is nothing to skip.")
+        raise Conflict(f"No rollout under way has {name}, so there is nothing to skip.")
     if pod.step is PodStep.PREPARING:
         pod.skip_asked = reason  # a write in progress is never cut
     elif pod.step in NOT_OUT_YET or pod.step is PodStep.BLOCKED:
         rollout.step(pod, PodStep.SKIPPED, reason)
         rollout.log("pod_skipped", pod=name, reason=reason)
-        rollout.row.settled = False
+        transitions.set_settled(rollout, False)
     elif pod.step is not PodStep.SKIPPED:
         fix = " To go on without it, run `rollout pod handoff`." * (pod.step in _GIVEN_UP)
-        raise InputError(f"{_described(rollout, pod)}, so it is too late to skip it.{fix}")
+        raise Conflict(f"{_described(rollout, pod)}, so it is too late to skip it.{fix}")
     operator.did(session, "pod skip", name)
 
 
@@ -132,14 +133,14 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
     pod = find_pod(session, name)
     refuse_if_claimed(session, name)
     if not any(hold.purpose is HoldPurpose.UNSOUND for hold in holds_on(session, name).values()):
-        raise InputError(f"No node of {name} is held as unsound. See `rollout holds`.")
+        raise Conflict(f"No node of {name} is held as unsound. See `rollout holds`.")
     return pod
 
 
 def hand_off(session: Session, name: str, operator: Operator) -> None:
     pod = _refuse_unless_held(session, name)
     pod.handed_off = operator.by("handed to repair")
-    for rollout in live_runs(session):
+    for rollout in live_rollouts(session):
         row = session.get(RolloutPodRow, (rollout.id, name))
         if row is None:
             continue
@@ -166,11 +167,11 @@ def plan_verify(
         bundle_row(session, r.row.bundle).banned_by_rollout == r.id
         and r.row.bundle in goal
         and not r.row.aborting
-        for r in live_runs(session)
+        for r in live_rollouts(session)
     )
     banned = ban_on(session, goal)
     if banned and not (bundle or is_in_doubt):
-        raise InputError(
+        raise Conflict(
             f"{name} runs a banned bundle: {banned}. Roll it back, or name it with --bundle."
         )
     policy = Policy().without_a_canary()

@@ -23,7 +23,7 @@ from rollout.inventory.in_use import refuse_if_claimed
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import EMPTY_SLOT, Device
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
 from rollout.model.observations import Observation
 from rollout.model.plan import Plan
@@ -58,7 +58,7 @@ def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
         fix = "replace" if device.excluded == EMPTY_SLOT else "exclude --lift"
-        raise InputError(f"{name} is excluded. Run `rollout inventory {fix}` on it first.")
+        raise Conflict(f"{name} is excluded. Run `rollout inventory {fix}` on it first.")
     refuse_if_claimed(session, pod.name)
     _bundle_of(session, pod)
     return device, pod.platform
@@ -75,7 +75,7 @@ def plan_repair(
     serial = observation.hardware.serial
     twin = select(DeviceRow.name).where(DeviceRow.serial == serial, DeviceRow.name != device.name)
     if serial != device.serial and (other := session.scalar(twin)):
-        raise InputError(
+        raise Conflict(
             f"The device at {device.bmc} has the serial number of {other}. Correct the addresses; "
             f"or if it was moved, import {other}'s new serial number first."
         )
@@ -133,7 +133,7 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
     if pod.quarantined_by:
         return session.get_one(RolloutRow, pod.quarantined_by).bundle
     if not pod.layers:
-        raise InputError(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
+        raise Conflict(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
     return pod.baseline if pod.baseline in pod.layers and pod.baseline else pod.layers[-1]
 
 
@@ -167,7 +167,7 @@ def _refuse_if_left_mixed(
         if not any(observation.is_covered(name, image) for image in images)
     ]
     if odd:
-        raise InputError(
+        raise Conflict(
             f"{device.pod}'s baseline has no image for all of {device.name}, which would run "
             f"{some(odd, 2)}. Roll out a bundle that covers it, or pass --allow-mixed."
         )
@@ -181,7 +181,7 @@ def _label_to_take_over(
     if label is None or (ours and ours.label == label):
         return None
     if not take_over:
-        raise InputError(
+        raise Conflict(
             f"{device.name} is held by {label}. Pass --take-over if they are done with it."
         )
     return label
@@ -190,4 +190,4 @@ def _label_to_take_over(
 def _refuse_if_busy(session: Session, device: Device, snapshot: Snapshot) -> None:
     drained = {node for node, hold in holds_on(session, device.pod).items() if hold.drained}
     if jobs := jobs_that_may_be_on(snapshot, device.pod, {device.node or ""}, drained):
-        raise InputError(f"{jobs[0]} may be running on {device.name}. Drain that node first.")
+        raise Conflict(f"{jobs[0]} may be running on {device.name}. Drain that node first.")

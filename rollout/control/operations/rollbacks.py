@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
-from rollout.control.state.rollout import RolloutRecord, in_charge, live_runs, rollbacks_of
+from rollout.control.state import transitions
+from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollouts, rollbacks_of
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     OUT_FOR_REPAIR,
@@ -24,11 +25,11 @@ from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import catalogue, find_bundle
-from rollout.model.errors import InputError
+from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import Mode, Purpose, RolloutState
+from rollout.model.states import Mode, Purpose
 from rollout.planning.plan import make_plan
 
 # Nothing can be staged, and each device may first have to finish its background copy.
@@ -76,17 +77,15 @@ def still_on(session: Session, bundle: str) -> list[str]:
 def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
     """Raises InputError unless every pod has a way back."""
     if rollout.row.undoes:
-        raise InputError(f"{rollout.id} is a rollback itself. Did you mean {rollout.row.undoes}?")
+        raise Conflict(f"{rollout.id} is a rollback itself. Did you mean {rollout.row.undoes}?")
     if rollout.row.repairs or rollout.row.mode is Mode.VERIFY:
-        raise InputError(
-            f"{rollout.id} only put a pod back on its baseline, so it can't be undone."
-        )
+        raise Conflict(f"{rollout.id} only put a pod back on its baseline, so it can't be undone.")
     if to and find_bundle(rollout.session, to).name == rollout.row.bundle:
-        raise InputError(f"--to {to}: that is the bundle to undo. Name the earlier one.")
+        raise Invalid(f"--to {to}: that is the bundle to undo. Name the earlier one.")
     goals = Goals(rollout.session, rollout.row.bundle, to or rollout.row.rollback_to)
     goals.find(pods_to_undo(rollout), plans.find_plan(rollout.session, rollout.id).matched_by_scan)
     if goals.why_not:
-        raise InputError(
+        raise Conflict(
             f"{rollout.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
             "firmware, and name it with `rollout rollback --to BUNDLE`."
         )
@@ -101,7 +100,9 @@ def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator
     ban(session, rollout.row.bundle, operator.by(f"{rollout.id} was rolled back"))
     operator.did(session, "rollback", rollout.id)
     if not rollout.row.state.ended:
-        rollout.wind_down(operator.by("rollback ordered"), operator.name, rolling_back=True)
+        transitions.abort(
+            rollout, operator.by("rollback ordered"), operator.name, then_roll_back=True
+        )
     else:
         rollout.row.reason = operator.by("rollback ordered")
 
@@ -144,8 +145,8 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
     is_called_off = not (old.row.rolling_back or old.row.state.ended)
     if is_called_off or lifecycle.is_started(session, rollback.plan.id):
         return
-    operator = operator or Operator(old.row.started_by, old.why_it_winds_down())
-    family = _family(old) - {rollout.id for rollout in live_runs(session)} | {old.id}
+    operator = operator or Operator(old.row.started_by, old.abort_reason())
+    family = _family(old) - {rollout.id for rollout in live_rollouts(session)} | {old.id}
     lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.clock, operator)
     new = RolloutRecord(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
@@ -160,10 +161,7 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
         }
         old.log("replica_handed_over", job=move.job, replica=move.replica)
         new.log("replica_stop", **stop, inherited=True)
-    if not old.row.state.ended:
-        old.row.reason, old.row.trouble, old.row.ended_at = old.why_it_winds_down(), None, old.now
-    old.row.state, old.row.pause_cause = RolloutState.ROLLED_BACK, None
-    old.log("handed_over", to=new.id)
+    transitions.hand_over(old, new.id)
 
 
 def is_being_undone(session: Session, rollout_id: str) -> bool:

@@ -25,7 +25,7 @@ from rollout.inventory.devices import devices_of
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import EMPTY_SLOT, Device, Source
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.platform import Kind, Platform
@@ -53,19 +53,19 @@ def gather(
     """With `layers_wanted`, every selected pod is taken to need all of those."""
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
-        raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
+        raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
     known = catalogue(session)
     release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}
     selected = [p for p in selected if p in fleet.pods and fleet.pods[p].pool[1] in platforms]
     if not selected:
-        raise InputError(
+        raise Invalid(
             f"{bundle} has images for {some(sorted(platforms))}, and no selected pod is one "
             "of those. Change --select or the bundle."
         )
     for name in policy.canary.pods:
         if name not in selected:
-            raise InputError(
+            raise Invalid(
                 f"The policy's canary.pods: {name!r} is not selected. {suggest(name, selected)}"
             )
 
@@ -210,5 +210,5 @@ def find_plan(session: Session, plan_id: str) -> Plan:
     if row is None:
         ids = list(session.scalars(select(PlanRow.id)))
         hint = suggest(plan_id, ids) if ids else "Make one with `rollout plan BUNDLE`."
-        raise InputError(f"No plan has the id {plan_id!r}. {hint}")
+        raise NotFound(f"No plan has the id {plan_id!r}. {hint}")
     return Plan.model_validate(row.document)

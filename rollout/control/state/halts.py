@@ -6,7 +6,8 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
-from rollout.control.state.rollout import RolloutRecord, live_runs
+from rollout.control.state import transitions
+from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.command_log import Operator
 from rollout.db.tables import HaltRow, PodRow
 from rollout.model.states import IN_FLIGHT, PauseCause, RolloutState
@@ -27,17 +28,17 @@ def halt(session: Session, operator: Operator) -> datetime | None:
     if _current(session) is None:
         session.add(HaltRow(at=utc_now(), reason=operator.by("halted")))
         operator.did(session, "halt", "everything")
-        for rollout in live_runs(session):
+        for rollout in live_rollouts(session):
             rollout.log("halted", reason=operator.by("halted"))
-            stand_still(rollout)
+            pause_if_halted(rollout)
     return session.scalar(select(func.max(PodRow.lease_until)))
 
 
-def stand_still(rollout: RolloutRecord) -> str | None:
+def pause_if_halted(rollout: RolloutRecord) -> str | None:
     reason = halt_in_force(rollout.session)
     if reason and rollout.row.state is RolloutState.RUNNING:
-        rollout.pause(PauseCause.HALT, reason)
-        rollout.row.settled = True  # what is in flight won't finish
+        transitions.pause(rollout, PauseCause.HALT, reason)
+        transitions.set_settled(rollout, True)  # what is in flight won't finish
     return reason
 
 
@@ -47,13 +48,14 @@ def lift(session: Session, operator: Operator) -> bool:
         return False
     row.lifted_at = utc_now()
     operator.did(session, "halt --lift", "everything")
-    for rollout in live_runs(session):
+    for rollout in live_rollouts(session):
         rollout.log("halt_lifted", by=operator.name)
-        rollout.row.settled, rollout.row.trouble = False, None
+        transitions.set_settled(rollout, False)
+        rollout.row.trouble = None
         for pod in rollout.pods():  # the time that they lost says nothing of the bundle
             was_out = pod.step in IN_FLIGHT or (pod.back_at and pod.back_at > row.at)
             pod.lateness_accepted |= bool(pod.out_at and was_out)
         if rollout.row.pause_cause is PauseCause.HALT:
-            rollout.set_running(rollout.why_it_winds_down())
+            transitions.resume(rollout, rollout.abort_reason())
             rollout.log("resumed", by=operator.name, reason=operator.by("the halt was lifted"))
     return True

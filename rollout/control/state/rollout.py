@@ -3,15 +3,20 @@
 from datetime import datetime
 from functools import cached_property
 
-from sqlalchemy import ColumnElement, delete, select, true
+from sqlalchemy import ColumnElement, delete, func, select, true
 from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.db.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow, RolloutRow
-from rollout.model.errors import InputError, suggest
+from rollout.model.errors import NotFound, suggest
 from rollout.model.events import Event, event
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PauseCause, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PodStep, RolloutState
+
+_RAISE_THE_REVISION = (
+    *("started", "paused", "resumed", "approved", "aborted", "handed_over", "ended"),
+    *("gate", "halted", "halt_lifted"),
+)
 
 
 class RolloutRecord:
@@ -19,9 +24,9 @@ class RolloutRecord:
         row = session.get(RolloutRow, rollout_id)
         if row is None:
             if session.get(PlanRow, rollout_id):
-                raise InputError(f"{rollout_id} is only a plan. Run `rollout start {rollout_id}`.")
+                raise NotFound(f"{rollout_id} is only a plan. Run `rollout start {rollout_id}`.")
             ids = session.scalars(select(RolloutRow.id))
-            raise InputError(f"No rollout has the id {rollout_id!r}. {suggest(rollout_id, ids)}")
+            raise NotFound(f"No rollout has the id {rollout_id!r}. {suggest(rollout_id, ids)}")
         self.session = session
         self.row = row
         self.id = rollout_id
@@ -81,28 +86,12 @@ class RolloutRecord:
             pod.idle_gpus = gpus
             self.log("pod_idle", pod=pod.pod, gpus=gpus)
 
-    def pause(self, cause: PauseCause, reason: str) -> None:
-        self.row.state, self.row.settled = RolloutState.PAUSED, False
-        self.row.pause_cause, self.row.reason = cause, reason
-        self.log("paused", cause=cause, reason=reason)
-
-    def set_running(self, reason: str = "") -> None:
-        row = self.row
-        row.state, row.reason = RolloutState.RUNNING, reason
-        row.pause_cause, row.trouble, row.stalled_since, row.settled = None, None, None, False
-        row.last_progress = row.wave_opened_at = row.steered_at = self.now
-
-    def wind_down(self, reason: str, by: str | None, rolling_back: bool) -> None:
-        self.row.aborting, self.row.rolling_back = True, rolling_back
-        self.set_running(reason)
-        self.log("aborted", by=by, reason=reason, rolling_back=rolling_back or None)
-
-    def why_it_winds_down(self) -> str:
-        """It may have paused since, and so have another reason."""
+    def abort_reason(self) -> str:
+        """Say why it was aborted. Its `reason` may by now be that of a later pause."""
         return str(self.events("aborted")[-1]["reason"]) if self.row.aborting else ""
 
 
-def live_runs(session: Session) -> list[RolloutRecord]:
+def live_rollouts(session: Session) -> list[RolloutRecord]:
     live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
     query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
     return [RolloutRecord(session, rollout) for rollout in session.scalars(query).all()]
@@ -117,3 +106,15 @@ def in_charge(session: Session, rollout_id: str) -> RolloutRecord:
     """Commands for a rollout that is being rolled back go to its rollback."""
     live = [row.id for row in rollbacks_of(session, rollout_id) if not row.state.ended]
     return RolloutRecord(session, live[-1] if live else rollout_id)
+
+
+def revision_of(session: Session, rollout_id: str) -> int:
+    """Count the changes to a rollout and its rollbacks that bear on an operator's decision.
+
+    Pods that come and go don't count, or no command for a running rollout could ever match.
+    """
+    family = [rollout_id, *(row.id for row in rollbacks_of(session, rollout_id))]
+    changes = select(func.count()).where(
+        EventRow.rollout.in_(family), EventRow.name.in_(_RAISE_THE_REVISION)
+    )
+    return session.scalar(changes) or 0
