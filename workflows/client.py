@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import time
 from functools import cache
 from pathlib import Path
 
-from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.enums.v1 import IndexedValueType, TaskQueueType
 from temporalio.api.operatorservice.v1 import (
     AddSearchAttributesRequest,
     ListSearchAttributesRequest,
 )
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
@@ -20,7 +23,12 @@ from workflows import contracts, markdown
 from workflows.contracts import RolloutRef
 from workflows.discovery import running_server
 
-_ANSWERS_WITHIN = 10.0
+# The name by which code outside `workflows/` holds a connection, since it may not import the SDK.
+Temporal = Client
+
+_ANSWERS_WITHIN = 10.0  # seconds; an operator is waiting, and a healthy server needs under one
+# A poll lasts a minute, and Temporal lists a worker for five after its last.
+_POLLED_WITHIN = 75.0
 
 
 @cache
@@ -121,3 +129,23 @@ async def wake(client: Client, rollout: RolloutRef) -> None:
             f"The command is recorded, but Temporal did not hear of it: {error.message}. "
             "Run it again."
         ) from None
+
+
+def address_of(client: Client) -> str:
+    return f"{client.service_client.config.target_host}, namespace {client.namespace}"
+
+
+async def workers_polling(client: Client, queue: str) -> set[str]:
+    """Return the identities of the workers that serve a task queue now."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
+    )
+    try:
+        pollers = (await client.workflow_service.describe_task_queue(request)).pollers
+    except RPCError as error:
+        raise Unavailable(str(error)) from None
+    return {
+        p.identity for p in pollers if time.time() - p.last_access_time.seconds < _POLLED_WITHIN
+    }

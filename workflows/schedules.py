@@ -28,7 +28,7 @@ def _id(name: str) -> str:
 
 
 @asynccontextmanager
-async def handle_of(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
+async def _handle(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
     try:
         yield client.get_schedule_handle(_id(name))
     except RPCError as error:
@@ -67,20 +67,36 @@ async def create(client: Client, row: ScheduleRow) -> None:
         raise Invalid(f"--cron {row.cron!r}: that time never comes. Check its day and month.")
 
 
+async def pause(client: Client, name: str, note: str) -> None:
+    async with _handle(client, name) as handle:
+        await handle.pause(note=note)
+
+
+async def resume(client: Client, name: str, note: str) -> None:
+    async with _handle(client, name) as handle:
+        await handle.unpause(note=note)
+
+
+async def trigger(client: Client, name: str) -> None:
+    async with _handle(client, name) as handle:
+        # The last run's workflow may take another moment to close.
+        await handle.trigger(overlap=ScheduleOverlapPolicy.BUFFER_ONE)
+
+
 async def delete(client: Client, name: str) -> None:
     with suppress(InputError):
-        async with handle_of(client, name) as handle:
+        async with _handle(client, name) as handle:
             await handle.delete()
 
 
 async def describe(client: Client, name: str) -> dict[str, object]:
     try:
-        async with handle_of(client, name) as handle:
+        async with _handle(client, name) as handle:
             found = await handle.describe()
     except InputError as error:
         return {"paused": None, "running": False, "next_runs": [], "trouble": str(error)}
     return {
         "paused": found.schedule.state.paused,
         "running": bool(found.info.running_actions),
-        "next_runs": [time.isoformat() for time in found.info.next_action_times[:_RUNS_SHOWN]],
+        "next_runs": found.info.next_action_times[:_RUNS_SHOWN],
     }

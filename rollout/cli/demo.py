@@ -11,7 +11,7 @@ app = typer.Typer()
 
 @app.command()
 def demo(
-    pods: Annotated[int, typer.Option(min=4, max=500)] = 16,
+    pods: Annotated[int, typer.Option(min=4, max=500, help="How many pods to emulate.")] = 16,
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave the servers up until Ctrl-C.")
     ] = False,

@@ -17,13 +17,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollout.cli import common
-from rollout.cli.wait import follow
-from rollout.control.state.rollout import RolloutRecord
-from rollout.emulator.faults import Fault
+from rollout.cli.wait import progress_display
 from rollout.emulator.files import SiteFiles
-from rollout.emulator.layout import lay_out, usual_jobs
 from rollout.files.home import Home
-from rollout.files.platforms import load_platforms
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 from rollout.model.states import RolloutState
@@ -31,10 +27,14 @@ from rollout.model.status import Status
 from rollout.model.text import count
 from rollout.processes import child_process
 from rollout.report.status import status_view
+from rollout.service.site import connect
 from workflows.links import rollout_link
 from workflows.worker.binary import temporal_binary
 
-_PLATFORMS = ("catalina", "clemente")
+_OPENING = (
+    "This demo upgrades the firmware of {pods} emulated GPU pods while two training jobs run on "
+    "them.\nIt runs the commands that you would type, and takes about a minute and a half.\n"
+)
 # Our own delays are multiplied too: at this speed two cores add about ten minutes to a pod.
 _SPEED, _PODS_AT_THAT_SPEED = 250, 16
 
@@ -75,7 +75,7 @@ class _Demo:
 
 
 def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
-    """True if it went as scripted."""
+    """Run the demo, and return whether it went as scripted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The user's own settings could point the demo at a real database or scheduler.
     for name in [name for name in os.environ if name.upper().startswith("ROLLOUT_")]:
@@ -83,17 +83,17 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
     with ExitStack() as stack:
         home = Home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-demo-"))))
         demo = _Demo(home)
-        doomed_tray = _doomed_tray(pods)
+        common.show(_OPENING.format(pods=pods), stderr=True)
         speed = min(_SPEED, _SPEED * _PODS_AT_THAT_SPEED // pods)
-        fault = f"{doomed_tray}={Fault.NEVER_RETURNS}"
-        site = ("--pods", pods, "--speed", speed, "--no-random-faults", "--fault", fault)
+        site = ("--pods", pods, "--speed", speed, "--no-random-faults")
         until_site_is_up = stack.enter_context(demo.serving("emulate", *site))
-        asyncio.run(temporal_binary())  # here, so that the user sees if it has to be fetched
+        asyncio.run(temporal_binary(on_fetch=_say_fetching))  # here, so that the user sees it
         until_site_is_up()
         until_server_is_up = stack.enter_context(demo.serving("serve"))
         files = SiteFiles.of(home)
         demo.run("inventory", "import", files.inventory)
         demo.run("inventory", "scan")
+        demo.run("bundle", "add", files.earlier_bundle)  # what the pods run, for a rollback
         demo.run("bundle", "add", files.bundle)
         plan = Plan.model_validate(demo.run("plan", files.bundle_name, "--policy", files.policy))
         until_server_is_up()
@@ -101,14 +101,13 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
         web_ui = _web_ui(home, plan.id)
         common.show(f"Watch it in Temporal: {web_ui}\n", stderr=True)
 
-        database = common.open_database(home)
-        status = follow(home, database, plan.id)
-        with database.read() as session:
-            moves = {
-                stop["move"] for stop in RolloutRecord(session, plan.id).events("replica_stop")
-            }
+        service = stack.enter_context(connect(home.path))
+        with progress_display() as show:
+            status = service.rollouts.wait(plan.id, on_status=show)
+        events = common.as_documents(service.rollouts.events(plan.id))
+        moves = {event["move"] for event in events if event["event"] == "replica_stop"}
         record = _emulators_record(home)
-        surprises = _surprises(status, record, moves, doomed_tray)
+        surprises = _surprises(status, record, moves)
         if as_json:
             common.print_json({"status": status.model_dump(mode="json"), "site": record})
         else:
@@ -125,11 +124,8 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
     return not surprises
 
 
-def _doomed_tray(pods: int) -> str:
-    """One of a replica that rotates."""
-    platforms = load_platforms()
-    jobs = usual_jobs(lay_out(pods, [platforms[name] for name in _PLATFORMS]))
-    return f"{jobs[-1].replicas[1].pods[0]}-c07"
+def _say_fetching() -> None:
+    common.show("Fetching the Temporal server. This happens only once.", stderr=True)
 
 
 def _web_ui(home: Home, rollout_id: str) -> str:
@@ -145,14 +141,15 @@ def _emulators_record(home: Home) -> dict[str, Any]:
         return dict(json.load(emulator.getresponse()))
 
 
-def _surprises(status: Status, record: dict[str, Any], moves: set[str], doomed: str) -> list[str]:
+def _surprises(status: Status, record: dict[str, Any], moves: set[str]) -> list[str]:
+    """List where the result differs from the script, by our record and by the emulator's."""
     left_behind = [device for pod in status.pods.values() for device in pod.failed_devices]
     expectations = {
-        "the rollout's state": (status.state, RolloutState.PARTIAL),
+        "the rollout's state": (status.state, RolloutState.COMPLETE),
         "the moves made": (sorted(moves), ["rotate", "swap"]),
-        "the devices left behind": (left_behind, [doomed]),
-        "the devices off target": (record["off_target"], [doomed]),
-        "the nodes still held": (list(record["holds"]), [doomed]),
+        "the devices left behind": (left_behind, []),
+        "the devices off target": (record["off_target"], []),
+        "the nodes still held": (list(record["holds"]), []),
         "the replicas still down": (record["replicas_down"], []),
         "the violations": (record["violations"], []),
     }

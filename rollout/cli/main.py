@@ -24,7 +24,7 @@ from rollout.cli import (
     setup,
     status,
 )
-from rollout.cli.common import AT_THE_END, ExitCode
+from rollout.cli.common import ExitCode
 from rollout.cli.examples import add_examples, epilog
 from rollout.model.errors import FailedError, InputError
 from rollout.model.text import printable
@@ -61,7 +61,7 @@ def _before_any_command(
         Path | None,
         typer.Option(envvar="ROLLOUT_HOME", help="Where the site's settings and state live."),
     ] = None,
-    log_level: Annotated[LogLevel, typer.Option(help="How much goes to stderr.")] = LogLevel.INFO,
+    log_level: Annotated[LogLevel, typer.Option(help="How much to log to stderr.")] = LogLevel.INFO,
 ) -> None:
     from rollout import logs
 
@@ -103,14 +103,3 @@ def main(arguments: list[str] | None = None) -> None:
         for line in str(error).split("\n"):
             print(f"error: {printable(line)}", file=sys.stderr)
         sys.exit(ExitCode.FAILED if isinstance(error, FailedError) else ExitCode.BAD_INPUT)
-    except Exception as error:
-        if (
-            not getattr(error, "connection_invalidated", False)
-            and type(error).__name__ != "OperationalError"
-        ):
-            raise
-        why = printable(str(getattr(error, "orig", error)).strip().partition("\n")[0])
-        print(f"error: The database failed: {why}. Run the command again.", file=sys.stderr)
-        sys.exit(ExitCode.FAILED)
-    finally:
-        AT_THE_END.close()

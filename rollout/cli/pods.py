@@ -1,24 +1,26 @@
 """`rollout pod`, `holds` and `repair`: seeing to one pod or tray."""
 
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import Annotated
 
 import typer
 
 from rollout.cli import common
 from rollout.cli.common import DeviceName, Json, PodName, Reason, Wait, Yes
 from rollout.cli.completion import BUNDLES, ROLLOUTS
-
-if TYPE_CHECKING:
-    from rollout.cli.dispatch import Dispatch
-    from rollout.control.operations.pods import SinglePodPlan
+from rollout.cli.questions import ask_first, show_plan, show_repair
+from rollout.cli.wait import exit_code, finish, progress_display, report_status
 
 app = typer.Typer()
-pod_app = typer.Typer(help="See to one pod, during a rollout or after it.", no_args_is_help=True)
+pod_app = typer.Typer(help="Retry, skip, verify or hand off one pod.", no_args_is_help=True)
 
 Which = Annotated[
     str | None,
     typer.Option(
-        "--rollout", metavar="ID", help="Where it is in more than one.", autocompletion=ROLLOUTS
+        "--rollout",
+        metavar="ID",
+        help="Which rollout, if the pod is in more than one.",
+        autocompletion=ROLLOUTS,
     ),
 ]
 
@@ -33,28 +35,11 @@ def retry(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Upgrade a pod that was given up on. After its rollout has ended, it gets one of its own."""
-    from rollout.control.operations import pods
-    from rollout.inventory.bans import refuse_if_banned
-    from rollout.report.plan import plan_view
-
-    desk = common.dispatch(context, reason)
-    with desk.database.read() as session:
-        run = pods.rollout_of(session, pod, rollout_id)
-        pods.check_retry(run, pod)
-        refuse_if_banned(session, [run.row.bundle] * run.row.state.ended)
-    desk.connect()
-    if not run.row.state.ended:
-        desk.steer(run.id, lambda s: pods.retry(s, run.id, pod, desk.operator))
-        return desk.finish(run.id, wait, as_json)
-    snapshot = desk.snapshot()
-    with desk.database.read() as session:
-        planned = pods.plan_retry(session, run.id, pod, snapshot, desk.home)
-    common.show(plan_view(planned.plan), stderr=True)
-    if not yes:
-        common.ask(f"\n{run.id} has ended. Start this rollout of {pod} alone?")
-    _start(desk, planned)
-    return desk.finish(planned.plan.id, wait, as_json)
+    """Try a failed or skipped pod again. If its rollout has ended, this starts one for the pod."""
+    site = common.site_of(context)
+    on_plan = show_plan if yes else None  # otherwise the question has shown it
+    call = partial(site.pods.retry, pod, rollout_id=rollout_id, on_plan=on_plan, reason=reason)
+    finish(site, ask_first(call, yes), wait, as_json)
 
 
 @pod_app.command()
@@ -67,15 +52,9 @@ def skip(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Leave a pod that has not gone out on its old firmware."""
-    from rollout.control.operations import pods
-
-    desk = common.dispatch(context, reason)
-    with desk.database.write() as session:
-        run = pods.rollout_of(session, pod, rollout_id)
-        pods.skip(session, run.id, pod, desk.operator)
-    desk.wake_all()
-    desk.finish(run.id, wait, as_json)
+    """Leave a pod on its old firmware. This works only until its upgrade begins."""
+    site = common.site_of(context)
+    finish(site, site.pods.skip(pod, rollout_id=rollout_id, reason=reason), wait, as_json)
 
 
 @pod_app.command()
@@ -85,51 +64,31 @@ def verify(
     bundle: Annotated[
         str | None,
         typer.Option(
-            help="[default: the new or the old, whichever it runs]", autocompletion=BUNDLES
+            help="The bundle to check against. [default: whichever it runs]", autocompletion=BUNDLES
         ),
     ] = None,
     yes: Yes = False,
-    wait: Annotated[bool, typer.Option(help="For the result.")] = True,
+    wait: Annotated[bool, typer.Option(help="Wait for the result.")] = True,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Check a pod that was mended by hand, and release what is sound. It writes nothing."""
-    import asyncio
-
-    from rollout.cli.wait import exit_code, follow, report_status
-    from rollout.control.operations import pods
+    """Check a pod that you fixed by hand, and release its healthy nodes. It flashes nothing."""
     from rollout.report.plan import verify_view
-    from rollout.service.scan import scan_fleet
 
-    desk = common.dispatch(context, reason)
-    with desk.database.read() as session:
-        may_run_either = pods.is_quarantined(session, pod) and not bundle
-    desk.connect()
-    if may_run_either:
-        asyncio.run(
-            scan_fleet(
-                desk.home, desk.database, [f"pod={pod}"], desk.operator, False, lambda *_: None
-            )
+    site = common.site_of(context)
+    with progress_display() as on_status:
+        status = site.pods.verify(
+            pod,
+            bundle=bundle,
+            wait=wait,
+            on_plan=lambda plan, layers: common.show(verify_view(pod, layers, plan), stderr=True),
+            on_status=on_status,
+            reason=reason,
         )
-    snapshot = desk.snapshot()
-    with desk.database.read() as session:
-        planned = pods.plan_verify(session, pod, bundle, snapshot, desk.home)
-    common.show(verify_view(pod, planned.goal, planned.plan), stderr=True)
-    _start(desk, planned)
-    if not wait:
-        return desk.finish(planned.plan.id, wait, as_json)
-    status = follow(desk.home, desk.database, planned.plan.id)
     report_status(status, as_json)
-    desk.wake_all()
-    has_failed = status.pods[pod].state == "blocked"
-    raise typer.Exit(common.ExitCode.FAILED if has_failed else exit_code(status))
-
-
-def _start(desk: "Dispatch", planned: "SinglePodPlan") -> None:
-    from rollout.control.operations.pods import start_single_pod
-
-    clock = desk.home.clock
-    desk.steer(planned.plan.id, lambda s: start_single_pod(s, planned, clock, desk.operator))
+    if wait:
+        has_failed = status.pods[pod].state == "blocked"
+        raise typer.Exit(common.ExitCode.FAILED if has_failed else exit_code(status))
 
 
 @pod_app.command()
@@ -140,26 +99,18 @@ def handoff(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Give a pod to repair. It keeps its holds, and stops counting against the limits."""
-    from rollout.control.operations import pods
-
-    desk = common.dispatch(context, reason)
-    with desk.database.write() as session:
-        pods.hand_off(session, pod, desk.operator)
-        why = pods.find_pod(session, pod).handed_off
-    desk.wake_all()
-    text = f"{pod} is {why}. Its holds stay until `rollout pod verify`, `pod retry` or `repair`."
-    common.report(as_json, {"pod": pod, "handed_off": why}, text)
+    """Hand a pod to the repair team. It keeps its holds, and stops counting against the limits."""
+    done = common.site_of(context).pods.handoff(pod, reason=reason)
+    until = "Its holds stay until `rollout pod verify`, `pod retry` or `repair`."
+    common.report(as_json, done, f"{pod} is {done.handed_off}. {until}")
 
 
 @app.command()
 def holds(context: typer.Context, as_json: Json = False) -> None:
-    """Show every node that we hold, and why."""
-    from rollout.control.state.holds import list_holds
+    """Show every node that rollout keeps jobs off, and why."""
     from rollout.report.operations import holds_view
 
-    with common.open_database(common.home_of(context)).read() as session:
-        held = list_holds(session)
+    held = common.as_documents(common.site_of(context).pods.holds())
     common.report(as_json, {"holds": held}, holds_view(held) if held else "We hold no node.")
 
 
@@ -170,34 +121,26 @@ def repair(
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Lift someone else's hold once it is verified.")
     ] = False,
-    power_on: Annotated[bool, typer.Option("--power-on", help="Even if it is found off.")] = False,
+    power_on: Annotated[
+        bool, typer.Option("--power-on", help="Power it on even if it is found off.")
+    ] = False,
     allow_mixed: Annotated[
-        bool, typer.Option("--allow-mixed", help="Even if it can't be made to match its pod.")
+        bool, typer.Option("--allow-mixed", help="Go ahead even if it can't fully match its pod.")
     ] = False,
     yes: Yes = False,
     wait: Wait = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Bring a replaced or left-behind device to its pod's baseline, up or down."""
-    import asyncio
-
-    from rollout.control.operations.repairs import Allowances, start_repair
-    from rollout.report.plan import repair_view
-    from rollout.service.repair import prepare_repair
-
-    desk = common.dispatch(context, reason)
-    found = asyncio.run(
-        prepare_repair(
-            desk.home, desk.database, device, Allowances(take_over, power_on, allow_mixed)
-        )
+    """Flash a replaced or left-behind device to match its pod, whether that is newer or older."""
+    site = common.site_of(context)
+    call = partial(
+        site.pods.repair,
+        device,
+        take_over=take_over,
+        power_on=power_on,
+        allow_mixed=allow_mixed,
+        on_preview=show_repair if yes else None,  # otherwise the question has shown it
+        reason=reason,
     )
-    desk.connect()
-    common.show(
-        repair_view(found.plan, found.device, found.observation, found.changes, found.takes_over),
-        stderr=True,
-    )
-    if not yes:
-        common.ask(f"Repair {device}?")
-    desk.steer(found.plan.id, lambda s: start_repair(s, found, desk.home.clock, desk.operator))
-    desk.finish(found.plan.id, wait, as_json)
+    finish(site, ask_first(call, yes), wait, as_json)

@@ -17,7 +17,7 @@ def init(
     context: typer.Context,
     scheduler: Annotated[
         Literal["slurm", "kubernetes", "none"] | None,
-        typer.Option(help="For http, edit the file."),
+        typer.Option(help="The site's scheduler. For http, edit the file afterwards."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -49,7 +49,7 @@ def init(
 @app.command()
 def schema(
     kind: Literal["site", "bundle", "policy", "jobs", "netbox", "platform", "dialect"],
-    as_json: Annotated[bool, typer.Option("--json", help="On one line.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it on one line.")] = False,
 ) -> None:
     """Print the JSON Schema of an input file, for your editor or your CI."""
     from rollout.files.schemas import json_schema

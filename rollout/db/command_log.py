@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.db.tables import CommandRow
+from rollout.model.documents.site import LoggedCommand
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,14 @@ class Operator:
         )
 
 
-def list_commands(session: Session) -> list[dict[str, object]]:
+def list_commands(session: Session) -> list[LoggedCommand]:
     return [
-        {
-            "at": row.at.isoformat(),
-            "by": row.actor,
-            "command": row.command,
-            "subject": row.subject,
-            "reason": row.reason,
-        }
+        LoggedCommand(
+            at=row.at,
+            by=row.actor,
+            command=row.command,
+            subject=row.subject,
+            reason=row.reason,
+        )
         for row in session.scalars(select(CommandRow).order_by(CommandRow.id))
     ]

@@ -11,6 +11,7 @@ from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
 from rollout.files.images import ImageStore
 from rollout.files.manifest import Manifest
 from rollout.model.bundle import Bundle
+from rollout.model.documents.bundles import StoredBundle
 from rollout.model.errors import Invalid, NotFound, suggest
 from rollout.model.platform import Platform
 from rollout.model.release import Catalogue
@@ -99,12 +100,17 @@ def set_layers(session: Session, pod: PodRow, layers: list[str]) -> None:
         session.add(BaselineChangeRow(pod=pod.name, at=utc_now(), layers=layers))
 
 
-def describe_bundle(session: Session, name: str) -> dict[str, object]:
+def describe_bundle(session: Session, name: str) -> StoredBundle:
     row = bundle_row(session, name)
-    added = {"added_at": row.added_at.isoformat(), "added_by": row.added_by}
-    return row.manifest | {"status": row.status.value, "status_reason": row.status_reason} | added
+    return StoredBundle(
+        **row.manifest,
+        status=row.status,
+        status_reason=row.status_reason,
+        added_at=row.added_at,
+        added_by=row.added_by,
+    )
 
 
-def list_bundles(session: Session) -> list[dict[str, object]]:
+def list_bundles(session: Session) -> list[StoredBundle]:
     names = session.scalars(select(BundleRow.name).order_by(BundleRow.added_at)).all()
     return [describe_bundle(session, name) for name in names]

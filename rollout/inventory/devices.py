@@ -13,6 +13,7 @@ from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
+from rollout.model.documents.inventory import InventoryDevice
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 
 _SELECT_KEYS = ("fabric", "platform", "pod", "rack")
@@ -92,31 +93,31 @@ def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
     return firmware
 
 
-def list_devices(session: Session, pods: Sequence[str]) -> list[dict[str, Any]]:
+def list_devices(session: Session, pods: Sequence[str]) -> list[InventoryDevice]:
     firmware, wanted = all_firmware(session), set(pods)
     query = (
         select(DeviceRow, PodRow).join(PodRow).where(IN_USE).order_by(DeviceRow.pod, DeviceRow.name)
     )
     return [
-        {
-            "name": device.name,
-            "fabric": pod.fabric,
-            "pod": pod.name,
-            "rack": device.rack,
-            "kind": device.kind.value,
-            "platform": pod.platform,
-            "bmc": device.bmc,
-            "node": device.node,
-            "os": device.os,
-            "serial": device.serial,
-            "manufacturer": device.manufacturer,
-            "part_number": device.part_number,
-            "baseline": pod.baseline,
-            "layers": pod.layers,
-            "excluded": device.excluded,
-            "scanned_at": device.scanned_at and device.scanned_at.isoformat(),
-            "firmware": dict(sorted(firmware[device.name].items())),
-        }
+        InventoryDevice(
+            name=device.name,
+            fabric=pod.fabric,
+            pod=pod.name,
+            rack=device.rack,
+            kind=device.kind,
+            platform=pod.platform,
+            bmc=device.bmc,
+            node=device.node,
+            os=device.os,
+            serial=device.serial,
+            manufacturer=device.manufacturer,
+            part_number=device.part_number,
+            baseline=pod.baseline,
+            layers=pod.layers,
+            excluded=device.excluded,
+            scanned_at=device.scanned_at,
+            firmware=dict(sorted(firmware[device.name].items())),
+        )
         for device, pod in session.execute(query)
         if pod.name in wanted
     ]

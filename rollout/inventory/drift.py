@@ -13,6 +13,7 @@ from rollout.inventory.devices import all_firmware, devices_of
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import Device
+from rollout.model.documents.inventory import Drift
 from rollout.model.platform import Platform
 from rollout.model.release import Release
 
@@ -43,7 +44,7 @@ def differences(
     return found
 
 
-def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> dict[str, list[Any]]:
+def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> Drift:
     if bundle:
         find_bundle(session, bundle)
     known, platforms, firmware = (
@@ -75,7 +76,7 @@ def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> dic
             ]
         drift["mixed_pods"] += _mixed(pod.name, scanned, firmware, release)
     names = {device.name for devices in members.values() for device in devices}
-    return drift | {"unexplained_changes": _unexplained(session, names)}
+    return Drift(**drift, unexplained_changes=_unexplained(session, names))
 
 
 def _mixed(pod: str, devices: list[Device], firmware: Firmware, release: Release) -> list[Any]:

@@ -11,6 +11,7 @@ from rollout.db.tables import ComponentRow, DeviceRow, FirmwareChangeRow, Rollou
 from rollout.inventory.discoveries import store_discoveries
 from rollout.model.bundle import Image
 from rollout.model.device import source_of
+from rollout.model.documents.inventory import FirmwareChange
 from rollout.model.observations import Observation
 
 
@@ -81,19 +82,19 @@ def _cause(observation: Observation, component: str) -> Image | None:
     )
 
 
-def firmware_history(session: Session, device: str) -> list[dict[str, object]]:
+def firmware_history(session: Session, device: str) -> list[FirmwareChange]:
     query = select(FirmwareChangeRow).where(FirmwareChangeRow.device == device)
     return [
-        {
-            "seen_at": change.seen_at.isoformat(),
-            "serial": change.serial,
-            "component": change.component,
-            "previous": change.previous,
-            "version": change.version,
-            "image_sha256": change.image_sha256,
-            "rollout": change.rollout,
-            "changed_by": change.changed_by,
-        }
+        FirmwareChange(
+            seen_at=change.seen_at,
+            serial=change.serial,
+            component=change.component,
+            previous=change.previous,
+            version=change.version,
+            image_sha256=change.image_sha256,
+            rollout=change.rollout,
+            changed_by=change.changed_by,
+        )
         for change in session.scalars(query.order_by(FirmwareChangeRow.id))
     ]
 

@@ -1,7 +1,6 @@
 """Taking hardware out of the inventory, and keeping its history."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -16,15 +15,9 @@ from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.import_checks import live_rollout
 from rollout.inventory.in_use import all_labels, refuse_if_claimed
 from rollout.model.device import EMPTY_SLOT
+from rollout.model.documents.inventory import Retired
 from rollout.model.errors import Conflict
 from rollout.model.platform import Kind
-
-
-@dataclass(frozen=True)
-class Retired:
-    removed: list[str]
-    emptied: list[str]  # trays of a pod that stays: it keeps their slots
-    holds_left: dict[str, str]
 
 
 def retire(session: Session, names: Sequence[str], operator: Operator) -> Retired:
@@ -46,7 +39,11 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
         row = session.get_one(DeviceRow, name)
         forget_hardware(session, row, operator.name)
         row.excluded = EMPTY_SLOT
-    return Retired([entry.name for entry in removed], emptied, remove(session, removed, operator))
+    return Retired(
+        removed=[entry.name for entry in removed],
+        emptied=emptied,
+        holds_left=remove(session, removed, operator),
+    )
 
 
 def remove(

@@ -51,7 +51,7 @@ def _detail(rollout: RolloutRecord, pod: PodRow) -> PodDetail:
             _events(rollout, pod.name) + _phases(rollout, pod.name), key=lambda e: e["at"]
         ),
         devices=_devices(rollout, pod.name),
-        failed_commands=[output for output in outputs if output["failure"]],
+        failed_commands=[output.model_dump(mode="json") for output in outputs if output.failure],
         has_gone_out=rollout.pod(pod.name).out_at is not None,
     )
 

@@ -18,6 +18,7 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.model.documents.rollouts import CommandOutput, RolloutSummary
 from rollout.model.errors import NotFound, suggest
 from rollout.model.plan import Pace
 from rollout.model.states import NOT_OUT_YET, PodStep, public_state
@@ -176,20 +177,20 @@ def pods_by_state(session: Session, rollout_id: str) -> Counter[str]:
     return states
 
 
-def list_rollouts(session: Session) -> list[dict[str, object]]:
+def list_rollouts(session: Session) -> list[RolloutSummary]:
     return [
-        {
-            "id": row.id,
-            "bundle": row.bundle,
-            "state": [row, *rollbacks_of(session, row.id)][-1].state.value,
-            "purpose": row.purpose.value,
-            "reason": row.reason,
-            "wave": row.wave,
-            "waves": row.waves,
-            "pods": dict(pods_by_state(session, row.id)),
-            "started_at": row.started_at.isoformat(),
-            "started_by": row.started_by,
-        }
+        RolloutSummary(
+            id=row.id,
+            bundle=row.bundle,
+            state=[row, *rollbacks_of(session, row.id)][-1].state,
+            purpose=row.purpose,
+            reason=row.reason,
+            wave=row.wave,
+            waves=row.waves,
+            pods=dict(pods_by_state(session, row.id)),
+            started_at=row.started_at,
+            started_by=row.started_by,
+        )
         for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
     ]
 
@@ -200,11 +201,10 @@ def refuse_unless_in(rollout: RolloutRecord, pod: str | None) -> None:
         raise NotFound(f"--pod {pod}: {rollout.id} has no such pod. {suggest(pod, pods)}")
 
 
-def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[dict[str, object]]:
+def command_outputs(session: Session, rollout_id: str, pod: str | None) -> list[CommandOutput]:
     refuse_unless_in(RolloutRecord(session, rollout_id), pod)
     query = select(OutputRow).filter_by(rollout=rollout_id, **({"pod": pod} if pod else {}))
     return [
-        {key: getattr(row, key) for key in ("pod", "device", "name", "failure", "output")}
-        | {"at": row.at.isoformat()}
+        CommandOutput.model_validate(row, from_attributes=True)
         for row in session.scalars(query.order_by(OutputRow.id))
     ]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
 
+from rollout.model.documents.rollouts import Violation
 from rollout.model.events import Event
 from rollout.model.text import count, printable
-from rollout.planning.audit.audit import Breach
 from rollout.report.text import plain, table
 
 _COSTING_DETAILS = {
@@ -35,7 +35,7 @@ def clock(t: float) -> str:
     return f"{seconds // 3600:3}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
-def audit_view(events: int, breaches: Sequence[Breach]) -> RenderableType:
+def audit_view(events: int, breaches: Sequence[Violation]) -> RenderableType:
     if not breaches:
         return f"No rule was broken, in {count(events, 'event')}."
     rows = ((clock(b.t), b.rule, b.subject, b.what) for b in breaches)

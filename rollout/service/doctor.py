@@ -1,18 +1,11 @@
 """Checking everything that a rollout will need. It changes nothing."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from itertools import zip_longest
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import Client
-from temporalio.service import RPCError
 
 from rollout.control.state.halts import halt_in_force
 from rollout.db.database import SCHEMA_REVISION, Database
@@ -24,33 +17,24 @@ from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of, fabric_names
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
+from rollout.model.documents.site import Check
 from rollout.model.errors import InputError
 from rollout.model.text import count, some
 from rollout.runtime.connections import Runtime, open_runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry.job_overrides import expected_nodes
-from workflows.client import connect
+from workflows.client import address_of, connect, workers_polling
 from workflows.contracts import CONTROL_QUEUE, fabric_queue
-
-# A poll lasts a minute, and Temporal lists a worker for five after its last.
-_POLLED_WITHIN = 75.0
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    ok: bool
-    detail: str
 
 
 class Doctor:
     def __init__(self, home: Home, bmcs: int) -> None:
         self._home = home
         self._bmcs = bmcs
-        self._findings: list[Finding] = []
+        self._checks: list[Check] = []
 
-    async def examine(self) -> list[Finding]:
-        """A check that needs one that has failed is left out."""
+    async def examine(self) -> list[Check]:
+        """Run the checks in order. One that depends on a failed check is left out."""
         has_database = await self._check("database", self._open_database)
         if await self._check("temporal", self._connect) and has_database:
             await self._check("workers", self._workers)
@@ -59,14 +43,16 @@ class Doctor:
                 await self._check("scheduler", lambda: self._scheduler(runtime))
                 if await self._check("logins and images", lambda: self._at_hand(runtime)):
                     await self._check("devices", lambda: self._devices(runtime))
-        return self._findings
+            self._database.engine.dispose()
+        return self._checks
 
     async def _check(self, name: str, look: Callable[[], Awaitable[str]]) -> bool:
         try:
-            self._findings.append(Finding(name, True, await look()))
-        except (InputError, SchedulerError, RPCError, DBAPIError) as error:
-            self._findings.append(Finding(name, False, str(getattr(error, "orig", error))))
-        return self._findings[-1].ok
+            self._checks.append(Check(check=name, ok=True, detail=await look()))
+        except (InputError, SchedulerError, DBAPIError) as error:
+            detail = str(getattr(error, "orig", error))
+            self._checks.append(Check(check=name, ok=False, detail=detail))
+        return self._checks[-1].ok
 
     async def _open_database(self) -> str:
         url = self._home.database_url
@@ -83,14 +69,14 @@ class Doctor:
 
     async def _connect(self) -> str:
         self._client = await connect(self._home)
-        return (
-            f"{self._client.service_client.config.target_host}, namespace {self._client.namespace}"
-        )
+        return address_of(self._client)
 
     async def _workers(self) -> str:
         fabrics = await self._database.run_read(fabric_names)
         queues = {"decisions": CONTROL_QUEUE} | {f"fabric {f}": fabric_queue(f) for f in fabrics}
-        pollers = {what: await _pollers(self._client, queue) for what, queue in queues.items()}
+        pollers = {
+            what: await workers_polling(self._client, queue) for what, queue in queues.items()
+        }
         if unserved := [what for what, workers in pollers.items() if not workers]:
             raise InputError(f"None serves {some(unserved)}. Run `rollout worker`.")
         return f"{count(len(pollers['decisions']), 'worker')}, for {count(len(fabrics), 'fabric')}"
@@ -150,15 +136,3 @@ class Doctor:
                 f"{len(failed)} of {len(sample)} can't be read or upgraded: {some(failed, 2)}"
             )
         return f"{len(sample)} read"
-
-
-async def _pollers(client: Client, queue: str) -> set[str]:
-    request = DescribeTaskQueueRequest(
-        namespace=client.namespace,
-        task_queue=TaskQueue(name=queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY,
-    )
-    pollers = (await client.workflow_service.describe_task_queue(request)).pollers
-    return {
-        p.identity for p in pollers if time.time() - p.last_access_time.seconds < _POLLED_WITHIN
-    }

@@ -1,8 +1,9 @@
 """`inventory probe`: one controller, by its name or its address. It needs no Temporal."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from difflib import get_close_matches
-from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -14,7 +15,6 @@ from rollout.devices.drivers import probe
 from rollout.devices.drivers.anonymise import anonymise
 from rollout.devices.errors import DeviceError
 from rollout.devices.transport.access import Access
-from rollout.files.captures import write_capture
 from rollout.files.home import Home
 from rollout.inventory.devices import devices_of
 from rollout.inventory.platforms import stored_platforms
@@ -30,9 +30,13 @@ _RACK, _SERVER = "gb200-nvl72", "hgx-h100"
 
 
 async def probe_device(
-    home: Home, what: str, platform_name: str | None, kind: Kind | None, save: Path | None
+    home: Home,
+    what: str,
+    platform_name: str | None,
+    kind: Kind | None,
+    on_capture: Callable[[dict[str, Any]], None] | None,
 ) -> ProbeReport:
-    """For an address that is not in the inventory, a platform or kind not given is guessed."""
+    """Probe a device. For an address that is not in the inventory, guess the platform and kind."""
     if platform_name and platform_name not in home.platforms:
         hint = suggest(platform_name, home.platforms)
         raise InputError(f"--platform {platform_name}: unknown platform. {hint}")
@@ -60,13 +64,13 @@ async def probe_device(
                     "Give another --platform or --kind."
                 )
             report = await probe.probe(link, device, components, bool(home.site.image_url))
-            bodies = await probe.capture(link) if save else {}
+            bodies = await probe.capture(link) if on_capture else {}
         except DeviceError as error:
             raise FailedError(f"{what} can't be read: {error}") from None
-    if save:
+    if on_capture:
         host = urlsplit(base_url(device.bmc)).hostname
         own = filter(None, (host, device.name, device.node, device.serial))
-        write_capture(save, anonymise(bodies, [*own, *access.keyring.secrets]))
+        on_capture(anonymise(bodies, [*own, *access.keyring.secrets]))
     return report
 
 

@@ -2,53 +2,46 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.command_log import Operator
-from rollout.db.database import Database
 from rollout.db.tables import PodRow, RolloutPodRow
 from rollout.devices.drivers.scanning import scan, standing_problem
 from rollout.devices.errors import DeviceError, LoginError
-from rollout.files.home import Home
 from rollout.inventory.devices import devices_of, select_pods
 from rollout.inventory.firmware import record_observations
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
-from rollout.model.errors import InputError
+from rollout.model.documents.inventory import Scanned
+from rollout.model.errors import Conflict
 from rollout.model.observations import Observation
 from rollout.model.states import PodStep
 from rollout.runtime.connections import open_runtime
+from rollout.service.context import Context
 
-_AT_ONCE = 128
-_STORED_TOGETHER = 500
-_REFUSALS_BEFORE_STOPPING = 20
-
-
-@dataclass
-class Scanned:
-    scanned: int = 0
-    changes: int = 0
-    failed: dict[str, str] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)  # read, but it can't be upgraded
+_AT_ONCE = 128  # enough to hide each BMC's latency, and well under the usual limit on open files
+_STORED_TOGETHER = 500  # few transactions, none of which holds the write lock for long
+_REFUSALS_BEFORE_STOPPING = 20  # a wrong password must not lock the account on every BMC
 
 
 async def scan_fleet(
-    home: Home,
-    database: Database,
+    context: Context,
     selectors: Sequence[str],
     operator: Operator,
-    repin: bool,
-    on_progress: Callable[[int, int], None],
+    repin: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Scanned:
+    """Read the selected devices, and store what they report in batches."""
+    home, database = context.home, context.database
     with database.read() as session:
         devices = devices_of(session, select_pods(session, selectors))
         platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
         platforms = stored_platforms(session) | home.platforms
     if not devices:
-        raise InputError("The inventory is empty. Run `rollout inventory import FILE` first.")
+        raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
     devices = [device for device in devices if device.excluded is None]
     result, done, refusals = Scanned(), 0, 0
     seen: list[tuple[Device, Observation]] = []
@@ -82,7 +75,8 @@ async def scan_fleet(
                 result.failed[device.name] = str(error)
                 refusals += isinstance(error, LoginError)
             done += 1
-            on_progress(done, len(devices))
+            if on_progress:
+                on_progress(done, len(devices))
             if len(seen) >= _STORED_TOGETHER:
                 await store()
 
@@ -101,7 +95,10 @@ async def scan_fleet(
 
 
 def _store(session: Session, batch: list[tuple[Device, Observation]]) -> tuple[int, list[str]]:
-    """What a rollout is changing is left to it, so that the history says whose doing it was."""
+    """Store a batch, and return the number of changes and the devices that were passed over.
+
+    What a rollout is changing is left to it, so that the history says whose doing it was.
+    """
     upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
     out = set(session.scalars(select(RolloutPodRow.pod).where(upgrading)))
     observations = [observation for device, observation in batch if device.pod not in out]

@@ -18,6 +18,7 @@ from rollout.db.tables import (
 )
 from rollout.inventory.devices import pods_of_nodes
 from rollout.inventory.platforms import stored_platforms
+from rollout.model.documents.site import RecordedInterruption
 from rollout.model.interruptions import Interruption, NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot
 
@@ -122,9 +123,9 @@ def _record_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
         session.connection().execute(insert(LoadChangeRow), rows)
 
 
-def list_interruptions(session: Session, since: datetime | None) -> list[dict[str, str]]:
+def list_interruptions(session: Session, since: datetime | None) -> list[RecordedInterruption]:
     query = select(InterruptionRow).order_by(InterruptionRow.at)
     return [
-        {"id": row.incident, "time": row.at.isoformat(), "pod": row.pod, "source": row.source}
+        RecordedInterruption(id=row.incident, time=row.at, pod=row.pod, source=row.source)
         for row in session.scalars(query.where(InterruptionRow.at >= since) if since else query)
     ]

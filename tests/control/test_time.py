@@ -87,7 +87,7 @@ def test_history_has_a_row_for_each_change_with_when_it_was_seen(started):
         record_observations(session, [Observation("pod-01-c01", Hardware("S1"), {"BMC": version})])
         clock.tick(timedelta(days=1))
     history = firmware_history(session, "pod-01-c01")
-    assert [(c["seen_at"][:10], c["previous"], c["version"]) for c in history] == [
+    assert [(str(c.seen_at.date()), c.previous, c.version) for c in history] == [
         ("2026-12-01", None, "1"),
         ("2026-12-03", "1", "2"),
     ]

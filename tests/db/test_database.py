@@ -36,7 +36,7 @@ def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monke
         with pytest.raises(DBAPIError):
             late.result()
     with other.read() as session:
-        assert [command["by"] for command in list_commands(session)] == ["other"]
+        assert [command.by for command in list_commands(session)] == ["other"]
     frozen.engine.dispose()
     other.engine.dispose()
 

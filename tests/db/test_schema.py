@@ -35,7 +35,7 @@ def test_text_that_a_database_cannot_hold_is_spelt_out(tmp_path):
     with Database.open(Home(tmp_path).database_url).write() as session:
         Operator("ada", "a\0b\ud800\n").did(session, "halt", "everything")
         session.flush()
-        assert list_commands(session)[0]["reason"] == "a\\x00b\\ud800\n"
+        assert list_commands(session)[0].reason == "a\\x00b\\ud800\n"
 
 
 def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):

@@ -31,6 +31,6 @@ def test_the_wheel_alone_runs_the_demo_which_ignores_the_users_own_settings(tmp_
     settings = os.environ | {"ROLLOUT_DATABASE": f"sqlite:///{empty}/theirs.db"}
     demo = (venv / "bin/rollout", "demo", "--pods", "4", "--json")
     result = json.loads(run(*demo, cwd=empty, env=settings))
-    assert (result["site"]["devices_on_target"], result["site"]["violations"]) == (161, [])
-    assert result["status"]["state"] == "partial"
+    assert (result["site"]["devices_on_target"], result["site"]["violations"]) == (162, [])
+    assert result["status"]["state"] == "complete"
     assert list(empty.iterdir()) == []

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -15,8 +16,17 @@ log = structlog.get_logger()
 CLI_VERSION = "1.7.0"
 
 
-async def temporal_binary(setting: Path | None = None) -> Path:
-    """In order: the setting, PATH, the user's cache, conda-forge, and the SDK's own download."""
+def _log_fetching() -> None:
+    log.warning("fetching the Temporal server, once", version=CLI_VERSION)
+
+
+async def temporal_binary(
+    setting: Path | None = None, on_fetch: Callable[[], None] = _log_fetching
+) -> Path:
+    """Find or fetch the Temporal program.
+
+    It tries the setting, PATH, the user's cache, conda-forge and the SDK's own download, in turn.
+    """
     if setting:
         if not (setting.is_file() and os.access(setting, os.X_OK)):
             raise InputError(f"site.yaml: temporal.binary: {setting} is not a program. Correct it.")
@@ -27,7 +37,7 @@ async def temporal_binary(setting: Path | None = None) -> Path:
     binary = cache / f"temporal-{CLI_VERSION}"
     async with AsyncFileLock(cache / "temporal.lock"):
         if not binary.exists():
-            log.warning("fetching the Temporal server, once", version=CLI_VERSION)
+            on_fetch()
             await _fetch(cache / "download", binary)
     return binary
 

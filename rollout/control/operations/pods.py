@@ -137,7 +137,8 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
     return pod
 
 
-def hand_off(session: Session, name: str, operator: Operator) -> None:
+def hand_off(session: Session, name: str, operator: Operator) -> str:
+    """Give a held pod to repair, and return the note that says who did so and why."""
     pod = _refuse_unless_held(session, name)
     pod.handed_off = operator.by("handed to repair")
     for rollout in live_rollouts(session):
@@ -151,6 +152,7 @@ def hand_off(session: Session, name: str, operator: Operator) -> None:
             row.reason = f"{row.reason}; {pod.handed_off}"
         rollout.log("pod_handed_off", pod=name, reason=pod.handed_off)
     operator.did(session, "pod handoff", name)
+    return pod.handed_off
 
 
 def is_quarantined(session: Session, name: str) -> bool:

@@ -16,6 +16,7 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.model.documents.rollouts import Hold
 from rollout.model.jobs import holder_of, reserved_label
 from rollout.model.states import HoldPurpose
 
@@ -68,7 +69,7 @@ def record_holds(
     return by_label(noted)
 
 
-def list_holds(session: Session) -> list[dict[str, object]]:
+def list_holds(session: Session) -> list[Hold]:
     """With why each unsound node was left behind, by the latest word on it."""
     errors = (
         select(DeviceRow.node, DeviceResultRow.error)
@@ -90,9 +91,16 @@ def list_holds(session: Session) -> list[dict[str, object]]:
             result = session.get(RolloutPodRow, (pod.quarantined_by, pod.name))
             reason = f"quarantined: {(result and result.reason) or reason}"
         holds.append(
-            {key: getattr(hold, key) for key in ("node", "pod", "purpose", "label", "rollout")}
-            | {"since": hold.placed_at.isoformat(), "reason": reason}
-            | {"handed_off": pod.handed_off if hold.purpose is HoldPurpose.UNSOUND else None}
+            Hold(
+                node=hold.node,
+                pod=hold.pod,
+                purpose=hold.purpose,
+                label=hold.label,
+                rollout=hold.rollout,
+                since=hold.placed_at,
+                reason=reason,
+                handed_off=pod.handed_off if hold.purpose is HoldPurpose.UNSOUND else None,
+            )
         )
     return holds
 

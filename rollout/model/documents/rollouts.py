@@ -1,0 +1,83 @@
+"""Documents about rollouts, pods and holds. `Plan` and `Status` have modules of their own."""
+
+from pydantic import Field
+
+from rollout.model.device import Device
+from rollout.model.documents.base import Document, Timestamp
+from rollout.model.observations import Observation
+from rollout.model.plan import Plan
+from rollout.model.states import HoldPurpose, Purpose, RolloutState
+
+
+class Capacity(Document):
+    pods: int
+    gpus: int
+    active_pods: int
+    spare_pods: int
+    megawatts: float
+    pod_gpus: int = Field(exclude=True)
+    pod_gpus_training: int = Field(exclude=True)
+
+
+class RolloutSummary(Document):
+    id: str
+    bundle: str
+    state: RolloutState
+    purpose: Purpose
+    reason: str
+    wave: int
+    waves: int
+    pods: dict[str, int]  # how many are in each state
+    started_at: Timestamp
+    started_by: str
+
+
+class Violation(Document):
+    t: float
+    rule: str
+    subject: str
+    what: str
+
+
+class Audit(Document):
+    id: str
+    events: int  # how many were checked
+    clean: bool
+    violations: list[Violation]
+
+
+class CommandOutput(Document):
+    """What one of the site's hooks or health commands printed."""
+
+    pod: str
+    device: str | None
+    name: str
+    failure: str | None
+    output: str
+    at: Timestamp
+
+
+class Hold(Document):
+    node: str
+    pod: str
+    purpose: HoldPurpose
+    label: str
+    rollout: str
+    since: Timestamp
+    reason: str
+    handed_off: str | None
+
+
+class Handoff(Document):
+    pod: str
+    handed_off: str  # by whom, and why
+
+
+class RepairPreview(Document):
+    """What a repair found in the device's slot, and what it would change."""
+
+    plan: Plan
+    device: Device
+    observation: Observation
+    changes: dict[str, list[str]]  # the versions wanted, by component
+    takes_over: str | None  # someone else's hold

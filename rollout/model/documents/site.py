@@ -1,0 +1,75 @@
+"""Documents about the site as a whole: halts, jobs, schedules, interruptions and health."""
+
+from pydantic import Field
+
+from rollout.model.documents.base import Document, Timestamp
+from rollout.model.jobs import Job
+
+
+class HaltState(Document):
+    halted: bool
+    reason: str | None
+    was_halted: bool = Field(exclude=True)  # before this call
+
+
+class ScheduledJob(Job):
+    """One of the scheduler's jobs."""
+
+    override: str | None = None  # who allowed it to be moved, why, and until when
+
+
+class JobOverride(Document):
+    job: str
+    override: str | None
+
+
+class Schedule(Document):
+    name: str
+    cron: str
+    timezone: str
+    window: str
+    selectors: list[str]
+    canary_pods: list[str]
+    last_run_at: Timestamp | None
+    last_outcome: str | None
+    last_rollout: str | None
+    paused: bool | None  # None: Temporal has lost it
+    running: bool
+    next_runs: list[Timestamp]
+    trouble: str | None = Field(default=None, exclude_if=lambda trouble: trouble is None)
+
+
+class Triggered(Document):
+    began: bool  # False: the schedule's last rollout is still under way
+    rollout: str | None  # the one to follow, if it is known yet
+
+
+class RecordedInterruption(Document):
+    id: str
+    time: Timestamp
+    pod: str
+    source: str
+
+
+class InterruptionsImported(Document):
+    imported: int
+    known: int
+
+
+class LoggedCommand(Document):
+    at: Timestamp
+    by: str
+    command: str
+    subject: str
+    reason: str | None
+
+
+class Check(Document):
+    check: str
+    ok: bool
+    detail: str
+
+
+class Health(Document):
+    ok: bool
+    checks: list[Check]

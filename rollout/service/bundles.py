@@ -1,0 +1,82 @@
+"""Registering bundles, and promoting or banning them."""
+
+from pathlib import Path
+
+from sqlalchemy.orm import Session
+
+from rollout.files.images import ImageStore
+from rollout.files.manifest import read_manifest
+from rollout.inventory import bans, bundles
+from rollout.model.documents.bundles import AddedBundle, StoredBundle
+from rollout.service.calling import Calling
+from rollout.service.resource import Resource, use_case
+
+
+class Bundles(Resource[Calling]):
+    name = "bundles"
+
+    @use_case
+    async def add(self, manifest: str | Path, *, reason: str | None = None) -> AddedBundle:
+        """Check a manifest, copy its images into the store, and register it as a candidate."""
+        context = self._context
+        read = await context.run(read_manifest, Path(manifest), context.home.platforms)
+        await context.read(bundles.is_new, read)  # a refusal must come before the store is touched
+        await context.run(bundles.store_images, read, ImageStore(context.home.images))
+
+        def add(session: Session) -> AddedBundle:
+            is_new = bundles.add_bundle(session, read, context.operator(reason))
+            stored = bundles.describe_bundle(session, read.bundle.name)
+            return AddedBundle(**dict(stored), is_new=is_new, packages_checked=len(read.packages))
+
+        return await context.write(add)
+
+    @use_case
+    async def promote(self, name: str, *, reason: str | None = None) -> StoredBundle:
+        """Mark a bundle as good, so that no schedule tries it or any older candidate."""
+        operator = self._context.operator(reason)
+
+        def promote(session: Session) -> StoredBundle:
+            bundles.bundle_row(session, name)
+            bans.promote(session, name, operator.by("promoted"))
+            operator.did(session, "bundle promote", name)
+            return bundles.describe_bundle(session, name)
+
+        return await self._context.write(promote)
+
+    @use_case
+    async def ban(self, name: str, *, reason: str | None = None) -> StoredBundle:
+        """Keep a bundle from every device. Rollouts of it pause, and pods that have it keep it."""
+        operator = self._context.operator(reason)
+
+        def ban(session: Session) -> StoredBundle:
+            bans.ban(session, name, operator.by("banned"))
+            operator.did(session, "bundle ban", name)
+            return bundles.describe_bundle(session, name)
+
+        bundle = await self._context.write(ban)
+        await self._context.wake_all()
+        return bundle
+
+    @use_case
+    async def lift_ban(self, name: str, *, reason: str | None = None) -> StoredBundle:
+        """Give a bundle back the status that it had before its ban."""
+        operator = self._context.operator(reason)
+
+        def lift(session: Session) -> StoredBundle:
+            if bans.lift_ban(session, name, operator.by("its ban was lifted")):
+                operator.did(session, "bundle ban --lift", name)
+            return bundles.describe_bundle(session, name)
+
+        bundle = await self._context.write(lift)
+        await self._context.wake_all()
+        return bundle
+
+    @use_case
+    async def get(self, name: str) -> StoredBundle:
+        """Return a bundle's manifest and status."""
+        return await self._context.read(bundles.describe_bundle, name)
+
+    @use_case
+    async def list(self) -> list[StoredBundle]:
+        """Return every bundle, oldest first."""
+        return await self._context.read(bundles.list_bundles)

@@ -1,0 +1,116 @@
+"""What every use case works with: the caller, the database, Temporal and the scheduler.
+
+Temporal's and the scheduler's libraries are imported only when they are needed, because they take
+longer to load than most commands take to run.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy.orm import Session
+
+from rollout.control.state.rollout import in_charge, live_rollouts
+from rollout.db.command_log import Operator
+from rollout.db.database import Database
+from rollout.files.home import Home
+from rollout.model.errors import FailedError, InputError, Unavailable
+from rollout.model.jobs import Snapshot
+from rollout.service.roles import Principal
+
+if TYPE_CHECKING:
+    from workflows.client import Temporal
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Context:
+    """One caller's connections to one site. Each is opened when it is first used."""
+
+    def __init__(self, home: Home, principal: Principal, runner: asyncio.Runner | None) -> None:
+        self.home = home
+        self.principal = principal
+        self.runner = runner  # only a blocking caller has one
+        self._database: Database | None = None
+        self._temporal: Temporal | None = None
+
+    @property
+    def database(self) -> Database:
+        if self._database is None:
+            url = self.home.database_url
+            self.home.create()
+            self._database = Database.open(url)
+        return self._database
+
+    def close(self) -> None:
+        if self._database:
+            self._database.engine.dispose()
+
+    def operator(self, reason: str | None) -> Operator:
+        """The caller and its reason, for the record."""
+        # A byte that is not UTF-8 can't be stored.
+        storable = reason and reason.encode(errors="backslashreplace").decode()
+        return Operator(self.principal.name, storable)
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do blocking work without holding up an async caller's event loop."""
+        if self.runner:  # in this thread, so that Ctrl-C stops it and rolls it back
+            return work(*args, **kwargs)
+        return await asyncio.to_thread(work, *args, **kwargs)
+
+    async def read(
+        self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        def in_transaction() -> T:
+            with self.database.read() as session:
+                return work(session, *args, **kwargs)
+
+        return await self.run(in_transaction)
+
+    async def write(
+        self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run `work` in one transaction. Unlike a worker's, it may take as long as it needs."""
+
+        def in_transaction() -> T:
+            with self.database.write() as session:
+                return work(session, *args, **kwargs)
+
+        return await self.run(in_transaction)
+
+    async def temporal(self) -> "Temporal":
+        """Connect to Temporal. Do so before a change, so that a refusal changes nothing."""
+        from workflows import client
+
+        self._temporal = self._temporal or await client.connect(self.home)
+        return self._temporal
+
+    async def wake(self, rollout_id: str) -> None:
+        """Have a rollout, or the rollback that has taken over from it, read the database now."""
+        from workflows import client
+        from workflows.contracts import RolloutRef
+
+        row = await self.read(lambda session: in_charge(session, rollout_id).row)
+        if not row.state.ended:
+            await client.wake(await self.temporal(), RolloutRef(row.id, row.bundle))
+
+    async def wake_all(self) -> None:
+        """Wake every live rollout if Temporal is there. Each wakes every minute anyway."""
+        with suppress(InputError, FailedError):
+            for rollout in await self.read(live_rollouts):
+                await self.wake(rollout.id)
+
+    async def snapshot(self, otherwise: str = "") -> Snapshot:
+        """Read the scheduler's state. `otherwise` ends the advice given when that fails."""
+        from rollout.runtime.connections import open_runtime
+        from rollout.schedulers.base import SchedulerError
+
+        try:
+            async with open_runtime(self.home, self.database) as runtime:
+                return await runtime.snapshot()
+        except SchedulerError as error:
+            raise Unavailable(
+                f"{self.home.site_file}: scheduler: {error}. Check that it is running{otherwise}."
+            ) from None

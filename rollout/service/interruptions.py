@@ -1,0 +1,77 @@
+"""What interrupted training, and what that says of each bundle."""
+
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.control.plans.reliability import reliability
+from rollout.files.interruptions import read_interruptions
+from rollout.model.documents.site import InterruptionsImported, RecordedInterruption
+from rollout.model.errors import Invalid
+from rollout.model.interruptions import Reliability
+from rollout.model.windows import check_zone
+from rollout.service.arguments import parsed, require_time_zones
+from rollout.service.calling import Calling
+from rollout.service.resource import Resource, use_case
+from rollout.telemetry import interruptions
+
+
+class Interruptions(Resource[Calling]):
+    name = "interruptions"
+
+    @use_case
+    async def import_file(
+        self,
+        file: str | Path,
+        *,
+        timezone: str = "UTC",
+        since: datetime | None = None,
+        until: datetime | None = None,
+        sheet: str | None = None,
+        reason: str | None = None,
+    ) -> InterruptionsImported:
+        """Load a table or JSON Lines, whole or not at all.
+
+        `timezone` is that of times with no offset. `since` and `until` say what the file covers.
+        """
+        context, path, now = self._context, Path(file), utc_now()
+        zone = ZoneInfo(parsed("--timezone", timezone, check_zone))
+        _check_period(since, until)
+        pods = await context.read(interruptions.pods_by_any_name)
+        found = await context.run(read_interruptions, path, pods, zone, now, sheet)
+        times = [*(each.time for each in found), *filter(None, (since, until and min(until, now)))]
+
+        def store(session: Session) -> int:
+            added = interruptions.add_interruptions(session, found, "import")
+            if times:
+                interruptions.add_coverage(session, "import", min(times), max(times))
+            context.operator(reason).did(session, "interruptions import", path.name)
+            return added
+
+        added = await context.write(store)
+        await context.wake_all()
+        return InterruptionsImported(imported=added, known=len(found) - added)
+
+    @use_case
+    async def reliability(
+        self, *, since: datetime | None = None, until: datetime | None = None
+    ) -> Reliability:
+        """Return the rate of interruptions on each bundle, and the goodput in each rollout."""
+        _check_period(since, until)
+        return await self._context.read(reliability, since, until, self._context.home.clock)
+
+    @use_case
+    async def list(self, *, since: datetime | None = None) -> list[RecordedInterruption]:
+        """Return the interruptions on record, oldest first."""
+        _check_period(since, None)
+        return await self._context.read(interruptions.list_interruptions, since)
+
+
+def _check_period(since: datetime | None, until: datetime | None) -> None:
+    require_time_zones(since=since, until=until)
+    if since and since > (until or utc_now()):
+        end = "--until" if until else "now"
+        raise Invalid(f"--since {since.isoformat(timespec='seconds')} is after {end}. Check them.")

@@ -1,0 +1,238 @@
+"""Which devices there are, and what firmware they run."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from rollout.clock import utc_now
+from rollout.files.listing import Listing
+from rollout.files.problems import Problems
+from rollout.files.sources import is_address, read_devices
+from rollout.inventory import devices, importer, retiring
+from rollout.inventory.as_of import devices_as_of
+from rollout.inventory.drift import find_drift
+from rollout.inventory.entries import stored_entries
+from rollout.inventory.firmware import firmware_history
+from rollout.model.device import EMPTY_SLOT
+from rollout.model.documents.inventory import (
+    Drift,
+    Exclusion,
+    FirmwareChange,
+    Imported,
+    ImportPreview,
+    InventoryDevice,
+    ListedDevice,
+    PastDevice,
+    Replaced,
+    Retired,
+    Scanned,
+)
+from rollout.model.errors import Conflict, Invalid
+from rollout.model.platform import Kind
+from rollout.model.probe_report import ProbeReport
+from rollout.model.text import some
+from rollout.service.arguments import parsed, require_time_zones
+from rollout.service.calling import Calling
+from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.resource import Resource, use_case
+
+
+class Inventory(Resource[Calling]):
+    name = "inventory"
+
+    @use_case
+    async def import_file(
+        self,
+        source: str | Path,
+        *,
+        netbox: str | Path | None = None,
+        topology: str | Path | None = None,
+        sheet: str | None = None,
+        retire_unlisted: bool = False,
+        dry_run: bool = False,
+        reason: str | None = None,
+    ) -> Imported | ImportPreview:
+        """Add or update devices from CSV, TSV, .xlsx or NetBox: all of them, or none.
+
+        With a `netbox` mapping, `source` is NetBox's address or its export. `topology` is Slurm's
+        file, from which the pods are taken. A dry run returns the changes and makes none.
+        """
+        context, platforms, place = self._context, self._context.home.platforms, str(source)
+        mapping, blocks = (Path(file) if file else None for file in (netbox, topology))
+        listing = await context.run(read_devices, place, mapping, blocks, sheet)
+
+        def compare_and_apply(session: Session) -> Imported | ImportPreview:
+            found = importer.compare(session, listing, platforms, retire_unlisted)
+            summary = found.counts | {"other_hardware": found.other_hardware}
+            if dry_run:
+                return ImportPreview.model_validate(summary | {"changes": found.changes})
+            operator = context.operator(reason)
+            holds = importer.apply(session, found, platforms, operator)
+            subject = str(listing.problems.source) if is_address(place) else Path(place).name
+            operator.did(session, "inventory import", subject)
+            return Imported.model_validate(summary | {"holds_left": holds})
+
+        return await (context.read if dry_run else context.write)(compare_and_apply)
+
+    @use_case
+    async def export(self, *, select: Sequence[str] = ()) -> list[ListedDevice]:
+        """Return the devices with the columns that `import_file` reads."""
+
+        def export(session: Session) -> list[ListedDevice]:
+            pods, entries = set(devices.select_pods(session, select)), stored_entries(session)
+            in_order = sorted(entries.values(), key=lambda e: (e.fabric, e.pod, e.name))
+            return [ListedDevice(**entry._asdict()) for entry in in_order if entry.pod in pods]
+
+        return await self._context.read(export)
+
+    @use_case
+    async def retire(
+        self,
+        names: Sequence[str] = (),
+        *,
+        select: Sequence[str] = (),
+        ask_first: bool = False,
+        reason: str | None = None,
+    ) -> Retired:
+        """Take the named devices, or the selected pods, out of the inventory."""
+        if bool(names) == bool(select):
+            raise Invalid(
+                "Either name the devices to retire, or whole pods with --select pod=NAME."
+            )
+        operator = self._context.operator(reason)
+
+        def retire(session: Session) -> Retired:
+            going = [devices.find_device(session, name).name for name in names]
+            if select:
+                pods = devices.select_pods(session, select)
+                going += [device.name for device in devices.devices_of(session, pods)]
+            if ask_first:
+                raise ConfirmationRequired(f"Retire {some(going)}?")
+            retired = retiring.retire(session, going, operator)
+            operator.did(session, "inventory retire", " ".join([*names, *select]))
+            return retired
+
+        return await self._context.write(retire)
+
+    @use_case
+    async def replace(
+        self,
+        device: str,
+        *,
+        serial: str | None = None,
+        bmc: str | None = None,
+        reason: str | None = None,
+    ) -> Replaced:
+        """Record that a slot has other hardware. By default, the next scan reads its serial."""
+        platforms, operator = self._context.home.platforms, self._context.operator(reason)
+
+        def replace(session: Session) -> Replaced:
+            retiring.refill(session, device, operator)
+            session.flush()
+            entry = stored_entries(session)[device]._asdict()
+            cells = {column: str(value or "") for column, value in entry.items()}
+            cells |= {"serial": (serial or "").strip(), "bmc": bmc or cells["bmc"]}
+            # As a one-row import, so that the new values get the same checks.
+            listing = Listing([(1, cells)], Problems(device, lambda _: device))
+            found = importer.compare(session, listing, platforms, retire_unlisted=False)
+            importer.apply(session, found, platforms, operator)
+            operator.did(session, "inventory replace", device)
+            return Replaced(name=device, serial=cells["serial"] or None, bmc=cells["bmc"])
+
+        return await self._context.write(replace)
+
+    @use_case
+    async def exclude(self, device: str, *, reason: str | None = None) -> Exclusion:
+        """Keep rollouts off a device. A tray is left behind, and a switch blocks its pod."""
+        return await self._context.write(self._set_exclusion, device, True, reason)
+
+    @use_case
+    async def include(self, device: str, *, reason: str | None = None) -> Exclusion:
+        """Lift a device's exclusion."""
+        return await self._context.write(self._set_exclusion, device, False, reason)
+
+    def _set_exclusion(
+        self, session: Session, device: str, excluded: bool, reason: str | None
+    ) -> Exclusion:
+        row, operator = devices.find_device(session, device), self._context.operator(reason)
+        if row.excluded == EMPTY_SLOT:
+            raise Conflict(f"{device} has no hardware. Run `rollout inventory replace` on it.")
+        row.excluded = (operator.reason or f"by {operator.name}") if excluded else None
+        operator.did(session, "inventory exclude" + ("" if excluded else " --lift"), device)
+        return Exclusion(name=device, excluded=row.excluded)
+
+    @use_case
+    async def scan(
+        self,
+        *,
+        select: Sequence[str] = (),
+        repin: bool = False,
+        on_progress: Callable[[int, int], None] | None = None,
+        reason: str | None = None,
+    ) -> Scanned:
+        """Read each device's serial number, versions and abilities into the inventory.
+
+        `repin` trusts the certificates and host keys seen now. `on_progress` is given how many
+        devices have been read, and of how many.
+        """
+        from rollout.service.scan import scan_fleet  # which loads the device drivers
+
+        if repin:
+            self._context.principal.authorize("inventory.scan(repin)")
+        operator = self._context.operator(reason)
+        return await scan_fleet(self._context, select, operator, repin, on_progress)
+
+    @use_case
+    async def probe(
+        self,
+        device: str,
+        *,
+        platform: str | None = None,
+        kind: str | None = None,
+        on_capture: Callable[[dict[str, Any]], None] | None = None,
+    ) -> ProbeReport:
+        """Read one controller, by its name or its address, and say how it would be upgraded.
+
+        It changes nothing. `on_capture` is given the device's anonymised replies, by URI.
+        """
+        from rollout.service.probe import probe_device  # which loads the device drivers
+
+        its_kind = parsed("--kind", kind, Kind) if kind else None
+        return await probe_device(self._context.home, device, platform, its_kind, on_capture)
+
+    @use_case
+    async def as_of(
+        self,
+        moment: datetime | None = None,
+        *,
+        serial: str | None = None,
+        select: Sequence[str] = (),
+    ) -> list[PastDevice]:
+        """Return the devices and their versions as they were at a moment, by default now."""
+        require_time_zones(moment=moment)
+        found = await self._context.read(devices_as_of, moment or utc_now(), serial)
+        pods = set(devices.matching_pods(found, select))
+        return [PastDevice(**device) for device in found if device["pod"] in pods]
+
+    @use_case
+    async def drift(self, bundle: str | None = None, *, select: Sequence[str] = ()) -> Drift:
+        """Compare the last scan with a bundle, or by default with each pod's baseline."""
+        return await self._context.read(
+            lambda session: find_drift(session, devices.select_pods(session, select), bundle)
+        )
+
+    @use_case
+    async def history(self, device: str) -> list[FirmwareChange]:
+        """Return every version that a device has been seen with, and who changed it."""
+        await self._context.read(devices.find_device, device, even_if_retired=True)
+        return await self._context.read(firmware_history, device)
+
+    @use_case
+    async def list(self, *, select: Sequence[str] = ()) -> list[InventoryDevice]:
+        """Return the devices, with the versions that they were last seen with."""
+        return await self._context.read(
+            lambda session: devices.list_devices(session, devices.select_pods(session, select))
+        )

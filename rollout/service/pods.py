@@ -1,0 +1,187 @@
+"""Seeing to one pod or device, during a rollout or after it."""
+
+import zlib
+from collections.abc import Callable
+
+from sqlalchemy.orm import Session
+
+from rollout.control.operations import pods
+from rollout.control.operations.pods import SinglePodPlan
+from rollout.control.operations.repairs import Allowances, Repair, start_repair
+from rollout.control.state.holds import list_holds
+from rollout.control.state.rollout import RolloutRecord
+from rollout.db.command_log import Operator
+from rollout.inventory.bans import refuse_if_banned
+from rollout.model.documents.rollouts import Handoff, Hold, RepairPreview
+from rollout.model.errors import Conflict
+from rollout.model.plan import Plan
+from rollout.model.status import Status
+from rollout.queries.status import rollout_status
+from rollout.service.calling import Calling
+from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.resource import Resource, use_case
+from rollout.service.rollout_records import OnStatus, wait_until_at_rest
+
+
+class Pods(Resource[Calling]):
+    name = "pods"
+
+    @use_case
+    async def retry(
+        self,
+        pod: str,
+        *,
+        rollout_id: str | None = None,
+        ask_first: bool = False,
+        on_plan: Callable[[Plan], None] | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Upgrade a pod that was given up on. `rollout_id` is needed only if it is in several.
+
+        If its rollout has ended, it gets one of its own, and `on_plan` is shown the plan first.
+        """
+        context, operator = self._context, self._context.operator(reason)
+
+        def check(session: Session) -> RolloutRecord:
+            rollout = pods.rollout_of(session, pod, rollout_id)
+            pods.check_retry(rollout, pod)
+            if rollout.row.state.ended:
+                refuse_if_banned(session, [rollout.row.bundle])
+            return rollout
+
+        rollout = await context.read(check)
+        await context.temporal()
+        if not rollout.row.state.ended:
+            await context.write(pods.retry, rollout.id, pod, operator)
+            await context.wake(rollout.id)
+            return await context.read(rollout_status, rollout.id)
+        snapshot = await context.snapshot()
+        planned = await context.read(pods.plan_retry, rollout.id, pod, snapshot, context.home)
+        if ask_first:
+            question = f"{rollout.id} has ended. Start this rollout of {pod} alone?"
+            raise ConfirmationRequired(question, _as_preview(planned.plan))
+        if on_plan:
+            on_plan(planned.plan)
+        return await self._start(planned, operator)
+
+    @use_case
+    async def skip(
+        self, pod: str, *, rollout_id: str | None = None, reason: str | None = None
+    ) -> Status:
+        """Leave a pod that has not gone out on its old firmware."""
+
+        def skip(session: Session) -> str:
+            rollout = pods.rollout_of(session, pod, rollout_id)
+            pods.skip(session, rollout.id, pod, self._context.operator(reason))
+            return rollout.id
+
+        skipped_in = await self._context.write(skip)
+        await self._context.wake_all()
+        return await self._context.read(rollout_status, skipped_in)
+
+    @use_case
+    async def verify(
+        self,
+        pod: str,
+        *,
+        bundle: str | None = None,
+        wait: bool = True,
+        on_plan: Callable[[Plan, list[str]], None] | None = None,
+        on_status: OnStatus | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Check a pod that was fixed by hand, and release what is healthy. It flashes nothing.
+
+        By default it is checked against the new bundle or the old, whichever it runs. `on_plan` is
+        shown the plan and those bundles. If the pod fails the check, its state is `blocked`.
+        """
+        from rollout.service.scan import scan_fleet  # which loads the device drivers
+
+        context, operator = self._context, self._context.operator(reason)
+        may_run_either = await context.read(pods.is_quarantined, pod) and not bundle
+        await context.temporal()
+        if may_run_either:
+            await scan_fleet(context, [f"pod={pod}"], operator)
+        snapshot = await context.snapshot()
+        planned = await context.read(pods.plan_verify, pod, bundle, snapshot, context.home)
+        if on_plan:
+            on_plan(planned.plan, planned.goal)
+        status = await self._start(planned, operator)
+        if wait:
+            status = await wait_until_at_rest(context, status.id, False, on_status)
+            await context.wake_all()  # another rollout may be waiting for this pod
+        return status
+
+    async def _start(self, planned: SinglePodPlan, operator: Operator) -> Status:
+        context = self._context
+        await context.write(pods.start_single_pod, planned, context.home.clock, operator)
+        await context.wake(planned.plan.id)
+        return await context.read(rollout_status, planned.plan.id)
+
+    @use_case
+    async def handoff(self, pod: str, *, reason: str | None = None) -> Handoff:
+        """Give a pod to repair. It keeps its holds, and stops counting against the limits."""
+        why = await self._context.write(pods.hand_off, pod, self._context.operator(reason))
+        await self._context.wake_all()
+        return Handoff(pod=pod, handed_off=why)
+
+    @use_case
+    async def repair(
+        self,
+        device: str,
+        *,
+        take_over: bool = False,
+        power_on: bool = False,
+        allow_mixed: bool = False,
+        ask_first: bool = False,
+        if_revision: int | None = None,
+        on_preview: Callable[[RepairPreview], None] | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Bring a replaced or left-behind device to its pod's baseline, up or down.
+
+        With `if_revision`, it refuses if the device or the work differs from what was confirmed.
+        """
+        from rollout.service.repair import prepare_repair  # which loads the device drivers
+
+        context = self._context
+        repair = await prepare_repair(context, device, Allowances(take_over, power_on, allow_mixed))
+        await context.temporal()
+        revision = _revision_of(repair)
+        if ask_first:
+            preview = _preview(repair, _as_preview(repair.plan))
+            raise ConfirmationRequired(f"Repair {device}?", preview, revision)
+        if if_revision not in (None, revision):
+            raise Conflict(f"{device} has changed since you looked. Run the repair again.")
+        if on_preview:
+            on_preview(_preview(repair, repair.plan))
+        await context.write(start_repair, repair, context.home.clock, context.operator(reason))
+        await context.wake(repair.plan.id)
+        return await context.read(rollout_status, repair.plan.id)
+
+    @use_case
+    async def holds(self) -> list[Hold]:
+        """Return every node that we hold, and why."""
+        return await self._context.read(list_holds)
+
+
+def _as_preview(plan: Plan) -> Plan:
+    """Take the id off a plan that won't be stored. The confirmed call makes a fresh one."""
+    return plan.model_copy(update={"id": "preview"})
+
+
+def _preview(repair: Repair, plan: Plan) -> RepairPreview:
+    return RepairPreview(
+        plan=plan,
+        device=repair.device,
+        observation=repair.observation,
+        changes=repair.changes,
+        takes_over=repair.takes_over,
+    )
+
+
+def _revision_of(repair: Repair) -> int:
+    """Digest what an operator agrees to in a repair."""
+    seen = repair.observation
+    agreed = (seen.hardware, sorted(seen.pins.items()), sorted(repair.changes.items()))
+    return zlib.crc32(repr((agreed, repair.takes_over, repair.plan.mode)).encode())

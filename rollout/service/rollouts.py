@@ -1,0 +1,273 @@
+"""Starting, pausing, resuming, approving, aborting and rolling back.
+
+Each of these checks the request, connects to Temporal, and only then writes. The transaction that
+writes makes the checks of the rollout's state again, since that may have changed in between.
+"""
+
+from collections.abc import Callable
+
+from sqlalchemy.orm import Session
+
+from rollout.control.operations import lifecycle, rollbacks
+from rollout.control.plans.plans import find_plan
+from rollout.control.state.rollout import RolloutRecord, revision_of
+from rollout.db.command_log import Operator
+from rollout.files.images import ImageStore
+from rollout.inventory.bans import refuse_if_banned
+from rollout.inventory.bundles import catalogue
+from rollout.model.errors import Conflict, InputError
+from rollout.model.plan import Plan
+from rollout.model.policy import Budget, Limits
+from rollout.model.status import Status
+from rollout.model.text import count, some
+from rollout.model.values import CountOrShare
+from rollout.queries.status import rollout_status
+from rollout.service.arguments import parsed
+from rollout.service.calling import Calling
+from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.resource import use_case
+from rollout.service.rollout_records import RolloutRecords
+
+
+class Rollouts(RolloutRecords[Calling]):
+    @use_case
+    async def start(
+        self,
+        plan_id: str,
+        *,
+        allow_over_budget: bool = False,
+        ask_first: bool = False,
+        reason: str | None = None,
+    ) -> Status:
+        """Run a plan. The rollout's id is the plan's, and starting it again changes nothing."""
+        context = self._context
+        plan = await context.read(find_plan, plan_id)
+        is_new = not await context.read(lifecycle.is_started, plan_id)
+        if is_new:
+            await self._check_start(plan, allow_over_budget)
+        await context.temporal()
+        if is_new and ask_first:
+            raise ConfirmationRequired("Start this rollout?", plan)
+        await context.write(lifecycle.start, plan, context.home.clock, context.operator(reason))
+        return await self._wake(plan_id)
+
+    async def _check_start(self, plan: Plan, allow_over_budget: bool) -> None:
+        context = self._context
+        await context.read(refuse_if_banned, [plan.bundle])
+        _ = context.home.scheduler  # which raises unless one is set
+        store = ImageStore(context.home.images)
+        for image in (await context.read(catalogue)).release([plan.bundle]).images:
+            await context.run(store.path_of, image)
+        if plan.over_budget and not allow_over_budget:
+            raise Conflict(
+                f"Plan {plan.id} forecasts a pod P90 of {plan.forecast.pod_p90_minutes:g} min, "
+                f"over its budget of {plan.budget_minutes:g}. Plan again with "
+                "stage_while_running or a larger budget.p90, or pass --over-budget."
+            )
+
+    @use_case
+    async def pause(
+        self,
+        rollout_id: str,
+        *,
+        require_temporal: bool = False,
+        on_warning: Callable[[str], None] | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Stop admitting pods. Those in flight finish, and stopped replicas start again.
+
+        It works while Temporal is down, so that the rollout won't go on when Temporal is back.
+        `on_warning` is then told why Temporal couldn't be reached.
+        """
+        context = self._context
+        await context.read(lifecycle.find_live_rollout, rollout_id)
+        if require_temporal:
+            await context.temporal()
+        await context.write(lifecycle.pause, rollout_id, context.operator(reason))
+        try:
+            await context.wake(rollout_id)
+        except InputError as error:
+            if on_warning:
+                on_warning(f"{error} The pause is recorded all the same.")
+        return await context.read(rollout_status, rollout_id)
+
+    @use_case
+    async def resume(
+        self,
+        rollout_id: str,
+        *,
+        budget: str | None = None,
+        pods_out: str | None = None,
+        override_gate: bool = False,
+        if_revision: int | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Go on after a pause, and try blocked pods again. It can set a new budget or limit.
+
+        If a gate paused the rollout, this raises ConfirmationRequired unless it is given both
+        `override_gate` and `if_revision`. It then sets the evidence aside and lifts the gate's ban.
+        """
+        context, operator = self._context, self._context.operator(reason)
+        p90 = None if budget is None else parsed("--budget", budget, _budget)
+        slots = None if pods_out is None else parsed("--pods-out", pods_out, _pods_out)
+
+        def check(session: Session) -> RolloutRecord:
+            rollout = lifecycle.find_live_rollout(session, rollout_id)
+            _refuse_if_changed(session, rollout_id, if_revision)
+            lifecycle.check_resume(rollout, operator, p90)
+            return rollout
+
+        def resume(session: Session) -> None:
+            row = check(session).row
+            if row.pause_cause and row.pause_cause.has_evidence:
+                context.principal.authorize("rollouts.resume(override_gate)")
+                if not override_gate or if_revision is None:
+                    raise ConfirmationRequired(
+                        "Set that evidence aside, lift any ban that it caused, and go on?",
+                        "A gate stopped it: " + "; ".join(filter(None, (row.reason, row.trouble))),
+                        revision_of(session, rollout_id),
+                    )
+            lifecycle.resume(session, rollout_id, operator, p90, slots)
+
+        await context.read(check)
+        await context.temporal()
+        await context.write(resume)
+        return await self._wake(rollout_id)
+
+    @use_case
+    async def approve(
+        self,
+        rollout_id: str,
+        *,
+        override_gate: bool = False,
+        if_revision: int | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Pass a wave that waits for approval.
+
+        If the wave's gate is inconclusive, this raises ConfirmationRequired unless it is given both
+        `override_gate` and `if_revision`.
+        """
+        context = self._context
+
+        def check(session: Session) -> tuple[RolloutRecord, str]:
+            rollout = lifecycle.find_live_rollout(session, rollout_id)
+            _refuse_if_changed(session, rollout_id, if_revision)
+            return rollout, lifecycle.check_approve(rollout)
+
+        def approve(session: Session) -> None:
+            rollout, evidence = check(session)
+            if rollout.row.inconclusive and (not override_gate or if_revision is None):
+                revision = revision_of(session, rollout_id)
+                raise ConfirmationRequired("Go on without an answer?", evidence, revision)
+            lifecycle.approve(session, rollout_id, context.operator(reason))
+
+        await context.read(check)
+        await context.temporal()
+        await context.write(approve)
+        return await self._wake(rollout_id)
+
+    @use_case
+    async def abort(
+        self, rollout_id: str, *, ask_first: bool = False, reason: str | None = None
+    ) -> Status:
+        """End a rollout early. Pods in flight finish, and healthy nodes are freed."""
+        context = self._context
+        await context.read(lifecycle.find_live_rollout, rollout_id)
+        await context.temporal()
+        if ask_first:
+            raise ConfirmationRequired(f"Abort {rollout_id}? It can't be resumed.")
+        await context.write(lifecycle.abort, rollout_id, context.operator(reason))
+        return await self._wake(rollout_id)
+
+    @use_case
+    async def rollback(
+        self,
+        rollout_id: str,
+        *,
+        to: str | None = None,
+        ask_first: bool = False,
+        on_plan: Callable[[Plan], None] | None = None,
+        reason: str | None = None,
+    ) -> Status:
+        """Ban a rollout's bundle, and put the earlier one back on the pods that it changed.
+
+        A live rollout first finishes the pods in flight. For one that has ended, the rollback is
+        planned at once, and `on_plan` is shown that plan before it starts.
+        """
+        context, operator = self._context, self._context.operator(reason)
+        row = await context.read(lambda session: RolloutRecord(session, rollout_id).row)
+        if await context.read(rollbacks.is_being_undone, rollout_id):
+            return await self._wake(rollout_id)
+        targets = await context.read(
+            lambda session: rollbacks.goals_for(RolloutRecord(session, rollout_id), to)
+        )
+        await context.temporal()
+        if row.state.ended:
+            await self._roll_back_ended(rollout_id, to, ask_first, on_plan, operator)
+        elif ask_first:
+            where = f" to {some(targets.summary({}).to)}" if targets.of else ""
+            pods = count(len(targets.of), "pod")
+            raise ConfirmationRequired(f"Ban {row.bundle}, and roll {pods} back{where}?")
+        elif not await context.write(_ask_live_rollout_to_roll_back, rollout_id, to, operator):
+            await self._roll_back_ended(rollout_id, to, False, on_plan, operator)
+        return await self._wake(rollout_id)
+
+    async def _roll_back_ended(
+        self,
+        rollout_id: str,
+        to: str | None,
+        ask_first: bool,
+        on_plan: Callable[[Plan], None] | None,
+        operator: Operator,
+    ) -> None:
+        context = self._context
+        snapshot = await context.snapshot()
+        planned = await context.read(
+            rollbacks.plan_rollback, rollout_id, to, snapshot, context.home
+        )
+        if planned is None:
+            raise Conflict(
+                f"No pod still has what {rollout_id} gave it, so there is nothing to undo."
+            )
+        if ask_first:
+            question = f"Ban the bundle of {rollout_id}, and roll it back?"
+            raise ConfirmationRequired(question, planned.plan)
+        if on_plan:
+            on_plan(planned.plan)
+
+        def begin(session: Session) -> None:
+            rollbacks.ask_for_rollback(session, rollout_id, to, operator)
+            rollbacks.hand_over(session, planned, operator)
+
+        await context.write(begin)
+
+    async def _wake(self, rollout_id: str) -> Status:
+        await self._context.wake(rollout_id)
+        return await self._context.read(rollout_status, rollout_id)
+
+
+def _budget(text: str) -> float:
+    return Budget.model_validate({"p90": text}).p90
+
+
+def _pods_out(text: str) -> CountOrShare:
+    return Limits.model_validate({"pods_out": text}).pods_out
+
+
+def _refuse_if_changed(session: Session, rollout_id: str, if_revision: int | None) -> None:
+    if if_revision is not None and if_revision != (revision := revision_of(session, rollout_id)):
+        raise Conflict(
+            f"{rollout_id} has changed since you looked, from revision {if_revision} to "
+            f"{revision}. Read its status, and decide again."
+        )
+
+
+def _ask_live_rollout_to_roll_back(
+    session: Session, rollout_id: str, to: str | None, operator: Operator
+) -> bool:
+    """Order the rollback. Return False if the rollout has just ended, and so can't carry it out."""
+    if RolloutRecord(session, rollout_id).row.state.ended:
+        return rollbacks.is_being_undone(session, rollout_id)
+    rollbacks.ask_for_rollback(session, rollout_id, to, operator)
+    return True

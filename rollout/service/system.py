@@ -1,0 +1,49 @@
+"""The installation itself: its health, its database's schema, and the log of commands."""
+
+from rollout.db.command_log import list_commands
+from rollout.db.database import SCHEMA_REVISION, Database
+from rollout.model.documents.site import Health, LoggedCommand
+from rollout.model.errors import Conflict, Invalid
+from rollout.service.calling import Calling
+from rollout.service.resource import Resource, use_case
+
+
+class System(Resource[Calling]):
+    name = "system"
+
+    @use_case
+    async def doctor(self, *, bmcs: int = 12) -> Health:
+        """Check the database, Temporal, the workers, the scheduler and a sample of the BMCs."""
+        from rollout.service.doctor import Doctor  # which loads every client library
+
+        if bmcs < 1:
+            raise Invalid(f"--bmcs {bmcs}: give 1 or more.")
+        checks = await Doctor(self._context.home, bmcs).examine()
+        return Health(ok=all(check.ok for check in checks), checks=checks)
+
+    @use_case
+    async def upgrade_database(self) -> str:
+        """Bring the database to this version's schema, and return that. Stop the workers first."""
+        await self._context.run(self._upgrade)
+        return SCHEMA_REVISION
+
+    def _upgrade(self) -> None:
+        self._context.home.create()
+        database = Database(self._context.home.database_url)
+        try:
+            before = database.revision()
+            if before and before > SCHEMA_REVISION:
+                raise Conflict(
+                    f"The database has schema {before}, which is newer. Upgrade rollout."
+                )
+            if before != SCHEMA_REVISION:
+                database.upgrade()
+                with database.write() as session:
+                    self._context.operator(None).did(session, "db upgrade", SCHEMA_REVISION)
+        finally:
+            database.engine.dispose()
+
+    @use_case
+    async def log(self) -> list[LoggedCommand]:
+        """Return who changed what, when and why, oldest first."""
+        return await self._context.read(list_commands)
