@@ -9,7 +9,7 @@ from rollout.planning.audit.audit import Ground, audit
 from rollout.planning.decide.decide import decide
 from rollout.planning.forecast.forecast import dealer
 from rollout.planning.forecast.request import Scenario
-from rollout.planning.forecast.sampling import Deck
+from rollout.planning.forecast.sampling import PodSamples
 from rollout.planning.forecast.simulation import Simulation
 from rollout.planning.state import Tactics
 
@@ -18,7 +18,7 @@ from fleets import PLATFORMS, job, pods, policy, request
 FRIDAY_NOON = 1_798_200_000  # 2026-12-25, UTC
 
 
-class Witnessed(Simulation):
+class AuditedSimulation(Simulation):
     def __init__(self, scenario, seed=None):
         super().__init__(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
         self._seen, self._looked_at, self._decisions = {}, 0.0, 0
@@ -31,16 +31,16 @@ class Witnessed(Simulation):
         self._decisions += 1
         assert self._decisions < 5000, "it goes round in circles"
         decision = super().decide()
-        self.afresh = decide(self.state, self.policy, self.now)
-        assert decision.actions == self.afresh.actions, "the census is stale"
+        self.from_scratch = decide(self.state, self.policy, self.now)
+        assert decision.actions == self.from_scratch.actions, "the index is stale"
         for pod in self.state.pods.values() if not decision.actions else ():
             if pod.step in NOT_OUT_YET and pod.step is not PodStep.PREPARING:
-                assert self.afresh.waiting.get(pod.name), f"{pod.name} waits with no reason"
+                assert self.from_scratch.waiting.get(pod.name), f"{pod.name} waits with no reason"
         return decision
 
     def apply(self, action):
-        if told := decision_log.choice(self.state, action):
-            self.log(told[0], **told[1])
+        if entry := decision_log.choice(self.state, action):
+            self.log(entry[0], **entry[1])
         super().apply(action)
 
     def happened(self, name):
@@ -50,7 +50,7 @@ class Witnessed(Simulation):
     def moves(self):
         return [event["move"] for event in self.happened("replica_stop")]
 
-    def breaches(self):
+    def violations(self):
         state = self.state
         pools = {name: pod.pool for name, pod in state.pods.items()}
         waves = {name: pod.wave for name, pod in state.pods.items()}
@@ -63,9 +63,9 @@ def play(fleet, jobs, now=FRIDAY_NOON, image_size=0, audited=True, **settings):
     """With typical times and no faults."""
     asked = request(fleet, jobs, policy(**{"limits": {"pods_out": "100%"}} | settings))
     asked.now, asked.image_sizes = now, {"": image_size}
-    run = Witnessed(Scenario(asked))
+    run = AuditedSimulation(Scenario(asked))
     run.run()
-    assert not audited or run.breaches() == []
+    assert not audited or run.violations() == []
     return run
 
 
@@ -75,65 +75,63 @@ def sharing(name, on, gpus, **settings):
     return small
 
 
-def random_jobs(dice, free, platform, first):
+def random_jobs(rng, free, platform, first):
     jobs = []
     while free:
-        size, replicas = dice.randint(1, 3), dice.choice([1, 1, 2, 3])
+        size, replicas = rng.randint(1, 3), rng.choice([1, 1, 2, 3])
         taken, free = free[: size * replicas], free[size * replicas :]
-        shares = platform != "hgx-h100" and dice.random() < 0.2
-        for _ in range(dice.randint(2, 4) if shares else 1):
-            movable = dice.random() < 0.8
-            ends = dice.random() < (0.2 if movable else 0.9)
-            settings = {"movable": movable, "ends_in": f"{dice.randint(1, 600)}m" if ends else None}
+        shares = platform != "hgx-h100" and rng.random() < 0.2
+        for _ in range(rng.randint(2, 4) if shares else 1):
+            movable = rng.random() < 0.8
+            ends = rng.random() < (0.2 if movable else 0.9)
+            settings = {"movable": movable, "ends_in": f"{rng.randint(1, 600)}m" if ends else None}
             name = f"j{first + len(jobs)}"
             if shares:
-                on = dice.sample(taken, min(len(taken), dice.choice([1, 1, 2])))
+                on = rng.sample(taken, min(len(taken), rng.choice([1, 1, 2])))
                 jobs.append(
-                    sharing(name, " ".join(on), dice.choice([4, 8, 16]) * len(on), **settings)
+                    sharing(name, " ".join(on), rng.choice([4, 8, 16]) * len(on), **settings)
                 )
             else:
                 on = [" ".join(taken[i : i + size]) for i in range(0, len(taken), size)]
-                jobs.append(job(name, *on, min_replicas=dice.randint(1, len(on)), **settings))
+                jobs.append(job(name, *on, min_replicas=rng.randint(1, len(on)), **settings))
     return jobs
 
 
 def random_run(seed, dead_tray=0.0):
     """A random fleet, with random jobs and a random policy, ready to run."""
-    dice, fleet, jobs = random.Random(seed), {}, []
-    for pool in range(dice.randint(1, 3)):
-        platform = dice.choice(["clemente", "gb200-nvl72", "hgx-h100"])
-        here = pods(dice.randint(1, 14), f"p{pool}-", f"f{pool % 2}", platform)
+    rng, fleet, jobs = random.Random(seed), {}, []
+    for pool in range(rng.randint(1, 3)):
+        platform = rng.choice(["clemente", "gb200-nvl72", "hgx-h100"])
+        here = pods(rng.randint(1, 14), f"p{pool}-", f"f{pool % 2}", platform)
         fleet |= here
-        jobs += random_jobs(
-            dice, list(here)[dice.choice([0, 0, 1, 2, 3, 5]) :], platform, len(jobs)
-        )
+        jobs += random_jobs(rng, list(here)[rng.choice([0, 0, 1, 2, 3, 5]) :], platform, len(jobs))
     window = {"days": ["mon", "fri"], "from": "22:00", "to": "02:30", "timezone": "Asia/Tokyo"}
     rules = policy(
-        waves=dice.choice([["100%"], [1, "50%", "100%"], [1, "2%", "10%", "100%"]]),
-        stage_while_running=dice.random() < 0.5,
-        windows=[window] * (dice.random() < 0.2),
-        canary={"soak": dice.choice(["0s", "1h"]), "rule_out": 10 if seed % 4 == 0 else None},
+        waves=rng.choice([["100%"], [1, "50%", "100%"], [1, "2%", "10%", "100%"]]),
+        stage_while_running=rng.random() < 0.5,
+        windows=[window] * (rng.random() < 0.2),
+        canary={"soak": rng.choice(["0s", "1h"]), "rule_out": 10 if seed % 4 == 0 else None},
         approve_after=[1] * (seed % 7 == 0),
-        training={"allow_pause": dice.random() < 0.3, "spare_reserve": dice.choice(["25%", 0, 2])},
+        training={"allow_pause": rng.random() < 0.3, "spare_reserve": rng.choice(["25%", 0, 2])},
         limits={
-            "pods_out": dice.choice(["10%", "50%", "100%", 1, 3]),
-            "power_mw_per_minute": dice.choice([None, None, 0.1, 0.5]),
-            "upload_gbps": dice.choice([None, None, 0.2]),
+            "pods_out": rng.choice(["10%", "50%", "100%", 1, 3]),
+            "power_mw_per_minute": rng.choice([None, None, 0.1, 0.5]),
+            "upload_gbps": rng.choice([None, None, 0.2]),
         },
     )
     asked = request(fleet, jobs, rules)
     asked.now, asked.image_sizes = FRIDAY_NOON, {"": 10**8}
-    scenario = Scenario(asked, Tactics(aim=dice.choice([None, None, 0, 4 * 3600])))
-    scenario.decks = {
-        pod.pool[1]: _deck(pod.pool[1], asked.staging, dead_tray) for pod in fleet.values()
+    scenario = Scenario(asked, Tactics(aim=rng.choice([None, None, 0, 4 * 3600])))
+    scenario.samples = {
+        pod.pool[1]: _samples(pod.pool[1], asked.staging, dead_tray) for pod in fleet.values()
     }
-    return Witnessed(scenario, seed), dice
+    return AuditedSimulation(scenario, seed), rng
 
 
 @cache
-def _deck(name, staging, dead_tray):
+def _samples(name, staging, dead_tray):
     asked = request({}, [], policy(stage_while_running=staging))
     faults = PLATFORMS[name].faults.model_copy(update={"dead_tray": dead_tray})
     asked.platforms = {name: PLATFORMS[name].model_copy(update={"faults": faults})}
     asked.image_sizes = {"": 10**8}
-    return Deck(asked.work(name), 300)
+    return PodSamples(asked.work(name), 300)

@@ -1,1 +1,1 @@
-"""The planner: pure functions from the state of a fleet to what happens next."""
+"""Plans rollouts, with pure functions from the state of a fleet to what happens next."""

@@ -1,4 +1,7 @@
-"""What the planner can ask for. The forecast and a real rollout each carry these out."""
+"""Defines the actions that the planner can ask for.
+
+A simulation and a real rollout each carry them out in their own way.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,24 +11,28 @@ from rollout.planning.state import MoveKind, Pool
 
 @dataclass(frozen=True)
 class Prepare:
-    """Check a pod, and stage it where the policy allows, while it trains."""
+    """Check a pod while it trains, and stage its images if the policy allows."""
 
     pod: str
 
 
 @dataclass(frozen=True)
 class Close:
+    """Close a pod to new work that would outlast the jobs already on it."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class Reopen:
+    """Let a closed pod take new work again."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class RecordIdle:
-    """The number of idle GPUs in a closed pod has changed."""
+    """Record that the number of idle GPUs in a closed pod has changed."""
 
     pod: str
     gpus: int
@@ -33,34 +40,44 @@ class RecordIdle:
 
 @dataclass(frozen=True)
 class TakeOut:
+    """Take a pod out of service and upgrade it."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Upgrade it while it stays in service."""
+    """Upgrade a pod while it stays in service."""
 
     pod: str
 
 
 @dataclass(frozen=True)
 class Block:
+    """Give up on a pod until an operator retries or skips it."""
+
     pod: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Reserve:
+    """Hold a pod's nodes in the scheduler, so that no queued job lands on them."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class Unreserve:
+    """Lift our reservation of a pod."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class StopReplica:
+    """Stop a replica that runs on `origin`. The `promised` pods are kept for its restart."""
+
     job: str
     replica: str
     kind: MoveKind
@@ -72,32 +89,38 @@ class StopReplica:
 
 @dataclass(frozen=True)
 class RepeatStop:
-    """The scheduler never acknowledged this stop, and it is still allowed."""
+    """Send a stop again. The scheduler never acknowledged it, and it is still allowed."""
 
     move: int
 
 
 @dataclass(frozen=True)
 class StartReplica:
+    """Start a stopped replica on these pods."""
+
     move: int
     pods: list[str]
 
 
 @dataclass(frozen=True)
 class EndMove:
+    """Stop tracking a move."""
+
     move: int
     running: bool  # False: its job has ended, or it never stopped
 
 
 @dataclass(frozen=True)
 class RecordPowerChange:
+    """Count load that is switched on or off against its fabric's power ramp."""
+
     fabric: str
     megawatts: float
 
 
 @dataclass(frozen=True)
 class BookUploads:
-    """For the pod of the next action."""
+    """Book a fabric's upload bandwidth for the pod that the next action names."""
 
     fabric: str
     until: float
@@ -105,19 +128,21 @@ class BookUploads:
 
 @dataclass(frozen=True)
 class RecordLoaded:
+    """Record that a replica was moved onto this canary pod to test it."""
+
     pod: str
 
 
 @dataclass(frozen=True)
 class Soak:
-    """The wave has come to its gate. Only the first waits there."""
+    """Record that the wave has reached its gate. Only the canary wave waits there to soak."""
 
     until: float
 
 
 @dataclass(frozen=True)
 class PassGate:
-    """Opens the next wave, if there is one."""
+    """Pass a wave's gate, and open the next wave if there is one."""
 
     wave: int
     evidence: str
@@ -161,6 +186,8 @@ Action = (
 
 @dataclass
 class Decision:
+    """Holds the planner's answer: the actions to take now, and why the other pods wait."""
+
     actions: list[Action] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
     stalled: str | None = None  # nothing can start, and nothing is on its way to change that

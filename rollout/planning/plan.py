@@ -1,4 +1,4 @@
-"""Making a plan: the waves, the reserves and the forecast."""
+"""Makes a plan: the waves, the reserves, the forecast and the warnings."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.decide.soak import soak_of
 from rollout.planning.forecast.canary_outlook import canary_outlook
-from rollout.planning.forecast.forecast import REPAIRS_TAKE, Outlook
+from rollout.planning.forecast.forecast import REPAIRS_TAKE, ForecastResult
 from rollout.planning.forecast.progress_curve import keep_draw
 from rollout.planning.forecast.request import Request, Scenario
 from rollout.planning.forecast.sizing import spares_needed
@@ -18,10 +18,13 @@ from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 
 
 def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[Plan, list[Event]]:
-    """The plan, and the timeline of one draw of its forecast."""
+    """Return the plan for a request, and the events of one simulated run of it.
+
+    With `comparing`, the plan also lists the forecasts of other strategies.
+    """
     policy, fleet = request.policy, request.fleet
     scenario = Scenario(request)
-    outlook = meet_deadline(scenario)
+    result = meet_deadline(scenario)
     state = scenario.opening_state()
     planned = [name for wave in scenario.waves for name in wave]
     blocked = {name: request.unfit[name] for name in request.needy if name in request.unfit}
@@ -37,7 +40,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         pods=len(planned),
         gpus=sum(request.platforms[fleet[name].pool[1]].gpus for name in planned),
         waves=[Wave(pods=wave) for wave in scenario.waves],
-        blocked=[BlockedPod(pod=p, reason=r) for p, r in (blocked | outlook.blocked).items()],
+        blocked=[BlockedPod(pod=p, reason=r) for p, r in (blocked | result.blocked).items()],
         up_to_date=[name for name in request.selected if fleet[name].upgraded],
         reserves=[
             Reserve(
@@ -54,40 +57,43 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         deadline_hours=None if policy.deadline is None else policy.deadline / 3600,
         aim_hours=None if aim is None else aim / 3600,
         step_times=state.times,
-        forecast=outlook.forecast,
-        canary=_canary(scenario, outlook),
+        forecast=result.forecast,
+        canary=_canary(scenario, result),
         rollback=request.way_back,
         on_failure=policy.on_failure,
         approve_after=[wave for wave in sorted(set(policy.approve_after)) if wave <= state.waves],
-        comparison=compare(scenario, outlook) if comparing else [],
+        comparison=compare(scenario, result) if comparing else [],
         warnings=[
             *request.warnings,
-            *cost_of_no_staging(scenario, outlook),
-            *_warnings(scenario, outlook),
-            *_gate_warnings(scenario, outlook),
+            *cost_of_no_staging(scenario, result),
+            *_warnings(scenario, result),
+            *_gate_warnings(scenario, result),
         ],
-        draw=keep_draw(scenario, outlook),
+        draw=keep_draw(scenario, result),
     )
-    return plan, outlook.timeline
+    return plan, result.timeline
 
 
-def _canary(scenario: Scenario, outlook: Outlook) -> CanaryOutlook | None:
+def _canary(scenario: Scenario, result: ForecastResult) -> CanaryOutlook | None:
     request = scenario.request
     if not (scenario.waves and request.purpose.judges_its_bundle):
         return None
     soak = soak_of(request.policy, request.purpose, len(scenario.waves))
-    return canary_outlook(outlook.canary_load, request.policy, soak, request.gpu_hours_between)
+    return canary_outlook(result.canary_load, request.policy, soak, request.gpu_hours_between)
 
 
-def _gate_warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
+def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
     request, policy, waves = scenario.request, scenario.request.policy, len(scenario.waves)
     if waves and (beyond := [wave for wave in policy.approve_after if wave > waves]):
         yield f"approve_after names wave {beyond[0]}, and this plan has {count(waves, 'wave')}."
     if policy.on_failure == "rollback" and request.way_back and not request.way_back.possible:
-        yield "on_failure is `rollback`, which is not possible here. A failure will pause it."
+        yield (
+            "on_failure is `rollback`, but a rollback is not possible for this plan. "
+            "A failure will pause the rollout instead."
+        )
     between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
     ratio, max_soak = policy.canary.rule_out, policy.canary.max_soak
-    if waves and ratio and outlook.canary_load.hours(ratio, between) * 3600 > max_soak:
+    if waves and ratio and result.canary_load.hours(ratio, between) * 3600 > max_soak:
         yield (
             f"The first wave is not expected to rule out a {ratio}-fold rise within max_soak "
             f"({format_duration(max_soak)}), and will then wait for approval. It needs more pods "
@@ -95,8 +101,8 @@ def _gate_warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
         )
 
 
-def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
-    request, policy, forecast = scenario.request, scenario.request.policy, outlook.forecast
+def _warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
+    request, policy, forecast = scenario.request, scenario.request.policy, result.forecast
     planned = {name for wave in scenario.waves for name in wave}
     if left_out := len(set(request.needy) - request.unfit.keys() - planned):
         yield (
@@ -107,18 +113,19 @@ def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
     if unknown := sorted(named - request.fleet.keys()):
         yield (
             f"Jobs run on pods that the inventory doesn't have: {some(unknown)}. If those are "
-            "other names for pods that it has, mend that first: busy pods would look idle."
+            "other names for pods in the inventory, fix the names first, or busy pods will look "
+            "idle."
         )
-    if outlook.draws_paused:
+    if result.draws_paused:
         yield (
-            f"In {outlook.draws_paused} of {forecast.draws} draws the rollout paused for an "
+            f"In {result.draws_paused} of {forecast.draws} draws the rollout paused for an "
             "operator. The forecast leaves out the time spent paused."
         )
     if forecast.draws_needing_repairs:
         yield (
-            f"In {forecast.draws_needing_repairs} of {forecast.draws} draws it ran out of sound "
-            f"pods and waited for repairs, which are taken to last {format_duration(REPAIRS_TAKE)} "
-            "each time. More spares would avoid that."
+            f"In {forecast.draws_needing_repairs} of {forecast.draws} draws the rollout ran out "
+            "of healthy pods and waited for repairs, which are assumed to last "
+            f"{format_duration(REPAIRS_TAKE)} each time. More spares would avoid that."
         )
     if forecast.draws_unfinished:
         yield (
@@ -137,14 +144,14 @@ def _warnings(scenario: Scenario, outlook: Outlook) -> Iterator[str]:
     ]
     if any(placed.immovable for placed in in_the_way):
         yield (
-            "Some jobs can't be moved, and are waited for. The forecast takes it that no new job "
+            "Some jobs can't be moved, and are waited for. The forecast assumes that no new job "
             "starts, so with a busy queue the rollout will take longer."
         )
     ramp = policy.limits.power_mw_per_minute
     loads = [
         p.megawatts(request.platforms[p.pods[0].pool[1]]) for p in in_the_way if not p.immovable
     ]
-    loads += [request.platforms[platform].megawatts for platform in scenario.decks]
+    loads += [request.platforms[platform].megawatts for platform in scenario.samples]
     if ramp and max(loads, default=0) > ramp:
         yield (
             f"A replica or a pod switches {max(loads):.3g} MW at once, which is over "

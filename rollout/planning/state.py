@@ -1,4 +1,4 @@
-"""What the planner sees. Times are seconds of fleet time from the rollout's start."""
+"""Defines what the planner sees. Times are simulated seconds from the rollout's start."""
 
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -16,6 +16,8 @@ Pool = tuple[str, str]
 
 
 class MoveKind(StrEnum):
+    """Names the ways to get a replica off its old pods. See "Moves" in docs/planner.md."""
+
     SWAP = "swap"
     ROTATE = "rotate"
     PARTIAL_SWAP = "partial_swap"
@@ -24,9 +26,13 @@ class MoveKind(StrEnum):
 
 @dataclass(frozen=True)
 class Tactics:
-    """How moves are chosen. All but `aim` are only for the strategies that a plan compares."""
+    """Controls how moves are chosen.
 
-    aim: float | None = None  # when to be done by
+    Only `aim` applies to a real rollout. The other fields are for the strategies that `plan
+    --compare` simulates.
+    """
+
+    aim: float | None = None  # the time to finish by
     moves: frozenset[MoveKind] = frozenset(MoveKind)
     stand_ins: bool = True  # spares replace slow pods, and not only failed ones
     together: bool = True  # a pause may take several replicas at once
@@ -34,7 +40,7 @@ class Tactics:
 
 @dataclass(frozen=True, slots=True)
 class PowerChange:
-    """Load switched off or on."""
+    """Records electrical load that was switched off or on."""
 
     fabric: str
     at: float
@@ -43,13 +49,15 @@ class PowerChange:
 
 @dataclass(slots=True)
 class PodView:
+    """Holds what the planner knows about one pod."""
+
     name: str
     pool: Pool
     step: PodStep | None = None  # None: not part of this rollout
     wave: int = 0
 
     upgraded: bool = False
-    usable: bool = True  # enough trays are sound, up and not held by others to carry a replica
+    usable: bool = True  # enough trays are healthy, up and not held by others to run a replica
     usable_after: bool = True  # and still will be without those that failed their check
     trays_lost: int = 0
     quarantined: bool = False
@@ -68,10 +76,10 @@ class PodView:
     back_at: float | None = None
     attempted_devices: int = 0
     failed_devices: int = 0
-    alarm: str | None = None  # every other pod would refuse the package too
-    lockout: str | None = None  # or our login
+    alarm: str | None = None  # why every other pod would refuse the package too
+    lockout: str | None = None  # why every other pod would refuse our login too
     accepted: bool = False  # an operator resumed knowing this result
-    lateness_accepted: bool = False  # or knowing only that it was late
+    lateness_accepted: bool = False  # an operator resumed knowing only that it was late
 
     def copy(self) -> "PodView":
         return PodView(*_POD_FIELDS(self))
@@ -82,7 +90,7 @@ _POD_FIELDS = attrgetter(*(each.name for each in fields(PodView)))
 
 @dataclass(slots=True)
 class Move:
-    """A replica that we have asked to stop, and that is not yet running again."""
+    """Tracks a replica that we have asked to stop, until it is running again."""
 
     id: int
     job: str
@@ -103,7 +111,7 @@ class Move:
 
 @dataclass(slots=True)
 class Findings:
-    """What a gate weighs besides the pods' own results."""
+    """Holds a gate's evidence other than the pods' own results: interruptions and probes."""
 
     comparison: Comparison | None = None
     unreadable: str | None = None  # why the scheduler's interruptions can't be read
@@ -113,6 +121,8 @@ class Findings:
 
 @dataclass(slots=True)
 class FleetState:
+    """Holds everything that one decision depends on, apart from the policy and the time."""
+
     pods: dict[str, PodView]  # the whole fleet; this rollout's pods are in the plan's order
     platforms: dict[str, Platform]
     jobs: list[Job]
@@ -126,7 +136,7 @@ class FleetState:
     wave_opened_at: float = 0.0
     purpose: Purpose = Purpose.UPGRADE
     findings: Findings = field(default_factory=Findings)
-    soak_until: float | None = None  # set while this wave stands at its gate
+    soak_until: float | None = None  # set while this wave waits at its gate
     canary_wave: int = 1  # the first to have a result
     approved_wave: int = 0
     accepted_wave: int = 0  # an operator let this wave pass with no result

@@ -1,4 +1,4 @@
-"""A rollout's events and their audit, in the terminal."""
+"""Shows a rollout's events and their audit in the terminal."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,10 @@ from rich.console import Group, RenderableType
 from rollout.model.documents.rollouts import Violation
 from rollout.model.events import Event
 from rollout.model.text import count, printable
+from rollout.planning.audit.audit import Rule
 from rollout.report.text import plain, table
 
+_RULE_NAMES = {rule.value: f"{rule.label} ({rule.value})" for rule in Rule}
 _COSTING_DETAILS = {
     "origin",
     "promised",
@@ -31,13 +33,16 @@ def event_line(event: Event) -> str:
 
 
 def clock(t: float) -> str:
+    """Format seconds from the start as `H:MM:SS`, padded so that lines align."""
     seconds = round(t)
     return f"{seconds // 3600:3}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
-def audit_view(events: int, breaches: Sequence[Violation]) -> RenderableType:
-    if not breaches:
+def audit_view(events: int, violations: Sequence[Violation]) -> RenderableType:
+    if not violations:
         return f"No rule was broken, in {count(events, 'event')}."
-    rows = ((clock(b.t), b.rule, b.subject, b.what) for b in breaches)
-    summary = f"{count(len(breaches), 'violation')}, in {count(events, 'event')}."
-    return Group(table(("At", "Rule", "Of", "What happened"), rows), "", plain(summary, "bold red"))
+    rows = ((clock(v.t), _RULE_NAMES.get(v.rule, v.rule), v.subject, v.what) for v in violations)
+    summary = f"{count(len(violations), 'violation')}, in {count(events, 'event')}."
+    return Group(
+        table(("At", "Rule", "Subject", "What happened"), rows), "", plain(summary, "bold red")
+    )

@@ -1,5 +1,7 @@
-"""A rollout's events: how they are written, checked and priced."""
+"""Writes a rollout's decisions as events, checks those events, and works out their cost."""
 
-from rollout.planning.audit.audit import Breach, Ground, Pool, ReplicaId, audit
+from rollout.planning.audit.audit import Ground, Pool, ReplicaId, RuleViolation, audit
 
-__all__ = ["Breach", "Ground", "Pool", "ReplicaId", "audit"]
+Breach = RuleViolation  # its former name
+
+__all__ = ["Breach", "Ground", "Pool", "ReplicaId", "RuleViolation", "audit"]

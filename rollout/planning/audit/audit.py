@@ -1,10 +1,14 @@
-"""Checking a run's events against the rules. It shares no logic with `decide`, on purpose."""
+"""Checks a rollout's events against the safety rules.
+
+It shares no logic with `decide`, so that one bug can't hide in both.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from enum import StrEnum
 from zoneinfo import ZoneInfo
 
 from rollout.model.events import Event
@@ -17,13 +21,32 @@ from rollout.model.windows import DAYS, Window
 Pool = tuple[str, str]
 ReplicaId = tuple[str, str]
 
-# An event is timed a little after the moment that its decision looked at.
+# An event is timed a little after its decision, so a window's edges get a minute's tolerance.
 _LEEWAY = 60.0
+
+
+class Rule(StrEnum):
+    """Names the rules in docs/planner.md. Each value is the number that `--json` reports."""
+
+    NO_WORK_UNDER_A_JOB = "1"
+    REPLICAS_DOWN = "2"
+    DESTINATION_FIRST = "3"
+    SPARE_RESERVE = "4"
+    PODS_OUT = "5"
+    ONE_CLAIM = "6"
+    OWN_HOLDS_ONLY = "7"
+    ALWAYS_RESTART = "8"
+    SAFE_POWER_ON = "9"
+    UNKNOWN_BLOCKS = "10"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ").replace("power on", "power-on")
 
 
 @dataclass(frozen=True)
 class Ground:
-    """What was fixed before the run."""
+    """Holds the facts that were fixed before the rollout started."""
 
     policy: Policy
     platforms: dict[str, Platform]
@@ -37,20 +60,21 @@ class Ground:
 
 
 @dataclass(frozen=True)
-class Breach:
+class RuleViolation:
     t: float
-    rule: str  # its number, or the setting
+    rule: str  # the value of a `Rule`, or the name of a setting
     subject: str
     what: str
 
 
-def audit(events: Iterable[Event], ground: Ground) -> list[Breach]:
+def audit(events: Iterable[Event], ground: Ground) -> list[RuleViolation]:
+    """Replay a rollout's events, and return every violation of a rule or a limit."""
     auditor = _Auditor(ground)
     for event in events:
         auditor.now = event["t"]
         if check := getattr(auditor, f"on_{event['event']}", None):
             check(event)
-    return auditor.breaches
+    return auditor.violations
 
 
 def _id(event: Event) -> ReplicaId:
@@ -68,17 +92,20 @@ def _is_open(window: Window, instant: float) -> bool:
 
 
 class _Auditor:
-    """It keeps its own account of the fleet, and has a method for each event that bears on it."""
+    """Rebuilds the fleet's state from events, and checks each event against that state.
+
+    The method `on_NAME` handles the stored event NAME.
+    """
 
     def __init__(self, ground: Ground) -> None:
         self.ground, self.policy = ground, ground.policy
-        self.breaches: list[Breach] = []
+        self.violations: list[RuleViolation] = []
         self.now = 0.0
         self.pods_out = ground.policy.limits.pods_out
         self.fleet_size = len(ground.pools)
         self.gates_passed = 0
-        self.standing_still: str | None = None
-        self.is_blind = self.is_halted = False
+        self.stopped_by: str | None = None
+        self.scheduler_unreadable = self.is_halted = False
 
         self.replicas: dict[ReplicaId, Event] = {}
         self.on_pod: dict[str, set[ReplicaId]] = defaultdict(set)
@@ -90,7 +117,7 @@ class _Auditor:
         self.out: set[str] = set()
         self.preparing: set[str] = set()
         self.closed: set[str] = set()
-        self.swings: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self.power_changes: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
         self.patching: set[str] = set()
         self.drained: dict[str, tuple[float, float]] = {}  # from when, and until when
@@ -99,33 +126,37 @@ class _Auditor:
         self.stay_off: dict[str, str] = {}  # devices, with why
         self.unverified: set[str] = set()
 
-    def broke(self, rule: int | str, subject: str, what: str) -> None:
-        self.breaches.append(Breach(self.now, str(rule), subject, what))
+    def flag(self, rule: Rule | str, subject: str, what: str) -> None:
+        self.violations.append(RuleViolation(self.now, str(rule), subject, what))
 
-    def size(self, limit: CountOrShare, at_least: int = 0) -> int:
+    def limit_of(self, limit: CountOrShare, at_least: int = 0) -> int:
         if not limit.is_share:
             return int(limit.value)
         return max(math.ceil(limit.value * self.fleet_size), at_least)
 
-    def is_sound(self, pod: str) -> bool:
-        unsound = (self.out, self.marked["unusable"], self.marked["quarantined"])
-        return not any(pod in pods for pods in unsound)
+    def is_healthy(self, pod: str) -> bool:
+        unhealthy = (self.out, self.marked["unusable"], self.marked["quarantined"])
+        return not any(pod in pods for pods in unhealthy)
 
     def on_fleet_seen(self, event: Event) -> None:
         self.fleet_size = event["pods"]
 
-    def stayed(self, seen: Event, until: float) -> None:
-        """A replica is known to have been on its pods from when it was seen there."""
+    def check_stay(self, seen: Event, until: float) -> None:
+        """Check that no pod was declared drained while this replica was known to be on it."""
         for pod in seen["pods"]:
             drained, back = self.drained.get(pod, (math.inf, math.inf))
             if until > drained and seen["t"] < back:
-                self.broke(1, pod, f"{'/'.join(_id(seen))} was on it after it was called drained")
+                self.flag(
+                    Rule.NO_WORK_UNDER_A_JOB,
+                    pod,
+                    f"{'/'.join(_id(seen))} was on it after it was called drained",
+                )
                 del self.drained[pod]
 
     def on_replica_seen(self, event: Event) -> None:
         key, pods = _id(event), event["pods"]
         for seen in filter(None, (self.replicas.get(key), event)):
-            self.stayed(seen, event["unchanged_at"])
+            self.check_stay(seen, event["unchanged_at"])
         for pod in self.replicas[key]["pods"] if key in self.replicas else ():
             self.on_pod[pod].discard(key)
         self.replicas[key] = event
@@ -143,18 +174,18 @@ class _Auditor:
             self.marked[mark].add(event["pod"])
 
     def on_scheduler_unreadable(self, event: Event) -> None:
-        self.is_blind = True
+        self.scheduler_unreadable = True
 
     def on_scheduler_read(self, event: Event) -> None:
-        self.is_blind = False
+        self.scheduler_unreadable = False
 
     def on_paused(self, event: Event) -> None:
-        self.standing_still = event["event"]
+        self.stopped_by = event["event"]
 
     on_aborted = on_paused
 
     def on_resumed(self, event: Event) -> None:
-        self.standing_still = None
+        self.stopped_by = None
         self.pods_out = CountOrShare.parse(event.get("pods_out") or self.pods_out)
 
     on_approved = on_resumed
@@ -169,40 +200,52 @@ class _Auditor:
         if event["verdict"] == "pass" or event.get("goes_on"):
             self.gates_passed = event["wave"]
 
-    def admit(self, subject: str) -> None:
-        if self.is_blind:
-            self.broke(10, subject, "it was begun while the scheduler could not be read")
-        if self.standing_still:
-            self.broke(6, subject, f"it was begun after the rollout was {self.standing_still}")
+    def check_admission(self, subject: str) -> None:
+        if self.scheduler_unreadable:
+            self.flag(
+                Rule.UNKNOWN_BLOCKS, subject, "it was begun while the scheduler could not be read"
+            )
+        if self.stopped_by:
+            self.flag(
+                Rule.ONE_CLAIM, subject, f"it was begun after the rollout was {self.stopped_by}"
+            )
         if not self.is_in_a_window(self.now):
-            self.broke("windows", subject, "it was begun outside every window")
+            self.flag("windows", subject, "it was begun outside every window")
 
     def is_in_a_window(self, t: float) -> bool:
         moments = [self.ground.began + t + shift for shift in (0, -_LEEWAY, _LEEWAY)]
         windows = self.policy.windows
         return not windows or any(_is_open(w, moment) for w in windows for moment in moments)
 
-    def swing(self, subject: str, fabric: str, megawatts: float, shares: bool = False) -> None:
-        """Only what can't be split may pass the limit: a pod, a replica, or those that share."""
+    def check_power_ramp(
+        self, subject: str, fabric: str, megawatts: float, shares: bool = False
+    ) -> None:
+        """Check a change in load against the power ramp.
+
+        Only a load that can't be split may exceed it: one pod, one replica, or the replicas that
+        share a pod.
+        """
         limit = self.policy.limits.power_mw_per_minute
         if limit is None:
             return
-        recent = [mw for t, mw in self.swings[fabric] if self.now - t < 59.8]
-        is_alone = not recent or (shares and self.swings[fabric][-len(recent)][0] == self.now)
-        self.swings[fabric].append((self.now, megawatts))
+        recent = [mw for t, mw in self.power_changes[fabric] if self.now - t < 59.8]
+        is_alone = not recent or (
+            shares and self.power_changes[fabric][-len(recent)][0] == self.now
+        )
+        self.power_changes[fabric].append((self.now, megawatts))
         if not is_alone and (total := sum(recent) + megawatts) > limit + 1e-4:
-            self.broke("limits.power_mw_per_minute", subject, f"{total:.3g} MW in one minute")
+            self.flag("limits.power_mw_per_minute", subject, f"{total:.3g} MW in one minute")
 
     def on_pod_preparing(self, event: Event) -> None:
         pod = event["pod"]
         self.preparing.add(pod)
         if pod in self.marked["taken_elsewhere"]:
-            self.broke(6, pod, "it was claimed while another rollout had it")
+            self.flag(Rule.ONE_CLAIM, pod, "it was claimed while another rollout had it")
         if self.policy.stage_while_running and not self.ground.in_place:
             if self.ground.waves[pod] > 1 and not self.gates_passed:
-                self.broke(6, pod, "it was staged before the first gate had passed")
-            if len(self.preparing) > self.size(self.policy.limits.pods_staging):
-                self.broke("limits.pods_staging", pod, f"{len(self.preparing)} pods at once")
+                self.flag(Rule.ONE_CLAIM, pod, "it was staged before the first gate had passed")
+            if len(self.preparing) > self.limit_of(self.policy.limits.pods_staging):
+                self.flag("limits.pods_staging", pod, f"{len(self.preparing)} pods at once")
 
     def on_pod_staged(self, event: Event) -> None:
         for pods in (self.preparing, self.closed, self.patching):
@@ -217,70 +260,84 @@ class _Auditor:
         for (job, _), replica in self.replicas.items():
             jobs[job].update(replica["pods"])
         largest = max(map(len, jobs.values()), default=0)
-        if len(self.closed) > self.size(self.policy.limits.pods_closing, largest):
-            self.broke("limits.pods_closing", event["pod"], f"{len(self.closed)} pods at once")
+        if len(self.closed) > self.limit_of(self.policy.limits.pods_closing, largest):
+            self.flag("limits.pods_closing", event["pod"], f"{len(self.closed)} pods at once")
 
     def on_pod_reserved(self, event: Event) -> None:
         pod, pool = event["pod"], self.ground.pools[event["pod"]]
 
         def is_spare(name: str) -> bool:
             taken = name in self.marked["held"] or name in self.closed or self.on_pod[name]
-            return self.is_sound(name) and not taken
+            return self.is_healthy(name) and not taken
 
         for_a_replica = any(pod in pods for pods in self.destinations.values())
         if is_spare(pod) and not for_a_replica:
             left = sum(p == pool and is_spare(name) for name, p in self.ground.pools.items()) - 1
             if left < (reserve := self.ground.reserves.get(pool, 0)):
-                self.broke(4, pod, f"holding it left {left} spares of a reserve of {reserve}")
+                self.flag(
+                    Rule.SPARE_RESERVE,
+                    pod,
+                    f"holding it left {left} spares of a reserve of {reserve}",
+                )
         self.marked["held"].add(pod)
 
     def on_pod_released(self, event: Event) -> None:
         pod = event["pod"]
         devices = {self.ground.device_of.get(node, node) for node in event.get("nodes", ())}
         if pod in self.out or (devices and pod in self.marked["quarantined"]):
-            self.broke(7, pod, "its holds were lifted while it was not sound")
-        if unsound := sorted(devices & self.unverified):
-            self.broke(7, pod, f"the hold on {some(unsound)} was lifted before verification")
+            self.flag(Rule.OWN_HOLDS_ONLY, pod, "its holds were lifted while it was not healthy")
+        if unhealthy := sorted(devices & self.unverified):
+            self.flag(
+                Rule.OWN_HOLDS_ONLY,
+                pod,
+                f"the hold on {some(unhealthy)} was lifted before verification",
+            )
 
-    def begin_work(self, pod: str) -> None:
-        self.admit(pod)
+    def check_start(self, pod: str) -> None:
+        self.check_admission(pod)
         takes = self.ground.p90.get(self.ground.pools[pod][1], 0.0)
         if self.is_in_a_window(self.now) and not self.is_in_a_window(self.now + takes):
-            self.broke("windows", pod, "it was forecast to overrun its window")
+            self.flag("windows", pod, "it was forecast to overrun its window")
         if self.ground.waves[pod] > self.gates_passed + 1:
-            self.broke(6, pod, f"it went before the gate of wave {self.ground.waves[pod] - 1}")
+            self.flag(
+                Rule.ONE_CLAIM, pod, f"it went before the gate of wave {self.ground.waves[pod] - 1}"
+            )
         if pod in self.marked["taken_elsewhere"] or pod in self.marked["out_elsewhere"]:
-            self.broke(6, pod, "it was claimed while another rollout had it")
+            self.flag(Rule.ONE_CLAIM, pod, "it was claimed while another rollout had it")
 
     def on_pod_patching(self, event: Event) -> None:
-        self.begin_work(event["pod"])
+        self.check_start(event["pod"])
         self.patching.add(event["pod"])
-        if len(self.patching) > self.size(self.policy.limits.pods_staging):
-            self.broke("limits.pods_staging", event["pod"], f"{len(self.patching)} pods at once")
+        if len(self.patching) > self.limit_of(self.policy.limits.pods_staging):
+            self.flag("limits.pods_staging", event["pod"], f"{len(self.patching)} pods at once")
 
     def on_pod_out(self, event: Event) -> None:
         pod = event["pod"]
-        self.begin_work(pod)
+        self.check_start(pod)
         if staying := sorted(self.on_pod[pod] - self.stops.keys()):
-            self.broke(1, pod, f"it went out under {'/'.join(staying[0])}")
+            self.flag(Rule.NO_WORK_UNDER_A_JOB, pod, f"it went out under {'/'.join(staying[0])}")
         if pod not in self.marked["reserved"]:
-            self.broke(1, pod, "it went out before the scheduler showed our holds")
+            self.flag(
+                Rule.NO_WORK_UNDER_A_JOB, pod, "it went out before the scheduler showed our holds"
+            )
         if not self.on_pod[pod]:
             fabric, platform = self.ground.pools[pod]
-            self.swing(pod, fabric, self.ground.platforms[platform].kw / 1000)
+            self.check_power_ramp(pod, fabric, self.ground.platforms[platform].kw / 1000)
         self.closed.discard(pod)
         self.out.add(pod)
         out = len(self.out | self.marked["quarantined"] | self.marked["out_elsewhere"])
-        limit = self.size(self.pods_out, self.largest_to_stay_down + 1)
+        limit = self.limit_of(self.pods_out, self.largest_to_stay_down + 1)
         if out > limit and pod not in self.marked["quarantined"]:
-            self.broke(5, pod, f"{out} pods were out, and limits.pods_out allows {limit}")
+            self.flag(
+                Rule.PODS_OUT, pod, f"{out} pods were out, and limits.pods_out allows {limit}"
+            )
 
     def on_pod_drained(self, event: Event) -> None:
         if event["pod"] in self.out:
             self.drained[event["pod"]] = (self.now, math.inf)
         self.ours_to_disturb[event["pod"]] = set(event["devices"])
         for device in event["devices"]:
-            self.stay_off.pop(device, None)  # each is checked afresh
+            self.stay_off.pop(device, None)  # each is checked again
         self.not_ours = self.not_ours - set(event["devices"]) | set(event["held_by_others"])
 
     def on_device_found_off(self, event: Event) -> None:
@@ -293,18 +350,29 @@ class _Auditor:
     def on_device_action(self, event: Event) -> None:
         device, does = event["device"], event["does"]
         if self.is_halted and not event["action"].startswith("on:"):
-            self.broke("halt", device, f"{event['action']!r} was sent during a halt")
+            self.flag("halt", device, f"{event['action']!r} was sent during a halt")
         if does == "check":
             return
         if does == "stage":
             if not self.policy.stage_while_running:
-                self.broke(1, device, "it was staged, and the policy does not opt in")
+                self.flag(
+                    Rule.NO_WORK_UNDER_A_JOB,
+                    device,
+                    "it was staged, and the policy does not opt in",
+                )
         elif device in self.not_ours:
-            self.broke(9 if does == "power_on" else 1, device, "someone else held it")
+            rule = Rule.SAFE_POWER_ON if does == "power_on" else Rule.NO_WORK_UNDER_A_JOB
+            self.flag(rule, device, "someone else held it")
         elif device not in self.ours_to_disturb.get(event["pod"], ()):
-            self.broke(1, device, f"{event['action']!r} was sent while it was not drained and held")
+            self.flag(
+                Rule.NO_WORK_UNDER_A_JOB,
+                device,
+                f"{event['action']!r} was sent while it was not drained and held",
+            )
         elif does == "power_on" and device in self.stay_off:
-            self.broke(9, device, f"it was powered on, though {self.stay_off[device]}")
+            self.flag(
+                Rule.SAFE_POWER_ON, device, f"it was powered on, though {self.stay_off[device]}"
+            )
         if does in ("power_on", "power_off"):
             self.unverified.add(device)
 
@@ -324,7 +392,7 @@ class _Auditor:
             or event["trays"] * 9 < platform.compute_trays * 8
         ):
             verified = f"{event['switches']} switches and {event['trays']} trays"
-            self.broke(10, pod, f"it came back with only {verified} verified")
+            self.flag(Rule.UNKNOWN_BLOCKS, pod, f"it came back with only {verified} verified")
 
     def on_pod_quarantined(self, event: Event) -> None:
         self.out.discard(event["pod"])
@@ -333,33 +401,39 @@ class _Auditor:
 
     def on_replica_stop(self, event: Event) -> None:
         key, name = _id(event), "/".join(_id(event))
-        if event.get("inherited"):  # the rollout that stopped it answers for that
+        if event.get("inherited"):  # the rollout that stopped it is audited for that
             self.stops[key], self.destinations[key] = event, event["promised"]
             return
         seen, may_pause = self.replicas[key], self.policy.training.allow_pause
-        self.admit(name)
-        self.swing(
+        self.check_admission(name)
+        self.check_power_ramp(
             name, self.ground.pools[event["origin"][0]][0], event["megawatts"], seen["shares"]
         )
         self.stops[key] = event
         self.destinations[key] = event["promised"]
         if not seen["movable"]:
-            self.broke(1, name, "it was stopped, and is not movable")
+            self.flag(Rule.NO_WORK_UNDER_A_JOB, name, "it was stopped, and is not movable")
         down = [
             other
             for other, replica in self.replicas.items()
             if other[0] == key[0] and (other in self.stops or replica["state"] != "running")
         ]
         if len(down) > max(1, seen["spare_replicas"]) and not may_pause:
-            self.broke(2, name, f"{len(down)} replicas of its job were down at once")
+            self.flag(
+                Rule.REPLICAS_DOWN, name, f"{len(down)} replicas of its job were down at once"
+            )
         ready = [
             pod
             for pod in set(event["promised"])
-            if self.is_sound(pod) and pod in self.marked["reserved"]
+            if self.is_healthy(pod) and pod in self.marked["reserved"]
             if seen["shares"] or self.on_pod[pod] <= {key}
         ]
         if len(ready) < len(seen["pods"]) and not (seen["spare_replicas"] or may_pause):
-            self.broke(3, name, f"only {len(ready)} of its {len(seen['pods'])} pods stood ready")
+            self.flag(
+                Rule.DESTINATION_FIRST,
+                name,
+                f"only {len(ready)} of its {len(seen['pods'])} pods were ready",
+            )
 
     def on_replica_placed(self, event: Event) -> None:
         key, pods = _id(event), event["pods"]
@@ -367,10 +441,16 @@ class _Auditor:
         self.destinations[key] = pods
         pool = self.ground.pools[origin[0]]
         if len(set(pods)) != len(origin) or any(self.ground.pools[pod] != pool for pod in pods):
-            self.broke(8, name, f"it was given {some(pods)} in place of {some(origin)}")
-        if unsound := [pod for pod in pods if not self.is_sound(pod)]:
-            self.broke(7, name, f"it was started on {some(unsound)}, which was not sound")
-        self.swing(name, pool[0], self.stops[key]["megawatts"])
+            self.flag(
+                Rule.ALWAYS_RESTART, name, f"it was given {some(pods)} in place of {some(origin)}"
+            )
+        if unhealthy := [pod for pod in pods if not self.is_healthy(pod)]:
+            self.flag(
+                Rule.OWN_HOLDS_ONLY,
+                name,
+                f"it was started on {some(unhealthy)}, which was not healthy",
+            )
+        self.check_power_ramp(name, pool[0], self.stops[key]["megawatts"])
 
     def on_replica_start(self, event: Event) -> None:
         self.started.add(_id(event))
@@ -378,7 +458,7 @@ class _Auditor:
     def on_replica_running(self, event: Event) -> None:
         key = _id(event)
         if key not in self.started and self.replicas.get(key, {}).get("state") == "stopped":
-            self.broke(8, "/".join(key), "it was left stopped")
+            self.flag(Rule.ALWAYS_RESTART, "/".join(key), "it was left stopped")
         self.stops.pop(key, None)
         self.destinations.pop(key, None)
         self.started.discard(key)
@@ -390,6 +470,6 @@ class _Auditor:
 
     def on_ended(self, event: Event) -> None:
         for seen in self.replicas.values():
-            self.stayed(seen, self.now)
+            self.check_stay(seen, self.now)
         for key in sorted(self.stops.keys() - self.started):
-            self.broke(8, "/".join(key), "the rollout ended with it stopped")
+            self.flag(Rule.ALWAYS_RESTART, "/".join(key), "the rollout ended with it stopped")

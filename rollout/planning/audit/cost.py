@@ -1,4 +1,4 @@
-"""Lost GPU-hours, from events: the same sum for a forecast and for a real rollout."""
+"""Computes lost GPU-hours from events, in the same way for a forecast and a real rollout."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ COST_EVENTS = ("replica_stop", *MOVE_ENDS, "pod_idle")
 
 
 def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, object]:
-    """What a `replica_stop` event carries, so that it can be costed and audited later."""
+    """Return the fields of a `replica_stop` event, which let it be costed and audited later."""
     pods = len(stop.origin)
     # A stopped replica has no pods, and is taken to be the size of this one.
     gpus = {r.name: r.gpus or (len(r.pods) or pods) * platform.gpus_needed for r in job.replicas}
@@ -50,9 +50,10 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
 
 
 def losses(events: Iterable[Event], until: float) -> Iterator[tuple[float, float, int]]:
-    """From when to when GPUs were down, stalled or idle in a closed pod, and how many.
+    """Yield (start, end, GPUs) for each period in which GPUs were lost.
 
-    What is still down counts up to `until`.
+    They are lost while down, stalled, or idle in a closed pod. Whatever is still down counts up to
+    `until`.
     """
     spans: dict[str, list[_Span]] = defaultdict(list)
     stops: dict[tuple[str, str], Event] = {}
@@ -78,7 +79,7 @@ def losses(events: Iterable[Event], until: float) -> Iterator[tuple[float, float
 
 
 def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
-    """The part of the loss that a scheduler doesn't show as running: no stall is in it."""
+    """Return the lost GPU-hours without the stalls, which a scheduler shows as running."""
     alone = {"leave_stall": 0, "join_stall": 0, "spare_replicas": math.inf}
     return lost_gpu_hours((e | alone if e["event"] == "replica_stop" else e for e in events), until)
 
@@ -97,7 +98,10 @@ def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
 
 
 def _without_overlaps(spans: list[_Span]) -> Iterator[tuple[float, float, int]]:
-    """Stalls that overlap count once, and a replica that is down is not also stalled."""
+    """Merge one job's spans so that no GPU is counted twice.
+
+    Stalls that overlap count once, and a replica that is down is not also stalled.
+    """
     edges = [(s.start, 1, s) for s in spans] + [(s.end, -1, s) for s in spans]
     active: set[_Span] = set()
     before = 0.0

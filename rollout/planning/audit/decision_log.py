@@ -1,4 +1,4 @@
-"""What each decision saw and chose, as events. `audit` checks a run from these."""
+"""Records what each decision saw and chose, as the events that `audit` checks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +7,21 @@ from rollout.model.jobs import ReplicaState
 from rollout.planning import actions
 from rollout.planning.state import FleetState
 
-Seen = dict[str, dict[str, Any]]  # by kind of event, then by subject; plain JSON
-Told = tuple[str, dict[str, Any]]
+Observed = dict[str, dict[str, Any]]  # by kind of event, then by subject; plain JSON
+LogEntry = tuple[str, dict[str, Any]]  # an event's name and its details
 
+# These events are for the audit. Views for people leave them out by default.
 BOOKKEEPING = frozenset(
     {"replica_seen", "replica_placed", "scheduler_read", "device_action", "devices_verified"}
     | {"fleet_seen", "pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
 )
 
 
-def look(state: FleetState) -> Seen:
-    """A pod is left out while it is usable, and nobody has a hand on it."""
+def look(state: FleetState) -> Observed:
+    """Return what the planner sees of the replicas and pods, as plain JSON.
+
+    A pod is left out if it is usable and no rollout has held, claimed or quarantined it.
+    """
     replicas = {
         repr((job.name, replica.name)): {
             "job": job.name,
@@ -46,8 +50,11 @@ def look(state: FleetState) -> Seen:
     return {"replica_seen": replicas, "pod_seen": pods, "fleet_seen": {"pods": len(state.pods)}}
 
 
-def changes(before: Seen, now: Seen, last_look: float) -> Iterator[Told]:
-    """`last_look` is when things were last known to be as `before`."""
+def changes(before: Observed, now: Observed, last_look: float) -> Iterator[LogEntry]:
+    """Yield an event for each difference between two results of `look`.
+
+    `last_look` is the last time at which things were known to be as in `before`.
+    """
     if before.get("fleet_seen") != now["fleet_seen"]:
         yield "fleet_seen", now["fleet_seen"]
     was, replicas = before.get("replica_seen", {}), now["replica_seen"]
@@ -61,8 +68,8 @@ def changes(before: Seen, now: Seen, last_look: float) -> Iterator[Told]:
             yield "pod_seen", pod
 
 
-def choice(state: FleetState, action: actions.Action) -> Told | None:
-    """For the actions that have no event of their own."""
+def choice(state: FleetState, action: actions.Action) -> LogEntry | None:
+    """Return the event that records an action, unless the action logs an event of its own."""
     match action:
         case actions.Prepare(pod):
             return "pod_preparing", {"pod": pod}

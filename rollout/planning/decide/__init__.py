@@ -1,4 +1,4 @@
-"""Choosing a rollout's next actions."""
+"""Chooses a rollout's next actions. Start reading at decide.py."""
 
 from rollout.planning.decide.decide import decide
 

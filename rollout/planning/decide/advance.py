@@ -1,4 +1,4 @@
-"""When a wave is over, and when the rollout is."""
+"""Decides when a wave is over, and when the rollout is."""
 
 from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
@@ -11,6 +11,7 @@ from rollout.planning.decide.soak import clear_gate
 
 
 def advance(context: DecisionContext) -> None:
+    """Pass the wave's gate, pause or finish, if this decision has nothing else to do."""
     state, index = context.state, context.index
     if context.decision.actions:
         return
@@ -36,14 +37,14 @@ def advance(context: DecisionContext) -> None:
     elif is_last and is_undoing and missed:
         context.pause(
             PauseCause.STUCK,
-            f"{some(sorted(missed))} could not be rolled back. Mend that and resume, or "
-            "`rollout pod skip` each",
+            f"{some(sorted(missed))} could not be rolled back. Fix the cause and resume, or "
+            "run `rollout pod skip` for each pod",
         )
     elif not (is_last or has_results or is_undoing) and state.accepted_wave < state.wave:
         context.pause(
             PauseCause.UNTESTED,
-            f"no pod of wave {state.wave} was upgraded, so the bundle is untested. Mend its "
-            "blocked pods; or if they had the bundle already, abort, scan and plan again",
+            f"no pod of wave {state.wave} was upgraded, so the bundle is untested. Fix its "
+            "blocked pods. If they had the bundle already, abort, scan and plan again",
         )
     elif evidence := clear_gate(context, has_results):
         context.do(PassGate(state.wave, evidence, has_results))
@@ -53,14 +54,21 @@ def advance(context: DecisionContext) -> None:
 
 
 def stalled_since(decision: Decision, before: float | None, now: float) -> float | None:
-    """Only a decision with no action can tell."""
+    """Return when the rollout stalled, or None if it isn't stalled.
+
+    A decision with actions can't tell, so it keeps the earlier answer.
+    """
     if decision.actions:
         return before
     return (now if before is None else before) if decision.stalled else None
 
 
 def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
-    """Nothing can start and nothing is in flight: may the next wave have the pods that wait?"""
+    """Return whether the pods that can't start may be left to the next wave.
+
+    It is called only when nothing is in flight. Pods that can't be left are blocked after
+    `max_wait`.
+    """
     state = context.state
     if context.pacing.frees_at is not None:
         return False

@@ -1,4 +1,4 @@
-"""Moving work onto idle canary pods, which show nothing of a bundle until they train."""
+"""Moves work onto idle canary pods, which reveal nothing about a bundle until they train."""
 
 from rollout.model.states import ON_BUNDLE
 from rollout.planning.actions import RecordLoaded
@@ -10,12 +10,16 @@ from rollout.planning.state import MoveKind, PodView
 
 
 def needs_load(context: DecisionContext) -> bool:
+    """Return whether the gate needs more training on the canary to meet `canary.rule_out`."""
     state = context.state
     return state.soak_until is not None and yet_to_rule_out(state, context.policy) is not None
 
 
 def load_canary(context: DecisionContext) -> None:
-    """A pod is loaded once, so that a replica that doesn't stay there isn't stopped for ever."""
+    """Move the cheapest replica in each pool onto that pool's idle upgraded pods.
+
+    Each pod is loaded only once, so a replica that doesn't stay there isn't stopped over and over.
+    """
     for pool, index in context.index.pools.items():
         if not any(map(_is_untried, index.settled.values())):
             continue
@@ -34,11 +38,11 @@ def _is_untried(pod: PodView) -> bool:
 
 
 def _onto(context: DecisionContext, group: MoveGroup, idle: list[PodView]) -> Choice | None:
-    standing = GroupProgress(group.pods, context.state.wave)
-    if group.immovable or group.is_shared or standing.unfit or standing.due:
+    progress = GroupProgress(group.pods, context.state.wave)
+    if group.immovable or group.is_shared or progress.unfit or progress.due:
         return None
     leaving = [pod for pod in group.pods if not pod.upgraded][: len(idle)]
-    if not leaving or obstacle(context, group, standing):
+    if not leaving or obstacle(context, group, progress):
         return None
     kind = MoveKind.SWAP if len(leaving) == len(group.pods) else MoveKind.PARTIAL_SWAP
     return Choice(group, kind, leaving, idle[: len(leaving)])

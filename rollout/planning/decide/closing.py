@@ -1,4 +1,7 @@
-"""The wait: pods of a job that can't be moved take no new work, and go out when it ends."""
+"""Waits for jobs that can't be moved.
+
+Their pods are closed to new work, and are taken out when the job ends.
+"""
 
 from rollout.model.states import PodStep
 from rollout.model.values import format_duration
@@ -7,11 +10,16 @@ from rollout.planning.decide.context import DecisionContext
 from rollout.planning.decide.move_groups import MoveGroup, Placed, ends_in
 from rollout.planning.state import PodView
 
+# The longest that a closed pod should idle before a window opens. Closing earlier wastes GPUs, and
+# closing later risks that another long job lands on the pod.
 _LONGEST_IDLE = 2 * 3600.0
 
 
 def keep_closed(context: DecisionContext) -> None:
-    """Pods stay closed through a pause only while their jobs run: then they would just idle."""
+    """Keep each closed pod held, reopen it, or block it after `max_wait`.
+
+    During a pause a pod stays closed only while its jobs run, since after that it would just idle.
+    """
     index = context.index
     for pod in index.in_order(index.at[PodStep.CLOSING].values()):
         if pod.closed_at is None or pod.name in context.going_out:
@@ -33,7 +41,10 @@ def keep_closed(context: DecisionContext) -> None:
 
 
 def close_pods(context: DecisionContext) -> None:
-    """A job's pods are closed together, and those that will be free soonest first."""
+    """Close the due pods of jobs that can't be moved, within `limits.pods_closing`.
+
+    A job's pods are closed together, and the job that ends soonest goes first.
+    """
     groups: dict[str, dict[str, PodView]] = {}
     for group in context.index.with_work:
         for placed in _waited_for(group, group.members):
@@ -60,8 +71,10 @@ def close_pods(context: DecisionContext) -> None:
             reason = f"waits for rollout {other}"
         elif any(pod.step is not PodStep.READY for pod in due):
             reason = "waits for its job's other pods to be checked or staged"
-        elif due and (untimely := _untimely(context, due, max(free_in[pod.name] for pod in due))):
-            reason = untimely
+        elif due and (
+            too_early := _too_early_to_close(context, due, max(free_in[pod.name] for pod in due))
+        ):
+            reason = too_early
         elif len(due) > limit:
             reason = f"{len(due)} pods must be closed together, but limits.pods_closing is {limit}"
         elif closing + len(due) > limit:
@@ -75,14 +88,20 @@ def close_pods(context: DecisionContext) -> None:
             continue
         context.wait([pod for pod in due if pod.step is PodStep.READY], reason)
 
-    for group, standing in context.index.with_work.items():
+    for group, progress in context.index.with_work.items():
         if group.immovable and group.is_shared:
-            ready = [pod for pod in standing.due if pod.step is PodStep.READY]
+            ready = [pod for pod in progress.due if pod.step is PodStep.READY]
             context.wait(ready, f"its jobs share another pod with one that {group.immovable}")
 
 
-def _untimely(context: DecisionContext, pods: list[PodView], free_in: float) -> str | None:
-    """Why closing them now would only idle GPUs. Those that have waited in vain are blocked."""
+def _too_early_to_close(
+    context: DecisionContext, pods: list[PodView], free_in: float
+) -> str | None:
+    """Return why closing these pods now would only idle GPUs, or None.
+
+    In the last wave, it also blocks pods that have waited for `max_wait` and won't be free within
+    another.
+    """
     state, max_wait = context.state, context.policy.max_wait
     waited, takes = context.now - state.wave_opened_at, state.times[pods[0].pool[1]].p90
     if not context.pacing.ever_fits(takes):
@@ -106,7 +125,7 @@ def _untimely(context: DecisionContext, pods: list[PodView], free_in: float) -> 
 
 
 def _waited_for(group: MoveGroup, among: list[Placed]) -> list[Placed]:
-    """Once these have ended, the rest of the party can be moved."""
+    """Return the replicas in `among` that must end before the rest of the group can move."""
     if not group.immovable:
         return []
     if any(placed.immovable for placed in group.members):

@@ -1,4 +1,4 @@
-"""The working copy that the steps of one decision share, so that none spends what another has."""
+"""Holds the working state of one decision, so that no two steps spend the same spare or slot."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,18 +17,18 @@ SHOWING_HOLDS = "waits for the scheduler to show our holds"
 
 
 class Spares:
-    """One pool's pods that could carry a replica, carry none, and are not yet given to anyone."""
+    """Tracks one pool's pods that could run a replica, run none, and are not yet promised."""
 
     def __init__(self, index: FleetIndex, pool: PoolIndex, reserve: int) -> None:
         self._position = index.position
         self.reserve = reserve
         self.settled = dict(pool.settled)  # this rollout won't disturb them again
         self.unsettled = dict(pool.unsettled)
-        self.unheld = len(pool.unheld)  # what rule 4 counts
+        self.unheld = len(pool.unheld)  # what the "spare reserve" rule counts
         self.returning = len(pool.returning)
         self.backlog = pool.backlog
-        # What stopped replicas lack, by their first pod: those that shared one will do so again.
-        self.debts: dict[str, int] = {}
+        # The pods that stopped replicas lack, by first pod: those that shared one will again.
+        self.shortfalls: dict[str, int] = {}
         self.old_spare_waits = False  # for an upgraded spare to take its place in the reserve
 
     def __len__(self) -> int:
@@ -38,19 +38,20 @@ class Spares:
         return pod.name in self.settled or pod.name in self.unsettled
 
     @property
-    def owed(self) -> int:
-        return sum(self.debts.values())
+    def shortfall(self) -> int:
+        return sum(self.shortfalls.values())
 
     @property
     def above_reserve(self) -> int:
         return max(self.unheld - self.reserve, 0)
 
     def withdraw(self, pod: PodView) -> None:
+        """Stop counting a pod as a spare."""
         if self.settled.pop(pod.name, None) or self.unsettled.pop(pod.name, None):
             self.unheld -= not pod.holding
 
     def destinations(self) -> list[PodView]:
-        """Best first."""
+        """Return the spares that a replica could move to: upgraded first, then those we hold."""
         position = self._position
         return sorted(
             self.settled.values(),
@@ -58,7 +59,7 @@ class Spares:
         )
 
     def reservable(self) -> list[PodView]:
-        """Rule 4: the destinations that can be reserved while the reserve stays unheld."""
+        """Return the destinations that we can hold without breaking the "spare reserve" rule."""
         allowance = self.above_reserve
         chosen = []
         for pod in self.destinations():
@@ -69,6 +70,8 @@ class Spares:
 
 
 class DecisionContext:
+    """Collects one decision's actions, and tracks the pods and slots that they have used."""
+
     def __init__(self, state: FleetState, index: FleetIndex, policy: Policy, now: float) -> None:
         self.state = state
         self.index = index
@@ -82,8 +85,10 @@ class DecisionContext:
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
         self.going_out: set[str] = set()
-        self.seats: set[tuple[str, str, str]] = set()  # (job, replica, pod), for those that share
-        self.seated: Counter[str] = Counter()  # the trays that they take, by pod
+        self.tray_claims: set[tuple[str, str, str]] = (
+            set()
+        )  # (job, replica, pod), for those that share
+        self.trays_claimed: Counter[str] = Counter()  # the trays that they take, by pod
         self.too_few_slots: str | None = None
         self._spares: dict[Pool, Spares] = {}
         self._down: dict[str, set[str]] = {}
@@ -97,6 +102,10 @@ class DecisionContext:
 
     @cached_property
     def out_limit(self) -> int:
+        """Return `limits.pods_out` as a number of pods.
+
+        A share is raised to fit the largest replica that may stay down, plus one pod.
+        """
         limit, jobs = self.policy.limits.pods_out, self.index.jobs
         slots = limit.of(len(self.state.pods))
         if not limit.is_share:
@@ -115,7 +124,7 @@ class DecisionContext:
 
     @property
     def usable_slots(self) -> int:
-        """How many pods could be out at once."""
+        """Return how many pods could be out at once, given those that are quarantined."""
         return self.out_limit - len(self.index.quarantined)
 
     @property
@@ -126,15 +135,15 @@ class DecisionContext:
         return self.state.platforms[pod.pool[1]]
 
     def is_due(self, pod: PodView) -> bool:
-        """Rule 6: the gate before its wave has passed."""
+        """Return whether a pod has yet to go out and its wave is open (the "one claim" rule)."""
         return pod.step in NOT_OUT_YET and pod.wave <= self.state.wave
 
     def may_be_down(self, job: Job) -> bool:
-        """Whether a replica may stay stopped for the length of an upgrade."""
+        """Return whether a replica of this job may stay stopped for the length of an upgrade."""
         return self.policy.training.allow_pause or job.spare_replicas > 0
 
     def down(self, job: Job) -> set[str]:
-        """Its replicas that are not running, or that someone is moving."""
+        """Return the job's replicas that are not running, or that a rollout is moving."""
         if (down := self._down.get(job.name)) is None:
             down = self._down[job.name] = {
                 replica.name
@@ -145,7 +154,7 @@ class DecisionContext:
         return down
 
     def may_stop(self, job: Job, replicas: set[str]) -> bool:
-        """Rule 2."""
+        """Return whether the "replicas down" rule lets these replicas stop now."""
         down = len(self.down(job) | replicas)
         if self.policy.training.allow_pause:  # one that someone has stopped won't be back soon
             down -= sum(
@@ -155,7 +164,7 @@ class DecisionContext:
         return down <= 1 or down <= job.spare_replicas
 
     def slots_lacking(self, wanted: int) -> str | None:
-        """Rule 5: why this many more pods can't go out now, if they can't."""
+        """Return why the "pods out" rule keeps this many more pods from going out, or None."""
         if wanted <= self.out_limit - self.pods_out:
             return None
         if wanted > self.out_limit:
@@ -172,10 +181,15 @@ class DecisionContext:
         self.decision.actions.append(action)
 
     def wait(self, pods: Iterable[PodView], reason: str) -> None:
-        """They are gone through only if the decision is explained. A pod's first reason stands."""
+        """Record why these pods wait.
+
+        A pod keeps the first reason that it is given. `pods` may be lazy, since only `explain`
+        reads it.
+        """
         self._waits.append((pods, reason))
 
     def explain(self) -> dict[str, str]:
+        """Fill in and return the reason that each pod waits."""
         waiting = self.decision.waiting
         for pods, reason in self._waits:
             for pod in pods:
@@ -184,6 +198,7 @@ class DecisionContext:
         return waiting
 
     def wake_at(self, time: float | None) -> None:
+        """Ask for another decision no later than `time`."""
         if time is not None and time > self.now:
             self.decision.wake_at = min(time, self.decision.wake_at or time)
 
@@ -195,7 +210,10 @@ class DecisionContext:
             self.do(Pause(cause, reason))
 
     def keep(self, pods: Sequence[PodView]) -> bool:
-        """Reserve these, of one pool. True once the scheduler shows that no job can land there."""
+        """Reserve these pods, which must all be in one pool.
+
+        Return True once the scheduler shows that no job can land on any of them.
+        """
         if not pods:
             return True
         spares, shown = self.spares(pods[0].pool), True
@@ -214,6 +232,7 @@ class DecisionContext:
         self.do(TakeOut(pod.name))
 
     def spend_slot(self, pod: PodView) -> None:
+        """Count a pod against `limits.pods_out`, and as a spare that will come back."""
         self.pods_out += not pod.quarantined
         self.spares(pod.pool).returning += pod.usable_after
 

@@ -1,6 +1,23 @@
-"""What to do next. The forecast and a real rollout both call this, so they can't drift apart.
+"""Decides what a rollout does next.
 
-The rules that the steps cite by number are listed in docs/planner.md.
+`decide` takes the state of the fleet, the policy and the time, and returns a list of actions. It
+does no I/O. The caller carries out the actions, and calls it again whenever anything changes. The
+forecast and a real rollout both call it, so they can't drift apart.
+
+One decision runs these steps in order. They share a `DecisionContext`, so an earlier step gets the
+first choice of spares and of the slots under `limits.pods_out`.
+
+1. Pause if a gate has failed or the P90 budget is breached.
+2. Restart the replicas that we stopped, even while paused (restarts.py).
+3. Take idle pods out to be upgraded (spares.py).
+4. Move replicas off old pods, in the cheapest way (moves.py, move_costs.py).
+5. Close the pods of jobs that can't be moved, and wait for those jobs (closing.py).
+6. Check and stage the next pods while they train (in_service.py).
+7. Keep the spares that replicas will need, and lift our other reservations (spares.py).
+8. If there is nothing else to do, pass the wave's gate or finish (advance.py, soak.py).
+
+A rollout that drains no pod skips steps 3 to 5, and upgrades its pods in service. The safety rules
+that the steps cite by name, such as "spare reserve", are listed in docs/planner.md.
 """
 
 from rollout.model.policy import Policy
@@ -26,7 +43,10 @@ def decide(
     index: FleetIndex | None = None,
     explain: bool = True,
 ) -> Decision:
-    """Steps in order of their claim on pods and slots. Each says why it leaves a pod waiting."""
+    """Return the actions to take now, and the reason that each other pod waits.
+
+    A simulation passes the `index` that it keeps up to date, and saves time with `explain=False`.
+    """
     index = index or FleetIndex(state, policy.budget.p90)
     index.refresh()
     context = DecisionContext(state, index, policy, now)
@@ -77,6 +97,7 @@ def _enforce_gates(context: DecisionContext) -> None:
 
 
 def _explain_the_rest(context: DecisionContext) -> None:
+    """Give a reason to each waiting pod that no step has explained."""
     state = context.state
     for number, wave in context.index.waves.items():
         pods = [pod for pod in wave.old.values() if pod.step is not PodStep.PREPARING]

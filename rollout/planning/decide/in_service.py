@@ -1,4 +1,4 @@
-"""Work on pods that go on training: checks, staging, and upgrades that need no drain."""
+"""Schedules work on pods that keep training: checks, staging, and upgrades with no drain."""
 
 from collections.abc import Iterable
 from itertools import dropwhile
@@ -8,12 +8,12 @@ from rollout.planning.actions import Patch, Prepare
 from rollout.planning.decide.context import DecisionContext
 from rollout.planning.state import PodView
 
-# Checks only read, so no policy limits them. This keeps the number of workflows in hand.
+# Checks only read, so no policy limits them. This bounds how many workflows run at once.
 MOST_CHECKS_AT_ONCE = 100
 
 
 def prepare_pods(context: DecisionContext) -> None:
-    """In the plan's order, which is the order that they will be needed in."""
+    """Start checking and staging pending pods, in the order that the plan will need them."""
     staging = context.policy.stage_while_running and not context.state.in_place
     if staging:
         limit = context.policy.limits.pods_staging.of(len(context.state.pods))
@@ -21,7 +21,7 @@ def prepare_pods(context: DecisionContext) -> None:
     else:
         limit, queued = MOST_CHECKS_AT_ONCE, "waits to be checked"
     room = limit - context.count(PodStep.PREPARING)
-    # Rule 6: later waves are staged only once the first gate has passed.
+    # The "one claim" rule: later waves are staged only once the first gate has passed.
     looks_ahead = staging and context.state.wave > 1
     pending = context.index.at[PodStep.PENDING].values()
     busy_fabrics: dict[str, str] = {}
@@ -49,7 +49,10 @@ def _from(first: PodView, pods: Iterable[PodView]) -> Iterable[PodView]:
 
 
 def patch_pods(context: DecisionContext) -> None:
-    """This is writing under running jobs, as staging is, so it has the same limit."""
+    """Start upgrading ready pods while they stay in service.
+
+    Like staging, this writes under running jobs, so `limits.pods_staging` applies.
+    """
     limit = context.policy.limits.pods_staging.of(len(context.state.pods))
     room, pacing = limit - context.count(PodStep.PATCHING), context.pacing
     due = context.index.in_order(filter(context.is_due, context.index.at[PodStep.READY].values()))

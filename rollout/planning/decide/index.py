@@ -1,7 +1,7 @@
-"""Indexes of a fleet's state, so that a decision costs what is moving and not what is there.
+"""Indexes a fleet's state, so that a decision's cost depends on what is changing.
 
-A real rollout takes a new census for each decision. A simulation keeps one, and tells it of each
-change. A test holds the two to the same decisions.
+A real rollout builds a new index for each decision. A simulation keeps one index, and tells it
+about each change. A test checks that both lead to the same decisions.
 """
 
 from collections import defaultdict
@@ -17,8 +17,10 @@ PodsByName = dict[str, PodView]  # in no order, unless it says so
 
 
 class PoolIndex:
+    """Lists the spares of one fabric and platform."""
+
     def __init__(self) -> None:
-        # These could carry a replica, and carry none.
+        # These could run a replica, and run none.
         self.settled: PodsByName = {}  # this rollout won't disturb them again
         self.unsettled: PodsByName = {}
         self.unheld: PodsByName = {}
@@ -27,6 +29,8 @@ class PoolIndex:
 
 
 class WaveIndex:
+    """Lists one wave's pods that have yet to go out, are in flight, or have a result."""
+
     def __init__(self) -> None:
         self.old: PodsByName = {}
         self.in_flight: PodsByName = {}
@@ -34,15 +38,16 @@ class WaveIndex:
 
 
 class FleetIndex:
+    """Looks up pods by step, pool and wave, and replicas by pod."""
+
     def __init__(self, state: FleetState, budget: float) -> None:
         self._state = state
         self.position = {name: index for index, name in enumerate(state.pods)}
-        self.at: dict[PodStep | None, PodsByName] = defaultdict(
-            dict
-        )  # the pending are in plan order
+        # Pods by step. The pending ones are in the plan's order.
+        self.at: dict[PodStep | None, PodsByName] = defaultdict(dict)
         self.pools = {pool: PoolIndex() for pool in sorted({p.pool for p in state.pods.values()})}
         self.waves: dict[int, WaveIndex] = defaultdict(WaveIndex)
-        self.out: PodsByName = {}  # what rule 5 counts
+        self.out: PodsByName = {}  # what the "pods out" rule counts
         self.quarantined: PodsByName = {}
         self.holding: PodsByName = {}
         self.vacant: PodsByName = {}  # prepared, with no job
@@ -51,37 +56,39 @@ class FleetIndex:
         self.placed: dict[tuple[str, str], Placed] = {}
         self.occupants: dict[str, list[Placed]] = {}
         self.group_on: dict[str, MoveGroup] = {}
-        self.with_work: dict[MoveGroup, GroupProgress] = {}  # the parties that are on old pods
+        self.with_work: dict[MoveGroup, GroupProgress] = {}  # the groups that are on old pods
 
-        self._filed: dict[str, tuple[PodStep | None, list[PodsByName]]] = {}
+        self._indexed: dict[str, tuple[PodStep | None, list[PodsByName]]] = {}
         self._changed = dict(state.pods)
-        self._rehoused: PodsByName = {}
+        self._placement_changed: PodsByName = {}
         self._wave = state.wave
         for job in state.jobs:
             self.add_job(job)
         self.refresh()
 
     def in_order(self, pods: Iterable[PodView]) -> list[PodView]:
+        """Sort pods into the plan's order."""
         return sorted(pods, key=lambda pod: self.position[pod.name])
 
     def touch(self, pod: PodView) -> None:
+        """Mark a pod as changed, for the next `refresh`."""
         self._changed[pod.name] = pod
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.name] = job
         for replica in job.replicas:
-            self.rehouse(job, replica)
+            self.update_placement(job, replica)
 
     def remove_job(self, job: Job) -> None:
         del self.jobs[job.name]
         for replica in job.replicas:
-            self.rehouse(job, replica)
+            self.update_placement(job, replica)
 
-    def rehouse(self, job: Job, replica: Replica) -> None:
-        """Its pods have changed."""
+    def update_placement(self, job: Job, replica: Replica) -> None:
+        """Record that a replica's pods have changed."""
         if before := self.placed.pop((job.name, replica.name), None):
             for pod in before.pods:
-                self._rehoused[pod.name] = pod
+                self._placement_changed[pod.name] = pod
                 self.occupants[pod.name].remove(before)
                 if not self.occupants[pod.name]:
                     del self.occupants[pod.name]
@@ -89,13 +96,14 @@ class FleetIndex:
         if job.name in self.jobs and (placed := place(job, replica, state.pods, state.platforms)):
             self.placed[job.name, replica.name] = placed
             for pod in placed.pods:
-                self._rehoused[pod.name] = pod
+                self._placement_changed[pod.name] = pod
                 self.occupants.setdefault(pod.name, []).append(placed)
 
     def refresh(self) -> None:
+        """Bring the index up to date with the pods and replicas that have changed."""
         stale = dict.fromkeys(self._regroup())
         for pod in self._changed.values():
-            self._file(pod)
+            self._reindex(pod)
             if group := self.group_on.get(pod.name):
                 stale[group] = None
         self._changed = {}
@@ -104,18 +112,19 @@ class FleetIndex:
             stale |= dict.fromkeys(self.with_work)
         for group in stale:
             self._forget(group)
-            standing = GroupProgress(group.pods, self._wave)
-            if standing.old:
-                self.with_work[group] = standing
-                group.position = self.position[standing.old[0].name]
-                self.pools[group.pool].backlog += 0 if group.immovable else len(standing.old)
+            progress = GroupProgress(group.pods, self._wave)
+            if progress.old:
+                self.with_work[group] = progress
+                group.position = self.position[progress.old[0].name]
+                self.pools[group.pool].backlog += 0 if group.immovable else len(progress.old)
 
     def _forget(self, group: MoveGroup) -> None:
-        if (standing := self.with_work.pop(group, None)) and not group.immovable:
-            self.pools[group.pool].backlog -= len(standing.old)
+        if (progress := self.with_work.pop(group, None)) and not group.immovable:
+            self.pools[group.pool].backlog -= len(progress.old)
 
     def _regroup(self) -> list[MoveGroup]:
-        pods, self._rehoused = self._rehoused, {}
+        """Rebuild and return the move groups on pods whose replicas have changed."""
+        pods, self._placement_changed = self._placement_changed, {}
         self._changed |= pods
         for name in list(pods):
             if group := self.group_on.get(name):
@@ -130,38 +139,39 @@ class FleetIndex:
                 self.group_on.update((each.name, group) for each in group.pods)
         return move_groups
 
-    def _file(self, pod: PodView) -> None:
+    def _reindex(self, pod: PodView) -> None:
         name, step = pod.name, pod.step
-        if filed := self._filed.get(name):
-            for drawer in filed[1]:
-                del drawer[name]
-            if filed[0] is not step:
-                del self.at[filed[0]][name]
+        if indexed := self._indexed.get(name):
+            for bucket in indexed[1]:
+                del bucket[name]
+            if indexed[0] is not step:
+                del self.at[indexed[0]][name]
         self.at[step][name] = pod
-        drawers = self._drawers_for(pod)
-        for drawer in drawers:
-            drawer[name] = pod
-        self._filed[name] = (step, drawers)
+        buckets = self._buckets_for(pod)
+        for bucket in buckets:
+            bucket[name] = pod
+        self._indexed[name] = (step, buckets)
         self.evidence.weigh(pod)
 
-    def _drawers_for(self, pod: PodView) -> list[PodsByName]:
+    def _buckets_for(self, pod: PodView) -> list[PodsByName]:
+        """Return the collections that a pod belongs in, given its current state."""
         step, pool, wave = pod.step, self.pools[pod.pool], self.waves[pod.wave]
         is_old, is_empty = step in NOT_OUT_YET, pod.name not in self.occupants
-        drawers = [wave.old] if is_old else []
+        buckets = [wave.old] if is_old else []
         if step in IN_FLIGHT:
-            drawers.append(wave.in_flight)
+            buckets.append(wave.in_flight)
         if step in ON_BUNDLE and pod.out_at is not None:
-            drawers.append(wave.results)
+            buckets.append(wave.results)
         if pod.holding:
-            drawers.append(self.holding)
+            buckets.append(self.holding)
         if is_empty and step in PREPARED:
-            drawers.append(self.vacant)
+            buckets.append(self.vacant)
         if step is PodStep.OUT:
-            drawers += [self.out, pool.returning] if pod.usable_after else [self.out]
+            buckets += [self.out, pool.returning] if pod.usable_after else [self.out]
         elif pod.quarantined or pod.out_elsewhere:
-            drawers += [self.out, self.quarantined] if pod.quarantined else [self.out]
+            buckets += [self.out, self.quarantined] if pod.quarantined else [self.out]
         elif is_empty and pod.usable and step is not PodStep.CLOSING:
-            drawers.append(pool.unsettled if is_old or step is PodStep.BLOCKED else pool.settled)
+            buckets.append(pool.unsettled if is_old or step is PodStep.BLOCKED else pool.settled)
             if not pod.holding:
-                drawers.append(pool.unheld)
-        return drawers
+                buckets.append(pool.unheld)
+        return buckets

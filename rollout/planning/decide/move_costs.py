@@ -1,4 +1,4 @@
-"""Which move to make: the one that loses the fewest GPU-hours, of those that end in time."""
+"""Chooses the move that loses the fewest GPU-hours, among those that finish in time."""
 
 import math
 from dataclasses import dataclass
@@ -12,24 +12,27 @@ from rollout.planning.state import MoveKind
 @dataclass(slots=True)
 class Option:
     kind: MoveKind
-    cost: float  # GPU-seconds, for this party
+    cost: float  # GPU-seconds, for this group
     takes: float  # until all that is left of its job and its pool is done the same way
-    company: list[MoveGroup]  # other replicas of its job that stop with it
+    companions: list[MoveGroup]  # other replicas of its job that stop with it
     hurried: bool = False  # a cheaper move would be too slow
 
 
-# Only a pause of several replicas together can cost less, so it needs no price.
-_UNRIVALLED_SWAP = Option(MoveKind.SWAP, 0, 0, [])
+# Only pausing several replicas together can cost less than a swap, so this one needs no price.
+_PLAIN_SWAP = Option(MoveKind.SWAP, 0, 0, [])
 
 
 def best_option(
     context: DecisionContext, group: MoveGroup, leaving: int, spares: int
 ) -> Option | None:
-    """`spares` are the upgraded ones that its pool will have, with no further move."""
+    """Return the best way to move a group off `leaving` pods, or None if there is no way.
+
+    `spares` counts the upgraded spares that its pool will have without any further move.
+    """
     tactics = context.state.tactics
-    has_rivals = tactics.aim is not None or context.policy.training.allow_pause
-    if spares >= leaving and not has_rivals and MoveKind.SWAP in tactics.moves:
-        return _UNRIVALLED_SWAP
+    has_alternatives = tactics.aim is not None or context.policy.training.allow_pause
+    if spares >= leaving and not has_alternatives and MoveKind.SWAP in tactics.moves:
+        return _PLAIN_SWAP
     options = [o for o in _options(context, group, leaving, spares) if o.kind in tactics.moves]
     if not options:
         return None
@@ -69,18 +72,21 @@ def _options(context: DecisionContext, group: MoveGroup, leaving: int, spares: i
     kind = MoveKind.ROTATE if can_rotate else MoveKind.PAUSE
     options.append(Option(kind, _stop_cost(group, outage), turns * (restart + outage), []))
 
-    company = _company(context, group, siblings) if context.policy.training.allow_pause else []
-    if len(company) >= max(job.spare_replicas, 1):
-        together = 1 + len(company)
+    companions = (
+        _companions(context, group, siblings) if context.policy.training.allow_pause else []
+    )
+    if len(companions) >= max(job.spare_replicas, 1):
+        together = 1 + len(companions)
         down = restart + times.slowest(leaving * together)
         takes = math.ceil((1 + len(siblings)) / together) * down
         cost = _gpus(job, group) * down / together
         if context.pacing.ever_fits(down):
-            options.append(Option(MoveKind.PAUSE, cost, takes, company))
+            options.append(Option(MoveKind.PAUSE, cost, takes, companions))
     return options
 
 
 def _stop_cost(group: MoveGroup, outage: float) -> float:
+    """Return the GPU-seconds lost by stopping a group once, for `outage` plus its restart."""
     cost = 0.0
     for placed in group.members:
         job, own = placed.job, placed.gpus(group.platform)
@@ -96,7 +102,7 @@ def _gpus(job: Job, group: MoveGroup) -> int:
 
 
 def _siblings(context: DecisionContext, group: MoveGroup) -> list[tuple[MoveGroup, GroupProgress]]:
-    """The other replicas of its job that are on old pods, in the plan's order."""
+    """Return the job's other replicas that are on old pods, in the plan's order."""
     job, index = group.members[0].job, context.index
     if len(job.replicas) == 1 or group.is_shared:
         return []
@@ -109,23 +115,23 @@ def _siblings(context: DecisionContext, group: MoveGroup) -> list[tuple[MoveGrou
     ]
 
 
-def _company(
+def _companions(
     context: DecisionContext, group: MoveGroup, siblings: list[tuple[MoveGroup, GroupProgress]]
 ) -> list[MoveGroup]:
-    """As many as the limits on pods out and on power let stop at one moment."""
+    """Return the siblings that can pause with this group, within the pod and power limits."""
     if not context.state.tactics.together:
         return []
     slots = context.usable_slots - len(context.index.with_work[group].due)
     ramp = context.policy.limits.power_mw_per_minute or math.inf
     load = {group.pool[0]: len(group.pods) * group.platform.megawatts}
     down = context.down(group.members[0].job)
-    company = []
-    for other, standing in siblings:
+    companions = []
+    for other, progress in siblings:
         before = load.get(other.pool[0], 0.0)
         after = before + len(other.pods) * other.platform.megawatts
-        fits = len(standing.old) == len(standing.due) <= slots and (not before or after <= ramp)
+        fits = len(progress.old) == len(progress.due) <= slots and (not before or after <= ramp)
         if fits and not other.is_shared and other.members[0].replica.name not in down:
-            slots -= len(standing.due)
+            slots -= len(progress.due)
             load[other.pool[0]] = after
-            company.append(other)
-    return company
+            companions.append(other)
+    return companions

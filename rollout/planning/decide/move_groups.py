@@ -1,4 +1,4 @@
-"""Replicas on our pods, and the parties that they must move in."""
+"""Groups the replicas that must move together because they share pods."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ PREPARED = (PodStep.READY, PodStep.CLOSING)
 
 @dataclass(slots=True, eq=False)
 class Placed:
-    """A replica, with the pods of ours that it is on."""
+    """Pairs a replica with the inventory's pods that it runs on."""
 
     job: Job
     replica: Replica
@@ -36,6 +36,7 @@ class Placed:
 def place(
     job: Job, replica: Replica, pods: Mapping[str, PodView], platforms: Mapping[str, Platform]
 ) -> Placed | None:
+    """Find a replica's pods and whether it can move. Return None if it is on none of ours."""
     on = [pods[name] for name in replica.pods if name in pods]
     if not on or replica.state is ReplicaState.STOPPED:
         return None
@@ -53,7 +54,7 @@ def place(
 
 
 class GroupProgress:
-    """Where a party's pods are in the rollout."""
+    """Summarizes how far a move group's pods have come in the rollout."""
 
     __slots__ = ("due", "holding", "old", "other_rollout", "prepared", "unfit")
 
@@ -67,7 +68,7 @@ class GroupProgress:
 
 
 class MoveGroup:
-    """One replica, or all those that are linked by the pods that they share."""
+    """Holds the replicas that move as one: a single replica, or all those linked by shared pods."""
 
     def __init__(
         self,
@@ -122,4 +123,5 @@ def ends_in(job: Job) -> float:
 
 
 def megawatts(platform: Platform, pods: int, trays: int | None) -> float:
+    """Return the power that a replica draws on this many pods, or on `trays` trays of each."""
     return pods * platform.megawatts * (trays / platform.compute_trays if trays else 1.0)

@@ -1,7 +1,7 @@
-"""Getting each replica off its old pods.
+"""Moves each replica off its old pods.
 
 A move takes two decisions. The first reserves the replica's pods and its destination. The second
-finds them reserved, and stops it: so no queued job can slip in between.
+sees that they are reserved, and stops the replica. That way no queued job can take them in between.
 """
 
 from collections import defaultdict
@@ -21,6 +21,8 @@ _SWAPS = (MoveKind.SWAP, MoveKind.PARTIAL_SWAP)
 
 @dataclass
 class Choice:
+    """Describes a move that is about to begin."""
+
     group: MoveGroup
     kind: MoveKind
     leaving: list[PodView]  # it won't start on these again before they are upgraded
@@ -28,38 +30,40 @@ class Choice:
 
 
 class _Supply:
-    """A pool's spares, as its replicas see them."""
+    """Counts the spares that a pool can offer to its replicas, now and later."""
 
     def __init__(self, context: DecisionContext, spares: Spares) -> None:
-        self.owed = spares.owed
-        self.ready = [] if self.owed else spares.reservable()
+        self.shortfall = spares.shortfall
+        self.ready = [] if self.shortfall else spares.reservable()
         old = spares.unsettled.values()
         upgraded = len(spares.settled) + sum(context.is_due(p) and p.usable_after for p in old)
         supply = min(upgraded, len(spares) - spares.reserve)
         # How many it will have above the reserve, with no further move.
-        self.in_prospect = max(supply + spares.returning - self.owed, 0)
+        self.expected = max(supply + spares.returning - self.shortfall, 0)
 
 
 def move_replicas(context: DecisionContext) -> None:
+    """Begin every move that can begin now, and record why the others wait."""
     candidates = [(p, s) for p, s in context.index.with_work.items() if s.due and not p.immovable]
     # A move that has its reservations goes on; then the plan's order, which staging follows too.
     candidates.sort(key=lambda c: (not c[1].holding, c[0].position))
     supplies: dict[Pool, _Supply] = {}
-    for group, standing in candidates:
-        reason = obstacle(context, group, standing)
+    for group, progress in candidates:
+        reason = obstacle(context, group, progress)
         if reason is None:
             if group.pool not in supplies:
                 supplies[group.pool] = _Supply(context, context.spares(group.pool))
-            choices = _choose(context, group, standing, supplies[group.pool])
+            choices = _choose(context, group, progress, supplies[group.pool])
             if isinstance(choices, str):
                 reason = choices
             elif (reason := begin(context, choices)) in (None, SHOWING_HOLDS):
                 supplies.clear()
         if reason:
-            context.wait((pod for pod in standing.due if pod.step in PREPARED), reason)
+            context.wait((pod for pod in progress.due if pod.step in PREPARED), reason)
 
 
-def obstacle(context: DecisionContext, group: MoveGroup, standing: GroupProgress) -> str | None:
+def obstacle(context: DecisionContext, group: MoveGroup, progress: GroupProgress) -> str | None:
+    """Return why a group can't be stopped yet by any kind of move, or None."""
     for placed in group.members:
         job = placed.job
         if not (down := context.down(job)):
@@ -68,35 +72,33 @@ def obstacle(context: DecisionContext, group: MoveGroup, standing: GroupProgress
             return f"waits for {placed.name} to be running"
         if not context.may_stop(job, {p.replica.name for p in group.members if p.job is job}):
             return f"waits for another replica of {job.name} to run again (its min_replicas)"
-    if not standing.prepared:
+    if not progress.prepared:
         return "waits for its replica's other pods to be checked or staged"
-    if standing.other_rollout:
-        return f"waits for rollout {standing.other_rollout}, which has a pod of its replica"
-    if context.state.wave > 1 and len(standing.due) < len(standing.old):
+    if progress.other_rollout:
+        return f"waits for rollout {progress.other_rollout}, which has a pod of its replica"
+    if context.state.wave > 1 and len(progress.due) < len(progress.old):
         return "waits for the wave of its replica's other pods, so as to stop it only once (waves)"
     return None
 
 
-def _leaving(standing: GroupProgress) -> list[PodView]:
-    unfit = standing.unfit
-    return unfit + [pod for pod in standing.due if pod.usable] if unfit else standing.due
+def _leaving(progress: GroupProgress) -> list[PodView]:
+    unfit = progress.unfit
+    return unfit + [pod for pod in progress.due if pod.usable] if unfit else progress.due
 
 
 def _choose(
-    context: DecisionContext, group: MoveGroup, standing: GroupProgress, supply: _Supply
+    context: DecisionContext, group: MoveGroup, progress: GroupProgress, supply: _Supply
 ) -> list[Choice] | str:
-    """What to begin now, or what it waits for. Waiting costs nothing."""
-    leaving, ready, in_prospect = _leaving(standing), supply.ready, supply.in_prospect
+    """Return the moves to begin now for a group, or why it waits. Waiting loses no GPU-hours."""
+    leaving, ready, expected = _leaving(progress), supply.ready, supply.expected
     if not context.pacing.ever_fits(upgrade := context.state.times[group.pool[1]].p90):
         return context.pacing.window(upgrade) or ""
     if group.is_shared:
         ready = [pod for pod in ready if _trays(context, pod) >= group.trays]
-        in_prospect -= len(supply.ready) - len(ready)
+        expected -= len(supply.ready) - len(ready)
     # Each partial swap must free at least one pod that is due.
-    is_enough = in_prospect >= len(standing.unfit) and any(
-        map(context.is_due, leaving[:in_prospect])
-    )
-    option = best_option(context, group, len(leaving), in_prospect if is_enough else 0)
+    is_enough = expected >= len(progress.unfit) and any(map(context.is_due, leaving[:expected]))
+    option = best_option(context, group, len(leaving), expected if is_enough else 0)
     if option is None:
         return (
             "its job can't run with a pod out, and its fabric has no spare for it. "
@@ -104,7 +106,7 @@ def _choose(
         )
     if option.kind not in _SWAPS:
         return _stay_down(context, group, option, ready, supply)
-    pods = min(len(leaving), in_prospect)
+    pods = min(len(leaving), expected)
     if len(ready) < pods:
         return _MORE_SPARES
     return [Choice(group, option.kind, leaving[:pods], ready[:pods])]
@@ -121,29 +123,33 @@ def _stay_down(
     ready: list[PodView],
     supply: _Supply,
 ) -> list[Choice] | str:
-    """Rotate or pause: it waits for its own pods, but spares must replace any that are unfit."""
+    """Choose the pods for a rotation or a pause, or return why it must wait.
+
+    The replica waits for its own pods to come back, but spares must replace any that won't be
+    usable.
+    """
     choices = []
     taken: set[str] = set()
-    for each in [group, *option.company]:
-        standing = context.index.with_work[each]
-        if each is not group and (reason := obstacle(context, each, standing)):
+    for each in [group, *option.companions]:
+        progress = context.index.with_work[each]
+        if each is not group and (reason := obstacle(context, each, progress)):
             return reason
-        leaving = _leaving(standing)
-        fit = [pod for pod in standing.due if pod.usable and pod.usable_after]
+        leaving = _leaving(progress)
+        fit = [pod for pod in progress.due if pod.usable and pod.usable_after]
         lost = len(leaving) - len(fit)
         if each is not group:
             supply = _Supply(context, context.spares(each.pool))
             ready = supply.ready
         stand_ins = [pod for pod in ready if pod.name not in taken][:lost]
-        if len(stand_ins) < lost <= supply.in_prospect:
+        if len(stand_ins) < lost <= supply.expected:
             return _MORE_SPARES
         if len(stand_ins) < lost:
             return (
                 f"{each.name} could not start again: {count(lost, 'pod')} of it would be short of "
                 "trays, with no spare to stand in. Repair the trays or add spares"
             )
-        patient = context.state.tactics.stand_ins and not (option.hurried or supply.owed)
-        if patient and len(supply.ready) < supply.in_prospect:
+        patient = context.state.tactics.stand_ins and not (option.hurried or supply.shortfall)
+        if patient and len(supply.ready) < supply.expected:
             return "waits for upgraded spares to stand in for its replica's slowest pods"
         taken.update(pod.name for pod in stand_ins)
         leaving = sorted(leaving, key=lambda pod: pod.usable and pod.usable_after)
@@ -152,6 +158,10 @@ def _stay_down(
 
 
 def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
+    """Reserve the pods for these moves, and stop the replicas once the holds show.
+
+    Return None if the replicas are stopped, and otherwise why they wait.
+    """
     going_out = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
     if choices[0].kind in _SWAPS:
         # It doesn't wait for its old pods, so those beyond the limit can follow as spares.
@@ -168,7 +178,7 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
     shown = [context.keep(choice.group.pods + choice.destination) for choice in choices]
     all_shown = all(shown)
     for fabric, megawatts in load.items():
-        context.pacing.swing(fabric, megawatts, for_real=all_shown)
+        context.pacing.record_power_change(fabric, megawatts, for_real=all_shown)
     for pod in going_out:
         context.spend_slot(pod)
     for choice in choices:
@@ -178,7 +188,7 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
     for choice, placed in stops:
         stop = _stop(choice, placed)
         context.down(placed.job).add(placed.replica.name)
-        context.spares(stop.pool).debts[stop.origin[0]] = len(stop.origin) - len(stop.promised)
+        context.spares(stop.pool).shortfalls[stop.origin[0]] = len(stop.origin) - len(stop.promised)
         if all_shown:
             context.do(stop)
     if not all_shown:
@@ -196,7 +206,10 @@ def _stopping(choice: Choice) -> list[Placed]:
 def _too_soon(
     context: DecisionContext, choices: list[Choice], load: dict[str, float]
 ) -> str | None:
-    """All of a move must fit in its window: its pods' upgrades, and the restart."""
+    """Return why a window, the upload limit or the power ramp delays these moves, or None.
+
+    The whole move must fit in its window: the pods' upgrades and the restart.
+    """
     pacing, longest = context.pacing, 0.0
     for choice in choices:
         times, pods = context.state.times[choice.group.pool[1]], len(choice.leaving)
@@ -212,7 +225,7 @@ def _too_soon(
 
 
 def _stop(choice: Choice, placed: Placed) -> StopReplica:
-    """Replicas that share a pod are promised the same one in its place."""
+    """Build the stop for one replica. Replicas that share a pod are promised the same new pod."""
     places: dict[str, PodView | None] = dict.fromkeys(pod.name for pod in choice.leaving)
     places.update(zip(list(places), choice.destination, strict=False))
     promised = (places.get(pod.name, pod) for pod in placed.pods)

@@ -1,7 +1,4 @@
-"""The limits that time alone lifts: windows, the power ramp and upload bandwidth.
-
-Each question is answered with why something can't start now, or with None.
-"""
+"""Applies the limits that lift with time: windows, the power ramp and upload bandwidth."""
 
 from datetime import UTC, datetime
 
@@ -11,18 +8,27 @@ from rollout.model.windows import next_start
 from rollout.planning.actions import Action, BookUploads, RecordPowerChange
 from rollout.planning.state import FleetState, PodView, PowerChange
 
-# Enough to keep a fabric's uploads busy between decisions, and little for a pod on the clock to
-# queue behind.
+# Seconds of queued uploads. It is enough to keep a fabric busy between decisions, and adds little
+# to the time of a pod that is already out.
 _UPLOAD_BACKLOG = 60.0
-_ROUNDING = 1e-9
+_ROUNDING = 1e-9  # so that float error doesn't refuse a load exactly at the limit
 
 
-def swing_ends(swing: PowerChange, limit: float) -> float:
-    """A replica can't be stopped by halves, so one over the limit takes up several minutes."""
-    return swing.at + 60 * max(swing.megawatts / limit, 1)
+def swing_ends(change: PowerChange, limit: float) -> float:
+    """Return when a power change stops counting against the ramp.
+
+    That is after one minute, or proportionally longer for a change over the limit, since a replica
+    can't be stopped in parts.
+    """
+    return change.at + 60 * max(change.megawatts / limit, 1)
 
 
 class Pacing:
+    """Checks and spends the rate limits during one decision.
+
+    `window`, `ramp` and `uploads` each return why work can't start now, or None if it can.
+    """
+
     def __init__(
         self, state: FleetState, policy: Policy, now: float, actions: list[Action]
     ) -> None:
@@ -30,7 +36,7 @@ class Pacing:
         self._windows, self._limits = policy.windows, policy.limits
         self._now = now
         self._actions = actions
-        self._swings: list[PowerChange] = []  # this decision's
+        self._power_changes: list[PowerChange] = []  # this decision's
         self._ramp_is_taken: set[str] = set()
         self._booked: dict[str, float] = {}
         self.frees_at: float | None = None  # the first time at which something may start
@@ -39,10 +45,11 @@ class Pacing:
         self.frees_at = min(time, self.frees_at or time)
 
     def ever_fits(self, seconds: float) -> bool:
+        """Return whether any window is long enough for work that takes this long."""
         return self.delay(seconds, 0.0) is not None
 
     def delay(self, seconds: float, ready_in: float) -> float | None:
-        """How long work that is ready then would wait for a window. None: for ever."""
+        """Return how long work that is ready in `ready_in` waits for a window. None is for ever."""
         ready = self._state.began + self._now + ready_in
         start = next_start(self._windows, ready, seconds) if self._windows else ready
         return None if start is None else start - ready
@@ -65,26 +72,34 @@ class Pacing:
         return f"waits for a window that it fits in, at {opens:%a %H:%M} UTC (windows)"
 
     def ramp(self, fabric: str, megawatts: float) -> str | None:
-        """Once something waits for the ramp, what has less claim to it waits too."""
+        """Return why this load can't be switched now, or None.
+
+        Once one change waits for a fabric's ramp, all later ones in this decision wait too, so they
+        can't starve it.
+        """
         limit = self._limits.power_mw_per_minute
         if limit is None:
             return None
         if fabric not in self._ramp_is_taken:
             recent = [
-                swing
-                for swing in self._state.swings + self._swings
-                if swing.fabric == fabric and swing_ends(swing, limit) > self._now
+                change
+                for change in self._state.swings + self._power_changes
+                if change.fabric == fabric and swing_ends(change, limit) > self._now
             ]
             if not recent or sum(s.megawatts for s in recent) + megawatts <= limit + _ROUNDING:
                 return None
             self._ramp_is_taken.add(fabric)
-            self._until(min(swing_ends(swing, limit) for swing in recent))
+            self._until(min(swing_ends(change, limit) for change in recent))
         return f"waits for its fabric's power ramp (limits.power_mw_per_minute is {limit:g})"
 
-    def swing(self, fabric: str, megawatts: float, for_real: bool = True) -> None:
-        """One that is not `for_real` only keeps its place until its holds show."""
+    def record_power_change(self, fabric: str, megawatts: float, for_real: bool = True) -> None:
+        """Count a change in load against the ramp.
+
+        Without `for_real`, it only keeps a place in this decision for a move whose holds don't show
+        yet.
+        """
         if self._limits.power_mw_per_minute is not None:
-            self._swings.append(PowerChange(fabric, self._now, megawatts))
+            self._power_changes.append(PowerChange(fabric, self._now, megawatts))
             if for_real:
                 self._actions.append(RecordPowerChange(fabric, megawatts))
 
@@ -100,7 +115,7 @@ class Pacing:
         return max(until - self._now, 0.0)
 
     def upload_time(self, pod: PodView, pods: int) -> float:
-        """How long until the last upload of this many like it, if they went out now."""
+        """Return how long the uploads of `pods` pods like this one would take, if queued now."""
         if self._limits.upload_gbps is None:
             return 0.0
         size = self._state.times[pod.pool[1]].out_bytes

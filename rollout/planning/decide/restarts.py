@@ -1,4 +1,4 @@
-"""Rule 8: a replica that we stopped is always started again, whatever else is going on."""
+"""Starts every replica that we stopped, whatever else happens (the "always restart" rule)."""
 
 from rollout.model.jobs import Job, Replica, ReplicaState
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
@@ -11,11 +11,13 @@ from rollout.planning.state import Move, MoveKind, PodView
 
 # A scheduler may take this long to show that nodes are back, or that a job has gone.
 SETTLE_SECONDS = 120.0
-# Beyond the job's own restart time, before we ask an operator to look.
+# How long a start may be overdue before we pause for an operator. Shorter would pause for starts
+# that are only slow, and longer would leave a stuck replica unnoticed.
 _START_GRACE = 1800.0
 
 
 def restart_replicas(context: DecisionContext) -> None:
+    """Advance each move: wait for its stop, start the replica, or wait for it to run."""
     promised = {move.id: _withhold_promised(context, move) for move in context.state.moves}
     for move in context.state.moves:
         job = context.index.jobs.get(move.job)
@@ -43,13 +45,13 @@ def _start_again(context: DecisionContext, move: Move, promised: list[PodView]) 
 
 
 def _withhold_promised(context: DecisionContext, move: Move) -> list[PodView]:
-    """Keep a move's pods from everyone else, and return those that are still fit for it."""
+    """Keep a move's pods from everyone else, and return those that it can still use."""
     if move.started_at is not None:
         return []
     pods = map(context.state.pods.__getitem__, move.destination or move.promised)
     fit = [pod for pod in pods if pod.usable and _has_room(context, move, pod)]
     context.keep(fit)
-    _seat(context, move, fit)
+    _claim_trays(context, move, fit)
     return fit
 
 
@@ -58,19 +60,22 @@ def _has_room(context: DecisionContext, move: Move, pod: PodView) -> bool:
     if others:
         others = [p for p in others if (p.job.name, p.replica.name) != (move.job, move.replica)]
     if move.trays is None:
-        return not others and pod.name not in context.seated
+        return not others and pod.name not in context.trays_claimed
     platform = context.platform(pod)
-    # A replica that has been promised its seat may still be sitting in it.
-    others = [p for p in others if (p.job.name, p.replica.name, pod.name) not in context.seats]
-    taken = trays_taken(others, platform) + context.seated[pod.name]
+    # A replica may still be running on the trays that it has claimed. Count those once.
+    others = [
+        p for p in others if (p.job.name, p.replica.name, pod.name) not in context.tray_claims
+    ]
+    taken = trays_taken(others, platform) + context.trays_claimed[pod.name]
     return taken + move.trays <= platform.compute_trays - pod.trays_lost
 
 
-def _seat(context: DecisionContext, move: Move, pods: list[PodView]) -> None:
+def _claim_trays(context: DecisionContext, move: Move, pods: list[PodView]) -> None:
+    """Set aside trays in these pods for a replica that shares its pods."""
     for pod in pods if move.trays else ():
-        if (move.job, move.replica, pod.name) not in context.seats:
-            context.seats.add((move.job, move.replica, pod.name))
-            context.seated[pod.name] += move.trays or 0
+        if (move.job, move.replica, pod.name) not in context.tray_claims:
+            context.tray_claims.add((move.job, move.replica, pod.name))
+            context.trays_claimed[pod.name] += move.trays or 0
 
 
 def _await_stop(
@@ -94,7 +99,7 @@ def _await_stop(
     if running and not draining and context.state.steered_at > move.stopped_at + deadline:
         context.do(EndMove(move.id, running=False))  # the operator knows, and has moved on
         return
-    context.spares(move.pool).debts[move.origin[0]] = len(move.origin) - len(fit)
+    context.spares(move.pool).shortfalls[move.origin[0]] = len(move.origin) - len(fit)
     context.keep([pod for pod in origin if pod.step is not PodStep.OUT])
     _wait_until(
         context,
@@ -105,7 +110,7 @@ def _await_stop(
 
 
 def _await_start(context: DecisionContext, move: Move, job: Job, replica: Replica) -> None:
-    """Whoever started it."""
+    """End the move once the replica runs, whoever started it, or pause if it is overdue."""
     started = move.stopped_at if move.started_at is None else move.started_at
     patience = job.restart + _START_GRACE
     if replica.state is ReplicaState.RUNNING or context.state.steered_at > started + patience:
@@ -120,6 +125,7 @@ def _await_start(context: DecisionContext, move: Move, job: Job, replica: Replic
 
 
 def _wait_until(context: DecisionContext, deadline: float, complaint: str) -> None:
+    """Keep waiting until `deadline`, and then pause with `complaint` as the reason."""
     if context.now < deadline:
         context.decision.in_flight = True
         context.wake_at(deadline)
@@ -128,9 +134,12 @@ def _wait_until(context: DecisionContext, deadline: float, complaint: str) -> No
 
 
 def _find_pods(context: DecisionContext, move: Move, promised: list[PodView]) -> bool:
-    """True if there are enough, and it is started on them."""
+    """Start a stopped replica and return True, if there are enough pods for it.
+
+    Otherwise keep those that there are.
+    """
     size, spares = len(move.origin), context.spares(move.pool)
-    coming = max(spares.returning - spares.owed + spares.debts.get(move.origin[0], 0), 0)
+    coming = max(spares.returning - spares.shortfall + spares.shortfalls.get(move.origin[0], 0), 0)
     offered = _shared_with_others(context, move) + spares.destinations()
     # Replicas that share are sure to fit only as they were before.
     if coming and (not context.state.tactics.stand_ins or _awaits_shared_pod(context, move)):
@@ -144,7 +153,7 @@ def _find_pods(context: DecisionContext, move: Move, promised: list[PodView]) ->
 
     waits_for_ramp = len(pods) == size and not _claim_ramp(context, move, pods[0])
     if len(pods) == size and not waits_for_ramp:
-        _seat(context, move, pods)
+        _claim_trays(context, move, pods)
         for pod in pods:
             context.kept.add(pod.name)
             spares.withdraw(pod)
@@ -155,12 +164,12 @@ def _find_pods(context: DecisionContext, move: Move, promised: list[PodView]) ->
     context.keep([pod for pod in pods if pod.holding])
     context.keep([pod for pod in pods if pod in spares][: spares.above_reserve])
     kept = [pod for pod in pods if pod.name in context.kept]
-    _seat(context, move, kept)
-    spares.debts[move.origin[0]] = size - len(kept)
-    being_mended = context.admitting and any(
+    _claim_trays(context, move, kept)
+    spares.shortfalls[move.origin[0]] = size - len(kept)
+    being_fixed = context.admitting and any(
         pod.pool == move.pool and context.is_due(pod) for pod in context.index.quarantined.values()
     )
-    if spares.returning or waits_for_ramp or being_mended:
+    if spares.returning or waits_for_ramp or being_fixed:
         context.decision.in_flight = True
         return False
     _wait_until(
@@ -184,10 +193,10 @@ def _fill(
 
 
 def _shared_with_others(context: DecisionContext, move: Move) -> list[PodView]:
-    """A replica that shares goes where others have gone, before it takes a whole spare."""
+    """Return the pods that other replicas share, which are tried before a whole spare."""
     if move.trays is None:
         return []
-    pods = [context.state.pods[name] for name in context.seated]
+    pods = [context.state.pods[name] for name in context.trays_claimed]
     pods += [pod for placed in context.index.placed.values() if placed.trays for pod in placed.pods]
     fit = [p for p in pods if p.pool == move.pool and p.usable and p.step not in NOT_OUT_YET]
     return sorted(context.index.in_order(fit), key=lambda pod: not pod.holding)
@@ -202,5 +211,5 @@ def _claim_ramp(context: DecisionContext, move: Move, pod: PodView) -> bool:
     load = megawatts(context.platform(pod), len(move.origin), move.trays)
     if context.pacing.ramp(move.pool[0], load):
         return False
-    context.pacing.swing(move.pool[0], load)
+    context.pacing.record_power_change(move.pool[0], load)
     return True

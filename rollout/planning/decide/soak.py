@@ -1,4 +1,4 @@
-"""A wave at its gate: the soak, interruptions, probes and approval."""
+"""Judges a wave at its gate, by the soak, interruptions, probes and approval."""
 
 from rollout.model.policy import Policy
 from rollout.model.states import Answer, PauseCause, Purpose
@@ -9,14 +9,17 @@ from rollout.planning.state import Findings, FleetState
 
 
 def soak_of(policy: Policy, purpose: Purpose, waves: int) -> float:
-    """With no wave to follow, it is worth waiting only where a verdict is asked for."""
+    """Return how long the canary wave soaks.
+
+    If no wave follows it, it soaks only for a scheduled canary, `canary.rule_out` or probes.
+    """
     canary = policy.canary
     is_asked = purpose is Purpose.TRIAL or canary.rule_out or canary.probes
     return canary.soak if purpose.judges_its_bundle and (waves > 1 or is_asked) else 0.0
 
 
 def regression(findings: Findings) -> str | None:
-    """Checked at every decision, in every wave."""
+    """Return why interruptions or a probe fail the bundle, or None. Every decision checks it."""
     if findings.comparison and findings.comparison.alarm:
         return findings.comparison.summary
     failed = (p for p in findings.probes if p.verdict is Answer.FAIL and not p.waived)
@@ -24,6 +27,7 @@ def regression(findings: Findings) -> str | None:
 
 
 def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
+    """Return the rise in interruptions that the canary must still rule out, or None."""
     wanted, found = policy.canary.rule_out, state.findings.comparison
     if not wanted or state.wave > state.canary_wave or state.approved_wave >= state.wave:
         return None
@@ -31,7 +35,10 @@ def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
 
 
 def clear_gate(context: DecisionContext, has_results: bool) -> str | None:
-    """Its pods have passed. The evidence, if the wave passes too."""
+    """Return the evidence if the wave passes its gate, or None if it must wait.
+
+    It is called once the wave's pods are within the failure limits and the budget.
+    """
     state, policy = context.state, context.policy
     evidence = _evidence(context)
     if state.approved_wave >= state.wave:
@@ -53,19 +60,20 @@ def _evidence(context: DecisionContext) -> str:
 
 
 def _is_answered(context: DecisionContext) -> bool:
+    """Return whether the soak and probes are done. If not, start them or wait for them."""
     state, canary, now = context.state, context.policy.canary, context.now
     waves_left, is_canary = state.waves - state.wave + 1, state.wave == state.canary_wave
     soak = soak_of(context.policy, state.purpose, waves_left) if is_canary else 0.0
-    doubts = _doubts(context)
+    questions = _open_questions(context)
     if state.soak_until is None:
-        if not (soak or doubts or canary.probes):
+        if not (soak or questions or canary.probes):
             return True
         context.do(Soak(now + soak))
         return False
 
     probed_at = state.findings.probed_at
     is_probed = not canary.probes or (probed_at is not None and probed_at >= state.soak_until)
-    if now >= state.soak_until and is_probed and not doubts:
+    if now >= state.soak_until and is_probed and not questions:
         return True
     if canary.probes:
         due = now if probed_at is None else probed_at + canary.probe_every
@@ -74,7 +82,7 @@ def _is_answered(context: DecisionContext) -> bool:
         context.wake_at(due)
     context.wake_at(state.soak_until)
     if now >= state.soak_until and is_probed:
-        context.decision.inconclusive = why = "; ".join(doubts)
+        context.decision.inconclusive = why = "; ".join(questions)
         gives_up_at = state.soak_until - soak + canary.max_soak
         context.wake_at(gives_up_at)
         if now >= gives_up_at:
@@ -86,16 +94,16 @@ def _is_answered(context: DecisionContext) -> bool:
     return False
 
 
-def _doubts(context: DecisionContext) -> list[str]:
+def _open_questions(context: DecisionContext) -> list[str]:
     findings = context.state.findings
-    doubts = [
+    questions = [
         f"the probe {probe.name} has no answer: {probe.reason}"
         for probe in findings.probes
         if probe.verdict is Answer.INCONCLUSIVE
     ]
     if findings.unreadable:
-        doubts.append(f"interruptions can't be read: {findings.unreadable}")
+        questions.append(f"interruptions can't be read: {findings.unreadable}")
     if ratio := yet_to_rule_out(context.state, context.policy):
         so_far = f" ({findings.comparison.figures})" if findings.comparison else ""
-        doubts.append(f"a {ratio}-fold rise in interruptions is not ruled out yet{so_far}")
-    return doubts
+        questions.append(f"a {ratio}-fold rise in interruptions is not ruled out yet{so_far}")
+    return questions

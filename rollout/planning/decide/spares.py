@@ -1,4 +1,4 @@
-"""Pods with no job on them: upgrading them, and keeping them for the replicas that need them."""
+"""Upgrades the pods that run no job, and keeps them for the replicas that need them."""
 
 from itertools import islice
 
@@ -9,6 +9,7 @@ from rollout.planning.state import PodView, Pool
 
 
 def take_idle_pods(context: DecisionContext) -> None:
+    """Take out each due pod that has no job, as far as the limits and the reserve allow."""
     index, wave = context.index, context.state.wave
     idle = index.in_order(pod for pod in index.vacant.values() if pod.wave <= wave)
     # Pods that we hold are idle on our account, so they go first.
@@ -30,7 +31,9 @@ def take_idle_pods(context: DecisionContext) -> None:
         else:
             context.spend_slot(pod)
             shown = context.keep([pod])
-            context.pacing.swing(pod.pool[0], context.platform(pod).megawatts, for_real=shown)
+            context.pacing.record_power_change(
+                pod.pool[0], context.platform(pod).megawatts, for_real=shown
+            )
             if shown:
                 context.take_out(pod)
             else:
@@ -61,7 +64,7 @@ def _in_reserve(context: DecisionContext, pod: PodView) -> str | None:
 
 
 def keep_spares(context: DecisionContext) -> None:
-    """Keep spares from queued jobs while a replica has a use for them, but never the reserve."""
+    """Keep spares from queued jobs while a replica can use them. The reserve is never held."""
     for pool, index in context.index.pools.items():
         if not index.backlog or not (index.settled or index.unsettled):
             continue
@@ -82,6 +85,7 @@ def keep_spares(context: DecisionContext) -> None:
 
 
 def lift_unneeded_holds(context: DecisionContext) -> None:
+    """Lift each reservation that no step of this decision asked to keep."""
     holding = context.index.holding
     for pod in context.index.in_order(holding[name] for name in holding.keys() - context.kept):
         if pod.step is not PodStep.OUT:

@@ -1,4 +1,4 @@
-"""What a plan's first wave can show of interruptions."""
+"""Forecasts what rise in interruptions a plan's first wave can rule out."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rollout.planning.state import FleetState
 
 @dataclass(frozen=True)
 class Load:
-    """Running GPUs, on the platforms that have upgraded pods."""
+    """Counts the running GPUs on upgraded pods, and on other pods of the same platforms."""
 
     canary: int = 0
     control: int = 0
@@ -24,6 +24,7 @@ class Load:
         return gpu_hours_to_rule_out(ratio, self.canary / (self.canary + self.control), between)
 
     def hours(self, ratio: int, between: float) -> float:
+        """Return how long this load must run to rule out a `ratio`-fold rise."""
         return self.gpu_hours(ratio, between) / self.canary if self.canary else math.inf
 
 
@@ -41,6 +42,7 @@ def load_of(state: FleetState, index: FleetIndex) -> Load:
 def canary_outlook(
     load: Load, policy: Policy, soak: float, recorded: float | None
 ) -> CanaryOutlook:
+    """Return what a soak can rule out. `recorded` is the site's GPU-hours between interruptions."""
     between = recorded or ASSUMED_GPU_HOURS_BETWEEN
     within_soak = [ratio for ratio in RATIOS if load.hours(ratio, between) * 3600 <= soak]
     return CanaryOutlook(

@@ -1,4 +1,4 @@
-"""What a rollout is likely to take and to cost, from seeded simulations."""
+"""Forecasts a rollout's duration and cost from seeded simulations, called draws."""
 
 import random
 from collections import Counter
@@ -19,12 +19,17 @@ from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import nearest_rank
 from rollout.planning.state import PodView
 
+# Each draw simulates the whole rollout, so more would steady the P90 but slow down `plan`.
 DRAWS = 20
-REPAIRS_TAKE = 4 * 3600.0  # assumed
+# How long a simulated rollout waits for damaged pods to be repaired. This is an assumption, and the
+# plan warns when its forecast depends on it.
+REPAIRS_TAKE = 4 * 3600.0
 
 
 @dataclass
-class Outlook:
+class ForecastResult:
+    """Holds a forecast, with the details of its simulations that a plan also needs."""
+
     forecast: Forecast
     timeline: list[Event]  # of the first draw
     blocked: dict[str, str]  # even with no fault
@@ -33,14 +38,18 @@ class Outlook:
 
 
 def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
-    """With no seed, every pod takes the typical time and nothing fails."""
-    decks, dice = scenario.decks, random.Random(seed)
+    """Return a function that picks a random upgrade outcome for a pod.
+
+    With no seed, every pod takes the typical time and nothing fails.
+    """
+    samples, rng = scenario.samples, random.Random(seed)
     if seed is None:
-        return lambda pod: decks[pod.pool[1]].typical
-    return lambda pod: dice.choice(decks[pod.pool[1]].draws)
+        return lambda pod: samples[pod.pool[1]].typical
+    return lambda pod: rng.choice(samples[pod.pool[1]].draws)
 
 
 def simulate(scenario: Scenario, seed: int | None) -> Simulation:
+    """Run one simulation to its end. With no seed it has typical times and no faults."""
     request = scenario.request
     between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
     run = Simulation(scenario.opening_state(), request.policy, dealer(scenario, seed), between)
@@ -49,11 +58,12 @@ def simulate(scenario: Scenario, seed: int | None) -> Simulation:
     return run
 
 
-def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
+def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
+    """Simulate a rollout `draws` times with faults and once without, and summarize the runs."""
     hours, lost, restarts, most_down, paused = [], [], [], 0, 0
     seconds_out: list[int] = []
     timeline: list[Event] = []
-    fair, repaired, unfinished = simulate(scenario, None), 0, 0
+    fault_free, repaired, unfinished = simulate(scenario, None), 0, 0
     for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
         run = simulate(scenario, seed)
         timeline = timeline or run.events
@@ -63,7 +73,7 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         most_down = max(most_down, most_replicas_down(run.events))
         paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
         repaired += run.repairs > 0
-        unfinished += len(run.blocked) > len(fair.blocked)
+        unfinished += len(run.blocked) > len(fault_free.blocked)
         seconds_out += [
             round(pod.back_at - pod.out_at)
             for pod in run.state.pods.values()
@@ -74,7 +84,7 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         hours_p90=round(nearest_rank(hours, 90), 2),
         pod_p90_minutes=round(nearest_rank(seconds_out, 90) / 60, 1) if seconds_out else 0.0,
         lost_gpu_hours=round(fmean(lost), 1),
-        moves=Counter(e["move"] for e in fair.events if e["event"] == "replica_stop"),
+        moves=Counter(e["move"] for e in fault_free.events if e["event"] == "replica_stop"),
         restarts={
             job.name: int(nearest_rank([draw[job.name] for draw in restarts], 50))
             for job in scenario.request.jobs
@@ -86,11 +96,11 @@ def look_ahead(scenario: Scenario, draws: int = DRAWS) -> Outlook:
         draws_needing_repairs=repaired,
         draws_unfinished=unfinished,
     )
-    return Outlook(forecast, timeline, fair.blocked, paused, fair.canary_load)
+    return ForecastResult(forecast, timeline, fault_free.blocked, paused, fault_free.canary_load)
 
 
 def most_replicas_down(events: list[Event]) -> int:
-    """Of any one job."""
+    """Return the most replicas of any one job that were down at the same time."""
     down: Counter[str] = Counter()
     most = 0
     for event in events:

@@ -1,23 +1,25 @@
-"""One draw of the forecast as a yardstick: for the report, and for the time that is left."""
+"""Keeps one draw of the forecast, to chart a real rollout against and estimate its time left."""
 
 from collections import Counter, defaultdict
 
 from rollout.model.events import Event
 from rollout.model.plan import Draw, Pace
 from rollout.model.states import Phase
-from rollout.planning.forecast.forecast import Outlook
+from rollout.planning.forecast.forecast import ForecastResult
 from rollout.planning.forecast.request import Scenario
 
 POD_RETURNS = ("pod_back", "pod_quarantined", "pod_upgraded")
 PAUSE_EVENTS = ("paused", "resumed", "approved", "aborted", "ended")
-# The forecast counts as this share of a rollout already seen, so a slow start doesn't rule it.
+# The estimate of the time left acts as if this share of the rollout had already run exactly as
+# forecast, so that a slow start doesn't dominate it.
 _TRUST_IN_FORECAST = 0.25
 
 
-def keep_draw(scenario: Scenario, outlook: Outlook) -> Draw:
-    request, events = scenario.request, outlook.timeline
+def keep_draw(scenario: Scenario, result: ForecastResult) -> Draw:
+    """Return the draw to store with a plan, with its pace scaled to the forecast's P50."""
+    request, events = scenario.request, result.timeline
     drawn = max((event["t"] for event in events), default=0.0)
-    end = outlook.forecast.hours_p50 * 3600
+    end = result.forecast.hours_p50 * 3600
     scale = end / drawn if drawn else 1.0
     needs = {
         name: request.platforms[pod.pool[1]].gpus_needed for name, pod in request.fleet.items()
@@ -36,7 +38,7 @@ def keep_draw(scenario: Scenario, outlook: Outlook) -> Draw:
 
 
 def returns(events: list[Event]) -> list[float]:
-    """When each pod was first back, in order."""
+    """Return the time at which each pod first came back, in order."""
     first: dict[str, float] = {}
     for event in events:
         if event["event"] in POD_RETURNS:
@@ -45,6 +47,7 @@ def returns(events: list[Event]) -> list[float]:
 
 
 def pauses(events: list[Event], until: float) -> list[tuple[float, float]]:
+    """Return the start and end of each pause. One that is still in force ends at `until`."""
     spans, since = [], None
     for event in events:
         if event["event"] == "paused" and since is None:
@@ -60,7 +63,7 @@ def _typical_phases(scenario: Scenario) -> dict[Phase, float]:
     pods = Counter(request.fleet[name].pool[1] for wave in scenario.waves for name in wave)
     seconds: dict[Phase, float] = defaultdict(float)
     for platform, number in pods.items():
-        pod, share = scenario.decks[platform].typical, number / pods.total()
+        pod, share = scenario.samples[platform].typical, number / pods.total()
         seconds[Phase.STAGE if request.staging else Phase.CHECK] += share * pod.prepare
         seconds[Phase.FLASH] += share * pod.out * pod.flashing
         seconds[Phase.ACTIVATE] += share * pod.out * max(1 - pod.flashing - pod.verifying, 0)
@@ -69,7 +72,10 @@ def _typical_phases(scenario: Scenario) -> dict[Phase, float]:
 
 
 def seconds_left(pace: Pace, share_done: float, running: float, since_last_pod: float) -> float:
-    """What the draw had left at this point, stretched by how much slower the run has been."""
+    """Estimate the time left, from what the stored draw had left at this point.
+
+    That is scaled by how much slower or faster the real rollout has been.
+    """
     marks = [0.0, *pace.pods_back, pace.end]
     done = round(share_done * len(pace.pods_back))
     reached = min(marks[done] + since_last_pod, marks[done + 1])

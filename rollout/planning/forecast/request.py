@@ -1,4 +1,4 @@
-"""What a plan is made from, and the rollout that it sets up."""
+"""Defines the inputs of a plan, and sets up the rollout that they describe."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -12,17 +12,20 @@ from rollout.model.policy import Policy
 from rollout.model.release import Release
 from rollout.model.states import Mode, PodStep, Purpose
 from rollout.planning.decide.index import FleetIndex
-from rollout.planning.forecast.sampling import Deck, Recorded
+from rollout.planning.forecast.sampling import PodSamples, Recorded
 from rollout.planning.forecast.waves import count_spares, cut_waves
 from rollout.planning.forecast.work import Work, work_for
 from rollout.planning.state import FleetState, PodView, Tactics
 
-# A replica of 128 pods waits on its few slowest, so a deck must hold a few hundred slow ones.
-_DECK_SIZES = (500, 4_000)
+# The fewest and the most pod upgrades to sample for a platform. A replica of 128 pods waits for its
+# few slowest, so a large fleet's sample must include a few hundred slow ones.
+_SAMPLE_SIZES = (500, 4_000)
 
 
 @dataclass
 class Request:
+    """Holds everything that a plan is made from."""
+
     bundle: str
     release: Release
     policy: Policy
@@ -53,14 +56,15 @@ class Request:
 
     @property
     def needy(self) -> list[str]:
+        """Return the selected pods that don't have the bundle yet."""
         return [name for name in self.selected if not self.fleet[name].upgraded]
 
     def work(self, platform: str) -> Work:
-        """What most of the platform's pods have to do."""
+        """Return the work that most of the platform's pods have to do."""
         return self.works(platform).most_common(1)[0][0]
 
     def works(self, platform: str) -> Counter[Work]:
-        """What the platform's pods have to do, with how many do each."""
+        """Count the platform's pods by the work that they have to do."""
         shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
         profile = self.platforms[platform].within(self.policy.budget.p90)
         works: Counter[Work] = Counter()
@@ -72,16 +76,16 @@ class Request:
 
 @dataclass
 class Scenario:
-    """A request with its waves cut, ready to be played out."""
+    """Holds a request with its waves and sampled pod times, ready to be simulated."""
 
     request: Request
     tactics: Tactics = field(default_factory=Tactics)
-    as_usual: bool = False
-    paces: dict[str, float] = field(default_factory=dict)  # by platform; see Deck
+    as_usual: bool = False  # simulate usual practice; see Work.as_usual
+    paces: dict[str, float] = field(default_factory=dict)  # by platform; see PodSamples
 
     @cached_property
     def index(self) -> FleetIndex:
-        """Of the fleet before the rollout."""
+        """Return an index of the fleet as it is before the rollout."""
         request = self.request
         jobs = request.jobs if request.mode is Mode.OUTAGE else []
         return FleetIndex(FleetState(request.fleet, request.platforms, jobs, {}, 1, {}), 0)
@@ -93,20 +97,21 @@ class Scenario:
         return cut_waves(request.fleet, fit, self.index, request.policy)
 
     @cached_property
-    def decks(self) -> dict[str, Deck]:
-        request, decks = self.request, {}
+    def samples(self) -> dict[str, PodSamples]:
+        request, samples = self.request, {}
         pods = [request.fleet[name].pool[1] for name in request.needy]
         for platform in sorted(set(pods)):
-            least, most = _DECK_SIZES
+            least, most = _SAMPLE_SIZES
             size = min(max(20 * pods.count(platform), least), most)
             work, mix = request.work(platform), request.works(platform)
             if self.as_usual:
                 work, mix = work.as_usual(), Counter()
             recorded, pace = request.recorded.get(platform, ()), self.paces.get(platform, 1.0)
-            decks[platform] = Deck(work, size, recorded, pace, mix)
-        return decks
+            samples[platform] = PodSamples(work, size, recorded, pace, mix)
+        return samples
 
     def opening_state(self) -> FleetState:
+        """Return the state that the planner sees when the rollout starts."""
         request, pods = self.request, {}
         for number, wave in enumerate(self.waves, start=1):
             for name in wave:
@@ -123,7 +128,7 @@ class Scenario:
             request.jobs,
             reserves={pool: request.policy.training.reserve_of(n) for pool, n in spares.items()},
             waves=max(len(self.waves), 1),
-            times={platform: deck.times for platform, deck in self.decks.items()},
+            times={platform: sample.times for platform, sample in self.samples.items()},
             began=request.now,
             tactics=self.tactics,
             purpose=request.purpose,

@@ -1,4 +1,4 @@
-"""Random pod upgrades: device by device from a platform's profile, or from a site's own record."""
+"""Samples random pod upgrades, from a platform's profile or from a site's recorded times."""
 
 import math
 import random
@@ -13,14 +13,15 @@ from rollout.planning.forecast.work import ImageWork, Work
 
 # Every step time is log-normal, with a sigma of 0.1. Picking a quantile is quicker than drawing.
 _FACTORS = [math.exp(NormalDist(0, 0.1).inv_cdf((n + 0.5) / 1024)) for n in range(1024)]
+# An assumption. A check only reads, so it is short next to any write.
 _CHECK_SECONDS = 10.0
-# With fewer, a P90 means nothing.
+# Recorded times replace the profile's once there are this many. With fewer, a P90 means nothing.
 ENOUGH_RECORDED = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Recorded:
-    """A pod that was upgraded here."""
+    """Holds the times of one real pod upgrade at this site."""
 
     work: str
     prepare: float
@@ -30,6 +31,8 @@ class Recorded:
 
 @dataclass(frozen=True, slots=True)
 class PodDraw:
+    """Holds the times and the outcome of one simulated pod upgrade."""
+
     prepare: float
     out: float  # the pod upgrade time, from when its jobs have gone
     finish: float  # until its last tray is verified or given up
@@ -41,8 +44,8 @@ class PodDraw:
     verifying: float = 0.0
 
 
-class Deck:
-    """Upgrades of one platform's pods, drawn once for every simulation to deal from."""
+class PodSamples:
+    """Holds sampled upgrades of one platform's pods, which all simulations pick from."""
 
     def __init__(
         self,
@@ -52,18 +55,19 @@ class Deck:
         pace: float = 1.0,
         mix: Counter[Work] | None = None,
     ) -> None:
-        """`pace` is how much slower than its profile the site has been at other work.
+        """Sample about `size` upgrades.
 
-        Where the pods differ, `mix` counts those that do each work, and `work` is the commonest.
+        `pace` is how much slower than its profile the site has been at other work. Where the pods
+        differ, `mix` counts the pods that do each work, and `work` is the commonest.
         """
         mix = mix or Counter([work])
         self.draws: list[PodDraw] = []
         for each, pods in mix.items():
-            dice = _Dice(each, faults=True)
-            self.draws += [dice.pod() for _ in range(math.ceil(size * pods / mix.total()))]
+            sampler = _PodSampler(each, faults=True)
+            self.draws += [sampler.pod() for _ in range(math.ceil(size * pods / mix.total()))]
         size = len(self.draws)
-        fair = _Dice(work, faults=False)
-        self.typical = sorted((fair.pod() for _ in range(9)), key=_out)[4]
+        fault_free = _PodSampler(work, faults=False)
+        self.typical = sorted((fault_free.pod() for _ in range(9)), key=_out)[4]
         alike = [pod for pod in recorded if pod.work == work.name]
         if is_enough := len(alike) >= ENOUGH_RECORDED:
             by_profile = self.typical.out
@@ -86,7 +90,10 @@ class Deck:
         )
 
     def _take_times_from(self, recorded: list[Recorded]) -> None:
-        """Rank for rank. Failures stay the profile's, as does a tail too rare to have been seen."""
+        """Replace the sampled times with recorded times of the same rank.
+
+        Failures still come from the profile, as do delays too rare to have been recorded yet.
+        """
         recorded, size = sorted(recorded, key=_out), len(self.draws)
         self.draws.sort(key=_out)
         for rank, draw in enumerate(self.draws):
@@ -109,7 +116,9 @@ def _rounds(images: Sequence[ImageWork]) -> list[list[ImageWork]]:
     return [list(same) for _, same in groupby(images, lambda image: image.round)] or [[]]
 
 
-class _Dice:
+class _PodSampler:
+    """Simulates one pod's upgrade, device by device."""
+
     def __init__(self, work: Work, faults: bool) -> None:
         self._random = random.Random(0)
         self._work = work
@@ -174,7 +183,7 @@ class _Dice:
         )
 
     def _more(self, rounds: list[list[ImageWork]], restart: float, besides: float = 0.0) -> float:
-        """The time for the rounds after the first, each of writes and then a restart."""
+        """Return the time for the rounds after the first. Each is some writes and a restart."""
         return sum(
             self._time(besides) + self._flash(images) + self._restart(restart) for images in rounds
         )

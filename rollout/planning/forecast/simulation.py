@@ -1,4 +1,4 @@
-"""One rollout played out against `decide`, with drawn times in place of devices."""
+"""Simulates one rollout with the real planner, using sampled times in place of devices."""
 
 import heapq
 import itertools
@@ -27,11 +27,17 @@ from rollout.planning.state import Findings, FleetState, Move, PodView, PowerCha
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 _TICK = 30.0
-_LOADING = 900.0  # for replicas to be moved onto the canary
+# The time assumed for moving replicas onto the canary. It covers the default checkpoint and
+# restart, which take 11 minutes.
+_LOADING = 900.0
 
 
 class Simulation:
-    """A failed gate is counted and resumed, and approval given, at once. Other pauses end it."""
+    """Runs `decide` in a loop, applies its actions, and skips ahead to the next change.
+
+    A failed gate is counted and resumed at once, and approval is given at once. Any other pause
+    ends the run, unless `repairs_take` is set and there are damaged pods to repair.
+    """
 
     def __init__(
         self,
@@ -55,7 +61,7 @@ class Simulation:
         self.events: list[Event] = []
         self.blocked: dict[str, str] = {}
         self.failed_gates = 0
-        self.repairs_take: float | None = None  # None: nobody comes
+        self.repairs_take: float | None = None  # None: damaged pods are never repaired
         self.repairs = 0
         self._damaged: list[PodView] = []
         self.outcome: RolloutState | None = None
@@ -63,7 +69,7 @@ class Simulation:
         self._gpu_hours_between = gpu_hours_between
         self._draw = draw
         self._draws: dict[str, PodDraw] = {}
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._scheduled: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         for job in start.jobs:
             self.submit(job.model_copy(update={"replicas": [copy(r) for r in job.replicas]}))
@@ -80,7 +86,7 @@ class Simulation:
             if self.repairs_take and self._damaged and (state.paused or decision.stalled):
                 self._repair(self.repairs_take)
                 continue
-            coming = [when for when, _, _ in self._agenda[:1]]
+            coming = [when for when, _, _ in self._scheduled[:1]]
             if self.state.paused and not decision.in_flight:
                 self.outcome = RolloutState.PAUSED
             elif decision.wake_at is not None and not (coming and coming[0] < decision.wake_at):
@@ -95,10 +101,11 @@ class Simulation:
         return decide(self.state, self.policy, self.now, self.index, explain=False)
 
     def after(self, delay: float, happen: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), happen))
+        """Schedule `happen` to be called after `delay` simulated seconds."""
+        heapq.heappush(self._scheduled, (self.now + delay, next(self._numbers), happen))
 
     def pod(self, name: str) -> PodView:
-        """To be changed."""
+        """Return a pod for the caller to change, and mark it as changed in the index."""
         self.index.touch(pod := self.state.pods[name])
         return pod
 
@@ -122,14 +129,14 @@ class Simulation:
             self.index.remove_job(job)
 
     def _pass_time(self, until: float) -> None:
-        while self._agenda and self._agenda[0][0] <= until:
-            self.now, _, happen = heapq.heappop(self._agenda)
+        while self._scheduled and self._scheduled[0][0] <= until:
+            self.now, _, happen = heapq.heappop(self._scheduled)
             self.state.last_progress = self.now
             happen()
         self.now = until
 
     def _repair(self, seconds: float) -> None:
-        """The pods that it has damaged hold it up, so someone mends them and resumes."""
+        """Simulate an operator who repairs the damaged pods and resumes the rollout."""
         self._pass_time(self.now + seconds)
         self.repairs += 1
         for pod in self._damaged:
@@ -154,7 +161,7 @@ class Simulation:
             replica.state = state
             if state is ReplicaState.STOPPED:
                 replica.pods = []
-                self.index.rehouse(job, replica)
+                self.index.update_placement(job, replica)
 
         self.after(delay, happen)
 
@@ -196,7 +203,7 @@ class Simulation:
                 self._end(self.move(move), running)
             case actions.RecordPowerChange(fabric, megawatts):
                 limit = self.policy.limits.power_mw_per_minute or megawatts
-                recent = [swing for swing in state.swings if swing_ends(swing, limit) > self.now]
+                recent = [change for change in state.swings if swing_ends(change, limit) > self.now]
                 state.swings = [*recent, PowerChange(fabric, self.now, megawatts)]
             case actions.BookUploads(fabric, until):
                 state.uploads_until[fabric] = until
@@ -219,7 +226,7 @@ class Simulation:
                 self.log("ended", state=outcome)
 
     def _rule_out_in_time(self) -> None:
-        """As if no interruption fell on the canary."""
+        """Schedule the canary's verdict, assuming that the canary is never interrupted."""
         ratio = yet_to_rule_out(self.state, self.policy)
 
         def rule_out() -> None:
@@ -258,13 +265,13 @@ class Simulation:
 
     def _take_out(self, pod: PodView) -> None:
         draw = self._draws[pod.name]
-        others_spoil_it = not pod.usable and not pod.quarantined
+        stays_unusable = not pod.usable and not pod.quarantined
 
         def back() -> None:
             self.index.touch(pod)
             pod.back_at, pod.upgraded = self.now, not draw.quarantined
             pod.quarantined = draw.quarantined
-            pod.usable = draw.usable and not others_spoil_it
+            pod.usable = draw.usable and not stays_unusable
             pod.trays_lost += draw.dead_trays
             pod.holding = pod.reserved = not draw.quarantined
             pod.step = PodStep.QUARANTINED if draw.quarantined else PodStep.FINISHING
@@ -315,7 +322,7 @@ class Simulation:
         move.destination, move.started_at = pods, self.now
         job, replica = self._replica(move)
         replica.pods, replica.state = list(pods), ReplicaState.STARTING
-        self.index.rehouse(job, replica)
+        self.index.update_placement(job, replica)
         self._become(job, replica, ReplicaState.RUNNING, job.restart)
         self.log("replica_start", job=move.job, replica=move.replica, pods=pods)
 

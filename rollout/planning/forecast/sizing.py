@@ -1,4 +1,4 @@
-"""How many pods it takes: spares for a rollout, and a fleet for a number of active GPUs."""
+"""Works out how many spares a rollout needs, and how many pods a number of GPUs needs."""
 
 import math
 import random
@@ -12,29 +12,33 @@ from rollout.planning.forecast.request import Scenario
 from rollout.planning.gates.failures import nearest_rank
 from rollout.planning.state import Pool
 
-_SLOW = 1.25  # times the median
+# A pod that takes this many times the median is worth replacing with a spare. Step times vary by
+# about 10%, so a pod this slow has usually had a fault.
+_SLOW = 1.25
+# More trials would steady the 90th percentile, but each draws a number for every pod in a pool.
 _TRIALS = 200
 
 
 def pods_for(active_gpus: int, platform: Platform, spare_pods: CountOrShare) -> tuple[int, int]:
-    """The pods that train, and the spares beside them."""
+    """Return how many pods it takes to run `active_gpus`, and how many spares go with them."""
     active = math.ceil(active_gpus / platform.gpus_needed)
     return active, spare_pods.of(active)
 
 
 def spares_needed(scenario: Scenario) -> dict[Pool, int]:
-    """Enough for each replica to be stopped once, and to wait for no slow pod nine times in ten.
+    """Return the spares that each pool needs, including its reserve.
 
-    That is with the pods that the rollout will have damaged by its end.
+    With that many, each replica is stopped once, and nine times in ten it waits for no slow pod.
+    The count allows for the pods that the rollout will damage.
     """
     request = scenario.request
     needy, training = set(request.needy), request.policy.training
     swapping: dict[Pool, int] = {}
     standing_in: dict[Pool, int] = {}
     bad_share = {
-        platform: sum(not d.usable or d.out > _SLOW * deck.times.p50 for d in deck.draws)
-        / len(deck.draws)
-        for platform, deck in scenario.decks.items()
+        platform: sum(not d.usable or d.out > _SLOW * sample.times.p50 for d in sample.draws)
+        / len(sample.draws)
+        for platform, sample in scenario.samples.items()
     }
     for group in set(scenario.index.group_on.values()):
         pool, pods = group.pool, sum(pod.name in needy for pod in group.pods)
@@ -46,7 +50,7 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
             swapping[pool] = max(swapping.get(pool, 0), pods)
     sizes = Counter(request.fleet[name].pool for name in needy)
     lost = {
-        pool: _bad_pods(sizes[pool], fmean(not d.usable for d in scenario.decks[pool[1]].draws))
+        pool: _bad_pods(sizes[pool], fmean(not d.usable for d in scenario.samples[pool[1]].draws))
         for pool in swapping | standing_in
     }
     # A swap may not plan on the reserve, but a stopped replica may use it.
@@ -61,6 +65,7 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
 
 @lru_cache(maxsize=256)
 def _bad_pods(pods: int, share: float) -> int:
-    dice = random.Random(0)
-    trials = [sum(dice.random() < share for _ in range(pods)) for _ in range(_TRIALS)]
+    """Return the P90 of the number of bad pods, if each is bad with the chance `share`."""
+    rng = random.Random(0)
+    trials = [sum(rng.random() < share for _ in range(pods)) for _ in range(_TRIALS)]
     return int(nearest_rank(trials, 90))

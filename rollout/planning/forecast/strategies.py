@@ -1,4 +1,4 @@
-"""Other ways to run the same rollout: to meet a deadline, and to set beside the plan."""
+"""Simulates other ways to run a rollout, to meet a deadline or to compare with the plan."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,23 +7,28 @@ from rollout.model.plan import Forecast, Strategy
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
-from rollout.planning.forecast.forecast import Outlook, look_ahead
+from rollout.planning.forecast.forecast import ForecastResult, run_forecast
 from rollout.planning.forecast.request import Request, Scenario
 from rollout.planning.forecast.sizing import spares_needed
 from rollout.planning.forecast.waves import count_spares
 from rollout.planning.state import MoveKind, PodView, Tactics
 
-# Shares of the deadline to aim at. A move's own estimate knows nothing of gates or windows.
+# Shares of the deadline to aim at, tried in turn. Aiming at the deadline itself may miss it,
+# because a move's own estimate leaves out gates and windows.
 _AIMS = (1.0, 0.9, 0.8, 0.65, 0.5, 0.0)
+# Half as many as for the plan itself, since a comparison simulates many strategies.
 _DRAWS_TO_COMPARE = 10
 _WITHOUT_SPARES = Tactics(
     moves=frozenset({MoveKind.ROTATE, MoveKind.PAUSE}), stand_ins=False, together=False
 )
 
 
-def meet_deadline(scenario: Scenario) -> Outlook:
-    """Aim it so that its P90 meets the deadline most cheaply, or failing that, soonest."""
-    tried = [(scenario.tactics, look_ahead(scenario))]
+def meet_deadline(scenario: Scenario) -> ForecastResult:
+    """Forecast the cheapest tactics whose P90 meets the deadline, or else the fastest.
+
+    It sets `scenario.tactics` to the ones that it chose.
+    """
+    tried = [(scenario.tactics, run_forecast(scenario))]
     deadline = scenario.request.policy.deadline
     if deadline is None:
         return tried[0][1]
@@ -31,36 +36,38 @@ def meet_deadline(scenario: Scenario) -> Outlook:
         if tried[-1][1].forecast.hours_p90 * 3600 <= deadline:
             break
         scenario.tactics = Tactics(aim=deadline * share)
-        tried.append((scenario.tactics, look_ahead(scenario)))
+        tried.append((scenario.tactics, run_forecast(scenario)))
 
-    def badness(outlook: Outlook) -> tuple[int, float, float]:
-        overrun = max(outlook.forecast.hours_p90 * 3600 - deadline, 0)
+    def badness(result: ForecastResult) -> tuple[int, float, float]:
+        overrun = max(result.forecast.hours_p90 * 3600 - deadline, 0)
         return (
-            len(outlook.blocked) + outlook.forecast.draws_unfinished,
+            len(result.blocked) + result.forecast.draws_unfinished,
             overrun,
-            outlook.forecast.lost_gpu_hours,
+            result.forecast.lost_gpu_hours,
         )
 
     scenario.tactics, best = min(tried, key=lambda each: badness(each[1]))
     return best
 
 
-def compare(scenario: Scenario, own: Outlook) -> list[Strategy]:
+def compare(scenario: Scenario, own: ForecastResult) -> list[Strategy]:
+    """Return the plan's own forecast, followed by that of each other strategy."""
+
     def row(name: str, forecast: Forecast, blocked: dict[str, str]) -> Strategy:
         return Strategy(name=name, forecast=forecast, pods_blocked=len(blocked))
 
     rows = [row("this plan", own.forecast, own.blocked)]
     for name, other in _alternatives(scenario) if scenario.waves else ():
-        other.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
-        outlook = look_ahead(other, _DRAWS_TO_COMPARE)
-        rows.append(row(name, outlook.forecast, outlook.blocked))
+        other.paces = {platform: sample.pace for platform, sample in scenario.samples.items()}
+        result = run_forecast(other, _DRAWS_TO_COMPARE)
+        rows.append(row(name, result.forecast, result.blocked))
     return rows
 
 
-def cost_of_no_staging(scenario: Scenario, own: Outlook) -> Iterator[str]:
-    """A warning, if the policy asks for staging and some devices can't do it."""
+def cost_of_no_staging(scenario: Scenario, own: ForecastResult) -> Iterator[str]:
+    """Yield a warning with the cost, if the policy asks for staging that some devices lack."""
     request, refusals = scenario.request, []
-    for platform in scenario.decks if request.staging and scenario.waves else ():
+    for platform in scenario.samples if request.staging and scenario.waves else ():
         for work, pods in request.works(platform).items():
             kinds = {"compute": work.tray, "switch": work.switch}
             targets = [
@@ -73,8 +80,8 @@ def cost_of_no_staging(scenario: Scenario, own: Outlook) -> Iterator[str]:
     if not refusals:
         return
     able = Scenario(replace(request, unstaged={}), scenario.tactics)
-    able.paces = {platform: deck.pace for platform, deck in scenario.decks.items()}
-    ours, theirs = own.forecast, look_ahead(able, _DRAWS_TO_COMPARE).forecast
+    able.paces = {platform: sample.pace for platform, sample in scenario.samples.items()}
+    ours, theirs = own.forecast, run_forecast(able, _DRAWS_TO_COMPARE).forecast
     figures = [
         ("the pod P90 would be {} min", "pod_p90_minutes", "g"),
         ("the rollout would take {} h", "hours_p50", ",.1f"),
@@ -144,6 +151,7 @@ def _with_more_spares(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
 
 
 def _with(request: Request, **changes: object) -> Request:
+    """Return a copy of the request with these policy settings changed."""
     settings = request.policy.model_dump(mode="json")
     for key, value in changes.items():
         settings[key] = settings[key] | value if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""Cutting the selected pods into waves."""
+"""Divides the selected pods into waves."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from rollout.planning.decide.index import FleetIndex
 from rollout.planning.decide.move_groups import MoveGroup, ends_in
 from rollout.planning.state import PodView, Pool
 
-Unit = list[PodView]  # pods that go in one wave, so that no replica is stopped twice
+Batch = list[PodView]  # pods that go in one wave, so that no replica is stopped twice
 
 
 def count_spares(fleet: dict[str, PodView], index: FleetIndex) -> Counter[Pool]:
@@ -19,38 +19,39 @@ def count_spares(fleet: dict[str, PodView], index: FleetIndex) -> Counter[Pool]:
 def cut_waves(
     fleet: dict[str, PodView], selected: list[str], index: FleetIndex, policy: Policy
 ) -> list[list[str]]:
+    """Return the pods of each wave. A wave grows past its size rather than split a replica."""
     named = [name for name in dict.fromkeys(policy.canary.pods) if name in selected]
-    units = _units(fleet, [name for name in selected if name not in named], index, policy)
+    batches = _batches(fleet, [name for name in selected if name not in named], index, policy)
     waves = [named] if named else []
     placed = Counter(fleet[name].pool[1] for name in named)
     for size in policy.waves[len(waves) :]:
         wave: list[str] = []
         later = []
         target = size.of(len(selected))
-        for unit in units:
-            platform = unit[0].pool[1]
+        for batch in batches:
+            platform = batch[0].pool[1]
             if (placed.total() if size.is_share else placed[platform]) < target:
-                wave += [pod.name for pod in unit]
-                placed.update(pod.pool[1] for pod in unit)
+                wave += [pod.name for pod in batch]
+                placed.update(pod.pool[1] for pod in batch)
             else:
-                later.append(unit)
-        units = later
+                later.append(batch)
+        batches = later
         if wave:
             waves.append(wave)
     return waves
 
 
-def _units(
+def _batches(
     fleet: dict[str, PodView], selected: list[str], index: FleetIndex, policy: Policy
-) -> list[Unit]:
-    """Spares, spread over pools; then whole replicas; then what must be waited for."""
+) -> list[Batch]:
+    """Order the pods for the waves: spares, then whole replicas, then jobs that can't move."""
     spares = count_spares(fleet, index)
     idle = [fleet[name] for name in selected if name not in index.occupants]
     # Where all are in the reserve, none can go out until an upgraded pod has come free.
     all_kept = {pool for pool, n in spares.items() if n <= policy.training.reserve_of(n)}
     kept = [[pod] for pod in idle if pod.usable and pod.pool in all_kept]
     idle = [pod for pod in idle if not (pod.usable and pod.pool in all_kept)]
-    units = _spread([pod] for pod in sorted(idle, key=lambda pod: not pod.usable))
+    batches = _spread([pod] for pod in sorted(idle, key=lambda pod: not pod.usable))
 
     def difficulty(group: MoveGroup) -> tuple[int, float]:
         usable_spares = spares[group.pool] - policy.training.reserve_of(spares[group.pool])
@@ -63,8 +64,8 @@ def _units(
         return (2 if usable_spares else 4), 0
 
     left = set(selected)
-    by_difficulty: dict[tuple[int, float], list[Unit]] = {}
-    whole_jobs: dict[str, Unit] = {}
+    by_difficulty: dict[tuple[int, float], list[Batch]] = {}
+    whole_jobs: dict[str, Batch] = {}
     move_groups = dict.fromkeys(
         index.group_on[placed.pods[0].name] for placed in index.placed.values()
     )
@@ -76,25 +77,28 @@ def _units(
             by_difficulty.setdefault(difficulty(group), []).append(pods)
             whole_jobs |= {job: pods} if group.immovable else {}
     for key in sorted(by_difficulty):
-        units += _alternate_jobs(_spread(by_difficulty[key]), index)
-    return units + kept
+        batches += _alternate_jobs(_spread(by_difficulty[key]), index)
+    return batches + kept
 
 
-def _alternate_jobs(units: list[Unit], index: FleetIndex) -> list[Unit]:
-    """A job's replicas must go one by one, but different jobs' can go side by side."""
-    by_job: dict[str, list[Unit]] = {}
-    for unit in units:
-        by_job.setdefault(index.occupants[unit[0].name][0].job.name, []).append(unit)
-    return [unit for rank in zip_longest(*by_job.values()) for unit in rank if unit]
+def _alternate_jobs(batches: list[Batch], index: FleetIndex) -> list[Batch]:
+    """Interleave different jobs, which can move side by side while one job's replicas can't."""
+    by_job: dict[str, list[Batch]] = {}
+    for batch in batches:
+        by_job.setdefault(index.occupants[batch[0].name][0].job.name, []).append(batch)
+    return [batch for rank in zip_longest(*by_job.values()) for batch in rank if batch]
 
 
-def _spread(units: Iterable[Unit]) -> list[Unit]:
-    """One from each pool in turn, so that a pool's spares are back before its next replica goes."""
-    by_pool: dict[Pool, list[Unit]] = {}
-    for unit in units:
-        by_pool.setdefault(unit[0].pool, []).append(unit)
-    by_platform: dict[str, list[list[Unit]]] = {}
+def _spread(batches: Iterable[Batch]) -> list[Batch]:
+    """Take one batch from each pool in turn.
+
+    That gives a pool's spares time to come back before its next replica goes.
+    """
+    by_pool: dict[Pool, list[Batch]] = {}
+    for batch in batches:
+        by_pool.setdefault(batch[0].pool, []).append(batch)
+    by_platform: dict[str, list[list[Batch]]] = {}
     for pool in sorted(by_pool):
         by_platform.setdefault(pool[1], []).append(by_pool[pool])
     pools = [pool for rank in zip_longest(*by_platform.values()) for pool in rank if pool]
-    return [unit for rank in zip_longest(*pools) for unit in rank if unit]
+    return [batch for rank in zip_longest(*pools) for batch in rank if batch]

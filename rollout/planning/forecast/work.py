@@ -1,4 +1,4 @@
-"""What a bundle asks of one platform's pods."""
+"""Describes the writes and restarts that a bundle needs on one platform's pods."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,6 +21,8 @@ class ImageWork:
 
 @dataclass(frozen=True)
 class Work:
+    """Lists the images that one pod's devices need, and how they are applied."""
+
     platform: Platform = field(hash=False)
     tray: tuple[ImageWork, ...]
     switch: tuple[ImageWork, ...]
@@ -31,7 +33,7 @@ class Work:
     one_at_a_time: bool = False  # switches and then trays, and the pod waits for every tray
 
     def as_usual(self) -> "Work":
-        """The way that firmware is usually rolled out."""
+        """Return this work as it is usually done: unstaged, and one image after another."""
         tray, switch = (
             tuple(replace(image, lane="") for image in images)
             for images in (self.tray, self.switch)
@@ -40,7 +42,7 @@ class Work:
 
     @property
     def name(self) -> str:
-        """The same for any two rollouts whose pods should take the same time."""
+        """Return a key that is equal for any two rollouts whose pods should take the same time."""
         kinds = {"tray": self.tray, "switch": self.switch, "shelf": self.shelf}
         words = [f"{kind}:{i.target}@{i.lane}" for kind, images in kinds.items() for i in images]
         words += [
@@ -56,7 +58,7 @@ class Work:
         return " ".join(words + [flag for flag, is_set in flags.items() if is_set])
 
     def bytes_to_send(self, stageable_only: bool = False) -> int:
-        """Arming a staged image sends it again."""
+        """Return the bytes uploaded to one pod. Arming a staged image uploads it again."""
         platform = self.platform
         shelves = self.shelves_in_a_rack * platform.racks
         devices = (self.tray, platform.compute_trays), (self.switch, platform.switch_trays)
@@ -76,9 +78,10 @@ def work_for(
     needed: Collection[tuple[Kind, str]] | None = None,
     unstaged: Collection[tuple[Kind, str]] = (),
 ) -> Work:
-    """`sizes` are by SHA-256. `needed` and `unstaged` are kinds with the keys of images.
+    """Return the work that a release needs on one of this platform's pods.
 
-    They are the images that some pod lacks, and those that these pods' devices can't stage.
+    `sizes` is keyed by SHA-256. `needed` lists the images that some pod lacks, and `unstaged` those
+    that these pods can't stage. Both hold pairs of a device kind and an image key.
     """
 
     def images(kind: Kind) -> tuple[ImageWork, ...]:

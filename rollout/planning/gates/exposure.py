@@ -1,4 +1,4 @@
-"""Setting interruptions against the GPU-hours that each bundle ran."""
+"""Counts the interruptions and the GPU-hours of each bundle, and compares them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,12 +11,15 @@ from rollout.planning.gates.canary import SequentialTest
 Layers = tuple[str, ...]
 Group = tuple[str, Layers]  # a platform, and the bundles that its pods have
 
-# Real seconds. An id that comes again after this long is another incident.
+# In real seconds. Reports that share an id within this time are one incident. Longer would merge
+# separate failures that reuse an id, and shorter would count one failure twice.
 _ONE_INCIDENT = 3600.0
 
 
 @dataclass(slots=True)
 class PodLife:
+    """Holds one pod's bundles and load at the current point of a sweep."""
+
     platform: str
     full_load: int
     layers: Layers = ()
@@ -36,6 +39,8 @@ class PodLife:
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """Records a change in a pod's bundles or load, or in what a rollout is doing to it."""
+
     at: float
     pod: str
     layers: Layers | None = None
@@ -52,19 +57,23 @@ class Incident:
 
 @dataclass(frozen=True)
 class Hit:
+    """Records which groups an incident fell on, and the GPUs that each group had at risk."""
+
     groups: set[Group]
     running: dict[Group, int]  # at that moment
 
 
 @dataclass
 class Exposure:
+    """Holds the GPU time of each group in a period, and the incidents in that period."""
+
     gpu_seconds: dict[Group, float] = field(default_factory=lambda: defaultdict(float))
     hits: list[Hit] = field(default_factory=list)
     caused_by_us: int = 0
 
 
 def incidents_of(reports: Iterable[tuple[float, str, str]]) -> list[Incident]:
-    """From times, ids and pods."""
+    """Group reports of (time, id, pod) into incidents, in order of time."""
     incidents: list[Incident] = []
     latest: dict[str, Incident] = {}
     for at, name, pod in sorted(reports):
@@ -82,17 +91,20 @@ def sweep(
     since: float,
     until: float,
 ) -> Exposure:
-    """Both are in order of time. Changes from before `since` set the scene."""
+    """Replay changes and incidents, and total each group's GPU time and interruptions.
+
+    Both must be in order of time. Changes before `since` only set the starting state.
+    """
     exposure = Exposure()
     running: Counter[Group] = Counter()
     idle: Counter[Group] = Counter()
 
-    def tally(pod: PodLife, sign: int) -> None:
+    def add_gpus(pod: PodLife, sign: int) -> None:
         running[pod.group] += sign * pod.running
         idle[pod.group] += sign * pod.full_load * (pod.gpus == 0 and not pod.disturbed_by)
 
     for pod in pods.values():
-        tally(pod, 1)
+        add_gpus(pod, 1)
     counted_to = since
 
     def count_up_to(now: float) -> None:
@@ -109,17 +121,17 @@ def sweep(
         count_up_to(each.at)
         if isinstance(each, Change):
             pod = pods[each.pod]
-            tally(pod, -1)
+            add_gpus(pod, -1)
             _apply(each, pod)
-            tally(pod, 1)
+            add_gpus(pod, 1)
         elif each.at >= since:
-            struck = [pods[name] for name in set(each.pods)]
-            if any(pod.disturbed_by for pod in struck):
+            affected = [pods[name] for name in set(each.pods)]
+            if any(pod.disturbed_by for pod in affected):
                 exposure.caused_by_us += 1
                 continue
-            # An idle pod is set against the other idle ones, or it could only ever look bad.
-            at_risk = running if any(pod.running for pod in struck) else idle
-            exposure.hits.append(Hit({pod.group for pod in struck}, at_risk.copy()))
+            # An idle pod is compared with the other idle ones, or it could only ever look bad.
+            at_risk = running if any(pod.running for pod in affected) else idle
+            exposure.hits.append(Hit({pod.group for pod in affected}, at_risk.copy()))
     count_up_to(until)
     return exposure
 
@@ -135,13 +147,16 @@ def _apply(change: Change, pod: PodLife) -> None:
 
 
 def compare(exposure: Exposure, bundle: str) -> Comparison:
-    """Each platform is compared only with itself, and only while it has pods on both sides."""
+    """Test the pods that have `bundle` against those that don't.
+
+    Each platform is compared only with itself, and only while it has pods on both sides.
+    """
     test, hits = SequentialTest(), Counter[bool]()
     tried_on = {platform for platform, layers in exposure.gpu_seconds if bundle in layers}
     for hit in exposure.hits:
         sides = {(platform, bundle in layers) for platform, layers in hit.groups}
         if len(sides) > 1:
-            continue  # one that fell on both sides points at neither
+            continue  # an incident on both sides is evidence against neither
         platform, is_canary = sides.pop()
         gpus = Counter[bool]()
         for (other, layers), running in hit.running.items():

@@ -1,4 +1,4 @@
-"""The failure gate and the P90 budget: what the pods so far say about going on."""
+"""Checks the pods' results so far against the failure limits and the P90 budget."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,23 @@ from rollout.model.values import format_duration
 from rollout.planning.state import PodView
 
 # A sequential test of "30% of pods are late" against "10% are": each late pod multiplies the odds
-# by 0.3/0.1 and each punctual one by 0.7/0.9. Stopping at 20 keeps false alarms under 5% however
+# by 0.3/0.1 and each one on time by 0.7/0.9. Stopping at 20 keeps false alarms under 5% however
 # often we look, where testing the running P90 would halt half of all healthy rollouts.
-_LATE, _PUNCTUAL, _ALARM = math.log(3), math.log(7 / 9), math.log(20)
+_LATE, _ON_TIME, _ALARM = math.log(3), math.log(7 / 9), math.log(20)
 
 
 def nearest_rank(values: Sequence[float], percent: int) -> float:
+    """Return a percentile of `values`, without interpolating."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
 def budget_alarm(judged: int, late: int, planned: int) -> bool:
-    return late * _LATE + (judged - late) * _PUNCTUAL >= _ALARM or late * 10 > planned
+    """Return whether so many pods are late that the rollout should stop admitting more."""
+    return late * _LATE + (judged - late) * _ON_TIME >= _ALARM or late * 10 > planned
 
 
 def is_late(pod: PodView, budget: float, now: float) -> bool:
+    """Return whether a pod is quarantined, or has been out for longer than the budget."""
     if pod.step is PodStep.QUARANTINED:
         return True
     if pod.out_at is None or pod.step is PodStep.BLOCKED:
@@ -32,7 +35,7 @@ def is_late(pod: PodView, budget: float, now: float) -> bool:
 
 
 class Evidence:
-    """The results that no operator has accepted yet."""
+    """Keeps running totals of the pod results that no operator has accepted yet."""
 
     def __init__(self, planned: int, budget: float) -> None:
         self._planned = planned
@@ -43,11 +46,11 @@ class Evidence:
         self._attempted = self._failed = 0
         self._quarantined: dict[str, int] = {}  # with their waves
         self._late: set[str] = set()
-        self._punctual: set[str] = set()
+        self._on_time: set[str] = set()
         self._on_the_clock: dict[str, float] = {}  # with when they become late
 
     def weigh(self, pod: PodView) -> None:
-        """Take in a pod's result, in place of its last."""
+        """Count a pod's current result, replacing its previous one."""
         name = pod.name
         if pod.alarm:
             self._alarms[name] = pod.alarm
@@ -59,7 +62,7 @@ class Evidence:
             self._lockouts.pop(name, None)
         if pod.out_at is None:
             return
-        self._strike_out(name)
+        self._forget(name)
         if pod.accepted:
             return
         if pod.step not in IN_FLIGHT:
@@ -75,28 +78,30 @@ class Evidence:
         elif is_late(pod, self._budget, pod.back_at or 0.0):
             self._late.add(name)
         elif pod.step in ON_BUNDLE:
-            self._punctual.add(name)
+            self._on_time.add(name)
 
-    def _strike_out(self, name: str) -> None:
+    def _forget(self, name: str) -> None:
         attempted, failed = self._devices.pop(name, (0, 0))
         self._attempted -= attempted
         self._failed -= failed
         self._quarantined.pop(name, None)
         self._on_the_clock.pop(name, None)
         self._late.discard(name)
-        self._punctual.discard(name)
+        self._on_time.discard(name)
 
     def late(self, now: float) -> list[str]:
         return sorted([*self._late, *(n for n, at in self._on_the_clock.items() if now > at)])
 
     def next_late_at(self, now: float) -> float | None:
+        """Return when the next pod that is still out will become late."""
         return min((at for at in self._on_the_clock.values() if now <= at), default=None)
 
     def lockout(self) -> str | None:
+        """Return why devices refuse our login, if any pod has reported that."""
         return self._lockouts[min(self._lockouts)] if self._lockouts else None
 
     def failure(self, policy: Policy, canary_wave: int = 1) -> str | None:
-        """Checked after every pod."""
+        """Return why the failure gate fails, or None. It is checked after every pod."""
         if self._alarms:
             return self._alarms[min(self._alarms)]
         if quarantined := len(self._quarantined):
@@ -118,26 +123,32 @@ class Evidence:
         return None
 
     def early_breach(self, now: float) -> str | None:
-        """Checked whenever a pod finishes or becomes late."""
+        """Return why the budget is breached in mid-wave, or None.
+
+        It is checked whenever a pod finishes or becomes late.
+        """
         late = self.late(now)
-        if late and budget_alarm(len(late) + len(self._punctual), len(late), self._planned):
+        if late and budget_alarm(len(late) + len(self._on_time), len(late), self._planned):
             return self._breach(late)
         return None
 
     def p90_breach(self, now: float) -> str | None:
-        """Checked at each wave's gate: the nearest-rank P90 is late once a tenth of pods are."""
+        """Return why the P90 is over budget at a wave's gate, or None.
+
+        The nearest-rank P90 is over budget once more than a tenth of the pods are late.
+        """
         late = self.late(now)
-        return self._breach(late) if len(late) * 10 > len(late) + len(self._punctual) else None
+        return self._breach(late) if len(late) * 10 > len(late) + len(self._on_time) else None
 
     def _breach(self, late: list[str]) -> str:
         return (
             f"the P90 budget of {format_duration(self._budget)} is breached: {len(late)} of "
-            f"{count(len(late) + len(self._punctual), 'pod')} late or quarantined ({some(late)})"
+            f"{count(len(late) + len(self._on_time), 'pod')} late or quarantined ({some(late)})"
         )
 
     def summary(self, now: float) -> str:
         late = len(self.late(now))
         return (
-            f"{count(late + len(self._punctual), 'pod')} judged, {late} late, "
+            f"{count(late + len(self._on_time), 'pod')} judged, {late} late, "
             f"{count(self._failed, 'device')} failed"
         )

@@ -1,15 +1,18 @@
-"""Rates of interruption, with their 95% confidence intervals."""
+"""Computes rates of interruption, with their 95% confidence intervals."""
 
 import math
 from collections.abc import Callable
 
 from rollout.model.interruptions import Rate
 
+# Each tail of a two-sided 95% interval.
 _TAIL = 0.025
+# Rates are also reported per day for each 8,000 GPUs, so that fleets of any size compare.
 _GPU_HOURS_A_DAY = 8_000 * 24
 
 
 def _solve(falling: Callable[[float], float], goal: float, high: float) -> float:
+    """Find by bisection where a decreasing function reaches `goal`, between 0 and `high`."""
     low = 0.0
     for _ in range(50):
         middle = (low + high) / 2
@@ -18,7 +21,7 @@ def _solve(falling: Callable[[float], float], goal: float, high: float) -> float
 
 
 def poisson_interval(events: int) -> tuple[float, float]:
-    """Garwood's exact one, for the expected number."""
+    """Return Garwood's exact interval for the mean of a Poisson count."""
 
     def at_most(number: int) -> Callable[[float], float]:
         return lambda mean: sum(
@@ -31,7 +34,7 @@ def poisson_interval(events: int) -> tuple[float, float]:
 
 
 def share_interval(hits: int, trials: int) -> tuple[float, float]:
-    """Clopper and Pearson's exact one."""
+    """Return the exact Clopper-Pearson interval for a binomial proportion."""
 
     def at_most(number: int) -> Callable[[float], float]:
         def chance(n: int, share: float) -> float:
@@ -45,6 +48,7 @@ def share_interval(hits: int, trials: int) -> tuple[float, float]:
 
 
 def rate_of(bundle: str | None, platform: str, gpu_hours: float, interruptions: int) -> Rate:
+    """Return a bundle's rate of interruption on one platform, with its intervals."""
     fewest, most = poisson_interval(interruptions)
 
     def between(events: float) -> float | None:
@@ -66,7 +70,10 @@ def rate_of(bundle: str | None, platform: str, gpu_hours: float, interruptions: 
 
 
 def set_against(rate: Rate, earlier: Rate) -> None:
-    """Given their sum, the split of two Poisson counts is binomial."""
+    """Compare `rate` with an earlier bundle's, and fill in its ratio and verdict.
+
+    Given their sum, the split of two Poisson counts is binomial.
+    """
     rate.replaced, rate.verdict = earlier.bundle, "unclear"
     both = rate.interruptions + earlier.interruptions
     if not (both and rate.gpu_hours and earlier.gpu_hours):

@@ -1,6 +1,7 @@
 """Each rule is broken on purpose, in the planner or in a device's record, and the audit says so."""
 
 from datetime import datetime
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -8,13 +9,16 @@ import pytest
 from rollout.model.events import event
 from rollout.model.states import PodStep
 from rollout.planning import actions
-from rollout.planning.audit.audit import Ground, audit
-from rollout.planning.decide import decide, moves, restarts
+from rollout.planning.audit.audit import Ground, Rule, audit
+from rollout.planning.decide import moves, restarts
 from rollout.planning.decide.context import DecisionContext, Spares
 from rollout.planning.decide.rate_limits import Pacing
 
 from fleets import PLATFORMS, job, pods, policy
 from playing import play
+
+# The package exports the function `decide`, which hides the module of that name.
+decide = import_module("rollout.planning.decide.decide")
 
 
 def also(step):
@@ -38,8 +42,8 @@ def forget_the_replica(context, move, promised):
     context.do(actions.EndMove(move.id, running=False))
 
 
-def stop_with_nowhere_to_go(context, group, standing, supply):
-    return [moves.Choice(group, moves.MoveKind.SWAP, standing.due, [])]
+def stop_with_nowhere_to_go(context, group, progress, supply):
+    return [moves.Choice(group, moves.MoveKind.SWAP, progress.due, [])]
 
 
 def stage_everything(context):
@@ -48,14 +52,14 @@ def stage_everything(context):
 
 
 SABOTAGE = {
-    "1": also(take_out_busy_pods),
-    "2": (DecisionContext, "may_stop", lambda *_: True),
-    "3": (moves, "_choose", stop_with_nowhere_to_go),
-    "4": (Spares, "above_reserve", 99),
-    "5": (DecisionContext, "slots_lacking", lambda *_: None),
-    "6": (decide, "prepare_pods", stage_everything),
-    "7": also(lift_holds_of_pods_that_are_out),
-    "8": (restarts, "_start_again", forget_the_replica),
+    Rule.NO_WORK_UNDER_A_JOB: also(take_out_busy_pods),
+    Rule.REPLICAS_DOWN: (DecisionContext, "may_stop", lambda *_: True),
+    Rule.DESTINATION_FIRST: (moves, "_choose", stop_with_nowhere_to_go),
+    Rule.SPARE_RESERVE: (Spares, "above_reserve", 99),
+    Rule.PODS_OUT: (DecisionContext, "slots_lacking", lambda *_: None),
+    Rule.ONE_CLAIM: (decide, "prepare_pods", stage_everything),
+    Rule.OWN_HOLDS_ONLY: also(lift_holds_of_pods_that_are_out),
+    Rule.ALWAYS_RESTART: (restarts, "_start_again", forget_the_replica),
     "windows": (Pacing, "window", lambda *_: None),
     "limits.power_mw_per_minute": (Pacing, "ramp", lambda *_: None),
     "limits.pods_staging": (decide, "prepare_pods", stage_everything),
@@ -73,7 +77,7 @@ def rules_broken():
         training={"spare_reserve": 3},
         limits={"pods_out": 3, "pods_staging": 11, "power_mw_per_minute": 0.3},
     )
-    return {breach.rule for breach in run.breaches()}
+    return {violation.rule for violation in run.violations()}
 
 
 def test_left_alone_the_planner_breaks_none():
@@ -90,28 +94,28 @@ def test_too_many_pods_closed_at_once_are_caught():
     jobs = [job(f"j{n}", f"p{n}", movable=False, ends_in="1h") for n in range(3)]
     run = play(pods(3), jobs, waves=["100%"], limits={"pods_closing": 3, "pods_staging": 3})
     run.policy = policy(limits={"pods_closing": 2, "pods_staging": 3, "pods_out": 3})
-    assert [breach.rule for breach in run.breaches()] == ["limits.pods_closing"]
+    assert [violation.rule for violation in run.violations()] == ["limits.pods_closing"]
 
 
-def told(name, **details):
+def entry(name, **details):
     return {"event": name, "pod": "p0"} | details
 
 
 def sent(does):
-    return told("device_action", device="tray", does=does, action=does)
+    return entry("device_action", device="tray", does=does, action=does)
 
 
 SEEN = {"job": "j", "replica": "r0", "shares": False, "movable": True, "spare_replicas": 0}
-RUNNING = told("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0)
+RUNNING = entry("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0)
 GOOD = SimpleNamespace(
-    held=told("pod_seen", marks=["held", "reserved"]),
-    out=told("pod_out"),
-    drained=told("pod_drained", devices=["tray"], held_by_others=[]),
+    held=entry("pod_seen", marks=["held", "reserved"]),
+    out=entry("pod_out"),
+    drained=entry("pod_drained", devices=["tray"], held_by_others=[]),
     off=sent("power_off"),
     on=sent("power_on"),
-    verified=told("devices_verified", devices=["tray"]),
-    back=told("pod_back", trays=16, switches=9),
-    released=told("pod_released", nodes=["node"]),
+    verified=entry("devices_verified", devices=["tray"]),
+    back=entry("pod_back", trays=16, switches=9),
+    released=entry("pod_released", nodes=["node"]),
 )
 
 
@@ -124,22 +128,22 @@ GOOD = SimpleNamespace(
         (["1"], {"back": [GOOD.back, sent("change")]}),
         (["1"], {"off": [
             RUNNING,
-            told("replica_seen", **SEEN, state="gone", pods=[], unchanged_at=99),
+            entry("replica_seen", **SEEN, state="gone", pods=[], unchanged_at=99),
         ]}),
         (["1"], {"off": [RUNNING | {"unchanged_at": 3}]}),
         (["1"], {
             "drained": [RUNNING, GOOD.drained],
-            "released": [told("ended")],
+            "released": [entry("ended")],
         }),
-        (["6"], {"held": [told("pod_seen", marks=["reserved", "taken_elsewhere"])]}),
-        (["6"], {"out": [told("paused"), GOOD.out]}),
+        (["6"], {"held": [entry("pod_seen", marks=["reserved", "taken_elsewhere"])]}),
+        (["6"], {"out": [entry("paused"), GOOD.out]}),
         (["7"], {"verified": []}),
-        (["9"], {"off": [told("device_found_off", device="tray")]}),
-        (["9"], {"off": [GOOD.off, told("device_failed", device="tray", reason="it leaks")]}),
-        (["1", "9"], {"drained": [told("pod_drained", devices=[], held_by_others=["tray"])]}),
-        (["10"], {"out": [told("scheduler_unreadable"), GOOD.out]}),
-        (["10"], {"back": [told("pod_back", trays=18, switches=8)]}),
-        (["10"], {"back": [told("pod_back", trays=15, switches=9)]}),
+        (["9"], {"off": [entry("device_found_off", device="tray")]}),
+        (["9"], {"off": [GOOD.off, entry("device_failed", device="tray", reason="it leaks")]}),
+        (["1", "9"], {"drained": [entry("pod_drained", devices=[], held_by_others=["tray"])]}),
+        (["10"], {"out": [entry("scheduler_unreadable"), GOOD.out]}),
+        (["10"], {"back": [entry("pod_back", trays=18, switches=8)]}),
+        (["10"], {"back": [entry("pod_back", trays=15, switches=9)]}),
     ],
 )  # fmt: skip
 def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
@@ -148,7 +152,7 @@ def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
     ground = Ground(
         policy(), PLATFORMS, {"p0": ("f1", "clemente")}, {"p0": 1}, {}, device_of={"node": "tray"}
     )
-    assert [breach.rule for breach in audit(events, ground)] == rules
+    assert [violation.rule for violation in audit(events, ground)] == rules
 
 
 @pytest.mark.parametrize(
@@ -165,4 +169,4 @@ def test_work_must_begin_in_a_window_and_be_forecast_to_end_in_it(began, rules):
     place = {"p0": ("f1", "clemente")}, {"p0": 1}, {}
     ground = Ground(policy(windows=[window]), PLATFORMS, *place, began, p90={"clemente": 1200})
     events = [{"t": 0} | each for each in (GOOD.held, GOOD.out)]
-    assert [breach.rule for breach in audit(events, ground)] == rules
+    assert [violation.rule for violation in audit(events, ground)] == rules

@@ -54,7 +54,7 @@ def test_windows_follow_the_local_clock(opens, closes, now, hours, start):
         ({"form": "09:00"}, "Did you mean 'from'"),
     ],
 )
-def test_a_bad_window_names_its_mend(settings, message):
+def test_a_bad_window_names_its_fix(settings, message):
     with pytest.raises(ValidationError, match=message):
         window("09:00", "17:00", **settings)
 

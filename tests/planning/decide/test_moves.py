@@ -11,7 +11,7 @@ from rollout.planning.forecast.request import Scenario
 from rollout.planning.state import Move, MoveKind
 
 from fleets import job, opening, pods, policy, request
-from playing import Witnessed, play, sharing
+from playing import AuditedSimulation, play, sharing
 
 
 def all_ready(state):
@@ -213,8 +213,8 @@ def test_a_job_that_needs_every_replica_pauses_them_all_at_once():
 
 def test_a_spare_stands_in_for_a_rotating_replicas_slowest_pod():
     asked = request(pods(7), [job("big", "p1 p2 p3", "p4 p5 p6", min_replicas=1)], policy())
-    run = Witnessed(scenario := Scenario(asked))
-    typical = scenario.decks["clemente"].typical
+    run = AuditedSimulation(scenario := Scenario(asked))
+    typical = scenario.samples["clemente"].typical
     run._draw = lambda pod: replace(typical, out=3000, finish=3000) if pod.name == "p2" else typical
     run.run()
     stop, start = run.happened("replica_stop")[0], run.happened("replica_start")[0]

@@ -13,31 +13,31 @@ def is_free(run, pod):
     return pod.usable and not pod.holding and pod.name not in run.index.occupants
 
 
-def a_job_starts(run, dice):
+def a_job_starts(run, rng):
     if pod := next((pod for pod in run.state.pods.values() if is_free(run, pod)), None):
-        settings = {"movable": dice.random() < 0.5, "ends_in": f"{dice.randint(5, 300)}m"}
+        settings = {"movable": rng.random() < 0.5, "ends_in": f"{rng.randint(5, 300)}m"}
         run.submit(job(f"queued at {run.now}", pod.name, **settings))
 
 
-def a_job_ends(run, dice):
+def a_job_ends(run, rng):
     if run.state.jobs:
-        run.end(dice.choice(run.state.jobs))
+        run.end(rng.choice(run.state.jobs))
 
 
-def a_job_moves(run, dice):
+def a_job_moves(run, rng):
     for placed in list(run.index.placed.values()):
         free = [
             p for p in run.state.pods.values() if is_free(run, p) and p.pool == placed.pods[0].pool
         ]
         moving = any(move.job == placed.job.name for move in run.state.moves)
         if len(free) >= len(placed.pods) and not moving:
-            placed.replica.pods = [pod.name for pod in dice.sample(free, len(placed.pods))]
-            return run.index.rehouse(placed.job, placed.replica)
+            placed.replica.pods = [pod.name for pod in rng.sample(free, len(placed.pods))]
+            return run.index.update_placement(placed.job, placed.replica)
     return None
 
 
-def a_pod_fails_or_is_held_by_someone_else(run, dice):
-    pod = run.pod(dice.choice(list(run.state.pods)))
+def a_pod_fails_or_is_held_by_someone_else(run, rng):
+    pod = run.pod(rng.choice(list(run.state.pods)))
     pod.usable = False
 
 
@@ -50,11 +50,11 @@ CHANGES = (
 )
 
 
-def finished(seed, dead_tray=0.0, interfere=lambda run, dice: None):
-    run, dice = random_run(seed, dead_tray)
-    interfere(run, dice)
+def finished(seed, dead_tray=0.0, interfere=lambda run, rng: None):
+    run, rng = random_run(seed, dead_tray)
+    interfere(run, rng)
     run.run()
-    assert run.breaches() == [], seed
+    assert run.violations() == [], seed
     return run
 
 
@@ -70,9 +70,9 @@ def assert_upgraded_or_has_a_reason(run, seed):
         assert pod.step in ON_BUNDLE or pod.quarantined or run.blocked[pod.name], seed
 
 
-def changing_world(run, dice):
+def changing_world(run, rng):
     for _ in range(8):
-        run.after(dice.uniform(0, 15_000), lambda: dice.choice(CHANGES)(run, dice))
+        run.after(rng.uniform(0, 15_000), lambda: rng.choice(CHANGES)(run, rng))
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 60))
@@ -98,8 +98,8 @@ def test_with_dying_trays_in_a_changing_world_it_ends_or_says_why(first_seed):
 
 @pytest.mark.parametrize(("flag", "outcome"), [("aborting", "aborted"), ("paused", "paused")])
 def test_stopping_at_any_moment_restarts_every_replica_and_lifts_every_hold(flag, outcome):
-    def interfere(run, dice):
-        run.after(dice.uniform(0, 8000), lambda: (setattr(run.state, flag, True), run.log(outcome)))
+    def interfere(run, rng):
+        run.after(rng.uniform(0, 8000), lambda: (setattr(run.state, flag, True), run.log(outcome)))
 
     runs = {seed: finished(seed, 0, interfere) for seed in range(2000, 2100)}
     for seed, run in runs.items():

@@ -7,7 +7,7 @@ from rollout.planning.audit.cost import lost_gpu_hours
 from rollout.planning.forecast.request import Scenario
 
 from fleets import job, pods, policy, request
-from playing import Witnessed, play
+from playing import AuditedSimulation, play
 
 HOUR = 3600
 
@@ -22,7 +22,7 @@ def fixed(number, ends_in):
 
 def test_max_wait_runs_from_when_nothing_could_start():
     big = job("big", *(on(2 + 2 * n, 4 + 2 * n) for n in range(8)), min_replicas=7)
-    run = Witnessed(Scenario(request(pods(18), [big], policy(max_wait="1h"))))
+    run = AuditedSimulation(Scenario(request(pods(18), [big], policy(max_wait="1h"))))
     first = run.index.jobs["big"].replicas[0]
     run.after(2.5 * HOUR, lambda: setattr(first, "state", ReplicaState.STARTING))
     run.after(3.3 * HOUR, lambda: setattr(first, "state", ReplicaState.RUNNING))

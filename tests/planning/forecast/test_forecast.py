@@ -1,6 +1,6 @@
 import pytest
 
-from rollout.planning.forecast.sampling import Deck, Recorded
+from rollout.planning.forecast.sampling import PodSamples, Recorded
 from rollout.planning.plan import make_plan
 
 from fleets import job, pods, policy, request
@@ -30,14 +30,16 @@ def test_it_gives_each_jobs_restarts_and_the_spares_that_would_stop_it_once():
 def test_recorded_times_take_the_profiles_place_once_there_are_enough(pods_seen, source, minutes):
     work = request({}, [], policy()).work("clemente")
     recorded = [Recorded(work.name, 600, 2400, 2400)] * pods_seen
-    times = Deck(work, 500, recorded + [Recorded("other work", 1, 1, 1)] * 20).times
+    times = PodSamples(work, 500, recorded + [Recorded("other work", 1, 1, 1)] * 20).times
     assert (times.source, times.recorded_pods) == (source, pods_seen)
     assert times.p50 / 60 == pytest.approx(minutes, abs=1)
 
 
 def test_a_tail_too_rare_to_have_been_recorded_is_still_forecast():
     work = request({}, [], policy()).work("clemente")
-    assert Deck(work, 500, [Recorded(work.name, 600, 900, 900)] * 10).times.slowest(128) > 2000
+    assert (
+        PodSamples(work, 500, [Recorded(work.name, 600, 900, 900)] * 10).times.slowest(128) > 2000
+    )
 
 
 def test_strategies_are_set_side_by_side():

@@ -10,7 +10,7 @@ from rollout.planning.gates.rates import poisson_interval, rate_of, set_against,
 from rollout.planning.plan import make_plan
 
 from fleets import PLATFORMS, job, pods, policy, request
-from playing import Witnessed, play
+from playing import AuditedSimulation, play
 
 HOUR = 3600
 BUSY = [job(f"j{n}", f"p{n}") for n in range(2, 10)]
@@ -70,7 +70,7 @@ def test_an_idle_canary_is_set_only_against_idle_pods():
 
 def test_if_the_first_wave_is_let_go_with_no_result_the_next_one_soaks():
     rules = policy(waves=[1, 2, "100%"], canary={"soak": "9h"})
-    run = Witnessed(Scenario(request(pods(4), [], rules)))
+    run = AuditedSimulation(Scenario(request(pods(4), [], rules)))
     run.pod("p0").step = PodStep.BLOCKED
     run.run()
     first, second, _ = (gate["t"] / HOUR for gate in run.happened("gate"))
