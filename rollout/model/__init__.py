@@ -1,1 +1,1 @@
-"""Plain types. No I/O."""
+"""Defines the plain types that every other package shares. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""A named, immutable set of firmware images, and the versions that devices report on it."""
+"""Defines a bundle: a named, immutable set of firmware images, and the versions to expect."""
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
@@ -19,7 +19,10 @@ class Activation(StrEnum):
 
 
 def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
-    """Versions are opaque: equal but for case and padding, never ordered or parsed."""
+    """Return whether a version is one of these spellings, ignoring case and padding.
+
+    Versions are opaque, so they are never parsed or ordered.
+    """
     if not version:
         return False
     return version.strip().casefold() in {s.casefold() for s in spellings}
@@ -27,13 +30,16 @@ def is_one_of(version: str | None, spellings: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=2**14)
 def names(pattern: str, component: str) -> bool:
-    """A glob stays within its prefix: `*` is neither `nvos:image` nor `manager:BMC_0`."""
+    """Return whether a glob matches a component id.
+
+    A glob stays within its prefix, so `*` matches neither `nvos:image` nor `manager:BMC_0`.
+    """
     is_named = component == pattern or fnmatchcase(component, pattern)
     return is_named and prefix_of(component) == prefix_of(pattern)
 
 
 class Match(FileModel):
-    """Globs, in any case."""
+    """Limits an image to certain hardware. Each value is a glob, and case is ignored."""
 
     manufacturer: Name = "*"
     part_number: Name = "*"
@@ -44,6 +50,8 @@ class Match(FileModel):
 
 
 class Image(FileModel):
+    """Describes one firmware file, where it goes, and the versions that devices then report."""
+
     file: Annotated[str, Field(min_length=1)]
     sha256: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{64})?$")] = ""
     platforms: OneOrMore
@@ -67,7 +75,7 @@ class Image(FileModel):
         return bool(self._overridden)
 
     def without(self, patterns: Iterable[str]) -> "Image | None":
-        """This image, less the components that another speaks for. None if that is all of them."""
+        """Return this image without the components that match `patterns`, or None if empty."""
         taken = [p for p in patterns if any(names(p, own) or names(own, p) for own in self.expect)]
         expect = {own: v for own, v in self.expect.items() if not any(names(p, own) for p in taken)}
         if not expect:
@@ -77,13 +85,14 @@ class Image(FileModel):
         return rest
 
     def covers(self, component: str) -> bool:
+        """Return whether this image sets the component's version."""
         expected = any(names(pattern, component) for pattern in self.expect)
         return expected and not any(names(pattern, component) for pattern in self._overridden)
 
     def off_target(self, versions: Mapping[str, str | None]) -> dict[str, list[str]]:
-        """Components that don't report what is expected, each with its accepted spellings.
+        """Return the components with the wrong version, each with its accepted spellings.
 
-        A pattern that matches no component is off target too: missing is not fine.
+        A pattern that matches no component is off target too.
         """
         wrong, overridden = {}, self._overridden
         for pattern, spellings in self.expect.items():
@@ -96,6 +105,8 @@ class Image(FileModel):
 
 
 class Bundle(FileModel):
+    """Names a set of firmware images that are rolled out together."""
+
     name: Name
     rollback_to: Name | None = None
     extends: Name | None = None
@@ -112,7 +123,10 @@ class Bundle(FileModel):
 
     @property
     def is_fix(self) -> bool:
-        """It goes on top of whatever a pod runs, and doesn't bring what it extends with it."""
+        """Return whether this is a fix: it extends a bundle, and needs no power cycle.
+
+        A fix goes on top of whatever a pod runs, and doesn't install the bundle that it extends.
+        """
         return self.extends is not None and self.needs_no_power_cycle
 
     def images_for(self, platform: Platform, kind: Kind) -> list[Image]:

@@ -1,7 +1,8 @@
-"""How one controller is spoken to: what was discovered, under its dialect and its profile.
+"""Works out which resources and actions to use on one controller.
 
-Nothing here reads a device, so `plan`, `probe` and the check phase all reach the same verdict.
-Whatever a controller lacks raises UnsupportedError, which names what it offers instead.
+The platform's profile overrides the vendor's dialect, which overrides what was discovered. Nothing
+here reads a device, so `plan`, `probe` and the check phase all reach the same verdict. If a
+controller lacks something, UnsupportedError names what it offers instead.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,19 +28,19 @@ BootSign = tuple[str, list[str]]  # a field of the system, and its values once t
 _AC_CYCLES = ("AuxPowerCycle", "ACPowerCycle", "AuxCycle", "ACCycle", "FullPowerCycle")
 _RESTARTS = ("GracefulRestart", "ForceRestart")
 _OFF, _ON = ("GracefulShutdown", "ForceOff"), ("On", "ForceOn")
-# What an action is taken to allow where the device doesn't say. Others are not guessed at.
+# The reset types to assume where a device lists none. For other actions, none is assumed.
 _USUAL = {
     "NvidiaChassis.AuxPowerReset": ("AuxPowerCycle",),
     SYSTEM_RESET: (*_OFF, "On", "PowerCycle"),
     MANAGER_RESET: ("GracefulRestart",),
     CHASSIS_RESET: ("PowerCycle",),
 }
-_MOST_OFFERS_SHOWN = 6
+_MOST_OFFERS_SHOWN = 6  # each is a long URI, and they share one message
 
 
 @dataclass(frozen=True)
 class Reset:
-    """A request to one of a device's power actions."""
+    """Describes a request to one of a device's power actions."""
 
     action: Action
     reset_type: str
@@ -64,6 +65,8 @@ def _offers(actions: Iterable[Action]) -> str:
 
 
 class Controller:
+    """Combines a device's discovery, dialect and profile into the URIs and actions to use."""
+
     def __init__(self, found: Discovery, platform: Platform, kind: Kind) -> None:
         self.found = found
         self.platform = platform
@@ -71,7 +74,7 @@ class Controller:
         self.profile = platform.profile_of(kind) or DeviceProfile(targets={})
         self.dialect = choose(platform.dialects, found.said)
         self.section: Section = getattr(self.dialect, kind)
-        # A profile stored before there were dialects names every URI, and its word was taken.
+        # A profile stored before there were dialects names every URI, and was trusted.
         # The rollouts that were begun with it must still finish.
         self._trusts_its_profile = not platform.dialects
 
@@ -82,7 +85,10 @@ class Controller:
         return self.profile
 
     def named(self, key: str, uri: str | None, instead: Iterable[str | None] = ()) -> str | None:
-        """A URI that the profile gives under `key`, unless the device is known to lack it."""
+        """Return a URI that the profile gives under `key`.
+
+        Raise UnsupportedError, offering `instead`, if the device is known to lack it.
+        """
         if uri and self.found.has(uri) is False and not self._trusts_its_profile:
             offers = some([each for each in instead if each])
             raise UnsupportedError(
@@ -134,7 +140,10 @@ class Controller:
 
     @property
     def back_when(self) -> list[str]:
-        """Resources that answer only once a cycle is over. The HMC comes up after the BMC."""
+        """Return the resources that answer only once a power cycle is over.
+
+        The BMC's answer is not enough, because the HMC comes up after it.
+        """
         named = [uri for uri in self.tray.back_when if self.named("back_when", uri)]
         image = self.found.gpu_manager_image if self.dialect.stable_ids else None
         return named or list(filter(None, [image or self.found.gpu_manager]))
@@ -145,7 +154,7 @@ class Controller:
 
     @cached_property
     def power_off(self) -> list[Reset]:
-        """By attempt: gracefully at first."""
+        """Return the resets that power the host off, in the order to try: graceful first."""
         return self._system_resets(_OFF, "off")
 
     @cached_property
@@ -166,7 +175,7 @@ class Controller:
         return self.named("other_managers", named, self.found.managers) or hmc
 
     def restart(self, controller: str) -> Reset:
-        """The restart of one controller, under a running host."""
+        """Return the reset that restarts one controller while the host keeps running."""
         manager = self.manager_of(controller)
         if manager is None:
             raise UnsupportedError(
@@ -180,7 +189,7 @@ class Controller:
 
     @cached_property
     def cycle(self) -> Reset:
-        """The action that activates armed firmware."""
+        """Return the reset that activates armed firmware."""
         for wanted, whose in (
             (self.tray.cycle, f"the {self.platform.name} profile"),
             (self.section.cycle, f"the {self.dialect.name} dialect"),
@@ -203,7 +212,7 @@ class Controller:
 
     @cached_property
     def _power_actions(self) -> list[Action]:
-        """Those of the host, its manager and its chassis, and any chassis's OEM ones."""
+        """Return the actions of the host, its manager and its chassis, plus all OEM ones."""
         found, owners = self.found, (self.system, self.manager, *self.found.host_chassis)
         own = [action for owner in dict.fromkeys(owners) for action in self._actions_of(owner)]
         oem = [a for a in found.actions if a.owner in found.chassis and a.name != CHASSIS_RESET]
@@ -211,7 +220,7 @@ class Controller:
 
     @cached_property
     def _cycles(self) -> list[Reset]:
-        """What would activate firmware here, the surest first."""
+        """Return the resets that would activate firmware here, the most reliable first."""
         actions = [a for a in self._power_actions if a.name not in self.section.not_cycles]
 
         def named(name: str, types: Iterable[str]) -> list[Reset]:
@@ -250,14 +259,17 @@ class Controller:
 
     @property
     def boot_signs(self) -> list[BootSign]:
-        """The signs of a finished boot that it might show: its dialect's, then the standard one."""
+        """Return the possible signs of a finished boot: the dialect's, then the standard one."""
         own = [(self.section.boot_field or BOOT_PROGRESS, self.section.booted)]
         standard = [(BOOT_PROGRESS, [OS_RUNNING])] if self.kind is Kind.COMPUTE else []
         return (own if self.section.booted else []) + standard
 
     @property
     def boot_sign(self) -> BootSign | None:
-        """The sign to wait for. One that its running host didn't show might never come."""
+        """Return the sign of a finished boot to wait for, or None if there is none to rely on.
+
+        A sign that the host didn't show while it was running might never come.
+        """
         if self.tray.booted:
             return BOOT_PROGRESS, self.tray.booted
         signs, shown = self.boot_signs, self.found.boot_shown

@@ -1,4 +1,4 @@
-"""A device in its slot, and how to reach it."""
+"""Defines a device in its slot, and the addresses that reach it."""
 
 import ipaddress
 import re
@@ -17,7 +17,7 @@ EMPTY_SLOT = "its hardware was retired"  # as a reason for an exclusion
 
 
 class Source(StrEnum):
-    """Where a component's version is read. All but Redfish's ids carry it as a prefix."""
+    """Says where a component's version is read. Ids other than Redfish's have it as a prefix."""
 
     REDFISH = "redfish"
     NVOS = "nvos"
@@ -30,6 +30,7 @@ _STABLE_NAMES = ("manager", "bios", "name")
 
 
 def prefix_of(component: str) -> str:
+    """Return a component id's prefix, such as `nvos` in `nvos:image`, or an empty string."""
     prefix, colon, _ = component.partition(":")
     return prefix if colon and (prefix in _PREFIXES or prefix in _STABLE_NAMES) else ""
 
@@ -40,7 +41,7 @@ def source_of(component: str) -> Source:
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    """What is in a slot."""
+    """Identifies the physical unit that is in a slot."""
 
     serial: str
     manufacturer: str | None = None
@@ -49,6 +50,8 @@ class Hardware:
 
 @dataclass(frozen=True, slots=True)
 class Device:
+    """Describes a compute tray, switch tray or power shelf, as the inventory knows it."""
+
     name: str
     pod: str
     kind: Kind
@@ -65,12 +68,12 @@ class Device:
 
     @property
     def hardware(self) -> Hardware | None:
-        """None until it has been read."""
+        """Return the hardware in this slot, or None until it has been read."""
         known = self.serial and (self.manufacturer or self.part_number)
         return Hardware(self.serial or "", self.manufacturer, self.part_number) if known else None
 
     def with_aliases(self, versions: Mapping[str, str | None]) -> dict[str, str | None]:
-        """Its stored versions, also under the stable names that are not stored."""
+        """Return these versions, adding an entry for each of the device's stable names."""
         aliases = self.discovery.aliases if self.discovery else {}
         return {name: versions[of] for name, of in aliases.items() if of in versions} | {**versions}
 
@@ -83,7 +86,10 @@ class OsAddress:
 
     @classmethod
     def parse(cls, address: str) -> "OsAddress":
-        """A host or `host:port` for SSH. A web URL may follow, where that is not `https://host`."""
+        """Parse a host or `host:port` for SSH, optionally followed by a web URL.
+
+        The web URL defaults to `https://host`.
+        """
         first, *more = address.split()
         ssh = urlsplit(base_url(first.removeprefix("ssh://")))
         if ("://" in first and not first.startswith("ssh://")) or len(more) > 1:
@@ -103,7 +109,11 @@ def _is_ipv6(text: str) -> bool:
 
 
 def base_url(address: str) -> str:
-    """One spelling for a host, `host:port` (both HTTPS) or a URL with an optional path prefix."""
+    """Normalize an address to a base URL, or raise ValueError.
+
+    The address may be a host or `host:port`, which both mean HTTPS, or a URL with an optional path
+    prefix.
+    """
     if _PLAIN_HOST.fullmatch(address):  # as nearly all are, in an inventory of 400,000
         return f"https://{address}"
     if "@" in address:

@@ -1,7 +1,7 @@
-"""What a YAML file may say about how a controller is spoken to.
+"""Defines the YAML settings for talking to a controller.
 
 Nearly everything is discovered from the device. A *dialect* adds what one vendor's controllers
-don't say of themselves, and a platform's profile may override both.
+don't report about themselves, and a platform's profile may override both.
 """
 
 import json
@@ -38,6 +38,8 @@ ANY_TARGET = "*"
 
 
 class Via(StrEnum):
+    """Names a way to upload an image."""
+
     MULTIPART = "multipart"
     SIMPLE_UPDATE = "simple_update"
     RAW_PUSH = "raw_push"
@@ -87,7 +89,10 @@ Parameters = Annotated[
 
 
 class Upload(FileModel):
-    """How an image is handed to a controller. What is unset is left to the layer below."""
+    """Says how an image is sent to a controller.
+
+    A profile's settings override the dialect's, and the defaults apply where neither has one.
+    """
 
     # The first that the device offers is used.
     via: Annotated[list[Via], BeforeValidator(listed), Field(min_length=1)] | None = None
@@ -97,7 +102,7 @@ class Upload(FileModel):
     parameters: Parameters | None = None  # added to the upload's
 
     def over(self, *below: "Upload | None") -> "Upload":
-        """These settings, with the gaps filled from each of `below` in turn."""
+        """Return these settings, with the gaps filled from each of `below` in turn."""
         layers = [self, *filter(None, below)]
         values = {
             name: next((v for layer in layers if (v := getattr(layer, name)) is not None), None)
@@ -107,7 +112,7 @@ class Upload(FileModel):
 
 
 class Cycle(FileModel):
-    """The action that activates armed firmware. A compute tray is powered off first."""
+    """Names the action that activates armed firmware. A compute tray is powered off first."""
 
     uri: Uri | None = None
     action: Name | None = None  # its name, such as Chassis.Reset
@@ -118,7 +123,7 @@ class Cycle(FileModel):
 
 
 class Section(FileModel):
-    """What a dialect says of one kind of device."""
+    """Holds a dialect's settings for one kind of device."""
 
     identity: Name | None = None  # a glob of the id of the chassis with its serial number
     cycle: Cycle | None = None
@@ -129,7 +134,10 @@ class Section(FileModel):
 
 
 class Match(FileModel):
-    """Globs, in any case, for what a controller says of itself. All that are given must fit."""
+    """Selects controllers by what they report about themselves.
+
+    Each value is a glob, case is ignored, and all that are given must match.
+    """
 
     vendor: Name | None = None
     product: Name | None = None
@@ -141,7 +149,10 @@ class Match(FileModel):
     system_id: Name | None = None
 
     def fit(self, said: Mapping[str, Iterable[str]]) -> tuple[int, bool] | None:
-        """How closely it fits: by its number of keys, and then by whether it names the vendor."""
+        """Score how closely this matches a controller, or return None if it doesn't.
+
+        More keys score higher, and naming the vendor breaks a tie.
+        """
         globs = {key: glob.casefold() for key, glob in self if glob}
         for key, glob in globs.items():
             if not any(fnmatchcase(value.casefold(), glob) for value in said.get(key, ())):
@@ -185,7 +196,7 @@ _NO_DIALECT = Dialect(name="none", stable_ids=True)
 
 
 def choose(dialects: Iterable[Dialect], said: Mapping[str, Iterable[str]]) -> Dialect:
-    """The dialect that fits most closely. A site's own come before the shipped ones."""
+    """Return the dialect that matches most closely. A site's own outrank the shipped ones."""
     fits = [
         ((dialect.is_own, fit), dialect)
         for dialect in dialects

@@ -1,13 +1,13 @@
-"""What a controller was found to offer, by following links from its service root.
+"""Records what a controller offers, as found by following links from its service root.
 
-It holds no serial numbers and no versions, so like devices share one stored copy.
+It holds no serial numbers and no versions, so identical devices share one stored copy.
 """
 
 from pydantic import BaseModel, ConfigDict
 
 
 def same_uri(one: str | None, other: str | None) -> bool:
-    """Devices are not consistent about a closing slash."""
+    """Compare two URIs, ignoring the trailing slash that devices are not consistent about."""
     return bool(one and other) and (one or "").rstrip("/") == (other or "").rstrip("/")
 
 
@@ -20,7 +20,7 @@ class _Facts(BaseModel):
 
 
 class Action(_Facts):
-    """An action that resets or powers something."""
+    """Describes a Redfish action that resets or powers something."""
 
     name: str  # such as ComputerSystem.Reset
     owner: str  # the resource that lists it
@@ -54,7 +54,9 @@ class Leaks(_Facts):
 
 
 class Discovery(_Facts):
-    said: dict[str, tuple[str, ...]]  # of itself, by the keys of a dialect's `match`
+    said: dict[
+        str, tuple[str, ...]
+    ]  # what it reports of itself, by the keys of a dialect's `match`
     expand: bool = False
     collections: dict[str, str] = {}  # Systems, Managers, Chassis and Tasks
     systems: tuple[str, ...] = ()
@@ -87,7 +89,7 @@ class Discovery(_Facts):
     aliases_are_whole: bool = False  # no stable name has a version of its own
 
     def has(self, uri: str) -> bool | None:
-        """Whether the device has this resource. None if that is not known."""
+        """Return whether the device has this resource, or None if that is not known."""
         members = (*self.systems, *self.managers, *self.chassis)
         if any(same_uri(uri, member) for member in members):
             return True
@@ -96,4 +98,5 @@ class Discovery(_Facts):
         return False if is_listed else self.named.get(uri)
 
     def first_said(self, *keys: str) -> str | None:
+        """Return the first value that the controller reported under any of these keys."""
         return next((value for key in keys for value in self.said.get(key, ())), None)

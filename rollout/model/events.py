@@ -1,8 +1,8 @@
-"""One form for a forecast's timeline and a real rollout's events."""
+"""Defines the event format that forecasts and real rollouts share."""
 
 from typing import Any
 
-# {"t": seconds of fleet time from the start, "event": its name, ...}
+# {"t": simulated seconds from the start, "event": its name, ...}
 Event = dict[str, Any]
 
 

@@ -1,4 +1,4 @@
-"""Interruptions of training, and what they say of a bundle."""
+"""Defines interruptions of training, and the statistics that judge a bundle by them."""
 
 from datetime import datetime
 
@@ -8,7 +8,7 @@ from rollout.model.text import count
 
 
 class Interruption(BaseModel):
-    """Those with one id, at about one time, are one incident."""
+    """Records an interruption on one pod. Those close in time with one id are one incident."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -18,7 +18,7 @@ class Interruption(BaseModel):
 
 
 class NodeFailure(BaseModel):
-    """An interruption, from a scheduler that knows nothing of pods."""
+    """Records an interruption on one node, for a scheduler that doesn't know about pods."""
 
     id: str
     time: AwareDatetime
@@ -26,7 +26,7 @@ class NodeFailure(BaseModel):
 
 
 class Comparison(BaseModel):
-    """Upgraded pods against those of the same platforms that are not upgraded yet."""
+    """Compares interruptions on upgraded pods with those on other pods of the same platforms."""
 
     canary_interruptions: int = 0
     canary_gpu_hours: float = 0.0
@@ -59,7 +59,10 @@ class Comparison(BaseModel):
 
 
 class Rate(BaseModel):
-    """One bundle's record on one platform. An interval is at 95%, and None is unbounded."""
+    """Gives one bundle's rate of interruption on one platform.
+
+    Intervals are at 95%, and a bound of None means unbounded.
+    """
 
     bundle: str | None  # None: what pods ran before their first rollout
     platform: str
@@ -77,6 +80,8 @@ class Rate(BaseModel):
 
 
 class Goodput(BaseModel):
+    """Gives the share of training GPU-hours that one rollout left running."""
+
     id: str
     bundle: str
     hours: float

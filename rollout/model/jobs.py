@@ -1,4 +1,4 @@
-"""What runs on the fleet, as a scheduler or a jobs file tells it."""
+"""Defines the jobs that run on the fleet, as a scheduler or a jobs file reports them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,8 @@ from pydantic import Field, PositiveInt, model_validator
 from rollout.model.terms import Terms
 from rollout.model.values import Duration, FileModel, Name, refuse_repeats, written
 
-# From asking a replica to stop until its pods are free. Only the forecast uses it.
+# The assumed time from asking a replica to stop until its pods are free. It is used only to
+# forecast and to price moves. A real rollout waits until the scheduler shows the stop.
 CHECKPOINT_SECONDS = 60.0
 
 
@@ -27,6 +28,8 @@ class ReplicaState(StrEnum):
 
 
 class Replica(FileModel):
+    """Describes a part of a job that stops and starts as a whole."""
+
     name: AnyName
     pods: list[Name] = Field(default_factory=list)
     nodes: list[AnyName] = Field(default_factory=list)
@@ -43,6 +46,8 @@ class Replica(FileModel):
 
 
 class Job(FileModel):
+    """Describes a training job: its replicas, whether they can be moved, and what a move costs."""
+
     name: AnyName
     movable: bool = False
     fixed_because: str | None = None  # why it is not, as in "which ..."
@@ -62,7 +67,7 @@ class Job(FileModel):
 
     @property
     def spare_replicas(self) -> int:
-        """How many replicas it can run without."""
+        """Return how many replicas the job can run without."""
         return len(self.replicas) - (self.min_replicas or len(self.replicas))
 
 
@@ -76,7 +81,10 @@ class Jobs(FileModel):
 
 
 class Snapshot(Jobs):
-    """A scheduler's state at one moment. Every key is required: missing is not empty."""
+    """Holds a scheduler's state at one moment.
+
+    `jobs`, `holds` and `down` are required, so that a missing key isn't mistaken for an empty one.
+    """
 
     holds: dict[str, str]
     down: set[str]
@@ -86,7 +94,7 @@ class Snapshot(Jobs):
 
     @cached_property
     def occupants(self) -> list[tuple[str, set[str], set[str]]]:
-        """The job, pods and nodes of each replica that is not stopped."""
+        """Return the job, pods and nodes of each replica that is not stopped."""
         return [
             (job.name, set(replica.pods), set(replica.nodes))
             for job in self.jobs
@@ -101,23 +109,29 @@ class Snapshot(Jobs):
 
 @dataclass(frozen=True)
 class Moving:
+    """Identifies a move in progress, by the operation that stopped its replica."""
+
     stop_op: str
     is_placed: bool = False  # it has been given its new pods
 
 
 @dataclass(frozen=True)
 class SchedulerContext:
-    """What our own record adds to a scheduler's."""
+    """Holds what a scheduler needs from our database: job overrides and moves in progress."""
 
     overrides: Mapping[str, Terms] = field(default_factory=dict)  # by job
     moves: Mapping[tuple[str, str], Moving] = field(default_factory=dict)  # by job and replica
 
     def wants_stopped(self, job: str, replica: str, op: str) -> bool:
-        """A late repeat of a stop must not stop it again."""
+        """Return whether this stop still applies. A late repeat must not stop a replica again."""
         return self.moves.get((job, replica)) == Moving(op)
 
     def terms_of(self, own: Terms | None, *names: str) -> Terms | None:
-        """An override fills in what the owner has not said."""
+        """Merge a job's own terms with an operator's override.
+
+        Return None if there is no override. The override only fills in what the job's owner has not
+        set.
+        """
         override = next(filter(None, map(self.overrides.get, names)), None)
         if override and own:
             said = {"signal": own.signal, "wait": own.wait} if own.signal else {}
@@ -134,7 +148,7 @@ def is_our_label(label: str) -> bool:
 
 
 def reserved_label(holder: str) -> str:
-    """The label on a sound node that we keep from queued jobs."""
+    """Return the label for a healthy node that we keep from queued jobs."""
     return f"{holder}/reserved"
 
 
@@ -143,14 +157,17 @@ def holder_of(label: str) -> str:
 
 
 def jobs_on(snapshot: Snapshot, pod: str, nodes: set[str]) -> list[str]:
-    """Those anywhere in the pod whose nodes these are."""
+    """Return the jobs that run anywhere in a pod, given the pod's name and all of its nodes."""
     return [job for job, pods, its in snapshot.occupants if pod in pods or nodes & its]
 
 
 def jobs_that_may_be_on(
     snapshot: Snapshot, pod: str, nodes: set[str], drained: set[str]
 ) -> list[str]:
-    """A replica that lists no nodes may be on any in its pod that is up and not `drained`."""
+    """Return the jobs that may be running on these nodes of a pod.
+
+    A replica that lists no nodes may be on any node of its pod that is up and not `drained`.
+    """
     in_doubt = bool(nodes - drained - snapshot.down)
     return [
         job

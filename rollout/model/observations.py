@@ -1,4 +1,4 @@
-"""What is learnt from a device, on its way to the inventory."""
+"""Defines what is read from a device and then stored in the inventory."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from rollout.model.discovery import Discovery
 
 @dataclass(frozen=True)
 class Observation:
-    """What a device reported at one moment."""
+    """Holds what a device reported at one moment."""
 
     device: str
     hardware: Hardware
@@ -22,7 +22,7 @@ class Observation:
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # ids, by stable name
 
     def is_covered(self, component: str, image: Image) -> bool:
-        """Whether the image speaks for this component, under any of its names."""
+        """Return whether the image sets this component's version, under any of its names."""
         ids = set(self.aliases.get(component, [component]))
         others = [name for name, of in self.aliases.items() if not ids.isdisjoint(of)]
         return any(map(image.covers, [component, *ids, *others]))
@@ -30,6 +30,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class CommandResult:
+    """Holds the outcome of a hook or a health command."""
+
     name: str
     device: str | None  # None: it was for the whole pod
     failure: str | None

@@ -1,4 +1,4 @@
-"""A plan: what is frozen before a rollout starts, and what it is expected to cost."""
+"""Defines a plan: what is fixed before a rollout starts, and what it is expected to cost."""
 
 from typing import Literal
 
@@ -18,6 +18,8 @@ class BlockedPod(BaseModel):
 
 
 class Reserve(BaseModel):
+    """Counts the spares of one fabric and platform: how many it has, keeps free and needs."""
+
     fabric: str
     platform: str
     spares: int
@@ -26,7 +28,7 @@ class Reserve(BaseModel):
 
 
 class PodTimes(BaseModel):
-    """What the planner expects of one platform's pods."""
+    """Holds the upgrade times and upload sizes that the planner expects for one platform."""
 
     source: Literal["profile", "recorded"]
     recorded_pods: int  # that did the same work here
@@ -44,7 +46,7 @@ class PodTimes(BaseModel):
         return self.out_percentiles[89]
 
     def slowest(self, pods: int, stand_ins: int = 0) -> float:
-        """How long until all but the slowest `stand_ins` of these pods are back."""
+        """Return how long until all but the slowest `stand_ins` of this many pods are back."""
         return self.out_percentiles[max(pods - stand_ins, 1) * 100 // (pods + 1)]
 
 
@@ -64,13 +66,15 @@ class Forecast(BaseModel):
 
 
 class Strategy(BaseModel):
+    """Holds the forecast for one row of `plan --compare`."""
+
     name: str
     forecast: Forecast
     pods_blocked: int
 
 
 class CanaryOutlook(BaseModel):
-    """What the first wave's soak can show, if it sees no interruption."""
+    """Says what the first wave's soak can rule out, if it sees no interruption."""
 
     soak_hours: float
     running_gpus: int
@@ -83,6 +87,8 @@ class CanaryOutlook(BaseModel):
 
 
 class RollbackTargets(BaseModel):
+    """Says whether a plan's pods could be rolled back, and to which bundles."""
+
     possible: bool
     to: list[str]
     reason: str | None = None  # why not
@@ -90,14 +96,17 @@ class RollbackTargets(BaseModel):
 
 
 class Pace(BaseModel):
-    """When each pod came back in one draw, and when it ended. Seconds, scaled to the P50."""
+    """Records when each pod came back in one draw, and when the draw ended.
+
+    Times are in seconds, scaled so that the end is the forecast's P50.
+    """
 
     pods_back: list[float]
     end: float
 
 
 class Draw(BaseModel):
-    """One draw of the forecast, kept to hold the real run against."""
+    """Holds one simulated run of the plan, to compare the real rollout with."""
 
     events: list[Event]
     pace: Pace

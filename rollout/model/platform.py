@@ -1,4 +1,4 @@
-"""A kind of pod: its shape, its step times and the images that its devices take."""
+"""Defines a platform: a kind of pod, with its shape, step times and firmware targets."""
 
 import math
 from enum import StrEnum
@@ -36,7 +36,7 @@ class Kind(StrEnum):
 
 
 class Target(Upload):
-    """Where an image goes. What it leaves unset is up to the device's dialect."""
+    """Says where an image goes. The device's dialect supplies any setting that is left out."""
 
     controller: Name = "bmc"  # the one that takes it, and that a reset restarts
     activates_itself: bool = False  # its controller restarts, so its task can't be followed
@@ -51,7 +51,7 @@ class Target(Upload):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.via and len(self.via) > 1 and not all(via.is_redfish for via in self.via):
-            raise ValueError("only Redfish's ways can be alternatives. List one.")
+            raise ValueError("`via` can list several methods only if all are Redfish. List one.")
         if self.first_via is Via.NVOS_FIRMWARE and not self.part:
             raise ValueError("it needs a `part`. Add it.")
         if self.first_via in (Via.NVOS_FIRMWARE, Via.NVOS_IMAGE) and not self.folder:
@@ -60,16 +60,17 @@ class Target(Upload):
 
 
 class VersionField(FileModel):
-    """A version that a device keeps outside its firmware inventory."""
+    """Locates a version that a device reports outside its firmware inventory."""
 
     uri: Uri
     field: Name
 
 
 class DeviceProfile(FileModel):
-    """A power shelf's targets. It has no power action: those would cut a rack's power.
+    """Lists the firmware targets of one kind of device.
 
-    Each URI here and in `TrayProfile` is optional, and overrides what is discovered.
+    A power shelf has only these settings. It has no power action, which would cut a rack's power.
+    Each URI is optional, and overrides what is discovered.
     """
 
     targets: dict[Name, Target]
@@ -94,17 +95,22 @@ class DeviceProfile(FileModel):
 
     @property
     def resources(self) -> list[str]:
-        """The URIs that it names, and that must exist."""
+        """Return the URIs that this profile names, which the device must have."""
         fields = [place.uri for place in self.version_fields.values()]
         return list(filter(None, [self.identity, *fields]))
 
     def round_of(self, target: str) -> int:
-        """How many power cycles come before it. A target that is not listed goes last."""
+        """Return how many power cycles come before this target. An unlisted target goes last."""
         before = self.order[: self.order.index(target)] if target in self.order else self.order
         return before.count(POWER_CYCLE)
 
 
 class TrayProfile(DeviceProfile):
+    """Lists a compute or switch tray's firmware targets, and how to power and check it.
+
+    Each URI is optional, and overrides what is discovered.
+    """
+
     needs_ac_cycle: bool = False  # a restart of its BMC doesn't activate everything
     nvlinks_per_gpu: NonNegativeInt = 0
     system: Uri | None = None
@@ -126,7 +132,7 @@ class TrayProfile(DeviceProfile):
 
 
 class StepTimes(FileModel):
-    """Typical times, for the forecast and for knowing when to poll."""
+    """Gives the typical time of each step, for the forecast and for deciding when to poll."""
 
     tray_write: Duration
     arm: Duration
@@ -149,7 +155,7 @@ class StepTimes(FileModel):
 
 
 class Deadlines(FileModel):
-    """How long a device may take over a step before it is left behind."""
+    """Sets how long a device may take over each step before it is left behind."""
 
     busy: Duration
     drain: Duration
@@ -162,7 +168,7 @@ class Deadlines(FileModel):
 
 
 class FaultRates(FileModel):
-    """What the forecast assumes goes wrong."""
+    """Sets the faults that the forecast assumes."""
 
     stalled_write: Chance
     stall: Duration
@@ -198,7 +204,9 @@ class Platform(FileModel):
             raise ValueError("it has switch trays, so it needs a `switch` section.")
         for target in self.power.targets.values() if self.power else ():
             if not target.activates_itself or not target.first_via.is_redfish:
-                raise ValueError("a power shelf's target must be Redfish's, with activates_itself.")
+                raise ValueError(
+                    "a power shelf's target must use Redfish and set activates_itself."
+                )
         return self
 
     @property
@@ -207,7 +215,7 @@ class Platform(FileModel):
 
     @property
     def trays_needed(self) -> int:
-        """The trays that a replica uses in one pod."""
+        """Return how many trays a replica uses in one pod."""
         return math.ceil(self.gpus_needed / self.gpus_per_tray)
 
     @property
@@ -216,17 +224,19 @@ class Platform(FileModel):
 
     @property
     def least_good_trays(self) -> int:
+        """Return the fewest good trays that a pod can have without being quarantined."""
         return math.ceil(self.compute_trays * _LEAST_GOOD_SHARE)
 
     @property
     def trays_to_release(self) -> int:
-        """Once this many are verified, the pod doesn't wait for the rest."""
+        """Return how many trays must be verified for the pod to go back without the rest."""
         return max(self.trays_needed, self.least_good_trays)
 
     def within(self, budget: float) -> "Platform":
-        """With each deadline raised to its step's share of the budget.
+        """Return this platform with each deadline raised to its step's share of the budget.
 
-        None is lowered: a late pod is counted anyway, and a device given up needs a repair.
+        No deadline is lowered: a late pod is counted anyway, while a device that is given up needs
+        a repair.
         """
         times = self.times
         typical = {

@@ -1,4 +1,4 @@
-"""How careful a rollout is. Every field has a default."""
+"""Defines the policy, which sets how careful a rollout is. Every field has a default."""
 
 from itertools import count, pairwise
 from typing import Annotated, Literal, Self
@@ -40,14 +40,20 @@ class Training(FileModel):
     allow_pause: bool = False
 
     def reserve_of(self, spares: int) -> int:
-        """A share is rounded down, but keeps one of two or three spares."""
+        """Return how many of these spares to keep free for real failures.
+
+        A share rounds down, but at least one is kept if there are two or more spares.
+        """
         amount = self.spare_reserve
         if not amount.is_share:
             return min(amount.of(spares), spares)
         return max(int(amount.value * spares), 1 if amount.value and spares >= 2 else 0)
 
     def spares_for(self, usable: int) -> int:
-        """The fewest that leave this many above the reserve. With a reserve of 100%, none do."""
+        """Return the fewest spares that leave `usable` of them above the reserve.
+
+        No number does with a reserve of 100%, so the result is then `usable` itself.
+        """
         amount = self.spare_reserve
         if not usable or not amount.is_share or amount.value == 1:
             return usable + (amount.of(0) if usable else 0)
@@ -65,7 +71,7 @@ class Limits(FileModel):
     upload_gbps: Rate | None = None
 
     def upload_seconds(self, size: int) -> float:
-        """How long this many bytes take up a fabric's share."""
+        """Return how long this many bytes take at `upload_gbps`, or 0 with no limit."""
         return size * 8 / (self.upload_gbps * 1e9) if self.upload_gbps else 0.0
 
 
@@ -120,7 +126,7 @@ class Policy(FileModel):
     canary: Canary = written({})
 
     def without_a_canary(self, **changes: object) -> "Policy":
-        """For putting pods right, under the same limits."""
+        """Return a policy for fixing pods: the same limits, but one wave and no soak."""
         plain: dict[str, object] = {
             "waves": ["100%"],
             "approve_after": [],
@@ -131,7 +137,10 @@ class Policy(FileModel):
         return Policy.model_validate(self.model_dump(mode="json") | plain | changes)
 
     def with_one_pod_first(self, pods: int) -> "Policy":
-        """With a first wave of one pod, unless it has one. Approvals stay with their waves."""
+        """Return this policy with a first wave of one pod, unless it has one or names canary pods.
+
+        Each approval stays with its wave.
+        """
         if self.canary.pods or self.waves[0].of(pods) == 1:
             return self
         waves = ["1", *map(str, self.waves)]

@@ -1,4 +1,4 @@
-"""What `inventory probe` says of one controller."""
+"""Defines what `inventory probe` reports about one controller."""
 
 from pydantic import BaseModel
 
@@ -13,7 +13,7 @@ class UploadFound(BaseModel):
 
 
 class TargetFound(BaseModel):
-    """How an image for one of the profile's targets would be sent, or why it couldn't be."""
+    """Says how an image for one of the profile's targets would be sent, or why it couldn't be."""
 
     via: Via | None = None
     targets: list[str] = []

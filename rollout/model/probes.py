@@ -1,4 +1,4 @@
-"""A policy's own checks on the upgraded pods: a command, or a Prometheus query."""
+"""Defines probes: a policy's own checks on the upgraded pods."""
 
 from typing import Annotated, Self
 from urllib.parse import urlsplit
@@ -10,6 +10,8 @@ from rollout.model.values import Duration, FileModel, Name, written
 
 
 class Probe(FileModel):
+    """Checks the upgraded pods at each gate, with a command or a Prometheus query."""
+
     name: Name
     command: Annotated[list[str], Field(min_length=1)] | None = None
     prometheus: str | None = None

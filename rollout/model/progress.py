@@ -1,7 +1,7 @@
-"""How far each device of a pod has come, and what that makes of the pod.
+"""Tracks how far each device of a pod has come, and whether the pod can go on.
 
-A device's progress is journalled before every upload and power action, so that any worker can
-take over from it.
+A device's progress is written to the journal before every upload and power action, so that any
+worker can take over from it.
 """
 
 from collections.abc import Iterable
@@ -23,14 +23,17 @@ class DeviceStep(IntEnum):
 
 
 class TaskRef(BaseModel):
-    """Task numbers restart with their controller, so the start time is part of the name."""
+    """Identifies a Redfish task.
+
+    The start time is included, because task numbers are reused after a controller restarts.
+    """
 
     uri: str
     started: str | None = None
 
 
 class Write(BaseModel):
-    """One image on its way to one device."""
+    """Tracks the upload of one image to one device."""
 
     attempts: int = 0
     sent_at: float | None = None
@@ -46,7 +49,7 @@ class Write(BaseModel):
 
 
 class Uptime(BaseModel):
-    """Read before a restart, to prove afterwards that there was one."""
+    """Holds what is read before a restart, to prove afterwards that the restart happened."""
 
     read_at: float
     seconds: float | None
@@ -55,6 +58,8 @@ class Uptime(BaseModel):
 
 
 class PowerAction(BaseModel):
+    """Tracks one power action on one device, over all of its attempts."""
+
     attempts: int = 0
     sent_at: float = 0.0
     acknowledged: bool = False
@@ -65,7 +70,7 @@ class PowerAction(BaseModel):
 
 
 class Route(BaseModel):
-    """How an image gets to a device, found by asking the device."""
+    """Says how an image gets to a device, as found by asking the device."""
 
     via: Via
     uri: str = ""
@@ -75,7 +80,7 @@ class Route(BaseModel):
 
 
 class Checked(BaseModel):
-    """What a device and a whole pod have in common: commands run, and faults found."""
+    """Holds the progress that devices and pods both have: commands run, and faults found."""
 
     suspect: bool = False  # an earlier rollout left it behind, so no fault of it is excused
     drained: bool = False  # or, where nothing is drained, its turn has come
@@ -88,12 +93,16 @@ class Checked(BaseModel):
 
 
 class PodProgress(Checked):
+    """Tracks the steps that apply to a whole pod."""
+
     opened: bool = False  # what comes between the drain and the first write is done
     cleared: bool = False  # what comes between verification and release is done
     unchecked: list[str] = Field(default_factory=list)  # what its hardware can't show
 
 
 class Progress(Checked):
+    """Tracks one device's upgrade."""
+
     kind: Kind
     step: DeviceStep = DeviceStep.NEW
     login_refused: bool = False
@@ -122,7 +131,10 @@ class Progress(Checked):
     reached_at: dict[DeviceStep, float] = Field(default_factory=dict)
 
     def afresh(self) -> "Progress":
-        """For the second check, after the drain. A login that was refused is not tried again."""
+        """Return fresh progress for the second check, which follows the drain.
+
+        A refused login is remembered, so that it is not tried again.
+        """
         error = self.error if self.login_refused else None
         fresh = Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
         fresh.expand_broke = self.expand_broke
@@ -141,18 +153,18 @@ class Progress(Checked):
 
     @property
     def touched(self) -> bool:
-        """It may have been armed or powered, so only verification makes it sound again."""
+        """Return whether it may have been armed or powered, and so is unhealthy until verified."""
         written = any(w.may_have_written or w.sent_at is not None for w in self.writes.values())
         return self.drained and (written or bool(self.power))
 
     @property
     def attempted(self) -> bool:
-        """It passed its check and was worked on, so a failure is the bundle's doing."""
+        """Return whether it passed its check and was worked on, so a failure counts at gates."""
         return self.drained and bool(self.writes or self.power)
 
 
 class ProgressSummary:
-    """The devices of one pod, counted against what its platform needs."""
+    """Counts one pod's devices against what its platform needs."""
 
     def __init__(self, platform: Platform, devices: Iterable[Progress], pod: PodProgress) -> None:
         self.pod = pod
@@ -170,7 +182,7 @@ class ProgressSummary:
 
     @property
     def doomed(self) -> bool:
-        """It has a bad switch, or too few trays left."""
+        """Return whether the pod can't pass: it or a switch has failed, or too few trays remain."""
         return (
             self.pod.error is not None
             or any(switch.error for switch in self.switches)
@@ -178,7 +190,10 @@ class ProgressSummary:
         )
 
     def reached(self, step: DeviceStep) -> bool:
-        """Every switch is there, and either enough trays or all that still can be."""
+        """Return whether every switch and enough trays have reached a step.
+
+        Enough is `trays_to_release`, or all the trays that haven't failed if those are fewer.
+        """
         if self.doomed or any(switch.step < step for switch in self.switches):
             return False
         there = sum(tray.error is None and tray.step >= step for tray in self.trays)

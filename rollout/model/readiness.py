@@ -1,4 +1,4 @@
-"""Whether a controller offers all that an upgrade will use, and what can't be checked on it."""
+"""Checks that a controller offers what an upgrade needs, and lists what can't be checked."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ _LEAK_HOOKS = {
 
 
 def find_way(controller: Controller, target: str, has_image_url: bool) -> tuple[Via, str]:
-    """The first way to upload that is allowed and that the device offers, with its URI."""
+    """Return the first upload method that is both allowed and offered, and its URI."""
     if target not in controller.profile.targets:
         raise UnsupportedError(
             f"the {controller.platform.name} profile has no Redfish target for it"
@@ -58,7 +58,7 @@ def find_way(controller: Controller, target: str, has_image_url: bool) -> tuple[
 def find_route(
     controller: Controller, image: Image, versions: Versions, size: int, has_image_url: bool
 ) -> Route:
-    """How this image gets to the device, and what it is addressed to there."""
+    """Return how this image gets to the device, and which targets it is addressed to."""
     via, uri = find_way(controller, image.target, has_image_url)
     route = Route(via=via, uri=uri)
     if via.is_redfish and 0 < (largest := controller.update_service.largest_image or 0) < size:
@@ -88,12 +88,12 @@ def find_route(
 
 
 def is_a_resource(recipient: str) -> bool:
-    """Whether an entry of `uris` stands for a resource, and not for components."""
+    """Return whether an entry of `uris` stands for a resource, rather than for components."""
     return recipient.startswith(("/", "{")) and not recipient.endswith("expected}")
 
 
 def _expected(image: Image, versions: Versions) -> list[str]:
-    """The components that the image is to change, or else all that it covers."""
+    """Return the components that the image has to change, or else all that it covers."""
     wrong = [name for name in image.off_target(versions) if name in versions]
     if found := wrong or [name for name in versions if image.covers(name)]:
         return found
@@ -104,7 +104,7 @@ def _expected(image: Image, versions: Versions) -> list[str]:
 
 
 def resources_for(controller: Controller, target: str, recipient: str) -> list[str]:
-    """The URIs that one entry of a target's `uris` stands for."""
+    """Return the URIs that one entry of a target's `uris` stands for."""
     found = controller.found
     if recipient.startswith(INVENTORY):
         inventory = (controller.update_service.inventory or "").rstrip("/")
@@ -131,7 +131,10 @@ def resources_for(controller: Controller, target: str, recipient: str) -> list[s
 
 
 def resets_for(controller: Controller, images: Sequence[Image], cycles: bool) -> list[Reset]:
-    """Every power action that activating these images will use, with a power cycle or without."""
+    """Return the power actions that activate these images, with or without a power cycle.
+
+    Raise UnsupportedError if the device lacks any of them.
+    """
     if controller.kind is Kind.POWER:
         return []
     _ = controller.manager, controller.processors, controller.back_when
@@ -145,7 +148,7 @@ def resets_for(controller: Controller, images: Sequence[Image], cycles: bool) ->
 
 
 def standing_problem(controller: Controller, has_image_url: bool) -> str | None:
-    """What would stop any upgrade with a power cycle, whatever its bundle."""
+    """Return what would stop any upgrade with a power cycle, whatever its bundle, or None."""
     targets = [name for name, t in controller.profile.targets.items() if t.first_via.is_redfish]
     try:
         for target in targets[:1]:
@@ -171,7 +174,7 @@ def can_stage(controller: Controller, image: Image, route: Route, versions: Vers
 
 
 def absent(images: Sequence[Image], versions: Versions) -> list[str]:
-    """What these images expect, and the device doesn't have."""
+    """Return the components that these images expect and the device doesn't have."""
     wrong = chain.from_iterable(image.off_target(versions) for image in images)
     return [name for name in wrong if name not in versions]
 
@@ -185,7 +188,7 @@ def describe_boot_sign(controller: Controller) -> str:
 
 
 def unchecked(controller: Controller) -> list[str]:
-    """What a rollout can't make sure of on this hardware."""
+    """Return a note for each thing that a rollout can't check on this hardware."""
     found, kind, notes = controller.found, controller.kind, []
     if controller.dialect.unverified:
         notes.append(controller.dialect.unverified)
@@ -214,7 +217,7 @@ def unchecked(controller: Controller) -> list[str]:
 
 
 def unchecked_on(controller: Controller) -> list[str]:
-    """The same, each saying which devices it is about."""
+    """Return the notes of `unchecked`, each prefixed with the platform and kind of device."""
     devices = f"{controller.platform.name} {controller.kind}"
     return [f"{devices}: {note}" for note in unchecked(controller)]
 

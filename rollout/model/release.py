@@ -1,4 +1,4 @@
-"""What a pod should run, when bundles extend one another or cover only some targets.
+"""Works out what a pod should run, when bundles extend one another or cover only some targets.
 
 A pod's *layers* are the bundles that it has been given, oldest first. A later bundle replaces the
 earlier ones target by target, or component by component where it extends one. A fix also outlasts
@@ -15,6 +15,8 @@ from rollout.model.platform import Kind, Platform
 
 @dataclass(frozen=True)
 class Release:
+    """Stacks bundles, oldest first, into the one set of images that a pod should run."""
+
     bundles: Sequence[Bundle]
 
     @property
@@ -29,18 +31,24 @@ class Release:
         return next(b.name for b in self.bundles if any(i.key == image.key for i in b.images))
 
     def order(self, kind: Kind) -> list[str]:
-        """A bundle's own order of targets, which is strict: each write ends before the next."""
+        """Return the bundle's own order of targets.
+
+        In it, each write ends before the next begins.
+        """
         return next((b.order[kind] for b in reversed(self.bundles) if kind in b.order), [])
 
     def overlaps_writes(self, platform: Platform, kind: Kind) -> bool:
-        """Whether a device's controllers are written side by side, and not in turn."""
+        """Return whether a device's controllers are written in parallel."""
         profile = platform.profile_of(kind)
         return bool(profile and profile.overlap_writes and not self.order(kind))
 
     def images_for(
         self, platform: Platform, kind: Kind, hardware: Hardware | None = None
     ) -> list[Image]:
-        """A device's images, in order. Hardware that is not known yet matches every image."""
+        """Return a device's images, in order.
+
+        Hardware that is not known yet matches every image.
+        """
         images: list[Image] = []
         for bundle in self.bundles:
             every = bundle.images_for(platform, kind)
@@ -63,7 +71,10 @@ class Release:
         )
 
     def misfit(self, platform: Platform, kind: Kind, hardware: Hardware) -> str | None:
-        """Why this hardware can't be given the release, if it can't. A fix may pass it by."""
+        """Return why this hardware can't take the release, or None.
+
+        It is not a problem if a bundle that extends another has no image for this hardware.
+        """
         images = self.images_for(platform, kind, hardware)
         whole = Release([bundle for bundle in self.bundles if not bundle.extends])
         lacking = {i.target for i in whole.images_for(platform, kind)} - {i.target for i in images}
@@ -92,8 +103,10 @@ def _patched(base: list[Image], patch: list[Image]) -> list[Image]:
 
 
 class Catalogue:
+    """Holds every known bundle, and resolves a pod's layers into a release."""
+
     def __init__(self, bundles: Sequence[Bundle]) -> None:
-        """In the order that they were added."""
+        """Index the bundles, which must be in the order that they were added."""
         self.bundles = {bundle.name: bundle for bundle in bundles}
         self._age = {name: index for index, name in enumerate(self.bundles)}
 
@@ -101,10 +114,11 @@ class Catalogue:
         return Release([bundle for name in layers for bundle in self._with_parents(name)])
 
     def wanted(self, name: str, layers: Sequence[str]) -> Release:
-        """What rolling this bundle out asks of a pod with these layers."""
+        """Return the release that rolling out this bundle asks of a pod with these layers."""
         return self.release([name, *self._outlasting(name, layers)])
 
     def layers_after(self, name: str, layers: Sequence[str], platform: Platform) -> list[str]:
+        """Return a pod's layers once it has this bundle, dropping old ones that it replaces."""
         on_top = [name, *self._outlasting(name, layers)]
         below = [layer for layer in layers if layer not in on_top]
 
@@ -116,6 +130,7 @@ class Catalogue:
         return below + on_top
 
     def main_bundle(self, layers: Sequence[str]) -> str:
+        """Return the newest layer that is not a fix, or the newest if all are fixes."""
         return next((n for n in reversed(layers) if not self.bundles[n].is_fix), layers[-1])
 
     def _outlasting(self, name: str, layers: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""All that a report is made from."""
+"""Defines the data that the HTML report is made from."""
 
 from datetime import datetime
 
@@ -10,7 +10,7 @@ from rollout.model.status import PodStatus, Status
 
 
 class Repair(BaseModel):
-    """A device that was left behind, or with no device a quarantined pod."""
+    """Describes a device that was left behind or, if `device` is None, a quarantined pod."""
 
     pod: str
     reason: str
@@ -24,7 +24,7 @@ class Repair(BaseModel):
 
 
 class Course(BaseModel):
-    """How a plan has run."""
+    """Records how a plan has run so far."""
 
     status: Status  # with its rollbacks
     attempt: Status  # before any
@@ -34,7 +34,7 @@ class Course(BaseModel):
 
     @property
     def pods_back(self) -> dict[str, PodStatus]:
-        """Those that the P90 is taken over."""
+        """Return the pods whose times count toward the P90."""
         return {name: pod for name, pod in self.attempt.pods.items() if pod.is_timed}
 
 

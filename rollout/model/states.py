@@ -1,7 +1,7 @@
-"""Where a rollout, a pod and a hold can be.
+"""Defines the states of a rollout, a pod and a hold.
 
-A pod is prepared (checked, and staged where the policy allows) while it trains, waits for its
-turn, goes out, and comes back. Every change of step goes through `POD_TRANSITIONS`.
+A pod is prepared (checked, and staged where the policy allows) while it trains. It then waits for
+its turn, goes out, and comes back. Every change of step goes through `POD_TRANSITIONS`.
 """
 
 from enum import StrEnum
@@ -24,18 +24,21 @@ class Mode(StrEnum):
     OUTAGE = "outage"  # pods are drained
     LIVE = "live"  # controllers are reset under running jobs
     REPAIR = "repair"  # one compute tray is cycled, while the rest of its pod trains
-    VERIFY = "verify"  # what was mended by hand is read and checked, and nothing is changed
+    VERIFY = "verify"  # what was fixed by hand is read and checked, and nothing is changed
 
 
 class Purpose(StrEnum):
     UPGRADE = "upgrade"
     TRIAL = "trial"  # a schedule's canary wave
     ROLLBACK = "rollback"
-    MEND = "mend"  # of one pod or tray
+    MEND = "mend"  # a retry, repair or verification of one pod or tray
 
     @property
     def judges_its_bundle(self) -> bool:
-        """The others work on hardware that has already given trouble."""
+        """Return whether failures count against the bundle.
+
+        They don't in a rollback or a repair, which work on hardware that has already given trouble.
+        """
         return self in (Purpose.UPGRADE, Purpose.TRIAL)
 
 
@@ -46,7 +49,7 @@ class PauseCause(StrEnum):
     UNTESTED = "untested"  # a gate can't judge the bundle, which may not be to blame
     APPROVAL = "approval"
     HALT = "halt"
-    STUCK = "stuck"  # something must be mended first
+    STUCK = "stuck"  # something must be fixed first
 
     @property
     def is_failure(self) -> bool:
@@ -54,12 +57,12 @@ class PauseCause(StrEnum):
 
     @property
     def has_evidence(self) -> bool:
-        """Resuming sets it aside."""
+        """Return whether the pause rests on pod results, which resuming sets aside."""
         return self.is_failure or self is PauseCause.UNTESTED
 
 
 class Answer(StrEnum):
-    """Of a gate, or of one of its probes."""
+    """Names the verdicts that a gate or a probe can give."""
 
     PASS = "pass"
     FAIL = "fail"
@@ -126,7 +129,7 @@ POD_STATES = (
 
 
 def public_state(step: PodStep, staged: bool, purpose: Purpose) -> str:
-    """The name that `status` gives a step."""
+    """Return the name that `status` shows for a pod's step."""
     if purpose is Purpose.ROLLBACK and step in (_S.UPGRADED, _S.DEGRADED):
         return "rolled_back"
     if step in (_S.PREPARING, _S.READY):
@@ -146,6 +149,6 @@ class Phase(StrEnum):
 
 
 class HoldPurpose(StrEnum):
-    RESERVED = "reserved"  # sound; the planner lifts it when no replica needs it
+    RESERVED = "reserved"  # healthy; the planner lifts it when no replica needs it
     WORK = "work"  # being upgraded
     UNSOUND = "unsound"  # left behind; only verification lifts it

@@ -1,4 +1,4 @@
-"""A rollout as `status` reports it."""
+"""Defines what `status` reports about a rollout."""
 
 from collections import Counter
 from datetime import datetime
@@ -47,7 +47,7 @@ class DeviceStatus(BaseModel):
 
 
 class PodDetail(BaseModel):
-    """One pod in one rollout."""
+    """Describes one pod in one rollout, for `status --pod`."""
 
     id: str
     pod: str
@@ -102,7 +102,7 @@ class Status(BaseModel):
 
     @property
     def at_rest(self) -> bool:
-        """It has ended, or is paused with nothing in flight."""
+        """Return whether the rollout has ended, or is paused with nothing in flight."""
         return self.state.ended or (self.state is RolloutState.PAUSED and self.settled)
 
     def pods_by_state(self) -> Counter[str]:

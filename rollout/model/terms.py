@@ -1,4 +1,4 @@
-"""The terms on which a job may be moved, as its owner or an operator writes them."""
+"""Defines the terms on which a job may be moved, as its owner or an operator writes them."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Terms(BaseModel):
 
     @classmethod
     def of(cls, words: Mapping[str, str]) -> "Terms":
-        """Raises ValueError, which names the word."""
+        """Parse terms from `key=value` pairs, or raise a ValueError that names the bad pair."""
         try:
             return cls.model_validate(words)
         except ValidationError as error:
@@ -31,6 +31,6 @@ class Terms(BaseModel):
 
 
 def words_of(text: str) -> dict[str, str]:
-    """A comment may have other uses, so what is not `key=value` is passed over."""
+    """Return the `key=value` pairs in a job's comment, ignoring any other text in it."""
     pairs = (word.partition("=") for word in re.split(r"[\s,;]+", text))
     return {key: value for key, equals, value in pairs if equals}

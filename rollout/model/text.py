@@ -1,4 +1,4 @@
-"""Small helpers for messages."""
+"""Formats small pieces of messages."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,11 @@ def printable(text: str) -> str:
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
+    """Return a number with its noun, such as `1 pod` or `1,200 pods`."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
-    """The first few names, and how many were left out."""
+    """List the first few names, and say how many were left out."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,4 +1,4 @@
-"""The values that input files are made of: durations, amounts and names."""
+"""Parses the values that input files are made of: durations, amounts and names."""
 
 import re
 from collections import Counter
@@ -27,14 +27,14 @@ _UNIT_SECONDS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([dhms])\s*")
 _FOR_EVER = 36_500 * 86_400.0  # longer would run off the end of the calendar
-_LONGEST_NAME = 120
+_LONGEST_NAME = 120  # room for a long host name, but not for a stray paragraph
 
 # Validation context for data from a program, which may carry more than we read.
 IGNORE_UNKNOWN_KEYS = {"ignore_unknown_keys": True}
 
 
 def parse_duration(text: object) -> float:
-    """Seconds in `90s`, `20m`, `1h30m` or `3d`. A bare number has no unit, so only 0 passes."""
+    """Return the seconds in `90s`, `20m`, `1h30m` or `3d`. Only 0 may go without a unit."""
     written = str(text).strip().lower()
     if written == "0":
         return 0.0
@@ -45,7 +45,7 @@ def parse_duration(text: object) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """The inverse of `parse_duration`, to the millisecond."""
+    """Write seconds in the form that `parse_duration` reads, to the millisecond."""
     rest = round(seconds * 1000)
     parts = []
     for unit in "dhm":
@@ -74,7 +74,10 @@ Duration = Annotated[
 
 @dataclass(frozen=True)
 class CountOrShare:
-    """`8`, or `10%`. A share is exact: 7% of 100 is 7, where floats would round up to 8."""
+    """Holds a count such as `8`, or a share such as `10%`.
+
+    A share is exact: 7% of 100 is 7, where floats would round up to 8.
+    """
 
     value: Fraction
     is_share: bool
@@ -90,7 +93,7 @@ class CountOrShare:
         raise ValueError(f"{text!r} is neither a count, like 8, nor a share up to 100%, like 10%.")
 
     def of(self, total: int) -> int:
-        """The count, or the share of `total` rounded up."""
+        """Return the count, or the share of `total` rounded up."""
         scaled = self.value.numerator * (total if self.is_share else 1)
         return -(-scaled // self.value.denominator)
 
@@ -131,6 +134,7 @@ Name = Annotated[str, AfterValidator(check_name)]
 
 
 def listed(value: object) -> object:
+    """Wrap a single value in a list, for keys that take one value or several."""
     return [value] if isinstance(value, str | dict) else value
 
 
@@ -144,12 +148,12 @@ def refuse_repeats(names: Iterable[str], what: str) -> None:
 
 
 def written(default: object) -> Any:
-    """A default in the form that a file would give it."""
+    """Declare a field's default in the form that a file would write it, such as `2h`."""
     return Field(default=default)
 
 
 class FileModel(BaseModel):
-    """A mapping in a user's file. An unknown key is an error that suggests the nearest."""
+    """Validates a mapping in a user's file, and suggests the nearest key for an unknown one."""
 
     model_config = ConfigDict(validate_default=True, str_strip_whitespace=True)
 

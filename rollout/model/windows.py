@@ -1,4 +1,4 @@
-"""Maintenance windows: local times of the week, and the instants that they come to."""
+"""Defines maintenance windows in local time, and works out when they are open."""
 
 import re
 from collections.abc import Sequence
@@ -65,7 +65,10 @@ Day = Annotated[str, AfterValidator(_day)]
 
 
 class Window(FileModel):
-    """One that ends before it begins runs past midnight. `days` are those that it opens on."""
+    """Sets a time of the week when pods may be upgraded.
+
+    `days` are the days on which it opens. If `to` is earlier than `from`, it runs past midnight.
+    """
 
     model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
@@ -81,13 +84,14 @@ class Window(FileModel):
         return self
 
     def on(self, day: date) -> Span:
+        """Return when the window opens on this day, and when it closes."""
         closes = self.closes + (_DAY_MINUTES if self.closes < self.opens else 0)
         zone = ZoneInfo(self.timezone)
         return _instant(day, self.opens, zone), _instant(day, closes, zone)
 
 
 def _instant(day: date, minutes: int, zone: ZoneInfo) -> float:
-    """When the local clock first reads this time or later: a clock change may skip it."""
+    """Return when the local clock first reads this time or later. A clock change may skip it."""
     local = datetime.combine(day, time(), zone) + timedelta(minutes=minutes)
     instant = min(local.timestamp(), local.replace(fold=1).timestamp())
     while datetime.fromtimestamp(instant, zone) < local:  # in one zone, wall clocks are compared
@@ -97,7 +101,7 @@ def _instant(day: date, minutes: int, zone: ZoneInfo) -> float:
 
 @lru_cache(maxsize=256)
 def _spans(windows: tuple[Window, ...], today: date) -> list[Span]:
-    """In order, with those that touch joined."""
+    """Return the open periods around `today`, in order, joining those that touch."""
     days = [today + timedelta(days=offset) for offset in range(-2, _LOOK_AHEAD_DAYS)]
     joined: list[Span] = []
     for opens, closes in sorted(
@@ -111,7 +115,7 @@ def _spans(windows: tuple[Window, ...], today: date) -> list[Span]:
 
 
 def next_start(windows: Sequence[Window], now: float, seconds: float) -> float | None:
-    """The first instant from `now` at which work this long fits. None if no window is that long."""
+    """Return the first instant from `now` at which work this long fits in a window, or None."""
     for opens, closes in _spans(tuple(windows), datetime.fromtimestamp(now, UTC).date()):
         if max(opens, now) + seconds <= closes:
             return max(opens, now)
