@@ -1,19 +1,16 @@
-"""Reading a text file as editors and spreadsheets save it."""
+"""Reads a text file as editors and spreadsheets save it."""
 
-import codecs
+import math
 import os
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from rollout.files.limits import LARGEST_TABLE
 from rollout.model.errors import InputError
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Without a byte order mark, a file is read as UTF-8 if it is valid UTF-8, and else as cp1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def read_bytes(path: Path, largest: int = LARGEST_TABLE) -> bytes:
@@ -33,12 +30,18 @@ def read_text(path: Path, largest: int = LARGEST_TABLE) -> str:
 
 
 def decode(path: Path, raw: bytes) -> str:
-    marked = [encoding for mark, encoding in _MARKS if raw.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removesuffix("\x1a")  # the end-of-file mark of old Windows tools
-    raise InputError(f"{path}: it is not a text file. Save it as UTF-8 text.")
+    """Decode a file's bytes, or raise InputError if they are not text."""
+    # The library scores samples by how much they look like prose, which tables and YAML don't.
+    # That would refuse some valid UTF-8, or read it as cp1252. A sample of one character and no
+    # threshold turn the scoring off. The whole file must still decode.
+    match = from_bytes(
+        raw,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,  # a cell that says "charset=..." declares nothing
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise InputError(f"{path}: it is not a text file. Save it as UTF-8 text.")
+    return text.removesuffix("\x1a")  # the end-of-file mark of old Windows tools
