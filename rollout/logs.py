@@ -1,4 +1,4 @@
-"""Logging to stderr: readable on a terminal, JSON otherwise."""
+"""Sets up logging to stderr: readable text on a terminal, and JSON otherwise."""
 
 import logging
 import sys
@@ -40,7 +40,7 @@ def configure(level: str = "info") -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
-    # They are about its own imports, and nothing that a user can mend.
+    # asyncssh warns about its own imports, which a user can't fix.
     warnings.filterwarnings("ignore", module=r"asyncssh\.")
     for ours in ("rollout", "workflows"):
         logging.getLogger(ours).setLevel(level.upper())

@@ -1,4 +1,4 @@
-"""Our own process and its children."""
+"""Manages our own process and its children."""
 
 import asyncio
 import ctypes
@@ -14,13 +14,14 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
+# How long a child has to stop cleanly before it is killed. A hung one delays our exit this long.
 _GRACE_SECONDS = 15
 # Below the kernel's ephemeral ports, one of which a connection could take before a child binds it.
 _SERVER_PORTS = range(12000, 30000)
 
 
 def stop_signal() -> asyncio.Event:
-    """Set by Ctrl-C, SIGTERM or a closed terminal."""
+    """Return an event that is set by Ctrl-C, SIGTERM or a closed terminal."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -28,7 +29,7 @@ def stop_signal() -> asyncio.Event:
 
 
 def free_port(wanted: int = 0) -> int | None:
-    """`wanted` if it is free on loopback, or any free port for 0."""
+    """Return `wanted` if it is free on loopback, any free port if it is 0, and otherwise None."""
     for port in [wanted] if wanted else random.SystemRandom().sample(_SERVER_PORTS, 100):
         with socket.socket() as probe, suppress(OSError):
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -44,9 +45,11 @@ def child_process(
     stderr: IO[bytes],
     env: Mapping[str, str] | None = None,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """It ends with the block, and on Linux even if we are killed.
+    """Run a child process until the block ends.
 
-    It has a session of its own, so that on Ctrl-C we choose the order in which things stop.
+    On Linux it also ends if we are killed.
+
+    It runs in a session of its own, so that on Ctrl-C we choose the order in which things stop.
     """
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     child = subprocess.Popen(
@@ -70,6 +73,7 @@ def child_process(
 
 
 def tune_for_many_devices() -> None:
+    """Tune this process for talking to thousands of devices at once."""
     _raise_file_limit()
     collect_garbage_rarely()
     # The database's thread gives up the GIL at every row, and must wait this long to get it back.
@@ -77,13 +81,13 @@ def tune_for_many_devices() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """With the defaults, a sixth of our time goes on collecting what is never garbage."""
+    """Collect garbage less often. With the defaults, collection takes a sixth of our time."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
 
 
 def _raise_file_limit() -> None:
-    """There is a socket for each device in flight, and the usual soft limit is 1,024 or less."""
+    """Raise the limit on open files, often 1,024 or less: each device in flight needs a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 10_240):  # macOS calls its hard limit infinite, and refuses that
         with suppress(ValueError, OSError):

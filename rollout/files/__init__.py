@@ -1,1 +1,1 @@
-"""The files that users write, and the home directory that holds them."""
+"""Reads the files that users write, and the home directory that holds them."""

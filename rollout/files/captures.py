@@ -1,4 +1,4 @@
-"""Capture files: one device's replies, as a JSON object of each URI and its body."""
+"""Reads and writes captures: JSON files that map each URI of one device to its reply."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""A first manifest for some packages. A person must finish it: devices spell versions oddly."""
+"""Drafts a manifest from firmware packages.
+
+A person must finish it, because devices spell versions differently from their packages.
+"""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Reading a PLDM firmware package (DMTF DSP0267), revisions 1.0 to 1.3, signed or not."""
+"""Reads a PLDM firmware package (DMTF DSP0267), revisions 1.0 to 1.3, signed or not."""
 
 import struct
 import uuid
@@ -28,7 +28,7 @@ _DESCRIPTORS = {
 _VENDOR_DEFINED = 0xFFFF
 _NO_STAMP = 0xFFFFFFFF
 _SIGNATURE_MARK, _SIGNATURE_SIZE = bytes.fromhex("5f32cb08"), 1024
-_LONGEST_HEADER = 0xFFFF
+_LONGEST_HEADER = 0xFFFF  # its size is a 16-bit field
 
 
 class DamagedError(Exception):
@@ -63,7 +63,7 @@ class Package:
     components: list[Component]
 
     def part_names(self) -> dict[int, str]:
-        """NVIDIA lists them in a record's image set, one for each of its components."""
+        """Return the components' names by index. NVIDIA lists them in each record's image set."""
         names: dict[int, str] = {}
         for record in self.records:
             listed = record.image_set.split(",")
@@ -91,7 +91,7 @@ class _Cursor:
 
 
 def is_package(path: Path) -> bool:
-    """Other images, such as NVOS's or a network card's, have formats of their own."""
+    """Return whether a file is a PLDM package. NVOS and network card images are not."""
     with path.open("rb") as file:
         return path.suffix.lower() in (".fwpkg", ".pldm") or file.read(16) in _REVISIONS
 
@@ -103,11 +103,11 @@ def read_package(path: Path) -> Package:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     except DamagedError as error:
-        raise InputError(f"{path} is not a sound package: {error}. Fetch it again.") from None
+        raise InputError(f"{path} is not a valid package: {error}. Fetch it again.") from None
 
 
 def parse(file: BinaryIO) -> Package:
-    """Only the header is held in memory."""
+    """Parse and verify a package, or raise DamagedError. Only the header is held in memory."""
     head = file.read(_LONGEST_HEADER)
     revision = _REVISIONS.get(head[:16])
     if revision is None:

@@ -1,4 +1,4 @@
-"""The directory that holds one site's settings and state."""
+"""Locates and loads one site's settings and state."""
 
 import os
 import re
@@ -17,7 +17,10 @@ from rollout.model.platform import Platform
 
 
 class Home:
-    """Settings are read once. Make a new `Home` to see changes."""
+    """Gives access to a site's home directory.
+
+    Settings are read once, so make a new `Home` to see changes.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = (path or platformdirs.user_data_path("rollout")).expanduser().absolute()
@@ -73,7 +76,10 @@ class Home:
         return self.site.scheduler
 
     def database_url_whatever_else_is_wrong(self) -> str:
-        """For the emergency stop, which a typo elsewhere in site.yaml must not hold up."""
+        """Return the database URL without validating the rest of site.yaml.
+
+        The emergency stop uses this, so that a typo elsewhere in the file can't hold it up.
+        """
         named, default = os.environ.get("ROLLOUT_DATABASE"), self.path / "inventory.db"
         if not named and self.site_file.exists():
             line = re.search(r"(?m)^database\s*:.*$", read_text(self.site_file))
@@ -92,10 +98,11 @@ class Home:
         return self.secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)
 
     def resolve(self, path: Path) -> Path:
-        """A path in `site.yaml` is relative to the home."""
+        """Resolve a path from `site.yaml`, which is relative to the home."""
         return self.path / path.expanduser()
 
     def secret(self, key: str, variable: str | None, file: Path | None) -> str | None:
+        """Read a secret from its environment variable or its file. `key` names it in errors."""
         place = f"{self.site_file}: {key}"
         if variable and file:
             raise InputError(f"{place}_env and {key}_file are both set. Keep one.")

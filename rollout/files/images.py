@@ -1,4 +1,4 @@
-"""The image store: firmware files, named by their SHA-256."""
+"""Stores firmware files under their SHA-256."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ class ImageStore:
         self._checked: dict[str, tuple[int, int, int]] = {}
 
     def add(self, source: Path, sha256: str) -> None:
-        """Copied whole or not at all. Adding it again mends a damaged copy."""
+        """Copy a file into the store atomically. Adding it again replaces a damaged copy."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             copy = Path(shutil.copyfile(source, Path(scratch) / sha256))
@@ -33,12 +33,15 @@ class ImageStore:
             copy.replace(self._folder / sha256)
 
     def sizes(self, images: Iterable[Image]) -> dict[str, int]:
-        """By SHA-256, of those that are there."""
+        """Return the size of each of these images that is in the store, by SHA-256."""
         paths = (self._folder / image.sha256 for image in images)
         return {path.name: path.stat().st_size for path in paths if path.is_file()}
 
     def path_of(self, image: Image) -> Path:
-        """The file, once it is known to hold what was added. It is hashed again if it changes."""
+        """Return an image's file, after checking its hash.
+
+        It is hashed again only if it changes.
+        """
         path = self._folder / image.sha256
         fix = "Run `rollout bundle add` on its manifest again."
         try:

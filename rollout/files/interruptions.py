@@ -1,4 +1,4 @@
-"""Reading interruptions from a table or JSON Lines."""
+"""Reads interruptions from a table or from JSON Lines."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,7 @@ from rollout.model.interruptions import Interruption
 from rollout.model.text import printable
 
 _PLACES = ("pod", "node", "device")
+# A time this far ahead is put down to clock skew. A wrong time zone is off by much more.
 _CLOCKS_MAY_DIFFER = timedelta(minutes=5)
 _MOST_HINTS = 10  # each searches every name in the fleet
 _COLUMNS = Columns(["time"], ["id", *_PLACES], {"timestamp": "time"}, times=["time"])
@@ -27,7 +28,10 @@ def read_interruptions(
     now: datetime,
     sheet: str | None = None,
 ) -> list[Interruption]:
-    """`pod_of` is by column, and then by name. Raises InputError with every bad line."""
+    """Read a file of interruptions, or raise an InputError that lists every bad line.
+
+    `pod_of[column][name]` is the pod that a pod, node or device name belongs to.
+    """
     raw, problems = read_bytes(path), Problems(path)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
         not is_workbook(raw) and decode(path, raw).lstrip()[:1] in ("{", "[")

@@ -1,4 +1,4 @@
-"""Reading a jobs file."""
+"""Reads a jobs file."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,7 +9,10 @@ from rollout.model.jobs import Job, Jobs
 
 
 def read_jobs(path: Path, gpus: Mapping[str, int], nodes: Collection[str]) -> list[Job]:
-    """`gpus` are by pod. A misspelt pod or node would look idle, so every one must be known."""
+    """Read the jobs, and check them against the inventory's `nodes` and its `gpus` by pod.
+
+    Every name must be known, because a misspelt one would make a busy pod look idle.
+    """
     file = YamlFile(path)
     jobs = file.parse(Jobs).jobs
     known = gpus.keys()

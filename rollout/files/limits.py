@@ -1,4 +1,4 @@
-"""What is too much to read. Each is many times what a million GPUs take."""
+"""Limits the size of input files. Each limit is many times what a million GPUs need."""
 
 MOST_ROWS = 3_000_000  # of a table, with its ranges expanded; a million GPUs are 382,000
 MOST_IN_A_RANGE = 100_000

@@ -1,4 +1,4 @@
-"""A list of devices on its way into the inventory, or out of it, in our own columns."""
+"""Reads and writes a list of devices in the inventory's own columns."""
 
 import csv
 import re
@@ -24,6 +24,8 @@ _LIKE_A_FORMULA = re.compile(r"'*[=+\-@＝＋－＠]")  # noqa: RUF001
 
 @dataclass
 class Listing:
+    """Holds the rows of devices to import, and the problems found in them so far."""
+
     rows: list[Row]
     problems: Problems
 
@@ -34,12 +36,15 @@ def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) 
     raw, problems = read_bytes(path), Problems(path)
     rows = read_rows(path, raw, columns, problems, sheet)
     if b"'" in raw and not is_workbook(raw):
-        rows = ((line, {n: _unguarded(v) for n, v in cells.items()}) for line, cells in rows)
+        rows = ((line, {n: _unescaped(v) for n, v in cells.items()}) for line, cells in rows)
     return expanded(rows, problems)
 
 
 def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
-    """A row with ranges stands for several. They are counted first, to refuse too many quickly."""
+    """Expand each row that has ranges into one row per device.
+
+    The rows are counted first, so that too many are refused quickly.
+    """
     sized = []
     for line, cells in rows:
         try:
@@ -72,7 +77,7 @@ def _size(cells: dict[str, str]) -> int:
     return sizes["name"]
 
 
-def _unguarded(cell: str) -> str:
+def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
 
 
@@ -94,9 +99,9 @@ def write_text(
 
 
 def write_file(devices: Iterable[Mapping[str, object]], path: Path, kind: str) -> None:
-    """`kind` is a suffix: .xlsx, .tsv, or anything else for CSV."""
+    """Write devices in the format that `kind` names: `.xlsx`, `.tsv`, or anything else for CSV."""
     if kind != ".xlsx":
-        # Without the mark, Excel takes UTF-8 for the local code page.
+        # Without a byte order mark, Excel takes UTF-8 for the local code page.
         with path.open("w", encoding="utf-8-sig", newline="") as file:
             return write_text(devices, file, "\t" if kind == ".tsv" else ",")
     from openpyxl import Workbook

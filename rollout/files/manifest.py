@@ -1,4 +1,4 @@
-"""Reading a bundle manifest, and checking it against its files and the platform profiles."""
+"""Reads a bundle manifest, and checks it against its files and the platform profiles."""
 
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath

@@ -1,4 +1,4 @@
-"""NetBox's devices as ours, through a site's mapping of roles, platforms and pods."""
+"""Translates NetBox's devices into inventory rows, using a site's mapping file."""
 
 import re
 from collections import defaultdict
@@ -59,7 +59,7 @@ def read_export(path: Path, mapping: NetBoxMapping, sheet: str | None, needs_pod
 def translate(
     devices: Iterable[Row], mapping: NetBoxMapping, problems: Problems, needs_pods: bool
 ) -> Listing:
-    """Devices of other roles are passed over."""
+    """Turn NetBox's devices into inventory rows, skipping unmapped roles and unwanted statuses."""
     kinds = {column_name(role): kind for role, kind in mapping.roles.items()}
     skipped = set(map(column_name, mapping.skip_statuses))
     templates = mapping.templates(needs_pods)
@@ -86,12 +86,15 @@ def translate(
         rows.append((line, cells))
     if roles and not rows and not problems.lines:
         problems.add(1, f"no device in use has a role of `roles`. It has {some(sorted(roles), 8)}.")
-    _record_namesakes(rows, problems)
+    _report_duplicate_pods(rows, problems)
     return expanded(rows, problems)
 
 
-def _record_namesakes(rows: list[Row], problems: Problems) -> None:
-    """NetBox lets two sites each have a rack A01, and a pod's name is for the whole inventory."""
+def _report_duplicate_pods(rows: list[Row], problems: Problems) -> None:
+    """Report a pod name that two fabrics share.
+
+    NetBox lets two sites each have a rack A01, but a pod's name must be unique in the inventory.
+    """
     fabric_of: dict[str, str] = {}
     for line, cells in rows:
         pod, fabric = cells.get("pod"), cells["fabric"]
@@ -101,7 +104,7 @@ def _record_namesakes(rows: list[Row], problems: Problems) -> None:
 
 
 def share_platforms(listing: Listing) -> None:
-    """A switch or a shelf is of its pod's platform, whatever its own device type."""
+    """Give each switch and power shelf the platform of its pod's compute trays."""
     of_pod: dict[str, str] = defaultdict(str)
     for _, cells in listing.rows:
         if cells["kind"] == Kind.COMPUTE:

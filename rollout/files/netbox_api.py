@@ -1,4 +1,4 @@
-"""Fetching NetBox's devices from its REST API, page by page."""
+"""Fetches NetBox's devices from its REST API, page by page."""
 
 import asyncio
 import json
@@ -21,6 +21,7 @@ from rollout.model.errors import InputError, suggest
 
 _DEVICES = "/api/dcim/devices/"
 _ASKED_FOR = {"limit": "1000", "exclude": "config_context"}
+# For each page. A busy NetBox gets minutes to answer, but a wrong address fails quickly.
 _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)
 _NAMED_BY = ("name", "model", "address", "value", "display")
 _CHANGED = "its devices changed while they were being read. Run the import again."
@@ -29,7 +30,7 @@ Fields = dict[str, str]
 
 
 def fetch(address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool) -> Listing:
-    """`address` is NetBox's own, or that of its device list with a query that filters it."""
+    """Fetch the devices at `address`: NetBox's base URL, or its device list with a filter."""
     url = _first_page(address, mapping)
     server = str(url.with_query(None))
     wanted = mapping.fields(needs_pods)
@@ -89,7 +90,7 @@ async def _pages(
                 break
             if len(devices) == before:
                 raise InputError(
-                    f"{server}: its pages lead in a circle. Check any proxy before it."
+                    f"{server}: it keeps sending the same page. Check any proxy in front of it."
                 )
             # Only the query is taken: behind a proxy it names another host, which gets no token.
             url = url.with_query(page["next"].partition("?")[2])

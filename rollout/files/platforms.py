@@ -1,4 +1,4 @@
-"""Platform profiles and dialects: the shipped ones, and a home's own."""
+"""Loads platform profiles and dialects: the shipped ones, and a home's own."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,14 +18,18 @@ NOT_WRITTEN = {"platform": ("name", "dialects"), "dialect": ("name", "is_own")}
 
 
 def load_platforms(home: Path | None = None) -> dict[str, Platform]:
-    """Each profile is named by its file. One in the home replaces a shipped one of that name."""
+    """Load every profile, named after its file. One in the home replaces a shipped namesake."""
     dialects = load_dialects(home)
     files = _files(_HERE / "profiles", home and home / "platforms")
     return {name: _parse(Platform, name, files, dialects=dialects) for name in files}
 
 
 def load_dialects(home: Path | None = None) -> list[Dialect]:
-    """A dialect in the home that replaces a shipped one takes its place, and outranks none."""
+    """Load every dialect, named after its file.
+
+    One in the home outranks the shipped ones, unless it has a shipped one's name. Then it only
+    takes that one's place.
+    """
     shipped = {path.stem for path in (_HERE / "dialects").iterdir()}
     files = _files(_HERE / "dialects", home and home / "dialects")
     for file in files.values():
@@ -50,17 +54,18 @@ def _parse(model: type[Model], name: str, files: dict[str, YamlFile], **given: o
 
 
 def _resolve(
-    what: str, name: str, files: dict[str, YamlFile], heirs: tuple[str, ...]
+    what: str, name: str, files: dict[str, YamlFile], descendants: tuple[str, ...]
 ) -> dict[str, Any]:
+    """Return a file's settings, merged over those of the file that it `extends`."""
     data = dict(files[name].data)
     parent = data.pop("extends", None)
     if parent is None:
         return data
     if str(parent) not in files:
         raise files[name].error(("extends",), f"unknown {what}. {suggest(str(parent), files)}")
-    if parent in (*heirs, name):
+    if parent in (*descendants, name):
         raise files[name].error(("extends",), f"it extends itself. Extend another {what}.")
-    base = _resolve(what, parent, files, (*heirs, name))
+    base = _resolve(what, parent, files, (*descendants, name))
     base.pop("match", None)
     return _merge(base, data)
 

@@ -1,4 +1,4 @@
-"""Collecting what is wrong with a file, so that one run tells all of it."""
+"""Collects the problems in a file, so that one run reports them all."""
 
 from collections.abc import Callable
 

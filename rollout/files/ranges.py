@@ -1,6 +1,7 @@
-"""Host ranges, such as `r[01-18]` and `n[1-3,7]`.
+"""Expands host ranges, such as `r[01-18]` and `n[1-3,7]`.
 
-They expand in the order written, so that the cells of one row pair up. ClusterShell's are sets.
+They expand in the order written, so that the cells of one row pair up. ClusterShell can't be used
+here, because it treats a range as a set.
 """
 
 import math
@@ -12,11 +13,11 @@ from rollout.files.limits import MOST_IN_A_RANGE
 _SPAN = r"[0-9]+(?:-[0-9]+)?"
 # Ansible writes [01:18]. With one colon, that is never an IPv6 address.
 _BRACKETS = re.compile(rf"\[({_SPAN}(?:, ?{_SPAN})*|[0-9]+:[0-9]+)\]")
-_MOST_DIGITS = 18
+_MOST_DIGITS = 18  # so that the length of a range fits in 64 bits
 
 
 def size_of(text: str) -> int:
-    """How many names it stands for. Raises ValueError past the limit."""
+    """Return how many names a range stands for, or raise ValueError if that is too many."""
     size = math.prod(
         sum(len(numbers) for numbers, _ in _spans(inner)) for inner in _BRACKETS.findall(text)
     )

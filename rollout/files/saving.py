@@ -1,4 +1,4 @@
-"""Writing a file that a user has asked for: whole, or not at all."""
+"""Writes a user's output file atomically."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from rollout.model.errors import InputError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write. What was at `path` stays until the block has ended well."""
+    """Yield a temporary path to write to, which replaces `path` only if the block succeeds."""
     try:
         if path.exists() and not path.is_file():
             yield path  # such as /dev/stdout

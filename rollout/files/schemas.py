@@ -1,4 +1,4 @@
-"""JSON Schemas of the YAML files, for editors and for a site's own CI."""
+"""Generates JSON Schemas of the YAML files, for editors and for a site's own CI."""
 
 from typing import Any
 
@@ -28,7 +28,10 @@ MODELS: dict[str, type[BaseModel]] = {
 
 
 class _AsWritten(GenerateJsonSchema):
-    """We read every scalar as text, where other YAML readers find numbers and booleans."""
+    """Generates a schema that accepts a file as other YAML readers see it.
+
+    They find numbers and booleans where we read every scalar as text.
+    """
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
         return super().str_schema(schema) | {"type": ["string", "number", "boolean"]}
@@ -42,7 +45,7 @@ class _AsWritten(GenerateJsonSchema):
         return many
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """A key with no value means its default."""
+        """Allow null for an optional key, since a key with no value means its default."""
         inner = super().default_schema(schema)
         default = {"default": inner.pop("default")} if "default" in inner else {}
         return self.get_union_of_schemas([inner, {"type": "null"}]) | default

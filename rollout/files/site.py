@@ -1,4 +1,4 @@
-"""`site.yaml`: where the database, Temporal, the scheduler and the BMCs are.
+"""Reads `site.yaml`, which says where the database, Temporal, the scheduler and the BMCs are.
 
 `ROLLOUT_*` environment variables override it, with `__` between levels: `ROLLOUT_SCHEDULER__URL`.
 """
@@ -90,7 +90,7 @@ class LoginSettings(FileModel):
 
 
 class ServiceSettings(LoginSettings):
-    """How to log in to one kind of service, and how to know that it is the right one."""
+    """Says how to log in to one kind of service, and how to verify its identity."""
 
     platforms: dict[Name, LoginSettings] = written({})
     devices: dict[Name, LoginSettings] = written({})  # by glob
@@ -101,7 +101,7 @@ class ServiceSettings(LoginSettings):
 
     @property
     def logins(self) -> dict[str, LoginSettings]:
-        """Each of them, by its place in the section."""
+        """Return every login in this section, keyed by its path below the section."""
         by_platform = {f".platforms.{name}": login for name, login in self.platforms.items()}
         return (
             {"": self} | by_platform | {f".devices.{g}": login for g, login in self.devices.items()}

@@ -1,4 +1,4 @@
-"""The devices that `inventory import` was pointed at, wherever they are kept."""
+"""Reads the devices for `inventory import`, from a table, a NetBox export or NetBox's API."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def read_devices(
         else:
             listing = netbox.read_export(Path(source), mapping, sheet, not block_of)
     elif is_address(source):
-        raise InputError("An address is taken for NetBox's. Add --netbox with a mapping.")
+        raise InputError("Only NetBox can be imported from a URL. Add --netbox with a mapping.")
     else:
         listing = read_listing(Path(source), sheet, not block_of)
     if block_of:

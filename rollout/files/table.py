@@ -1,4 +1,4 @@
-"""Reading a CSV, TSV or .xlsx file by its column names."""
+"""Reads a CSV, TSV or .xlsx file by its column names."""
 
 import csv
 import io
@@ -12,10 +12,11 @@ from rollout.files import workbook
 from rollout.files.limits import MOST_ROWS
 from rollout.files.problems import Problems
 from rollout.files.text import decode
-from rollout.files.workbook import Dated, Records
+from rollout.files.workbook import DateCell, Records
 from rollout.model.errors import InputError, suggest
 
 _SEPARATORS = ",;\t|"
+# How far down to look for the header: room for a title and notes, without scanning a whole file.
 _LINES_ABOVE_HEADER = 20
 _FAILED_FORMULAS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#SPILL!"})
 
@@ -23,7 +24,7 @@ Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
 
 def column_name(heading: str) -> str:
-    """`OOB IP`, `oob-ip` and `oob_ip` are one name."""
+    """Normalize a heading, so that `OOB IP`, `oob-ip` and `oob_ip` are the same name."""
     return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
 
 
@@ -42,8 +43,8 @@ class Columns:
 
 
 @dataclass
-class _Reading:
-    """One way to read a file: by one of its sheets, or with one separator."""
+class _Candidate:
+    """Holds one way to read a file: from one of its sheets, or with one separator."""
 
     name: str
     records: Records
@@ -52,7 +53,7 @@ class _Reading:
     missing: Sequence[str] = ()
 
     def seek_header(self, columns: Columns) -> None:
-        """Stops after the header. With none, it keeps the line that came nearest."""
+        """Read up to and including the header. If there is none, remember the closest line."""
         self.missing = columns.required
         for line, cells in islice(self.records, _LINES_ABOVE_HEADER):
             names = columns.named(cells)
@@ -66,27 +67,32 @@ class _Reading:
 def read_rows(
     path: Path, raw: bytes, columns: Columns, problems: Problems, sheet: str | None = None
 ) -> Iterator[Row]:
-    """Other columns, blank rows, a title above the header and stray spaces are passed over."""
+    """Yield each row's line number and cells, and add the bad rows to `problems`.
+
+    Other columns, blank rows, a title above the header and stray spaces are ignored.
+    """
     is_workbook = workbook.is_workbook(raw)
     if sheet and not is_workbook:
         raise InputError(f"--sheet {sheet}: {path} is not an .xlsx file. Drop the option.")
-    reading = (
+    candidate = (
         _of_workbook(path, raw, columns, sheet) if is_workbook else _of_text(path, raw, columns)
     )
-    header = reading.header
-    if reading.missing:
+    header = candidate.header
+    if candidate.missing:
         raise InputError(
-            f"{path}:{reading.line}: the header lacks {', '.join(reading.missing)}. "
+            f"{path}:{candidate.line}: the header lacks {', '.join(candidate.missing)}. "
             + (columns.if_lacking or f"It needs these columns: {','.join(columns.required)}")
         )
     wanted = {n: header.index(n) for n in (*columns.required, *columns.optional) if n in header}
     for name in wanted:
         if header.count(name) > 1:
-            raise InputError(f"{path}:{reading.line}: two columns are named {name!r}. Remove one.")
+            raise InputError(
+                f"{path}:{candidate.line}: two columns are named {name!r}. Remove one."
+            )
     first = columns.required[0]
-    for line, cells in reading.records:
+    for line, cells in candidate.records:
         if not is_workbook and any(cells[len(header) :]):
-            fix = f"Put quotes round a cell that holds {reading.name!r}."
+            fix = f"Put quotes round a cell that holds {candidate.name!r}."
             problems.add(line, f"{len(cells)} cells under {len(header)} columns. {fix}")
             continue
         cells += [""] * (len(header) - len(cells))
@@ -105,38 +111,38 @@ def read_rows(
 def _mangled(row: dict[str, str], columns: Columns) -> Iterator[str]:
     for name, cell in row.items():
         if cell in _FAILED_FORMULAS:
-            yield f"{name}: its formula failed with {cell}. Mend it."
-        elif isinstance(cell, Dated) and name not in columns.times:
+            yield f"{name}: its formula failed with {cell}. Fix it."
+        elif isinstance(cell, DateCell) and name not in columns.times:
             yield f"{name}: the spreadsheet made it the date {cell}. Format the column as text."
 
 
-def _of_workbook(path: Path, raw: bytes, columns: Columns, sheet: str | None) -> _Reading:
+def _of_workbook(path: Path, raw: bytes, columns: Columns, sheet: str | None) -> _Candidate:
     sheets = workbook.sheets(path, raw)
     if sheet and sheet not in sheets:
         raise InputError(f"--sheet {sheet}: {path} has no such sheet. {suggest(sheet, sheets)}")
-    readings = [_Reading(name, rows) for name, rows in sheets.items() if sheet in (None, name)]
-    for reading in readings:
-        reading.seek_header(columns)
-    if len(fitting := [each.name for each in readings if not each.missing]) > 1:
+    candidates = [_Candidate(name, rows) for name, rows in sheets.items() if sheet in (None, name)]
+    for candidate in candidates:
+        candidate.seek_header(columns)
+    if len(fitting := [each.name for each in candidates if not each.missing]) > 1:
         raise InputError(
             f"{path}: the sheets {', '.join(fitting)} all have the header. Name one with --sheet."
         )
-    nothing = _Reading("", iter(()), missing=columns.required)
-    return min(readings, key=lambda each: len(each.missing), default=nothing)
+    nothing = _Candidate("", iter(()), missing=columns.required)
+    return min(candidates, key=lambda each: len(each.missing), default=nothing)
 
 
-def _of_text(path: Path, raw: bytes, columns: Columns) -> _Reading:
+def _of_text(path: Path, raw: bytes, columns: Columns) -> _Candidate:
     lines = text_lines(path, raw)
-    readings = []
+    candidates = []
     for separator in _SEPARATORS:
         # Line by line, since a title may hold a quote that is never closed.
         heads = (
             (line, next(csv.reader([text[:100_000]], delimiter=separator, skipinitialspace=True)))
             for line, text in enumerate(lines, start=1)
         )
-        readings.append(reading := _Reading(separator, heads))
-        reading.seek_header(columns)
-    best = min(readings, key=lambda each: len(each.missing))
+        candidates.append(candidate := _Candidate(separator, heads))
+        candidate.seek_header(columns)
+    best = min(candidates, key=lambda each: len(each.missing))
     best.records = _records(path, lines, best.line, best.name, len(best.header))
     return best
 
@@ -166,6 +172,6 @@ def _records(
 
 
 def _swallows_rows(lines: list[str], separator: str, columns: int) -> bool:
-    """A stray quote takes later rows for part of a note, up to the next one or to the end."""
+    """Return whether a cell that spans these lines looks like rows caught by a stray quote."""
     like_rows = sum(line.count(separator) >= max(columns - 1, 1) for line in lines)
     return like_rows > 1 or "".join(lines).count('"') % 2 == 1

@@ -1,4 +1,4 @@
-"""Times as people and spreadsheets write them. What could be two times is refused."""
+"""Parses times as people and spreadsheets write them, and refuses any that is ambiguous."""
 
 import re
 from contextlib import suppress
@@ -9,8 +9,9 @@ from dateutil import parser
 from rollout.model.errors import InputError
 from rollout.model.values import parse_duration
 
+# An earlier year is a typo, or a number that was misread as a date.
 _EARLIEST_YEAR = 2000
-_LONGEST = 60
+_LONGEST = 60  # characters: room for a date in words, but not for a stray paragraph
 _LIKE_THIS = "Write it like 2026-12-25T14:30:00Z."
 _EPOCH = re.compile(r"([0-9]{10}(?:\.[0-9]+)?)|[0-9]{13}")  # seconds, or milliseconds
 _NUMBERS_WITH_YEAR_LAST = re.compile(r"(?<![0-9:/.-])([0-9]{1,2})([/. -])([0-9]{1,2})\2([0-9]+)")
@@ -20,7 +21,11 @@ _FILLERS = (datetime(2004, 1, 1, 0), datetime(2008, 3, 2, 1))  # noqa: DTZ001
 
 
 def parse_time(text: str, zone: tzinfo = UTC, day_ends: bool = False) -> datetime:
-    """`zone` is for one with no offset. A date alone is the day's start, or else its end."""
+    """Parse a date or a time, and return it in UTC.
+
+    `zone` applies if the text has no offset. A date alone means the start of that day, or its end
+    with `day_ends`.
+    """
     try:
         time, has_hour = _read(text.strip())
         if day_ends and not has_hour:
@@ -37,14 +42,14 @@ def parse_time(text: str, zone: tzinfo = UTC, day_ends: bool = False) -> datetim
 
 
 def parse_moment(text: str, now: datetime, zone: tzinfo = UTC, day_ends: bool = False) -> datetime:
-    """A time, or how long ago."""
+    """Parse a time, or a duration such as `2h` that means that long ago."""
     with suppress(ValueError):
         return now - timedelta(seconds=parse_duration(text))
     return parse_time(text, zone, day_ends)
 
 
 def _read(text: str) -> tuple[datetime, bool]:
-    """With whether it gives a time of day."""
+    """Return the time, and whether the text gave a time of day."""
     if epoch := _EPOCH.fullmatch(text):
         return datetime.fromtimestamp(float(text) / (1 if epoch[1] else 1000), UTC), True
     if _FRACTION_OF_AN_HOUR_OR_MINUTE.search(text):

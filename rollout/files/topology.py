@@ -1,4 +1,4 @@
-"""Slurm's blocks as the source of pods: `topology.conf` or `topology.yaml`."""
+"""Assigns devices to pods by the blocks in Slurm's `topology.conf` or `topology.yaml`."""
 
 import re
 from collections import defaultdict
@@ -41,7 +41,7 @@ class _Topologies(BaseModel):
 
 
 def read_topology(path: Path) -> dict[str, str]:
-    """Each node's block."""
+    """Return the name of each node's block."""
     blocks = list(_from_yaml(path) if path.suffix in (".yaml", ".yml") else _from_conf(path))
     lists, total = [], 0
     for place, name, hosts in blocks:
@@ -93,7 +93,10 @@ def _from_yaml(path: Path) -> Iterator[Block]:
 
 
 def place_in_pods(listing: Listing, block_of: dict[str, str]) -> None:
-    """Slurm knows no switch or shelf, so each goes with the trays of its rack."""
+    """Set each device's pod from its block.
+
+    Slurm doesn't list switches or power shelves, so each of those joins the trays in its rack.
+    """
     in_rack: dict[tuple[str, str], set[str]] = defaultdict(set)
     others = []
     for line, cells in listing.rows:

@@ -1,4 +1,4 @@
-"""The cells of an .xlsx file, as text."""
+"""Reads the cells of an .xlsx file as text."""
 
 import io
 import re
@@ -19,8 +19,8 @@ _LEAST_ROUNDED = 10**15  # a spreadsheet keeps fifteen digits
 Records = Iterator[tuple[int, list[str]]]  # each with its line
 
 
-class Dated(str):
-    """A cell that the spreadsheet holds as a date, whatever was typed into it."""
+class DateCell(str):
+    """Marks a cell that the spreadsheet stores as a date, whatever was typed into it."""
 
 
 def is_workbook(raw: bytes) -> bool:
@@ -65,7 +65,7 @@ def _text(cell: Any) -> str:
     if value is None or isinstance(value, str):
         return (value or "").strip()
     if isinstance(value, date | time):
-        return Dated(value.isoformat())
+        return DateCell(value.isoformat())
     if isinstance(value, int | float) and not isinstance(value, bool):
         if abs(value) >= _LEAST_ROUNDED:
             return f"{value:.14E}"

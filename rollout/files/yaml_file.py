@@ -1,4 +1,4 @@
-"""Reading YAML into a model, with errors that name the line.
+"""Reads YAML into a model, with errors that name the line.
 
 Every scalar stays text until its field's type reads it, so that a version written `1.10` or
 `00000082` is never turned into a number.
@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=BaseModel)
 Location = tuple[str | int, ...]
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
-_MOST_ERRORS_SHOWN = 10
+_MOST_ERRORS_SHOWN = 10  # so that the first is still on the screen
 _TOO_MUCH = (
     f"it is over {DEEPEST_YAML} levels deep, or has over {MOST_YAML_VALUES:,} values. "
     "Check its brackets and aliases."
@@ -38,8 +38,10 @@ _PLAINER = {
 
 
 class YamlFile:
+    """Holds a YAML file's data, and the line that each value is on."""
+
     def __init__(self, path: Path, list_as: str | None = None) -> None:
-        """A file that is a list is read as if it were under the key `list_as`."""
+        """Read the file. If it holds a list, that is read as if it were under the key `list_as`."""
         self.path = path
         self._lines: dict[Location, int] = {}
         try:
@@ -105,7 +107,7 @@ class YamlFile:
 
 
 def _count(node: yaml.Node, depth: int, known: dict[tuple[int, int], int]) -> int:
-    """Its values, without expanding an alias twice. What is too deep counts as too many."""
+    """Count a node's values without expanding any alias twice. Too deep counts as too many."""
     if depth > DEEPEST_YAML:
         return MOST_YAML_VALUES + 1
     if isinstance(node, yaml.ScalarNode):
@@ -121,7 +123,7 @@ def dotted(location: Location) -> str:
 
 
 def explain(detail: ErrorDetails) -> tuple[Location, str]:
-    """Where a validation error is, and what it says without pydantic's jargon."""
+    """Return where a validation error is, and its message without pydantic's jargon."""
     location = tuple(part for part in detail["loc"] if part != "[key]")
     if detail["type"] == "unknown_key":
         return (*location, detail["ctx"]["key"]), detail["msg"]

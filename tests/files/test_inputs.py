@@ -71,7 +71,7 @@ def test_a_version_matches_but_for_case_and_padding_and_a_missing_one_never_does
         ("canary: {probes: [{name: a}]}", "canary.probes[0]: it needs a `command`"),
     ],
 )
-def test_a_bad_policy_gets_its_line_and_a_mend(write, text, message):
+def test_a_bad_policy_gets_its_line_and_a_fix(write, text, message):
     with pytest.raises(InputError) as error:
         load(write(text), Policy)
     assert message in str(error.value)
