@@ -1,1 +1,1 @@
-"""Views for people."""
+"""Renders plans, rollouts and the inventory for people to read."""

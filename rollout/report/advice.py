@@ -1,4 +1,4 @@
-"""What to type next."""
+"""Suggests the commands that an operator may want to run next."""
 
 import shlex
 
@@ -7,12 +7,12 @@ from rollout.model.status import PodDetail, Status
 
 
 def command(*words: str) -> str:
-    """Fit to paste, whatever a pod or a device is called."""
+    """Return a `rollout` command line, quoted so that it is safe to paste."""
     return shlex.join(("rollout", *words))
 
 
 def next_for_rollout(status: Status) -> list[str]:
-    if status.state is RolloutState.PAUSED and (choices := _ways_on(status)):
+    if status.state is RolloutState.PAUSED and (choices := _choices_when_paused(status)):
         return choices
     troubled = [name for name, pod in status.pods.items() if pod.state == "quarantined"] or [
         name for name, pod in status.pods.items() if pod.failed_devices or pod.state == "blocked"
@@ -23,7 +23,7 @@ def next_for_rollout(status: Status) -> list[str]:
     return look
 
 
-def _ways_on(status: Status) -> list[str]:
+def _choices_when_paused(status: Status) -> list[str]:
     if status.pause_cause is PauseCause.HALT:
         return [command("halt", "--lift")]
     if status.aborting:

@@ -1,4 +1,4 @@
-"""Devices and bundles, in the terminal."""
+"""Shows devices and bundles in the terminal."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

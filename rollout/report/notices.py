@@ -1,10 +1,11 @@
-"""What a webhook says of an event."""
+"""Words the message that a webhook sends for an event."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from rollout.model.text import printable
 
+# A reason may quote a device at any length, so it is cut to keep a chat message readable.
 _LONGEST = 3000
 
 
@@ -23,6 +24,6 @@ def notice_text(rollout: str, bundle: str, event: str, details: Mapping[str, Any
 
 
 def slack_message(text: str) -> dict[str, Any]:
-    """A device's words must not become a link, or a mention of a whole channel."""
+    """Return a Slack payload, escaped so that a device's text can't become a link or a mention."""
     escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return {"text": escaped, "mrkdwn": False, "unfurl_links": False}

@@ -1,4 +1,4 @@
-"""Holds and schedules, in the terminal."""
+"""Shows holds and schedules in the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A plan, in the terminal."""
+"""Shows a plan in the terminal."""
 
 import math
 from collections.abc import Mapping
@@ -20,6 +20,11 @@ _WITHOUT_MOVES = {
     Mode.REPAIR: "none: only this tray is cycled",
     Mode.VERIFY: "none: nothing is written or powered",
 }
+_TO_ALLOW_ROLLBACK = (
+    "A rollback flashes the earlier firmware, so it needs a bundle of that firmware that is not "
+    "banned. Add one with `rollout bundle add`, run `rollout inventory scan`, and plan again. "
+    "A new bundle's manifest can also name one in `rollback_to`."
+)
 
 
 def _checks(plan: Plan) -> list[tuple[str, object]]:
@@ -81,13 +86,13 @@ def _canary(plan: Plan) -> list[tuple[str, object]]:
         running = count(canary.running_gpus, "GPU")
         lines.append(f"{soak}, with {running} running, {power} in interruptions")
     stricter = [
-        f"{ratio} takes {pod_hours:,.0f}"
+        f"{pod_hours:,.0f} pod-hours for rule_out {ratio}"
         for ratio, pod_hours in canary.pod_hours_to_rule_out.items()
         if ratio < (canary.rules_out or math.inf)
     ]
     if stricter:
         lines.append(
-            f"rule_out {', '.join(stricter)} pod-hours, at {canary.source} "
+            f"the canary must train for {', '.join(stricter)}, given the {canary.source} "
             f"{canary.gpu_hours_between_interruptions:,.0f} GPU-hours between interruptions"
         )
     lines += [f"probes at each gate: {', '.join(canary.probes)}"] * bool(canary.probes)
@@ -100,9 +105,10 @@ def _rollback(plan: Plan) -> list[tuple[str, object]]:
     if plan.rollback is None:
         return []
     if not plan.rollback.possible:
-        fix = "Add a bundle of the earlier firmware, and scan; or name it in `rollback_to`"
-        return [("Rollback", plain(f"not possible: {plan.rollback.reason}. {fix}", "yellow"))]
-    when = "on a failed gate" if plan.on_failure == "rollback" else "by command"
+        why = f"not possible: {plan.rollback.reason}."
+        return [("Rollback", plain(why, "yellow")), ("", plain(_TO_ALLOW_ROLLBACK, "yellow"))]
+    is_automatic = plan.on_failure == "rollback"
+    when = "automatically if a gate fails" if is_automatic else "with `rollout rollback`"
     return [("Rollback", f"possible, to {some(plan.rollback.to)}, {when}")]
 
 
@@ -133,10 +139,12 @@ def _restarts(forecast: Forecast) -> list[tuple[str, object]]:
 
 def _step_times(plan: Plan) -> list[tuple[str, object]]:
     def source(times: PodTimes) -> str:
-        recorded = f"{count(times.recorded_pods, 'like upgrade')} recorded here"
         if times.source == "recorded":
-            return f"from {recorded}"
-        return f"from its profile ({recorded}, of the {ENOUGH_RECORDED} needed)"
+            return f"from {count(times.recorded_pods, 'like upgrade')} recorded here"
+        return (
+            f"from its profile, until {ENOUGH_RECORDED} similar upgrades are recorded here "
+            f"({times.recorded_pods} so far)"
+        )
 
     return [
         ("" if index else "Step times", f"{platform}: {source(times)}")
@@ -179,6 +187,7 @@ def _comparison(strategies: list[Strategy]) -> RenderableType:
 
 
 def plan_facts(plan: Plan) -> list[tuple[str, object]]:
+    """Return a plan's labelled rows, which the terminal and the HTML report both show."""
     forecast = plan.forecast
     p90 = f"{forecast.pod_p90_minutes:g} min, against a budget of {minutes(plan.budget_minutes)}"
     rows: list[tuple[str, object]] = [

@@ -1,4 +1,4 @@
-"""One pod's story, in the terminal."""
+"""Shows one pod's history and devices in the terminal."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from rollout.model.status import DeviceStatus, PodDetail
 from rollout.model.text import some
 from rollout.report.advice import next_for_pod
 from rollout.report.events import clock
-from rollout.report.status import LOOKS
+from rollout.report.status import POD_STYLES
 from rollout.report.text import facts, grouped, minutes, plain, table
 
 _LAST_LINES = 5  # of a command's output
@@ -24,10 +24,10 @@ _WORDS = {
 def pod_view(detail: PodDetail, is_latest: bool) -> RenderableType:
     parts: list[RenderableType] = [facts(_summary(detail))]
     if detail.events:
-        parts += ["", table(("At", "What", ""), map(_happening, detail.events))]
-    sound = grouped((device.name, device.step) for device in detail.devices if not device.error)
-    if sound:
-        parts += ["", table(("Devices", "Reached"), ((some(n), s) for s, n in sound.items()))]
+        parts += ["", table(("At", "What", ""), map(_event_row, detail.events))]
+    healthy = grouped((device.name, device.step) for device in detail.devices if not device.error)
+    if healthy:
+        parts += ["", table(("Devices", "Reached"), ((some(n), s) for s, n in healthy.items()))]
     for device in detail.devices:
         if device.error or device.earlier_faults:
             parts += ["", facts(_device(device))]
@@ -46,7 +46,10 @@ def _summary(detail: PodDetail) -> Iterator[tuple[str, object]]:
     pod = detail.status
     yield "Pod", f"{detail.pod}, a {detail.platform} in {detail.fabric}"
     yield "Rollout", f"{detail.id}, wave {pod.wave}"
-    yield "State", plain(pod.state + (f": {pod.phase}" if pod.phase else ""), LOOKS[pod.state][1])
+    yield (
+        "State",
+        plain(pod.state + (f": {pod.phase}" if pod.phase else ""), POD_STYLES[pod.state][1]),
+    )
     if pod.reason:
         yield "Reason", pod.reason
     if pod.minutes is not None:
@@ -56,7 +59,7 @@ def _summary(detail: PodDetail) -> Iterator[tuple[str, object]]:
         yield "Old fault", fault
 
 
-def _happening(event: Event) -> tuple[str, str, str]:
+def _event_row(event: Event) -> tuple[str, str, str]:
     at, name = clock(event["t"]).strip(), event["event"]
     if name == "phase":
         return at, event["phase"].replace("_", " "), f"{event['minutes']:g} min: {event['summary']}"

@@ -1,4 +1,4 @@
-"""What `inventory probe` found, in the terminal."""
+"""Shows what `inventory probe` found, in the terminal."""
 
 from collections.abc import Sequence
 

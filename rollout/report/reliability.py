@@ -1,4 +1,4 @@
-"""Interruptions by bundle and goodput by rollout, in the terminal."""
+"""Shows interruptions by bundle, and goodput by rollout, in the terminal."""
 
 from rich.console import Group, RenderableType
 

@@ -1,4 +1,4 @@
-"""A rollout's status, in the terminal."""
+"""Shows a rollout's status in the terminal."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +11,11 @@ from rollout.model.states import Phase, RolloutState
 from rollout.model.status import Status
 from rollout.model.text import some
 from rollout.report.advice import command, next_for_rollout
-from rollout.report.screenful import Row, Screenful
+from rollout.report.fitted_rows import FittedRows, Row
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 # Each state has a mark of its own, so the picture reads without colour too.
-LOOKS = {
+POD_STYLES = {
     "upgraded": ("#", "green"),
     "rolled_back": ("<", "magenta"),
     "degraded": ("d", "yellow"),
@@ -28,8 +28,8 @@ LOOKS = {
     "pending": (".", "dim"),
 }
 _STATE_STYLES = {"running": "cyan", "complete": "green", "aborted": "red", "rolled_back": "red"}
-_BAR_WIDTH = 16
-_MOST_ROWS = 8
+_BAR_WIDTH = 16  # leaves room for the counts on the same line
+_MOST_ROWS = 8  # under one label, so that one kind of note doesn't crowd out the rest
 
 
 def status_view(status: Status) -> RenderableType:
@@ -41,11 +41,12 @@ def status_view(status: Status) -> RenderableType:
 
 
 def watch_view(status: Status) -> RenderableType:
-    return Screenful(_rows(status), f"There is more in `{command('status', status.id)}`.")
+    """Return the status cut to fit the screen, for a display that refreshes in place."""
+    return FittedRows(_rows(status), f"There is more in `{command('status', status.id)}`.")
 
 
 def steady_lines(status: Status) -> list[str]:
-    """For a pipe: none changes with the clock alone."""
+    """Return the status as lines for a pipe, without those that change with the clock alone."""
     return [f"{row.label}: {row.text.plain}" for row in _rows(status) if not row.ticks]
 
 
@@ -64,7 +65,7 @@ def _summary(status: Status) -> Iterator[Row]:
     if status.reason:
         yield Row("Reason", plain(status.reason), rank=-1)
     yield Row("Time", plain(_time(status)), ticks=True)
-    yield Row("Pods", plain(_tally(status.pods_by_state())))
+    yield Row("Pods", plain(_state_counts(status.pods_by_state())))
     if phases := Counter(pod.phase for pod in status.pods.values() if pod.phase):
         busy = (f"{phases[p]:,} {p.replace('_', ' ')}" for p in Phase if phases[p])
         yield Row("Phases", plain(", ".join(busy)))
@@ -116,17 +117,17 @@ def _waves(status: Status) -> Iterator[Row]:
     bars = {wave: _bar(states) for wave, states in by_wave.items()}
     widest = max(map(len, bars.values()), default=0)
     for wave, bar in sorted(bars.items()):
-        bar.append(" " * (widest - len(bar)) + f"  {_tally(by_wave[wave])}")
+        bar.append(" " * (widest - len(bar)) + f"  {_state_counts(by_wave[wave])}")
         yield Row(f"Wave {wave}", bar, rank=abs(wave - status.wave) / 2)
 
 
 def _bar(states: Counter[str]) -> Text:
-    """Every state shows, however few its pods."""
+    """Draw a bar of pod states, with at least one mark for each state that any pod is in."""
     scale = min(_BAR_WIDTH / states.total(), 1)
     return Text.assemble(
         *(
             (mark * max(round(states[state] * scale), 1), style)
-            for state, (mark, style) in LOOKS.items()
+            for state, (mark, style) in POD_STYLES.items()
             if states[state]
         )
     )
@@ -171,19 +172,22 @@ def _next(status: Status) -> Iterator[Row]:
 
 
 def progress_line(status: Status) -> str:
-    """For a log or a pipe: it changes only when the rollout does."""
-    pods = _tally(status.pods_by_state())
+    """Return one line of status for a log or a pipe. It changes only when the rollout does."""
+    pods = _state_counts(status.pods_by_state())
     reason = f" ({status.reason})" if status.reason else ""
     return f"{status.state}{reason}, {_stage(status)}: {pods}"
 
 
 def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
     rows = (
-        (r["id"], r["bundle"], r["state"], r["started_at"][:16], _tally(Counter(r["pods"])))
+        (r["id"], r["bundle"], r["state"], r["started_at"][:16], _state_counts(Counter(r["pods"])))
         for r in rollouts
     )
     return table(("Rollout", "Bundle", "State", "Started (UTC)", "Pods"), rows)
 
 
-def _tally(states: Counter[str]) -> str:
-    return ", ".join(f"{states[state]:,} {state}" for state in LOOKS if states[state]) or "no pods"
+def _state_counts(states: Counter[str]) -> str:
+    return (
+        ", ".join(f"{states[state]:,} {state}" for state in POD_STYLES if states[state])
+        or "no pods"
+    )

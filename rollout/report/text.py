@@ -1,4 +1,4 @@
-"""Pieces that every terminal view uses. Names and messages are never read as markup."""
+"""Builds the pieces that all terminal views use. Names and messages are never read as markup."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +10,7 @@ from rollout.model.values import format_duration
 
 
 def plain(value: object, style: str = "") -> Text:
+    """Return a value as literal text, with control characters spelled out."""
     return Text("" if value is None else printable(str(value)), style=style)
 
 
@@ -27,6 +28,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> Table:
+    """Return a two-column grid of labels and values."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -44,7 +46,7 @@ def hours(value: float) -> str:
 
 
 def grouped(reasons: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """Names by their reason, the commonest first."""
+    """Group (name, reason) pairs by reason, with the commonest reason first."""
     groups: dict[str, list[str]] = {}
     for name, reason in reasons:
         groups.setdefault(reason, []).append(name)

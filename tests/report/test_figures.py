@@ -36,7 +36,7 @@ def test_the_area_over_the_throughput_curve_is_the_cost():
 
 def test_pods_over_the_budget_stand_out_even_within_one_bar():
     drawing = pod_times([10, 19.2, 19.8, 35], p90=35, budget=19.5)
-    bars = [(shape.look, shape.tip) for shape in drawing.shapes if shape.tag == "rect"]
+    bars = [(shape.style, shape.tip) for shape in drawing.shapes if shape.tag == "rect"]
     assert bars == [
         ("out", "1 pod: 9m to 10m"),
         ("out", "1 pod: 19m to 20m"),

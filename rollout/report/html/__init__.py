@@ -1,1 +1,1 @@
-"""The HTML report: one file, with no script, that asks nothing of the network."""
+"""Renders the HTML report, as one file that needs no script and no network."""

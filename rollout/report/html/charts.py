@@ -1,4 +1,4 @@
-"""Pod times, progress and training throughput."""
+"""Draws the charts of pod times, progress and training throughput."""
 
 import math
 from collections import Counter
@@ -12,16 +12,17 @@ from rollout.planning.forecast.progress_curve import returns
 from rollout.report.html.drawing import HALF, WIDE, Drawing, plot, round_seconds, steps
 from rollout.report.text import minutes
 
+# More bars or slices would show finer detail, but each would be only a few pixels wide.
 _BARS = 40
 _SLICES = 200
 _FARTHEST_BUDGET = 4  # times the slowest pod: beyond that it would squash the bars
 
-# By look, "forecast" or "actual": the events, and when they end.
-Courses = Mapping[str, tuple[list[Event], float]]
+# The events and the end time of the "forecast" run and of the "actual" one.
+Runs = Mapping[str, tuple[list[Event], float]]
 
 
 def pod_times(taken: Sequence[float], p90: float, budget: float) -> Drawing:
-    """All in minutes."""
+    """Draw a histogram of pod times, with the P90 and the budget. All are in minutes."""
     shows_budget = budget <= _FARTHEST_BUDGET * max(taken)
     longest = max(*taken, budget * shows_budget, 1) * 60
     width = round_seconds(longest / _BARS)
@@ -42,33 +43,33 @@ def pod_times(taken: Sequence[float], p90: float, budget: float) -> Drawing:
     return drawing
 
 
-def progress(courses: Courses, pods: int) -> Drawing:
-    seconds = max(end for _, end in courses.values())
+def progress(runs: Runs, pods: int) -> Drawing:
+    seconds = max(end for _, end in runs.values())
     drawing, x, y = plot("Pods back over time", HALF, seconds, pods)
-    for look, (events, end) in courses.items():
+    for style, (events, end) in runs.items():
         times = [0.0, *returns([event for event in events if not event.get("undoing")])]
         points = {x(t): y(back) for back, t in enumerate(times)}
-        drawing.line(look, steps(list(points.items()), x(end)))
-        drawing.key[look] = look
+        drawing.line(style, steps(list(points.items()), x(end)))
+        drawing.key[style] = style
     return drawing
 
 
-def throughput(courses: Courses, training_gpus: int) -> Drawing:
-    seconds = max(end for _, end in courses.values())
+def throughput(runs: Runs, training_gpus: int) -> Drawing:
+    seconds = max(end for _, end in runs.values())
     drawing, x, y = plot("Training throughput over time", WIDE, seconds, 100, "%")
     width = seconds / _SLICES
-    for look, (events, end) in courses.items():
+    for style, (events, end) in runs.items():
         lost = mean_gpus_lost(events, end, width)
         points = [
             (x(n * width), y(100 - 100 * gpus / training_gpus)) for n, gpus in enumerate(lost)
         ]
-        drawing.line(look, steps(points, x(end)))
-        drawing.key[look] = look
+        drawing.line(style, steps(points, x(end)))
+        drawing.key[style] = style
     return drawing
 
 
 def mean_gpus_lost(events: list[Event], end: float, width: float) -> list[float]:
-    """In each slice of time from the start, of which the last may be short."""
+    """Return the mean GPUs lost in each slice of `width` seconds. The last may be shorter."""
     lost = [0.0] * max(math.ceil(end / width - 1e-9), 1)
     for start, until, gpus in losses(events, end):
         for n in range(int(start / width), min(int(until / width) + 1, len(lost))):

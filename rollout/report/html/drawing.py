@@ -1,4 +1,4 @@
-"""Shapes and axes. `page.html` turns them into SVG, and escapes their text."""
+"""Defines shapes and axes. The templates turn them into SVG, and escape their text."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rollout.model.values import format_duration
 
-WIDE, HALF = 1100, 530
-_MOST_TICKS = 8
+WIDE, HALF = 1100, 530  # pixels: a chart that spans the page, and one of a pair
+_MOST_TICKS = 8  # so that their labels don't overlap
 _ROUND_SECONDS = (1, 5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 _DAY = 86_400
 
@@ -15,7 +15,7 @@ _DAY = 86_400
 @dataclass(frozen=True)
 class Shape:
     tag: str
-    look: str
+    style: str  # its CSS classes
     attributes: dict[str, object]
     text: str = ""
     tip: str = ""
@@ -23,7 +23,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Axis:
-    """From zero to `most`, which lie at the pixels `start` and `end`."""
+    """Maps values from zero to `most` onto the pixels from `start` to `end`."""
 
     most: float
     start: float
@@ -35,7 +35,7 @@ class Axis:
 
 
 def round_step(least: float) -> float:
-    """1, 2 or 5 times a power of ten."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * times for times in (1, 2, 5, 10) if power * times >= least)
 
@@ -54,19 +54,19 @@ class Drawing:
     width: int
     height: int
     shapes: list[Shape] = field(default_factory=list)
-    key: dict[str, str] = field(default_factory=dict)  # what each look means
+    key: dict[str, str] = field(default_factory=dict)  # what each style means
 
-    def box(self, look: str, xs: tuple[float, float], ys: tuple[float, float], tip: str) -> None:
-        """However short a time it stands for, it shows."""
+    def box(self, style: str, xs: tuple[float, float], ys: tuple[float, float], tip: str) -> None:
+        """Add a rectangle. It is at least one pixel wide, so that a short time still shows."""
         size = {"width": round(max(xs[1] - xs[0], 1), 1), "height": round(abs(ys[1] - ys[0]), 1)}
-        self.shapes.append(Shape("rect", look, {"x": xs[0], "y": min(ys), **size}, tip=tip))
+        self.shapes.append(Shape("rect", style, {"x": xs[0], "y": min(ys), **size}, tip=tip))
 
-    def line(self, look: str, points: Iterable[tuple[float, float]], tip: str = "") -> None:
+    def line(self, style: str, points: Iterable[tuple[float, float]], tip: str = "") -> None:
         joined = " ".join(f"{x:g},{y:g}" for x, y in points)
-        self.shapes.append(Shape("polyline", look, {"points": joined}, tip=tip))
+        self.shapes.append(Shape("polyline", style, {"points": joined}, tip=tip))
 
-    def label(self, look: str, x: float, y: float, text: str, tip: str = "") -> None:
-        self.shapes.append(Shape("text", look, {"x": x, "y": y}, text, tip))
+    def label(self, style: str, x: float, y: float, text: str, tip: str = "") -> None:
+        self.shapes.append(Shape("text", style, {"x": x, "y": y}, text, tip))
 
     def mark_times(self, x: Axis, top: float, bottom: float) -> None:
         for t in _multiples(round_seconds(x.most / _MOST_TICKS), x.most):
@@ -82,7 +82,7 @@ class Drawing:
 def plot(
     description: str, width: int, seconds: float, most: float, unit: str = ""
 ) -> tuple[Drawing, Axis, Axis]:
-    """An empty chart of something against time."""
+    """Return an empty chart of something against time, with its two axes."""
     drawing = Drawing(description, width, 240)
     x, y = Axis(seconds, 52, width - 20), Axis(most, drawing.height - 24, 22)
     drawing.mark_times(x, y.end, y.start)
@@ -91,6 +91,6 @@ def plot(
 
 
 def steps(points: Sequence[tuple[float, float]], until: float) -> list[tuple[float, float]]:
-    """Each level holds up to the next point."""
+    """Turn points into a step line, in which each level holds until the next point."""
     ends = [*(x for x, _ in points[1:]), until]
     return [(edge, y) for (x, y), end in zip(points, ends, strict=True) for edge in (x, end)]

@@ -1,18 +1,18 @@
-"""A square for each pod: by its state in a run, and by its wave in a plan."""
+"""Draws a square for each pod, coloured by its state in a rollout or by its wave in a plan."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from rollout.model.report_data import ReportData
-from rollout.report.status import LOOKS
+from rollout.report.status import POD_STYLES
 
 _SHADES = 5  # of waves
-_USUAL = ("upgraded", "pending")  # every other state has its mark too, for those who miss colour
+_USUAL = ("upgraded", "pending")  # every other state has its mark too, so colour isn't needed
 
 
 @dataclass(frozen=True)
 class Square:
-    look: str
+    style: str
     mark: str
     meaning: str
 
@@ -28,7 +28,7 @@ _UP_TO_DATE = Square("up_to_date", "=", "up to date")
 
 
 def _of_state(state: str) -> Square:
-    return Square(state, "" if state in _USUAL else LOOKS[state][0], state.replace("_", " "))
+    return Square(state, "" if state in _USUAL else POD_STYLES[state][0], state.replace("_", " "))
 
 
 def fleet_map(data: ReportData) -> FleetMap:
@@ -52,7 +52,7 @@ def fleet_map(data: ReportData) -> FleetMap:
         ]
         for fabric, pods in data.fabrics.items()
     }
-    tally = Counter(square for pods in fabrics.values() for square, _ in pods)
-    order = [*map(_of_state, LOOKS)] * bool(data.course)
+    counts = Counter(square for pods in fabrics.values() for square, _ in pods)
+    order = [*map(_of_state, POD_STYLES)] * bool(data.course)
     order += [*(square for square, _ in squares.values()), _ELSEWHERE]
-    return FleetMap(fabrics, {square: tally[square] for square in order if tally[square]})
+    return FleetMap(fabrics, {square: counts[square] for square in order if counts[square]})

@@ -1,4 +1,4 @@
-"""Putting the page together."""
+"""Assembles the HTML report."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -14,7 +14,7 @@ from rollout.report.plan import plan_facts
 
 
 def _as_text(value: object) -> object:
-    """Escaping stops markup. This stops control characters, such as those that reverse a line."""
+    """Spell out control characters, such as those that reverse a line, which escaping leaves in."""
     if isinstance(value, Markup):
         return value
     if isinstance(value, Text):
@@ -33,10 +33,10 @@ def render(data: ReportData) -> str:
     )
     templates.globals |= {"count": count, "some": some}
     plan, course = data.plan, data.course
-    courses = _courses(data)
+    runs = _runs(data)
     waves = {name: n for n, wave in enumerate(plan.waves, start=1) for name in wave.pods}
     waves |= {name: pod.wave for name, pod in course.status.pods.items()} if course else {}
-    events, end = courses.get("actual" if course else "forecast", ([], 0.0))
+    events, end = runs.get("actual" if course else "forecast", ([], 0.0))
     training_gpus = plan.draw.training_gpus if plan.draw else 0
     return templates.get_template("page.html").render(
         data=data,
@@ -47,19 +47,19 @@ def render(data: ReportData) -> str:
         fleet=fleet_map(data),
         timeline=timeline(events, waves, end),
         pod_times=_pod_times(data),
-        progress=courses and charts.progress(courses, len(waves)),
+        progress=runs and charts.progress(runs, len(waves)),
         training_gpus=training_gpus,
-        throughput=courses and training_gpus and charts.throughput(courses, training_gpus),
+        throughput=runs and training_gpus and charts.throughput(runs, training_gpus),
     )
 
 
-def _courses(data: ReportData) -> charts.Courses:
-    courses = {}
+def _runs(data: ReportData) -> charts.Runs:
+    runs = {}
     if (draw := data.plan.draw) and draw.events:
-        courses["forecast"] = draw.events, max(event["t"] for event in draw.events)
+        runs["forecast"] = draw.events, max(event["t"] for event in draw.events)
     if course := data.course:
-        courses["actual"] = course.events, course.end
-    return {look: (events, end) for look, (events, end) in courses.items() if end > 0}
+        runs["actual"] = course.events, course.end
+    return {style: (events, end) for style, (events, end) in runs.items() if end > 0}
 
 
 def _pod_times(data: ReportData) -> Drawing | None:

@@ -1,4 +1,4 @@
-"""The report's figures and lists, as rows."""
+"""Builds the rows of the report's figures and lists."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from rollout.report.events import clock
 from rollout.report.text import grouped, hours, minutes
 
 _SLOWEST = 5
-_STEERING = (
+_CONTROL_EVENTS = (
     "paused",
     "resumed",
     "approved",
@@ -36,7 +36,7 @@ class Headline:
 
 @dataclass(frozen=True)
 class PhaseTime:
-    """Minutes, for each pod that has been through it."""
+    """Holds the minutes that a pod spends in one phase, as forecast and as measured."""
 
     phase: str
     forecast: float | None
@@ -61,7 +61,7 @@ def headlines(data: ReportData) -> list[Headline]:
     if status.rollback or plan.purpose is Purpose.ROLLBACK:
         verb, done = "rolled back", states["rolled_back"]
     elif plan.mode in (Mode.VERIFY, Mode.REPAIR):
-        verb, done = "found sound", states["upgraded"]
+        verb, done = "found healthy", states["upgraded"]
     degraded = f"; {states['degraded']:,} degraded" if states["degraded"] else ""
     left = f"about {hours(status.hours_left)} left" if status.hours_left else None
     repairs = [repair for repair in data.course.repairs if not repair.sequel]
@@ -90,7 +90,7 @@ def headlines(data: ReportData) -> list[Headline]:
 
 
 def against_forecast(plan: Plan, course: Course) -> list[tuple[str, str, str, str]]:
-    """What, forecast, actual, and their ratio. A rollback was never in the forecast."""
+    """Return rows of (figure, forecast, actual, ratio). Any rollback is left out of them."""
     forecast, actual = plan.forecast, course.attempt
     stops = sum(e["event"] == "replica_stop" and not e["undoing"] for e in course.events)
     figures = (
@@ -136,7 +136,7 @@ def slowest_pods(course: Course) -> list[tuple[str, float]]:
 
 
 def evidence(course: Course) -> Iterator[tuple[str, str, str, str]]:
-    """When, what, its verdict, and why."""
+    """Yield (time, what, verdict, reason) for each gate, probe, pause and similar event."""
     for event in course.events:
         at, name = clock(event["t"]).strip(), event["event"]
         of = "Rollback: " if event["undoing"] else ""
@@ -144,12 +144,13 @@ def evidence(course: Course) -> Iterator[tuple[str, str, str, str]]:
             yield at, f"{of}Wave {event['wave']}", event["verdict"], event["reason"]
         elif name == "probe":
             yield at, f"Probe {event['probe']}", event["verdict"], event["reason"]
-        elif name in _STEERING:
+        elif name in _CONTROL_EVENTS:
             what = of + name.replace("_", " ").capitalize()
             yield at, what, "", event.get("reason") or event.get("bundle", "")
 
 
-def way_to_mend(repair: Repair, quarantined: list[str]) -> str:
+def fix_command(repair: Repair, quarantined: list[str]) -> str:
+    """Return the command that fixes this device or pod, or an empty string if none is needed."""
     if repair.sequel:
         return ""
     if repair.device is None:
@@ -158,7 +159,7 @@ def way_to_mend(repair: Repair, quarantined: list[str]) -> str:
 
 
 def not_upgraded(data: ReportData) -> dict[str, list[str]]:
-    """Pods that were blocked or skipped, by the reason."""
+    """Group the pods that were blocked or skipped by their reason."""
     reasons = {pod.pod: pod.reason for pod in data.plan.blocked}
     for name, pod in data.course.status.pods.items() if data.course else ():
         reasons.pop(name, None)

@@ -1,4 +1,4 @@
-"""Labelled rows that can give way, the least important first, to fit a screen."""
+"""Fits labelled rows onto one screen, dropping the least important lines first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ _GAP = 2
 class Row:
     label: str
     text: Text
-    rank: float = 0  # the lower, the surer of its place
+    rank: float = 0  # rows with a higher rank are dropped first
     ticks: bool = False  # it changes with the clock alone
 
 
 @dataclass(frozen=True)
-class Screenful:
+class FittedRows:
+    """Renders rows within the terminal's height, ending with `overflow_hint` if any were cut."""
+
     rows: Sequence[Row]
-    where_the_rest_is: str
+    overflow_hint: str
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         indent = max(len(row.label) for row in self.rows) + _GAP
@@ -28,7 +30,7 @@ class Screenful:
         wrapped = [list(row.text.wrap(console, width, overflow="fold")) for row in self.rows]
         room = options.size.height - 1  # the cursor has the last line
         is_cut = sum(map(len, wrapped)) > room
-        shares = self._share_out(wrapped, room - is_cut)
+        shares = self._allocate_lines(wrapped, room - is_cut)
         above = None
         for row, lines, share in zip(self.rows, wrapped, shares, strict=True):
             if 0 < share < len(lines):
@@ -40,10 +42,10 @@ class Screenful:
                 yield Text.assemble((label.ljust(indent), "bold"), line, no_wrap=True)
                 above = row.label
         if is_cut:
-            yield Text(self.where_the_rest_is, "dim", no_wrap=True, overflow="ellipsis")
+            yield Text(self.overflow_hint, "dim", no_wrap=True, overflow="ellipsis")
 
-    def _share_out(self, wrapped: list[list[Text]], room: int) -> list[int]:
-        """Each further line of a row ranks one lower."""
+    def _allocate_lines(self, wrapped: list[list[Text]], room: int) -> list[int]:
+        """Return how many lines each row gets. A row's later lines are dropped before its first."""
         claims = [
             (row.rank + line, index)
             for index, row in enumerate(self.rows)
