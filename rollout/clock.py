@@ -1,4 +1,4 @@
-"""Real time and simulated time.
+"""Convert between real time and simulated time.
 
 On a real site the two are the same. An emulated site runs `speed` times as fast, and a `Clock`
 converts between them, so that other code never multiplies or divides by the speed.
@@ -12,11 +12,15 @@ from datetime import UTC, datetime, timedelta
 
 # Real seconds. A busy worker must not be mistaken for a dead device, whatever the speed.
 _SHORTEST_DEADLINE = 10.0
+# Real seconds. At a high speed, polling must not take all of the worker's CPU.
 _SHORTEST_POLL = 0.15
 
-# Shares of a step's typical time. A long step gets an early look, for a quick failure.
+# When the first polls come, as shares of a step's typical time. Only a step of `_LONG_STEP` seconds
+# or more gets the early one, which catches a quick failure.
 _FIRST_POLLS = (0.4, 1.0)
 _LONG_STEP = 300.0
+# Later polls are this share of the time so far apart, within these bounds in seconds. That trades
+# requests against noticing the end of a step late, by under a tenth of a long step's time.
 _POLL_SHARE = 0.09
 _POLL_BOUNDS = (5.0, 60.0)
 
@@ -27,7 +31,10 @@ def utc_now() -> datetime:
 
 @dataclass(frozen=True)
 class Clock:
-    """Converts time. An instant is in real epoch seconds, and a span in simulated seconds."""
+    """A clock converts time.
+
+    An instant is in real epoch seconds, and a span in simulated seconds.
+    """
 
     speed: float = 1.0
 
@@ -53,16 +60,22 @@ class Clock:
         return (end - start).total_seconds() * self.speed
 
     def overdue(self, instant: float, span: float, at_least: float = _SHORTEST_DEADLINE) -> bool:
+        """Return whether `span`, and `at_least` real seconds, have both passed since `instant`."""
         return self.now() - instant > max(span / self.speed, at_least)
 
     def real(self, deadline: float) -> float:
+        """Convert a deadline to a real timeout that is long enough for a busy worker."""
         return max(deadline / self.speed, _SHORTEST_DEADLINE)
 
     async def sleep(self, span: float) -> None:
         await asyncio.sleep(span / self.speed)
 
     def until_next_poll(self, started: float, typical: float) -> float:
-        """Sparse at first, then often round the typical end, then less as the wait drags on."""
+        """Return how long to wait before polling a step that began at `started`.
+
+        Polls are sparse at first, frequent around the typical end, and sparser as the wait drags
+        on.
+        """
         elapsed = self.since(started)
         for share in _FIRST_POLLS if typical >= _LONG_STEP else _FIRST_POLLS[-1:]:
             if elapsed < share * typical:
@@ -71,7 +84,7 @@ class Clock:
         return min(max(max(typical, elapsed) * _POLL_SHARE, shortest), longest)
 
     async def polls(self, started: float, typical: float, deadline: float) -> AsyncIterator[None]:
-        """Yield when it is time to look. The last look starts after the deadline."""
+        """Yield whenever it is time to poll. The last poll starts after the deadline."""
         if self.since(started) < typical:
             await self.rest(started, typical)
         while True:
@@ -82,4 +95,5 @@ class Clock:
             await self.rest(started, typical)
 
     async def rest(self, started: float, typical: float) -> None:
+        """Sleep until the next poll is due."""
         await self.sleep(max(self.until_next_poll(started, typical), _SHORTEST_POLL * self.speed))

@@ -1,1 +1,1 @@
-"""Talking to devices, and the procedure that takes a pod through an upgrade."""
+"""This package talks to devices, and takes a pod's devices through an upgrade."""

@@ -1,16 +1,19 @@
-"""What can go wrong with a device, sorted by what to do about it."""
+"""These errors sort what can go wrong with a device by what the caller should do about it."""
 
 
 class DeviceError(Exception):
-    """Leave the device behind, with this as the reason."""
+    """A device has failed. It is left behind, and the message is the reason that operators see."""
 
 
 class NoAnswerError(DeviceError):
-    """It is down, restarting or overloaded. A request may or may not have taken effect."""
+    """The device is down, restarting or overloaded.
+
+    The request may or may not have taken effect.
+    """
 
 
 class RefusedError(DeviceError):
-    """It answered no, so the request took no effect."""
+    """The device refused the request, so it had no effect."""
 
     def __init__(self, message: str, status: int, message_ids: frozenset[str]) -> None:
         super().__init__(message)
@@ -19,32 +22,32 @@ class RefusedError(DeviceError):
 
 
 class LoginError(DeviceError):
-    """Never retried: a few bad logins lock the account."""
+    """The login failed. Callers never retry it, because a few bad logins lock the account."""
 
 
 class UnsupportedDeviceError(DeviceError):
-    """Its dialect, its profile or the manifest doesn't fit it. That is not the firmware's fault."""
+    """The dialect, profile or manifest doesn't fit the device. The firmware is not to blame."""
 
 
 class BadPackageError(DeviceError):
-    """Every other device would refuse this image too, so the rollout stops."""
+    """The device refused an image that all others would refuse too, so the rollout stops."""
 
 
 class TryAgainError(DeviceError):
-    """A write failed in a way that often passes."""
+    """A write failed in a way that is often transient."""
 
 
 class BusyError(TryAgainError):
-    """It turned an upload away because of another update, which counts as no attempt."""
+    """The device refused an upload because another update is running. This uses up no attempt."""
 
 
 class NeedsResetError(DeviceError):
-    """Its controller is stuck, and a reset of that controller often frees it."""
+    """The device's controller is stuck in a way that a controller reset often fixes."""
 
 
 class HaltedError(Exception):
-    """Nothing was sent. Once the halt is lifted, the device is looked at again."""
+    """The site is halted, so nothing was sent. The device is read again once the halt is lifted."""
 
 
-class LapsedError(Exception):
-    """The lease ran out before the request's body left us. That is no fault of the device's."""
+class LeaseExpiredError(Exception):
+    """The lease expired before the request's body was sent. The device is not to blame."""

@@ -1,1 +1,1 @@
-"""Reading and driving devices, one protocol to a module."""
+"""This package reads and drives devices, with one protocol or resource to a module."""

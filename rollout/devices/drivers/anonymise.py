@@ -1,7 +1,7 @@
-"""Taking out of a capture whatever identifies the device or its site.
+"""Remove from a capture whatever identifies the device or its site.
 
-Text is kept only under keys that are known to describe a model, and not one machine. All other
-text is replaced, so a maker's own fields can't leak. Serial numbers, names and addresses are also
+Text is kept only under keys that are known to describe a model rather than one machine. All other
+text is replaced, so a vendor's own fields can't leak. Serial numbers, names and addresses are also
 removed from the text that is kept, and from the URIs.
 """
 
@@ -39,7 +39,7 @@ _SHORTEST_SOUGHT = 5
 
 
 def anonymise(bodies: Mapping[str, Resource], secrets: Iterable[str] = ()) -> dict[str, Resource]:
-    """`secrets` are more text to remove, such as the device's address."""
+    """Return an anonymous copy. `secrets` is more text to remove, such as the device's address."""
     names = _Pseudonyms(bodies, secrets)
     return {names.scrub(uri): names.clean(body) for uri, body in bodies.items()}
 
@@ -60,7 +60,7 @@ def _names_nothing(text: str) -> bool:
 
 
 class _Pseudonyms:
-    """Equal values get equal stand-ins, since a rollout compares serial numbers."""
+    """This replaces equal values with equal pseudonyms, since a rollout compares serial numbers."""
 
     def __init__(self, bodies: Mapping[str, Resource], secrets: Iterable[str]) -> None:
         self._of: dict[str, str] = {}
@@ -73,7 +73,7 @@ class _Pseudonyms:
         private += [re.sub("[:-]", "", text) for _, text in texts if _A_MAC.fullmatch(text)]
         for text in private:
             self._stand_in(text, "name-{}")
-        # Some makers repeat their name or the model as the SKU, the asset tag or the host's name.
+        # Some vendors repeat their name or the model as the SKU, the asset tag or the host's name.
         models = " ".join(text for key, text in texts if key in _OF_THE_MODEL).casefold()
         models += " redfish system localhost idrac"
         sought = [
@@ -92,6 +92,10 @@ class _Pseudonyms:
         return self._of.setdefault(text.casefold(), str(uuid.UUID(int=len(self._of) + 1)))
 
     def scrub(self, text: str, is_version: bool = False) -> str:
+        """Replace the private parts of a text.
+
+        A version may look like an IP address, and is kept.
+        """
         text = self._sought.sub(
             lambda found: self._stand_in(found[0], "name-{}"), _URL.sub("", text)
         )
@@ -107,6 +111,7 @@ class _Pseudonyms:
         return self._stand_in(found[0], "address-{}")
 
     def clean(self, value: Any, key: str = "") -> Any:
+        """Return an anonymous copy of a JSON value that was found under `key`."""
         if isinstance(value, dict):
             kept = ((k, v) for k, v in value.items() if k not in _PLACES)
             return {self.scrub(k): self.clean(v, k) for k, v in kept}

@@ -1,4 +1,4 @@
-"""A controller's firmware inventory, by id and under the names that outlast an upgrade."""
+"""Read a controller's firmware inventory, by id and by names that survive an upgrade."""
 
 import re
 from collections import defaultdict
@@ -18,18 +18,23 @@ _NOT_RUNNING = ("Disabled", "StandbySpare", "StandbyOffline")
 
 
 class Component(NamedTuple):
+    """A component is one piece of firmware on a device, with its inactive slot if it shows one."""
+
     version: str | None
     write_protected: bool = False
     stageable: bool = False
-    spare_state: str | None = None  # of the inactive slot
-    spare_version: str | None = None
+    inactive_state: str | None = None
+    inactive_version: str | None = None
     uris: tuple[str, ...] = ()  # how Redfish's Targets name it
     related: tuple[str, ...] = ()  # the hardware that it runs on
     ids: tuple[str, ...] = ()  # for a stable name: the inventory's members that it stands for
 
-    def spare_holds(self, state: str, spellings: list[str]) -> bool:
-        """The version counts too: an erased slot can say `PendingActivation`."""
-        return self.spare_state == state and is_one_of(self.spare_version, spellings)
+    def inactive_slot_holds(self, state: str, spellings: list[str]) -> bool:
+        """Return whether the inactive slot is in this state and holds one of these versions.
+
+        The state alone is not enough, because an erased slot can say `PendingActivation`.
+        """
+        return self.inactive_state == state and is_one_of(self.inactive_version, spellings)
 
 
 Components = dict[str, Component]
@@ -40,10 +45,12 @@ def versions_of(components: Components) -> dict[str, str | None]:
 
 
 def aliases_of(components: Components) -> dict[str, tuple[str, ...]]:
+    """Map each stable name to the ids of the inventory members that it stands for."""
     return {name: component.ids for name, component in components.items() if component.ids}
 
 
 async def read_components(reader: Reader, controller: Controller) -> Components:
+    """Read every component that Redfish shows, including the profile's `version_fields`."""
     found, redfish = controller.found, reader.redfish
     members = await reader.members(controller.update_service.inventory or "")
     if controller.dialect.stable_ids and found.aliases_are_whole:
@@ -69,7 +76,7 @@ def name_components(
     systems: Sequence[Resource],
     dialect: Dialect,
 ) -> Components:
-    """The inventory's members by id, and also as `manager:ID`, `bios:ID` and `name:NAME`."""
+    """Index the inventory's members by id, and also as `manager:ID`, `bios:ID` and `name:NAME`."""
     by_id = {id_of(member): _component(member) for member in members}
     running = [member for member in members if _is_running(member, dialect)]
     named = dict(_by_name(running, by_id, dialect))
@@ -78,26 +85,32 @@ def name_components(
         own = [m for m in members if same_uri(uri_of(m), active)]
         version = text_at(manager, "FirmwareVersion")
         named |= _names(
-            "manager", manager, _standing_for(own, by_id, version, uri_of(manager)), named
+            "manager", manager, _component_for(own, by_id, version, uri_of(manager)), named
         )
     for system in systems:
         bios, version = link_at(system, "Bios"), text_at(system, "BiosVersion")
         own = [m for m in running if any(same_uri(bios, r) for r in links_at(m, "RelatedItem"))]
-        image = _standing_for(own if len(own) == 1 else [], by_id, version, bios or uri_of(system))
+        image = _component_for(own if len(own) == 1 else [], by_id, version, bios or uri_of(system))
         named |= _names("bios", system, image, named)
     return by_id | {name: component for name, component in named.items() if component.version}
 
 
 def _names(prefix: str, resource: Resource, image: Component, taken: Components) -> Components:
-    """By the end of its URI, and by its Id too: a DGX's HMC, at `HGX_BMC_0`, has the Id `bmc`."""
+    """Name a component both by the end of its resource's URI and by that resource's Id.
+
+    They can differ: a DGX's HMC, at `HGX_BMC_0`, has the Id `bmc`.
+    """
     by_id = f"{prefix}:{id_of(resource)}"
     return {by_id: taken.get(by_id, image), f"{prefix}:{last_segment(uri_of(resource))}": image}
 
 
-def _standing_for(
+def _component_for(
     own: list[Resource], by_id: Components, version: str | None, uri: str
 ) -> Component:
-    """The resource's own word on its version comes first: not every maker links to a member."""
+    """Build the component for a manager or a BIOS.
+
+    The version in the resource itself comes first, since not every vendor links to a member.
+    """
     if not own:
         return Component(version, uris=(uri,))
     member = by_id[id_of(own[0])]
@@ -107,7 +120,10 @@ def _standing_for(
 def _by_name(
     running: list[Resource], by_id: Mapping[str, Component], dialect: Dialect
 ) -> Iterator[tuple[str, Component]]:
-    """Several members may share a name. It is on target only when all of them are."""
+    """Yield one component for each name.
+
+    A shared name is on target only when all its members are.
+    """
     groups: dict[str, list[str]] = defaultdict(list)
     for member in running:
         name, own_id = text_at(member, "Name"), id_of(member)
@@ -124,8 +140,8 @@ def _by_name(
             uris=tuple(uri for part in parts for uri in part.uris),
             ids=tuple(ids),
         )
-        is_alike = len({(part.spare_state, part.spare_version) for part in parts}) == 1
-        yield f"name:{name}", whole if is_alike else whole._replace(spare_state=None)
+        is_alike = len({(part.inactive_state, part.inactive_version) for part in parts}) == 1
+        yield f"name:{name}", whole if is_alike else whole._replace(inactive_state=None)
 
 
 def _is_running(member: Resource, dialect: Dialect) -> bool:
@@ -139,8 +155,8 @@ def _component(member: Resource) -> Component:
         version=text_at(member, "Version"),
         write_protected=member.get("WriteProtected") is True,
         stageable=dig(nvidia, "StageOnlyUpdateOptionSupported") is True,
-        spare_state=text_at(nvidia, "InactiveFirmwareSlot", "FirmwareState"),
-        spare_version=text_at(nvidia, "InactiveFirmwareSlot", "Version"),
+        inactive_state=text_at(nvidia, "InactiveFirmwareSlot", "FirmwareState"),
+        inactive_version=text_at(nvidia, "InactiveFirmwareSlot", "Version"),
         uris=(uri_of(member),),
         related=tuple(links_at(member, "RelatedItem")),
     )

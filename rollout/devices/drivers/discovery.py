@@ -1,4 +1,4 @@
-"""Finding what a controller offers, by following links from its service root.
+"""Find what a controller offers by following links from its service root.
 
 No id or path is assumed. Each resource is recognised by what it says and by what links to it.
 """
@@ -26,15 +26,17 @@ SHARED_BY_A_RACK = "CBC_*"  # cable cartridges
 _POWERS = re.compile(r"(Reset|Cycle)$")
 # Resets that restore settings are not power actions, and must never be offered as one.
 _WIPES = re.compile(r"Config|Default|Factory|DB")
+# A chassis with one of these can block an update, so every check reads it.
 _GUARD_KEYS = ("BackgroundCopyStatus", "HardwareWriteProtectEnable", "HardwareWriteProtected")
 _OTHER_MANAGERS = ("Service", "FabricManager", "EnclosureManager", "RackManager")
+# This reaches `Oem.VENDOR.Actions.Oem`, and stops the search from walking a whole reply.
 _DEEPEST_ACTIONS = 4
 
 
 async def discover(
     reader: Reader, platform: Platform, kind: Kind, serial: str | None = None
 ) -> tuple[Discovery, Components]:
-    """What the controller offers, and its components. `serial` is the one on record, if any."""
+    """Return what the controller offers, and its components. `serial` is the one on record."""
     profile, root = platform.profile_of(kind), await reader.redfish.get(ROOT)
     tray = profile if isinstance(profile, TrayProfile) else TrayProfile(targets={})
     reader.expand = dig(root, "ProtocolFeaturesSupported", "ExpandQuery", "NoLinks") is True
@@ -48,13 +50,17 @@ async def discover(
     hosts = _among(systems, [tray.system]) or _hosts(root, systems)
     host = hosts[0] if hosts else None
     manager = next(iter(_among(managers, [tray.manager])), None) or _manager(root, host, managers)
-    plates = _plates(host, manager, chassis)
-    said = _said(root, service, host, manager, plates)
+    serial_sources = _serial_sources(host, manager, chassis)
+    said = _vendor_strings(root, service, host, manager, serial_sources)
     dialect = choose(platform.dialects, said)
     preferred = getattr(dialect, kind).identity
-    plates = [c for c in chassis if preferred and fnmatchcase(id_of(c), preferred)] + plates
-    identity = _identity(plates, [*chassis, *systems], serial)
-    own_chassis = [each for each in [identity, *plates] if each and each in chassis] or chassis[:1]
+    serial_sources = [
+        c for c in chassis if preferred and fnmatchcase(id_of(c), preferred)
+    ] + serial_sources
+    identity = _identity(serial_sources, [*chassis, *systems], serial)
+    own_chassis = [
+        each for each in [identity, *serial_sources] if each and each in chassis
+    ] or chassis[:1]
     host_chassis = tuple(dict.fromkeys(map(uri_of, own_chassis)))
 
     dpus = [system for system in systems if text_at(system, "SystemType") == "DPU"]
@@ -112,10 +118,10 @@ def _among(resources: Sequence[Resource], uris: Iterable[str | None]) -> list[Re
 
 
 def _hosts(root: Resource, systems: list[Resource]) -> list[Resource]:
-    """The system that can be powered and boots, as a GPU baseboard or a DPU is not."""
+    """Return the systems that look most like the host, rather than a GPU baseboard or a DPU."""
     serving = link_at(root, "Links", "ManagerProvidingService")
 
-    def likeness(system: Resource) -> tuple[bool, ...]:
+    def host_score(system: Resource) -> tuple[bool, ...]:
         return (
             any(action.name == SYSTEM_RESET for action in actions_of(system)),
             text_at(system, "SystemType") != "DPU",
@@ -123,18 +129,19 @@ def _hosts(root: Resource, systems: list[Resource]) -> list[Resource]:
             "Bios" in system or "Boot" in system or "BootProgress" in system,
         )
 
-    best = max(map(likeness, systems), default=None)
-    return [system for system in systems if likeness(system) == best]
+    best = max(map(host_score, systems), default=None)
+    return [system for system in systems if host_score(system) == best]
 
 
 def _manager(root: Resource, host: Resource | None, managers: list[Resource]) -> Resource | None:
+    """Return the manager that is the host's BMC."""
     serving = _among(managers, [link_at(root, "Links", "ManagerProvidingService")])
     candidates = serving + _managers_of([host] if host else [], managers) + managers
     return next(filter(_is_a_controller, candidates), None)
 
 
 def _managers_of(systems: list[Resource], managers: list[Resource]) -> list[Resource]:
-    """Makers link them in either direction."""
+    """Return the managers of these systems. Vendors link the two in either direction."""
     named = _among(managers, [uri for s in systems for uri in links_at(s, "Links", "ManagedBy")])
     claiming = [
         m for s in systems for m in managers if _links_to(m, "ManagerForServers", uri_of(s))
@@ -150,10 +157,10 @@ def _links_to(resource: Resource, key: str, uri: str | None) -> bool:
     return any(same_uri(link, uri) for link in links_at(resource, "Links", key))
 
 
-def _plates(
+def _serial_sources(
     host: Resource | None, manager: Resource | None, chassis: list[Resource]
 ) -> list[Resource]:
-    """What may carry the whole device's serial number, the likeliest first."""
+    """List the resources that may carry the whole device's serial number, the likeliest first."""
     named = _among(chassis, links_at(host, "Links", "Chassis"))
     claiming = [c for c in chassis if not host or _links_to(c, "ComputerSystems", uri_of(host))]
     housing = _among(chassis, [link_at(manager, "Links", "ManagerInChassis")])
@@ -167,28 +174,36 @@ def serial_of(resource: Resource | None) -> str | None:
     return None if serial is None or _NO_SERIAL.fullmatch(serial) else serial
 
 
-def _identity(plates: list[Resource], others: list[Resource], known: str | None) -> Resource | None:
-    """A site may have recorded the serial number of any part, so that one comes first."""
-    on_record = [each for each in plates + others if known and serial_of(each) == known]
-    own = [each for each in plates + others if not fnmatchcase(id_of(each), SHARED_BY_A_RACK)]
-    unique = [each for each in plates if not _PLACEHOLDER.fullmatch(serial_of(each) or "")]
+def _identity(
+    serial_sources: list[Resource], others: list[Resource], known: str | None
+) -> Resource | None:
+    """Choose the resource whose serial number identifies the device.
+
+    A site may have recorded the serial number of any part, so a match with `known` comes first.
+    """
+    on_record = [each for each in serial_sources + others if known and serial_of(each) == known]
+    own = [
+        each for each in serial_sources + others if not fnmatchcase(id_of(each), SHARED_BY_A_RACK)
+    ]
+    unique = [each for each in serial_sources if not _PLACEHOLDER.fullmatch(serial_of(each) or "")]
     return next(filter(serial_of, on_record + [p for p in unique if p in own] + own), None)
 
 
-def _said(
+def _vendor_strings(
     root: Resource,
     service: Resource | None,
     host: Resource | None,
     manager: Resource | None,
-    plates: list[Resource],
+    serial_sources: list[Resource],
 ) -> dict[str, tuple[str, ...]]:
+    """Collect the vendor, product and model strings by which a dialect is chosen."""
     oems = (dig(resource, "Oem") for resource in (root, service))
     said = {
         "vendor": [text_at(root, "Vendor")],
         "product": [text_at(root, "Product")],
         "oem": [key for oem in oems if isinstance(oem, dict) for key in oem],
-        "manufacturer": [text_at(each, "Manufacturer") for each in [host, *plates[:1]]],
-        "model": [text_at(each, "Model") for each in [host, *plates[:1]]],
+        "manufacturer": [text_at(each, "Manufacturer") for each in [host, *serial_sources[:1]]],
+        "model": [text_at(each, "Model") for each in [host, *serial_sources[:1]]],
         "manager_model": [text_at(manager, "Model")],
         "manager_id": [manager and id_of(manager)],
         "system_id": [host and id_of(host)],
@@ -197,6 +212,7 @@ def _said(
 
 
 def _gpu_manager(baseboards: list[Resource], managers: list[Resource]) -> Resource | None:
+    """Return the HMC, which is the controller of the GPU baseboard."""
     others = list(filter(_is_a_controller, managers))
     return next(
         iter(_managers_of(baseboards, others) or (others if len(others) == 1 else [])), None
@@ -206,7 +222,7 @@ def _gpu_manager(baseboards: list[Resource], managers: list[Resource]) -> Resour
 def _gpu_baseboard(
     hmc: Resource | None, baseboards: list[Resource], chassis: list[Resource]
 ) -> str | None:
-    """The chassis that stands for all that the HMC owns."""
+    """Return the URI of the chassis that stands for everything that the HMC manages."""
     linked = [link_at(hmc, "Links", "ManagerInChassis")]
     linked += [link for system in baseboards for link in links_at(system, "Links", "Chassis")]
     zones = [c for c in chassis if text_at(c, "ChassisType") == "Zone"]
@@ -222,7 +238,7 @@ def is_gpu(processor: Resource) -> bool:
 async def _processors(
     reader: Reader, systems: list[Resource]
 ) -> tuple[str | None, bool, list[Resource]]:
-    """The collection with the GPUs, whether any processor is listed, and the GPUs."""
+    """Return the URI of the GPUs' collection, whether any processor is listed, and the GPUs."""
     uris = [uri for system in systems if (uri := link_at(system, "Processors"))]
     lists_any = False
     for uri in uris:
@@ -243,7 +259,7 @@ async def nvlinks_of(reader: Reader, gpu: Resource) -> list[Resource]:
 
 
 def actions_of(resource: Resource) -> list[Action]:
-    """Its power actions, standard and OEM, with the reset types that are listed beside them."""
+    """List a resource's power actions, standard and OEM, with any reset types listed there."""
     return [
         Action(
             name=name,
@@ -259,7 +275,7 @@ def actions_of(resource: Resource) -> list[Action]:
 
 
 def _listed_actions(holder: object, depth: int = 0) -> Iterator[tuple[str, Resource]]:
-    """Makers put theirs under `Actions.Oem`, under `Oem.MAKER.Actions`, or deeper still."""
+    """Yield every action, whether under `Actions`, under `Oem.VENDOR.Actions` or deeper still."""
     if not isinstance(holder, dict) or depth > _DEEPEST_ACTIONS:
         return
     for key, value in holder.items():
@@ -274,7 +290,7 @@ def _texts(values: object) -> tuple[str, ...] | None:
 
 
 async def with_reset_types(reader: Reader, action: Action) -> Action:
-    """The action, with the reset types from its ActionInfo if none are listed beside it."""
+    """Fill in an action's reset types from its ActionInfo, if none are listed beside it."""
     if action.reset_types is not None or action.info is None:
         return action
     try:
@@ -289,7 +305,10 @@ async def with_reset_types(reader: Reader, action: Action) -> Action:
 async def _actions(
     reader: Reader, resources: list[Resource], host_chassis: Sequence[str]
 ) -> tuple[Action, ...]:
-    """bmcweb lists the same Chassis.Reset on dozens of parts, so only the host's are read."""
+    """List these resources' power actions, with their reset types.
+
+    bmcweb lists the same Chassis.Reset on dozens of parts, so only the host's is read in full.
+    """
     actions = [action for resource in resources for action in actions_of(resource)]
     return tuple(
         [
@@ -302,6 +321,7 @@ async def _actions(
 
 
 def update_service_of(service: Resource) -> UpdateService:
+    """Summarise an UpdateService resource: its upload routes, its limits and whether it stages."""
     largest = service.get("MaxImageSizeBytes")
     support = service.get("MultipartHttpPushUri@Redfish.OperationApplyTimeSupport")
     options = _texts(dig(_nvidia(service), "MultipartHttpPushUriOptions", "UpdateOptionSupport"))
@@ -319,7 +339,7 @@ def update_service_of(service: Resource) -> UpdateService:
 
 
 def _aliases(components: Components) -> dict[str, object]:
-    """Where ids are stable, a name that only repeats one member needs no reading of its own."""
+    """Find the stable names that merely repeat one member, and so need no request of their own."""
     names = [name for name in components if prefix_of(name)]
     aliases = {
         name: ids[0]

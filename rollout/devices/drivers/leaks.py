@@ -1,4 +1,4 @@
-"""Finding a device's leak detectors, and reading them."""
+"""Find a device's coolant leak detectors, and read them."""
 
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
@@ -12,7 +12,10 @@ _DRY = ("OK", "Absent")
 
 
 async def find_leaks(reader: Reader, chassis: Iterable[Resource], also: str | None) -> Leaks:
-    """Search every chassis. Makers differ on which has the detectors, and most list none."""
+    """Search every chassis for detectors, and read them. `also` is one more collection to read.
+
+    Vendors differ on which chassis has the detectors, and most list none.
+    """
     collections, broken, summaries = [also], [], []
 
     async def follow(resource: Resource | None, key: str) -> Resource | None:
@@ -33,7 +36,11 @@ async def find_leaks(reader: Reader, chassis: Iterable[Resource], also: str | No
 
 
 async def read_leaks(reader: Reader, collections: Sequence[str]) -> Leaks:
-    """A collection that doesn't exist is left out. A detector that can't be read is an alarm."""
+    """Read the detectors in these collections.
+
+    A collection that doesn't exist is left out. A detector that can't be read counts as an alarm
+    (the "unknown blocks" rule).
+    """
     members: dict[str, list[Resource]] = {}
     for uri in collections:
         try:
@@ -54,7 +61,7 @@ async def read_leaks(reader: Reader, collections: Sequence[str]) -> Leaks:
 
 
 def _summary_alarms(detection: Resource) -> list[str]:
-    """A LeakDetection resource may sum up its detectors, by its health and in groups."""
+    """List the alarms in a LeakDetection resource's own health and in its detector groups."""
     alarms = [f"{uri_of(detection)} is Critical"] if _is_critical(detection) else []
     for group in objects_at(detection, "LeakDetectorGroups"):
         for excerpt in objects_at(group, "Detectors"):

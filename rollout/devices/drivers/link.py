@@ -1,4 +1,4 @@
-"""One device's identity, versions and tasks, from whichever of its BMC, NVOS and host has them."""
+"""Read one device's identity, versions and tasks from its BMC, its NVOS or its host."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ from rollout.model.discovery import Discovery
 from rollout.model.observations import Observation
 from rollout.model.platform import Platform
 
-# Not a task of the device's, but something that keeps it busy in the same way.
+# This stands in for a task when a device shows that it is busy without listing one.
 BUSY_SERVICE = "its update service"
 
 _DMI = [f"/sys/class/dmi/id/{name}" for name in ("product_serial", "board_serial", "product_uuid")]
@@ -26,6 +26,8 @@ _IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros na
 
 
 class Link:
+    """A link reads one device through all of its connections. It changes nothing."""
+
     controller: Controller  # once `is_known`
 
     def __init__(self, connections: DeviceConnections, device: Device, platform: Platform) -> None:
@@ -37,20 +39,22 @@ class Link:
             self.learn(device.discovery)
 
     def learn(self, found: Discovery) -> None:
+        """Use this discovery from now on."""
         self.controller = Controller(found, self._platform, self._device.kind)
         self.reader.expand, self.is_known = found.expand, True
 
     async def discover(self) -> Components:
-        """Find what the controller offers now. Returns its inventory's components."""
+        """Find what the controller offers now, and return the components in its inventory."""
         device = self._device
         found, components = await discover(self.reader, self._platform, device.kind, device.serial)
         self.learn(found)
         return components
 
     async def identity(self, expected: str | None) -> Hardware:
+        """Read the hardware's identity, and raise if its serial number is not `expected`."""
         uri = self.controller.identity
-        plate = await self.connections.redfish.get(uri)
-        serial = serial_of(plate)
+        resource = await self.connections.redfish.get(uri)
+        serial = serial_of(resource)
         if serial is None:
             raise DeviceError(f"{uri} has no SerialNumber, so it can't be identified")
         if expected not in (None, serial):
@@ -58,10 +62,10 @@ class Link:
                 f"its serial number is {serial}, and the inventory says {expected}. "
                 "Correct its address, or run `rollout repair` if it was replaced."
             )
-        return Hardware(serial, text_at(plate, "Manufacturer"), text_at(plate, "PartNumber"))
+        return Hardware(serial, text_at(resource, "Manufacturer"), text_at(resource, "PartNumber"))
 
     async def confirm_os(self, serial: str, sources: Collection[Source]) -> None:
-        """What goes through the `os` address must reach the device that the BMC answers for."""
+        """Raise unless the `os` address leads to the same device as the BMC address."""
         if set(sources) <= {Source.REDFISH} or not self.connections.verifies_os:
             return
         if Source.NVOS in sources:
@@ -71,14 +75,14 @@ class Link:
                 found = (await shell.run(["cat", *_DMI], as_root=True)).text.splitlines()
         names = {name.strip().casefold() for name in found} - {""}
         if serial.casefold() not in names and names.isdisjoint(await self._other_names()):
-            said = quote(", ".join(sorted(names)) or "nothing")
+            reported = quote(", ".join(sorted(names)) or "none")
             raise DeviceError(
-                f"its operating system calls itself {said}, and its BMC knows no such name. "
-                "Check its `os` address."
+                f"the serial numbers and UUID from its operating system ({reported}) match none "
+                "that its BMC reports. Check its `os` address in the inventory."
             )
 
     async def _other_names(self) -> set[str]:
-        """Makers differ on which of these an operating system reports."""
+        """Return the serial numbers and UUIDs in the BMC. Vendors differ on which an OS reports."""
         parts = await self._members("Systems") + await self._members("Chassis")
         own = [part for part in parts if not fnmatchcase(id_of(part), SHARED_BY_A_RACK)]
         names = (text_at(part, key) or "" for part in own for key in ("SerialNumber", "UUID"))
@@ -89,7 +93,7 @@ class Link:
         return await self.reader.members_if_offered(uri)
 
     async def chassis(self) -> list[Resource]:
-        """Every chassis. Without $expand, those with nothing to check are left as links."""
+        """List every chassis. Without $expand, those with nothing to check are left as links."""
         found = self.controller.found
         uri = found.collections.get("Chassis")
         links = await self.reader.links(uri) if uri else []
@@ -120,6 +124,7 @@ class Link:
         sources: Collection[Source] = (Source.REDFISH,),
         activated: Sequence[Image] = (),
     ) -> Observation:
+        """Package what was read, to be stored in the inventory."""
         found = self.controller.found
         listed = {name: part for name, part in components.items() if name not in found.aliases}
         return Observation(
@@ -134,6 +139,7 @@ class Link:
         )
 
     async def tasks(self, sources: Collection[Source]) -> list[Resource]:
+        """List the device's tasks. NVOS jobs and a running flint are shown as Redfish tasks."""
         found = await self._members("Tasks")
         if busy_when := self.controller.dialect.busy_when:
             service = await self.connections.redfish.get(self.controller.update_service.uri)
@@ -147,6 +153,7 @@ class Link:
         return found
 
     async def task(self, uri: str) -> Resource | None:
+        """Read one task, or return None if it has gone."""
         if uri.startswith(nvos.JOBS):
             job = await self.connections.nvos.find(uri)
             return job and nvos.as_task(uri, job)

@@ -1,4 +1,4 @@
-"""ConnectX and BlueField cards, through NVIDIA's firmware tools on the host."""
+"""Read and write ConnectX and BlueField cards with NVIDIA's firmware tools on the host."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ class Card:
     @property
     def component(self) -> Component:
         pending = "PendingActivation" if self.in_flash != self.running else None
-        return Component(self.running, spare_state=pending, spare_version=self.in_flash)
+        return Component(self.running, inactive_state=pending, inactive_version=self.in_flash)
 
 
 async def _tool(shell: "Shell", *argv: str, seconds: float = 120) -> str:
@@ -39,7 +39,7 @@ async def _tool(shell: "Shell", *argv: str, seconds: float = 120) -> str:
 
 
 async def cards(shell: "Shell") -> dict[str, Card]:
-    """By component id, such as `nic:ConnectX8_0`."""
+    """Read the host's cards, keyed by component id, such as `nic:ConnectX8_0`."""
     await _tool(shell, "mst", "start")
     found, models = {}, Counter[str]()
     for model, path in sorted(_CARD.findall(await _tool(shell, "mst", "status", "-v"))):
@@ -52,6 +52,7 @@ async def cards(shell: "Shell") -> dict[str, Card]:
 
 
 async def image_psid(shell: "Shell", path: str) -> str | None:
+    """Return the PSID of an image on the host, which says what board it is for."""
     fields: dict[str, str] = dict(_FIELD.findall(await _tool(shell, "flint", "-i", path, "q")))
     return fields.get("PSID")
 
@@ -61,6 +62,6 @@ async def burn(shell: "Shell", card: Card, path: str, seconds: float) -> None:
 
 
 async def tasks(shell: "Shell") -> list[Resource]:
-    """A burn under way, in the words of a Redfish task."""
+    """Report a running flint as if it were a Redfish task."""
     none_found = (await shell.run(["pgrep", "-x", "flint"])).code == 1
     return [] if none_found else [{"@odata.id": "flint", "TaskState": "Running"}]

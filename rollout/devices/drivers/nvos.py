@@ -1,4 +1,4 @@
-"""A switch's operating system, through its REST API: the CPLDs, and NVOS itself."""
+"""Read and upgrade a switch's CPLDs and operating system through the NVOS REST API."""
 
 import re
 from urllib.parse import quote as escape
@@ -25,11 +25,16 @@ async def components(api: JsonApi) -> dict[str, Component]:
     image = await api.get(f"{SYSTEM}/image")
     current, coming = _build(image, "current"), _build(image, "next")
     pending = "PendingActivation" if coming != current else None
-    return found | {"nvos:image": Component(current, spare_state=pending, spare_version=coming)}
+    return found | {
+        "nvos:image": Component(current, inactive_state=pending, inactive_version=coming)
+    }
 
 
 def _build(image: Resource, which: str) -> str | None:
-    """Releases differ: `current` is a build, a partition's name or a partition's number."""
+    """Return the build id of the `current` or `next` image.
+
+    Depending on the NVOS release, that field holds a build, a partition's name or its number.
+    """
     value = image.get(which)
     if isinstance(value, str):
         value = image.get(value) or image.get(f"partition{value}") or value
@@ -39,7 +44,7 @@ def _build(image: Resource, which: str) -> str | None:
 async def install(
     api: JsonApi, target: Target, filename: str, lease_until: float
 ) -> TaskRef | None:
-    """Neither form restarts the switch."""
+    """Start installing a file that is already on the switch. This does not restart the switch."""
     if target.first_via is Via.NVOS_IMAGE:
         uri, parameters = f"{SYSTEM}/image", {"force": False, "reboot": "no"}
     else:
@@ -54,7 +59,7 @@ def _job_in(reply: Reply) -> TaskRef | None:
 
 
 def as_task(uri: str, job: object) -> Resource:
-    """A job, in the words of a Redfish task."""
+    """Convert an NVOS job to the shape of a Redfish task."""
     state = {"action_success": "Completed", "action_error": "Exception"}
     said = [quote(str(words)) for key in ("status", "detail", "issue") if (words := dig(job, key))]
     failure = {"MessageId": "ResourceErrorsDetected", "MessageArgs": ["NVOS", "; ".join(said)]}
@@ -73,7 +78,7 @@ async def tasks(api: JsonApi) -> list[Resource]:
 
 
 async def fabric_manager_faults(api: JsonApi) -> list[str]:
-    """Only the switches with the cluster enabled run one."""
+    """List the fabric manager's faults. Only a switch with the cluster enabled runs one."""
     if text_at(await api.find(f"{ROOT}/cluster"), "state") != "enabled":
         return []
     manager = await api.find(f"{ROOT}/cluster/apps/nmx-controller")

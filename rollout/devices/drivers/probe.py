@@ -1,4 +1,4 @@
-"""Reading one controller, to say how it would be upgraded. Nothing here changes it."""
+"""Read one controller, and report how it would be upgraded. Nothing here changes it."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import TypeVar
 from rollout.devices.drivers.components import Components, versions_of
 from rollout.devices.drivers.link import Link
 from rollout.devices.drivers.redfish import ROOT, Reader, link_at, uri_of
-from rollout.devices.drivers.scanning import twice
+from rollout.devices.drivers.scanning import retry_once
 from rollout.devices.drivers.tasks import is_running
 from rollout.devices.drivers.write_protection import copies_under_way, write_protection
 from rollout.devices.errors import DeviceError, LoginError, NoAnswerError, RefusedError
@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 def guess_kind(found: Discovery) -> Kind:
-    """For an address that is not in the inventory. An NVLink switch lists no processors."""
+    """Guess the kind of a device that is not in the inventory.
+
+    A power shelf lists no systems, and an NVLink switch lists no processors.
+    """
     if not found.systems:
         return Kind.POWER
     is_bare = len(found.systems) == 1 and not found.lists_processors
@@ -35,11 +38,13 @@ def guess_kind(found: Discovery) -> Kind:
 
 
 async def connect(access: Access, device: Device, platform: Platform) -> tuple[Link, Components]:
+    """Discover a device, and return the link to it and its components."""
     link = Link(DeviceConnections(access, device, platform.name), device, platform)
-    return link, await twice(link.discover)
+    return link, await retry_once(link.discover)
 
 
 async def probe(link: Link, device: Device, components: Components, has_url: bool) -> ProbeReport:
+    """Report what an upgrade would use on this device, and everything that would stop it."""
     controller, found = link.controller, link.controller.found
     problems: list[str] = []
 
@@ -61,9 +66,9 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
         unchecked=readiness.unchecked(controller),
     )
     try:
-        report.serial = (await twice(lambda: link.identity(None))).serial
-        await twice(lambda: link.identity(device.serial))
-        components = await twice(lambda: link.components(()))
+        report.serial = (await retry_once(lambda: link.identity(None))).serial
+        await retry_once(lambda: link.identity(device.serial))
+        components = await retry_once(lambda: link.components(()))
     except (LoginError, NoAnswerError):
         raise
     except (UnsupportedError, DeviceError) as error:
@@ -86,7 +91,7 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
         unless_lacking(lambda: readiness.resets_for(controller, [], cycles=True))
         report.booted = readiness.describe_boot_sign(controller)
     problems += [readiness.leak_warning(found.leaks.alarms)] if found.leaks.alarms else []
-    problems += await twice(lambda: _obstacles(link, components))
+    problems += await retry_once(lambda: _obstacles(link, components))
     report.problems = list(dict.fromkeys(problems))
     return report
 
@@ -110,7 +115,7 @@ def _describe_target(controller: Controller, name: str, has_url: bool) -> Target
 
 
 async def _obstacles(link: Link, components: Components) -> list[str]:
-    """What would stop an upgrade now, though the device has all that one needs."""
+    """List the conditions that would stop an upgrade now, such as write protection."""
     controller, chassis = link.controller, await link.chassis()
     found = [] if controller.found.was_on else ["it is powered off"]
     controllers = {name: part for name, part in components.items() if name.startswith("manager:")}
@@ -126,23 +131,23 @@ async def _obstacles(link: Link, components: Components) -> list[str]:
 
 
 class _Recorder(Reader):
-    """Keeps each body that is read. It doesn't expand, so each has a URI of its own."""
+    """This reader keeps every body. It doesn't use $expand, so each has a URI of its own."""
 
     def __init__(self, redfish: JsonApi) -> None:
         super().__init__(redfish)
         self.bodies: dict[str, Resource] = {}
 
     async def record(self, uri: str | None) -> Resource:
-        """A resource, and if it is a collection, all of its pages and members."""
+        """Read and keep a resource, and for a collection, all of its pages and members."""
         if uri is None or (path := self.redfish.path_of(uri)) in self.bodies:
             return self.bodies.get(path, {}) if uri else {}
         try:
-            body = self.bodies[path] = await twice(lambda: self.redfish.get(path))
+            body = self.bodies[path] = await retry_once(lambda: self.redfish.get(path))
         except RefusedError:
             return {}
         if "Members" in body:
             links = (
-                await twice(lambda: self.links(path))
+                await retry_once(lambda: self.links(path))
                 if _is_paged(body)
                 else objects_at(body, "Members")
             )
@@ -175,7 +180,7 @@ _FOLLOWED = (
 
 
 async def capture(link: Link) -> dict[str, Resource]:
-    """The device's replies for every resource that an upgrade reads, by URI."""
+    """Return the device's replies for every resource that an upgrade reads, by URI."""
     controller, recorder = link.controller, _Recorder(link.connections.redfish)
     infos = [action.info for action in controller.found.actions]
     for uri in (ROOT, *infos, *controller.profile.resources, *controller.found.leaks.collections):

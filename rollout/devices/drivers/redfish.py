@@ -1,4 +1,4 @@
-"""Reading Redfish collections. Nothing here changes a device."""
+"""Read Redfish collections and follow links. Nothing here changes a device."""
 
 from http import HTTPStatus
 
@@ -7,21 +7,25 @@ from rollout.devices.transport.http import JsonApi, Resource, objects_at, text_a
 from rollout.model.discovery import last_segment
 
 ROOT = "/redfish/v1"
+# This stops a device whose pages link in a circle. A real inventory of 61 members took two pages.
 _MOST_PAGES = 100
 
 
 class Reader:
+    """A reader fetches collections from one device, with $expand for as long as that works."""
+
     def __init__(self, redfish: JsonApi, expand: bool = False) -> None:
         self.redfish = redfish
         self.expand = expand
         self.expand_broke = False
 
     async def members(self, uri: str) -> list[Resource]:
-        """Every member's body, in one request where the device can expand."""
+        """Return every member's body, in one request if the device supports $expand."""
         bodies = [await self.body_of(link) for link in await self.links(uri)]
         return [body for body in bodies if body is not None]
 
     async def members_if_offered(self, uri: str | None) -> list[Resource]:
+        """Return every member's body, or an empty list if there is no such collection."""
         try:
             return await self.members(uri) if uri else []
         except RefusedError as error:
@@ -30,7 +34,7 @@ class Reader:
             return []
 
     async def links(self, uri: str) -> list[Resource]:
-        """A collection's entries. They are whole bodies if the device can expand."""
+        """Return a collection's entries: whole bodies if $expand works, and otherwise links."""
         if not self.expand or self.expand_broke:
             return await self._pages(uri)
         try:
@@ -42,12 +46,12 @@ class Reader:
             return links
 
     async def body_of(self, link: Resource) -> Resource | None:
-        """None if the member has gone since it was listed."""
+        """Return the body behind a link, or None if it has gone since it was listed."""
         body = link if is_expanded(link) else await self.redfish.find(uri_of(link))
         return body and body | {"@odata.id": uri_of(link)}
 
     async def follow(self, resource: Resource | None, *keys: str) -> Resource | None:
-        """The resource that another links to under these keys, if it does."""
+        """Read the resource that `resource` links to under these keys, if there is one."""
         link = link_at(resource, *keys)
         return await self.body_of({"@odata.id": link}) if link else None
 
@@ -93,5 +97,5 @@ def id_of(resource: Resource) -> str:
 
 
 def field_at(resource: object, field: str) -> str | None:
-    """The text of a field that is written with dots between its levels."""
+    """Return the text at a dotted path, such as `BootProgress.LastState`."""
     return text_at(resource, *field.split("."))

@@ -1,4 +1,4 @@
-"""Reading one device's identity and versions, and discovering what its controller offers."""
+"""Scan one device: read its identity and versions, and discover what its controller offers."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -20,7 +20,10 @@ T = TypeVar("T")
 async def scan(
     access: Access, device: Device, platform: Platform
 ) -> tuple[Observation, DeviceError | None]:
-    """Its BMC must be read. If its operating system can't be, the second value says why."""
+    """Return what was read from a device, and the error if its operating system can't be read.
+
+    Raises DeviceError if its BMC can't be read.
+    """
     connections = DeviceConnections(access, device, platform.name)
     link = Link(connections, device, platform)
 
@@ -37,12 +40,12 @@ async def scan(
         return link.observation(hardware, components | await link.os_components(sources), sources)
 
     try:
-        hardware, components = await twice(read_bmc)
+        hardware, components = await retry_once(read_bmc)
     except UnsupportedError as error:
         raise UnsupportedDeviceError(str(error)) from None
     seen = link.observation(hardware, components)
     try:
-        return await twice(read_os) if connections.has_os else seen, None
+        return await retry_once(read_os) if connections.has_os else seen, None
     except DeviceError as error:
         return seen, error
 
@@ -50,14 +53,15 @@ async def scan(
 def standing_problem(
     access: Access, device: Device, platform: Platform, seen: Observation
 ) -> str | None:
-    """Why a device that has just been scanned could not be upgraded, if it couldn't."""
+    """Say why a device that has just been scanned can't be upgraded, or return None if it can."""
     if seen.discovery is None:
         return None
     controller = Controller(seen.discovery, platform, device.kind)
     return readiness.standing_problem(controller, bool(access.site.image_url))
 
 
-async def twice(read: Callable[[], Awaitable[T]]) -> T:
+async def retry_once(read: Callable[[], Awaitable[T]]) -> T:
+    """Call `read`, and call it once more if the device does not answer."""
     try:
         return await read()
     except NoAnswerError:  # BMCs drop a request now and then

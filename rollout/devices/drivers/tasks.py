@@ -1,4 +1,7 @@
-"""What an update task says. Its word is never success: that is a version read back."""
+"""Interpret Redfish update tasks and refused uploads.
+
+A task's word never counts as success. Only a version read back from the device does.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,7 +57,7 @@ _BAD_PACKAGE = (
     "authentication",
     "revoked",
 )
-_PASSING = (
+_TRANSIENT = (
     "erot is busy",
     "already in update mode",
     "timed out",
@@ -74,6 +77,7 @@ def ref_of(task: Resource) -> TaskRef:
 
 
 def is_same(ref: TaskRef, other: TaskRef) -> bool:
+    """Return whether two references name one task. Task numbers are reused after a restart."""
     return ref.uri == other.uri and (not ref.started or ref.started == other.started)
 
 
@@ -82,7 +86,7 @@ def among(ref: TaskRef, refs: Iterable[TaskRef]) -> bool:
 
 
 def is_task(task: Resource) -> bool:
-    """False for what only stands in for one, such as a running flint."""
+    """Return whether this is a real task, rather than a stand-in such as a running flint."""
     return "/" in task["@odata.id"]
 
 
@@ -91,10 +95,10 @@ def is_running(task: Resource) -> bool:
 
 
 def task_in(reply: Reply, tasks: str | None) -> TaskRef | None:
-    """The task that a reply names, among those of the collection `tasks`.
+    """Find the task that an upload's reply names. `tasks` is the URI of the task collection.
 
-    The body comes first: a task forwarded to the HMC has no Location. A monitor is of no use,
-    since it answers 204 even after a failure.
+    The body is searched first, because a task forwarded to the HMC has no Location. A task monitor
+    is of no use, since it answers 204 even after a failure.
     """
     own = text_at(reply.body, "@odata.id")
     arguments = [a for m in objects_at(reply.body, "Messages")[:1] for a in _arguments(m)[:1]]
@@ -108,7 +112,10 @@ def task_in(reply: Reply, tasks: str | None) -> TaskRef | None:
 
 
 def outcome_of(task: Resource) -> Outcome:
-    """`Completed` can hide a failure, and `Exception` can hide parts that were written."""
+    """Decide from a finished task's messages whether it failed, and whether it wrote anything.
+
+    The state is not enough: `Completed` can hide a failure, and `Exception` can hide written parts.
+    """
     messages = objects_at(task, "Messages")
     ids = {message_id(message) for message in messages}
     complaints = [
@@ -127,16 +134,16 @@ def outcome_of(task: Resource) -> Outcome:
     wrote = bool(ids & _WRITTEN)
     if ids & _MATCHES_NOTHING or any(text in said.lower() for text in _BAD_PACKAGE):
         return Outcome(BadPackageError(reason), wrote)
-    if state in ("Cancelled", "Interrupted") or any(text in said.lower() for text in _PASSING):
+    if state in ("Cancelled", "Interrupted") or any(text in said.lower() for text in _TRANSIENT):
         return Outcome(TryAgainError(reason), wrote)
     if state == "Completed" and not complaints:
         return Outcome(NeedsResetError(reason), may_have_written=True)
-    # A failure with no account of itself may have got any distance.
+    # A failure that gives no reason may have written anything.
     return Outcome(DeviceError(reason), wrote or not complaints)
 
 
-def meaning_of(error: DeviceError) -> DeviceError:
-    """What to do about an upload that was turned away."""
+def classify_refusal(error: DeviceError) -> DeviceError:
+    """Convert a refused upload into the error that says what to do about it."""
     if not isinstance(error, RefusedError):
         return error
     if "UpdateInProgress" in error.message_ids or error.status == HTTPStatus.CONFLICT:
@@ -145,11 +152,11 @@ def meaning_of(error: DeviceError) -> DeviceError:
         return NeedsResetError(str(error))
     if error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
         return BadPackageError(str(error))
-    return as_misfit(error) or error
+    return as_unsupported(error) or error
 
 
-def as_misfit(error: RefusedError) -> UnsupportedDeviceError | None:
-    """For a request that the device didn't understand. Sending it again would change nothing."""
+def as_unsupported(error: RefusedError) -> UnsupportedDeviceError | None:
+    """Return an error if the device didn't understand the request, so that a retry is pointless."""
     if error.status in _NO_SUCH_REQUEST or error.message_ids & _NOT_UNDERSTOOD:
         return UnsupportedDeviceError(f"{error}. Its dialect or its profile doesn't fit it")
     return None

@@ -1,4 +1,4 @@
-"""What a device's chassis say against an update: write protection and background copies."""
+"""Find what in a device's chassis would block an update: write protection or a background copy."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from rollout.model.text import some
 def write_protection(
     controller: Controller, chassis: Sequence[Resource], to_write: Components
 ) -> list[str]:
-    """The protection that would stop these components from being written."""
+    """Name the chassis and components whose write protection would block these writes."""
     related = [uri for part in to_write.values() for uri in part.related]
 
     def stops(each: Resource) -> bool:
@@ -31,7 +31,10 @@ def write_protection(
 
 
 def copies_under_way(controller: Controller, chassis: Sequence[Resource]) -> list[str]:
-    """`Pending` is a resting state: with automatic copies off, a device stays in it for good."""
+    """Describe the background copies in progress, and raise if one has failed.
+
+    `Pending` is not waited for: with automatic copies off, a device stays in that state for good.
+    """
     status = {
         id_of(each): text_at(each, "Oem", "Nvidia", "BackgroundCopyStatus")
         for each in chassis

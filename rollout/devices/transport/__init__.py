@@ -1,1 +1,1 @@
-"""Connections to devices, and the logins for them."""
+"""This package connects to devices and logs in to them."""

@@ -1,4 +1,4 @@
-"""Reaching a site's devices: each one's logins, and the proof that it is the right device."""
+"""Connect to a site's devices with the right login, and verify their certificates and host keys."""
 
 import asyncio
 import hashlib
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class Access:
+    """This holds what a site's connections share: settings, credentials and an HTTP session."""
+
     def __init__(self, home: Home, http: aiohttp.ClientSession) -> None:
         self.home = home
         self.site = home.site
@@ -34,12 +36,12 @@ class Access:
         self.read_limiter = ReadLimiter()
 
     def check(self) -> None:
-        """Raises InputError for what would fail on every device."""
+        """Raise InputError for a missing password or a bad CA file, before any device is tried."""
         self.keyring.check()
         _ = self.authorities
 
     def check_commands(self) -> None:
-        """Likewise, so that a misspelt one is found before any pod is drained."""
+        """Raise InputError for a hook or health command that can't be run, before any drain."""
         commands = {f"hooks.{name}": hook for name, hook in self.site.hooks if hook}
         for place, each in (
             commands | {f"health.{n}": c for n, c in self.site.health.items()}
@@ -54,6 +56,7 @@ class Access:
 
     @cached_property
     def authorities(self) -> dict[str, ssl.SSLContext]:
+        """Return a TLS context for each service that has a `ca_file`."""
         contexts = {}
         for name, settings in self.site.services.items():
             if ca := settings.ca_file:
@@ -67,7 +70,10 @@ class Access:
 
 
 class DeviceConnections:
-    """The ways in to one device. `pins` gains each fingerprint that is seen for the first time."""
+    """This holds the Redfish, NVOS and SSH connections to one device.
+
+    Each certificate or host key that is seen for the first time is added to `pins`.
+    """
 
     def __init__(self, access: Access, device: Device, platform: str) -> None:
         self._access = access
@@ -75,7 +81,7 @@ class DeviceConnections:
         self._platform = platform
         self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
         self.pins = dict(device.pins)
-        self._first_sights: dict[str, _FirstSight] = {}
+        self._first_uses: dict[str, _TrustOnFirstUse] = {}
         self.redfish = self._api("bmc", base_url(device.bmc), "/redfish/")
 
     @property
@@ -109,7 +115,9 @@ class DeviceConnections:
 
     def _os(self) -> OsAddress:
         if self._device.os is None or not self.has_os:
-            raise DeviceError(f"it needs an `os` address, and `{self._os_service}` in site.yaml")
+            raise DeviceError(
+                f"it needs an `os` address in the inventory, and `{self._os_service}` in site.yaml"
+            )
         return OsAddress.parse(self._device.os)
 
     def _api(self, service: str, url: str, root: str) -> JsonApi:
@@ -120,10 +128,11 @@ class DeviceConnections:
             root,
             login=lambda: access.keyring.login(service, self._device, self._platform),
             trust=lambda: self._trust(service, access.site.services[service], url),
-            await_turn=access.read_limiter.go_through,
+            await_turn=access.read_limiter.acquire,
         )
 
     async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:
+        """Choose how to verify the device: by a CA, by its pinned certificate, or not at all."""
         if url.startswith("http://"):
             if not (settings.allow_plain_http or is_loopback(url)):
                 raise DeviceError(
@@ -136,18 +145,22 @@ class DeviceConnections:
         if authority := self._access.authorities.get(service):
             return authority
         if service not in self.pins:
-            self._first_sights.setdefault(service, _FirstSight(self.pins, service))
-        return self._first_sights.get(service) or _pinned(self.pins[service])
+            self._first_uses.setdefault(service, _TrustOnFirstUse(self.pins, service))
+        return self._first_uses.get(service) or _pinned(self.pins[service])
 
 
+# There is room for the certificates of a very large fleet, and memory stays bounded.
 @lru_cache(maxsize=100_000)
 def _pinned(fingerprint: str) -> aiohttp.Fingerprint:
-    """aiohttp reuses a connection only for the very same object."""
+    """Return one object per fingerprint, since aiohttp pools connections by that object."""
     return aiohttp.Fingerprint(bytes.fromhex(fingerprint))
 
 
-class _FirstSight(aiohttp.Fingerprint):
-    """Pins the first certificate that it is shown. A connection just for that doubles a scan."""
+class _TrustOnFirstUse(aiohttp.Fingerprint):
+    """This pins the first certificate that it sees, and checks later ones against it.
+
+    Fetching the certificate over a separate connection would double the time of a scan.
+    """
 
     def __init__(self, pins: dict[str, str], service: str) -> None:
         super().__init__(bytes(32))

@@ -1,4 +1,4 @@
-"""Running a site's commands. Values go as arguments and environment, never through a shell."""
+"""Run a site's commands. Values are passed as arguments and environment, never through a shell."""
 
 import asyncio
 import os
@@ -8,36 +8,43 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+# Only the end of the output is kept. It is where a failure shows, and it goes into the database.
 KEPT_BYTES = 64 * 1024
-# Real seconds. Something that a command left running may keep its output open for ever.
-_LAST_WORDS = 1.0
-# From a shell that could not run it, and from ssh that could not connect.
+# Real seconds to wait for output after the exit. A process that the command left running may keep
+# the pipe open for ever.
+_OUTPUT_GRACE = 1.0
+# A shell exits with 126 or 127 if it can't run a command, and ssh with 255 if it can't connect.
 _NEVER_RAN = (126, 127, 255)
 
 
 @dataclass(frozen=True)
-class Ran:
+class CommandOutcome:
+    """This says how a command ended. `failure` is None if it succeeded."""
+
     failure: str | None
     output: str  # the end of it
-    has_verdict: bool = True  # it ran to its end, and said yes or no
+    has_verdict: bool = True  # it ran to its end, so its exit code means pass or fail
     code: int | None = None
 
 
 def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
-    """In one pass, so that a value that looks like a placeholder stays as it is."""
+    """Replace each `{name}` with its value.
+
+    A value that looks like a placeholder stays as it is.
+    """
     return [re.sub(r"\{(\w+)\}", lambda m: values.get(m[1], m[0]), word) for word in argv]
 
 
 class _Listener(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self.output = b""
-        self.exited, self.fell_silent = asyncio.Event(), asyncio.Event()
+        self.exited, self.output_closed = asyncio.Event(), asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.output = (self.output + data)[-KEPT_BYTES:]
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self.fell_silent.set()
+        self.output_closed.set()
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -50,8 +57,8 @@ async def run_command(
     folder: os.PathLike[str],
     hidden_variables: Collection[str] = (),
     with_stderr: bool = True,
-) -> Ran:
-    """At its deadline it is killed, with its process group."""
+) -> CommandOutcome:
+    """Run a command in `folder`, and kill its process group if it takes more than `seconds`."""
     environment = {k: v for k, v in os.environ.items() if k not in hidden_variables}
     try:
         process, listener = await asyncio.get_running_loop().subprocess_exec(
@@ -64,11 +71,11 @@ async def run_command(
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
-        return Ran(f"could not be run: {error}", "", has_verdict=False)
+        return CommandOutcome(f"could not be run: {error}", "", has_verdict=False)
     try:
         with suppress(TimeoutError):
             await asyncio.wait_for(listener.exited.wait(), seconds)
-            await asyncio.wait_for(listener.fell_silent.wait(), _LAST_WORDS)
+            await asyncio.wait_for(listener.output_closed.wait(), _OUTPUT_GRACE)
     finally:
         if (code := process.get_returncode()) is None:
             with suppress(ProcessLookupError, PermissionError):
@@ -77,5 +84,7 @@ async def run_command(
             process.close()
     output = listener.output.decode(errors="replace")
     if code is None:
-        return Ran("ran past its deadline", output, has_verdict=False)
-    return Ran(f"exited with {code}" if code else None, output, code not in _NEVER_RAN, code)
+        return CommandOutcome("ran past its deadline", output, has_verdict=False)
+    return CommandOutcome(
+        f"exited with {code}" if code else None, output, code not in _NEVER_RAN, code
+    )

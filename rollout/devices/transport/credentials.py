@@ -1,4 +1,4 @@
-"""Credentials. They are read when needed, and held only in memory."""
+"""Find the login for each device. Secrets are read when needed, and held only in memory."""
 
 import asyncio
 import time
@@ -13,9 +13,11 @@ from rollout.files.site import LoginSettings
 from rollout.model.device import Device
 from rollout.model.errors import InputError
 
-# Real seconds.
-_COMMAND_MAY_TAKE = 60.0
-_REMEMBERED_FOR = 300.0
+# Real seconds. This allows for a slow secret store, without letting a hung one stall a device.
+_COMMAND_TIMEOUT = 60.0
+# Real seconds. Caching spares the secret store, and a rotated password is still picked up soon.
+_CACHED_FOR = 300.0
+# A scan asks for thousands of logins together, and must not start a process for each at once.
 _COMMANDS_AT_ONCE = 16
 
 
@@ -27,15 +29,17 @@ class Login:
 
 
 class Keyring:
+    """A keyring reads passwords as site.yaml directs, and remembers them to hide them in output."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
         self._answers: dict[tuple[str, ...], tuple[float, asyncio.Task[str]]] = {}
-        self._turn = asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._command_slots = asyncio.Semaphore(_COMMANDS_AT_ONCE)
         self.secrets: set[str] = set()
 
     @property
     def variables(self) -> set[str]:
-        """The environment variables that hold secrets."""
+        """Name the environment variables that hold secrets, to hide them from a site's commands."""
         site = self._home.site
         names = {
             login.password_env
@@ -48,12 +52,13 @@ class Keyring:
         return {name for name in names if name}
 
     def scrub(self, text: str) -> str:
+        """Replace every known secret in the text with `***`."""
         for secret in self.secrets:
             text = text.replace(secret, "***")
         return text
 
     def check(self) -> None:
-        """Raises InputError unless every password that needs no command can be read."""
+        """Raise InputError unless every password that needs no command can be read."""
         for service, settings in self._home.site.services.items():
             if not any(login.has_secret for login in settings.logins.values()):
                 raise InputError(self._no_password(service))
@@ -61,7 +66,7 @@ class Keyring:
                 self._stored(service + place, login)
 
     async def login(self, service: str, device: Device, platform: str) -> Login:
-        """The device's own, else its platform's, else the site's."""
+        """Return the device's own login if it has one, else its platform's, else the site's."""
         settings = self._home.site.services.get(service)
         if settings is None:
             raise LoginError(self._no_password(service))
@@ -92,17 +97,20 @@ class Keyring:
         return password
 
     async def _ask(self, argv: tuple[str, ...]) -> str:
-        """A command that is the same for many devices runs once for them all."""
+        """Get a password from a command.
+
+        A command that many devices share runs once for them all.
+        """
         asked_at, answer = self._answers.get(argv, (0.0, None))
         failed = answer and answer.done() and (answer.cancelled() or answer.exception())
-        if answer is None or failed or time.monotonic() > asked_at + _REMEMBERED_FOR:
+        if answer is None or failed or time.monotonic() > asked_at + _CACHED_FOR:
             answer = asyncio.create_task(self._run(argv))
             self._answers[argv] = (time.monotonic(), answer)
         return await asyncio.shield(answer)
 
     async def _run(self, argv: tuple[str, ...]) -> str:
-        async with self._turn:
-            ran = await run_command(argv, {}, _COMMAND_MAY_TAKE, self._home.path, with_stderr=False)
+        async with self._command_slots:
+            ran = await run_command(argv, {}, _COMMAND_TIMEOUT, self._home.path, with_stderr=False)
         password = ran.output.rstrip("\r\n")
         if ran.failure or not password:
             # What it printed may be a secret, so it is not shown.

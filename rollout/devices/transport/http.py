@@ -1,4 +1,4 @@
-"""HTTP to one device: its BMC's Redfish, or its NVOS."""
+"""Send HTTP requests to one device's Redfish or NVOS API."""
 
 import asyncio
 import base64
@@ -21,29 +21,39 @@ from aiohttp.abc import AbstractStreamWriter
 from pydantic_core import from_json
 from yarl import URL
 
-from rollout.devices.errors import DeviceError, LapsedError, LoginError, NoAnswerError, RefusedError
+from rollout.devices.errors import (
+    DeviceError,
+    LeaseExpiredError,
+    LoginError,
+    NoAnswerError,
+    RefusedError,
+)
 from rollout.devices.transport.credentials import Login
 
 Resource = dict[str, Any]
 
-# Real seconds. The slowest GET measured on a real tray took 3 s.
+# Real seconds. The slowest GET measured on a real tray took 3 s, so this leaves a wide margin.
 _TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 # An upload may take as long as its write's deadline, so long as it keeps moving. The wait for the
 # answer is longer, since the kernel may still hold megabytes that the device has yet to read.
 UPLOAD_STALL = 120.0
 _UPLOAD_ANSWER = 600.0
+# One redirect is usual, to add a closing slash. This stops a loop.
 _MOST_REDIRECTS = 5
 # Just after a restart, a BMC may refuse a good password. The strictest lock-out that we know of
 # is three failures within 30 s, so these are few, and are spaced by `pause_after_refusal`.
 _LOGIN_ATTEMPTS = 3
+# This bounds the memory that one faulty device can take from a worker.
 LARGEST_REPLY = 8 * 2**20
+# A device's own text is cut to this many characters, so that our messages stay readable.
 _LONGEST_QUOTE = 300
-# By whether the request is a GET. The other codes don't promise that a POST was not acted on.
+# The redirects to follow, by whether the request is a GET. Only 307 and 308 promise that a POST was
+# not acted on.
 _REDIRECTS = {True: (301, 302, 303, 307, 308), False: (307, 308)}
 _ACCEPT = {"Accept": "application/json"}
 
 
-REPIN = "If it was replaced run `rollout repair`, and otherwise `inventory scan --repin`."
+REPIN = "If the device was replaced, run `rollout repair`. Otherwise run `inventory scan --repin`."
 
 Trust = ssl.SSLContext | aiohttp.Fingerprint | bool
 
@@ -60,7 +70,7 @@ class _RedirectedError(Exception):
 
 
 class _StallError(TimeoutError):
-    """The device stopped taking an upload."""
+    """The device stopped reading an upload."""
 
 
 class _StallingWriter:
@@ -75,10 +85,10 @@ class _StallingWriter:
             raise _StallError from None
 
 
-class _Guarded(aiohttp.Payload):
-    """Checks the lease once connected, which is the last moment at which a send can be stopped.
+class _LeasedPayload(aiohttp.Payload):
+    """This payload checks the lease just before it is sent, and gives up if the device stalls.
 
-    It also gives up if the device stops reading.
+    The check comes after connecting, which is the last moment at which a send can be stopped.
     """
 
     lease_until = math.inf
@@ -90,51 +100,59 @@ class _Guarded(aiohttp.Payload):
         self, writer: AbstractStreamWriter, content_length: int | None
     ) -> None:
         if time.monotonic() > self.lease_until:
-            raise LapsedError
+            raise LeaseExpiredError
         guarded = cast(AbstractStreamWriter, _StallingWriter(writer))
         await super().write_with_length(guarded, content_length)
 
 
-class _Json(_Guarded, aiohttp.BytesPayload):
+class _Json(_LeasedPayload, aiohttp.BytesPayload):
     def __init__(self, body: Resource, lease_until: float) -> None:
         super().__init__(json.dumps(body).encode(), content_type="application/json")
         self.lease_until = lease_until
 
 
-class _File(_Guarded, aiohttp.BufferedReaderPayload):
+class _File(_LeasedPayload, aiohttp.BufferedReaderPayload):
     def __init__(self, file: BufferedReader, lease_until: float = math.inf) -> None:
         super().__init__(file, filename=None, content_type="application/octet-stream")
         self.lease_until = lease_until
 
 
 def dig(resource: object, *keys: str) -> Any:
-    """A nested value, or None where a device has left out a level or put something else there."""
+    """Return a nested value, or None if a level is missing or is not an object."""
     for key in keys:
         resource = resource.get(key) if isinstance(resource, dict) else None
     return resource
 
 
 def text_at(resource: object, *keys: str) -> str | None:
+    """Return nested text, stripped, or None if it is missing, blank or not text."""
     value = dig(resource, *keys)
     return (value.strip() or None) if isinstance(value, str) else None
 
 
 def objects_at(resource: object, *keys: str) -> list[Resource]:
+    """Return the objects in a nested list, skipping anything else."""
     value = dig(resource, *keys)
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def message_id(message: Resource) -> str:
-    """The last segment alone, since registry versions vary."""
+    """Return the last segment of a MessageId, since registry versions vary."""
     return (text_at(message, "MessageId") or "").rpartition(".")[2]
 
 
 def quote(text: str) -> str:
+    """Shorten a device's text for use in a message."""
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
 class JsonApi:
-    """Basic authentication on every request: sessions leak, and a BMC allows only a few."""
+    """This is a client for one device's JSON API. It turns every failure into a DeviceError.
+
+    It sends Basic authentication with every request, because sessions leak and a BMC allows only a
+    few. A method that takes `lease_until` raises LeaseExpiredError rather than send after that
+    time.
+    """
 
     def __init__(
         self,
@@ -154,7 +172,7 @@ class JsonApi:
         self._trust: Trust = True
         self._refused: LoginError | None = None
         self._refusals = 0
-        # Set where the login has worked before. It returns False, or waits and returns True.
+        # Called after a 401. It waits and returns True if the login is worth another try.
         self.pause_after_refusal: Callable[[], Awaitable[bool]] | None = None
 
     async def get(self, uri: str, may_be_empty: bool = False) -> Resource:
@@ -166,7 +184,7 @@ class JsonApi:
         return reply.body
 
     async def find(self, uri: str, may_be_empty: bool = False) -> Resource | None:
-        """None if the device has no such resource."""
+        """Get a resource, or return None if the device doesn't have it."""
         try:
             return await self.get(uri, may_be_empty)
         except RefusedError as error:
@@ -186,6 +204,8 @@ class JsonApi:
         )
 
     async def push(self, uri: str, path: Path, lease_until: float, deadline: float) -> Reply:
+        """Send a file as the whole body of a POST."""
+
         async def send() -> Reply:
             with path.open("rb") as file:
                 return await self._request("POST", uri, _File(file, lease_until), _within(deadline))
@@ -201,7 +221,10 @@ class JsonApi:
         lease_until: float,
         deadline: float,
     ) -> Reply:
-        """Streamed from disk with its length given, since some BMCs can't take chunks."""
+        """Send a file and its parameters as a Redfish multipart update.
+
+        The file is streamed from disk with its length given, since some BMCs can't take chunks.
+        """
 
         async def send() -> Reply:
             with path.open("rb") as file:
@@ -215,7 +238,10 @@ class JsonApi:
         return await self._following(send, uri)
 
     def path_of(self, link: str) -> str:
-        """A device's link as a path on that device. Credentials go to no other host."""
+        """Convert a device's link to a path, and raise if it leads to another host.
+
+        This keeps our credentials from being sent anywhere else.
+        """
         try:
             url, base = urlsplit(link), self._parts
         except ValueError:
@@ -237,7 +263,9 @@ class JsonApi:
             except _RedirectedError as redirect:
                 here = str(self._url_of(uri)).removeprefix(self._base)
                 self._urls[uri] = URL(self._base + self.path_of(urljoin(here, redirect.location)))
-        raise DeviceError(f"{uri}: it redirects without end. Check its address, and http or https.")
+        raise DeviceError(
+            f"{uri}: it keeps redirecting. Check its address, and whether it needs http or https."
+        )
 
     def _url_of(self, link: str) -> URL:
         if link not in self._urls:
@@ -275,8 +303,8 @@ class JsonApi:
             why = error.certificate_error
             raise DeviceError(f"its certificate is not trusted: {why}. Check ca_file.") from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            if isinstance(error.__cause__, LapsedError):
-                raise LapsedError from None
+            if isinstance(error.__cause__, LeaseExpiredError):
+                raise LeaseExpiredError from None
             raise NoAnswerError(f"{request}: no answer ({_in_plain_words(error)})") from None
         location = response.headers.get("Location")
         if location and response.status in _REDIRECTS[method == "GET"]:
@@ -285,9 +313,9 @@ class JsonApi:
             self._refusals += 1
             pause = self.pause_after_refusal
             if self._refusals < _LOGIN_ATTEMPTS and pause and await pause():
-                raise NoAnswerError(f"{request}: it refused a login that it took before (401)")
+                raise NoAnswerError(f"{request}: it refused a login that worked before (401)")
             self._refused = LoginError(
-                "it refused our username and password (401). Check site.yaml."
+                "it refused our username and password (401). Check its login in site.yaml."
             )
             raise self._refused
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
@@ -307,7 +335,7 @@ def _within(deadline: float) -> aiohttp.ClientTimeout:
 
 
 def _in_plain_words(error: BaseException) -> str:
-    """aiohttp's own messages show its internals."""
+    """Describe a connection error for an operator. aiohttp's own messages show its internals."""
     if isinstance(error, _StallError) or isinstance(error.__cause__, _StallError):
         return f"it took none of the upload for {UPLOAD_STALL:g} s"
     match error:
@@ -349,6 +377,7 @@ def _parse(raw: bytearray) -> Resource:
 
 
 def _failure(request: str, status: int, body: Resource) -> DeviceError:
+    """Convert an error reply. After a 5xx or a 429, the request may still have taken effect."""
     messages = objects_at(body, "error", "@Message.ExtendedInfo")
     said = " ".join(text_at(m, "Message") or message_id(m) for m in messages)
     said = said or text_at(body, "error", "message") or text_at(body, "detail") or ""

@@ -1,4 +1,4 @@
-"""Pacing reads, when there are more than a processor can keep up with."""
+"""Pace reads from devices when there are more than the worker's CPU can keep up with."""
 
 import asyncio
 import time
@@ -7,15 +7,18 @@ from contextvars import ContextVar
 # Set for the work on a pod that is out of service.
 is_urgent = ContextVar("is_urgent", default=False)
 
+# Fewer would slow a large scan. Thousands in one turn made workflow tasks time out.
 _READS_IN_A_TURN = 24
-_GIVES_WAY_FOR = 0.5  # real seconds
+# Real seconds for which other reads hold back after urgent ones had to queue. It is short, so that
+# they resume soon after the rush.
+_BACK_OFF_FOR = 0.5
 
 
 class ReadLimiter:
-    """Lets a few reads begin in each turn of the event loop, however many are waiting for replies.
+    """This lets only a few reads start in each turn of the event loop.
 
-    Thousands in one turn take seconds, in which no lease, heartbeat or workflow is served. While
-    urgent reads queue, the others are slowed to a trickle.
+    Starting thousands in one turn takes seconds, in which no lease, heartbeat or workflow is
+    served. Any number may be waiting for replies. While urgent reads queue, the others are slowed.
     """
 
     def __init__(self) -> None:
@@ -23,10 +26,11 @@ class ReadLimiter:
         self._others = asyncio.Semaphore(_READS_IN_A_TURN)
         self._crowded_until = 0.0
 
-    async def go_through(self) -> None:
+    async def acquire(self) -> None:
+        """Wait until this read may start."""
         if is_urgent.get():
             if self._urgent.locked():
-                self._crowded_until = time.monotonic() + _GIVES_WAY_FOR
+                self._crowded_until = time.monotonic() + _BACK_OFF_FOR
             async with self._urgent:
                 await asyncio.sleep(0)
         else:

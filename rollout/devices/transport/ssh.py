@@ -1,4 +1,4 @@
-"""SSH and SFTP to a device's operating system."""
+"""Run commands and copy files on a device's operating system, over SSH and SFTP."""
 
 import asyncio
 import shlex
@@ -14,9 +14,11 @@ from rollout.devices.transport.credentials import Login
 from rollout.devices.transport.http import LARGEST_REPLY, REPIN
 from rollout.model.device import OsAddress
 
-# Real seconds. NVIDIA allows an hour for copying an NVOS image.
+# Real seconds. This allows for a slow login, without waiting long on a host that is down.
 _CONNECTS_WITHIN = 30.0
+# Real seconds. NVIDIA allows an hour for copying an NVOS image.
 _COPIES_WITHIN = 3600.0
+# Larger chunks mean fewer round trips, but more memory for each copy under way.
 _CHUNK = 256 * 1024
 
 
@@ -27,7 +29,7 @@ class Output:
 
 
 class _HostKeyCheck(asyncssh.SSHClient):
-    """Asked only about a key that no known_hosts file vouches for."""
+    """This decides on a host key that no known_hosts file lists, by pinning the first one seen."""
 
     def __init__(self, pins: MutableMapping[str, str] | None, accept_any: bool) -> None:
         self._pins = pins
@@ -42,12 +44,14 @@ class _HostKeyCheck(asyncssh.SSHClient):
 
 
 class Shell:
+    """A shell is an open SSH connection to one device."""
+
     def __init__(self, connection: asyncssh.SSHClientConnection, sudo: bool) -> None:
         self._connection = connection
         self._sudo = sudo
 
     async def run(self, argv: Sequence[str], seconds: float = 120, as_root: bool = False) -> Output:
-        """SSH carries one string, so each word is quoted."""
+        """Run a command, and return its exit code and output. Each word is quoted for the shell."""
         command = shlex.join(["sudo", "-n", *argv] if as_root and self._sudo else argv)
         async with (
             asyncio.timeout(seconds),
@@ -66,6 +70,7 @@ class Shell:
         return Output(process.exit_status, raw.decode(errors="replace"))
 
     async def copy(self, source: Path, destination: str, offset: int, size: int) -> None:
+        """Copy `size` bytes of a local file, starting at `offset`, to the device."""
         async with (
             asyncio.timeout(_COPIES_WITHIN),
             self._connection.start_sftp_client() as sftp,
@@ -94,7 +99,7 @@ async def connect(
     verify: bool,
     sudo: bool,
 ) -> AsyncIterator[Shell]:
-    """The user's own SSH configuration, keys and agent play no part."""
+    """Open an SSH connection. The local user's SSH configuration, keys and agent are not used."""
     known: object
     try:
         keys = [asyncssh.read_private_key(login.key_file)] if login.key_file else None

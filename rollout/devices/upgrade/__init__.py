@@ -1,1 +1,1 @@
-"""The procedure that takes a pod's devices through an upgrade."""
+"""This package takes a pod's devices through an upgrade. Start reading at `procedure.py`."""

@@ -1,6 +1,6 @@
-"""Confirming, before the drain, that a device still offers what later phases will use.
+"""Confirm, before the drain, that a device still offers what later phases will use.
 
-A stored discovery is compared with what the check reads anyway, so this costs few requests.
+The stored discovery is compared with what the check reads anyway, so this costs few requests.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,16 +18,16 @@ from rollout.model.discovery import Action, Leaks, same_uri
 from rollout.model.errors import UnsupportedError
 
 
-class ChangedError(Exception):
-    """The device is not as it was discovered, so it must be discovered again."""
+class StaleDiscoveryError(Exception):
+    """The device no longer matches its stored discovery, so it must be discovered again."""
 
 
 class _DetectorsMissingError(NoAnswerError):
-    """It lists fewer leak detectors than it did."""
+    """The device lists fewer leak detectors than it did when it was discovered."""
 
 
 async def with_discovery(upgrade: DeviceUpgrade, check: Callable[[bool], Awaitable[None]]) -> None:
-    """Run a check on the stored discovery, and if that has gone stale or fails it, on a new one.
+    """Run `check` on the stored discovery. If that is stale, discover again and repeat the check.
 
     `check` is told whether the discovery is new.
     """
@@ -35,7 +35,7 @@ async def with_discovery(upgrade: DeviceUpgrade, check: Callable[[bool], Awaitab
     if controller and None not in map(controller.found.has, controller.profile.resources):
         try:
             return await check(False)
-        except (ChangedError, UnsupportedError, _DetectorsMissingError):
+        except (StaleDiscoveryError, UnsupportedError, _DetectorsMissingError):
             pass
         except RefusedError as error:
             if error.status != HTTPStatus.NOT_FOUND:
@@ -44,32 +44,36 @@ async def with_discovery(upgrade: DeviceUpgrade, check: Callable[[bool], Awaitab
     return await check(True)
 
 
-def refuse_if_it_shows_more(upgrade: DeviceUpgrade, system: Resource) -> None:
-    """A host that was off or booting when it was discovered had not yet shown its GPUs."""
+def confirm_boot_state(upgrade: DeviceUpgrade, system: Resource) -> None:
+    """Treat the discovery as stale if the host has powered on or booted since it was made.
+
+    A host that was off or still booting had not yet listed its GPUs.
+    """
     found = upgrade.controller.found
     has_booted_since = any(
         found.boot_shown.get(field) not in booted and field_at(system, field) in booted
         for field, booted in upgrade.controller.boot_signs
     )
     if upgrade.progress.powered_on and (not found.was_on or has_booted_since):
-        raise ChangedError
+        raise StaleDiscoveryError
 
 
 async def confirm_update_service(upgrade: DeviceUpgrade, chassis: Sequence[Resource]) -> None:
+    """Treat the discovery as stale if the update service or the list of chassis has changed."""
     known = upgrade.controller.update_service
     service = await upgrade.with_retries(lambda: upgrade.redfish.get(known.uri))
     if update_service_of(service | {"@odata.id": known.uri}) != known:
-        raise ChangedError
+        raise StaleDiscoveryError
     if set(map(uri_of, chassis)) != set(upgrade.controller.found.chassis):
-        raise ChangedError
+        raise StaleDiscoveryError
 
 
 async def confirm_power(
     upgrade: DeviceUpgrade, is_fresh: bool, cycles: bool = True, read: Sequence[Resource] = ()
 ) -> None:
-    """Raise unless every power action that it will be sent is there, and it may be powered on.
+    """Raise unless the device offers every power action that it needs, and reports no leak.
 
-    `read` are resources that have just been read.
+    `read` holds resources that the caller has just read, to save requests.
     """
     controller = upgrade.controller
     resets = readiness.resets_for(controller, upgrade.needed, cycles)
@@ -79,11 +83,10 @@ async def confirm_power(
         if is_due and action not in await upgrade.with_retries(
             partial(_listed_now, upgrade, action, read)
         ):
-            raise ChangedError
+            raise StaleDiscoveryError
     if upgrade.needed and resets and not (is_fresh or upgrade.progress.drained):
-        await upgrade.with_retries(
-            lambda: upgrade.redfish.get(controller.manager)
-        )  # it shows the restart
+        # The manager must be readable, since it is what later proves the restart.
+        await upgrade.with_retries(lambda: upgrade.redfish.get(controller.manager))
     if cycles and is_fresh:
         _refuse_on_alarm(controller.found.leaks)
     elif cycles:
@@ -94,6 +97,7 @@ async def confirm_power(
 async def _listed_now(
     upgrade: DeviceUpgrade, action: Action, read: Sequence[Resource]
 ) -> list[Action]:
+    """Return the action as the device lists it now, or an empty list if it has gone."""
     at_hand = (r for r in read if is_expanded(r) and same_uri(uri_of(r), action.owner))
     owner = next(at_hand, None) or await upgrade.redfish.get(action.owner)
     listed = actions_of(owner | {"@odata.id": action.owner})
@@ -101,7 +105,10 @@ async def _listed_now(
 
 
 async def refuse_if_leaking(upgrade: DeviceUpgrade) -> None:
-    """Read every leak detector. Search for them again unless all are known, and where they were."""
+    """Raise if any leak detector reports a leak (the "safe power-on" rule).
+
+    The device is searched for detectors again unless all the known ones are still in place.
+    """
     controller, reader = upgrade.controller, upgrade.reader
     known = controller.found.leaks
     leaks = await read_leaks(reader, known.collections)

@@ -1,4 +1,4 @@
-"""Before anything is written: is this the right device, is it fit, and what does it need?"""
+"""Check a device before anything is written to it."""
 
 from rollout.devices.drivers.components import Components, versions_of
 from rollout.devices.drivers.write_protection import write_protection
@@ -17,6 +17,10 @@ from rollout.model.text import some
 
 
 async def check(upgrade: DeviceUpgrade) -> None:
+    """Confirm that this is the right device and that it can be upgraded, and record what it needs.
+
+    This changes nothing on the device. It raises DeviceError if the device must be left behind.
+    """
     await capability_checks.with_discovery(upgrade, lambda is_fresh: _check(upgrade, is_fresh))
 
 
@@ -32,13 +36,13 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
         read.append(await upgrade.with_retries(upgrade.system))
         progress.powered_on = text_at(read[0], "PowerState") == "On"
         if not is_fresh:
-            capability_checks.refuse_if_it_shows_more(upgrade, read[0])
+            capability_checks.confirm_boot_state(upgrade, read[0])
         if not progress.powered_on:
             upgrade.context.guard.tell("device_found_off", upgrade.device)
             refuse_if_found_off(upgrade)
             if upgrade.sources != {Source.REDFISH}:
                 raise DeviceError(
-                    "it is off, and some of its images go through its OS. Power it on."
+                    "it is off, and some of its images are installed through its OS. Power it on."
                 )
 
     await upgrade.confirm_os()
@@ -78,6 +82,7 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
 
 
 def _needed(upgrade: DeviceUpgrade, components: Components) -> list[Image]:
+    """Return the images that must be written to bring the device on target."""
     needed = []
     for image in upgrade.images:
         stray = stray_images([image], components)
@@ -89,33 +94,35 @@ def _needed(upgrade: DeviceUpgrade, components: Components) -> list[Image]:
 
 
 def refuse_if_found_off(upgrade: DeviceUpgrade) -> None:
+    """Refuse a device that we found off, unless the policy allows it (the "safe power-on" rule)."""
     if not upgrade.context.may_power_on:
         raise DeviceError(
-            "it was found powered off, perhaps for a reason. "
-            "Power it on, or set power_on_if_found_off."
+            "it was found powered off, and someone may have turned it off on purpose. "
+            "Power it on, or set power_on_if_found_off in the policy."
         )
 
 
 async def _find_routes(upgrade: DeviceUpgrade, components: Components) -> None:
+    """Choose and record how each needed image will be uploaded."""
     versions, has_url = versions_of(components), bool(upgrade.site.image_url)
     for image in upgrade.needed:
         size = await upgrade.size_of(image)
         route = readiness.find_route(upgrade.controller, image, versions, size, has_url)
-        route.components = [_lasting_name(upgrade, name, components) for name in route.components]
+        route.components = [_stable_name(upgrade, name, components) for name in route.components]
         if route.uri:
             upgrade.redfish.path_of(route.uri)  # raises if it is on another host
         upgrade.progress.routes[image.key] = route
 
 
-def _lasting_name(upgrade: DeviceUpgrade, name: str, components: Components) -> str:
-    """A name for this component that a restart of its controller won't change, if it has one."""
+def _stable_name(upgrade: DeviceUpgrade, name: str, components: Components) -> str:
+    """Return a name for the component that survives a restart of its controller, if it has one."""
     if upgrade.controller.dialect.stable_ids:
         return name
     return next((other for other, part in components.items() if part.ids == (name,)), name)
 
 
 def _to_write(upgrade: DeviceUpgrade, components: Components) -> Components:
-    """The components that Redfish uploads will write."""
+    """Return the components that Redfish uploads will write."""
     images = [
         image for image in upgrade.needed if upgrade.progress.routes[image.key].via.is_redfish
     ]

@@ -1,4 +1,4 @@
-"""One device in one upgrade, and the leave that it needs before anything is sent to it."""
+"""Hold the state of one device's upgrade, and journal each action before it is sent."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ import structlog
 from rollout.clock import Clock
 from rollout.devices.drivers.components import Components
 from rollout.devices.drivers.link import Link
-from rollout.devices.errors import HaltedError, LapsedError, NoAnswerError
+from rollout.devices.errors import HaltedError, LeaseExpiredError, NoAnswerError
 from rollout.devices.transport.access import Access, DeviceConnections
 from rollout.devices.transport.http import Resource
 from rollout.files.images import ImageStore
@@ -30,55 +30,70 @@ T = TypeVar("T")
 R = TypeVar("R", Write, PowerAction)
 log = structlog.get_logger()
 
+# BMCs drop a request now and then. Four reads, 15 simulated seconds apart, ride that out and still
+# fail a dead device soon.
 _READ_ATTEMPTS = 4
 _BETWEEN_READS = 15.0
+# A busy worker or a slow database can let a lease expire. After this many expiries the activity
+# fails, and the device is not blamed.
 _LEASE_ATTEMPTS = 5
-# Twice as long as BMCs with a strict lock-out remember a failed login, and a real second at least.
+# BMCs with a strict lock-out remember a failed login for 30 s, so wait twice that. At any emulated
+# speed, wait at least one real second.
 _BETWEEN_LOGINS, _LEAST_REAL_BETWEEN_LOGINS = 60.0, 1.0
 
 
 class Guard(Protocol):
-    """The procedure's link to the scheduler and the journal. No device means the whole pod."""
+    """A guard is the procedure's only link to the scheduler and the journal.
+
+    Where a method takes a device, None means the whole pod.
+    """
 
     async def confirm(self, device: Device | None) -> None:
-        """Read the holds again. Raises DeviceError unless it may be disturbed."""
+        """Raise DeviceError unless the device may be disturbed (the "no work under a job" rule).
+
+        The jobs and holds are read again from the scheduler.
+        """
 
     async def journal(self, device: Device | None, action: str) -> float:
-        """Store the intent with its progress. Returns the lease's monotonic end.
+        """Store the intent and the progress, and return the lease's end in monotonic time.
 
         Raises HaltedError during a halt.
         """
 
     async def agent_is_away(self, device: Device) -> bool:
-        """The scheduler has yet to hear from it."""
+        """Return whether the scheduler still reports the device's node as down."""
 
     async def ban(self) -> str | None:
-        """On what the pod is being given."""
+        """Describe the ban on the bundle that the pod is getting, if there is one."""
 
     async def await_end_of_halt(self) -> None: ...
 
     def changed(self, device: Device) -> None:
-        """Its progress is to go in the next write."""
+        """Include the device's progress in the next write to the journal."""
 
     def raise_alarm(self, reason: str, blames_bundle: bool) -> None:
-        """Stop the rollout: every other pod would meet the same."""
+        """Stop the rollout, because every other pod would fail in the same way."""
 
-    def tell(self, event: str, device: Device, **details: object) -> None: ...
+    def tell(self, event: str, device: Device, **details: object) -> None:
+        """Record an event about the device."""
 
-    async def await_bandwidth(self, size: int) -> None: ...
+    async def await_bandwidth(self, size: int) -> None:
+        """Wait until the policy's bandwidth limit allows an upload of `size` bytes to start."""
 
-    def observe(self, observation: Observation) -> None: ...
+    def observe(self, observation: Observation) -> None:
+        """Record the identity and versions that were read from a device."""
 
-    def ran(self, result: CommandResult) -> None: ...
+    def ran(self, result: CommandResult) -> None:
+        """Record the result of a hook or health command."""
 
 
 class AbandonedError(Exception):
-    """The pod can't be upgraded any more, so nothing new is begun on its other devices."""
+    """The pod can no longer be upgraded, so no new work is started on its other devices."""
 
 
 @dataclass
 class PhaseContext:
-    """What the devices of one pod share during one phase."""
+    """This holds what the devices of one pod share during one phase."""
 
     platform: Platform
     access: Access
@@ -87,21 +102,26 @@ class PhaseContext:
     guard: Guard
     upload_slots: asyncio.Semaphore
     values: Mapping[str, str]  # for the site's commands
-    keeps_power: bool  # nothing but controllers is restarted
-    pod_trains: bool  # one tray is being repaired
-    peers: Sequence[Device]  # the pod's other sound trays, in that case
+    keeps_power: bool  # only controllers are restarted, never the host
+    pod_trains: bool  # one tray is being repaired while the rest of its pod runs jobs
+    peers: Sequence[Device]  # the pod's other healthy trays, during such a repair
     may_power_on: bool  # even if we found it off
-    only_inspects: bool  # it was mended by hand
+    only_inspects: bool  # someone fixed it by hand, so it is only verified
     # Versions of a banned bundle's images that may lie staged here, by SHA-256.
     tainted: Mapping[str, set[str]]
-    is_repairing: bool  # an operator has asked for this pod or tray to be put right
+    is_repairing: bool  # an operator asked for this pod or tray to be repaired
     record_unchecked: Callable[[list[str]], None]
-    pod_is_doomed: Callable[[], bool]
+    pod_is_doomed: Callable[[], bool]  # it has a bad switch, or too few good trays
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
 
 
 class DeviceUpgrade:
+    """This holds one device's connections, images and progress during one phase.
+
+    With `force`, an image is written even over a later version.
+    """
+
     def __init__(
         self,
         context: PhaseContext,
@@ -110,13 +130,12 @@ class DeviceUpgrade:
         release: Release,
         force: bool,
     ) -> None:
-        """With `force`, an image is written even over a later version."""
         self.context = context
         self.device = device
         self.progress = progress
         self.release = release
         self._force = force
-        self._lapses = 0
+        self._expired_leases = 0
         self.platform, self.clock, self.site = context.platform, context.clock, context.access.site
         self.profile = self.platform.profile_of(device.kind) or DeviceProfile(targets={})
         connections = DeviceConnections(context.access, device, self.platform.name)
@@ -127,6 +146,7 @@ class DeviceUpgrade:
         self.identify(progress.hardware)
 
     def identify(self, hardware: Hardware | None) -> None:
+        """Record which hardware is in the slot, and select the images that match it."""
         self.progress.hardware = hardware
         self.images = self.release.images_for(self.platform, self.device.kind, hardware)
         self.sources = {Source.REDFISH}.union(*(image.sources for image in self.images))
@@ -145,13 +165,13 @@ class DeviceUpgrade:
 
     @property
     def rounds(self) -> list[list[Image]]:
-        """The needed images, divided where the profile puts a power cycle between two."""
+        """Group the needed images, split wherever the profile puts a power cycle between two."""
         together = groupby(self.needed, lambda image: self.profile.round_of(image.target))
         return [list(images) for _, images in together] or [[]]
 
     @property
     def due(self) -> list[Image]:
-        """The images that its next power cycle is to activate."""
+        """Return the images that the next power cycle is to activate."""
         rounds = self.rounds
         return rounds[min(self.progress.round, len(rounds) - 1)]
 
@@ -187,29 +207,36 @@ class DeviceUpgrade:
         return await self.link.components(self.sources)
 
     async def confirm_identity(self) -> Hardware:
+        """Read the serial number, and raise unless it is the expected one."""
         known = self.progress.hardware.serial if self.progress.hardware else self.device.serial
         return await self.with_retries(lambda: self.link.identity(known))
 
     async def confirm_os(self) -> None:
+        """Raise unless the `os` address leads to the same device as the BMC address."""
         serial = self.progress.hardware.serial if self.progress.hardware else ""
         await self.with_retries(lambda: self.link.confirm_os(serial, self.sources))
 
     def observe(self, hardware: Hardware, components: Components, by: Sequence[Image]) -> None:
+        """Record the versions that were read. `by` lists the images that put them there."""
         self.context.guard.observe(self.link.observation(hardware, components, self.sources, by))
 
     def changed(self) -> None:
+        """Mark this device's progress to be saved."""
         self.progress.expand_broke = self.reader.expand_broke
         self.context.guard.changed(self.device)
 
     async def _pause_after_refusal(self) -> bool:
-        """A login is worth another try only if we may have restarted the controller."""
+        """Wait before retrying a refused login, or return False if it must not be retried.
+
+        A retry is worthwhile only if we may have just restarted the controller.
+        """
         if not (self.progress.writes or self.progress.power):
             return False
         await asyncio.sleep(max(self.clock.to_real(_BETWEEN_LOGINS), _LEAST_REAL_BETWEEN_LOGINS))
         return True
 
     async def with_retries(self, read: Callable[[], Awaitable[T]]) -> T:
-        """BMCs drop a request now and then."""
+        """Call `read`, and try again if the device does not answer."""
         for _ in range(_READ_ATTEMPTS - 1):
             try:
                 return await read()
@@ -220,12 +247,13 @@ class DeviceUpgrade:
 
     @asynccontextmanager
     async def sending(
-        self, action: str, note: Callable[[], Callable[[], None]], disruptive: bool = True
+        self, action: str, record_attempt: Callable[[], Callable[[], None]], disruptive: bool = True
     ) -> AsyncIterator[float]:
-        """Confirm the hold, `note` the attempt in the progress, journal it, and yield the lease.
+        """Journal an action, and yield the monotonic time by which it must be sent.
 
-        `note` returns what takes it back, which is done too if the lease lapses. The caller then
-        finds no attempt on record, and begins again.
+        If the action is `disruptive`, the hold is confirmed first. `record_attempt` writes the
+        attempt into the progress and returns a function that undoes that. The attempt is undone on
+        a halt or if the lease expires, so the caller finds no attempt on record and starts again.
         """
         guard = self.context.guard
         with self.context.uninterrupted():
@@ -233,37 +261,41 @@ class DeviceUpgrade:
                 if disruptive:
                     await guard.confirm(self.device)
                 if not attempt:
-                    take_back = note()
+                    undo = record_attempt()
                 try:
                     lease_until = await guard.journal(self.device, action)
                 except HaltedError:
-                    take_back()
+                    undo()
                     self.changed()
                     raise
                 if time.monotonic() < lease_until:
                     break
             else:
-                raise TimeoutError("the database is too slow to grant a lease")
+                raise TimeoutError(
+                    "the database is too slow: each lease expired before it was granted"
+                )
             log.debug("sending", action=action)
             try:
                 yield lease_until
-            except LapsedError:
-                take_back()
-                self._lapses += 1
-                if self._lapses >= _LEASE_ATTEMPTS:
-                    raise TimeoutError("this worker is too busy to send within a lease") from None
+            except LeaseExpiredError:
+                undo()
+                self._expired_leases += 1
+                if self._expired_leases >= _LEASE_ATTEMPTS:
+                    raise TimeoutError(
+                        "this worker is too busy to send a request before its lease expires"
+                    ) from None
             finally:
                 self.changed()
 
 
-def taking_back(record: R, records: dict[str, R], key: str) -> Callable[[], None]:
-    """What restores a record of an attempt, and its place, to how they are now."""
+def make_undo(record: R, records: dict[str, R], key: str) -> Callable[[], None]:
+    """Return a function that restores `record`, and its entry in `records`, to how they are now."""
     before, was_listed = dict(record), key in records
 
-    def take_back() -> None:
+    def undo() -> None:
         for name, value in before.items():
             setattr(record, name, value)
         if not was_listed:
             records.pop(key, None)
 
-    return take_back
+    return undo

@@ -1,6 +1,8 @@
-"""What is wrong with a device. Each fault has the same words every time, so two looks compare.
+"""Find a device's health faults.
 
-What can't be checked is no fault, which could be excused as an old one: it raises NoAnswerError.
+A fault is always worded the same way, so that those found before and after an upgrade can be
+compared. A check that can't run raises NoAnswerError. It is not reported as a fault, because a
+fault that was there before the upgrade is excused.
 """
 
 import uuid
@@ -15,6 +17,7 @@ from rollout.devices.transport.http import Resource, quote, text_at
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.model.platform import Kind, Platform
 
+# One answer is enough. Asking a few allows for a silent peer without waiting on the whole pod.
 _PEERS_ASKED = 3
 _FABRIC_QUERY = (
     "nvidia-smi",
@@ -24,6 +27,7 @@ _FABRIC_QUERY = (
 
 
 async def faults(upgrade: DeviceUpgrade, system: Resource) -> list[str]:
+    """List the faults that the BMC and the operating system report."""
     found = _unhealthy("its system", system)
     if processors := upgrade.controller.processors:
         found += await _gpu_faults(upgrade, processors)
@@ -31,6 +35,7 @@ async def faults(upgrade: DeviceUpgrade, system: Resource) -> list[str]:
 
 
 async def os_faults(upgrade: DeviceUpgrade) -> list[str]:
+    """List the NVLink fabric faults that the operating system reports, and record its cluster."""
     connections = upgrade.link.connections
     if not (connections.has_os and upgrade.platform.switch_trays):
         return []
@@ -45,12 +50,15 @@ async def os_faults(upgrade: DeviceUpgrade) -> list[str]:
 
 
 async def cluster_of_peers(upgrade: DeviceUpgrade) -> str:
+    """Return the NVLink cluster UUID that the pod's other trays report."""
     for peer in upgrade.context.peers[:_PEERS_ASKED]:
         with suppress(NoAnswerError):
             connections = DeviceConnections(upgrade.context.access, peer, upgrade.platform.name)
             if cluster := (await _fabric(connections, upgrade.platform))[1]:
                 return cluster
-    raise DeviceError("its cluster can't be checked, since no other tray of its pod names one")
+    raise DeviceError(
+        "its NVLink cluster can't be checked, since no other tray in its pod reports a cluster UUID"
+    )
 
 
 def _unhealthy(what: str, resource: Resource) -> list[str]:
@@ -58,7 +66,7 @@ def _unhealthy(what: str, resource: Resource) -> list[str]:
     return [] if health in ("OK", None) else [f"the health of {what} is {quote(health or '')}"]
 
 
-def _shortage(found: int, wanted: int, where: str = "") -> list[str]:
+def _missing_gpus(found: int, wanted: int, where: str = "") -> list[str]:
     return [
         f"GPU {number} of {wanted} is missing{where}" for number in range(found + 1, wanted + 1)
     ]
@@ -72,13 +80,13 @@ async def _gpu_faults(upgrade: DeviceUpgrade, processors: str) -> list[str]:
             for gpu in await upgrade.reader.members(processors)
             if is_gpu(gpu) and text_at(gpu, "Status", "State") != "Absent"
         ]
-        found = _shortage(len(gpus), upgrade.platform.gpus_per_tray)
+        found = _missing_gpus(len(gpus), upgrade.platform.gpus_per_tray)
         for gpu in gpus:
             name = quote(id_of(gpu))
             found += _unhealthy(name, gpu)
             if wanted := controller.tray.nvlinks_per_gpu:
                 links = await nvlinks_of(upgrade.reader, gpu)
-                # A device that never lists its links is said to be unchecked, and has no fault.
+                # A device that never lists its links is reported as unchecked, not as faulty.
                 if links or controller.found.lists_nvlinks:
                     found += _link_faults(name, links, wanted)
     except RefusedError as error:
@@ -97,14 +105,14 @@ def _link_faults(gpu: str, links: list[Resource], wanted: int) -> list[str]:
 async def _fabric(
     connections: DeviceConnections, platform: Platform
 ) -> tuple[list[str], str | None]:
-    """With the tray's cluster, which must be the same across the pod."""
+    """Return a tray's fabric faults and its cluster UUID, which the whole pod must share."""
     async with connections.shell() as shell:
         output = await shell.run(_FABRIC_QUERY)
     if output.code:
         raise NoAnswerError(f"nvidia-smi exited with {output.code}")
     rows = [[cell.strip() for cell in line.split(",")] for line in output.text.splitlines()]
     rows = [row for row in rows if len(row) == 4]
-    found = _shortage(len(rows), platform.gpus_per_tray, " from nvidia-smi")
+    found = _missing_gpus(len(rows), platform.gpus_per_tray, " from nvidia-smi")
     clusters = set()
     for index, state, status, cluster in rows:
         if (state, status) != ("Completed", "Success"):

@@ -1,4 +1,4 @@
-"""A site's hooks and health commands, for one tray or for a whole pod."""
+"""Run a site's hooks and health commands, for one tray or for a whole pod."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ from rollout.model.text import some
 
 
 @dataclass
-class Subject:
-    """Each command is run to its end once. One that a worker's death cuts short runs again."""
+class SiteCommands:
+    """This runs the site's commands for one tray, or for the pod if `device` is None.
+
+    A command that has finished is not repeated. One that a worker's death cut short runs again.
+    """
 
     context: PhaseContext
     progress: Checked
@@ -23,6 +26,7 @@ class Subject:
     values: Callable[[], Mapping[str, str]]
 
     async def hook(self, name: str) -> None:
+        """Run the hook if the site has it and it has not run yet. Raise if it fails."""
         command: Command | None = getattr(self.context.access.site.hooks, name)
         if command is None or name in self.progress.ran:
             return
@@ -32,6 +36,7 @@ class Subject:
         self.progress.ran.append(name)
 
     async def health_before(self) -> None:
+        """Run the health commands before the upgrade, to record which already fail."""
         for name, command in self._health_commands().items():
             step = f"{name} (before)"
             if command.also_before and not self.progress.suspect and step not in self.progress.ran:
@@ -40,10 +45,11 @@ class Subject:
                 self.progress.ran.append(step)
 
     async def health_after(self) -> None:
+        """Run the health commands after the upgrade, and raise if one has started to fail."""
         for name, command in self._health_commands().items():
             if name not in self.progress.ran:
                 if await self._run(name, command) and (
-                    caused := sort_faults(self.progress, [_fails(name)])
+                    caused := describe_new_faults(self.progress, [_fails(name)])
                 ):
                     raise DeviceError(caused)
                 self.progress.ran.append(name)
@@ -53,6 +59,7 @@ class Subject:
         return {n: c for n, c in self.context.access.site.health.items() if c.per == per}
 
     async def _run(self, name: str, command: Command, changes_it: bool = False) -> str | None:
+        """Confirm the hold, journal the command and run it. Return how it failed, if it did."""
         context, access = self.context, self.context.access
         with context.uninterrupted():
             await context.guard.confirm(self.device)
@@ -83,8 +90,8 @@ def _fails(name: str) -> str:
     return f"the health command {name} fails"
 
 
-def sort_faults(progress: Checked, found: list[str]) -> str:
-    """Note the faults that it had before, and describe those that it has gained."""
+def describe_new_faults(progress: Checked, found: list[str]) -> str:
+    """Describe the faults that are new, and record those that were there before the upgrade."""
     earlier = [fault for fault in found if fault in progress.faults_before]
     progress.earlier_faults = list(dict.fromkeys(progress.earlier_faults + earlier))
     new = [fault for fault in found if fault not in earlier]

@@ -1,4 +1,4 @@
-"""Waiting for a device's updates to end, and telling a task that never will."""
+"""Wait for a device's updates to end, and recognise tasks that never will."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,22 +12,26 @@ from rollout.model.platform import Kind
 from rollout.model.text import some
 from rollout.model.values import format_duration
 
-# How long a task may stay at 100% before the device's own state is believed over it: briefly if
-# the slots show the image, and else for longer than a write goes between reports of progress.
+# How long a task may stay at 100% before the device's own state is believed instead. The short wait
+# applies if the slots show the image. The long one applies otherwise, and exceeds the 4 minutes
+# that NVIDIA's updater leaves between reports of progress.
 SETTLES_WITHIN = 120.0
 STUCK_AFTER = 600.0
-_WAY_OUT = ". If that is hung, `rollout repair` resets it, as does `pod retry` after the rollout"
+_HUNG_TASK_HINT = (
+    ". If that task is hung, run `rollout repair` to reset its controller. "
+    "`pod retry` does so too, once the rollout has ended"
+)
 
 
 class TaskWatch:
-    """Remembers when each task last showed progress."""
+    """A watch remembers when each task last showed progress."""
 
     def __init__(self, upgrade: DeviceUpgrade) -> None:
         self._upgrade = upgrade
         self._seen: dict[str, tuple[object, float]] = {}
 
-    def has_stood_still(self, task: Resource, seconds: float) -> bool:
-        """Call it at every look."""
+    def is_stalled(self, task: Resource, seconds: float) -> bool:
+        """Return whether the task has shown no progress for so long. Call this at every poll."""
         shown = (
             task.get("StartTime"),
             task.get("PercentComplete"),
@@ -38,24 +42,25 @@ class TaskWatch:
             self._seen[uri] = shown, clock.now()
         return clock.since(self._seen[uri][1]) >= seconds
 
-    def is_at_its_end(self, task: Resource, seconds: float = STUCK_AFTER) -> bool:
-        return self.has_stood_still(task, seconds) and task.get("PercentComplete") == 100
+    def is_stalled_at_100(self, task: Resource, seconds: float = STUCK_AFTER) -> bool:
+        """Return whether the task has stayed at 100% for so long."""
+        return self.is_stalled(task, seconds) and task.get("PercentComplete") == 100
 
     async def still_running(self, tasks: Iterable[Resource], may_reset: bool = False) -> list[str]:
         """Describe the tasks that must be waited for, and record those that never will end."""
         upgrade, tasks = self._upgrade, running(self._upgrade, tasks)
         for task in filter(is_task, tasks):
-            if self.is_at_its_end(task) and not is_writing(
+            if self.is_stalled_at_100(task) and not is_writing(
                 await upgrade.with_retries(upgrade.components)
             ):
                 upgrade.progress.finished_tasks.append(ref_of(task))
-            elif may_reset and self.has_stood_still(task, upgrade.platform.deadlines.write):
+            elif may_reset and self.is_stalled(task, upgrade.platform.deadlines.write):
                 upgrade.progress.hung_tasks.append(ref_of(task))
         return [f"{task['@odata.id']} is running" for task in running(upgrade, tasks)]
 
 
 def running(upgrade: DeviceUpgrade, tasks: Iterable[Resource]) -> list[Resource]:
-    """Those that may be writing. One that we have found to be over, or hung, is not waited for."""
+    """Return the tasks that may be writing, without those already found to be finished or hung."""
     over = upgrade.progress.finished_tasks + upgrade.progress.hung_tasks
     return [task for task in tasks if is_running(task) and not among(ref_of(task), over)]
 
@@ -63,9 +68,9 @@ def running(upgrade: DeviceUpgrade, tasks: Iterable[Resource]) -> list[Resource]
 async def wait_until_idle(
     upgrade: DeviceUpgrade, for_copies: bool, chassis: Sequence[Resource] | None = None
 ) -> bool:
-    """Wait out any running task, and any background copy. True if there was one.
+    """Wait for running tasks, and background copies if `for_copies`. Return True if it had to.
 
-    `chassis` may be given if they have just been read.
+    Pass `chassis` if they have just been read, to save requests.
     """
     deadlines, progress, watch = upgrade.platform.deadlines, upgrade.progress, TaskWatch(upgrade)
     # Only a repair resets a controller under a task, and only once no write could last so long.
@@ -90,5 +95,5 @@ async def wait_until_idle(
         if not busy:
             progress.known_tasks = [ref_of(task) for task in tasks]
             return waited
-    hint = "" if may_reset or not running(upgrade, tasks) else _WAY_OUT
+    hint = "" if may_reset or not running(upgrade, tasks) else _HUNG_TASK_HINT
     raise DeviceError(f"it is still busy after {format_duration(deadline)}: {some(busy, 2)}{hint}")

@@ -1,8 +1,8 @@
-"""Running all of a pod's devices side by side, until the phase is over.
+"""Run all of a pod's devices concurrently until the phase is over.
 
-A phase ends when the *pod* is through it. Devices that are ahead go on meanwhile, and those that
-are behind are left where they are, for the next phase to pick up from their progress. That is how
-spare trays absorb the slow tail.
+A phase ends when the *pod* is through it. Devices that are ahead carry on meanwhile. Those that are
+behind stop where they are, and the next phase resumes them from their progress. That is how a pod
+with spare trays avoids waiting for its slowest ones.
 """
 
 import asyncio
@@ -14,35 +14,41 @@ from rollout.model.states import Phase
 
 
 class PhaseRunner:
-    def __init__(self, tally: ProgressSummary, phase: Phase, on_the_clock: bool) -> None:
-        """Only a pod that is `on_the_clock` is in a hurry. Any other waits for every device."""
-        self.tally = tally
+    """A runner runs the tasks of one phase, and decides when the phase is over.
+
+    A pod is `on_the_clock` while it is out of service, and its phases then end as early as they
+    can. Any other pod waits for every device.
+    """
+
+    def __init__(self, summary: ProgressSummary, phase: Phase, on_the_clock: bool) -> None:
+        self.summary = summary
         self.phase = phase
         self._on_the_clock = on_the_clock
-        self._verified_before = tally.at(DeviceStep.VERIFIED)
+        self._verified_before = summary.at(DeviceStep.VERIFIED)
         self.is_stopping = False
         self._sending = 0
         self._changed = asyncio.Event()
         self._waiting: list[tuple[Callable[[], bool], asyncio.Event]] = []
 
     def changed(self) -> None:
+        """Wake the runner to check its conditions again, because some progress has changed."""
         self._changed.set()
 
     def request_stop(self) -> None:
-        """End as soon as nothing is being sent. Another worker will go on from there."""
+        """End the phase as soon as nothing is being sent. Another worker will resume it."""
         self.is_stopping = True
         self.changed()
 
     async def until(self, condition: Callable[[], bool]) -> bool:
-        """False if the pod was doomed first."""
-        while not (condition() or self.tally.doomed):
+        """Wait until the condition holds. Return False if the pod can no longer be upgraded."""
+        while not (condition() or self.summary.doomed):
             self._waiting.append((condition, woken := asyncio.Event()))
             await woken.wait()
-        return not self.tally.doomed
+        return not self.summary.doomed
 
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:
-        """The phase won't end between an intent and its answer."""
+        """Keep the phase from ending between journalling an intent and getting its answer."""
         self._sending += 1
         try:
             yield
@@ -51,6 +57,7 @@ class PhaseRunner:
             self.changed()
 
     async def run(self, work: list[Coroutine[None, None, None]]) -> None:
+        """Run the coroutines until the phase is over, and then cancel those that are left."""
         tasks = [asyncio.create_task(each) for each in work]
         for task in tasks:
             task.add_done_callback(lambda _: self.changed())
@@ -64,10 +71,11 @@ class PhaseRunner:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _goes_on(self, tasks: list[asyncio.Task[None]]) -> bool:
+        """Raise any task's error, wake the waiters that are ready, and return whether to go on."""
         for task in tasks:
             if task.done():
                 task.result()
-        doomed = self.tally.doomed
+        doomed = self.summary.doomed
         for condition, woken in self._waiting:
             if doomed or condition():
                 woken.set()
@@ -75,18 +83,18 @@ class PhaseRunner:
         return not all(task.done() for task in tasks) and (self._sending > 0 or not self._is_over())
 
     def _is_over(self) -> bool:
-        tally = self.tally
+        summary = self.summary
         if self.is_stopping:
             return True
         match self.phase:
             case Phase.LATE_TRAYS:
                 # Trays that have booted are moments from verifying, and can be released together.
-                verified = tally.at(DeviceStep.VERIFIED)
-                return self._verified_before < verified == tally.at(DeviceStep.ACTIVATED)
+                verified = summary.at(DeviceStep.VERIFIED)
+                return self._verified_before < verified == summary.at(DeviceStep.ACTIVATED)
             case Phase.FLASH if self._on_the_clock:
-                return tally.reached(DeviceStep.ARMED)
+                return summary.reached(DeviceStep.ARMED)
             case Phase.ACTIVATE if self._on_the_clock:
-                return tally.reached(DeviceStep.ACTIVATED)
+                return summary.reached(DeviceStep.ACTIVATED)
             case Phase.VERIFY if self._on_the_clock:
-                return tally.passed
+                return summary.passed
         return False

@@ -1,4 +1,4 @@
-"""Powering a tray off and on, cycling it, and resetting its controllers."""
+"""Power a tray off and on, power cycle it, and reset its controllers."""
 
 from rollout.devices.drivers import nvos
 from rollout.devices.drivers.redfish import field_at
@@ -7,7 +7,7 @@ from rollout.devices.upgrade.capability_checks import refuse_if_leaking
 from rollout.devices.upgrade.checks import refuse_if_found_off
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
 from rollout.devices.upgrade.pending_writes import wait_until_idle
-from rollout.devices.upgrade.power_steps import Restart, Seen, Step, drive
+from rollout.devices.upgrade.power_steps import Effect, Restart, Step, drive
 from rollout.model.bundle import Image
 from rollout.model.controller import BOOT_PROGRESS, OS_RUNNING
 from rollout.model.dialect import Via
@@ -17,12 +17,16 @@ from rollout.model.progress import PowerAction
 # Where BootProgress ends on hosts that never report OSRunning.
 _LAST_SHOWN = ("SystemHardwareInitializationComplete", "OSBootStarted", "OEM")
 _NOT_SHOWN = (None, "None")
-# A host that shows no sure sign is given this many times its usual time to boot.
+# A host that shows no sure sign of booting gets this many times its usual boot time. The margin
+# covers a slower boot than usual, and every such host adds it to the outage.
 _UNSEEN_BOOT_SLACK = 1.25
 
 
 def is_up(upgrade: DeviceUpgrade, system: Resource) -> bool:
-    """Whether it is on, and shows no unfinished boot. A BMC that restarts forgets the boot."""
+    """Return whether the host is on and shows no unfinished boot.
+
+    No sign of a boot at all counts as up, because a BMC that restarts forgets the host's boot.
+    """
     if text_at(system, "PowerState") != "On":
         return False
     sign = upgrade.controller.boot_sign
@@ -33,7 +37,7 @@ def is_up(upgrade: DeviceUpgrade, system: Resource) -> bool:
 
 
 def _has_booted(upgrade: DeviceUpgrade, system: Resource, since: float) -> bool:
-    """After we have powered it on, by the best sign that it offers."""
+    """Return whether a host that we powered on has booted, by the best sign that it offers."""
     sign = upgrade.controller.boot_sign
     if not is_up(upgrade, system):
         return False
@@ -44,17 +48,19 @@ def _has_booted(upgrade: DeviceUpgrade, system: Resource, since: float) -> bool:
 
 
 def has_begun(upgrade: DeviceUpgrade) -> bool:
-    """Whether we have touched its power, so that finding it off is no surprise."""
+    """Return whether we have already touched its power, so that finding it off is expected."""
     return "off" in upgrade.progress.power or "cycle" in upgrade.progress.power
 
 
 async def power_off(upgrade: DeviceUpgrade, name: str = "off") -> None:
-    async def look() -> Seen:
+    """Power the host off. `name` is the key under which the action is recorded."""
+
+    async def poll() -> Effect:
         if text_at(await upgrade.system(), "PowerState") != "Off":
-            return Seen.NOTHING
+            return Effect.NOTHING
         if not has_begun(upgrade):
             refuse_if_found_off(upgrade)
-        return Seen.DONE
+        return Effect.DONE
 
     resets = upgrade.controller.power_off
     await drive(
@@ -65,7 +71,7 @@ async def power_off(upgrade: DeviceUpgrade, name: str = "off") -> None:
             api=upgrade.redfish,
             uri=resets[0].action.uri,
             requests=tuple(reset.body for reset in resets),
-            look=look,
+            poll=poll,
             before_sending=lambda: _confirm_safe_to_cut(upgrade),
             typical=upgrade.platform.times.power_off,
             deadline=upgrade.platform.deadlines.power_off,
@@ -75,13 +81,16 @@ async def power_off(upgrade: DeviceUpgrade, name: str = "off") -> None:
 
 
 async def power_off_again(upgrade: DeviceUpgrade) -> None:
-    """With a restore policy of AlwaysOn it has booted by itself, perhaps before its switches."""
+    """Power off a tray that has booted by itself after its power cycle.
+
+    With a restore policy of AlwaysOn it may have booted before its switches were up.
+    """
     if "on" not in upgrade.progress.power:
         await power_off(upgrade, "off_again")
 
 
 async def cycle(upgrade: DeviceUpgrade) -> None:
-    """Activate what is armed."""
+    """Power cycle the device to activate what is armed, and wait until it is back."""
     controller, is_switch = upgrade.controller, upgrade.device.kind is Kind.SWITCH
     ways = {upgrade.target(image).first_via for image in upgrade.due}
     through_nvos = not ways.isdisjoint((Via.NVOS_FIRMWARE, Via.NVOS_IMAGE))
@@ -119,7 +128,7 @@ async def cycle(upgrade: DeviceUpgrade) -> None:
 
 
 async def reset_controllers(upgrade: DeviceUpgrade, images: list[Image], purpose: str) -> bool:
-    """Restart these images' controllers, while the host runs on. True if any was reset now."""
+    """Restart these images' controllers while the host runs. Return True if this call reset any."""
 
     async def is_back() -> bool:
         await upgrade.link.components(())
@@ -147,18 +156,19 @@ async def reset_controllers(upgrade: DeviceUpgrade, images: list[Image], purpose
 
 
 async def power_on(upgrade: DeviceUpgrade) -> None:
+    """Power the host on, unless it reports a leak, and wait until it has booted."""
     began = upgrade.clock.now()
 
     async def before_sending() -> None:
         await upgrade.confirm_identity()
         await refuse_if_leaking(upgrade)
 
-    async def look() -> Seen:
+    async def poll() -> Effect:
         system, sent = await upgrade.system(), upgrade.progress.power.get("on")
         if text_at(system, "PowerState") == "Off":
-            return Seen.NOTHING
+            return Effect.NOTHING
         is_done = _has_booted(upgrade, system, sent.sent_at if sent else began)
-        return Seen.DONE if is_done else Seen.UNDER_WAY
+        return Effect.DONE if is_done else Effect.UNDER_WAY
 
     reset = upgrade.controller.power_on
     await drive(
@@ -169,7 +179,7 @@ async def power_on(upgrade: DeviceUpgrade) -> None:
             api=upgrade.redfish,
             uri=reset.action.uri,
             requests=(reset.body,),
-            look=look,
+            poll=poll,
             before_sending=before_sending,
             typical=upgrade.platform.times.host_boot,
             deadline=upgrade.platform.deadlines.boot,
@@ -179,5 +189,6 @@ async def power_on(upgrade: DeviceUpgrade) -> None:
 
 
 async def _confirm_safe_to_cut(upgrade: DeviceUpgrade) -> None:
+    """Wait for running writes to end, and confirm that this is still the right device."""
     await wait_until_idle(upgrade, for_copies=False)
     await upgrade.confirm_identity()

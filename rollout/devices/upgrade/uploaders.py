@@ -1,4 +1,4 @@
-"""The ways to hand an image to a device."""
+"""Send an image to a device through Redfish, NVOS or flint."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from rollout.devices.drivers import nics, nvos
 from rollout.devices.drivers.tasks import task_in
 from rollout.devices.errors import BadPackageError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import Resource, dig, text_at
-from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, taking_back
+from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, make_undo
 from rollout.files.fwpkg import is_package, read_package
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.dialect import Via
@@ -19,7 +19,7 @@ _APPLY_AT_ONCE = {"HttpPushUriOptions": {"HttpPushUriApplyTime": {"ApplyTime": "
 
 
 async def find_targets(upgrade: DeviceUpgrade, image: Image) -> list[list[str]]:
-    """Redfish's Targets for each upload of the image. Most devices take them all in one."""
+    """Return Redfish's Targets for each upload of the image. Most devices need only one upload."""
     route = upgrade.progress.routes[image.key]
     targets = list(route.targets)
     components = await upgrade.components() if route.components else {}
@@ -33,7 +33,10 @@ async def find_targets(upgrade: DeviceUpgrade, image: Image) -> list[list[str]]:
 
 
 async def get_ready(upgrade: DeviceUpgrade, image: Image) -> None:
-    """What comes before a write, changes no firmware, and can be done twice."""
+    """Prepare for a write: set a shelf's apply time, or copy the file to the device's disk.
+
+    This changes no firmware, and can safely be repeated.
+    """
     target, route = upgrade.target(image), upgrade.progress.routes[image.key]
     if route.via is Via.RAW_PUSH and target.activates_itself:
         await _apply_at_once(upgrade)
@@ -47,7 +50,8 @@ async def get_ready(upgrade: DeviceUpgrade, image: Image) -> None:
             await shell.copy(path, _remote_path(upgrade, image), offset, size)
 
 
-async def tidy_up(upgrade: DeviceUpgrade, image: Image) -> None:
+async def remove_copied_file(upgrade: DeviceUpgrade, image: Image) -> None:
+    """Remove the image's file from the device's disk, if it was copied there."""
     if not upgrade.progress.routes[image.key].via.is_redfish:
         with suppress(NoAnswerError):
             async with upgrade.link.connections.shell() as shell:
@@ -57,6 +61,7 @@ async def tidy_up(upgrade: DeviceUpgrade, image: Image) -> None:
 async def send(
     upgrade: DeviceUpgrade, image: Image, targets: list[str], stage_only: bool, lease_until: float
 ) -> TaskRef | None:
+    """Start the write by the image's route, and return its task if the reply names one."""
     route, redfish = upgrade.progress.routes[image.key], upgrade.redfish
     if not route.via.is_redfish:
         filename = _remote_path(upgrade, image).rpartition("/")[2]
@@ -102,14 +107,17 @@ def _parameters(
 
 
 async def burn_cards(upgrade: DeviceUpgrade, image: Image, write: Write) -> None:
-    """flint has no task to follow: it returns when the card is written."""
+    """Write the image to each network card that needs it.
+
+    flint has no task to follow: it returns when the card is written.
+    """
     path = _remote_path(upgrade, image)
 
-    def note() -> Callable[[], None]:
-        take_back = taking_back(write, upgrade.progress.writes, image.key)
+    def record_attempt() -> Callable[[], None]:
+        undo = make_undo(write, upgrade.progress.writes, image.key)
         write.may_have_written = True
         upgrade.progress.writes[image.key] = write
-        return take_back
+        return undo
 
     async with upgrade.link.connections.shell() as shell:
         cards, psid = await nics.cards(shell), await nics.image_psid(shell, path)
@@ -122,14 +130,17 @@ async def burn_cards(upgrade: DeviceUpgrade, image: Image, write: Write) -> None
                 raise BadPackageError(
                     f"{image.file} is for the PSID {psid}, and {name} is {card.psid}"
                 )
-            async with upgrade.sending(f"burn {name}", note):
+            async with upgrade.sending(f"burn {name}", record_attempt):
                 await nics.burn(
                     shell, card, path, upgrade.clock.real(upgrade.platform.deadlines.write)
                 )
 
 
 def _remote_path(upgrade: DeviceUpgrade, image: Image) -> str:
-    """The name goes into a URL and a command, so only safe characters of it are kept."""
+    """Return where the image goes on the device's disk.
+
+    The name goes into a URL and a command, so only its safe characters are kept.
+    """
     target = upgrade.target(image)
     name = re.sub(r"[^A-Za-z0-9._-]", "_", image.file).lstrip(".-")
     if target.unpack_as:
@@ -140,7 +151,10 @@ def _remote_path(upgrade: DeviceUpgrade, image: Image) -> str:
 
 
 async def _apply_at_once(upgrade: DeviceUpgrade) -> None:
-    """Shelves default to OnReset. Some want If-Match, and some refuse it."""
+    """Set a power shelf's apply time to Immediate, since shelves default to OnReset.
+
+    Some shelves need If-Match and some refuse it, so both are tried.
+    """
     uri = upgrade.controller.update_service.uri
     service = await upgrade.redfish.get(uri)
     if dig(service, "HttpPushUriOptions", "HttpPushUriApplyTime", "ApplyTime") == "Immediate":

@@ -1,4 +1,4 @@
-"""Discovery, through `inventory probe`, against real devices' replies and none of our emulator."""
+"""Test discovery through `inventory probe`, against real devices' replies and not the emulator."""
 
 import json
 import re

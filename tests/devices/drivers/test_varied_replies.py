@@ -1,4 +1,4 @@
-"""Real devices' replies, changed as another firmware or another build of the device might be."""
+"""Test discovery on real replies, changed as another firmware or build might change them."""
 
 import json
 

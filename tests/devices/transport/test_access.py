@@ -1,4 +1,4 @@
-"""Where credentials come from, and how a device proves who it is."""
+"""Test where credentials come from, and how a device proves its identity."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The client against small servers."""
+"""Test the HTTP client against small servers."""
 
 import asyncio
 import math
@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from rollout.devices.drivers.redfish import Reader
-from rollout.devices.errors import DeviceError, LapsedError, NoAnswerError
+from rollout.devices.errors import DeviceError, LeaseExpiredError, NoAnswerError
 from rollout.devices.transport.credentials import Login
 from rollout.devices.transport.http import LARGEST_REPLY, JsonApi
 
@@ -136,7 +136,7 @@ def test_any_path_on_the_device_is_accepted_and_no_other(link, path):
 @pytest.mark.parametrize("how", ["upload", "push"])
 @pytest.mark.parametrize("stalls", [False, True])
 def test_an_upload_is_cut_when_it_stalls_and_not_while_it_moves(tmp_path, monkeypatch, how, stalls):
-    """The steady one takes several times as long as a stall may last."""
+    """The steady upload takes several times as long as a stall may last."""
     monkeypatch.setattr("rollout.devices.transport.http.UPLOAD_STALL", 1.0)
     (tmp_path / "image").write_bytes(bytes(48 * 2**20))
 
@@ -225,6 +225,6 @@ def test_nothing_is_sent_once_the_lease_has_run_out(tmp_path, how):
             return redfish.upload("/redfish/v1/up", {}, tmp_path / "image", "a", 0, 60)
         return redfish.post("/redfish/v1/reset", {"ResetType": "ForceOff"}, lease_until=0)
 
-    with pytest.raises(LapsedError):
+    with pytest.raises(LeaseExpiredError):
         against(handler, send)
     assert bodies == []

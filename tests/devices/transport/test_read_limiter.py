@@ -8,7 +8,7 @@ def test_a_pod_that_is_out_overtakes_a_queue_of_other_reads():
 
     async def read(read_limiter, urgent):
         is_urgent.set(urgent)
-        await read_limiter.go_through()
+        await read_limiter.acquire()
         order.append(urgent)
 
     async def crowd():
