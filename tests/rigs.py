@@ -1,4 +1,8 @@
-"""Each scheduler with six nodes, and what its other users can do to it."""
+"""Wrap each scheduler, with six nodes, in one test interface.
+
+A rig also plays the scheduler's other users: `compete` queues a rival job, `hold_as_another` holds
+a node, and `linger` delays a job's stop until the function that it returns is called.
+"""
 
 import shlex
 from contextlib import ExitStack
@@ -24,6 +28,8 @@ MOVABLE = {"rollout/movable": "true", "rollout/restart": "0s"}
 
 
 class Rig(ExitStack):
+    """A rig calls its scheduler's async methods as plain ones."""
+
     def __init__(self, cluster):
         super().__init__()
         self.cluster, self.moves, self.overrides = cluster, {}, {}
@@ -37,7 +43,7 @@ class Rig(ExitStack):
         return lambda *arguments: self.run(getattr(self.scheduler, name)(*arguments))
 
     def look(self):
-        """As a worker does."""
+        """Read the state, advance pending work as a worker does, and read the state again."""
         self.state()
         self.advance_pending()
         return self.state()

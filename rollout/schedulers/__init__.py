@@ -1,1 +1,1 @@
-"""What runs the jobs, behind one small interface."""
+"""This package puts each job scheduler behind the one small interface in `base.py`."""

@@ -1,4 +1,4 @@
-"""What a rollout needs from a scheduler. Every call can be repeated safely."""
+"""Define what a rollout needs from a scheduler."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
@@ -9,45 +9,55 @@ from rollout.model.jobs import SchedulerContext, Snapshot
 
 
 class SchedulerError(Exception):
-    """It can't be reached or understood. The call may or may not have taken effect."""
+    """The scheduler can't be reached or understood. The call may or may not have taken effect."""
 
 
 class StartRefusedError(SchedulerError):
-    """A node is busy, down or held by someone else. Nothing was started."""
+    """Nothing was started, because a node is busy, down or held by someone else."""
 
 
 ReadContext = Callable[[], Awaitable[SchedulerContext]]
 
 
 class Scheduler(Protocol):
-    # Its nodes run an agent, which must be back before they are.
+    """A scheduler reports jobs, holds nodes, and stops and starts replicas.
+
+    Every call must be safe to repeat. `op` is an id that stays the same when a stop or start is
+    repeated.
+    """
+
+    # Its nodes run an agent, such as slurmd or the kubelet, which must be up before their release.
     has_agents: bool = False
 
     async def state(self) -> Snapshot:
-        """It only reads."""
+        """Read the jobs, the holds and the nodes that are down. This changes nothing."""
 
     async def advance_pending(self) -> None:
-        """Take further what the last `state` showed to be half done. It is called often."""
+        """Continue any work that the last `state` showed to be half done. This is called often."""
         await self.tend()
 
     async def interruptions(self, since: datetime) -> Sequence[Interruption | NodeFailure] | None:
-        """None if it doesn't report them."""
+        """List the interruptions since then, or return None if they are not reported."""
 
     async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
-        """Start nothing new on them. A node that someone else holds stays theirs.
+        """Keep new work off these nodes. A node that someone else holds stays theirs.
 
-        Returns those that stay held for work and not as reserved, since their agents are away.
+        A reserved label marks nodes as healthy and ready for a replica. A node whose agent is down
+        keeps its maintenance hold instead, and those nodes are returned.
         """
 
     async def reserve_until(self, nodes: Sequence[str], label: str, free_in: float) -> None:
-        """Start nothing on one pod's nodes that would still be running by then."""
+        """Keep off one pod's nodes any new job that would still run in `free_in` seconds."""
         await self.close(nodes, label, free_in)
 
     async def release(self, nodes: Sequence[str], label: str) -> set[str]:
-        """Lift the holds that have exactly this label. Returns those whose agents are away."""
+        """Lift the holds that have exactly this label (the "own holds only" rule).
+
+        Returns the nodes that stay held because their agents are down.
+        """
 
     async def stop(self, op: str, job: str, replica: str) -> None:
-        """Have it checkpoint and stop, and keep it stopped."""
+        """Make a replica checkpoint and stop, and keep it stopped."""
 
     async def start(
         self,
@@ -58,14 +68,14 @@ class Scheduler(Protocol):
         nodes: Sequence[str],
         holder: str,
     ) -> None:
-        """Start it on these nodes, lifting the holder's reservations on them."""
+        """Start a stopped replica on these nodes, and lift the holder's reservations on them."""
 
     # Schedulers written for the first release override these two names, so the defaults call them.
 
     async def tend(self) -> None:
-        """The former name of `advance_pending`."""
+        """Do nothing by default. This is the former name of `advance_pending`."""
         return
 
     async def close(self, nodes: Sequence[str], label: str, free_in: float) -> None:
-        """The former name of `reserve_until`. By default it holds the nodes at once."""
+        """Hold the nodes at once by default. This is the former name of `reserve_until`."""
         await self.hold(nodes, label)

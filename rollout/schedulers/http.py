@@ -1,4 +1,4 @@
-"""A site's own scheduler, behind the small JSON interface in docs/schedulers.md."""
+"""Talk to a site's own scheduler through the small JSON interface in docs/schedulers.md."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -14,6 +14,8 @@ from rollout.model.jobs import Snapshot
 from rollout.model.values import IGNORE_UNKNOWN_KEYS
 from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 
+# Real seconds. This leaves time for a large fleet's state. Any call that times out is safe to
+# repeat.
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
 
@@ -25,7 +27,7 @@ class _Interruptions(BaseModel):
 
 
 class _NotOfferedError(SchedulerError):
-    pass
+    """The scheduler does not implement this endpoint."""
 
 
 class HttpScheduler(Scheduler):

@@ -1,4 +1,4 @@
-"""For a fleet that runs no jobs."""
+"""Stand in for a scheduler on a fleet that runs no jobs."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
@@ -9,7 +9,7 @@ from rollout.schedulers.base import Scheduler, SchedulerError
 
 
 class NoScheduler(Scheduler):
-    """There is nobody to tell of a hold, so our own ledger of holds is the whole truth."""
+    """This reports no jobs, and reports our own stored holds as the only ones."""
 
     def __init__(self, ledger: Callable[[], Awaitable[dict[str, str]]]) -> None:
         self._ledger = ledger

@@ -1,4 +1,4 @@
-"""What a rollout relies on, from each real scheduler and from the emulator's."""
+"""Test what a rollout relies on, against each real scheduler and the emulator's."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What is Kubernetes's own, on a real one, under the role that we ship."""
+"""Test what is specific to Kubernetes, on a real cluster and under the role that we ship."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -1,4 +1,4 @@
-"""What is Slurm's own, on a real one."""
+"""Test what is specific to Slurm, on a real cluster."""
 
 import time
 from datetime import UTC, datetime

@@ -1,1 +1,1 @@
-"""Kubernetes. It needs the `kubernetes` extra."""
+"""This package adapts Kubernetes to the scheduler interface. It needs the `kubernetes` extra."""

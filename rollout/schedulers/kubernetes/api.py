@@ -1,4 +1,4 @@
-"""The API server, in plain JSON. lightkube reads the kubeconfig and logs in."""
+"""Call the Kubernetes API server in plain JSON. lightkube reads the kubeconfig and logs in."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
@@ -18,7 +18,9 @@ R = TypeVar("R")
 Object = dict[str, Any]
 
 MANAGER = "rollout"
+# This is kubectl's default page size.
 _PAGE = 500
+# More calls at once would hold a pod's nodes sooner, but load the API server more.
 _AT_ONCE = 16
 _MERGE = {"Content-Type": "application/merge-patch+json"}
 
@@ -45,22 +47,23 @@ class Api:
             ) from None
 
     async def call(
-        self, method: str, path: str, forgive: Collection[int] = (), **options: Any
+        self, method: str, path: str, ignore: Collection[int] = (), **options: Any
     ) -> Object:
-        """Empty for a status that is forgiven."""
+        """Send a request, and return its body. A status in `ignore` gives an empty object."""
         try:
             response = await self._client.request(method, path, **options)
-            if response.status_code in forgive:
+            if response.status_code in ignore:
                 return {}
             if response.is_success:
                 return dict(response.json())
         except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
             why = str(error) or type(error).__name__
             raise SchedulerError(f"Kubernetes did not answer {method} {path}: {why}") from None
-        said = f"Kubernetes answered {method} {path} with {response.status_code}"
-        raise RefusedError(f"{said}: {response.text[:300]}", response.status_code)
+        message = f"Kubernetes answered {method} {path} with {response.status_code}"
+        raise RefusedError(f"{message}: {response.text[:300]}", response.status_code)
 
     async def items(self, path: str, **query: str) -> list[Object]:
+        """List a collection, through all of its pages."""
         found: list[Object] = []
         more: Mapping[str, str] | None = {}
         while more is not None:
@@ -70,21 +73,21 @@ class Api:
             more = {"continue": token} if token else None
         for item in found:
             if "unschedulable" not in item.get("spec", ()):
-                item["metadata"].pop("managedFields", None)  # most of its size
+                item["metadata"].pop("managedFields", None)  # large, and needed only for cordons
         return found
 
-    async def patch(self, path: str, patch: Object, forgive: Collection[int] = ()) -> Object:
+    async def patch(self, path: str, patch: Object, ignore: Collection[int] = ()) -> Object:
         return await self.call(
-            "PATCH", path, forgive, json=patch, headers=_MERGE, params={"fieldManager": MANAGER}
+            "PATCH", path, ignore, json=patch, headers=_MERGE, params={"fieldManager": MANAGER}
         )
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """Several at once. All are tried, and then the first failure is raised."""
-    turn = asyncio.Semaphore(_AT_ONCE)
+    """Run `work` on several items at once. All are tried before the first failure is raised."""
+    slots = asyncio.Semaphore(_AT_ONCE)
 
     async def one(item: T) -> R:
-        async with turn:
+        async with slots:
             return await work(item)
 
     results = await asyncio.gather(*map(one, items), return_exceptions=True)
@@ -111,11 +114,12 @@ def is_ready(item: Object) -> bool:
 
 
 def instant(text: str | None) -> float:
+    """Convert a Kubernetes timestamp to epoch seconds, or to 0 if it is missing."""
     return datetime.fromisoformat(text).timestamp() if text else 0.0
 
 
 def meets(have: Mapping[str, str], requirements: Iterable[Object] | None) -> bool:
-    """An operator that we don't know is not met."""
+    """Return whether labels meet a selector's expressions. An unknown operator is never met."""
     return all(
         {
             "In": have.get(each["key"]) in (each.get("values") or ()),

@@ -1,4 +1,4 @@
-"""One reading of a cluster, and the snapshot that it comes to."""
+"""Read a Kubernetes cluster, and convert it to a scheduler snapshot."""
 
 import json
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _LIVE = "status.phase!=Succeeded,status.phase!=Failed"
 
 @dataclass
 class Cluster:
+    """This holds one reading of a cluster's nodes, workloads and disruption budgets."""
+
     nodes: dict[str, Node]
     workloads: Workloads
     budgets: list[Object]
@@ -27,7 +29,10 @@ class Cluster:
     async def read(
         cls, api: Api, not_holds: list[str], scheduler_context: SchedulerContext
     ) -> "Cluster":
-        """Nodes come before pods, so that a pod that got in before a hold is seen with it."""
+        """Read the cluster.
+
+        Nodes come first, so a pod placed just before a hold is seen with it.
+        """
         nodes = [Node(raw, not_holds) for raw in await api.items("/api/v1/nodes")]
         pods = await api.items("/api/v1/pods", fieldSelector=_LIVE)
         jobs = await api.items("/apis/batch/v1/jobs")
@@ -45,7 +50,7 @@ class Cluster:
 
     @property
     def to_evict(self) -> dict[str, list[Object]]:
-        """From the nodes that are ours for work."""
+        """List by node the evictable pods on the nodes that we hold for maintenance."""
         return {
             name: pods
             for name, pods in self.workloads.evictable.items()
@@ -53,7 +58,7 @@ class Cluster:
         }
 
     def snapshot(self, clock: Clock, vanished: list[tuple[str, str]]) -> Snapshot:
-        """`vanished` are stopped replicas whose controllers may have yet to make new pods."""
+        """Build the snapshot. `vanished` lists stopped replicas that have no new pods yet."""
         allowed: dict[str, frozenset[str]] = {}
         members = [m for w in self.workloads.all.values() for m in self._members(w, clock, allowed)]
         members += [
@@ -74,6 +79,11 @@ class Cluster:
     def _members(
         self, workload: Workload, clock: Clock, allowed: dict[str, frozenset[str]]
     ) -> list[Member]:
+        """Describe a workload as a replica. `allowed` caches the nodes that suit each pod spec.
+
+        If a stopped replica already has pods on nodes, those are listed as a job of their own, so
+        that their nodes count as busy.
+        """
         state, terms = workload.state(clock), workload.terms
         is_stopped = state is ReplicaState.STOPPED
         nodes = sorted(
@@ -101,7 +111,7 @@ class Cluster:
         ]
 
     def failures(self) -> list[NodeFailure]:
-        """Nodes that went silent under GPU work."""
+        """List the nodes that stopped being ready while they ran GPU work."""
         busy = {
             node_of(pod)
             for workload in self.workloads.all.values()

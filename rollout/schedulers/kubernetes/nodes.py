@@ -1,4 +1,7 @@
-"""Our holds on nodes. The taint is what counts: a cordon leaves no trace of who placed it."""
+"""Read and change our holds on Kubernetes nodes.
+
+A hold is a taint and a cordon. The taint is what counts, since a cordon doesn't name its owner.
+"""
 
 import json
 from collections.abc import Callable
@@ -24,20 +27,30 @@ CORDON = "rollout/cordon"  # an annotation: the cordon is ours
 FOR = "rollout/for"  # a taint, a label and an annotation: it awaits one replica's pods
 
 _CORDONED = "a cordon"
-# Kubernetes's own say what state a node is in, and the rest how it is meant to be used.
+# These taints are nobody's hold. They give a node's state, or say how it is meant to be used.
 _NEVER_HOLDS = ("node.kubernetes.io/*", "nvidia.com/gpu", "kubernetes.io/arch", "rollout/*")
 _RESERVED = ".reserved"
+# A patch conflicts if anyone else has just changed the node. A few retries get past routine
+# updates, and more would only prolong a fight with another controller.
 _ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
 class Awaited:
+    """This names the replica that a node is being kept for."""
+
     job: str
     replica: str
     owner: str  # the uid of its controller, which its pods tolerate
 
 
 class Node:
+    """This wraps one Node object.
+
+    `hold_patch`, `release_patch` and `await_patch` return a merge patch, or None if there is
+    nothing to change.
+    """
+
     def __init__(self, raw: Object, not_holds: list[str]) -> None:
         self.raw = raw
         self.name: str = raw["metadata"]["name"]
@@ -49,7 +62,7 @@ class Node:
 
     @property
     def ours(self) -> str | None:
-        """The label of any rollout's."""
+        """Return the label of the hold that any rollout has on the node."""
         for value in (taint.get("value", "") for taint in self.taints if taint["key"] == HOLD):
             holder = holder_label(value.removesuffix(_RESERVED))
             return reserved_label(holder) if value.endswith(_RESERVED) else holder
@@ -57,7 +70,11 @@ class Node:
 
     @property
     def _is_our_cordon(self) -> bool:
-        """Our annotation outlasts an uncordon, but the server knows who set the field last."""
+        """Return whether we placed the cordon.
+
+        Our annotation outlasts someone's uncordon, so `managedFields` must also show that we set
+        it.
+        """
         return CORDON in self.notes and all(
             entry["manager"] == MANAGER
             for entry in self.raw["metadata"].get("managedFields") or ()
@@ -66,11 +83,12 @@ class Node:
 
     @property
     def theirs(self) -> str | None:
+        """Describe someone else's cordon or taint on the node, if there is one."""
         if self.is_cordoned and not self._is_our_cordon:
             return _CORDONED
         for taint in self.taints:
-            is_passed_over = any(fnmatchcase(taint["key"], glob) for glob in self._not_holds)
-            if taint["effect"] != "PreferNoSchedule" and not is_passed_over:
+            is_ignored = any(fnmatchcase(taint["key"], glob) for glob in self._not_holds)
+            if taint["effect"] != "PreferNoSchedule" and not is_ignored:
                 return f"the taint {taint['key']}"
         return None
 
@@ -80,18 +98,19 @@ class Node:
 
     @property
     def awaits(self) -> Awaited | None:
+        """Return the replica that the node is being kept for, if any."""
         try:
             return Awaited(*json.loads(self.notes[FOR]))
         except (KeyError, TypeError, ValueError):
             return None
 
     def suits(self, spec: Object) -> bool:
-        """Whether a pod's selector, affinity and tolerations would let it run here."""
+        """Return whether a pod's selector, affinity and tolerations would let it run here."""
         have = labels(self.raw)
         affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
         required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
         terms = required.get("nodeSelectorTerms") or [{}]
-        standing = [] if self.theirs else [t for t in self.taints if _is_standing(t)]
+        permanent = [] if self.theirs else [t for t in self.taints if _is_permanent(t)]
         return (
             (spec.get("nodeSelector") or {}).items() <= have.items()
             and any(
@@ -99,14 +118,14 @@ class Node:
                 and meets({"metadata.name": self.name}, term.get("matchFields"))
                 for term in terms
             )
-            and all(_is_tolerated(taint, spec.get("tolerations") or []) for taint in standing)
+            and all(_is_tolerated(taint, spec.get("tolerations") or []) for taint in permanent)
         )
 
     def _without(self, *keys: str) -> list[Object]:
         return [taint for taint in self.taints if taint["key"] not in keys]
 
-    def holding(self, label: str) -> Object | None:
-        """Each of these returns the patch that it takes, if any."""
+    def hold_patch(self, label: str) -> Object | None:
+        """Make the patch that places or relabels our hold, unless another rollout has one."""
         holder = holder_of(label)
         if not is_our_label(label) or holder_of(self.ours or label) != holder:
             return None
@@ -119,7 +138,8 @@ class Node:
             patch["metadata"] = {"annotations": {CORDON: holder}}
         return patch
 
-    def releasing(self, label: str) -> Object | None:
+    def release_patch(self, label: str) -> Object | None:
+        """Make the patch that lifts the hold with exactly this label."""
         if label == self.theirs:  # a repair has been told to take it over
             key = label.removeprefix("the taint ")
             return {
@@ -130,7 +150,8 @@ class Node:
             return None
         return self._uncordoned({"spec": {"taints": self._without(HOLD)}})
 
-    def awaiting(self, awaited: Awaited | None) -> Object | None:
+    def await_patch(self, awaited: Awaited | None) -> Object | None:
+        """Make the patch that keeps the node for one replica, or with None, stops keeping it."""
         if awaited is None:
             marks = {"annotations": {FOR: None}, "labels": {FOR: None}}
             return {"spec": {"taints": self._without(FOR)}, "metadata": marks}
@@ -154,9 +175,9 @@ def _taint(key: str, value: str) -> Object:
     return {"key": key, "value": value, "effect": "NoSchedule"}
 
 
-def _is_standing(taint: Object) -> bool:
-    passing = taint["key"].startswith(("node.kubernetes.io/", "rollout/"))
-    return not passing and taint["effect"] != "PreferNoSchedule"
+def _is_permanent(taint: Object) -> bool:
+    is_transient = taint["key"].startswith(("node.kubernetes.io/", "rollout/"))
+    return not is_transient and taint["effect"] != "PreferNoSchedule"
 
 
 def _is_tolerated(taint: Object, tolerations: list[Object]) -> bool:
@@ -171,7 +192,10 @@ def _is_tolerated(taint: Object, tolerations: list[Object]) -> bool:
 async def change_node(
     api: Api, name: str, not_holds: list[str], change: Callable[[Node], Object | None]
 ) -> None:
-    """The patch lands only on the version that it was made for."""
+    """Read a node and apply the patch that `change` makes for it.
+
+    The patch applies only to the version that was read. After a conflict the node is read again.
+    """
     path = f"/api/v1/nodes/{quote(name, safe='')}"
     for _ in range(_ATTEMPTS):
         raw = await api.call("GET", path, [HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST])
@@ -180,4 +204,6 @@ async def change_node(
         patch.setdefault("metadata", {})["resourceVersion"] = raw["metadata"]["resourceVersion"]
         if await api.patch(path, patch, [HTTPStatus.CONFLICT]):
             return
-    raise SchedulerError(f"someone else keeps changing the node {name}")
+    raise SchedulerError(
+        f"the node {name} can't be updated, since something else keeps changing it"
+    )

@@ -1,4 +1,4 @@
-"""Kubernetes behind the scheduler interface."""
+"""Implement the scheduler interface for Kubernetes."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,18 +17,21 @@ from rollout.schedulers.kubernetes.nodes import FOR, Awaited, Node, change_node
 from rollout.schedulers.kubernetes.workloads import (
     STOPPED,
     Workload,
-    is_going,
+    is_terminating,
     node_of,
     path_of,
     uses_gpus,
 )
 
-Chore = Callable[[], Awaitable[object]]
+PendingAction = Callable[[], Awaitable[object]]
 
-# A budget forbids it for now, or two do; or the pod has gone or been replaced.
-_NOT_NOW = (429, 500, 404, 409)
-# Real seconds for a controller to replace the last of its pods.
+# An eviction may get these and be tried later: a disruption budget forbids it (429), two budgets
+# cover the pod (500), or the pod has gone (404) or been replaced (409).
+_EVICTION_DEFERRED = (429, 500, 404, 409)
+# Real seconds for a controller to replace the last of its pods. Until then a replica with no pods
+# counts as stopping rather than gone.
 _REPLACED_WITHIN = 5.0
+# Failures are kept in memory between polls, and this bounds that memory.
 _FAILURES_KEPT = 10_000
 
 
@@ -42,7 +45,7 @@ class KubernetesScheduler(Scheduler):
         self._not_holds = not_holds
         self._clock = clock
         self._read_context = read_context
-        self._has_chores = False
+        self._has_pending = False
         self._vanished_at: dict[tuple[str, str], float] = {}
         self._failures: dict[tuple[str, str], NodeFailure] = {}
 
@@ -51,7 +54,7 @@ class KubernetesScheduler(Scheduler):
 
     async def state(self) -> Snapshot:
         cluster, now = await self._read(), time.monotonic()
-        self._has_chores = bool(self._chores(cluster))
+        self._has_pending = bool(self._pending_actions(cluster))
         self._failures |= {(found.id, found.node): found for found in cluster.failures()}
         self._failures = dict(list(self._failures.items())[-_FAILURES_KEPT:])
         self._vanished_at = {
@@ -66,39 +69,46 @@ class KubernetesScheduler(Scheduler):
         return [failure for failure in self._failures.values() if failure.time >= since]
 
     async def advance_pending(self) -> None:
-        if self._has_chores:
-            await each(lambda chore: chore(), self._chores(await self._read()))
+        if self._has_pending:
+            await each(lambda action: action(), self._pending_actions(await self._read()))
 
-    def _chores(self, cluster: Cluster) -> list[Chore]:
-        chores: list[Chore] = [
-            partial(self._change, node.name, lambda now: now.holding(now.ours or ""))
+    def _pending_actions(self, cluster: Cluster) -> list[PendingAction]:
+        """List the calls that are still due: cordons to restore, and pods to admit or evict."""
+        actions: list[PendingAction] = [
+            partial(self._change, node.name, lambda now: now.hold_patch(now.ours or ""))
             for node in cluster.nodes.values()
             if node.ours and not node.is_cordoned
         ]
         unwanted = [pod for pods in cluster.to_evict.values() for pod in pods]
         for workload in cluster.workloads.all.values():
             unwanted += workload.marked
-            if workload.awaited_on and _has_arrived(workload, cluster):
-                chores.append(partial(self._let_go, workload.awaited_on))
+            if workload.awaited_on and _is_placed_or_gone(workload, cluster):
+                actions.append(partial(self._stop_awaiting, workload.awaited_on))
             elif workload.awaited_on:
-                chores += self._admissions(workload)
-        return chores + [partial(self._evict, pod) for pod in unwanted if not is_going(pod)]
+                actions += self._admissions(workload)
+        return actions + [partial(self._evict, pod) for pod in unwanted if not is_terminating(pod)]
 
-    def _admissions(self, workload: Workload) -> list[Chore]:
-        """A toleration is the one thing about its placing that can be added to a pod."""
-        chores: list[Chore] = []
+    def _admissions(self, workload: Workload) -> list[PendingAction]:
+        """List the patches that let a workload's pending pods onto the nodes kept for it.
+
+        A toleration is the only placement setting that can be added to an existing pod.
+        """
+        actions: list[PendingAction] = []
         for pod in workload.unbound:
             has = pod["spec"].get("tolerations") or []
             if (toleration := _toleration(workload)) not in has:
                 patch = {"spec": {"tolerations": [*has, toleration]}}
-                chores.append(partial(self._api.patch, path_of(pod), patch, [HTTPStatus.NOT_FOUND]))
-        return chores
+                actions.append(
+                    partial(self._api.patch, path_of(pod), patch, [HTTPStatus.NOT_FOUND])
+                )
+        return actions
 
     async def _change(self, name: str, change: Callable[[Node], Object | None]) -> None:
         await change_node(self._api, name, self._not_holds, change)
 
-    async def _let_go(self, names: list[str]) -> None:
-        await each(lambda name: self._change(name, lambda node: node.awaiting(None)), names)
+    async def _stop_awaiting(self, names: list[str]) -> None:
+        """Stop keeping these nodes for a replica."""
+        await each(lambda name: self._change(name, lambda node: node.await_patch(None)), names)
 
     async def _evict(self, pod: Object) -> None:
         metadata = pod["metadata"]
@@ -108,19 +118,20 @@ class KubernetesScheduler(Scheduler):
             "metadata": {"name": metadata["name"], "namespace": metadata["namespace"]},
             "deleteOptions": {"preconditions": {"uid": metadata["uid"]}},
         }
-        await self._api.call("POST", f"{path_of(pod)}/eviction", _NOT_NOW, json=eviction)
+        await self._api.call("POST", f"{path_of(pod)}/eviction", _EVICTION_DEFERRED, json=eviction)
 
     async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
         frees = holder_of(label) if label != holder_of(label) else None
-        return await self._change_unless_away(nodes, frees, lambda node: node.holding(label))
+        return await self._change_unless_away(nodes, frees, lambda node: node.hold_patch(label))
 
     async def release(self, nodes: Sequence[str], label: str) -> set[str]:
         frees = label if label == holder_of(label) else None
-        return await self._change_unless_away(nodes, frees, lambda node: node.releasing(label))
+        return await self._change_unless_away(nodes, frees, lambda node: node.release_patch(label))
 
     async def _change_unless_away(
         self, names: Sequence[str], frees: str | None, change: Callable[[Node], Object | None]
     ) -> set[str]:
+        """Change these nodes, but skip and return those held as `frees` that are not ready."""
         away = set()
 
         def unless_away(node: Node) -> Object | None:
@@ -133,18 +144,18 @@ class KubernetesScheduler(Scheduler):
         return away
 
     async def stop(self, op: str, job: str, replica: str) -> None:
-        """Its pods get SIGTERM and their grace period either way."""
+        """Suspend the Job, or else evict the pods. Both give SIGTERM and the grace period."""
         cluster = await self._read()
         workload = cluster.workloads.find(job, replica)
         if not cluster.scheduler_context.wants_stopped(job, replica, op) or workload.is_suspended:
             return
-        # Suspending asks no disruption budget, and a gang that is half evicted helps nobody.
+        # Check budgets first: suspending ignores them, and evicting could stop only half a gang.
         if (
             not workload.marked
             and workload.bound
             and (why := workload.fixed_because(cluster.budgets))
         ):
-            raise SchedulerError(f"we don't stop {job}, which {why}")
+            raise SchedulerError(f"rollout will not stop {job}, which {why}")
         mark = {"metadata": {"annotations": {STOPPED: op}}}
         if workload.batch and workload.is_suspendable:
             await self._api.patch(path_of(workload.batch), mark | {"spec": {"suspend": True}})
@@ -162,14 +173,14 @@ class KubernetesScheduler(Scheduler):
         nodes: Sequence[str],
         holder: str,
     ) -> None:
-        """The nodes get a taint that only its pods tolerate. Kubernetes then places those."""
+        """Taint the nodes so that only this replica's pods fit, and let Kubernetes place them."""
         cluster = await self._read()
         workload = cluster.workloads.find(job, replica)
         if not workload.owner:
             raise StartRefusedError(f"Kubernetes no longer has {job}/{replica}")
         if workload.bound and not workload.unbound:
             if workload.state(self._clock) is ReplicaState.STOPPING:
-                raise StartRefusedError(f"{job}/{replica} has yet to stop")
+                raise StartRefusedError(f"{job}/{replica} is still stopping")
             return
         awaited = Awaited(job, replica, workload.owner)
         busy = {
@@ -185,18 +196,21 @@ class KubernetesScheduler(Scheduler):
             return node.label in (None, reserved_label(holder)) and node.awaits in (None, awaited)
 
         if unfit := [name for name in nodes if not is_free(cluster.nodes.get(name))]:
-            await self._let_go(workload.awaited_on)
+            await self._stop_awaiting(workload.awaited_on)
             raise StartRefusedError(f"{some(unfit)} is busy, down or held")
-        await self._let_go([name for name in workload.awaited_on if name not in nodes])
-        await each(lambda chore: chore(), self._admissions(workload))
+        await self._stop_awaiting([name for name in workload.awaited_on if name not in nodes])
+        await each(lambda action: action(), self._admissions(workload))
         await each(
-            lambda n: self._change(n, lambda now: now.awaiting(awaited) if is_free(now) else None),
+            lambda n: self._change(
+                n, lambda now: now.await_patch(awaited) if is_free(now) else None
+            ),
             nodes,
         )
         if workload.batch and workload.is_suspended:
             await self._resume(workload, workload.batch)
 
     async def _resume(self, workload: Workload, job: Object) -> None:
+        """Resume a suspended Job, and steer its pods to the nodes that are kept for it."""
         path, spec = path_of(job), job["spec"]["template"]["spec"]
         tolerations = spec.get("tolerations") or []
         if _toleration(workload) not in tolerations:
@@ -210,7 +224,7 @@ class KubernetesScheduler(Scheduler):
                 "affinity": {"nodeAffinity": {key: preferred}},
             }
             # Only a Job that seems never to have started may be steered. If the server
-            # refuses even so, `tend` admits its pods one by one.
+            # refuses even so, `advance_pending` admits its pods one by one.
             refused = [HTTPStatus.UNPROCESSABLE_ENTITY]
             await self._api.patch(f"{path}/status", {"status": {"startTime": None}}, refused)
             await self._api.patch(path, {"spec": {"template": {"spec": steered}}}, refused)
@@ -223,8 +237,8 @@ def _toleration(workload: Workload) -> Object:
     return {"key": FOR, "operator": "Equal", "value": workload.owner, "effect": "NoSchedule"}
 
 
-def _has_arrived(workload: Workload, cluster: Cluster) -> bool:
-    """Or has gone for good. Either way its nodes need wait no longer."""
+def _is_placed_or_gone(workload: Workload, cluster: Cluster) -> bool:
+    """Return whether a workload is placed or gone for good, so its nodes need not be kept."""
     if workload.is_suspended:
         return False
     if workload.batch:

@@ -1,4 +1,4 @@
-"""Sorting a cluster's pods: replicas, what is simply evicted, and what is left alone."""
+"""Sort a cluster's pods into replicas, pods to evict, and pods to leave alone."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ MOVABLE = "rollout/movable"
 STOPPED = "rollout/stopped"  # on a Job that we suspended, or a pod that we are evicting
 
 _GPUS = ("*/gpu", "*/gpu.*", "nvidia.com/*")
+# This is Kubernetes's default for a Job.
 _DEFAULT_BACKOFF_LIMIT = 6
 
 
@@ -32,12 +33,13 @@ def path_of(item: Object) -> str:
     return f"/{group}/v1/namespaces/{metadata['namespace']}/{kind}/{metadata['name']}"
 
 
-def is_going(pod: Object) -> bool:
+def is_terminating(pod: Object) -> bool:
+    """Return whether the object is being deleted."""
     return "deletionTimestamp" in pod["metadata"]
 
 
 def uses_gpus(spec: Object) -> bool:
-    """A claim on a device may be for anything, so it counts."""
+    """Return whether a pod asks for GPUs. Any resource claim counts, since it may be for one."""
     containers = [*spec["containers"], *(spec.get("initContainers") or ())]
     return bool(spec.get("resourceClaims")) or any(
         amount != "0" and any(fnmatchcase(resource, glob) for glob in _GPUS)
@@ -47,6 +49,7 @@ def uses_gpus(spec: Object) -> bool:
 
 
 def survives_eviction(job: Object) -> bool:
+    """Return whether a Job would carry on, rather than fail, if all its pods were evicted."""
     spec, status = job["spec"], job.get("status", {})
     if rules := (spec.get("podFailurePolicy") or {}).get("rules"):
         kinds = [each["type"] for each in rules[0].get("onPodConditions") or ()]
@@ -57,38 +60,39 @@ def survives_eviction(job: Object) -> bool:
 
 @dataclass
 class Workload:
-    """One replica: a controller's pods, or one pod of a ReplicaSet, whose pods stand alone."""
+    """A workload is one replica: all of a controller's pods, or a single pod of a ReplicaSet."""
 
     namespace: str
     kind: str
     name: str
-    owner: str
+    owner: str  # the uid of its controller
     notes: dict[str, str]
     scheduler_context: SchedulerContext
     batch: Object | None = None  # its Job
-    alone: str = ""  # the pod
+    pod_name: str = ""  # the pod's name, if it is one of a ReplicaSet's
     pods: list[Object] = field(default_factory=list)
-    awaited_on: list[str] = field(default_factory=list)
+    awaited_on: list[str] = field(default_factory=list)  # the nodes that are kept for it
 
     @property
     def replica(self) -> str:
-        return "/".join(filter(None, (self.kind, self.name, self.alone)))
+        return "/".join(filter(None, (self.kind, self.name, self.pod_name)))
 
     @cached_property
     def _terms(self) -> Terms | str:
+        """Return its terms for being moved, or the reason why it has none."""
         keys = ("group", "min_replicas", "restart")
         words = {key: self.notes.get(f"rollout/{key.replace('_', '-')}") for key in keys}
-        own, trouble = None, None
+        own, problem = None, None
         try:
             own = Terms.of({key: value for key, value in words.items() if value})
         except ValueError as error:
-            trouble = f"has an annotation whose {error}"
+            problem = f"has an annotation whose {error}"
         names = (f"{self.namespace}/{name}" for name in (self.replica, words["group"]) if name)
         if override := self.scheduler_context.terms_of(own, *names):
             return override
         if self.notes.get(MOVABLE, "").lower() != "true":
             return f"has no `{MOVABLE}` annotation"
-        return own or trouble or ""
+        return own or problem or ""
 
     @property
     def terms(self) -> Terms | None:
@@ -96,7 +100,7 @@ class Workload:
 
     @cached_property
     def job(self) -> str:
-        """A stopped replica keeps its job's name, whatever becomes of its annotations."""
+        """Return its job's name. A stopped replica keeps that even if its annotations change."""
         here = f"{self.namespace}/"
         moved = (
             j for j, r in self.scheduler_context.moves if r == self.replica and j.startswith(here)
@@ -113,15 +117,19 @@ class Workload:
 
     @property
     def unbound(self) -> list[Object]:
-        return [pod for pod in self.pods if not node_of(pod) and not is_going(pod)]
+        return [pod for pod in self.pods if not node_of(pod) and not is_terminating(pod)]
 
     @property
     def marked(self) -> list[Object]:
+        """List the pods that we have marked for eviction, and that are still on a node."""
         return [pod for pod in self.bound if self.is_moving and STOPPED in annotations(pod)]
 
     @property
     def is_suspendable(self) -> bool:
-        """Kueue, or a controller such as JobSet's, would undo it."""
+        """Return whether we can suspend it.
+
+        Kueue or a controller such as JobSet would undo that.
+        """
         if self.batch is None:
             return False
         is_queued = any(key.startswith("kueue.x-k8s.io/") for key in labels(self.batch))
@@ -135,7 +143,10 @@ class Workload:
 
     @property
     def is_all_placed(self) -> bool:
-        """A Job makes its pods a few at a time."""
+        """Return whether all its pods exist and have nodes.
+
+        A Job makes its pods a few at a time.
+        """
         wanted = 1
         if self.batch:
             spec, done = self.batch["spec"], self.batch.get("status", {}).get("succeeded", 0)
@@ -143,12 +154,13 @@ class Workload:
         return not self.unbound and len(self.bound) >= wanted
 
     def fixed_because(self, budgets: list[Object]) -> str | None:
+        """Say why it can't be moved, in words that follow "a job which", or return None."""
         if isinstance(self._terms, str):
             return self._terms
         if self.kind == "Pod" and self.job not in self.scheduler_context.overrides:
             return "has no controller to start it again"
         if self.batch and not self.is_suspendable and not survives_eviction(self.batch):
-            return "an eviction would fail, and is not ours to suspend"
+            return "would fail if evicted, and can't be suspended since another controller runs it"
         for budget in budgets:
             covered = sum(_covers(budget, pod) for pod in self.bound)
             if covered > budget.get("status", {}).get("disruptionsAllowed", 0):
@@ -156,7 +168,9 @@ class Workload:
         return None
 
     def state(self, clock: Clock) -> ReplicaState:
-        if self.marked or (self.bound and (self.is_suspended or all(map(is_going, self.bound)))):
+        if self.marked or (
+            self.bound and (self.is_suspended or all(map(is_terminating, self.bound)))
+        ):
             return ReplicaState.STOPPING
         if self.is_suspended:
             return ReplicaState.STOPPED
@@ -194,6 +208,8 @@ def _covers(budget: Object, pod: Object) -> bool:
 
 
 class Workloads:
+    """This sorts every pod in the cluster into a workload, or marks it as evictable."""
+
     def __init__(
         self,
         pods: list[Object],
@@ -215,7 +231,7 @@ class Workloads:
                 each["type"] in ("Complete", "Failed") and each["status"] == "True"
                 for each in job.get("status", {}).get("conditions") or ()
             )
-            if is_live and not is_going(job):
+            if is_live and not is_terminating(job):
                 owner = {"kind": "Job", **job["metadata"]}
                 workload = self._workload(
                     job["metadata"]["namespace"], owner, job["spec"]["template"]
@@ -224,21 +240,22 @@ class Workloads:
                     self.all.setdefault((workload.namespace, workload.replica), workload)
 
     def _root(self, pod: Object) -> str | None:
-        """A launcher or a head node belongs with the GPU pods that share its owner."""
+        """Return the uid of a pod's owner, or for a Job's pod, of the Job's owner if it has one.
+
+        This keeps a launcher or a head node with the GPU pods that share its owner.
+        """
         uid = controller_of(pod).get("uid")
         return controller_of(self._jobs[uid]).get("uid", uid) if uid in self._jobs else uid
 
     def _sort(self, pod: Object) -> None:
         owner, metadata = controller_of(pod), pod["metadata"]
-        if owner.get("kind") in (
-            "DaemonSet",
-            "Node",
-        ) or "kubernetes.io/config.mirror" in annotations(pod):
+        is_mirror = "kubernetes.io/config.mirror" in annotations(pod)
+        if owner.get("kind") in ("DaemonSet", "Node") or is_mirror:
             return
         job = self._jobs.get(owner.get("uid"))
-        if not node_of(pod) and not is_going(pod):
+        if not node_of(pod) and not is_terminating(pod):
             self.unbound[owner.get("uid", "")].append(pod)
-        # A pod whose Job we can't see may be its last.
+        # If we can't see a pod's Job, evicting the pod might fail that Job.
         comes_back = survives_eviction(job) if job else owner and owner["kind"] != "Job"
         if comes_back and self._root(pod) not in self._with_gpus:
             # One that tolerates everything would only come back, as a DaemonSet's does.
@@ -254,18 +271,28 @@ class Workloads:
     def _workload(self, namespace: str, owner: Object, pod: Object) -> Workload:
         job = self._jobs.get(owner["uid"])
         notes = self._notes.get(namespace, {}) | annotations(job or {}) | annotations(pod)
-        alone = pod["metadata"]["name"] if owner["kind"] == "ReplicaSet" else ""
+        pod_name = pod["metadata"]["name"] if owner["kind"] == "ReplicaSet" else ""
         return Workload(
-            namespace, owner["kind"], owner["name"], owner["uid"], notes, self._context, job, alone
+            namespace,
+            owner["kind"],
+            owner["name"],
+            owner["uid"],
+            notes,
+            self._context,
+            job,
+            pod_name,
         )
 
     def find(self, job: str, replica: str) -> Workload:
-        """One that has no pod left is made up, with its controller's pods that wait for a node."""
+        """Return a replica's workload.
+
+        If it has no pod left, one is built from its controller's pods that are waiting for a node.
+        """
         namespace = job.partition("/")[0]
         if (namespace, replica) in self.all:
             return self.all[namespace, replica]
-        kind, name, *alone = replica.split("/")
-        gone = Workload(namespace, kind, name, "", {}, self._context, alone="".join(alone))
+        kind, name, *pod_name = replica.split("/")
+        gone = Workload(namespace, kind, name, "", {}, self._context, pod_name="".join(pod_name))
         for other in self.all.values():
             if (other.namespace, other.kind, other.name) == (namespace, kind, name):
                 gone.owner, gone.notes, gone.pods = (

@@ -1,4 +1,4 @@
-"""Running Slurm's commands, and cutting up what they print."""
+"""Run Slurm's commands, and parse what they print."""
 
 import asyncio
 import os
@@ -11,8 +11,9 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 from rollout.schedulers.base import SchedulerError
 
-_ANSWERS_WITHIN = 120.0
-# These change what a command lists, or how.
+# Real seconds. This allows for a busy controller on a large cluster, and still ends a hung command.
+_TIMEOUT = 120.0
+# These environment variables change what a command lists, or how, so they are removed.
 _USERS_SETTINGS = ("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS", "SLURM_JSON")
 _NOTHING = ("", "(null)", "N/A", "None")
 
@@ -21,8 +22,11 @@ class Commands:
     def __init__(self, prefix: Sequence[str]) -> None:
         self._prefix = prefix
 
-    async def run(self, *argv: str, forgive: Sequence[str] = ()) -> str:
-        """A failure that says one of `forgive` is none."""
+    async def run(self, *argv: str, ignore: Sequence[str] = ()) -> str:
+        """Run a command, and return its output.
+
+        A failure that mentions text in `ignore` is fine.
+        """
         env = {k: v for k, v in os.environ.items() if not k.startswith(_USERS_SETTINGS)}
         name = " ".join(argv[:3])[:80]
         try:
@@ -37,21 +41,24 @@ class Commands:
         except (OSError, ValueError) as error:
             raise SchedulerError(f"`{name}` could not be run: {error}") from None
         try:
-            out, err = await asyncio.wait_for(process.communicate(), _ANSWERS_WITHIN)
+            out, err = await asyncio.wait_for(process.communicate(), _TIMEOUT)
         except TimeoutError:
             raise SchedulerError(f"`{name}` did not answer") from None
         finally:
             if process.returncode is None:
                 process.kill()
-        said = (err or out[-300:]).decode(errors="replace").strip()
+        message = (err or out[-300:]).decode(errors="replace").strip()
         # Given a field that it doesn't know, squeue complains and exits with 0.
-        failed = process.returncode or (err and "format specification" in said)
-        if failed and not any(words in said for words in forgive):
-            raise SchedulerError(f"`{name}` failed: {said[:300]}")
+        failed = process.returncode or (err and "format specification" in message)
+        if failed and not any(words in message for words in ignore):
+            raise SchedulerError(f"`{name}` failed: {message[:300]}")
         return out.decode(errors="replace")
 
     async def table(self, argv: Sequence[str], fields: Sequence[str]) -> list[dict[str, str]]:
-        """A comment can hold any character, so the separator is one that nobody can know."""
+        """Run sinfo or squeue, and return these fields for each row.
+
+        A job's comment can hold any character, so the separator is random.
+        """
         mark = f"|{secrets.token_hex(6)}|"
         out = await self.run(*argv, "-h", "-O", ",".join(f"{field}:{mark}" for field in fields))
         *cells, rest = out.split(mark)
@@ -66,6 +73,7 @@ class Commands:
 
 @lru_cache(maxsize=50_000)
 def expand(hostlist: str) -> frozenset[str]:
+    """Expand a host list such as `node[01-04]` into names."""
     try:
         nodes = () if hostlist in _NOTHING else NodeSet(hostlist, resolver=RESOLVER_NOGROUP)
         return frozenset(nodes)
@@ -74,7 +82,10 @@ def expand(hostlist: str) -> frozenset[str]:
 
 
 def instant(text: str) -> float | None:
-    """Local time, where something like sudo has dropped our SLURM_TIME_FORMAT."""
+    """Convert a time from Slurm to epoch seconds, or to None if it is not one.
+
+    Slurm prints local time if something like sudo has dropped our SLURM_TIME_FORMAT.
+    """
     try:
         return float(text) if text.isdigit() else datetime.fromisoformat(text).timestamp()
     except ValueError:

@@ -1,4 +1,4 @@
-"""Jobs that a node's failure ended or requeued. It needs no accounting database."""
+"""Detect jobs that a node's failure ended or requeued, without needing Slurm's accounting."""
 
 import time
 from datetime import UTC, datetime
@@ -9,17 +9,22 @@ from rollout.schedulers.slurm.nodes import Node
 from rollout.schedulers.slurm.queue import SlurmJob
 
 _BY_A_NODE = ("NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED")
+# Real seconds. Failures stay in memory long enough for a late poll to collect them, and no longer.
 _KEPT_FOR = 6 * 3600.0
 
 
 class Failures:
-    """A requeued job keeps no trace of where it ran, so each look is set against the last."""
+    """This finds node failures by comparing each reading of the queue with the one before.
+
+    A single reading is not enough, because a requeued job keeps no trace of where it ran.
+    """
 
     def __init__(self) -> None:
         self._running: dict[str, tuple[str, frozenset[str]]] = {}
         self._found: dict[str, list[NodeFailure]] = {}
 
-    def look(self, jobs: dict[str, SlurmJob], nodes: dict[str, Node]) -> None:
+    def observe(self, jobs: dict[str, SlurmJob], nodes: dict[str, Node]) -> None:
+        """Record the failures that have happened since the last reading."""
         for job in jobs.values():
             row = job.row
             restarts, ran_on = self._running.get(job.id, (row["RestartCnt"], frozenset()))
@@ -31,7 +36,7 @@ class Failures:
                 }
                 if has_failed and not failed:
                     failed = dict.fromkeys(ran_on, row["EndTime"])
-                self._note(failed)
+                self._record(failed)
         self._running = {
             job.id: (job.row["RestartCnt"], job.nodes)
             for job in jobs.values()
@@ -42,8 +47,11 @@ class Failures:
             if number in jobs and jobs[number].row["State"] == "COMPLETING"
         }
 
-    def _note(self, failed: dict[str, str]) -> None:
-        """It is named for the node and the time, so that every worker and every job agree."""
+    def _record(self, failed: dict[str, str]) -> None:
+        """Record one failure.
+
+        Its id comes from the node and the time, so all workers agree on it.
+        """
         times = [at for at in map(instant, failed.values()) if at]
         if times:
             name, at = (

@@ -1,4 +1,4 @@
-"""Slurm's nodes and reservations, and the holds that they come to."""
+"""Read Slurm's nodes and reservations, and work out who holds each node."""
 
 import re
 import secrets
@@ -28,7 +28,10 @@ class Node:
 
     @property
     def drained_for(self) -> str | None:
-        """Whoever did it. Slurm's own reasons count: a drain would overwrite them too."""
+        """Return why the node is out of service, whoever did it, or None if it is in service.
+
+        Slurm's own reasons count too, since our drain would overwrite them.
+        """
         return self.reason or "a drain" if self.flags & _OUT_OF_SERVICE else None
 
     @property
@@ -37,7 +40,10 @@ class Node:
 
     @property
     def is_down(self) -> bool:
-        """After the reboot that we caused, it is `down` until we resume it."""
+        """Return whether the node is down, unless it is only waiting for us to resume it.
+
+        After a reboot that we caused, Slurm shows it as `down` until then.
+        """
         return self.is_silent or ("down" in self.flags and not is_our_label(self.reason))
 
     @property
@@ -46,10 +52,12 @@ class Node:
 
 
 class Use(StrEnum):
-    KEPT = "kept"  # sound nodes, from queued jobs
-    HELD = "held"  # beside someone else's drain, for when they lift it
-    CLOSED = "closed"  # from when its pod's jobs end
-    START = "start"  # for one job
+    """This says what one of our reservations is for. The value is part of its name."""
+
+    KEPT = "kept"  # keeps queued jobs off healthy nodes
+    HELD = "held"  # keeps a node held if someone else lifts their drain on it
+    CLOSED = "closed"  # starts when its pod's jobs end
+    START = "start"  # gives its nodes to one job
 
 
 @dataclass(frozen=True)
@@ -71,13 +79,19 @@ class Reservation:
 
 
 def reservation_name(holder: str, use: Use, detail: str = "") -> str:
-    """Each hold makes its own, so that two workers never rewrite one list to add to it."""
+    """Make a name for a new reservation.
+
+    Each hold gets its own, so that two workers never rewrite the same list to add to it.
+    """
     rollout = holder.removeprefix(holder_label(""))
     return f"rollout_{rollout}_{use}_{detail or secrets.token_hex(4)}"
 
 
 async def read_nodes(commands: Commands) -> dict[str, Node]:
-    """A row is the like nodes of one partition. With -N, 28,000 nodes take over a minute."""
+    """Read every node.
+
+    Each row covers the alike nodes of one partition. With -N, 28,000 nodes take over a minute.
+    """
     nodes: dict[str, Node] = {}
     for row in await commands.table(["sinfo", "--all"], _FIELDS):
         flags = frozenset(re.findall(r"[a-z_]+", row["StateComplete"].lower()))
@@ -88,6 +102,7 @@ async def read_nodes(commands: Commands) -> dict[str, Node]:
 
 
 async def read_reservations(commands: Commands, not_holds: list[str]) -> list[Reservation]:
+    """Read every reservation, except other people's that match a pattern in `not_holds`."""
     reservations = []
     for line in (await commands.run("scontrol", "-o", "show", "reservation")).split("\n"):
         if not (head := re.match(r"ReservationName=(.*?) StartTime=(\S+) ", line)):
@@ -111,7 +126,7 @@ async def read_reservations(commands: Commands, not_holds: list[str]) -> list[Re
 
 
 def holds_of(nodes: dict[str, Node], reservations: list[Reservation]) -> dict[str, str]:
-    """Where a node has two, someone else's is the one that shows."""
+    """Map each held node to its hold's label. If it has two, someone else's is the one shown."""
     labels = [(n, r.label) for r in reservations if r.is_active and r.label for n in r.nodes]
     labels += [(name, node.drained_for) for name, node in nodes.items() if node.drained_for]
     return dict(sorted(labels, key=lambda each: not is_our_label(each[1])))

@@ -1,4 +1,4 @@
-"""Slurm's jobs, and what their comments say of moving them."""
+"""Read Slurm's jobs, and what their comments say about moving them."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from rollout.schedulers.slurm.commands import Commands, expand, instant
 from rollout.schedulers.slurm.nodes import Node, Reservation
 
 CHECKPOINTED = "rollout:checkpointed"  # a job puts it in its own comment
-# In its admin comment: the stop, when, when to requeue it regardless, and whether it was signalled.
+# This matches a `StopMark` in a job's admin comment.
 _STOP_MARK = re.compile(r" ?rollout:stop@([\w-]+)@(\d+)@(\d*)(@sent)?")
 
 _FIELDS = ["JobID", "State", "UserName", "NodeList", "ReqNodes", "Feature", "Partition"]
@@ -33,17 +33,21 @@ _ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "LAUNCH_FAILED"}
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _UNLIMITED = ("UNLIMITED", "365-00:00:00")
 
-Confines = tuple[str, str, tuple[frozenset[str], ...]]  # partitions, features, and barred nodes
+# Where a job may run: its partitions, its features, and the sets of nodes that it can't use.
+Constraints = tuple[str, str, tuple[frozenset[str], ...]]
 
 
 @dataclass(frozen=True)
-class Mark:
-    """It holds the terms of the stop, since the job's own may change under way."""
+class StopMark:
+    """This records a stop in the job's admin comment, so that any worker can finish it.
+
+    It holds its own deadline, since the job's terms may change during the stop.
+    """
 
     op: str
-    at: int
-    due: int | None
-    is_sent: bool = False
+    at: int  # when the stop began
+    due: int | None  # when to requeue the job even if it has not checkpointed
+    is_sent: bool = False  # the job has been signalled
 
     def __str__(self) -> str:
         return f"rollout:stop@{self.op}@{self.at}@{self.due or ''}" + "@sent" * self.is_sent
@@ -51,7 +55,7 @@ class Mark:
 
 @dataclass
 class SlurmJob:
-    """A state that we don't know is taken to occupy its nodes."""
+    """This wraps one row of squeue. A job in an unknown state is assumed to occupy its nodes."""
 
     row: dict[str, str]
     scheduler_context: SchedulerContext
@@ -63,17 +67,21 @@ class SlurmJob:
 
     @property
     def address(self) -> str:
-        """One task of an array has the array's id, which to a command means every task."""
+        """Return how to name just this job in a command.
+
+        One task of an array has the array's own id, which to a command would mean every task.
+        """
         task = self.row["ArrayTaskID"]
         return f"{self.row['ArrayJobID']}_{task}" if task.isdigit() else self.id
 
     @property
-    def sites_note(self) -> str:
+    def site_comment(self) -> str:
+        """Return the admin comment without our mark."""
         return _STOP_MARK.sub("", self.row["Admin_Comment"])
 
     @property
     def time_limit(self) -> float:
-        """In seconds."""
+        """Return the time limit in seconds, or infinity if there is none."""
         days, _, clock = self.row["TimeLimit"].rpartition("-")
         if not re.fullmatch(r"\d+(:\d+)+", clock):
             return math.inf
@@ -100,17 +108,18 @@ class SlurmJob:
 
     @cached_property
     def _terms(self) -> Terms | str | None:
-        comment, own, trouble = self.row["Comment"], None, None
+        """Return its terms for being moved, what is wrong with them, or None if it has none."""
+        comment, own, problem = self.row["Comment"], None, None
         if OPT_IN in re.split(r"[\s,;]+", comment):
             try:
                 own = Terms.of(words_of(comment))
             except ValueError as error:
-                trouble = f"has a comment whose {error}"
+                problem = f"has a comment whose {error}"
         group = [f"{self.row['UserName']}/{own.group}"] if own and own.group else []
         if override := self.scheduler_context.terms_of(own, self.id, *group):
             return override
         # A signal kills a job that doesn't catch it, and a requeue without one loses its work.
-        return "names no `signal=` in its comment" if own and not own.signal else own or trouble
+        return "names no `signal=` in its comment" if own and not own.signal else own or problem
 
     @property
     def terms(self) -> Terms | None:
@@ -118,7 +127,7 @@ class SlurmJob:
 
     @cached_property
     def name(self) -> str:
-        """A stopped replica keeps its job's name, whatever becomes of its comment."""
+        """Return its job's name. A stopped replica keeps that even if its comment changes."""
         moved = (job for job, replica in self.scheduler_context.moves if replica == self.id)
         group = self.terms and self.terms.group
         return next(moved, f"{self.row['UserName']}/{group}" if group else self.id)
@@ -128,22 +137,25 @@ class SlurmJob:
         return (self.name, self.id) in self.scheduler_context.moves
 
     @cached_property
-    def mark(self) -> Mark | None:
-        """It counts only for the stop under way, and while nobody else has started the job."""
+    def mark(self) -> StopMark | None:
+        """Return our mark, unless it is from another stop or the job has been restarted since."""
         found = _STOP_MARK.search(self.row["Admin_Comment"])
         move = self.scheduler_context.moves.get((self.name, self.id))
         if not (found and move and move.stop_op == found[1]):
             return None
         if self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > int(found[2]):
             return None
-        return Mark(found[1], int(found[2]), int(found[3] or 0) or None, bool(found[4]))
+        return StopMark(found[1], int(found[2]), int(found[3] or 0) or None, bool(found[4]))
 
     @property
     def has_checkpointed(self) -> bool:
         return CHECKPOINTED in self.row["Comment"]
 
     def is_ready_to_requeue(self) -> bool:
-        """One that ends on our signal is requeued too, unless it may simply have finished."""
+        """Return whether a job that we are stopping has checkpointed, ended or run out of time.
+
+        A job that exits on our signal is requeued too, unless it may simply have finished.
+        """
         state, mark = self.row["State"], self.mark
         if mark is None or state not in ("RUNNING", "COMPLETED", "FAILED"):
             return False
@@ -154,6 +166,7 @@ class SlurmJob:
         return mark.is_sent and mark.due is not None and time.time() >= mark.due
 
     def fixed_because(self) -> str | None:
+        """Say why it can't be moved, in words that follow "a job which", or return None."""
         row = self.row
         if not isinstance(self._terms, Terms):
             return self._terms or f"has no `{OPT_IN}` in its comment"
@@ -170,7 +183,10 @@ class SlurmJob:
         return next((reason for reason, applies in obstacles.items() if applies), None)
 
     def member(self, start: Reservation | None, clock: Clock) -> Member | None:
-        """None for one that has ended, or that is merely in the queue."""
+        """Describe the job as a replica, or return None if it has ended or is merely queued.
+
+        `start` is the reservation that we made to start it, if there is one.
+        """
         state, nodes = self._state(start, clock), self.nodes
         if state is None:
             return None
@@ -194,13 +210,16 @@ class SlurmJob:
             return ReplicaState.STOPPED if self.is_moving or self.name != self.id else None
         if self.row["State"] == "COMPLETING":
             return ReplicaState.STOPPING
-        # Slurm can't tell when a job trains again, so its own word on that is taken.
+        # Slurm can't tell when a job is training again, so the job's `restart` time is trusted.
         age = clock.since(instant(self.row["StartTime"]) or 0)
         is_fresh = self.terms is not None and age < self.terms.restart
         return ReplicaState.STARTING if is_fresh else ReplicaState.RUNNING
 
-    def confines(self, reservations: list[Reservation]) -> Confines:
-        """Others' reservations count if a fresh start would run into them."""
+    def constraints(self, reservations: list[Reservation]) -> Constraints:
+        """Return the limits on where the job may run.
+
+        Other people's future reservations count if a fresh start would run into them.
+        """
         until = time.time() + self.time_limit
         ahead = [
             r.nodes for r in reservations if not (r.holder or r.is_active) and r.starts_at < until
@@ -208,14 +227,18 @@ class SlurmJob:
         return self.row["Partition"], self.row["Feature"], (expand(self.excluded), *ahead)
 
 
-def nodes_within(confines: Confines, nodes: dict[str, Node]) -> frozenset[str]:
-    partitions, features = set(confines[0].split(",")), set(re.findall(r"[^&,]+", confines[1]))
+def nodes_within(constraints: Constraints, nodes: dict[str, Node]) -> frozenset[str]:
+    """Return the nodes that meet a job's constraints."""
+    partitions, features = (
+        set(constraints[0].split(",")),
+        set(re.findall(r"[^&,]+", constraints[1])),
+    )
     return frozenset(
         name
         for name, node in nodes.items()
         if node.partitions & partitions
         and (not features or features <= set(node.features.split(",")))
-    ).difference(*confines[2])
+    ).difference(*constraints[2])
 
 
 async def read_jobs(commands: Commands, scheduler_context: SchedulerContext) -> dict[str, SlurmJob]:

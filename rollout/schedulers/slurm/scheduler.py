@@ -1,4 +1,4 @@
-"""Slurm behind the scheduler interface."""
+"""Implement the scheduler interface for Slurm."""
 
 import math
 import time
@@ -15,23 +15,24 @@ from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, Star
 from rollout.schedulers.groups import Member, jobs_of
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.failures import Failures
-from rollout.schedulers.slurm.holding import Holding
+from rollout.schedulers.slurm.holds import Holds
 from rollout.schedulers.slurm.nodes import Node, Reservation, Use, holds_of, reservation_name
 from rollout.schedulers.slurm.queue import (
     CHECKPOINTED,
-    Confines,
-    Mark,
+    Constraints,
     SlurmJob,
+    StopMark,
     nodes_within,
     read_jobs,
 )
 
-# Real seconds by which a closing reservation may begin after its pod's last job ends.
+# Real seconds by which our reservation may start after its pod's last job ends. Beyond this it is
+# made again. Less would remake it needlessly, and more would leave the pod idle.
 _SLACK = 60.0
-# The job has ended or moved on since we looked.
+# Slurm says these when a job has ended or moved on since we read it.
 _TOO_LATE = ("Invalid job id", "already finished", "already completing", "pending execution")
 
-Chore = list[tuple[str, ...]]  # scontrol's arguments, in turn
+PendingAction = list[tuple[str, ...]]  # scontrol's arguments, in turn
 
 
 @dataclass
@@ -52,24 +53,24 @@ class SlurmScheduler(Scheduler):
         self, settings: SchedulerSettings, clock: Clock, read_context: ReadContext
     ) -> None:
         self._commands = Commands(settings.command_prefix)
-        self._holding = Holding(self._commands, settings)
+        self._holds = Holds(self._commands, settings)
         self._clock = clock
         self._read_context = read_context
         self._failures = Failures()
         self._old_nodes: dict[str, frozenset[str]] = {}
-        self._has_chores = False
+        self._has_pending = False
 
     async def _read(self) -> _Cluster:
-        """Jobs come last, so that one that got in before a hold is seen with it."""
-        nodes, reservations = await self._holding.read()
+        """Read the cluster. Jobs come last, so one placed just before a hold is seen with it."""
+        nodes, reservations = await self._holds.read()
         return _Cluster(
             nodes, reservations, await read_jobs(self._commands, await self._read_context())
         )
 
     async def state(self) -> Snapshot:
         cluster = await self._read()
-        self._failures.look(cluster.jobs, cluster.nodes)
-        self._has_chores = bool(self._chores(cluster))
+        self._failures.observe(cluster.jobs, cluster.nodes)
+        self._has_pending = bool(self._pending_actions(cluster))
         return Snapshot(
             jobs=jobs_of(self._members(cluster)),
             holds=holds_of(cluster.nodes, cluster.reservations),
@@ -79,53 +80,55 @@ class SlurmScheduler(Scheduler):
         )
 
     def _members(self, cluster: _Cluster) -> list[Member]:
+        """List the replicas. Busy nodes with no visible job become one job that can't be moved."""
         members, starts = [], cluster.starts
-        allowed: dict[Confines, frozenset[str]] = {}
+        allowed: dict[Constraints, frozenset[str]] = {}
         for job in cluster.jobs.values():
             if member := job.member(starts.get(job.id), self._clock):
                 members.append(member)
                 if job.terms and job.nodes:
-                    confines = job.confines(cluster.reservations)
-                    if confines not in allowed:
-                        allowed[confines] = nodes_within(confines, cluster.nodes)
-                    member.replica.may_use = allowed[confines]
+                    constraints = job.constraints(cluster.reservations)
+                    if constraints not in allowed:
+                        allowed[constraints] = nodes_within(constraints, cluster.nodes)
+                    member.replica.may_use = allowed[constraints]
         listed = {node for member in members for node in member.replica.nodes}
         if unseen := [n for n, node in cluster.nodes.items() if node.is_busy and n not in listed]:
             replica = Replica(name="unlisted", nodes=unseen)
             members.append(Member("other work", replica, None, "squeue does not show us"))
         return members
 
-    def _chores(self, cluster: _Cluster) -> list[Chore]:
-        chores: list[Chore] = []
+    def _pending_actions(self, cluster: _Cluster) -> list[PendingAction]:
+        """List what is still due: jobs to requeue or hold, and used reservations to delete."""
+        actions: list[PendingAction] = []
         starts = cluster.starts
         for job in cluster.jobs.values():
             if job.is_ready_to_requeue():
-                chores.append([("requeuehold", job.address)])
+                actions.append([("requeuehold", job.address)])
             elif (
                 job.mark and job.is_waiting and job.row["Priority"] != "0" and job.id not in starts
             ):
-                chores.append([("hold", job.address)])  # it has requeued itself
+                actions.append([("hold", job.address)])  # it has requeued itself
         for number, start in starts.items():
             its = cluster.jobs.get(number)
             if not (its and its.is_waiting and its.is_moving):
-                # Left in it, the job could never run anywhere else.
+                # A job that is left in the reservation could never run anywhere else.
                 is_in_it = its and not its.has_ended and its.row["Reservation"] == start.name
                 leave = (
                     [("update", f"JobId={its.address}", "Reservation=")] if its and is_in_it else []
                 )
-                chores.append([*leave, ("delete", f"ReservationName={start.name}")])
-        return chores
+                actions.append([*leave, ("delete", f"ReservationName={start.name}")])
+        return actions
 
     async def advance_pending(self) -> None:
-        """One job's trouble must not hold up another's."""
+        """Run the pending actions. All are tried, so one job's failure doesn't hold up another."""
         failure = None
-        if self._has_chores:
-            async with self._holding.turn:
-                for chore in self._chores(await self._read()):
+        if self._has_pending:
+            async with self._holds.lock:
+                for action in self._pending_actions(await self._read()):
                     try:
-                        for arguments in chore:
+                        for arguments in action:
                             await self._commands.run(
-                                "scontrol", *arguments, forgive=(*_TOO_LATE, "reservation is")
+                                "scontrol", *arguments, ignore=(*_TOO_LATE, "reservation is")
                             )
                     except SchedulerError as error:
                         failure = error
@@ -136,16 +139,16 @@ class SlurmScheduler(Scheduler):
         return self._failures.since(since)
 
     async def hold(self, nodes: Sequence[str], label: str) -> set[str]:
-        return await self._holding.hold(nodes, label) if nodes else set()
+        return await self._holds.hold(nodes, label) if nodes else set()
 
     async def reserve_until(self, nodes: Sequence[str], label: str, free_in: float) -> None:
-        await self._holding.reserve_until(nodes, label, self._clock.to_real(free_in))
+        await self._holds.reserve_until(nodes, label, self._clock.to_real(free_in))
 
     async def release(self, nodes: Sequence[str], label: str) -> set[str]:
-        return await self._holding.release(nodes, label) if nodes else set()
+        return await self._holds.release(nodes, label) if nodes else set()
 
     async def stop(self, op: str, job: str, replica: str) -> None:
-        """`tend` requeues it once it has checkpointed."""
+        """Mark the job and signal it. `advance_pending` requeues it once it has checkpointed."""
         scheduler_context = await self._read_context()
         found = (await read_jobs(self._commands, scheduler_context)).get(replica)
         if not (found and found.nodes and scheduler_context.wants_stopped(job, replica, op)):
@@ -153,19 +156,25 @@ class SlurmScheduler(Scheduler):
         if found.mark and (found.mark.is_sent or found.has_checkpointed):
             return
         if found.terms is None:
-            raise SchedulerError(f"we don't stop job {replica}, which {found.fixed_because()}")
+            raise SchedulerError(
+                f"rollout will not stop job {replica}, which {found.fixed_because()}"
+            )
         signal, wait = (found.terms.signal or "none").upper(), found.terms.wait
         now = int(time.time())
         due = None if wait is None else now + max(math.ceil(self._clock.to_real(wait)), 1)
-        mark = Mark(op, now, now if signal == "NONE" else due)
+        mark = StopMark(op, now, now if signal == "NONE" else due)
         # The mark goes first, so that a job that ends on the signal is never forgotten.
-        await self._update(found, _noting(found, mark), _comment_without_marker(found), "Requeue=1")
+        await self._update(
+            found, _admin_comment(found, mark), _comment_without_marker(found), "Requeue=1"
+        )
         if signal != "NONE":
             to_script = ["--batch"] * signal.startswith("B:")
             named = f"--signal={signal.removeprefix('B:')}"
             await self._commands.run("scancel", *to_script, named, found.address)
-        await self._update(found, _noting(found, replace(mark, is_sent=True)), forgive=_TOO_LATE)
-        self._old_nodes[replica], self._has_chores = found.nodes, True
+        await self._update(
+            found, _admin_comment(found, replace(mark, is_sent=True)), ignore=_TOO_LATE
+        )
+        self._old_nodes[replica], self._has_pending = found.nodes, True
 
     async def start(
         self,
@@ -176,8 +185,11 @@ class SlurmScheduler(Scheduler):
         nodes: Sequence[str],
         holder: str,
     ) -> None:
-        """The nodes pass straight into a reservation of the job's own, so nobody can slip in."""
-        async with self._holding.turn:
+        """Move the nodes straight into a reservation for this job alone, and release the job.
+
+        The nodes are never free in between, so no other job can take them.
+        """
+        async with self._holds.lock:
             cluster = await self._read()
             found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
             if found is None or found.has_ended:
@@ -187,28 +199,29 @@ class SlurmScheduler(Scheduler):
             _refuse_unless_free(cluster, found, nodes, holder)
             name = earlier.name if earlier else reservation_name(holder, Use.START, replica)
             if earlier is None:
-                await self._holding.reserve(name, nodes, "OVERLAP", user=found.row["UserName"])
+                await self._holds.reserve(name, nodes, "OVERLAP", user=found.row["UserName"])
             elif earlier.nodes != set(nodes):
                 await self._commands.run(
                     "scontrol", "update", f"ReservationName={name}", f"Nodes={','.join(nodes)}"
                 )
             ours = [each for each in cluster.reservations if each.holder == holder]
-            await self._holding.remove(set(nodes), ours)
+            await self._holds.remove(set(nodes), ours)
             # Slurm delays a requeued job for as long as the old run's credential lasts.
             now = ["StartTime=now"] * self._old_nodes.pop(replica, frozenset(nodes)).isdisjoint(
                 nodes
             )
             await self._update(found, f"Reservation={name}", _comment_without_marker(found), *now)
             await self._commands.run("scontrol", "release", found.address)
-            await self._update(found, _noting(found, None))
+            await self._update(found, _admin_comment(found, None))
 
-    async def _update(self, job: SlurmJob, *fields: str, forgive: Sequence[str] = ()) -> None:
+    async def _update(self, job: SlurmJob, *fields: str, ignore: Sequence[str] = ()) -> None:
         which = f"JobId={job.address}"
-        await self._commands.run("scontrol", "update", which, *fields, forgive=forgive)
+        await self._commands.run("scontrol", "update", which, *fields, ignore=ignore)
 
 
-def _noting(job: SlurmJob, mark: Mark | None) -> str:
-    return "AdminComment=" + f"{job.sites_note} {mark or ''}".strip()
+def _admin_comment(job: SlurmJob, mark: StopMark | None) -> str:
+    """Return the scontrol argument that sets or removes our mark, and keeps the site's comment."""
+    return "AdminComment=" + f"{job.site_comment} {mark or ''}".strip()
 
 
 def _comment_without_marker(job: SlurmJob) -> str:
@@ -218,7 +231,7 @@ def _comment_without_marker(job: SlurmJob) -> str:
 def _refuse_unless_free(
     cluster: _Cluster, job: SlurmJob, names: Sequence[str], holder: str
 ) -> None:
-    allowed = nodes_within(job.confines(cluster.reservations), cluster.nodes)
+    allowed = nodes_within(job.constraints(cluster.reservations), cluster.nodes)
     holds, reserved = holds_of(cluster.nodes, cluster.reservations), reserved_label(holder)
     unfit = [
         name
@@ -230,11 +243,14 @@ def _refuse_unless_free(
         or holds.get(name, reserved) != reserved
     ]
     if unfit:
-        raise StartRefusedError(f"{some(unfit)} is busy, down, held or barred to it")
+        raise StartRefusedError(f"{some(unfit)} is busy, down, held, or not allowed for this job")
 
 
 def _closed(cluster: _Cluster) -> dict[str, str]:
-    """One whose jobs have ended early is left out, so that it is made again."""
+    """Map each node in one of our future reservations to that reservation's label.
+
+    A reservation whose jobs have ended early is left out, so that it is made again.
+    """
     closing = [r for r in cluster.reservations if r.use is Use.CLOSED and not r.is_active]
     ends: dict[str, float] = {}
     for job in cluster.jobs.values() if closing else ():

@@ -1,4 +1,7 @@
-"""Our holds in Slurm: a drain with our reason for work, and reservations for the rest."""
+"""Place and lift our holds in Slurm.
+
+A node under maintenance is drained, with our label as the reason. Other holds are reservations.
+"""
 
 import asyncio
 import getpass
@@ -19,35 +22,37 @@ from rollout.schedulers.slurm.nodes import (
     reservation_name,
 )
 
-# An argument may have 128 KiB.
-_NODES_A_COMMAND = 2000
+# Linux allows 128 KiB in one argument, which fits this many names of up to 64 characters.
+_NODES_PER_COMMAND = 2000
 _GONE = "Requested reservation is invalid"
 _REBOOTED = "Node unexpectedly rebooted"
-_BETWEEN_LOOKS = 0.5
+# Real seconds between polls of resumed nodes. It is short, because a pod's release waits for them.
+_POLL_INTERVAL = 0.5
 
 
-def _lists(nodes: Collection[str]) -> Iterator[str]:
+def _batches(nodes: Collection[str]) -> Iterator[str]:
+    """Yield comma-separated lists of the nodes, each short enough for one command."""
     names = sorted(nodes)
-    for start in range(0, len(names), _NODES_A_COMMAND):
-        yield ",".join(names[start : start + _NODES_A_COMMAND])
+    for start in range(0, len(names), _NODES_PER_COMMAND):
+        yield ",".join(names[start : start + _NODES_PER_COMMAND])
 
 
-class Holding:
-    """Slurm has no compare-and-swap, so each change comes straight after a fresh reading."""
+class Holds:
+    """This changes holds. Slurm has no compare-and-swap, so it reads just before each change."""
 
     def __init__(self, commands: Commands, settings: SchedulerSettings) -> None:
         self._commands = commands
         self._settings = settings
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
 
     async def read(self) -> tuple[dict[str, Node], list[Reservation]]:
         reservations = await read_reservations(self._commands, self._settings.not_holds)
         return await read_nodes(self._commands), reservations
 
     async def hold(self, names: Sequence[str], label: str) -> set[str]:
-        """The new hold goes on before the old comes off."""
+        """Place or relabel a hold, as `Scheduler.hold` says. The new one goes on first."""
         holder = holder_of(label)
-        async with self.turn:
+        async with self.lock:
             nodes, reservations = await self.read()
             others = {n for r in reservations if r.holder not in (None, holder) for n in r.nodes}
             known = {name for name in names if name in nodes}
@@ -62,7 +67,8 @@ class Holding:
         return await self._resume(known, holder, nodes) if label != holder else set()
 
     async def reserve_until(self, names: Sequence[str], label: str, real_seconds: float) -> None:
-        async with self.turn:
+        """Replace our holds with a maintenance reservation that starts in `real_seconds`."""
+        async with self.lock:
             nodes, reservations = await self.read()
             known, holder = {name for name in names if name in nodes}, holder_of(label)
             if known:
@@ -71,7 +77,7 @@ class Holding:
                 await self.remove(known, [r for r in reservations if r.holder == holder])
 
     async def release(self, names: Sequence[str], label: str) -> set[str]:
-        async with self.turn:
+        async with self.lock:
             nodes, reservations = await self.read()
             await self.remove(
                 set(names), [r for r in reservations if r.holder and r.label == label]
@@ -81,9 +87,10 @@ class Holding:
     async def _move_into(
         self, use: Use, names: set[str], holder: str, reservations: list[Reservation]
     ) -> None:
+        """Reserve the nodes for this use, and take them out of our other reservations."""
         ours = [r for r in reservations if r.holder == holder and r.use is not Use.START]
-        for some in _lists(names.difference(*(r.nodes for r in ours if r.use is use))):
-            await self.reserve(reservation_name(holder, use), some.split(","), "OVERLAP")
+        for batch in _batches(names.difference(*(r.nodes for r in ours if r.use is use))):
+            await self.reserve(reservation_name(holder, use), batch.split(","), "OVERLAP")
         await self.remove(names, [r for r in ours if r.use is not use])
 
     async def reserve(
@@ -98,21 +105,29 @@ class Holding:
         )
 
     async def remove(self, names: set[str], reservations: list[Reservation]) -> None:
-        """Two workers that both rewrite a list can only leave too much held, which is seen."""
+        """Take the nodes out of these reservations, and delete any that becomes empty.
+
+        If two workers rewrite one list at once, the worst result is a visible hold on too many
+        nodes.
+        """
         for each in reservations:
             if each.use is not Use.START and each.nodes & names:
                 rest, which = ",".join(sorted(each.nodes - names)), f"ReservationName={each.name}"
                 change = ("update", which, f"Nodes={rest}") if rest else ("delete", which)
-                await self._commands.run("scontrol", *change, forgive=[_GONE])
+                await self._commands.run("scontrol", *change, ignore=[_GONE])
 
     async def _drain(self, names: set[str], reason: str) -> None:
-        for some in _lists(names):
+        for batch in _batches(names):
             await self._commands.run(
-                "scontrol", "update", f"NodeName={some}", "State=DRAIN", f"Reason={reason}"
+                "scontrol", "update", f"NodeName={batch}", "State=DRAIN", f"Reason={reason}"
             )
 
     async def _resume(self, names: set[str], reason: str, nodes: dict[str, Node]) -> set[str]:
-        """Slurm resumes a dead node too, but gives it no job until it answers. So we wait."""
+        """Resume the nodes that are drained for `reason`, and return those whose slurmd is down.
+
+        Slurm resumes a dead node too, but gives it no job until it answers. So this waits for each
+        node, and drains it again if it stays silent.
+        """
         ours = {name for name in names if nodes[name].drained_for == reason}
         away = {name for name in ours if nodes[name].is_silent}
         waiting = ours - away
@@ -124,10 +139,10 @@ class Holding:
                 ours = {n for n in waiting if nodes[n].drained_for in (None, _REBOOTED)}
                 await self._drain(ours, reason)
                 break
-            for some in _lists(down):
-                resume = ("scontrol", "update", f"NodeName={some}", "State=RESUME")
-                await self._commands.run(*resume, forgive=["Invalid node state"])
-            await asyncio.sleep(_BETWEEN_LOOKS)
+            for batch in _batches(down):
+                resume = ("scontrol", "update", f"NodeName={batch}", "State=RESUME")
+                await self._commands.run(*resume, ignore=["Invalid node state"])
+            await asyncio.sleep(_POLL_INTERVAL)
             nodes = await read_nodes(self._commands)
             waiting = {
                 name
