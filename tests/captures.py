@@ -1,4 +1,4 @@
-"""Real devices' replies: served as they are, played by the emulator, or with everything renamed."""
+"""Serve real devices' replies: as they are, through the emulator, or with everything renamed."""
 
 import json
 import random
@@ -19,12 +19,13 @@ PASSWORD = "an-unusual-password"
 
 
 def replaying(**bodies_by_kind):
+    """Make the emulator's `services` from a capture for each kind of device."""
     return {Kind(kind): Replay(Capture(bodies, kind)) for kind, bodies in bodies_by_kind.items()}
 
 
 @contextmanager
 def served(bodies):
-    """With none of the emulator's code. Yields the URL. It fails on anything but a GET."""
+    """Serve replies with none of the emulator's code, and yield the URL. Only GET is allowed."""
     changes = []
 
     async def handler(request):
@@ -38,6 +39,7 @@ def served(bodies):
 
 
 def probe(home, bodies, *arguments):
+    """Run `inventory probe` against these replies."""
     home.mkdir(exist_ok=True)
     (home / "password").write_text(PASSWORD)
     (home / "site.yaml").write_text("bmc: {password_file: password}")
@@ -46,14 +48,14 @@ def probe(home, bodies, *arguments):
 
 
 class Renamer:
-    """Gives every segment of every URI, and every Id, a new name, and shuffles the collections."""
+    """A renamer changes every URI segment and every Id, and shuffles the collections."""
 
     def __init__(self, seed):
-        self._dice, self._names = random.Random(seed), {}
-        self._moved_to = self._dice.choice([ROOT, "/api", f"{ROOT}/elsewhere"])
+        self._random, self._names = random.Random(seed), {}
+        self._moved_to = self._random.choice([ROOT, "/api", f"{ROOT}/elsewhere"])
 
     def name(self, old):
-        return self._names.setdefault(old, f"x{self._dice.getrandbits(40):x}")
+        return self._names.setdefault(old, f"x{self._random.getrandbits(40):x}")
 
     def uri(self, old):
         path = old.partition("#")[0].rstrip("/")
@@ -69,7 +71,7 @@ class Renamer:
             return {k: self._value(v, k) for k, v in value.items()}
         if isinstance(value, list):
             items = [self._value(each) for each in value]
-            return self._dice.sample(items, len(items)) if key == "Members" else items
+            return self._random.sample(items, len(items)) if key == "Members" else items
         if isinstance(value, str) and key == "Id":
             return self.name(value)
         return self.uri(value) if isinstance(value, str) and re.match(r"/\w", value) else value
@@ -80,7 +82,7 @@ def copy_of(bodies):
 
 
 def move_leak_detectors(bodies, to):
-    """From the GB200's Chassis_0 to another chassis, whose collection was empty or missing."""
+    """Move the GB200's detectors from Chassis_0 to a chassis that had none."""
     bodies, below = copy_of(bodies), "ThermalSubsystem/LeakDetection/LeakDetectors"
     old, new = (f"{ROOT}/Chassis/{chassis}/{below}" for chassis in ("Chassis_0", to))
     for uri in [uri for uri in bodies if uri.startswith(f"{old}/")]:
@@ -94,6 +96,7 @@ def move_leak_detectors(bodies, to):
 
 
 def dried(bodies):
+    """Return the replies with every leak detector reading OK."""
     return {
         u: b | {"DetectorState": "OK"} if "DetectorState" in b else b for u, b in bodies.items()
     }

@@ -1,4 +1,4 @@
-"""An emulated BMC's HTTP side: the login, and NVIDIA's Redfish, as strict as NVIDIA's own."""
+"""Serve an emulated BMC over HTTP: the login, and NVIDIA's Redfish, as strictly as NVIDIA does."""
 
 from typing import Protocol
 from urllib.parse import quote
@@ -23,10 +23,10 @@ _UPLOADS = {
 
 
 class Service(Protocol):
-    """A Redfish service other than NVIDIA's."""
+    """A service answers Redfish requests in place of NVIDIA's, which is the default."""
 
     def families(self, usual: list[Family]) -> list[Family]:
-        """The parts of its devices, given those that NVIDIA's would have."""
+        """Return the parts of its devices, given those that NVIDIA's would have."""
 
     @property
     def makes_background_copies(self) -> bool: ...
@@ -37,7 +37,7 @@ class Service(Protocol):
 async def handle(
     request: web.BaseRequest, tray: Tray, path: str, service: Service | None = None
 ) -> web.StreamResponse:
-    """`path` is from the device's own root, with no closing slash."""
+    """Answer a request to a BMC. `path` starts at the device's root, and has no closing slash."""
     tray.world.record.counts["requests"] += 1
     if not tray.answers:
         return hang_up(request)
@@ -61,7 +61,7 @@ async def handle(
 
 
 async def _answer(request: web.BaseRequest, tray: Tray, path: str) -> web.Response:
-    """`path` is below the service root."""
+    """Answer as NVIDIA's BMC does. `path` is below the service root."""
     match request.method:
         case "GET":
             return _monitor(tray, path) if path.endswith("/Monitor") else _get(request, tray, path)
@@ -94,7 +94,7 @@ def _get(request: web.BaseRequest, tray: Tray, path: str) -> web.Response:
 
 
 def _monitor(tray: Tray, path: str) -> web.Response:
-    """202 while it runs; then 204 once, even after a failure; then 404."""
+    """Answer for a task monitor: 202 while running, then 204 once, even on failure, then 404."""
     task_path = path.removesuffix("/Monitor")
     task = tray.tasks.get(task_path.rpartition("/")[2])
     if task is None or task.monitor_spent or tray.has(Fault.MONITOR_NOT_FOUND):
@@ -107,6 +107,7 @@ def _monitor(tray: Tray, path: str) -> web.Response:
 
 
 async def set_apply_time(request: web.BaseRequest, tray: Tray) -> None:
+    """Handle the PATCH that sets a power shelf's apply time."""
     options = parse(await request.read()).get("HttpPushUriOptions")
     has_etag = "If-Match" in request.headers
     if tray.has(Fault.REFUSES_IF_MATCH if has_etag else Fault.NEEDS_IF_MATCH):
@@ -139,7 +140,7 @@ def _reset(tray: Tray, path: str, reset_type: object) -> None:
 
 
 def aux_cycle(tray: Tray) -> None:
-    """NVIDIA's BMCs refuse it while the host is on."""
+    """Cycle a tray's auxiliary power. NVIDIA's BMCs refuse this while the host is on."""
     refuses = tray.has(Fault.REFUSES_CYCLE) or tray.has(Fault.REFUSES_CYCLE_ONCE, once=True)
     if tray.power != "Off" or refuses:
         tray.world.record.counts["cycles_refused"] += 1

@@ -1,7 +1,7 @@
-"""A compute tray's Redfish as upstream bmcweb serves it, built as Meta's public source builds it.
+"""Serve a compute tray's Redfish as upstream bmcweb does, built as in Meta's public source.
 
-It follows `update_service.hpp`: two upload parameters and no others, one target, no staging, and
-a 500 for whatever the daemon behind refuses. The HMC is not passed through. Some of its versions
+It follows `update_service.hpp`: two upload parameters and no others, one target, no staging, and a
+500 for whatever the daemon behind it refuses. The HMC is not passed through. Some of its versions
 are mirrored instead, under ids that change whenever the BMC starts.
 """
 
@@ -33,10 +33,10 @@ _RESET_TYPES = {
 
 
 class Bmcweb:
-    makes_background_copies = False  # that it shows
+    makes_background_copies = False  # it reports none
 
     def families(self, usual: list[Family]) -> list[Family]:
-        """With a whole rack's parts, its bundles carry the CPLD and the regulators too."""
+        """Return its parts. With a whole rack, bundles carry the CPLD and the regulators too."""
         cards = [family for family in usual if family.controller == "host"]
         names = {FIXED_FAMILY: "manager:bmc"} | {k: f"name:{v}_*" for k, v in _MIRRORED.items()}
         own = [
@@ -82,7 +82,7 @@ def _hashed(version: str) -> str:
 
 
 def _inventory(tray: Tray) -> dict[str, str]:
-    """Its parts' names, by the ids that they have until the BMC next starts."""
+    """Map each inventory id to its part's name. The ids change when the BMC next starts."""
     ids = {}
     for name, part in tray.visible_parts().items():
         family, number = part.family.name, name.rpartition("_")[2]
@@ -179,7 +179,7 @@ def _member(tray: Tray, parent: str, name: str) -> Body:
             "PowerState": tray.power,
             "BootProgress": {"LastState": "None"},  # nothing in Meta's layers sets it
             "Processors": _link(f"{_SYSTEM}/Processors"),
-            "Status": {"Health": "Critical" if resources.is_unwell(tray) else "OK"},
+            "Status": {"Health": "Critical" if resources.is_unhealthy(tray) else "OK"},
             "UUID": tray.uuid,
         }
     version = tray.parts[_BMC].active.version
@@ -196,7 +196,7 @@ def _member(tray: Tray, parent: str, name: str) -> Body:
 
 
 def _software(part: Part | None, tray: Tray) -> Body:
-    """With no part, it is the BMC's image that waits for a restart."""
+    """Describe an inventory member. With no part, it is the BMC image that awaits a restart."""
     return {
         "Name": "Software Inventory",
         "Version": (part.active if part else tray.parts[_BMC].inactive).version,
@@ -206,7 +206,7 @@ def _software(part: Part | None, tray: Tray) -> Body:
 
 
 def _task(tray: Tray, task: Task) -> Body:
-    """It says that an update failed, but never why."""
+    """Describe a task as bmcweb does, which says that an update failed but never why."""
     body = resources.task_body(tray, task)
     if body["TaskStatus"] == "Critical":
         body["TaskState"] = "Exception"

@@ -1,4 +1,4 @@
-"""What a capture of a real device's replies has in it: its parts, and what its actions do."""
+"""Work out a device's parts and actions from a capture of its real replies."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,9 @@ from rollout.emulator.firmware import FIXED_FAMILY, Family
 from rollout.emulator.resources import ROOT, Body
 from rollout.model.errors import InputError
 
-# A package's header names its images in 255 characters.
+# A package's header has 255 characters to name all its images, so their number is limited.
 _MOST_IN_A_PACKAGE = 16
+# A version must fit in the header, and in the first line of a made-up image, with room to spare.
 _LONGEST_VERSION = 60
 _ON_THE_BASEBOARD = re.compile(r"HGX_FW_(BMC|CPU|FPGA|GPU)_")
 
@@ -23,7 +24,7 @@ def dig(body: object, *keys: str) -> Any:
 
 
 def path_in(body: object, *keys: str) -> str:
-    """Where a link leads, or nothing."""
+    """Return the path that a link leads to, or an empty string."""
     link = dig(body, *keys, "@odata.id")
     return link.rstrip("/") if isinstance(link, str) else ""
 
@@ -41,6 +42,8 @@ class Action:
 
 
 class Capture:
+    """A capture indexes a real device's replies. `where` names their source in errors."""
+
     def __init__(self, bodies: Mapping[str, Body], where: str) -> None:
         self.bodies = {uri.rstrip("/"): body for uri, body in bodies.items()}
         root = self.bodies.get(ROOT)
@@ -92,7 +95,7 @@ class Capture:
         return next((each for each in found if isinstance(each, list)), None)
 
     def _image_of(self, manager: str) -> str:
-        """The inventory's member that a manager runs: by its link, or else by version or name."""
+        """Find the inventory member that a manager runs: by its link, name or version."""
         body, members = self.bodies.get(manager, {}), self.members(self.inventory)
         if (linked := path_in(body, "Links", "ActiveSoftwareImage")) in members:
             return linked
@@ -104,7 +107,7 @@ class Capture:
         return next(iter(named + alike + classed), "")
 
     def _families(self) -> Iterator[Family]:
-        """A part for each member. The next release changes the BMC, and the GPU baseboard."""
+        """Yield a part for each member. The new release changes the BMC and the GPU baseboard."""
         images = {self._image_of(self.bmc): (FIXED_FAMILY, self.bmc)}
         images.setdefault(self._image_of(self.hmc), ("HGX_FW_BMC", self.hmc))
         carried = 0
@@ -136,7 +139,7 @@ class Capture:
             yield family
 
     def _expected_as(self, member: Body, own_id: str, manager: str) -> str:
-        """By its id, unless that is a bare number or holds the version."""
+        """Name a member for manifests: by its id, unless that is a number or holds the version."""
         version, runs = str(member.get("Version")), self.bodies.get(manager, {})
         if manager and not own_id.isdecimal() and version not in own_id:
             return escape(own_id)

@@ -1,4 +1,4 @@
-"""A certificate authority for an emulated site's devices."""
+"""Issue TLS certificates for an emulated site's devices."""
 
 import ipaddress
 import ssl
@@ -21,7 +21,7 @@ class Authority:
         self.pem = self._sign("emulated site", self._key, *extensions)
 
     def issue(self, name: str, context: ssl.SSLContext) -> None:
-        """A new certificate, which takes the place of any that the context has."""
+        """Issue a new certificate, and load it into the context in place of any earlier one."""
         key = ec.generate_private_key(ec.SECP256R1())
         loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
         private = key.private_bytes(

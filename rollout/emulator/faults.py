@@ -1,15 +1,17 @@
-"""What can be made to go wrong with an emulated device. Most are quirks seen on real ones."""
+"""List what can be made to go wrong with an emulated device."""
 
 from enum import StrEnum, auto
 
 
 class Fault(StrEnum):
+    """A fault is one way for a device to misbehave. Most are quirks seen on real devices."""
+
     # These three also strike at random, at the rates in the platform's profile.
     STALLED_WRITE = auto()  # once: it hangs, is cancelled, and works when retried
     SLOW_RESTART = auto()
     NEVER_RETURNS = auto()  # from a power cycle
 
-    # As it is found.
+    # The state that the device is found in.
     UNREACHABLE = auto()
     OTHER_PASSWORD = auto()
     OTHER_SERIAL = auto()
@@ -55,7 +57,7 @@ class Fault(StrEnum):
     LOGOUT_REFUSED = auto()
     MONITOR_NOT_FOUND = auto()
 
-    # An upload. Those that could pass do, after the first time.
+    # Uploads. The transient faults happen only once.
     TOO_LARGE = auto()
     NO_ROOM = auto()  # until its BMC is reset
     NOT_PICKED_UP = auto()
@@ -68,7 +70,7 @@ class Fault(StrEnum):
     TASK_ONLY_IN_LOCATION = auto()
     TASK_ONLY_IN_MESSAGE = auto()
 
-    # Its task.
+    # The update's task.
     EROT_BUSY = auto()
     ALREADY_IN_UPDATE_MODE = auto()
     TIMED_OUT = auto()
@@ -138,10 +140,10 @@ class Fault(StrEnum):
 
 
 class BadBundle(StrEnum):
-    """What is wrong with the new release. Going back to the old one cures all but a dead tray."""
+    """This says what is wrong with the new release. A rollback cures all but a dead tray."""
 
     REFUSED = auto()
     KILLS_SWITCHES = auto()  # each reports Critical, though its BMC answers
     KILLS_TWO_TRAYS = auto()  # in every pod
-    SLOW = auto()  # three times
-    INTERRUPTS = auto()  # ten times as often
+    SLOW = auto()  # everything takes three times as long
+    INTERRUPTS = auto()  # jobs are interrupted ten times as often

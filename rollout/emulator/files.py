@@ -1,4 +1,4 @@
-"""The files that an operator would have for a real site: inventory, bundles and settings."""
+"""Write the files that an operator would have for a real site: inventory, bundles and settings."""
 
 import csv
 import re
@@ -26,6 +26,8 @@ POLICY = {
 
 @dataclass(frozen=True)
 class SiteFiles:
+    """This says where an emulated site's files are."""
+
     inventory: Path
     policy: Path
     bundle: Path
@@ -43,7 +45,7 @@ class SiteFiles:
 
 
 def refuse_real_home(home: Home) -> None:
-    """Emulated devices and a `speed` must never get into a real site's home."""
+    """Raise if the home is a real site's, which must never get emulated devices or a `speed`."""
     in_use = home.site_file.exists() or (home.path / "inventory.db").exists()
     if in_use and not (home.site_file.exists() and _is_ours(home.site_file)):
         raise InputError(
@@ -56,6 +58,7 @@ def _is_ours(site_file: Path) -> bool:
 
 
 def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
+    """Write the bundles, policy, inventory and site.yaml for a site that is being served."""
     files = SiteFiles.of(home)
     for manifest, release in ((files.bundle, NEW), (files.earlier_bundle, OLD), (files.fix, FIX)):
         _write_bundle(site, manifest, release, image_bytes)
@@ -137,6 +140,7 @@ def _write_image(
 
 
 def _pattern(family: Family) -> str:
+    """Return the pattern by which a manifest's `expect` names these parts."""
     if family.expected_as:
         return family.expected_as
     source = {"nvos": "nvos:", "host": "nic:"}.get(family.controller, "")

@@ -1,4 +1,4 @@
-"""The parts of each emulated device, and the releases that they can run."""
+"""Define the parts of each emulated device, and the releases that they can run."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ FIXED_FAMILY, FIXED_VERSION = "FW_BMC", "GB3-2612-01.1"
 
 @dataclass(frozen=True)
 class Family:
-    """Parts that take one component image: `HGX_FW_GPU` stands for `HGX_FW_GPU_0` and the rest."""
+    """A family is the parts that take one image: `HGX_FW_GPU` covers every `HGX_FW_GPU_n`."""
 
     name: str
     identifier: int
@@ -43,7 +43,7 @@ class Family:
 
 
 def families(platform: Platform, kind: Kind, whole_rack: bool) -> list[Family]:
-    """Only a `whole_rack` has the parts that Redfish can't reach."""
+    """Return a device's parts. Only a `whole_rack` has those that Redfish can't reach."""
     every = {Kind.SWITCH: _SWITCH, Kind.POWER: _SHELF}.get(kind) or _tray(platform.gpus_per_tray)
     return [
         replace(family, in_package=_IN_PACKAGE.get(family.name))

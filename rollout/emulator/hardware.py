@@ -1,4 +1,4 @@
-"""An emulated tray: its firmware slots, its power, and what it does to its pod."""
+"""Model an emulated device: its firmware slots, its power, and its effect on its pod."""
 
 import math
 import random
@@ -14,23 +14,32 @@ from rollout.emulator.record import Record, Violation
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind, Platform
 
+# Step times are log-normal with this spread, as in the reference scenarios.
 _SIGMA = 0.1
+# NVIDIA's example of a background copy takes 7 min 25 s.
 _BACKGROUND_COPY = 445.0
+# Someone else's update lasts long enough to be noticed, and short enough to be waited out.
 _FOREIGN_TASK = 300.0
+# NVIDIA's BMCs keep this many tasks.
 _MOST_TASKS = 100
+# With `Fault.LINGERS` a device answers for this long, which outlasts rollout's wait to resend.
 _LONG_LINGER = 180.0
-_BMC_BEFORE_HMC = 0.85  # of an aux cycle: the BMC answers first
-_BMC_LINGERS = 2.0  # it goes on answering for a moment after it has accepted a restart
+# The BMC answers after this share of an aux cycle, so that there is a time when the HMC doesn't.
+_BMC_BEFORE_HMC = 0.85
+# A BMC goes on answering for a moment after it has accepted a restart.
+_BMC_LINGERS = 2.0
 
 
 class Workload(Protocol):
+    """This is what devices need to know from the scheduler to detect a violation."""
+
     def has_job(self, node: str) -> bool: ...
     def is_unheld(self, node: str) -> bool: ...
 
 
 @dataclass
 class World:
-    """What every emulated device shares."""
+    """A world holds what every emulated device shares."""
 
     timeline: Timeline
     record: Record
@@ -84,6 +93,8 @@ class Task:
 
 
 class Tray:
+    """A tray is one emulated device: a compute tray, a switch tray or a power shelf."""
+
     def __init__(
         self, world: World, pod: Pod, kind: Kind, name: str, rack: str, fitted: list[Family]
     ) -> None:
@@ -94,16 +105,16 @@ class Tray:
         self.kind = kind
         self.name = name
         self.rack = rack
-        # Its own dice, so that the order of requests across the site changes nothing.
-        self._dice = random.Random(f"{world.seed}/{name}")
+        # It has its own generator, so that the order of requests across the site changes nothing.
+        self._random = random.Random(f"{world.seed}/{name}")
         self.password: str | None = None  # if it has one of its own
-        self.fit_hardware(OLD)
+        self.install_hardware(OLD)
         self.unverified = False  # armed or replaced, and not read back since it came up
         self._power_changes = self._cycles = 0
 
-    def fit_hardware(self, release: int) -> None:
-        """What is in the slot: at first, and when a technician replaces it."""
-        self.serial = f"{self._dice.randrange(10**12, 10**13)}"
+    def install_hardware(self, release: int) -> None:
+        """Put new hardware in the slot, as at the start or when a technician replaces it."""
+        self.serial = f"{self._random.randrange(10**12, 10**13)}"
         self.faults: set[Fault] = set()
         self.parts = {
             name: Part(
@@ -124,7 +135,7 @@ class Tray:
         self.applies_at_once = False  # a power shelf's setting
         self.upgraded = False  # it has activated something, and not gone back
         self.slowdown = 1
-        self.lied = False  # it said that a write went well, and wrote nothing
+        self.faked_success = False  # it said that a write went well, and wrote nothing
         self.shows_boot = True
         self.refuses_next_login = False
         self.lost_fabric = False  # a switch has restarted since it began to boot
@@ -150,17 +161,20 @@ class Tray:
                 self.parts["HGX_FW_GPU_1"].active.version = "97.00.72.00.00"
 
     def has(self, fault: Fault, once: bool = False) -> bool:
+        """Return whether it has this fault. With `once`, the fault is also cleared."""
         present = fault in self.faults
         if once:
             self.faults.discard(fault)
         return present
 
-    def strikes(self, fault: Fault, chance: float = 0.0, once: bool = False) -> bool:
-        by_chance = self._dice.random() < chance and self.world.random_faults
+    def fault_occurs(self, fault: Fault, chance: float = 0.0, once: bool = False) -> bool:
+        """Return whether a fault happens now, because it was added or by chance."""
+        by_chance = self._random.random() < chance and self.world.random_faults
         return self.has(fault, once) or by_chance
 
-    def suffers(self, badness: BadBundle) -> bool:
-        return self.world.bad_bundle is badness and any(
+    def runs_bad_bundle(self, defect: BadBundle) -> bool:
+        """Return whether it runs the new release, and that release has this defect."""
+        return self.world.bad_bundle is defect and any(
             part.active.stamp == NEW for part in self.parts.values()
         )
 
@@ -192,6 +206,7 @@ class Tray:
         return task
 
     def run_foreign_task(self, controller: str) -> None:
+        """Start an update task that someone else might have started."""
         task = self.new_task(controller)
         self.world.timeline.after(_FOREIGN_TASK, lambda: setattr(task, "state", "Completed"))
 
@@ -200,7 +215,10 @@ class Tray:
         return any(controller in (None, task.controller) for task in running)
 
     def would_cut_a_write(self, controller: str | None = None) -> bool:
-        """A task that has hung for as long as any write may take is no longer one."""
+        """Return whether a reset now would interrupt a write.
+
+        A task that has hung for longer than any write may take no longer counts as one.
+        """
         long_ago = self.world.timeline.now - self.pod.platform.deadlines.write
         return any(
             task.state == "Running" and not (task.is_hung and task.started < long_ago)
@@ -208,8 +226,9 @@ class Tray:
             if controller in (None, task.controller)
         )
 
-    def takes(self, typical: float) -> float:
-        return typical * self.slowdown * math.exp(self._dice.gauss(0, _SIGMA))
+    def draw_duration(self, typical: float) -> float:
+        """Draw a random duration for a step that typically takes this long."""
+        return typical * self.slowdown * math.exp(self._random.gauss(0, _SIGMA))
 
     def violate(self, violation: Violation) -> None:
         self.world.record.violate(self.world.timeline.now, violation, self.name)
@@ -220,11 +239,12 @@ class Tray:
 
     @property
     def is_sound(self) -> bool:
+        """Return whether it and its switches are verified, and it has not lost its fabric."""
         neighbours = [self, *self.pod.switches]
         return not self.lost_fabric and not any(tray.unverified for tray in neighbours)
 
     def visible_parts(self) -> dict[str, Part]:
-        """Over Redfish."""
+        """Return the parts that Redfish shows now."""
         hidden = ["GPU"] * (not self.gpus_report) + ["CPU"] * (Fault.BIOS_IN_SYSTEM in self.faults)
         renamed = self.upgraded and Fault.PSUS_RENAMED in self.faults
         return {
@@ -242,11 +262,15 @@ class Tray:
         ]
 
     def record_versions_read(self) -> None:
+        """Count the device as verified, if it is up and has nothing armed."""
         if self.booted and self.gpus_report and not self.armed_parts():
             self.unverified = False
 
     def disturb(self, under_job: Violation) -> None:
-        """A switch carries the whole pod's traffic, and a shelf its power."""
+        """Record a violation if a node that this device affects runs a job or is not held.
+
+        A switch carries the whole pod's traffic and a shelf its power, so they affect every node.
+        """
         nodes = [self.name] if self.kind is Kind.COMPUTE else [t.name for t in self.pod.trays]
         if any(map(self.world.workload.has_job, nodes)):
             self.violate(under_job)
@@ -256,9 +280,9 @@ class Tray:
     def power_off(self, graceful: bool) -> None:
         if self.power == "Off" or (graceful and self.has(Fault.IGNORES_SHUTDOWN)):
             return
-        self._cut_in()
+        self._begin_power_cut()
         self.power = "PoweringOff"
-        self._later(self.takes(self.pod.platform.times.power_off), self._lose_power)
+        self._later(self.draw_duration(self.pod.platform.times.power_off), self._lose_power)
 
     def power_on(self) -> None:
         if self.power != "Off" or self.has(Fault.IGNORES_POWER_ON, once=True):
@@ -269,11 +293,12 @@ class Tray:
         self.power, self.shows_boot = "On", True
         self.lost_fabric = not all(switch.booted for switch in self.pod.switches)
         times = self.pod.platform.times
-        boot = self.takes(times.host_boot)
+        boot = self.draw_duration(times.host_boot)
         self._later(boot, lambda: setattr(self, "booted", True))
         has_gpus = any("GPU" in name and part.family.target for name, part in self.parts.items())
         self._later(
-            boot + self.takes(times.verify) * has_gpus, lambda: setattr(self, "gpus_report", True)
+            boot + self.draw_duration(times.verify) * has_gpus,
+            lambda: setattr(self, "gpus_report", True),
         )
 
     def reset_host(self, reset_type: str) -> None:
@@ -285,12 +310,12 @@ class Tray:
             self.reboot()
 
     def reboot(self) -> None:
-        self._cut_in()
+        self._begin_power_cut()
         self._lose_power()
         self.power_on()
 
     def reset_controller(self, controller: str, asked: bool = True) -> None:
-        """The host runs on, and only the controller's own firmware is activated."""
+        """Restart a controller, which activates only its own firmware. The host keeps running."""
         if asked and self.would_cut_a_write(None if controller == "bmc" else controller):
             self.violate(Violation.RESET_DURING_WRITE)
         self.world.record.counts["controller_resets"] += asked
@@ -312,17 +337,19 @@ class Tray:
 
         self.world.timeline.after(_BMC_LINGERS if asked else 0, go_down)
         if not self.has(Fault.NEVER_RETURNS):
-            self.world.timeline.after(self.takes(self.pod.platform.times.controller_reset), come_up)
+            self.world.timeline.after(
+                self.draw_duration(self.pod.platform.times.controller_reset), come_up
+            )
 
     def cycle(self) -> None:
-        """A compute tray's aux cycle or a switch's power cycle: what is armed becomes active."""
+        """Activate what is armed, by a compute tray's aux cycle or a switch's power cycle."""
         platform = self.pod.platform
         is_switch = self.kind is Kind.SWITCH
         was_on = self.power == "On"
-        self._cut_in()
+        self._begin_power_cut()
         self.world.record.counts["power_cycles"] += 1
         armed = self.armed_parts()
-        if not (armed or self.lied) and (was_on or not is_switch):
+        if not (armed or self.faked_success) and (was_on or not is_switch):
             self.violate(Violation.NEEDLESS_POWER_CYCLE)
         self._lose_power()
         if is_switch:
@@ -330,45 +357,48 @@ class Tray:
                 tray.lost_fabric = True
         lingers = _LONG_LINGER if self.has(Fault.LINGERS) else _BMC_LINGERS
         self._cycles += 1
-        self._in_this_cycle(lingers, self._go_dark)
-        if self.strikes(Fault.NEVER_RETURNS, 0 if is_switch else platform.faults.dead_tray):
+        self._in_this_cycle(lingers, self._drop_controllers)
+        if self.fault_occurs(Fault.NEVER_RETURNS, 0 if is_switch else platform.faults.dead_tray):
             return
         is_deadly = self.world.bad_bundle is BadBundle.KILLS_TWO_TRAYS
         if is_deadly and self in self.pod.trays[:2] and any(p.inactive.stamp == NEW for p in armed):
             return
-        took = self.takes(platform.times.switch_restart if is_switch else platform.times.aux_cycle)
-        if self.strikes(Fault.SLOW_RESTART, platform.faults.slow_restart):
+        took = self.draw_duration(
+            platform.times.switch_restart if is_switch else platform.times.aux_cycle
+        )
+        if self.fault_occurs(Fault.SLOW_RESTART, platform.faults.slow_restart):
             took += platform.faults.slow_by
         if self.has(Fault.HMC_STAYS_PENDING):
             armed = [part for part in armed if part.controller != "hmc"]
         self._in_this_cycle(lingers + took * _BMC_BEFORE_HMC, lambda: self._start_bmc(armed))
         self._in_this_cycle(lingers + took, self._finish_cycle)
 
-    def _cut_in(self) -> None:
+    def _begin_power_cut(self) -> None:
+        """Begin to cut the power, and record a violation if that is unsafe."""
         self.disturb(Violation.POWER_CUT_UNDER_JOB)
         if self.would_cut_a_write():
             self.violate(Violation.RESET_DURING_WRITE)
         self._power_changes += 1
         self.booted = False
 
-    def _later(self, delay: float, happen: Callable[[], None]) -> None:
-        """Unless the power changes again first."""
+    def _later(self, delay: float, callback: Callable[[], None]) -> None:
+        """Schedule an event that is dropped if the power changes again first."""
         change = self._power_changes
         self.world.timeline.after(
-            delay, lambda: happen() if change == self._power_changes else None
+            delay, lambda: callback() if change == self._power_changes else None
         )
 
-    def _in_this_cycle(self, delay: float, happen: Callable[[], None]) -> None:
-        """The controllers restart whatever the host is told meanwhile."""
+    def _in_this_cycle(self, delay: float, callback: Callable[[], None]) -> None:
+        """Schedule an event that only another power cycle cancels, whatever the host is told."""
         cycle = self._cycles
-        self.world.timeline.after(delay, lambda: happen() if cycle == self._cycles else None)
+        self.world.timeline.after(delay, lambda: callback() if cycle == self._cycles else None)
 
     def _lose_power(self) -> None:
         self.power, self.booted = "Off", False
         if Fault.LEAK_ONCE_OFF in self.faults:
             self.faults.add(Fault.LEAK)
 
-    def _go_dark(self) -> None:
+    def _drop_controllers(self) -> None:
         self._power_changes += 1
         self._lose_power()
         self.bmc_up = self.hmc_up = self.gpus_report = False
@@ -388,7 +418,7 @@ class Tray:
         if armed:
             self.upgraded = any(part.active.stamp != OLD for part in self.parts.values())
         if armed and self.makes_background_copies:
-            self.copying_until = now + self.takes(_BACKGROUND_COPY)
+            self.copying_until = now + self.draw_duration(_BACKGROUND_COPY)
 
     def _finish_cycle(self) -> None:
         self.hmc_up, self.restarted_at["hmc"] = True, self.world.timeline.now

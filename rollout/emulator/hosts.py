@@ -1,4 +1,4 @@
-"""An emulated device's operating system, over real SSH and SFTP. It runs no real command."""
+"""Emulate a device's operating system over real SSH and SFTP. No real command is run."""
 
 import asyncio
 import shlex
@@ -12,6 +12,7 @@ from rollout.emulator.faults import Fault
 from rollout.emulator.hardware import Tray
 from rollout.emulator.nvos import INSTALLS
 
+# Real seconds between checks on a burn. It is short, since a burn is brief at a high speed.
 _POLL = 0.02
 
 
@@ -26,10 +27,10 @@ class Host:
         self._acceptor = await asyncssh.listen(
             "127.0.0.1",
             0,
-            server_factory=lambda: _Doorman(self._tray),
+            server_factory=lambda: _SshServer(self._tray),
             server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
             process_factory=self._run,
-            sftp_factory=lambda channel: _Files(channel, chroot=bytes(self._disk)),
+            sftp_factory=lambda channel: _SftpServer(channel, chroot=bytes(self._disk)),
             config=None,
         )
         return self._acceptor.get_port()
@@ -96,7 +97,7 @@ class Host:
         return f"Image type:  FS5\n{versions}\nPSID:  MT_{psid}"
 
     async def _burn(self, card: str, entry: packages.Entry) -> tuple[int, str]:
-        """It goes on if the connection is lost."""
+        """Write an image to a card as flint does. The write goes on if the connection is lost."""
         tray = self._tray
         if tray.has(Fault.BURN_FAILS) or tray.is_writing("host"):
             return 1, "-E- Burning FS5 image failed: Flash write failed"
@@ -112,15 +113,17 @@ class Host:
 
     def _fabric(self) -> str:
         tray = self._tray
-        stranger = tray.upgraded and tray.has(Fault.JOINS_OTHER_CLUSTER)
-        cluster = uuid.uuid5(uuid.NAMESPACE_DNS, tray.name if stranger else tray.pod.name)
+        is_misplaced = tray.upgraded and tray.has(Fault.JOINS_OTHER_CLUSTER)
+        cluster = uuid.uuid5(uuid.NAMESPACE_DNS, tray.name if is_misplaced else tray.pod.name)
         state = f"Completed, Success, {cluster}"
         if tray.lost_fabric or (tray.upgraded and tray.has(Fault.FABRIC_NEVER_READY)):
             state = f"In Progress, N/A, {uuid.UUID(int=0)}"
         return "\n".join(f"{index}, {state}" for index in range(tray.gpus))
 
 
-class _Doorman(asyncssh.SSHServer):
+class _SshServer(asyncssh.SSHServer):
+    """This checks passwords, and drops connections while the host is not booted."""
+
     def __init__(self, tray: Tray) -> None:
         self._tray = tray
 
@@ -136,8 +139,8 @@ class _Doorman(asyncssh.SSHServer):
         return sessions.accepts(self._tray, username, password)
 
 
-class _Files(asyncssh.SFTPServer):
-    """A link could lead out of the device's folder."""
+class _SftpServer(asyncssh.SFTPServer):
+    """This SFTP server refuses symbolic links, which could lead out of the device's folder."""
 
     def symlink(self, oldpath: bytes, newpath: bytes) -> None:
         raise asyncssh.SFTPOpUnsupported("no links here")

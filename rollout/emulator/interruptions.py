@@ -1,4 +1,4 @@
-"""Interruptions of the emulated jobs. They are only reported: no job is stopped by one."""
+"""Generate interruptions of the emulated jobs. They are only reported, and stop no job."""
 
 import random
 from datetime import UTC, datetime, timedelta
@@ -6,19 +6,24 @@ from datetime import UTC, datetime, timedelta
 from rollout.emulator.faults import BadBundle
 from rollout.emulator.hardware import Pod, World
 
+# This is the rate in the reference scenarios.
 USUAL_GPU_HOURS_BETWEEN = 50_000.0
+# A bad bundle multiplies the rate by this, which is the largest ratio that the canary tests for.
 _REGRESSION = 10
 
 
 class Interruptions:
-    """A Poisson process on the busy GPUs: candidates come at the worst rate, and are thinned."""
+    """This is a Poisson process on the busy GPUs.
+
+    It draws at the worst rate, and thins the draws.
+    """
 
     def __init__(self, world: World, pods: list[Pod], speed: float) -> None:
         self._world = world
         self._trays = [tray for pod in pods for tray in pod.trays]
         self._widest = max(tray.pod.platform.gpus_per_tray for tray in self._trays)
         self._speed = speed
-        self._dice = random.Random(f"{world.seed}/interruptions")
+        self._random = random.Random(f"{world.seed}/interruptions")
         self._began = datetime.now(UTC) - timedelta(seconds=world.timeline.now / speed)
         self.reported: list[tuple[datetime, str]] = []
         self.answers = True
@@ -30,13 +35,13 @@ class Interruptions:
             self._consider()
             self.begin(gpu_hours_between)
 
-        self._world.timeline.after(self._dice.expovariate(an_hour / 3600), candidate)
+        self._world.timeline.after(self._random.expovariate(an_hour / 3600), candidate)
 
     def _consider(self) -> None:
-        tray = self._dice.choice(self._trays)
+        tray = self._random.choice(self._trays)
         chance = tray.pod.platform.gpus_per_tray / self._widest
-        chance /= 1 if tray.suffers(BadBundle.INTERRUPTS) else _REGRESSION
-        if self._dice.random() < chance and self._world.workload.has_job(tray.name):
+        chance /= 1 if tray.runs_bad_bundle(BadBundle.INTERRUPTS) else _REGRESSION
+        if self._random.random() < chance and self._world.workload.has_job(tray.name):
             at = self._began + timedelta(seconds=self._world.timeline.now / self._speed)
             self.reported.append((at, tray.pod.name))
 

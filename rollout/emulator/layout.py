@@ -1,4 +1,4 @@
-"""The shape of an emulated site, and the jobs that it runs unless it is given others."""
+"""Lay out an emulated site's pods, and the jobs that it runs by default."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ class PodSpec:
 
 
 def lay_out(pods: int, platforms: Sequence[Platform], fabrics: int = 1) -> list[PodSpec]:
-    """Fabrics are of one size. In each the last platform, with the big job, has the most pods."""
+    """Spread pods evenly over fabrics.
+
+    In each, the last platform gets the most, for the big job.
+    """
     digits = max(len(str(pods)), 2)
     specs: list[PodSpec] = []
     for fabric in range(fabrics):
@@ -29,7 +32,7 @@ def lay_out(pods: int, platforms: Sequence[Platform], fabrics: int = 1) -> list[
 
 
 def usual_jobs(specs: list[PodSpec]) -> list[Job]:
-    """In each fabric, one job that rotates its replicas, and gang jobs with spares to swap onto."""
+    """Give each fabric one job that rotates its replicas, and gang jobs that swap onto spares."""
     pools: dict[tuple[str, str], list[str]] = {}
     for spec in specs:
         pools.setdefault((spec.fabric, spec.platform.name), []).append(spec.name)
@@ -44,7 +47,7 @@ def usual_jobs(specs: list[PodSpec]) -> list[Job]:
 
 
 def _replicated(name: str, pods: list[str]) -> list[Job]:
-    # Replicas outnumber the one spare in pods, so they can't simply swap.
+    # Each replica needs more pods than there are spares, so it can't simply swap.
     spares = int(len(pods) >= 5)
     busy = pods[spares:]
     size = max(len(busy) // 3, spares + 1)

@@ -1,4 +1,4 @@
-"""An emulated site's sockets, all on loopback."""
+"""Open an emulated site's sockets, all on loopback."""
 
 import ssl
 import tempfile
@@ -31,6 +31,7 @@ class Listeners(AsyncExitStack):
         self._hosts: dict[str, Host] = {}
 
     async def web(self, handler: Handler, port: int = 0, certified_as: str | None = None) -> str:
+        """Serve HTTP, or HTTPS with a certificate for `certified_as`, and return the URL."""
         runner = web.ServerRunner(web.Server(handler, access_log=None), shutdown_timeout=1)
         await runner.setup()
         self.push_async_callback(runner.cleanup)
@@ -44,6 +45,7 @@ class Listeners(AsyncExitStack):
         return f"{'https' if context else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
 
     async def ssh(self, tray: Tray) -> str:
+        """Serve a device's SSH, and return the address."""
         try:
             from rollout.emulator.hosts import Host
         except ImportError:
@@ -57,6 +59,7 @@ class Listeners(AsyncExitStack):
         return self.scratch / tray.name
 
     def change_identity(self, name: str) -> None:
+        """Give a device a new certificate and host key."""
         if self.authority:
             self.authority.issue(name, self._contexts[name])
         if name in self._hosts:

@@ -1,4 +1,4 @@
-"""An emulated switch's NVOS REST API."""
+"""Serve an emulated switch's NVOS REST API."""
 
 from pathlib import Path
 

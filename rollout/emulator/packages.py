@@ -1,4 +1,4 @@
-"""Firmware packages for emulated devices: real DSP0267 1.0 headers round made-up images."""
+"""Build and read emulated firmware packages: real DSP0267 1.0 headers around made-up images."""
 
 import struct
 import uuid
@@ -12,7 +12,9 @@ _ASCII, _VENDOR_DEFINED, _FIRMWARE, _USE_STAMP, _AC_CYCLE = 1, 0xFFFF, 0x000A, 2
 _SKU_TITLE = b"APSKU"
 _RELEASED = struct.pack("<h3s5BHB", 0, bytes(3), 0, 0, 0, 1, 1, 2026, 0)
 _COMPONENT = struct.Struct("<HHIHHIIBB")
+# An image must have room for its first line, which names its part and version.
 _SHORTEST_IMAGE = 128
+# The header's size is a 16-bit field.
 LONGEST_HEADER = 0xFFFF
 
 
@@ -56,7 +58,7 @@ def build(package: Package, name: str, image_bytes: int) -> bytes:
 
 
 def read(head: bytes, total_size: int) -> Package | None:
-    """From the first bytes of an upload. None if it isn't a whole package."""
+    """Parse a package from the first bytes of an upload, or return None if it is not valid."""
     try:
         (size,) = struct.unpack_from("<H", head, 17)
         (checksum,) = struct.unpack_from("<I", head, size - 4)
@@ -82,7 +84,7 @@ def read(head: bytes, total_size: int) -> Package | None:
 
 
 def build_image(entry: Entry, size: int) -> bytes:
-    """On its own, it stands for the formats that aren't PLDM's."""
+    """Make up one component's image. On its own it stands for the formats other than PLDM."""
     return f"emulated {entry.part} {entry.version}\n".encode().ljust(size, b"\xff")
 
 

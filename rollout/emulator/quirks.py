@@ -1,9 +1,10 @@
-"""The odd things that a device with a fault switched on says when it is read."""
+"""Distort a device's replies according to the faults that it has."""
 
 from rollout.emulator.faults import Fault
 from rollout.emulator.hardware import Tray
 from rollout.emulator.resources import INVENTORY, MANAGER, ROOT, SYSTEM, Body
 
+# This is small enough to split a tray's inventory over several pages.
 _PAGE = 5
 
 

@@ -1,4 +1,4 @@
-"""The emulator's own account of what was done to it."""
+"""Keep the emulator's own record of what was done to it, for tests to assert on."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from enum import StrEnum
 
 
 class Violation(StrEnum):
+    """A violation is something unsafe or wasteful that a rollout must never do."""
+
     POWER_CUT_UNDER_JOB = "power_cut_under_job"
     ARMED_UNDER_JOB = "armed_under_job"
     DISTURBED_WITHOUT_HOLD = "disturbed_without_hold"
@@ -31,6 +33,7 @@ class Record:
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
+        """Count an upload while it arrives, to find the most that ever arrive at once."""
         self._receiving += 1
         self.counts["most_uploads_at_once"] = max(
             self.counts["most_uploads_at_once"], self._receiving

@@ -1,4 +1,4 @@
-"""The ways in which an emulated device says no."""
+"""Refuse requests in the ways that a real device does."""
 
 import json
 from typing import Any
@@ -7,6 +7,8 @@ from aiohttp import web
 
 
 class RefusalError(Exception):
+    """This carries a Redfish error reply out of a handler."""
+
     def __init__(self, status: int, message_id: str, message: str = "") -> None:
         info = {"MessageId": message_id} | ({"Message": message} if message else {})
         error = {"code": message_id, "@Message.ExtendedInfo": [info]}
@@ -14,6 +16,7 @@ class RefusalError(Exception):
 
 
 def hang_up(request: web.BaseRequest) -> web.Response:
+    """Drop the connection without an answer."""
     if request.transport:
         request.transport.abort()
     return web.Response()

@@ -1,7 +1,7 @@
-"""A Redfish service that answers as in a capture, with an emulated tray's state laid over it.
+"""Serve Redfish from a capture, with an emulated tray's state laid over it.
 
-It takes only the uploads, actions and reset types that the capture lists. No capture shows a
-write, so writes, tasks and restarts go as they do on any emulated tray.
+It takes only the uploads, actions and reset types that the capture lists. No capture shows a write,
+so writes, tasks and restarts go as they do on any emulated tray.
 """
 
 import json
@@ -48,7 +48,7 @@ class Replay:
         elif request.method != "POST":
             raise RefusalError(405, "Base.1.18.OperationNotAllowed")
         elif received := await self._receive(request, tray, path):
-            upload = self._understand(tray, *received, renamed)
+            upload = self._parse_upload(tray, *received, renamed)
             return uploads.begin(request, tray, upload, capture.tasks)
         elif path in capture.actions:
             self._act(tray, capture.actions[path], parse(await request.read()).get("ResetType"))
@@ -57,7 +57,7 @@ class Replay:
         return web.Response(status=204)
 
     def _renamed(self, tray: Tray) -> dict[str, str]:
-        """An id that holds its version changes with it, as Dell's do."""
+        """Map old ids to new ones where an id contains its version, as Dell's do."""
         renamed = {}
         for path, name in self._capture.parts.items():
             part, own_id = tray.parts[name], path.rpartition("/")[2]
@@ -84,6 +84,7 @@ class Replay:
         return web.Response(text=text, content_type="application/json")
 
     def _is_away(self, tray: Tray, path: str) -> bool:
+        """Return whether a resource is missing for now, since its HMC or GPU is still starting."""
         capture = self._capture
         if path in capture.parts:
             part = tray.parts[capture.parts[path]]
@@ -129,7 +130,7 @@ class Replay:
         return body
 
     def _identity(self, tray: Tray, path: str, body: Body) -> Body:
-        """Every device made from one capture has serial numbers of its own."""
+        """Return serial numbers and UUIDs that differ for each device made from the capture."""
         own: Body = {}
         serial, hosts = body.get("SerialNumber"), self._capture.bodies.get(self._capture.host, {})
         if isinstance(serial, str) and serial.strip() not in _SERIALS_KEPT:
@@ -144,7 +145,7 @@ class Replay:
     async def _receive(
         self, request: web.BaseRequest, tray: Tray, path: str
     ) -> tuple[Body, Package | None] | None:
-        """None unless the path is one of the update service's."""
+        """Read an upload's parameters and package, or return None if the path takes no uploads."""
         service = self._capture.service
         limit = service.get("MaxImageSizeBytes")
         largest = limit if isinstance(limit, int) and limit else resources.LARGEST_IMAGE
@@ -160,9 +161,10 @@ class Replay:
             return {}, await uploads.read_raw(request, tray, largest)
         return None
 
-    def _understand(
+    def _parse_upload(
         self, tray: Tray, parameters: Body, package: Package | None, renamed: dict[str, str]
     ) -> updates.Upload:
+        """Check an upload's parameters against the capture, and work out what it asks for."""
         capture, service = self._capture, self._capture.service
         support = service.get("MultipartHttpPushUri@Redfish.OperationApplyTimeSupport")
         times, when = dig(support, "SupportedValues"), parameters.get("@Redfish.OperationApplyTime")
@@ -225,6 +227,7 @@ class Replay:
 
 
 def _as_captured(path: str, renamed: dict[str, str]) -> str:
+    """Convert a path back to its form in the capture. An outdated id gives an empty string."""
     parent, _, name = path.rpartition("/")
     was = {new: old for old, new in renamed.items()}
     return "" if name in renamed else f"{parent}/{was.get(name, name)}"
@@ -236,7 +239,7 @@ def _copies_by_itself(body: Body) -> bool:
 
 
 def _with_oem(body: Body, maker: str, **values: object) -> Body:
-    """With these of its OEM fields changed, where the capture has them."""
+    """Return the body with these OEM fields changed, where the capture has them."""
     own = dig(body, "Oem", maker)
     if not isinstance(own, dict):
         return body
@@ -259,7 +262,7 @@ def _with_power(body: Body, tray: Tray) -> Body:
         body["BootProgress"] = {"LastState": resources.boot_progress(tray, last)}
     for (maker, field), (off, booting) in () if tray.booted else _BOOT_FIELDS.items():
         body = _with_oem(body, maker, **{field: off if tray.power == "Off" else booting})
-    return body | {"Status": {"Health": "Critical"}} if resources.is_unwell(tray) else body
+    return body | {"Status": {"Health": "Critical"}} if resources.is_unhealthy(tray) else body
 
 
 def _with_uptime(body: Body, tray: Tray, controller: str) -> Body:

@@ -1,4 +1,4 @@
-"""An emulated tray's Redfish resources, shaped like those of real GB200 trays and switches."""
+"""Build an emulated tray's Redfish resources, modelled on real GB200 trays and switches."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -43,7 +43,7 @@ _SWITCH_CHASSIS = ["System_0", "MGX_BMC_0", "MGX_ERoT_BMC_0"]
 
 
 def resource(tray: Tray, path: str, expand: bool = False) -> Body | None:
-    """`path` is below the service root."""
+    """Return the resource at a path below the service root, or None if there is none."""
     names = _members(tray, path)
     body = _single(tray, path) if names is None else _collection(tray, path, names, expand)
     return None if body is None else {"@odata.id": ROOT + path, **body}
@@ -69,6 +69,7 @@ def has_ac_cycle(tray: Tray) -> bool:
 
 
 def _members(tray: Tray, path: str) -> list[str] | None:
+    """Name the members of a collection, or return None if the path is not one."""
     if path == INVENTORY:
         return list(tray.visible_parts())
     if path == TASKS:
@@ -297,8 +298,9 @@ def boot_progress(tray: Tray, last: str = "OSRunning") -> str:
     return last if tray.booted else "PCIResourceConfigStarted"
 
 
-def is_unwell(tray: Tray) -> bool:
-    is_killed = tray.kind is Kind.SWITCH and tray.suffers(BadBundle.KILLS_SWITCHES)
+def is_unhealthy(tray: Tray) -> bool:
+    """Return whether the device reports Critical health."""
+    is_killed = tray.kind is Kind.SWITCH and tray.runs_bad_bundle(BadBundle.KILLS_SWITCHES)
     return is_killed or (tray.upgraded and Fault.HEALTH_GOES_CRITICAL in tray.faults)
 
 
@@ -308,7 +310,7 @@ def _system(tray: Tray) -> Body:
         "PowerRestorePolicy": "AlwaysOn" if Fault.ALWAYS_ON in tray.faults else "LastState",
         "BootProgress": {"LastState": boot_progress(tray)},
         "Actions": _action("ComputerSystem.Reset", SYSTEM_RESET, f"{SYSTEM}/ResetActionInfo"),
-        "Status": {"Health": "Critical" if is_unwell(tray) else "OK", "State": "Enabled"},
+        "Status": {"Health": "Critical" if is_unhealthy(tray) else "OK", "State": "Enabled"},
         "Links": {"ManagedBy": [_link(MANAGER)]},
         **(_identity(tray) if tray.kind is Kind.SWITCH else {}),
     }

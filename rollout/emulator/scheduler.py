@@ -1,4 +1,4 @@
-"""An emulated scheduler behind the `http` interface. It tracks jobs by node."""
+"""Emulate a scheduler behind the `http` interface. It tracks jobs by node."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +14,8 @@ Body = dict[str, Any]
 
 
 @dataclass
-class Running:
-    """One replica."""
+class ReplicaRun:
+    """This is the state of one replica."""
 
     job: Job
     name: str
@@ -28,15 +28,15 @@ class Running:
 
 class Scheduler:
     def __init__(self, world: World, pods: dict[str, Pod], in_use: bool) -> None:
-        """Where it is not `in_use`, nobody is expected to place holds with it."""
+        """Start with no jobs. Unless it is `in_use`, touching an unheld node is no violation."""
         self._world = world
         self._pods = pods
         self._trays = {tray.name: tray for pod in pods.values() for tray in pod.trays}
         self._in_use = in_use
-        self._busy: dict[str, Running] = {}
+        self._busy: dict[str, ReplicaRun] = {}
         self._operations: set[str] = set()
         self._ends_at: dict[str, float] = {}
-        self.replicas: dict[str, list[Running]] = {}
+        self.replicas: dict[str, list[ReplicaRun]] = {}
         self.holds: dict[str, str] = {}
         self.queue: list[Job] = []  # each takes the first pod that it finds free
         self.answers = True
@@ -48,10 +48,10 @@ class Scheduler:
         return self._in_use and node not in self.holds
 
     def submit(self, job: Job) -> None:
-        """Run it at once on the pods that it names."""
+        """Run a job at once on the pods that it names."""
         self.replicas[job.name] = []
         for replica in job.replicas:
-            running = Running(job, replica.name, replica.gpus)
+            running = ReplicaRun(job, replica.name, replica.gpus)
             nodes = []
             for pod in map(self._pods.__getitem__, replica.pods):
                 gpus = (
@@ -115,7 +115,7 @@ class Scheduler:
                 if not tray.is_sound:
                     tray.violate(Violation.UNVERIFIED_NODE_RELEASED)
 
-    def _replica(self, body: Body) -> Running:
+    def _replica(self, body: Body) -> ReplicaRun:
         for replica in self.replicas.get(body["job"], []):
             if replica.name == body["replica"]:
                 return replica
@@ -160,14 +160,14 @@ class Scheduler:
     def _free_nodes(self, pod: Pod) -> list[str]:
         return [tray.name for tray in pod.trays if self._is_free(tray)]
 
-    def _occupy(self, replica: Running, pods: list[str], nodes: list[str]) -> None:
+    def _occupy(self, replica: ReplicaRun, pods: list[str], nodes: list[str]) -> None:
         replica.pods, replica.nodes = list(pods), list(nodes)
         for node in nodes:
             self._busy[node] = replica
             if not self._trays[node].is_sound:
                 self._trays[node].violate(Violation.JOB_ON_UNVERIFIED_FIRMWARE)
 
-    def _vacate(self, replica: Running) -> None:
+    def _vacate(self, replica: ReplicaRun) -> None:
         for node in replica.nodes:
             del self._busy[node]
         replica.state, replica.pods, replica.nodes = "stopped", [], []

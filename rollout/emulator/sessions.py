@@ -1,4 +1,4 @@
-"""Logging in to an emulated BMC, with Basic authentication or a session."""
+"""Log in to an emulated BMC, with Basic authentication or a session."""
 
 import base64
 import secrets
@@ -12,12 +12,14 @@ from rollout.emulator.refusal import RefusalError, parse
 from rollout.emulator.resources import ROOT, SESSIONS
 
 USERNAME = "admin"
+# This is the lock-out captured from a real switch's BMC.
 _LOCKED_AFTER, _LOCKED_FOR = 10, 600.0
+# These limits have been seen on real BMCs.
 _MOST_SESSIONS, _SESSION_LASTS = 8, 1800.0
 
 
 def accepts(tray: Tray, username: object, password: object) -> bool:
-    """Ten bad logins in a row lock the account."""
+    """Return whether a login is accepted. Too many bad ones in a row lock the account."""
     now = tray.world.timeline.now
     reverted = Fault.PASSWORD_REVERTS in tray.faults and tray.upgraded
     is_too_soon, tray.refuses_next_login = tray.refuses_next_login, False

@@ -1,4 +1,4 @@
-"""An emulated site on loopback: its devices, its scheduler and its own record."""
+"""Assemble an emulated site on loopback: its devices, its scheduler and its own record."""
 
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -24,6 +24,13 @@ _SHELVES_IN_A_RACK = 8
 
 
 class EmulatedSite:
+    """An emulated site builds its devices and scheduler, and serves them inside `serving`.
+
+    A `whole_rack` also has NVOS, network cards and power shelves. With `own_ports`, which `tls`
+    implies, each device has its own port. Devices answer as NVIDIA's do, unless `services` has
+    another Redfish service for their kind.
+    """
+
     def __init__(
         self,
         specs: Sequence[PodSpec],
@@ -39,10 +46,6 @@ class EmulatedSite:
         gpu_hours_between: float | None = None,
         services: Mapping[Kind, bmc.Service] | None = None,
     ) -> None:
-        """A `whole_rack` has NVOS, network cards and power shelves. `tls` means `own_ports` too.
-
-        Devices answer as NVIDIA's do, unless `services` has another Redfish service for their kind.
-        """
         self._services = services or {}
         self._families: dict[tuple[str, Kind], list[Family]] = {}
         self._own_ports, self._tls = own_ports or tls, tls
@@ -92,12 +95,12 @@ class EmulatedSite:
         return tray
 
     def replace(self, name: str, release: int) -> None:
-        """Other hardware, with its own firmware, certificate and host key."""
-        self.devices[name].fit_hardware(release)
+        """Swap a device for other hardware, with its own firmware, certificate and host key."""
+        self.devices[name].install_hardware(release)
         self.listeners.change_identity(name)
 
     def off_target(self) -> list[str]:
-        """Devices that are not up on the new release."""
+        """Name the devices that are not up and running the new release."""
         return [
             name
             for name, device in self.devices.items()
@@ -109,6 +112,7 @@ class EmulatedSite:
         ]
 
     def report(self) -> dict[str, object]:
+        """Summarise the site's state and its violations, as `/record` serves them."""
         self.world.timeline.catch_up()
         off_target = self.off_target()
         replicas = [replica for job in self.scheduler.replicas.values() for replica in job]

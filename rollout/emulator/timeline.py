@@ -1,4 +1,4 @@
-"""Emulated time. Nothing ticks: what is due happens when somebody next looks."""
+"""Keep simulated time. Nothing ticks: events that are due run at the next `catch_up`."""
 
 import heapq
 import itertools
@@ -12,15 +12,17 @@ class Timeline:
         self._speed = speed
         self._real_time = real_time
         self._began = real_time()
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
 
-    def after(self, delay: float, happen: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), happen))
+    def after(self, delay: float, callback: Callable[[], None]) -> None:
+        """Schedule an event for `delay` simulated seconds from now."""
+        heapq.heappush(self._events, (self.now + delay, next(self._numbers), callback))
 
     def catch_up(self) -> None:
+        """Run, in order, every event that is due by now."""
         until = (self._real_time() - self._began) * self._speed
-        while self._agenda and self._agenda[0][0] <= until:
-            self.now, _, happen = heapq.heappop(self._agenda)
-            happen()
+        while self._events and self._events[0][0] <= until:
+            self.now, _, callback = heapq.heappop(self._events)
+            callback()
         self.now = until

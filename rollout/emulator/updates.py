@@ -1,4 +1,4 @@
-"""What an emulated tray does with an uploaded package, after NVIDIA's BMC and PLDM updater."""
+"""Apply an uploaded package to an emulated tray, as NVIDIA's BMC and PLDM updater do."""
 
 from dataclasses import dataclass, replace
 
@@ -11,16 +11,17 @@ from rollout.model.platform import Kind
 
 Changes = dict[str, tuple[Part, Entry]]
 
+# A failing task runs for a moment first, so that its upload is accepted before it fails.
 _REFUSES_AFTER = 5.0
 _SERVICE = "Firmware Update Service"
-_PASSING_REASONS = {
+_TRANSIENT_REASONS = {
     Fault.EROT_BUSY: "ERoT is busy",
     Fault.ALREADY_IN_UPDATE_MODE: "Device is already in update mode",
     Fault.TIMED_OUT: "Initiating firmware update timed out",
     Fault.SPI_ACCESS_ERROR: "SPI Access Error",
     Fault.GRANT_ON_HOLD: "AP request grant on hold",
 }
-_LASTING_REASONS = {
+_PERMANENT_REASONS = {
     Fault.STAMP_IS_LOWER: "Component comparison stamp is lower than the device's",
     Fault.INVALID_PACKAGE: "Invalid FW Package",
     Fault.SKU_MISMATCH: "SKU mismatch",
@@ -57,6 +58,7 @@ class Upload:
 
 
 def begin(tray: Tray, upload: Upload) -> Task:
+    """Start an update, and return its task."""
     task = tray.new_task(upload.controller)
     tray.world.record.counts["uploads"] += 1
     task.messages.append(("TaskEvent.1.0.3.TaskStarted", "OK", [task.id]))
@@ -79,47 +81,48 @@ class _Update:
             # The task itself "completes": only a message says that nothing was done.
             return self._fail(_SERVICE, "No Matching Devices", "Completed")
         is_new = any(entry.stamp == NEW for entry in upload.package.entries)
-        badness = tray.world.bad_bundle if is_new else None
-        tray.slowdown = 3 if badness is BadBundle.SLOW else 1
-        if badness is BadBundle.REFUSED:
-            return self._fail(next(iter(matched)), _LASTING_REASONS[Fault.AUTHENTICATION_FAILED])
+        defect = tray.world.bad_bundle if is_new else None
+        tray.slowdown = 3 if defect is BadBundle.SLOW else 1
+        if defect is BadBundle.REFUSED:
+            return self._fail(next(iter(matched)), _PERMANENT_REASONS[Fault.AUTHENTICATION_FAILED])
         if reason := self._reason_to_fail():
             return self._fail(next(iter(matched)), reason)
         for fault, (message_id, severity, state) in _BARE_ENDINGS.items():
             if tray.has(fault):
-                tray.lied |= state == "Completed"
+                tray.faked_success |= state == "Completed"
                 self._task.messages.append((message_id, severity, [next(iter(matched))]))
                 return self._end(_REFUSES_AFTER, state, {}, None)
         if tray.has(Fault.CRITICAL_UNTIL_RESET):
             self._task.status = "Critical"
             return self._end(tray.pod.platform.faults.stall, "Completed", {}, None)
         if tray.has(Fault.DEBUG_TOKEN_ERASE_FAILED):
-            self._say("NvidiaUpdate.1.0.DebugTokenEraseFailed", _SERVICE, "no token")
+            self._add_message("NvidiaUpdate.1.0.DebugTokenEraseFailed", _SERVICE, "no token")
 
         changes = {}
         for name, (part, entry) in matched.items():
             if entry.version == part.active.version and not upload.force:
                 identical = "Component image is identical"
-                self._say("NvidiaUpdate.1.0.ComponentUpdateSkipped", name, identical)
+                self._add_message("NvidiaUpdate.1.0.ComponentUpdateSkipped", name, identical)
             elif entry.stamp < part.active.stamp and not (upload.force or upload.any_version):
-                return self._fail(name, _LASTING_REASONS[Fault.STAMP_IS_LOWER])
+                return self._fail(name, _PERMANENT_REASONS[Fault.STAMP_IS_LOWER])
             else:
                 changes[name] = (part, entry)
-                self._say("Update.1.0.TargetDetermined", name, entry.version)
-                self._say("Update.1.0.TransferringToComponent", entry.version, name)
+                self._add_message("Update.1.0.TargetDetermined", name, entry.version)
+                self._add_message("Update.1.0.TransferringToComponent", entry.version, name)
         return self._write(changes)
 
     def _reason_to_fail(self) -> str | None:
         tray = self._tray
         if tray.world.timeline.now < tray.copying_until:
             return "ERoT is busy"
-        passing = (
-            reason for fault, reason in _PASSING_REASONS.items() if tray.has(fault, once=True)
+        transient = (
+            reason for fault, reason in _TRANSIENT_REASONS.items() if tray.has(fault, once=True)
         )
-        lasting = (reason for fault, reason in _LASTING_REASONS.items() if tray.has(fault))
-        return next(passing, None) or next(lasting, None)
+        permanent = (reason for fault, reason in _PERMANENT_REASONS.items() if tray.has(fault))
+        return next(transient, None) or next(permanent, None)
 
     def _matched(self, package: Package) -> Changes:
+        """Pair each part that the upload applies to with its image in the package."""
         upload = self._upload
         if package.sku != self._tray.sku:
             return {}
@@ -152,12 +155,14 @@ class _Update:
             tray.violate(Violation.TWO_SHELVES_AT_ONCE)
 
         only_arms = states == {"Staged"} and not upload.stage_only and not upload.force
-        took = tray.takes(platform.times.arm if only_arms else tray.write_time(upload.controller))
+        took = tray.draw_duration(
+            platform.times.arm if only_arms else tray.write_time(upload.controller)
+        )
         if not only_arms:
             tray.world.record.counts["writes"] += 1
             for part, _ in changes.values():
                 part.inactive = Slot(part.active.version, part.active.stamp, "WriteInProgress")
-            if tray.strikes(Fault.STALLED_WRITE, platform.faults.stalled_write, once=True):
+            if tray.fault_occurs(Fault.STALLED_WRITE, platform.faults.stalled_write, once=True):
                 return self._end(platform.faults.stall, "Cancelled", changes, None)
         if tray.has(Fault.TASK_VANISHES, once=True) or tray.has(Fault.TASK_ID_REUSED):
             return tray.world.timeline.after(took * 0.9, lambda: self._vanish(changes))
@@ -176,9 +181,8 @@ class _Update:
     def _end(self, delay: float, state: str, changes: Changes, goal: str | None) -> None:
         def end() -> None:
             _abandon(changes)
-            if (
-                self._tray.tasks.get(self._task.id) is self._task
-            ):  # else its controller has restarted
+            # The task is gone if its controller has restarted.
+            if self._tray.tasks.get(self._task.id) is self._task:
                 self._finish(state, changes, goal)
 
         self._tray.world.timeline.after(delay, end)
@@ -186,23 +190,23 @@ class _Update:
     def _finish(self, state: str, changes: Changes, goal: str | None) -> None:
         tray, task = self._tray, self._task
         if goal and len(changes) > 1 and tray.has(Fault.ONE_PART_FAILS):
-            self._complain(changes.popitem()[0], "Component apply failed")
+            self._add_error(changes.popitem()[0], "Component apply failed")
             state = "Exception"
         for name, (part, entry) in changes.items() if goal else ():
-            tray.lied |= tray.has(Fault.WRITES_NOTHING)
+            tray.faked_success |= tray.has(Fault.WRITES_NOTHING)
             if goal and not tray.has(Fault.WRITES_NOTHING):
                 part.inactive = Slot(entry.version, entry.stamp, goal)
             if goal == "Staged":
-                self._say("NvidiaUpdate.1.0.StageSuccessful", name, entry.version)
+                self._add_message("NvidiaUpdate.1.0.StageSuccessful", name, entry.version)
             else:
                 tray.unverified |= not _is_fix(changes)
-                self._say("Update.1.0.UpdateSuccessful", name, entry.version)
-                self._say("Update.1.0.AwaitToActivate", entry.version, name)
+                self._add_message("Update.1.0.UpdateSuccessful", name, entry.version)
+                self._add_message("Update.1.0.AwaitToActivate", entry.version, name)
         task.state, task.says_running = state, tray.has(Fault.TASK_STAYS_AT_100)
         if tray.has(Fault.PURGES_TASKS):
             del tray.tasks[task.id]
         if state == "Completed":
-            self._say("TaskEvent.1.0.3.TaskCompletedOK", task.id)
+            self._add_message("TaskEvent.1.0.3.TaskCompletedOK", task.id)
         else:
             task.messages.append(("TaskEvent.1.0.3.TaskAborted", "Critical", [task.id]))
         is_armed = goal == "PendingActivation" and task.controller == "bmc"
@@ -212,26 +216,26 @@ class _Update:
             tray.reset_controller("bmc", asked=False)
 
     def _fail(self, part: str, reason: str, state: str = "Exception") -> None:
-        self._complain(part, reason)
+        self._add_error(part, reason)
         self._end(_REFUSES_AFTER, state, {}, None)
 
-    def _complain(self, part: str, reason: str) -> None:
+    def _add_error(self, part: str, reason: str) -> None:
         detected = "ResourceEvent.1.0.ResourceErrorsDetected"
         self._task.messages.append((detected, "Critical", [part, reason]))
 
-    def _say(self, message_id: str, *arguments: str) -> None:
+    def _add_message(self, message_id: str, *arguments: str) -> None:
         self._task.messages.append((message_id, "OK", list(arguments)))
 
 
 def owner_of(tray: Tray, package: Package | None) -> str:
-    """The controller that a package is for, by its first image."""
+    """Return the controller that a package is for, judging by its first image."""
     first = package.entries[0].part if package else None
     owners = (f.controller for f in tray.families if first and first in (f.name, f.in_package))
     return next(owners, "bmc")
 
 
 def _is_fix(changes: Changes) -> bool:
-    """The one release that may go in under a job."""
+    """Return whether this is the BMC fix, the one release that may be installed under a job."""
     return bool(changes) and all(entry.stamp == FIX for _, entry in changes.values())
 
 
@@ -242,7 +246,7 @@ def _abandon(changes: Changes) -> None:
 
 
 def unsigned(tray: Tray, entry: Entry, controller: str, only: str | None = None) -> Upload:
-    """NVOS and flint install whatever they are given, even an older version."""
+    """Make an upload for NVOS or flint, which install anything, even an older version."""
     newest = replace(entry, stamp=FIX + 1)
     return Upload(
         Package(tray.sku, (newest,)), controller, frozenset([only] if only else []), False, False

@@ -1,4 +1,4 @@
-"""The three ways in which an emulated BMC receives an image."""
+"""Receive an image on an emulated BMC, by multipart upload, raw push or SimpleUpdate."""
 
 from collections.abc import Awaitable, Callable
 
@@ -20,11 +20,11 @@ _CHUNK = 2**18
 async def multipart(request: web.BaseRequest, tray: Tray) -> web.Response:
     if tray.kind is Kind.POWER or tray.faults & {Fault.ONLY_SIMPLE_UPDATE, Fault.ONLY_RAW_PUSH}:
         raise RefusalError(404, "Base.1.18.ResourceNotFound")
-    return begin(request, tray, _understand(tray, *await read_form(request, tray)))
+    return begin(request, tray, _parse_upload(tray, *await read_form(request, tray)))
 
 
 async def raw_push(request: web.BaseRequest, tray: Tray) -> web.Response:
-    """As on NVIDIA's BMCs, what comes this way is forced."""
+    """Handle a raw push. As on NVIDIA's BMCs, an update that comes this way is forced."""
     package = await read_raw(request, tray)
     owner, is_forced = updates.owner_of(tray, package), tray.kind is not Kind.POWER
     return begin(request, tray, updates.Upload(package, owner, frozenset(), False, is_forced))
@@ -33,13 +33,13 @@ async def raw_push(request: web.BaseRequest, tray: Tray) -> web.Response:
 async def simple_update(request: web.BaseRequest, tray: Tray) -> web.Response:
     if not tray.has(Fault.ONLY_SIMPLE_UPDATE):
         raise RefusalError(404, "Base.1.18.ResourceNotFound")
-    return begin(request, tray, _understand(tray, *await fetch(request, tray)))
+    return begin(request, tray, _parse_upload(tray, *await fetch(request, tray)))
 
 
 async def read_form(
     request: web.BaseRequest, tray: Tray, largest: int = resources.LARGEST_IMAGE
 ) -> tuple[Body, packages.Package | None]:
-    """A multipart upload's parameters and package."""
+    """Read a multipart upload's parameters and package."""
     _check_headers(request, "multipart/form-data", largest)
     parameters, package, has_file = None, None, False
     try:
@@ -68,7 +68,7 @@ async def read_raw(
 
 
 async def fetch(request: web.BaseRequest, tray: Tray) -> tuple[Body, packages.Package | None]:
-    """A SimpleUpdate's parameters, and the package that they point to."""
+    """Read a SimpleUpdate's parameters, and download the package that they point to."""
     parameters = parse(await request.read())
     url = str(parameters.get("ImageURI"))
     if not is_loopback(url):  # an emulated device has no business with a real network
@@ -92,7 +92,7 @@ def _check_headers(request: web.BaseRequest, content_type: str, largest: int) ->
 
 
 async def _receive(tray: Tray, read: Callable[[int], Awaitable[bytes]]) -> packages.Package | None:
-    """Only the header is kept."""
+    """Read a package to its end, keeping only its header."""
     head, size, record = b"", 0, tray.world.record
     with record.receiving():
         while chunk := await read(_CHUNK):
@@ -102,7 +102,8 @@ async def _receive(tray: Tray, read: Callable[[int], Awaitable[bytes]]) -> packa
     return packages.read(head, size)
 
 
-def _understand(tray: Tray, parameters: Body, package: packages.Package | None) -> updates.Upload:
+def _parse_upload(tray: Tray, parameters: Body, package: packages.Package | None) -> updates.Upload:
+    """Check an upload's parameters as NVIDIA's BMC does, and work out what it asks for."""
     targets = parameters.get("Targets", [])
     if not isinstance(targets, list):
         raise RefusalError(400, "Base.1.18.PropertyValueTypeError")
@@ -136,7 +137,7 @@ def begin(
     upload: updates.Upload,
     tasks: str = ROOT + resources.TASKS,
 ) -> web.Response:
-    """Start its task, or refuse it. A real tray too does that only once the body has arrived."""
+    """Start an upload's task, or refuse it. Like a real tray, do so only once the body is in."""
     if upload.controller == "hmc" and (
         not tray.hmc_up or tray.has(Fault.HMC_UNREACHABLE, once=True)
     ):

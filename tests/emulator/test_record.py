@@ -1,4 +1,4 @@
-"""Each violation is provoked once, to show that a clean record means something."""
+"""Provoke each violation once, to show that a clean record means something."""
 
 import pytest
 
@@ -120,7 +120,7 @@ def test_a_package_for_other_hardware_completes_with_nothing_written():
 
 
 def test_the_seed_decides_the_times():
-    first, again, other = (Bench(seed).idle.takes(600) for seed in (1, 1, 2))
+    first, again, other = (Bench(seed).idle.draw_duration(600) for seed in (1, 1, 2))
     assert first == again != other
 
 

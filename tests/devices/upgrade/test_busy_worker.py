@@ -17,7 +17,7 @@ def test_a_lease_that_lapses_is_not_held_against_the_device(make_site, monkeypat
     tries, request = Counter(), http.JsonApi._request
 
     async def too_late_at_first(self, method, uri, data, *rest):
-        """More often than a device's own failures would be put up with."""
+        """Expire the lease more often than a device's own failures would be retried."""
         if method == "POST":
             tries[self, uri] += 1
             is_wanted = "pod-01-c01" in self._base and "multipart" in uri

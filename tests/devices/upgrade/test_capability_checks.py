@@ -1,4 +1,4 @@
-"""What a device lacks stops its pod before the drain, and other ways that devices differ."""
+"""Test that a missing capability stops a pod before its drain, and how devices may differ."""
 
 import pytest
 from sqlalchemy import text

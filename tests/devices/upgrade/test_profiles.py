@@ -1,4 +1,4 @@
-"""Other servers need a profile and no code; bundles choose order and hardware."""
+"""Test that a new server needs only a profile, and that bundles choose order and hardware."""
 
 import functools
 import http.server

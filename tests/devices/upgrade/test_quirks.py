@@ -1,4 +1,4 @@
-"""Every known quirk of real devices, each on a tray of its own, and what must become of it."""
+"""Test the outcome of every known quirk of real devices, each on a tray of its own."""
 
 import pytest
 

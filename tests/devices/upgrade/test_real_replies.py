@@ -1,4 +1,4 @@
-"""The procedure on devices that answer as real ones did, with the shipped profiles."""
+"""Test the procedure, with the shipped profiles, on devices that answer as real ones did."""
 
 import pytest
 
@@ -95,8 +95,8 @@ def test_an_ilo_that_starts_no_task_is_not_cycled_until_it_says_that_it_is_idle(
 def test_supermicros_settings_are_kept_through_an_update(make_site, capture):
     services = replaying(compute=capture("supermicro-gpu-server"))
     replay, sent = next(iter(services.values())), []
-    understand = replay._understand
-    replay._understand = lambda tray, *rest: sent.append(rest[0]) or understand(tray, *rest)
+    parse_upload = replay._parse_upload
+    replay._parse_upload = lambda tray, *rest: sent.append(rest[0]) or parse_upload(tray, *rest)
     drive_each_pod(make_site(1, platform="hgx-h100", services=services).load())
     keep = dict.fromkeys(("PreserveCfg", "PreserveSdr", "PreserveSsl", "BackupBMC"), True)
     assert sent[0] == {

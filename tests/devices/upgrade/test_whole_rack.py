@@ -1,4 +1,4 @@
-"""NVOS, network cards, power shelves, hooks and health commands, over real SSH and SFTP."""
+"""Test NVOS, network cards, power shelves, hooks and health commands, over real SSH and SFTP."""
 
 import asyncio
 import json
