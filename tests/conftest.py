@@ -14,6 +14,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a test that lacks its server or its data fails."""
+    report = yield
+    if report.skipped and os.environ.get("FAIL_ON_SKIP"):
+        report.outcome, report.longrepr = "failed", f"FAIL_ON_SKIP is set. {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_settings_from_outside():
     with pytest.MonkeyPatch.context() as patch:
@@ -36,7 +45,7 @@ def make_site(tmp_path):
 def public_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("the public Redfish captures and firmware packages are not beside the checkout")
+        pytest.skip(f"the public Redfish captures and firmware packages are not in {folder}")
     return folder
 
 
@@ -49,7 +58,7 @@ def _started(cluster, *arguments, **options):
     try:
         return cluster(*arguments, **options)
     except NotInstalledError as error:
-        (pytest.fail if os.environ.get("REQUIRE_CLUSTERS") else pytest.skip)(str(error))
+        pytest.skip(str(error))
 
 
 @pytest.fixture
