@@ -1,5 +1,7 @@
 """The commands for 3 a.m.: halt, one pod at a time, and rolling back what has ended."""
 
+import asyncio
+
 import pytest
 
 from rollout.emulator.faults import Fault
@@ -115,6 +117,26 @@ def test_a_bundle_banned_during_a_halt_is_not_armed_on_a_pod_that_was_already_ou
     site.ok("bundle", "ban", site.files.bundle_name)
     site.ok("halt", "--lift")
     assert states(site.wait(rollout))[pod] == "blocked"
+    site.assert_as_it_was()
+
+
+def test_a_bundle_banned_between_a_pods_drain_and_its_first_write_is_not_armed(make_site):
+    site = make_site(1).load().serve()
+    answer, kept_waiting, is_banned = site.emulated._handle_device, [], asyncio.Event()
+
+    async def answer_once_banned(request, name):
+        if site.scheduler.holds:
+            kept_waiting.append(name)
+            await is_banned.wait()
+        return await answer(request, name)
+
+    site.emulated._handle_device = answer_once_banned
+    rollout = site.start()
+    until(lambda: kept_waiting)
+    site.ok("bundle", "ban", site.files.bundle_name)
+    site.do(is_banned.set)
+    pod = site.wait(rollout).json["pods"]["pod-01"]
+    assert (pod["state"], "is banned" in (pod["reason"] or "")) == ("blocked", True)
     site.assert_as_it_was()
 
 

@@ -14,7 +14,7 @@ from rollout.model.device import Device
 from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
 from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import Kind
-from rollout.model.states import Mode, PodStep
+from rollout.model.states import Mode, Phase, PodStep
 from rollout.runtime.batching import Batcher
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
@@ -49,6 +49,7 @@ class PodGuard:
         self._entry = JournalBatch()
         self._written_at = time.monotonic()
         self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
+        self._ban_can_stop_it = attempt.phase is Phase.FLASH and not self._is_touched()
 
     def not_ours(self, snapshot: Snapshot) -> dict[str, str]:
         """The devices that we leave alone, and why."""
@@ -164,4 +165,18 @@ class PodGuard:
         self._written_at = time.monotonic()
         lease_until = self._written_at + journal.LEASE_SECONDS
         database, entry = self._runtime.database, self._take_entry()
-        return lease_until, await database.run_write(journal.write_intents, self._attempt, entry)
+        if not (self._ban_can_stop_it and entry.intents and self._is_touched()):
+            return lease_until, await database.run_write(
+                journal.write_intents, self._attempt, entry
+            )
+        # A ban may have come while the devices were being checked.
+        if await database.run_write(journal.write_first_intents, self._attempt, entry):
+            self._ban_can_stop_it = False
+            return lease_until, True
+        self._attempt.pod_progress.error = self._attempt.pod_progress.error or await self.ban()
+        return lease_until, False
+
+    def _is_touched(self) -> bool:
+        """Counting the intents that are about to be journalled."""
+        attempt = self._attempt
+        return attempt.pod_progress.hooked or any(p.touched for p in attempt.progress.values())

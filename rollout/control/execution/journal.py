@@ -25,7 +25,7 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
-from rollout.inventory.bans import staged_from_banned
+from rollout.inventory.bans import ban_on, staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import record_observations
@@ -271,6 +271,15 @@ def write_intents(session: Session, attempt: PhaseAttempt, entry: JournalBatch) 
         entry.intents = [intent for intent in entry.intents if goes_on_in_a_halt(intent[1])]
     write_entry(session, attempt, entry)
     return not is_halted
+
+
+def write_first_intents(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> bool:
+    """Journal the first change to a pod. False during a halt, or if its bundle is banned."""
+    if not ban_on(session, attempt.goal or [attempt.bundle]):
+        return write_intents(session, attempt, entry)
+    entry.intents = []
+    write_entry(session, attempt, entry)
+    return False
 
 
 def write_entry(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> None:
