@@ -12,7 +12,7 @@ from rollout.db.database import Database
 
 
 def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monkeypatch):
-    monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+    monkeypatch.setattr("rollout.db.database._FROZEN_AFTER", "200ms")
     url = postgres.new_database()
     frozen, other = Database.open(url), Database(url)
     has_lock, may_wake = threading.Event(), threading.Event()
@@ -50,7 +50,7 @@ def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, 
         driver = session.connection().connection.driver_connection
         with driver.pipeline():
             driver.execute("SELECT 1").fetchone()
-            monkeypatch.setattr("rollout.inventory.database._FROZEN_AFTER", "200ms")
+            monkeypatch.setattr("rollout.db.database._FROZEN_AFTER", "200ms")
             is_frozen.set()
             may_wake.wait()
 
