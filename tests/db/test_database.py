@@ -12,7 +12,8 @@ from rollout.db.database import Database
 
 
 def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monkeypatch):
-    monkeypatch.setattr("rollout.db.database._FROZEN_AFTER", "200ms")
+    # Long enough for a busy machine to get from setting it to taking the lock.
+    monkeypatch.setattr("rollout.db.database._FROZEN_AFTER", "3s")
     url = postgres.new_database()
     frozen, other = Database.open(url), Database(url)
     has_lock, may_wake = threading.Event(), threading.Event()
@@ -30,6 +31,7 @@ def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monke
         late = pool.submit(write, frozen, "frozen")
         try:
             assert has_lock.wait(30)
+            monkeypatch.undo()  # the other must not be taken for frozen too
             pool.submit(write, other, "other").result(30)
         finally:
             may_wake.set()
@@ -63,7 +65,7 @@ def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, 
         try:
             assert is_frozen.wait(30)
             run_write = pool.submit(write)
-            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or run_write.done(), "it", 10)
+            wait_for(lambda: asyncio.run(other.end_frozen_writers()) or run_write.done(), "it")
             run_write.result()
         finally:
             may_wake.set()
