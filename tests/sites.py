@@ -25,6 +25,8 @@ from forking import forked
 # Nine trays, of which it can spare one, and two switches: a real pod's logic at a third the cost.
 SMALL_PLATFORM = "extends: clemente\ncompute_trays: 9\ngpus_per_tray: 8\nswitch_trays: 2\n"
 ONE_TRAY = "extends: clemente\ncompute_trays: 1\nswitch_trays: 0\ngpus_needed: 4\n"
+# Add it to a profile where the test holds a step up, so that no deadline ends the step first.
+PATIENT = "deadlines: {drain: 3d, write: 3d, restart: 3d}\n"
 
 # At this speed a real second is 25 minutes, so the budget is off unless a test is about it.
 SPEED = 1500
@@ -50,8 +52,20 @@ class Result:
         return json.loads(self.out)
 
 
-def rollout(home, *arguments, typed=""):
-    out, err = io.StringIO(), io.StringIO()
+class _Watched(io.StringIO):
+    def __init__(self, on_write):
+        super().__init__()
+        self._on_write = on_write
+
+    def write(self, text):
+        if text:
+            self._on_write()
+        return super().write(text)
+
+
+def rollout(home, *arguments, typed="", on_err=lambda: None):
+    """`on_err` is called whenever the command writes to stderr."""
+    out, err = io.StringIO(), _Watched(on_err)
     code = 0
     with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.stdin", io.StringIO(typed)):
         try:
@@ -139,8 +153,38 @@ class Site(ExitStack):
     def record(self):
         return self.do(lambda: json.loads(json.dumps(self.emulated.report())))
 
-    def __call__(self, *arguments, typed=""):
-        return rollout(self.path, *arguments, typed=typed)
+    @contextmanager
+    def time_stopped(self):
+        """No write ends, and no replica stops, until the block does."""
+        timeline = self.emulated.world.timeline
+        timeline.catch_up = lambda: None
+        try:
+            yield
+        finally:
+            del timeline.catch_up
+
+    @contextmanager
+    def restarts_held(self):
+        """No device returns from a power cycle until the block ends. Yields a list of those due."""
+        due, is_over = [], threading.Event()
+
+        def hold(device, finish):
+            device._finish_cycle = lambda: finish() if is_over.is_set() else due.append(device)
+
+        def let_go():
+            is_over.set()
+            for device in due:
+                device._finish_cycle()
+
+        for device in self.devices.values():
+            hold(device, device._finish_cycle)
+        try:
+            yield due
+        finally:
+            self.do(let_go)
+
+    def __call__(self, *arguments, **options):
+        return rollout(self.path, *arguments, **options)
 
     def ok(self, *arguments):
         result = self(*arguments, "--json")

@@ -2,13 +2,14 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import pytest
 from aiohttp import web
 
 from fleets import job
-from sites import ONE_TRAY, states, until, web_server
+from sites import ONE_TRAY, PATIENT, states, until, web_server
 
 pytestmark = pytest.mark.slow
 
@@ -91,7 +92,7 @@ def test_a_gate_does_not_pass_while_interruptions_cannot_be_read(make_site):
 
 
 def test_a_schedule_bans_a_bad_candidate_promotes_a_good_one_and_then_has_nothing_to_do(make_site):
-    site = make_site(4, BUSY, profile=ONE_TRAY).load_both().serve()
+    site = make_site(4, BUSY, profile=ONE_TRAY + PATIENT).load_both().serve()
     fails_once = (
         "import os, sys; had = os.path.exists('tried'); open('tried', 'w'); sys.exit(not had)"
     )
@@ -113,9 +114,11 @@ def test_a_schedule_bans_a_bad_candidate_promotes_a_good_one_and_then_has_nothin
     assert "no candidate" in site.ok("schedule", "trigger", "leap", "--wait")["last_outcome"]
 
     site.ok("bundle", "ban", "--lift", site.files.bundle_name)
-    site.ok("schedule", "trigger", "leap")
-    until(lambda: len(site.ok("list")["rollouts"]) == 3)
-    passed = site("schedule", "trigger", "leap", "--wait", "--json")
+    with ExitStack() as held:  # until the second trigger has said what it found
+        held.enter_context(site.restarts_held())
+        site.ok("schedule", "trigger", "leap")
+        until(lambda: len(site.ok("list")["rollouts"]) == 3)
+        passed = site("schedule", "trigger", "leap", "--wait", "--json", on_err=held.close)
     assert "still under way" in passed.err
     assert (passed.code, states(passed), site.standing()) == (0, {"pod-01": "upgraded"}, "promoted")
     site.assert_clean(site.devices_of("pod-02", "pod-03", "pod-04"), held=[])

@@ -51,14 +51,23 @@ def test_it_says_that_it_is_stuck_and_goes_on_when_the_world_changes(make_site):
     site.assert_clean(["pod-03-c01"])
 
 
+def window_in_five_hours():
+    opens = datetime.now(UTC) + timedelta(hours=5)
+    return {"from": f"{opens:%H:%M}", "to": f"{opens + timedelta(hours=12):%H:%M}"}
+
+
+def test_a_pod_says_that_it_waits_for_its_window(make_site):
+    """In real time, so that the window can't open before we have looked."""
+    site = make_site(1, profile=ONE_TRAY, speed=1).load().serve()
+    rollout_id = site.start(windows=[window_in_five_hours()], stage_while_running=False)
+    until(lambda: "waits for a window" in reasons(site, rollout_id)["pod-01"])
+
+
 def test_pods_wait_for_their_window_and_keep_to_the_ramp_and_the_bandwidth(make_site):
     site = make_site(3, profile=ONE_TRAY).load().serve()
-    opens = datetime.now(UTC) + timedelta(hours=5)
-    window = {"from": f"{opens:%H:%M}", "to": f"{opens + timedelta(hours=12):%H:%M}"}
     # Each image of 2 KiB takes five minutes of the link, and each pod 13.5 of the ramp.
     limits = {"power_mw_per_minute": 0.01, "upload_gbps": 2048 * 8 / 300 / 1e9}
-    rollout_id = site.start(windows=[window], limits=limits)
-    until(lambda: "waits for a window" in reasons(site, rollout_id)["pod-01"])
+    rollout_id = site.start(windows=[window_in_five_hours()], limits=limits)
     assert site.wait(rollout_id).code == 0
     site.assert_clean()
     out = [event["t"] for event in site.events(rollout_id, "pod_out")]

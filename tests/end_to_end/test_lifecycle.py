@@ -7,7 +7,9 @@ from rollout.files.home import Home
 from workflows.client import connect
 
 from fleets import job
-from sites import states, until
+from sites import PATIENT, SMALL_PLATFORM, states, until
+
+ONE_SERVER = "extends: hgx-h100\n" + PATIENT
 
 
 def rotating():
@@ -17,15 +19,10 @@ def rotating():
 @contextmanager
 def first_pod_in_flight(site):
     """Start a rollout, and keep its first pod from coming back until the block ends."""
-    restarts = []
-    for device in site.devices.values():
-        device._finish_cycle = lambda device=device: restarts.append(device)
-    rollout_id = site.start()
-    (device,) = until(lambda: site.do(lambda: list(restarts)))
-    yield rollout_id, [name for name in site.devices if name != device.name]
-    for each in site.devices.values():
-        del each._finish_cycle
-    site.do(device._finish_cycle)
+    with site.restarts_held() as restarts:
+        rollout_id = site.start()
+        (device,) = until(lambda: site.do(lambda: list(restarts)))
+        yield rollout_id, [name for name in site.devices if name != device.name]
 
 
 def test_start_shows_the_plan_and_asks_first(make_site):
@@ -40,7 +37,7 @@ def test_start_shows_the_plan_and_asks_first(make_site):
 
 
 def test_pause_lets_the_pod_in_flight_finish_and_resume_goes_on(make_site):
-    site = make_site(3, rotating(), platform="hgx-h100").load().serve()
+    site = make_site(3, rotating(), profile=ONE_SERVER).load().serve()
     with first_pod_in_flight(site) as (rollout_id, others):
         assert site.ok("pause", rollout_id, "--reason", "lunch")["settled"] is False
     paused = site.wait(rollout_id)
@@ -53,7 +50,7 @@ def test_pause_lets_the_pod_in_flight_finish_and_resume_goes_on(make_site):
 
 
 def test_abort_starts_the_stopped_replica_and_lifts_every_hold(make_site):
-    site = make_site(3, rotating(), platform="hgx-h100").load().serve()
+    site = make_site(3, rotating(), profile=ONE_SERVER).load().serve()
     with first_pod_in_flight(site) as (rollout_id, others):
         site.ok("abort", rollout_id, "--yes")
     assert site.wait(rollout_id).code == 1
@@ -62,11 +59,12 @@ def test_abort_starts_the_stopped_replica_and_lifts_every_hold(make_site):
 
 
 def test_a_server_killed_in_the_middle_of_a_power_cycle_carries_on_without_repeating_it(make_site):
-    site = make_site(2, [job("gang", "pod-02")]).load().serve()
-    rollout_id = site.start()
-    until(lambda: site.record["counts"].get("power_cycles"))
-    site.server.kill()
-    site.server.join()
+    site = make_site(2, [job("gang", "pod-02")], profile=SMALL_PLATFORM + PATIENT).load().serve()
+    with site.restarts_held():
+        rollout_id = site.start()
+        until(lambda: site.record["counts"].get("power_cycles"))
+        site.server.kill()
+        site.server.join()
     assert site.ok("status", rollout_id)["state"] == "running"
     assert "rollout serve" in site.wait(rollout_id).err
 
@@ -77,15 +75,16 @@ def test_a_server_killed_in_the_middle_of_a_power_cycle_carries_on_without_repea
 
 
 def test_a_pod_whose_workflow_is_terminated_is_taken_up_again(make_site):
-    site = make_site(1).load().serve()
-    rollout_id = site.start(stage_while_running=False)
-    until(lambda: site.record["counts"].get("uploads"))
+    site = make_site(1, profile=SMALL_PLATFORM + PATIENT).load().serve()
 
     async def terminate():
         client = await connect(Home(site.path))
         await client.get_workflow_handle(f"rollout-{rollout_id}-upgrade-pod-01").terminate()
 
-    asyncio.run(terminate())
+    with site.time_stopped():
+        rollout_id = site.start(stage_while_running=False)
+        until(lambda: site.record["counts"].get("uploads"))
+        asyncio.run(terminate())
     assert site.wait(rollout_id).code == 0
     site.assert_clean()
     assert (site.record["counts"]["writes"], site.record["counts"]["power_cycles"]) == (20, 11)

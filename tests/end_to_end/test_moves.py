@@ -122,11 +122,14 @@ def test_logs_are_json_with_the_rollout_and_pod_bound_and_no_password(done):
 
 def test_a_hungry_queue_never_gets_a_pod_that_a_replica_needs(make_site):
     site = make_site(3, [job("big", "pod-01", "pod-02", min_replicas=1)]).load().serve()
-    rollout_id = site.start()
-    until(lambda: site.events(rollout_id, "replica_stop"))
-    queued = [job(f"queued{n}", "anywhere", movable=False) for n in range(5)]
-    site.do(lambda: site.scheduler.queue.extend(queued))
-    assert site.wait(rollout_id).code == 0
+
+    def queue_at_the_first_stop(body):
+        del site.scheduler._stop
+        site.scheduler._stop(body)
+        site.scheduler.queue.extend(job(f"queued{n}", "anywhere", movable=False) for n in range(5))
+
+    site.scheduler._stop = queue_at_the_first_stop
+    assert site.roll_out().code == 0
     site.assert_clean()
     assert len(site.scheduler.queue) == 4
 

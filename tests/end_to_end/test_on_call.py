@@ -8,7 +8,7 @@ from rollout.emulator.faults import Fault
 from rollout.emulator.firmware import FIXED_VERSION
 
 from fleets import job
-from sites import ONE_TRAY, states, until
+from sites import ONE_TRAY, PATIENT, states, until
 
 
 def work_done(site):
@@ -16,13 +16,11 @@ def work_done(site):
 
 
 def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_lateness(make_site):
-    site = make_site(2, profile=ONE_TRAY, speed=600).load().serve()
-    timeline = site.emulated.world.timeline
-    timeline.catch_up, catch_up = (lambda: None), timeline.catch_up  # so no write ends yet
-    rollout = site.start(limits={"pods_out": 1}, stage_while_running=False)
-    until(lambda: site.record["counts"].get("uploads"))
-    assert site.ok("halt", "--reason", "smoke")["halted"]
-    timeline.catch_up = catch_up
+    site = make_site(2, profile=ONE_TRAY + PATIENT, speed=600).load().serve()
+    with site.time_stopped():
+        rollout = site.start(limits={"pods_out": 1}, stage_while_running=False)
+        until(lambda: site.record["counts"].get("uploads"))
+        assert site.ok("halt", "--reason", "smoke")["halted"]
     before = work_done(site)
     halted = site.wait(rollout)
     assert (halted.code, halted.json["reason"].endswith(": smoke")) == (3, True)
@@ -40,8 +38,10 @@ def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_latenes
 @pytest.mark.slow
 def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     faults = dict.fromkeys(["pod-01-c01", "pod-02-c01"], "health_goes_critical")
-    site = make_site(4, faults=faults, profile=ONE_TRAY).load().serve()
-    rollout = site.start(waves=[2, "100%"], limits={"pods_out": 2})
+    site = make_site(4, faults=faults, profile=ONE_TRAY + PATIENT).load().serve()
+    with site.restarts_held() as restarts:  # or the first to fail could keep the other from going
+        rollout = site.start(waves=[2, "100%"], limits={"pods_out": 2})
+        until(lambda: site.do(lambda: len(restarts) == 2))
     assert site.wait(rollout).code == 3
     assert [hold["reason"][:11] for hold in site.ok("holds")["holds"]] == ["quarantined"] * 2
     assert "pod handoff" in site("pod", "skip", "pod-01").err
@@ -103,10 +103,12 @@ def test_a_blocked_pod_is_retried_and_a_finished_rollout_is_undone_under_its_job
 
 
 def test_a_bundle_banned_during_a_halt_is_not_armed_on_a_pod_that_was_already_out(make_site):
-    site = make_site(2, [job("j", "pod-01", "pod-02", min_replicas=1)], profile=ONE_TRAY).load()
+    jobs = [job("j", "pod-01", "pod-02", min_replicas=1)]
+    site = make_site(2, jobs, profile=ONE_TRAY + PATIENT).load()
     vacate, site.scheduler._vacate = site.scheduler._vacate, lambda replica: None
     rollout = site.serve().start()
     pod = until(lambda: site.events(rollout, "pod_out"))[0]["pod"]
+    until(lambda: site.record["counts"].get("replica_stops"))
     (site.path / "site.yaml").write_text(
         (settings := (site.path / "site.yaml").read_text()) + "typo: 1"
     )
@@ -141,9 +143,12 @@ def test_a_bundle_banned_between_a_pods_drain_and_its_first_write_is_not_armed(m
 
 
 def test_a_canary_that_fails_during_a_pause_still_bans_its_bundle(make_site):
-    site = make_site(2, faults={"pod-01-c01": "health_goes_critical"}, profile=ONE_TRAY).load()
-    rollout = site.serve().start(waves=[1, "100%"])
-    until(lambda: site.events(rollout, "pod_out"))
+    faults = {"pod-01-c01": "health_goes_critical"}
+    site = make_site(2, faults=faults, profile=ONE_TRAY + PATIENT).load().serve()
+    with site.restarts_held():
+        rollout = site.start(waves=[1, "100%"])
+        until(lambda: site.events(rollout, "pod_out"))
+        site.ok("pause", rollout)
     paused = site("pause", rollout, "--wait", "--json").json
     assert (paused["pause_cause"], paused["gates"][0]["verdict"]) == ("operator", "fail")
     assert site("resume", rollout, "--yes", "--wait", "--json").json["pause_cause"] == "gate"
