@@ -164,8 +164,8 @@ class Site(ExitStack):
             del timeline.catch_up
 
     @contextmanager
-    def restarts_held(self):
-        """No device returns from a power cycle until the block ends. Yields a list of those due."""
+    def restarts_held(self, *names):
+        """These devices, or all, stay in a power cycle until the block ends. Yields those due."""
         due, is_over = [], threading.Event()
 
         def hold(device, finish):
@@ -176,8 +176,8 @@ class Site(ExitStack):
             for device in due:
                 device._finish_cycle()
 
-        for device in self.devices.values():
-            hold(device, device._finish_cycle)
+        for name in names or self.devices:
+            hold(self.devices[name], self.devices[name]._finish_cycle)
         try:
             yield due
         finally:
