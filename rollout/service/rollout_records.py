@@ -66,7 +66,7 @@ class RolloutRecords(Resource[Calling]):
 
     @use_case
     async def events(self, rollout_id: str, *, everything: bool = False) -> list[RolloutEvent]:
-        """Return a rollout's events in order. `everything` adds holds, uploads and power actions."""
+        """Return a rollout's events in order. `everything` adds each hold and device action."""
         found = await self._context.read(every_event if everything else _main_events, rollout_id)
         return [typed_event(event) for event in found]
 
