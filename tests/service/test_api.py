@@ -37,7 +37,7 @@ def test_a_call_above_the_callers_role_is_refused_before_anything_is_opened(tmp_
 
 def test_only_an_admin_makes_workers_run_a_command_or_trust_a_new_key(tmp_path):
     policy = rollout.Policy.model_validate(
-        {"canary": {"probes": [{"name": "loss", "command": "true"}]}}
+        {"canary": {"probes": [{"name": "loss", "command": ["true"]}]}}
     )
     with rollout.connect(tmp_path, Principal("ada", Role.APPROVER)) as site:
         with pytest.raises(Forbidden):
@@ -90,8 +90,9 @@ def test_a_start_is_refused_over_budget_or_with_a_damaged_image(make_site):
 
 
 def test_a_repeated_override_cannot_set_a_later_gate_aside(make_site):
-    emulated = make_site(2, platform="hgx-h100", faults={"pod-01-c01": "write_protected"})
-    rollout_id = emulated.load().serve().start(waves=[1, "100%"])
+    faults = dict.fromkeys(["pod-01-c01", "pod-02-c01"], "write_protected")
+    emulated = make_site(3, platform="hgx-h100", faults=faults)
+    rollout_id = emulated.load().serve().start(waves=[1, 2, "100%"])
     operator = Principal("ada", Role.OPERATOR)
     with rollout.connect(emulated.path) as site, rollout.connect(emulated.path, operator) as hers:
         seen = site.rollouts.wait(rollout_id).revision
@@ -104,7 +105,8 @@ def test_a_repeated_override_cannot_set_a_later_gate_aside(make_site):
             hers.rollouts.resume(rollout_id, **answer)
 
         site.rollouts.resume(rollout_id, **answer)
-        assert site.rollouts.wait(rollout_id).state == "paused"  # the pod is still protected
+        later = site.rollouts.wait(rollout_id)
+        assert (later.state, later.wave) == ("paused", 2)
         with pytest.raises(Conflict, match="has changed since you looked"):
             site.rollouts.resume(rollout_id, **answer)
         assert [entry.command for entry in site.system.log()].count("resume") == 1
