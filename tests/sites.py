@@ -30,6 +30,8 @@ PATIENT = "deadlines: {drain: 3d, write: 3d, restart: 3d}\n"
 
 # At this speed a real second is 25 minutes, so the budget is off unless a test is about it.
 SPEED = 1500
+# `repair` and a late `pod retry` have the default budget of two hours, which is 24 s at this speed.
+REPAIR_SPEED = 300
 POLICY = {
     "waves": ["100%"],
     "stage_while_running": True,

@@ -83,8 +83,10 @@ def test_one_that_kills_two_trays_in_every_pod_cannot_hide_behind_spare_trays(ma
     site.assert_as_it_was(but=dead)
 
 
+@pytest.mark.timeout(480)
 def test_one_three_times_as_slow_breaches_the_budget_and_is_resumed_only_with_a_reason(make_site):
-    site = make_site(2, profile=ONE_TRAY, speed=400, bad_bundle=BadBundle.SLOW).load().serve()
+    # Three more minutes in the flash phase would shift the blame to it: here, over two seconds.
+    site = make_site(2, profile=ONE_TRAY, speed=75, bad_bundle=BadBundle.SLOW).load().serve()
     tight = site.plan(budget={"p90": "5m"})
     assert "--over-budget" in site("start", tight["id"], "--yes").err
     plan = site.plan(**CANARY, budget={"p90": "35m"})

@@ -14,7 +14,7 @@ from rollout.model.platform import Kind
 from captures import probe, replaying
 from fleets import job
 from forking import forked
-from sites import ONE_TRAY, POLICY, rollout, states
+from sites import ONE_TRAY, POLICY, REPAIR_SPEED, rollout, states
 
 pytestmark = pytest.mark.slow
 BMCWEB = {Kind.COMPUTE: Bmcweb()}
@@ -71,7 +71,9 @@ def test_catalina_on_upstream_bmcweb_is_upgraded_and_rolled_back(make_site):
 
 
 def test_on_bmcweb_each_regulator_gets_an_upload_of_its_own_and_a_tray_is_repaired(make_site):
-    site = make_site(1, profile=ONE_TRAY, services=BMCWEB, whole_rack=True, shelves=0, speed=500)
+    site = make_site(
+        1, profile=ONE_TRAY, services=BMCWEB, whole_rack=True, shelves=0, speed=REPAIR_SPEED
+    )
     assert site.load_both().serve().roll_out().json["state"] == "complete"
     site.assert_clean()
     site.do(lambda: site.emulated.replace("pod-01-c01", 0))
@@ -108,7 +110,8 @@ def test_an_id_that_the_tray_never_had_is_tried_on_one_pod_and_bans_nothing(make
     ],
 )
 def test_a_write_that_hangs_has_a_way_out(make_site, staging, state, way_out):
-    site = make_site(1, profile=ONE_TRAY, faults={"pod-01-c01": "hangs_until_reset"}, speed=600)
+    faults = {"pod-01-c01": "hangs_until_reset"}
+    site = make_site(1, profile=ONE_TRAY, faults=faults, speed=REPAIR_SPEED)
     stuck = site.load_both().serve().roll_out(stage_while_running=staging)
     assert states(stuck) == {"pod-01": state}
     site("resume", stuck.json["id"], "--yes", "--wait")

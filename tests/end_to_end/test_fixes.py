@@ -11,7 +11,7 @@ from rollout.files.home import Home
 from workflows.client import connect
 
 from fleets import job
-from sites import ONE_TRAY, states, until
+from sites import ONE_TRAY, REPAIR_SPEED, states, until
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_without_the_opt_in_a_fix_drains_but_still_cycles_nothing(make_site):
 
 
 def test_repair_brings_a_replaced_tray_up_or_down_while_its_pod_trains(make_site):
-    site = make_site(1, tls=True).load().serve()
+    site = make_site(1, tls=True, speed=REPAIR_SPEED).load().serve()
     assert "has no baseline yet" in site("repair", "pod-01-c09", "--yes").err
     assert site.roll_out().code == 0
     site.do(lambda: site.scheduler.submit(job("training", "pod-01", movable=False)))
@@ -92,7 +92,7 @@ def test_repair_brings_a_replaced_tray_up_or_down_while_its_pod_trains(make_site
 
 
 def test_repairing_a_switch_takes_its_pod_out_and_reboots_its_trays(make_site):
-    site = make_site(1).load().serve()
+    site = make_site(1, speed=REPAIR_SPEED).load().serve()
     assert site.roll_out().code == 0
     site.do(lambda: site.emulated.replace("pod-01-s02", OLD))
     repaired = site("repair", "pod-01-s02", "--yes", "--wait")
@@ -192,7 +192,7 @@ def test_no_credential_reaches_a_log_a_history_the_database_or_a_command_line(
 
 
 def test_a_take_over_that_fails_lapses_and_makes_no_other_hold_ours(make_site):
-    site = make_site(1).load().serve()
+    site = make_site(1, speed=REPAIR_SPEED).load().serve()
     assert site.roll_out(bundle=with_earlier(site)).code == 0
     site.scheduler.holds["pod-01-c09"] = "technician"
     site.do(lambda: site.emulated.replace("pod-01-c09", FIX))
@@ -209,7 +209,7 @@ def with_earlier(site):
 
 
 def test_repair_does_not_free_a_tray_that_would_not_match_its_pod(make_site):
-    site = make_site(1, whole_rack=True, shelves=0)
+    site = make_site(1, whole_rack=True, shelves=0, speed=REPAIR_SPEED)
     site.edit(site.files.bundle, lambda bundle: bundle.update(images=bundle["images"][:1]))
     site.configure(hooks={"burn_in": {"command": ["true"]}})
     assert site.load().serve().roll_out().code == 0

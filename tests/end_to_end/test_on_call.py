@@ -8,7 +8,7 @@ from rollout.emulator.faults import Fault
 from rollout.emulator.firmware import FIXED_VERSION
 
 from fleets import job
-from sites import ONE_TRAY, PATIENT, states, until
+from sites import ONE_TRAY, PATIENT, REPAIR_SPEED, states, until
 
 
 def work_done(site):
@@ -38,7 +38,8 @@ def test_a_halt_starts_nothing_even_on_a_pod_that_is_out_and_costs_it_no_latenes
 @pytest.mark.slow
 def test_pods_are_handed_off_verified_skipped_and_retried(make_site):
     faults = dict.fromkeys(["pod-01-c01", "pod-02-c01"], "health_goes_critical")
-    site = make_site(4, faults=faults, profile=ONE_TRAY + PATIENT).load().serve()
+    site = make_site(4, faults=faults, profile=ONE_TRAY + PATIENT, speed=REPAIR_SPEED)
+    site.load().serve()
     with site.restarts_held() as restarts:  # or the first to fail could keep the other from going
         rollout = site.start(waves=[2, "100%"], limits={"pods_out": 2})
         until(lambda: site.do(lambda: len(restarts) == 2))

@@ -10,6 +10,7 @@ from rollout.emulator.faults import BadBundle
 from rollout.emulator.refusal import RefusalError
 
 from fleets import job
+from sites import REPAIR_SPEED
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +94,7 @@ def test_a_rollback_is_part_of_the_story(make_site, browse):
 
 
 def test_a_replaced_tray_is_not_blamed_for_the_one_before(make_site, browse):
-    site = make_site(1, faults={"pod-01-c03": "never_returns"}).load().serve()
+    site = make_site(1, faults={"pod-01-c03": "never_returns"}, speed=REPAIR_SPEED).load().serve()
     rollout_id = site.roll_out(limits={"failed_devices": "50%"}).json["id"]
     broken = site.devices["pod-01-c03"].serial
     site.do(lambda: site.emulated.replace("pod-01-c03", 1))
