@@ -1,6 +1,7 @@
-# A dialect for a made-up maker. Put it in `dialects/` in the home. docs/dialects.md has every key.
+# A dialect for a made-up vendor. Put it in the `dialects/` folder of the home.
+# docs/dialects.md explains every key.
 match: {vendor: Acme*}
-force_update: false              # it refuses ForceUpdate, and takes older firmware without it
+force_update: false              # this controller refuses ForceUpdate, and downgrades without it
 compute:
   cycle: {action: AcmeChassis.ColdReset, reset_type: Unplug}
   boot_field: Oem.Acme.HostState

@@ -1,4 +1,4 @@
-# All that rollout may do. The tests run under this role.
+# Every permission that rollout needs. The tests run under this role.
 apiVersion: v1
 kind: Namespace
 metadata: {name: rollout}
@@ -17,7 +17,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
-  # Only for moving jobs. It can be a Role in just the namespaces that opt in.
+  # These two are needed only to move jobs. You can grant them with a Role instead, in only the
+  # namespaces that opt in.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs, jobs/status], verbs: [patch]}
 ---

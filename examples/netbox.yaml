@@ -1,9 +1,10 @@
-# For `rollout inventory import FILE-OR-ADDRESS --netbox netbox.yaml`.
-roles:                     # by name or slug; devices of other roles are passed over
+# Maps NetBox's fields to the inventory. docs/inventory.md explains every key.
+# Use it with `rollout inventory import FILE-OR-ADDRESS --netbox netbox.yaml`.
+roles:                     # a role's name or slug; devices with other roles are ignored
   Compute Tray: compute
   NVLink Switch: switch
   Power Shelf: power
-platforms:                 # by the compute trays' device type, with globs
+platforms:                 # globs that match the compute trays' device type
   "GB300*": clemente
   "GB200*": gb200-nvl72
 fabric: "{site}"

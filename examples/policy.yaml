@@ -1,9 +1,10 @@
-# Each value is the default, so keep only what you change. docs/files.md explains them.
+# Every value here is the default, so keep only the ones that you change.
+# docs/files.md explains them.
 waves: [1, 2%, 10%, 100%]
 stage_while_running: false
 reset_controllers_while_running: false
 power_on_if_found_off: false
-approve_after: []            # wave numbers
+approve_after: []            # the waves that wait for `rollout approve`, such as [1]
 on_failure: pause            # or rollback
 deadline: null               # such as 12h
 max_wait: 7d

@@ -1,15 +1,15 @@
 #!/bin/bash
 #SBATCH --comment="rollout:movable signal=B:USR1 restart=5m"
 #SBATCH --open-mode=append
-# A gang job that rollout may move: sbatch -N2 gang.sbatch NAME
-# Each step hashes the last one on every node, and NAME.steps lists the steps done.
+# A gang job that rollout may move. Submit it with: sbatch -N2 gang.sbatch NAME
+# Each step hashes the previous step's result on every node. NAME.steps lists the finished steps.
 set -euo pipefail
 name=$1 step=0 value=start
 
 save() {
   echo "$step $value" > "$name.checkpoint"
   scontrol update "job=$SLURM_JOB_ID" "comment=$(squeue -h -j "$SLURM_JOB_ID" -o %k) rollout:checkpointed"
-  sleep infinity  # until the requeue; an exit would set off the jobs that depend on this one
+  sleep infinity  # wait to be requeued; exiting would start any jobs that depend on this one
 }
 trap 'asked=yes' USR1
 

@@ -1,4 +1,4 @@
-"""One replica of a data-parallel job that trains on while another is away. It needs no GPU."""
+"""One replica of a data-parallel job that keeps training while a replica is down. Needs no GPU."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ torch.manual_seed(0)
 teacher = nn.Linear(16, 1).requires_grad_(False)
 model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1))
 descent = torch.optim.SGD(model.parameters(), lr=0.01)
-torch.manual_seed(time.time_ns())  # each replica sees data of its own
+torch.manual_seed(time.time_ns())  # gives each replica different data
 
 store = distributed.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
 manager = Manager(
