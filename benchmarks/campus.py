@@ -13,7 +13,7 @@ from rollout.model.states import PodStep, RolloutState
 from rollout.planning.actions import Decision
 from rollout.planning.audit.cost import lost_gpu_hours
 from rollout.planning.decide.move_groups import trays_taken
-from rollout.planning.forecast.forecast import DRAWS, dealer
+from rollout.planning.forecast.forecast import DRAWS, pod_sampler
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.forecast.simulation import Simulation
 from rollout.planning.state import PodView
@@ -53,7 +53,9 @@ class Queue:
 
 class Busy(Simulation):
     def __init__(self, scenario: Scenario, queue: Queue, seed: int) -> None:
-        super().__init__(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+        super().__init__(
+            scenario.opening_state(), scenario.request.policy, pod_sampler(scenario, seed)
+        )
         self._queue = queue
         self._ends_at = {job.name: job.ends_in or 0 for job in self.state.jobs}
 

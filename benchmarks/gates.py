@@ -7,7 +7,7 @@ from statistics import median
 from benchmarks.harness import Targets
 from rollout.model.states import PodStep
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
-from rollout.planning.gates.exposure import Incident, PodLife, compare, sweep
+from rollout.planning.gates.exposure import Incident, PodExposure, compare, sweep
 from rollout.planning.gates.failures import Evidence
 from rollout.planning.state import PodView
 
@@ -20,7 +20,7 @@ _TO_CATCH, _GOOD_FOR = 40_000, 1_000_000
 
 def is_failed(seed: int, ratio: float, canary_gpu_hours: float) -> bool:
     dice = random.Random(f"{seed}/{ratio}")
-    pods = {str(n): PodLife("clemente", _GPUS, ("new",) * (n < _CANARY)) for n in range(_PODS)}
+    pods = {str(n): PodExposure("clemente", _GPUS, ("new",) * (n < _CANARY)) for n in range(_PODS)}
     weights = [ratio] * _CANARY + [1.0] * (_PODS - _CANARY)
     a_second = sum(weights) * _GPUS / ASSUMED_GPU_HOURS_BETWEEN / 3600
     until, times = canary_gpu_hours / (_CANARY * _GPUS) * 3600, [dice.expovariate(a_second)]
@@ -35,7 +35,7 @@ def pods_until_halted(seed: int, late_share: float) -> float:
     dice, evidence = random.Random(f"{seed}/{late_share}"), Evidence(_PODS, _BUDGET)
     for number in range(1, _PODS + 1):
         took = _BUDGET * (2 if dice.random() < late_share else 0.5)
-        evidence.weigh(PodView(str(number), ("f", "p"), PodStep.UPGRADED, out_at=0, back_at=took))
+        evidence.record(PodView(str(number), ("f", "p"), PodStep.UPGRADED, out_at=0, back_at=took))
         if evidence.early_breach(took):
             return number
     return math.inf

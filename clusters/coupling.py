@@ -32,7 +32,7 @@ class Coupling:
     async def run(self) -> None:
         while True:
             self._site.world.timeline.catch_up()
-            unsound = {name for name, tray in self._trays.items() if not tray.is_sound}
+            unsound = {name for name, tray in self._trays.items() if not tray.is_healthy}
             for name in unsound & self._cluster.busy_nodes() if unsound else ():
                 self._trays[name].violate(Violation.JOB_ON_UNVERIFIED_FIRMWARE)
             for name, tray in self._trays.items():

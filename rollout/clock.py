@@ -63,7 +63,7 @@ class Clock:
         """Return whether `span`, and `at_least` real seconds, have both passed since `instant`."""
         return self.now() - instant > max(span / self.speed, at_least)
 
-    def real(self, deadline: float) -> float:
+    def real_timeout(self, deadline: float) -> float:
         """Convert a deadline to a real timeout that is long enough for a busy worker."""
         return max(deadline / self.speed, _SHORTEST_DEADLINE)
 

@@ -5,9 +5,9 @@ from functools import cache
 
 from rollout.model.states import NOT_OUT_YET, PodStep
 from rollout.planning.audit import decision_log
-from rollout.planning.audit.audit import Ground, audit
+from rollout.planning.audit.audit import AuditInput, audit
 from rollout.planning.decide.decide import decide
-from rollout.planning.forecast.forecast import dealer
+from rollout.planning.forecast.forecast import pod_sampler
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.forecast.sampling import PodSamples
 from rollout.planning.forecast.simulation import Simulation
@@ -20,11 +20,13 @@ FRIDAY_NOON = 1_798_200_000  # 2026-12-25, UTC
 
 class AuditedSimulation(Simulation):
     def __init__(self, scenario, seed=None):
-        super().__init__(scenario.opening_state(), scenario.request.policy, dealer(scenario, seed))
+        super().__init__(
+            scenario.opening_state(), scenario.request.policy, pod_sampler(scenario, seed)
+        )
         self._seen, self._looked_at, self._decisions = {}, 0.0, 0
 
     def decide(self):
-        seen = decision_log.look(self.state)
+        seen = decision_log.observe(self.state)
         for name, details in decision_log.changes(self._seen, seen, self._looked_at):
             self.log(name, **details)
         self._seen, self._looked_at = seen, self.now
@@ -54,7 +56,7 @@ class AuditedSimulation(Simulation):
         state = self.state
         pools = {name: pod.pool for name, pod in state.pods.items()}
         waves = {name: pod.wave for name, pod in state.pods.items()}
-        ground = Ground(self.policy, state.platforms, pools, waves, state.reserves, state.began)
+        ground = AuditInput(self.policy, state.platforms, pools, waves, state.reserves, state.began)
         ground.p90.update((platform, times.p90) for platform, times in state.times.items())
         return audit(self.events, ground)
 

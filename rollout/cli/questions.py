@@ -52,8 +52,7 @@ def show_plan(plan: "Plan") -> None:
 def show_repair(repair: "RepairPreview") -> None:
     from rollout.report.plan import repair_view
 
-    found = (repair.device, repair.observation, repair.changes, repair.takes_over)
-    common.show(repair_view(repair.plan, *found), stderr=True)
+    common.show(repair_view(repair), stderr=True)
 
 
 def _show_evidence(asked: ConfirmationRequired) -> None:

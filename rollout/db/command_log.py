@@ -15,10 +15,10 @@ class Operator:
     name: str
     reason: str | None = None
 
-    def by(self, verb: str) -> str:
+    def describe(self, verb: str) -> str:
         return f"{verb} by {self.name}" + (f": {self.reason}" if self.reason else "")
 
-    def did(self, session: Session, command: str, subject: str) -> None:
+    def record(self, session: Session, command: str, subject: str) -> None:
         session.add(
             CommandRow(
                 at=utc_now(), actor=self.name, command=command, subject=subject, reason=self.reason

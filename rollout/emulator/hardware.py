@@ -238,7 +238,7 @@ class Tray:
         return self.bmc_up and Fault.UNREACHABLE not in self.faults
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """Return whether it and its switches are verified, and it has not lost its fabric."""
         neighbours = [self, *self.pod.switches]
         return not self.lost_fabric and not any(tray.unverified for tray in neighbours)

@@ -112,7 +112,7 @@ class Scheduler:
         for tray in [self._trays[node] for node in body["nodes"]]:
             if self.holds.get(tray.name) == body["holder"]:
                 del self.holds[tray.name]
-                if not tray.is_sound:
+                if not tray.is_healthy:
                     tray.violate(Violation.UNVERIFIED_NODE_RELEASED)
 
     def _replica(self, body: Body) -> ReplicaRun:
@@ -164,7 +164,7 @@ class Scheduler:
         replica.pods, replica.nodes = list(pods), list(nodes)
         for node in nodes:
             self._busy[node] = replica
-            if not self._trays[node].is_sound:
+            if not self._trays[node].is_healthy:
                 self._trays[node].violate(Violation.JOB_ON_UNVERIFIED_FIRMWARE)
 
     def _vacate(self, replica: ReplicaRun) -> None:

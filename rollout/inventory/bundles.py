@@ -51,7 +51,7 @@ def add_bundle(session: Session, manifest: Manifest, operator: Operator) -> bool
     session.add(
         BundleRow(name=bundle.name, manifest=document, added_at=utc_now(), added_by=operator.name)
     )
-    operator.did(session, "bundle add", bundle.name)
+    operator.record(session, "bundle add", bundle.name)
     return True
 
 

@@ -23,7 +23,7 @@ Firmware = Mapping[str, Mapping[str, str | None]]  # by device, then by componen
 def images_to_compare(release: Release, platform: Platform, device: Device) -> list[Image]:
     """Hardware that no image fits is compared with them all, so that it never looks fine."""
     hardware = device.hardware
-    fits = hardware and not release.misfit(platform, device.kind, hardware)
+    fits = hardware and not release.mismatch(platform, device.kind, hardware)
     return release.images_for(platform, device.kind, hardware if fits else None)
 
 

@@ -130,7 +130,7 @@ class Progress(Checked):
     activated_at: float | None = None
     reached_at: dict[DeviceStep, float] = Field(default_factory=dict)
 
-    def afresh(self) -> "Progress":
+    def for_second_check(self) -> "Progress":
         """Return fresh progress for the second check, which follows the drain.
 
         A refused login is remembered, so that it is not tried again.
@@ -181,7 +181,7 @@ class ProgressSummary:
         return sum(tray.error is None for tray in self.trays)
 
     @property
-    def doomed(self) -> bool:
+    def has_failed(self) -> bool:
         """Return whether the pod can't pass: it or a switch has failed, or too few trays remain."""
         return (
             self.pod.error is not None
@@ -194,7 +194,7 @@ class ProgressSummary:
 
         Enough is `trays_to_release`, or all the trays that haven't failed if those are fewer.
         """
-        if self.doomed or any(switch.step < step for switch in self.switches):
+        if self.has_failed or any(switch.step < step for switch in self.switches):
             return False
         there = sum(tray.error is None and tray.step >= step for tray in self.trays)
         return there >= min(self._trays_to_release, self.good_trays)

@@ -21,7 +21,7 @@ _LEAK_HOOKS = {
 }
 
 
-def find_way(controller: Controller, target: str, has_image_url: bool) -> tuple[Via, str]:
+def find_upload_method(controller: Controller, target: str, has_image_url: bool) -> tuple[Via, str]:
     """Return the first upload method that is both allowed and offered, and its URI."""
     if target not in controller.profile.targets:
         raise UnsupportedError(
@@ -59,7 +59,7 @@ def find_route(
     controller: Controller, image: Image, versions: Versions, size: int, has_image_url: bool
 ) -> Route:
     """Return how this image gets to the device, and which targets it is addressed to."""
-    via, uri = find_way(controller, image.target, has_image_url)
+    via, uri = find_upload_method(controller, image.target, has_image_url)
     route = Route(via=via, uri=uri)
     if via.is_redfish and 0 < (largest := controller.update_service.largest_image or 0) < size:
         raise UnsupportedError(f"{image.file} is {size:,} bytes, and it takes at most {largest:,}")
@@ -147,12 +147,12 @@ def resets_for(controller: Controller, images: Sequence[Image], cycles: bool) ->
     return resets
 
 
-def standing_problem(controller: Controller, has_image_url: bool) -> str | None:
+def blocking_problem(controller: Controller, has_image_url: bool) -> str | None:
     """Return what would stop any upgrade with a power cycle, whatever its bundle, or None."""
     targets = [name for name, t in controller.profile.targets.items() if t.first_via.is_redfish]
     try:
         for target in targets[:1]:
-            find_way(controller, target, has_image_url)
+            find_upload_method(controller, target, has_image_url)
         if controller.kind is Kind.POWER:
             return None
         _ = controller.cycle, resets_for(controller, [], cycles=True)

@@ -70,7 +70,7 @@ class Release:
             key=lambda image: (profile.round_of(image.target), targets.index(image.target)),
         )
 
-    def misfit(self, platform: Platform, kind: Kind, hardware: Hardware) -> str | None:
+    def mismatch(self, platform: Platform, kind: Kind, hardware: Hardware) -> str | None:
         """Return why this hardware can't take the release, or None.
 
         It is not a problem if a bundle that extends another has no image for this hardware.

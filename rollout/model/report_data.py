@@ -23,7 +23,7 @@ class Repair(BaseModel):
     handed_off: str | None
 
 
-class Course(BaseModel):
+class RolloutHistory(BaseModel):
     """Records how a plan has run so far."""
 
     status: Status  # with its rollbacks
@@ -44,4 +44,4 @@ class ReportData(BaseModel):
     planned_by: str
     made_at: datetime
     fabrics: dict[str, list[str]]  # their pods
-    course: Course | None
+    history: RolloutHistory | None

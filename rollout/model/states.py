@@ -31,7 +31,7 @@ class Purpose(StrEnum):
     UPGRADE = "upgrade"
     TRIAL = "trial"  # a schedule's canary wave
     ROLLBACK = "rollback"
-    MEND = "mend"  # a retry, repair or verification of one pod or tray
+    FIX = "mend"  # a retry, repair or verification of one pod or tray
 
     @property
     def judges_its_bundle(self) -> bool:
@@ -151,4 +151,4 @@ class Phase(StrEnum):
 class HoldPurpose(StrEnum):
     RESERVED = "reserved"  # healthy; the planner lifts it when no replica needs it
     WORK = "work"  # being upgraded
-    UNSOUND = "unsound"  # left behind; only verification lifts it
+    UNHEALTHY = "unsound"  # left behind; only verification lifts it

@@ -27,7 +27,9 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
     result = meet_deadline(scenario)
     state = scenario.opening_state()
     planned = [name for wave in scenario.waves for name in wave]
-    blocked = {name: request.unfit[name] for name in request.needy if name in request.unfit}
+    blocked = {
+        name: request.unfit[name] for name in request.pods_to_upgrade if name in request.unfit
+    }
     spares, needed = count_spares(fleet, scenario.index), spares_needed(scenario)
     aim = scenario.tactics.aim
     plan = Plan(
@@ -59,7 +61,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         step_times=state.times,
         forecast=result.forecast,
         canary=_canary(scenario, result),
-        rollback=request.way_back,
+        rollback=request.rollback_targets,
         on_failure=policy.on_failure,
         approve_after=[wave for wave in sorted(set(policy.approve_after)) if wave <= state.waves],
         comparison=compare(scenario, result) if comparing else [],
@@ -86,7 +88,11 @@ def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
     request, policy, waves = scenario.request, scenario.request.policy, len(scenario.waves)
     if waves and (beyond := [wave for wave in policy.approve_after if wave > waves]):
         yield f"approve_after names wave {beyond[0]}, and this plan has {count(waves, 'wave')}."
-    if policy.on_failure == "rollback" and request.way_back and not request.way_back.possible:
+    if (
+        policy.on_failure == "rollback"
+        and request.rollback_targets
+        and not request.rollback_targets.possible
+    ):
         yield (
             "on_failure is `rollback`, but a rollback is not possible for this plan. "
             "A failure will pause the rollout instead."
@@ -104,7 +110,7 @@ def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
 def _warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
     request, policy, forecast = scenario.request, scenario.request.policy, result.forecast
     planned = {name for wave in scenario.waves for name in wave}
-    if left_out := len(set(request.needy) - request.unfit.keys() - planned):
+    if left_out := len(set(request.pods_to_upgrade) - request.unfit.keys() - planned):
         yield (
             f"The last wave is {policy.waves[-1]}, which leaves out "
             f"{count(left_out, 'pod')}. End `waves` with 100% to reach them all."

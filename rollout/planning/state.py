@@ -110,7 +110,7 @@ class Move:
 
 
 @dataclass(slots=True)
-class Findings:
+class GateInputs:
     """Holds a gate's evidence other than the pods' own results: interruptions and probes."""
 
     comparison: Comparison | None = None
@@ -135,7 +135,7 @@ class FleetState:
     wave: int = 1
     wave_opened_at: float = 0.0
     purpose: Purpose = Purpose.UPGRADE
-    findings: Findings = field(default_factory=Findings)
+    gate_inputs: GateInputs = field(default_factory=GateInputs)
     soak_until: float | None = None  # set while this wave waits at its gate
     canary_wave: int = 1  # the first to have a result
     approved_wave: int = 0
@@ -148,5 +148,7 @@ class FleetState:
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)
-    swings: list[PowerChange] = field(default_factory=list)  # the recent ones, of every rollout
+    power_changes: list[PowerChange] = field(
+        default_factory=list
+    )  # the recent ones, of every rollout
     uploads_until: dict[str, float] = field(default_factory=dict)  # by fabric; what is admitted

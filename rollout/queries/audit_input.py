@@ -13,7 +13,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.events import Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
-from rollout.planning.audit.audit import Ground
+from rollout.planning.audit.audit import AuditInput
 
 # By an intent's first word. A tray may boot by itself after a cycle.
 _DOES = {
@@ -49,11 +49,11 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
     )
 
 
-def ground_of(session: Session, rollout_id: str) -> Ground:
+def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
     rollout, plan = RolloutRecord(session, rollout_id), find_plan(session, rollout_id)
     pods = select(PodRow.name, PodRow.fabric, PodRow.platform)
     nodes = select(DeviceRow.node, DeviceRow.name).where(DeviceRow.node != DeviceRow.name)
-    return Ground(
+    return AuditInput(
         policy=Policy.model_validate(session.get_one(PlanRow, rollout_id).policy),
         platforms=stored_platforms(session),
         pools={name: (fabric, platform) for name, fabric, platform in session.execute(pods)},

@@ -20,7 +20,7 @@ from rollout.db.tables import (
     RolloutRow,
 )
 from rollout.model.plan import Draw
-from rollout.model.report_data import Course, Repair, ReportData
+from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import HoldPurpose
 from rollout.model.status import Status
 from rollout.planning.audit.decision_log import BOOKKEEPING
@@ -43,11 +43,11 @@ def read_report_data(session: Session, plan_id: str) -> ReportData:
         planned_by=row.created_by,
         made_at=utc_now(),
         fabrics=dict(sorted(fabrics.items())),
-        course=_course(session, plan_id) if session.get(RolloutRow, plan_id) else None,
+        history=_history(session, plan_id) if session.get(RolloutRow, plan_id) else None,
     )
 
 
-def _course(session: Session, rollout_id: str) -> Course:
+def _history(session: Session, rollout_id: str) -> RolloutHistory:
     first = RolloutRecord(session, rollout_id)
     runs = [first, *(RolloutRecord(session, row.id) for row in rollbacks_of(session, rollout_id))]
     events = [
@@ -61,7 +61,7 @@ def _course(session: Session, rollout_id: str) -> Course:
         for rollout, status in zip(runs, statuses, strict=True)
         for repair in _repairs(rollout, status)
     }
-    return Course(
+    return RolloutHistory(
         status=rollout_status(session, rollout_id) if runs[1:] else statuses[0],
         attempt=statuses[0],
         events=events,
@@ -72,7 +72,7 @@ def _course(session: Session, rollout_id: str) -> Course:
 
 def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:
     session = rollout.session
-    unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNSOUND)
+    unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
     held = set(session.scalars(unsound))
     for name, pod in status.pods.items():
         if pod.state == "blocked" or not (pod.failed_devices or pod.state == "quarantined"):

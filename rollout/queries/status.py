@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
-from rollout.control.execution.gate_inputs import findings_of
+from rollout.control.execution.gate_inputs import gate_inputs_of
 from rollout.control.state.rollout import RolloutRecord, revision_of, rollbacks_of
 from rollout.db.tables import (
     DeviceResultRow,
@@ -66,7 +66,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
     forecast = plan["forecast"]
     unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
-    findings = findings_of(rollout)
+    findings = gate_inputs_of(rollout)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
     return Status(
         id=row.id,

@@ -1,13 +1,11 @@
 """Shows a plan in the terminal."""
 
 import math
-from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from rollout.model.device import Device
-from rollout.model.observations import Observation
+from rollout.model.documents.rollouts import RepairPreview
 from rollout.model.plan import Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
@@ -35,14 +33,8 @@ def _checks(plan: Plan) -> list[tuple[str, object]]:
     return [*checks, *gaps]
 
 
-def repair_view(
-    plan: Plan,
-    device: Device,
-    observation: Observation,
-    changes: Mapping[str, list[str]],
-    takes_over: str | None,
-) -> RenderableType:
-    serial = observation.hardware.serial
+def repair_view(repair: RepairPreview) -> RenderableType:
+    plan, device, serial = repair.plan, repair.device, repair.serial
     rows: list[tuple[str, object]] = [
         ("Device", f"{device.name}, in {device.pod}"),
         (
@@ -50,14 +42,14 @@ def repair_view(
             serial if device.serial in (None, serial) else f"{serial}, in place of {device.serial}",
         ),
     ]
-    if any(device.pins.get(name, pin) != pin for name, pin in observation.pins.items()):
+    if repair.has_new_identity:
         rows.append(("Identity", "its new certificate or host key will be trusted"))
-    if takes_over:
-        rows.append(("Hold", f"{takes_over}'s, which is lifted once it is verified"))
+    if repair.takes_over:
+        rows.append(("Hold", f"{repair.takes_over}'s, which is lifted once it is verified"))
     rows += [("Baseline", plan.bundle)]
     rows += [
-        ("", f"{name}: {observation.versions.get(name) or '?'} to {to[0]}")
-        for name, to in changes.items()
+        ("", f"{name}: {repair.versions.get(name) or '?'} to {to[0]}")
+        for name, to in repair.changes.items()
     ]
     if plan.mode is Mode.REPAIR:
         return facts([*rows, ("Moves", _WITHOUT_MOVES[plan.mode]), *_checks(plan)])

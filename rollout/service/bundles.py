@@ -37,8 +37,8 @@ class Bundles(Resource[Calling]):
 
         def promote(session: Session) -> StoredBundle:
             bundles.bundle_row(session, name)
-            bans.promote(session, name, operator.by("promoted"))
-            operator.did(session, "bundle promote", name)
+            bans.promote(session, name, operator.describe("promoted"))
+            operator.record(session, "bundle promote", name)
             return bundles.describe_bundle(session, name)
 
         return await self._context.write(promote)
@@ -49,8 +49,8 @@ class Bundles(Resource[Calling]):
         operator = self._context.operator(reason)
 
         def ban(session: Session) -> StoredBundle:
-            bans.ban(session, name, operator.by("banned"))
-            operator.did(session, "bundle ban", name)
+            bans.ban(session, name, operator.describe("banned"))
+            operator.record(session, "bundle ban", name)
             return bundles.describe_bundle(session, name)
 
         bundle = await self._context.write(ban)
@@ -63,8 +63,8 @@ class Bundles(Resource[Calling]):
         operator = self._context.operator(reason)
 
         def lift(session: Session) -> StoredBundle:
-            if bans.lift_ban(session, name, operator.by("its ban was lifted")):
-                operator.did(session, "bundle ban --lift", name)
+            if bans.lift_ban(session, name, operator.describe("its ban was lifted")):
+                operator.record(session, "bundle ban --lift", name)
             return bundles.describe_bundle(session, name)
 
         bundle = await self._context.write(lift)

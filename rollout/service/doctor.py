@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 from rollout.control.state.halts import halt_in_force
 from rollout.db.database import SCHEMA_REVISION, Database
 from rollout.db.tables import PodRow
-from rollout.devices.drivers.scanning import scan, standing_problem
+from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError
 from rollout.files.home import Home
 from rollout.inventory.bundles import catalogue
@@ -126,7 +126,7 @@ class Doctor:
             access, platform = runtime.connections.access, platforms[pools[device.pod][1]]
             try:
                 seen, os_trouble = await scan(access, device, platform)
-                why = os_trouble or standing_problem(access, device, platform, seen)
+                why = os_trouble or blocking_problem(access, device, platform, seen)
             except DeviceError as failure:
                 why = failure
             return f"{device.name}: {why}" if why else None

@@ -48,7 +48,7 @@ class Interruptions(Resource[Calling]):
             added = interruptions.add_interruptions(session, found, "import")
             if times:
                 interruptions.add_coverage(session, "import", min(times), max(times))
-            context.operator(reason).did(session, "interruptions import", path.name)
+            context.operator(reason).record(session, "interruptions import", path.name)
             return added
 
         added = await context.write(store)

@@ -72,7 +72,7 @@ class Inventory(Resource[Calling]):
             operator = context.operator(reason)
             holds = importer.apply(session, found, platforms, operator)
             subject = str(listing.problems.source) if is_address(place) else Path(place).name
-            operator.did(session, "inventory import", subject)
+            operator.record(session, "inventory import", subject)
             return Imported.model_validate(summary | {"holds_left": holds})
 
         return await (context.read if dry_run else context.write)(compare_and_apply)
@@ -112,7 +112,7 @@ class Inventory(Resource[Calling]):
             if ask_first:
                 raise ConfirmationRequired(f"Retire {some(going)}?")
             retired = retiring.retire(session, going, operator)
-            operator.did(session, "inventory retire", " ".join([*names, *select]))
+            operator.record(session, "inventory retire", " ".join([*names, *select]))
             return retired
 
         return await self._context.write(retire)
@@ -139,7 +139,7 @@ class Inventory(Resource[Calling]):
             listing = Listing([(1, cells)], Problems(device, lambda _: device))
             found = importer.compare(session, listing, platforms, retire_unlisted=False)
             importer.apply(session, found, platforms, operator)
-            operator.did(session, "inventory replace", device)
+            operator.record(session, "inventory replace", device)
             return Replaced(name=device, serial=cells["serial"] or None, bmc=cells["bmc"])
 
         return await self._context.write(replace)
@@ -161,7 +161,7 @@ class Inventory(Resource[Calling]):
         if row.excluded == EMPTY_SLOT:
             raise Conflict(f"{device} has no hardware. Run `rollout inventory replace` on it.")
         row.excluded = (operator.reason or f"by {operator.name}") if excluded else None
-        operator.did(session, "inventory exclude" + ("" if excluded else " --lift"), device)
+        operator.record(session, "inventory exclude" + ("" if excluded else " --lift"), device)
         return Exclusion(name=device, excluded=row.excluded)
 
     @use_case

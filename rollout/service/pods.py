@@ -171,10 +171,13 @@ def _as_preview(plan: Plan) -> Plan:
 
 
 def _preview(repair: Repair, plan: Plan) -> RepairPreview:
+    seen, trusted = repair.observation, repair.device.pins
     return RepairPreview(
         plan=plan,
         device=repair.device,
-        observation=repair.observation,
+        serial=seen.hardware.serial,
+        versions=dict(seen.versions),
+        has_new_identity=any(trusted.get(name, pin) != pin for name, pin in seen.pins.items()),
         changes=repair.changes,
         takes_over=repair.takes_over,
     )

@@ -17,7 +17,7 @@ from rollout.model.events import Event
 from rollout.model.status import PodDetail, Status
 from rollout.planning.audit.audit import audit
 from rollout.planning.audit.decision_log import BOOKKEEPING
-from rollout.queries.audit_input import every_event, ground_of
+from rollout.queries.audit_input import audit_input_of, every_event
 from rollout.queries.pod_detail import pod_details
 from rollout.queries.status import command_outputs, list_rollouts, rollout_status
 from rollout.service.calling import Calling
@@ -76,7 +76,9 @@ class RolloutRecords(Resource[Calling]):
 
         def check(session: Session) -> Audit:
             events = every_event(session, rollout_id)
-            broken = [Violation(**asdict(b)) for b in audit(events, ground_of(session, rollout_id))]
+            broken = [
+                Violation(**asdict(b)) for b in audit(events, audit_input_of(session, rollout_id))
+            ]
             return Audit(id=rollout_id, events=len(events), clean=not broken, violations=broken)
 
         return await self._context.read(check)

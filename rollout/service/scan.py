@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.db.command_log import Operator
 from rollout.db.tables import PodRow, RolloutPodRow
-from rollout.devices.drivers.scanning import scan, standing_problem
+from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError, LoginError
 from rollout.inventory.devices import devices_of, select_pods
 from rollout.inventory.firmware import record_observations
@@ -66,7 +66,7 @@ async def scan_fleet(
                 platform = platforms[platform_of[device.pod]]
                 observation, os_trouble = await scan(access, trusted, platform)
                 seen.append((device, observation))
-                if problem := standing_problem(access, device, platform, observation):
+                if problem := blocking_problem(access, device, platform, observation):
                     result.problems[device.name] = problem
                 if os_trouble:
                     result.failed[device.name] = f"its BMC was read, but not its OS: {os_trouble}"
@@ -87,7 +87,7 @@ async def scan_fleet(
         await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))
     await store()
     await database.run_write(
-        operator.did, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
+        operator.record, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
     )
     result.failed = dict(sorted(result.failed.items()))
     result.problems = dict(sorted(result.problems.items()))

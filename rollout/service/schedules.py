@@ -64,7 +64,7 @@ class Schedules(Resource[Calling]):
         def store(session: Session) -> None:
             _refuse_if_taken(session, name)
             session.add(row)
-            context.operator(reason).did(session, "schedule create", name)
+            context.operator(reason).record(session, "schedule create", name)
 
         await context.write(store)
         return await self._describe(await self._row(name))
@@ -73,16 +73,16 @@ class Schedules(Resource[Calling]):
     async def pause(self, name: str, *, reason: str | None = None) -> Schedule:
         """Begin no more runs. A run under way goes on."""
         row, operator = await self._row(name), self._context.operator(reason)
-        await schedules.pause(await self._context.temporal(), name, operator.by("paused"))
-        await self._context.write(operator.did, "schedule pause", name)
+        await schedules.pause(await self._context.temporal(), name, operator.describe("paused"))
+        await self._context.write(operator.record, "schedule pause", name)
         return await self._describe(row)
 
     @use_case
     async def resume(self, name: str, *, reason: str | None = None) -> Schedule:
         """Begin runs again. Those that were missed are not made up for."""
         row, operator = await self._row(name), self._context.operator(reason)
-        await schedules.resume(await self._context.temporal(), name, operator.by("resumed"))
-        await self._context.write(operator.did, "schedule resume", name)
+        await schedules.resume(await self._context.temporal(), name, operator.describe("resumed"))
+        await self._context.write(operator.record, "schedule resume", name)
         return await self._describe(row)
 
     @use_case
@@ -97,7 +97,7 @@ class Schedules(Resource[Calling]):
         if under_way := await context.read(canary_runs.unfinished_canary_run, name):
             return Triggered(began=False, rollout=under_way.id)
         await schedules.trigger(await context.temporal(), name)
-        await context.write(context.operator(reason).did, "schedule trigger", name)
+        await context.write(context.operator(reason).record, "schedule trigger", name)
         return Triggered(began=True, rollout=await self._await_run(name, before) if wait else None)
 
     async def _await_run(self, name: str, before: datetime | None) -> str | None:
@@ -120,7 +120,7 @@ class Schedules(Resource[Calling]):
 
         def delete(session: Session) -> None:
             session.delete(canary_runs.find_schedule(session, name))
-            self._context.operator(reason).did(session, "schedule delete", name)
+            self._context.operator(reason).record(session, "schedule delete", name)
 
         await self._context.write(delete)
 

@@ -39,7 +39,7 @@ class System(Resource[Calling]):
             if before != SCHEMA_REVISION:
                 database.upgrade()
                 with database.write() as session:
-                    self._context.operator(None).did(session, "db upgrade", SCHEMA_REVISION)
+                    self._context.operator(None).record(session, "db upgrade", SCHEMA_REVISION)
         finally:
             database.engine.dispose()
 

@@ -10,7 +10,7 @@ from rollout.clock import Clock
 from rollout.db.tables import BaselineChangeRow, EventRow, InterruptionRow, LoadChangeRow, PodRow
 from rollout.inventory.platforms import stored_platforms
 from rollout.planning.audit.cost import MOVE_ENDS
-from rollout.planning.gates.exposure import Change, Exposure, PodLife, incidents_of, sweep
+from rollout.planning.gates.exposure import Change, Exposure, PodExposure, incidents_of, sweep
 
 _BEGINS = ("pod_out", "pod_patching")
 # A quarantined pod stays out until some rollout verifies it.
@@ -22,7 +22,7 @@ def exposure_between(session: Session, since: datetime, until: datetime, clock: 
     """Total the simulated GPU-seconds and the interruptions of each bundle in a period."""
     platforms = stored_platforms(session)
     pods = {
-        name: PodLife(platform, platforms[platform].gpus_needed)
+        name: PodExposure(platform, platforms[platform].gpus_needed)
         for name, platform in session.execute(select(PodRow.name, PodRow.platform))
     }
     changes = sorted(_changes(session, since, until), key=lambda change: change.at)

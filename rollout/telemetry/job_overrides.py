@@ -38,15 +38,17 @@ def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Op
     """It lapses, since a scheduler gives names out again."""
     written = terms.model_dump(mode="json", exclude_none=True)
     until = utc_now() + timedelta(seconds=seconds)
-    session.merge(OverrideRow(job=job, terms=written, reason=operator.by("allowed"), until=until))
-    operator.did(session, "job allow", job)
+    session.merge(
+        OverrideRow(job=job, terms=written, reason=operator.describe("allowed"), until=until)
+    )
+    operator.record(session, "job allow", job)
 
 
 def disallow(session: Session, job: str, operator: Operator) -> None:
     if job not in overridden(session):
         raise NotFound(f"No override is in force for {job!r}. See `rollout job list`.")
     session.execute(delete(OverrideRow).filter_by(job=job))
-    operator.did(session, "job allow --lift", job)
+    operator.record(session, "job allow --lift", job)
 
 
 def expected_nodes(session: Session) -> dict[str, bool]:

@@ -58,7 +58,7 @@ def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, 
 
     def write():
         with other.write() as session:
-            Operator("other").did(session, "pause", "a rollout")
+            Operator("other").record(session, "pause", "a rollout")
 
     with ThreadPoolExecutor() as pool:
         late = pool.submit(asyncio.run, frozen.run_write(batch))

@@ -33,7 +33,7 @@ def test_a_database_from_a_newer_version_is_refused(tmp_path):
 
 def test_text_that_a_database_cannot_hold_is_spelt_out(tmp_path):
     with Database.open(Home(tmp_path).database_url).write() as session:
-        Operator("ada", "a\0b\ud800\n").did(session, "halt", "everything")
+        Operator("ada", "a\0b\ud800\n").record(session, "halt", "everything")
         session.flush()
         assert list_commands(session)[0].reason == "a\\x00b\\ud800\n"
 

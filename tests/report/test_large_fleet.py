@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from rich.console import Console
 
-from rollout.model.report_data import Course, Repair, ReportData
+from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import POD_STATES
 from rollout.model.status import PodStatus, Status
 from rollout.planning.plan import make_plan
@@ -87,7 +87,7 @@ def test_the_report_stays_small_and_readable(plan, status, browse, tmp_path, wid
         for device, why in pod.failed_devices.items()
     ]
     events = [event | {"undoing": False} for event in plan.draw.events]
-    course = Course(
+    course = RolloutHistory(
         status=status, attempt=status, events=events, end=events[-1]["t"], repairs=repairs
     )
     made = {"planned_at": NOW, "planned_by": "ops", "made_at": NOW}

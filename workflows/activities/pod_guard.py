@@ -73,7 +73,7 @@ class PodGuard:
             return jobs_on(snapshot, attempt.pod, self._nodes) + leaving
         return jobs_that_may_be_on(snapshot, attempt.pod, nodes, attempt.drained_nodes) + leaving
 
-    async def agent_is_away(self, device: Device) -> bool:
+    async def agent_is_down(self, device: Device) -> bool:
         if device.node is None or not self._runtime.connections.scheduler.has_agents:
             return False
         return device.node in (await read_scheduler(self._runtime)).down
@@ -126,7 +126,7 @@ class PodGuard:
         else:
             self._entry.lockout = self._entry.lockout or reason
 
-    def tell(self, event: str, device: Device, **details: object) -> None:
+    def record_event(self, event: str, device: Device, **details: object) -> None:
         self._entry.events.append((event, {"device": device.name, **details}))
         self.changed(device)
 
@@ -141,7 +141,7 @@ class PodGuard:
     def observe(self, observation: Observation) -> None:
         self._entry.observations.append(observation)
 
-    def ran(self, result: CommandResult) -> None:
+    def record_command(self, result: CommandResult) -> None:
         self._entry.outputs.append(result)
         self._changed.update([result.device] if result.device else [])
 

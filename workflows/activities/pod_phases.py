@@ -13,7 +13,7 @@ from rollout.devices.transport.read_limiter import is_urgent
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
-from rollout.devices.upgrade.verifying import AGENT_AWAY
+from rollout.devices.upgrade.verifying import AGENT_DOWN
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
 from rollout.model.states import Mode, Phase, PodStep
@@ -73,7 +73,7 @@ class _PhaseWork:
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
         if attempt.lease_until:
             await asyncio.sleep(max((attempt.lease_until - utc_now()).total_seconds(), 0))
-        self._tally = attempt.tally()
+        self._tally = attempt.overall()
         if self._phase is Phase.DRAIN:
             return await self._drain(attempt)
         if self._phase is Phase.RELEASE:
@@ -91,7 +91,7 @@ class _PhaseWork:
                 return PhaseResult(drained, Phase.RELEASE, drained)
             entry.events.append(("pod_drained", _whose(attempt, drained)))
             # The check may be days old, so every device is looked at afresh.
-            attempt.progress = {name: p.afresh() for name, p in attempt.progress.items()}
+            attempt.progress = {name: p.for_second_check() for name, p in attempt.progress.items()}
             attempt.pod_progress = PodProgress(suspect=attempt.pod_progress.suspect, drained=True)
         summary = "not needed" if attempt.mode is Mode.LIVE else "held, with no job on it"
         entry.add_progress(attempt, attempt.progress)
@@ -119,16 +119,16 @@ class _PhaseWork:
             await runtime.advance_pending()
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
-    async def _drive_devices(self, attempt: PhaseAttempt, tally: ProgressSummary) -> PhaseResult:
+    async def _drive_devices(self, attempt: PhaseAttempt, overall: ProgressSummary) -> PhaseResult:
         guard = PodGuard(self._runtime, attempt)
         left_out = {}
         if any(
-            progress.step is DeviceStep.NEW and not progress.error for progress in tally.devices
+            progress.step is DeviceStep.NEW and not progress.error for progress in overall.devices
         ):
             left_out = guard.not_ours(await read_scheduler(self._runtime))
         runtime, is_out = self._runtime, attempt.step is PodStep.OUT
         is_urgent.set(is_out)
-        runner = PhaseRunner(tally, self._phase, on_the_clock=is_out)
+        runner = PhaseRunner(overall, self._phase, is_out_of_service=is_out)
         context = PhaseContext(
             platform=attempt.platform,
             access=runtime.connections.access,
@@ -149,8 +149,8 @@ class _PhaseWork:
             only_inspects=attempt.mode is Mode.VERIFY,
             tainted=attempt.tainted,
             is_repairing=attempt.is_repairing,
-            record_unchecked=tally.record_unchecked,
-            pod_is_doomed=lambda: tally.doomed,
+            record_unchecked=overall.record_unchecked,
+            pod_has_failed=lambda: overall.has_failed,
             uninterrupted=runner.uninterrupted,
         )
         upgrades = []
@@ -175,13 +175,13 @@ class _PhaseWork:
             working.result()
         finally:
             working.cancel()
-        summary = _summary(self._phase, tally)
+        summary = _summary(self._phase, overall)
         entry = await guard.last_entry()
         if runner.is_stopping:
             await self._runtime.database.run_write(journal.write_entry, attempt, entry)
             raise handing_over()
         await self._runtime.database.run_write(journal.end_attempt, attempt, entry, summary)
-        return PhaseResult(summary, _next_phase(attempt, tally))
+        return PhaseResult(summary, _next_phase(attempt, overall))
 
     async def _release(self, attempt: PhaseAttempt) -> PhaseResult:
         """Sound nodes become reserved, and the planner frees those that no replica needs."""
@@ -193,7 +193,7 @@ class _PhaseWork:
         sound = [node for node in conclusion.sound if node not in away]
         away |= await runtime.scheduler.hold(sound, reserved_label(attempt.holder))
         for device in (device for device in attempt.devices if device.node in away):
-            attempt.progress[device.name].error = attempt.progress[device.name].error or AGENT_AWAY
+            attempt.progress[device.name].error = attempt.progress[device.name].error or AGENT_DOWN
         conclusion.sound = [node for node in sound if node not in away]
         conclusion.unsound += sorted(away)
         unsound = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
@@ -214,11 +214,11 @@ def _whose(attempt: PhaseAttempt, snapshot: Snapshot) -> dict[str, object]:
     return {"devices": [name for name in held if name not in theirs], "held_by_others": theirs}
 
 
-def _next_phase(attempt: PhaseAttempt, tally: ProgressSummary) -> Phase:
-    if tally.doomed:
+def _next_phase(attempt: PhaseAttempt, overall: ProgressSummary) -> Phase:
+    if overall.has_failed:
         return Phase.RELEASE
     match attempt.phase:
-        case Phase.CHECK if not any(progress.has_work for progress in tally.devices):
+        case Phase.CHECK if not any(progress.has_work for progress in overall.devices):
             return Phase.VERIFY
         case Phase.CHECK if attempt.policy.stage_while_running and attempt.mode is Mode.OUTAGE:
             return Phase.STAGE
@@ -229,15 +229,15 @@ def _next_phase(attempt: PhaseAttempt, tally: ProgressSummary) -> Phase:
     return Phase.RELEASE
 
 
-def _summary(phase: Phase, tally: ProgressSummary) -> str:
+def _summary(phase: Phase, overall: ProgressSummary) -> str:
     if phase is Phase.STAGE:
-        done, verb = sum(bool(progress.staged) for progress in tally.devices), "staged"
+        done, verb = sum(bool(progress.staged) for progress in overall.devices), "staged"
     else:
         step = {
             Phase.CHECK: DeviceStep.CHECKED,
             Phase.FLASH: DeviceStep.ARMED,
             Phase.ACTIVATE: DeviceStep.ACTIVATED,
         }.get(phase, DeviceStep.VERIFIED)
-        done, verb = tally.at(step), step.name.lower()
-    failed = f", {tally.failed} failed" if tally.failed else ""
-    return f"{done} of {count(len(tally.devices), 'device')} {verb}{failed}"
+        done, verb = overall.at(step), step.name.lower()
+    failed = f", {overall.failed} failed" if overall.failed else ""
+    return f"{done} of {count(len(overall.devices), 'device')} {verb}{failed}"

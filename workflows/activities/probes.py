@@ -46,7 +46,7 @@ class Prober:
             await database.run_write(record_probes, rollout.id, asked, list(running.result()))
 
     async def _run(self, probe: Probe, asked: ProbeRound) -> ProbeResult:
-        seconds = asked.clock.real(probe.deadline)
+        seconds = asked.clock.real_timeout(probe.deadline)
         if probe.command:
             verdict, reason = await self._command(probe.command, asked, seconds)
         else:

@@ -65,6 +65,6 @@ class JobMonitor:
             with suppress(SchedulerError):  # the decision will find that out too
                 await self.look()
         if is_at_gate or latest != weighed or time.monotonic() > stale_at:
-            since, found = await self._database.run_read(gate_inputs.weigh, rollout)
+            since, found = await self._database.run_read(gate_inputs.compare_canary, rollout)
             await self._database.run_write(gate_inputs.record_comparison, rollout, since, found)
             self._weighed[rollout] = (latest, time.monotonic() + _FIGURES_LAST)

@@ -36,7 +36,7 @@ from rollout.planning.audit import decision_log
 from rollout.planning.audit.cost import stop_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
-from rollout.planning.decide.rate_limits import swing_ends
+from rollout.planning.decide.rate_limits import power_change_ends
 from rollout.planning.state import FleetState, PowerChange
 
 _STARTING = (actions.StartReplica, actions.RecordPowerChange)
@@ -134,7 +134,7 @@ def make_decision(
 
 def _record_seen(rollout: RolloutRecord, state: FleetState, read_at: datetime) -> None:
     seen = rollout.session.get(SeenRow, rollout.id) or SeenRow(rollout=rollout.id, fleet={})
-    now = decision_log.look(state)
+    now = decision_log.observe(state)
     for name, details in decision_log.changes(
         seen.fleet, now, rollout.maybe_t(rollout.row.looked_at) or 0.0
     ):
@@ -216,7 +216,7 @@ def _journal(
 
 
 def _record_power_change(rollout: RolloutRecord, swing: PowerChange) -> None:
-    ends = swing_ends(swing, rollout.policy.limits.power_mw_per_minute or swing.megawatts)
+    ends = power_change_ends(swing, rollout.policy.limits.power_mw_per_minute or swing.megawatts)
     rollout.session.execute(
         delete(PowerChangeRow).where(PowerChangeRow.matters_until < rollout.now - _STALE_LOOK)
     )

@@ -12,16 +12,16 @@ from rollout.db.tables import IN_USE, CoverageRow, DeviceRow, InterruptionRow, P
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import Probe, ProbeResult
 from rollout.planning.gates.exposure import compare
-from rollout.planning.state import Findings
+from rollout.planning.state import GateInputs
 from rollout.telemetry.exposure import exposure_between
 from rollout.telemetry.interruptions import SCHEDULER
 
 
-def findings_of(rollout: RolloutRecord) -> Findings:
+def gate_inputs_of(rollout: RolloutRecord) -> GateInputs:
     row = rollout.row
     if not row.purpose.judges_its_bundle:
-        return Findings()
-    return Findings(
+        return GateInputs()
+    return GateInputs(
         comparison=Comparison.model_validate(row.comparison) if row.comparison else None,
         unreadable=rollout.session.scalar(select(WatchRow.unreadable)),
         probes=[ProbeResult.model_validate(result) for result in row.probes.values()],
@@ -37,7 +37,7 @@ def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
     return row.soak_until is not None, session.scalar(select(func.max(InterruptionRow.id))) or 0
 
 
-def weigh(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
+def compare_canary(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
     """All over again, since an interruption may be reported long after it happened."""
     rollout = RolloutRecord(session, rollout_id)
     exposure = exposure_between(session, rollout.row.compared_since, rollout.now, rollout.clock)

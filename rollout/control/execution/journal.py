@@ -114,7 +114,7 @@ class PhaseAttempt:
         ours = (self.holder, reserved_label(self.holder), self.labels.get(node or ""))
         return None if label in ours else label
 
-    def tally(self) -> ProgressSummary:
+    def summary(self) -> ProgressSummary:
         return ProgressSummary(self.platform, self.progress.values(), self.pod_progress)
 
 
@@ -177,7 +177,7 @@ def begin_attempt(
 
     progress = load_progress(session, rollout_id, pod_name)
     holds = holds_on(session, pod_name)
-    unsound = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNSOUND}
+    unsound = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
     quarantined = pod.quarantined_by is not None
     fresh = {
         d.name: Progress(kind=d.kind, suspect=quarantined or d.node in unsound or d.name == repairs)
@@ -202,7 +202,7 @@ def begin_attempt(
         mode=rollout.row.mode,
         repairs=repairs,
         forced=rollout.row.purpose is Purpose.ROLLBACK,
-        is_repairing=rollout.row.purpose is Purpose.MEND,
+        is_repairing=rollout.row.purpose is Purpose.FIX,
         goal=result.goal,
         tainted=staged_from_banned(session, pod_name),
         policy=rollout.policy,

@@ -2,7 +2,7 @@
 
 from sqlalchemy import select
 
-from rollout.control.execution.gate_inputs import findings_of
+from rollout.control.execution.gate_inputs import gate_inputs_of
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import FabricRow, MoveRow, PlanRow, PowerChangeRow, RolloutPodRow
@@ -33,7 +33,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
         wave=rollout.row.wave,
         wave_opened_at=rollout.t(rollout.row.wave_opened_at),
         purpose=rollout.row.purpose,
-        findings=findings_of(rollout),
+        gate_inputs=gate_inputs_of(rollout),
         canary_wave=rollout.row.canary_wave,
         approved_wave=rollout.row.approved_wave,
         awaits_approval=rollout.row.pause_cause is PauseCause.APPROVAL,
@@ -46,7 +46,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
         aborting=rollout.row.aborting,
         moves=[_move(rollout, fleet, move) for move in moves if move.rollout == rollout.id],
         moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != rollout.id},
-        swings=[
+        power_changes=[
             PowerChange(row.fabric, rollout.t(row.at), row.megawatts)
             for row in rollout.session.scalars(select(PowerChangeRow))
         ],

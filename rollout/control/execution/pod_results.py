@@ -56,21 +56,21 @@ def record_drained(
 
 def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Conclusion:
     """`failure` is why the work stopped short, where no device is to blame."""
-    tally = attempt.tally()
-    reason = _why(attempt, tally) if tally.doomed else failure or ""
-    if attempt.step is PodStep.PREPARING and not (reason or tally.passed):
+    overall = attempt.overall()
+    reason = _why(attempt, overall) if overall.has_failed else failure or ""
+    if attempt.step is PodStep.PREPARING and not (reason or overall.passed):
         return Conclusion(Verdict.READY, "", [], [], {})
     # Neither of these can take the rest of the pod out of service, whatever becomes of its trays.
     stays_in_service = attempt.step is PodStep.FINISHING or attempt.mode is Mode.REPAIR
     if stays_in_service and reason:
-        for progress in tally.devices:
-            if progress.step < DeviceStep.VERIFIED or not tally.pod.cleared:
+        for progress in overall.devices:
+            if progress.step < DeviceStep.VERIFIED or not overall.pod.cleared:
                 progress.error = progress.error or reason
     holds = holds_on(session, attempt.pod)
     nodes = {d.node: attempt.progress[d.name] for d in attempt.devices if d.node}
     for_work = [node for node in nodes if node in holds and holds[node].purpose is HoldPurpose.WORK]
 
-    if stays_in_service or tally.passed:
+    if stays_in_service or overall.passed:
         # A tray that only missed a controller's fix is as fit to train as it was.
         unsound = [
             n for n, p in nodes.items() if p.error and (p.touched or not attempt.keeps_power)
@@ -78,7 +78,7 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
         mended = [
             node
             for node, p in nodes.items()
-            if node in holds and holds[node].purpose is HoldPurpose.UNSOUND and not p.error
+            if node in holds and holds[node].purpose is HoldPurpose.UNHEALTHY and not p.error
         ]
         sound = [
             node
@@ -88,7 +88,7 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
         ]
         inherited = by_label(holds[node] for node in sound if holds[node].label != attempt.holder)
         return Conclusion(Verdict.BACK, "", sound, unsound, inherited)
-    if tally.pod.hooked or any(progress.touched for progress in tally.trays + tally.switches):
+    if overall.pod.hooked or any(progress.touched for progress in overall.trays + overall.switches):
         return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {})
     return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {})
 
@@ -97,13 +97,13 @@ def record_unhealthy(
     session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> NodesByLabel:
     return record_holds(
-        fenced_rollout(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNSOUND
+        fenced_rollout(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNHEALTHY
     )
 
 
-def _why(attempt: PhaseAttempt, tally: ProgressSummary) -> str:
-    if tally.pod.error:
-        return tally.pod.error
+def _why(attempt: PhaseAttempt, overall: ProgressSummary) -> str:
+    if overall.pod.error:
+        return overall.pod.error
     failed = {
         name: p for name, p in attempt.progress.items() if p.error and p.kind is not Kind.POWER
     }
@@ -111,7 +111,7 @@ def _why(attempt: PhaseAttempt, tally: ProgressSummary) -> str:
         if progress.kind is Kind.SWITCH:
             return f"switch {name}: {progress.error}"
     name, first = next(iter(failed.items()))
-    spare = len(tally.trays) - tally.least_good_trays
+    spare = len(overall.trays) - overall.least_good_trays
     return f"{count(len(failed), 'tray')} failed, and it can spare {spare}. {name}: {first.error}"
 
 
@@ -121,31 +121,31 @@ def record_conclusion(
     """Called once the scheduler agrees. Returns a summary and the pod's new step."""
     rollout = fenced_rollout(session, attempt)
     result, pod = rollout.pod(attempt.pod), session.get_one(PodRow, attempt.pod)
-    tally = attempt.tally()
+    overall = attempt.overall()
     record_holds(rollout, attempt.pod, conclusion.sound, HoldPurpose.RESERVED)
     for hold in holds_on(session, attempt.pod).values() if attempt.repairs else ():
         if hold.node in conclusion.unsound and not is_our_label(hold.label):
             hold.label = (
                 attempt.holder
             )  # a take-over that failed lapses: their hold is theirs again
-    result.usable_after = tally.good_trays >= attempt.platform.trays_needed
-    result.attempted_devices = sum(p.attempted for p in tally.devices)
-    result.failed_devices = sum(p.attempted and p.error is not None for p in tally.devices)
+    result.usable_after = overall.good_trays >= attempt.platform.trays_needed
+    result.attempted_devices = sum(p.attempted for p in overall.devices)
+    result.failed_devices = sum(p.attempted and p.error is not None for p in overall.devices)
     was_out = result.step is PodStep.OUT
     if was_out or result.step is PodStep.PATCHING:
         result.back_at = rollout.now
 
     match conclusion.verdict:
         case Verdict.READY:
-            result.staged = any(p.staged for p in tally.devices)
+            result.staged = any(p.staged for p in overall.devices)
             rollout.step(result, PodStep.READY)
             rollout.log("pod_staged" if result.staged else "pod_checked", pod=attempt.pod)
             summary = "ready for its turn"
         case Verdict.BACK:
             _record_in_service(session, attempt, pod)
             _log_return(rollout, attempt, was_out)
-            summary = _come_back(rollout, result, attempt, tally)
-            if rollout.row.purpose is Purpose.MEND:
+            summary = _come_back(rollout, result, attempt, overall)
+            if rollout.row.purpose is Purpose.FIX:
                 _tell_other_rollouts(rollout, attempt, pod)
         case Verdict.UNCHANGED:
             if was_out:
@@ -231,16 +231,16 @@ def _tell_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: Pod
 
 
 def _come_back(
-    rollout: RolloutRecord, result: RolloutPodRow, attempt: PhaseAttempt, tally: ProgressSummary
+    rollout: RolloutRecord, result: RolloutPodRow, attempt: PhaseAttempt, overall: ProgressSummary
 ) -> str:
-    if tally.unfinished:
+    if overall.unfinished:
         if result.step is not PodStep.FINISHING:
             rollout.step(result, PodStep.FINISHING)
-        return f"back in service, with {count(tally.unfinished, 'late tray')} still held"
+        return f"back in service, with {count(overall.unfinished, 'late tray')} still held"
     for name, progress in attempt.progress.items():
         if progress.error:
             rollout.log("device_left_behind", pod=attempt.pod, device=name, reason=progress.error)
-    left = f"{count(tally.failed, 'device')} left behind" if tally.failed else None
+    left = f"{count(overall.failed, 'device')} left behind" if overall.failed else None
     rollout.step(result, PodStep.DEGRADED if left else PodStep.UPGRADED, left)
     rollout.log(f"pod_{result.step}", pod=attempt.pod)
     return f"degraded: {left}" if left else "upgraded"

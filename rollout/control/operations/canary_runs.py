@@ -102,7 +102,7 @@ def plan_canary_run(
     selected = select_pods(session, schedule.selectors)
     whole = plans.gather(session, bundle, policy, selected, snapshot, home, Purpose.TRIAL)
     fleet = whole.fleet
-    if not whole.needy:
+    if not whole.pods_to_upgrade:
         raise NoCanaryRunError(f"every pod already runs {bundle}")
     kept = [p for p in named if p in selected and p not in whole.unfit and not fleet[p].quarantined]
     taken = {
@@ -115,10 +115,10 @@ def plan_canary_run(
 
     # A platform that has no canary pods yet is given the planner's first wave.
     has_some = {fleet[pod].pool[1] for pod in kept}
-    wanted = set(whole.needy)
+    wanted = set(whole.pods_to_upgrade)
     whole.selected = [
         pod
-        for pod in whole.needy
+        for pod in whole.pods_to_upgrade
         if fleet[pod].pool[1] not in has_some and fleet[pod].usable and pod not in taken
     ]
     kept += next(iter(Scenario(whole).waves), [])

@@ -103,8 +103,8 @@ def pause(session: Session, rollout_id: str, operator: Operator) -> None:
     """It outlasts a halt."""
     rollout = find_live_rollout(session, rollout_id)
     if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause is PauseCause.HALT:
-        transitions.pause(rollout, PauseCause.OPERATOR, operator.by("paused"))
-        operator.did(session, "pause", rollout.id)
+        transitions.pause(rollout, PauseCause.OPERATOR, operator.describe("paused"))
+        operator.record(session, "pause", rollout.id)
 
 
 def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | None) -> None:
@@ -143,8 +143,8 @@ def resume(
     if sets_aside:
         _accept_findings(rollout)
     if sets_aside and bundle_row(session, rollout.row.bundle).banned_by_rollout == rollout.id:
-        lift_ban(session, rollout.row.bundle, operator.by(f"{rollout.id} was resumed"))
-        operator.did(session, "bundle ban --lift", rollout.row.bundle)
+        lift_ban(session, rollout.row.bundle, operator.describe(f"{rollout.id} was resumed"))
+        operator.record(session, "bundle ban --lift", rollout.row.bundle)
     rollout.policy.budget.p90 = budget or rollout.policy.budget.p90
     rollout.policy.limits.pods_out = pods_out or rollout.policy.limits.pods_out
     rollout.row.policy = rollout.policy.model_dump(mode="json")
@@ -177,8 +177,10 @@ def abort(session: Session, rollout_id: str, operator: Operator) -> None:
     """It also calls off a rollback that has yet to begin."""
     rollout = find_live_rollout(session, rollout_id)
     if not rollout.row.aborting or rollout.row.rolling_back:
-        transitions.abort(rollout, operator.by("aborted"), operator.name, then_roll_back=False)
-        operator.did(session, "abort", rollout.id)
+        transitions.abort(
+            rollout, operator.describe("aborted"), operator.name, then_roll_back=False
+        )
+        operator.record(session, "abort", rollout.id)
 
 
 def find_live_rollout(session: Session, rollout_id: str) -> RolloutRecord:
@@ -228,5 +230,5 @@ def try_again(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
 def _record(
     rollout: RolloutRecord, command: str, event: str, operator: Operator, **details: object
 ) -> None:
-    operator.did(rollout.session, command, rollout.id)
-    rollout.log(event, by=operator.name, reason=operator.by(event), **details)
+    operator.record(rollout.session, command, rollout.id)
+    rollout.log(event, by=operator.name, reason=operator.describe(event), **details)

@@ -91,8 +91,8 @@ def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> N
     lifecycle.try_again(rollout, pod)
     pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
     transitions.set_settled(rollout, False)
-    rollout.log("pod_retried", pod=name, reason=operator.by("retried"))
-    operator.did(session, "pod retry", name)
+    rollout.log("pod_retried", pod=name, reason=operator.describe("retried"))
+    operator.record(session, "pod retry", name)
 
 
 def plan_retry(
@@ -101,9 +101,7 @@ def plan_retry(
     """For a rollout that has ended."""
     rollout = RolloutRecord(session, rollout_id)
     policy = rollout.policy.without_a_canary()
-    request = plans.gather(
-        session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.MEND
-    )
+    request = plans.gather(session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.FIX)
     if reason := request.unfit.get(name):
         raise Conflict(f"{name} can't be tried again: {reason}.")
     request.fleet[name].upgraded = False
@@ -114,7 +112,7 @@ def plan_retry(
 
 def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
     rollout = RolloutRecord(session, rollout_id)
-    pod, reason = rollout.pod(name), operator.by("skipped")
+    pod, reason = rollout.pod(name), operator.describe("skipped")
     if rollout.row.state.ended:
         raise Conflict(f"No rollout under way has {name}, so there is nothing to skip.")
     if pod.step is PodStep.PREPARING:
@@ -126,13 +124,13 @@ def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> No
     elif pod.step is not PodStep.SKIPPED:
         fix = " To go on without it, run `rollout pod handoff`." * (pod.step in _GIVEN_UP)
         raise Conflict(f"{_described(rollout, pod)}, so it is too late to skip it.{fix}")
-    operator.did(session, "pod skip", name)
+    operator.record(session, "pod skip", name)
 
 
 def _refuse_unless_held(session: Session, name: str) -> PodRow:
     pod = find_pod(session, name)
     refuse_if_claimed(session, name)
-    if not any(hold.purpose is HoldPurpose.UNSOUND for hold in holds_on(session, name).values()):
+    if not any(hold.purpose is HoldPurpose.UNHEALTHY for hold in holds_on(session, name).values()):
         raise Conflict(f"No node of {name} is held as unsound. See `rollout holds`.")
     return pod
 
@@ -140,7 +138,7 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
 def hand_off(session: Session, name: str, operator: Operator) -> str:
     """Give a held pod to repair, and return the note that says who did so and why."""
     pod = _refuse_unless_held(session, name)
-    pod.handed_off = operator.by("handed to repair")
+    pod.handed_off = operator.describe("handed to repair")
     for rollout in live_rollouts(session):
         row = session.get(RolloutPodRow, (rollout.id, name))
         if row is None:
@@ -151,7 +149,7 @@ def hand_off(session: Session, name: str, operator: Operator) -> str:
         elif row.step in _GIVEN_UP and pod.handed_off not in (row.reason or ""):
             row.reason = f"{row.reason}; {pod.handed_off}"
         rollout.log("pod_handed_off", pod=name, reason=pod.handed_off)
-    operator.did(session, "pod handoff", name)
+    operator.record(session, "pod handoff", name)
     return pod.handed_off
 
 
@@ -178,7 +176,7 @@ def plan_verify(
         )
     policy = Policy().without_a_canary()
     main = catalogue(session).main_bundle(goal)
-    request = plans.gather(session, main, policy, [name], snapshot, home, Purpose.MEND, goal)
+    request = plans.gather(session, main, policy, [name], snapshot, home, Purpose.FIX, goal)
     request.mode, request.unfit = Mode.VERIFY, {}
     plan, _ = make_plan(plans.new_plan_id(), request)
     plan.checks = [check for check in plan.checks if not check.startswith("the hook")]
@@ -221,4 +219,4 @@ def start_single_pod(
     is_verify = planned.plan.mode is Mode.VERIFY
     if not is_verify:
         find_pod(session, planned.pod).handed_off = None
-    operator.did(session, "pod verify" if is_verify else "pod retry", planned.pod)
+    operator.record(session, "pod verify" if is_verify else "pod retry", planned.pod)

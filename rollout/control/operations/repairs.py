@@ -89,9 +89,7 @@ def plan_repair(
     bundle = _bundle_of(session, pod)
     layers = intended_layers(session, pod)
     refuse_if_banned(session, layers)
-    request = plans.gather(
-        session, bundle, policy, [pod.name], snapshot, home, Purpose.MEND, layers
-    )
+    request = plans.gather(session, bundle, policy, [pod.name], snapshot, home, Purpose.FIX, layers)
     request.mode = Mode.REPAIR if alone else Mode.OUTAGE
     request.checks = plans.checks_in_force(
         home.site, [device] if alone else devices_of(session, [pod.name]), False, alone
@@ -118,11 +116,11 @@ def start_repair(session: Session, repair: Repair, clock: Clock, operator: Opera
     lifecycle.store_and_start(session, repair.plan, repair.policy, clock, operator)
     goal = intended_layers(session, session.get_one(PodRow, device.pod))
     RolloutRecord(session, repair.plan.id).pod(device.pod).goal = goal
-    operator.did(session, "repair --take-over" if repair.takes_over else "repair", device.name)
+    operator.record(session, "repair --take-over" if repair.takes_over else "repair", device.name)
     if device.node:
         # Their hold stays on until the tray is verified, so that it is never free before then.
         record_holds(
-            RolloutRecord(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNSOUND
+            RolloutRecord(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNHEALTHY
         )
         if repair.takes_over:
             session.get_one(HoldRow, device.node).label = repair.takes_over

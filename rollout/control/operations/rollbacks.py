@@ -97,14 +97,14 @@ def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator
     rollout = RolloutRecord(session, rollout_id)
     goals_for(rollout, to)
     rollout.row.rollback_to = to or rollout.row.rollback_to
-    ban(session, rollout.row.bundle, operator.by(f"{rollout.id} was rolled back"))
-    operator.did(session, "rollback", rollout.id)
+    ban(session, rollout.row.bundle, operator.describe(f"{rollout.id} was rolled back"))
+    operator.record(session, "rollback", rollout.id)
     if not rollout.row.state.ended:
         transitions.abort(
-            rollout, operator.by("rollback ordered"), operator.name, then_roll_back=True
+            rollout, operator.describe("rollback ordered"), operator.name, then_roll_back=True
         )
     else:
-        rollout.row.reason = operator.by("rollback ordered")
+        rollout.row.reason = operator.describe("rollback ordered")
 
 
 def plan_rollback(

@@ -92,7 +92,7 @@ class Fleet:
             label = self._snapshot.holds.get(node)
             if label is None and view.name in self.free_in:
                 label = self._snapshot.closed.get(node)
-            if purpose is HoldPurpose.UNSOUND:
+            if purpose is HoldPurpose.UNHEALTHY:
                 continue
             if owner != self._id:
                 view.other_rollout = view.other_rollout if self._in_place else owner

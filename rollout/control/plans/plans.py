@@ -84,7 +84,7 @@ def gather(
         members[device.pod].append(device)
     needs = Needs(session)
     layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
-    unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNSOUND)
+    unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
     unverified = set() if release.keeps_power else set(session.scalars(unsound))
     wanted_on = cache(lambda below: known.wanted(bundle, below))
     findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
@@ -118,13 +118,15 @@ def gather(
         request.unfit |= findings.blocked
         request.warnings += findings.warnings()
         if findings.expects_what_is_absent and purpose is Purpose.UPGRADE:
-            request.policy = policy.with_one_pod_first(len(request.needy))
+            request.policy = policy.with_one_pod_first(len(request.pods_to_upgrade))
         with_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
         request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
         goals = Goals(session, bundle)
-        planned = {name: members[name] for name in request.needy if name not in request.unfit}
+        planned = {
+            name: members[name] for name in request.pods_to_upgrade if name not in request.unfit
+        }
         by_scan = goals.match_by_scan(needs, planned)
-        request.way_back = goals.find(planned, by_scan).summary(by_scan)
+        request.rollback_targets = goals.find(planned, by_scan).summary(by_scan)
         request.gpu_hours_between = recent_gpu_hours_between(session, home.clock)
     return request
 
@@ -202,7 +204,7 @@ def store_plan(session: Session, plan: Plan, policy: Policy, operator: Operator)
             created_by=operator.name,
         )
     )
-    operator.did(session, "plan", plan.id)
+    operator.record(session, "plan", plan.id)
 
 
 def find_plan(session: Session, plan_id: str) -> Plan:

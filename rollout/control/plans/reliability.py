@@ -13,7 +13,7 @@ from rollout.model.interruptions import Goodput, Reliability
 from rollout.model.states import Mode
 from rollout.planning.audit.cost import COST_EVENTS, lost_gpu_hours, stopped_gpu_hours
 from rollout.planning.gates.exposure import Group
-from rollout.planning.gates.rates import rate_of, set_against
+from rollout.planning.gates.rates import compare_rates, rate_of
 from rollout.telemetry.exposure import exposure_between
 from rollout.telemetry.interruptions import periods_covered
 
@@ -67,7 +67,7 @@ def reliability(
     }
     for group, before in _predecessors(session).items():
         if group in rates and before in rates:
-            set_against(rates[group], rates[before])
+            compare_rates(rates[group], rates[before])
     rollouts = select(RolloutRow).where(RolloutRow.mode != Mode.VERIFY)
     return Reliability(
         periods=periods,

@@ -26,10 +26,10 @@ def halt_in_force(session: Session) -> str | None:
 def halt(session: Session, operator: Operator) -> datetime | None:
     """Returns when the last lease that was already granted runs out."""
     if _current(session) is None:
-        session.add(HaltRow(at=utc_now(), reason=operator.by("halted")))
-        operator.did(session, "halt", "everything")
+        session.add(HaltRow(at=utc_now(), reason=operator.describe("halted")))
+        operator.record(session, "halt", "everything")
         for rollout in live_rollouts(session):
-            rollout.log("halted", reason=operator.by("halted"))
+            rollout.log("halted", reason=operator.describe("halted"))
             pause_if_halted(rollout)
     return session.scalar(select(func.max(PodRow.lease_until)))
 
@@ -47,7 +47,7 @@ def lift(session: Session, operator: Operator) -> bool:
     if row is None:
         return False
     row.lifted_at = utc_now()
-    operator.did(session, "halt --lift", "everything")
+    operator.record(session, "halt --lift", "everything")
     for rollout in live_rollouts(session):
         rollout.log("halt_lifted", by=operator.name)
         transitions.set_settled(rollout, False)
@@ -57,5 +57,7 @@ def lift(session: Session, operator: Operator) -> bool:
             pod.lateness_accepted |= bool(pod.out_at and was_out)
         if rollout.row.pause_cause is PauseCause.HALT:
             transitions.resume(rollout, rollout.abort_reason())
-            rollout.log("resumed", by=operator.name, reason=operator.by("the halt was lifted"))
+            rollout.log(
+                "resumed", by=operator.name, reason=operator.describe("the halt was lifted")
+            )
     return True

@@ -60,9 +60,9 @@ def record_holds(
         if hold is None:
             hold = HoldRow(node=node, pod=pod, placed_at=rollout.now)
             rollout.session.add(hold)
-        if purpose is HoldPurpose.UNSOUND and hold.label:
+        if purpose is HoldPurpose.UNHEALTHY and hold.label:
             hold.purpose = purpose
-        elif hold.purpose is not HoldPurpose.UNSOUND or purpose is HoldPurpose.RESERVED:
+        elif hold.purpose is not HoldPurpose.UNHEALTHY or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
         hold.rollout = rollout.id
         noted.append(hold)
@@ -76,7 +76,7 @@ def list_holds(session: Session) -> list[Hold]:
         .join(DeviceRow, DeviceRow.name == DeviceResultRow.device)
         .join(RolloutRow, RolloutRow.id == DeviceResultRow.rollout)
         .join(HoldRow, HoldRow.node == DeviceRow.node)
-        .where(DeviceResultRow.error.is_not(None), HoldRow.purpose == HoldPurpose.UNSOUND)
+        .where(DeviceResultRow.error.is_not(None), HoldRow.purpose == HoldPurpose.UNHEALTHY)
     )
     failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
     holds = []
@@ -87,7 +87,7 @@ def list_holds(session: Session) -> list[Hold]:
         .order_by(HoldRow.pod, HoldRow.node)
     ):
         reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
-        if pod.quarantined_by and hold.purpose is HoldPurpose.UNSOUND:
+        if pod.quarantined_by and hold.purpose is HoldPurpose.UNHEALTHY:
             result = session.get(RolloutPodRow, (pod.quarantined_by, pod.name))
             reason = f"quarantined: {(result and result.reason) or reason}"
         holds.append(
@@ -99,7 +99,7 @@ def list_holds(session: Session) -> list[Hold]:
                 rollout=hold.rollout,
                 since=hold.placed_at,
                 reason=reason,
-                handed_off=pod.handed_off if hold.purpose is HoldPurpose.UNSOUND else None,
+                handed_off=pod.handed_off if hold.purpose is HoldPurpose.UNHEALTHY else None,
             )
         )
     return holds
@@ -108,7 +108,7 @@ def list_holds(session: Session) -> list[Hold]:
 def keep_held(session: Session, away: set[str]) -> None:
     """Nodes whose agents are away stay held, until someone verifies them."""
     for hold in session.scalars(select(HoldRow).where(HoldRow.node.in_(away))):
-        hold.purpose, hold.label = HoldPurpose.UNSOUND, holder_of(hold.label)
+        hold.purpose, hold.label = HoldPurpose.UNHEALTHY, holder_of(hold.label)
 
 
 def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
@@ -118,5 +118,5 @@ def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
 
 
 def unhealthy_holds(session: Session, rollout_id: str) -> list[HoldRow]:
-    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNSOUND)
+    ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNHEALTHY)
     return list(session.scalars(select(HoldRow).where(ours)))

@@ -78,7 +78,9 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
     targets = [name for name, t in controller.profile.targets.items() if t.first_via.is_redfish]
     report.targets = {name: _describe_target(controller, name, has_url) for name in targets}
     problems += [target.problem for target in report.targets.values() if target.problem]
-    way = unless_lacking(lambda: readiness.find_way(controller, next(iter(targets), ""), has_url))
+    way = unless_lacking(
+        lambda: readiness.find_upload_method(controller, next(iter(targets), ""), has_url)
+    )
     if way:
         unless_lacking(lambda: link.connections.redfish.path_of(way[1]))
         stages = controller.update_service.stages and bool(found.stageable)
@@ -99,7 +101,7 @@ async def probe(link: Link, device: Device, components: Components, has_url: boo
 def _describe_target(controller: Controller, name: str, has_url: bool) -> TargetFound:
     upload = controller.upload(name)
     try:
-        via, _ = readiness.find_way(controller, name, has_url)
+        via, _ = readiness.find_upload_method(controller, name, has_url)
         recipients = [
             each
             for entry in upload.uris or ()

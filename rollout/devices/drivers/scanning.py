@@ -50,14 +50,14 @@ async def scan(
         return seen, error
 
 
-def standing_problem(
+def blocking_problem(
     access: Access, device: Device, platform: Platform, seen: Observation
 ) -> str | None:
     """Say why a device that has just been scanned can't be upgraded, or return None if it can."""
     if seen.discovery is None:
         return None
     controller = Controller(seen.discovery, platform, device.kind)
-    return readiness.standing_problem(controller, bool(access.site.image_url))
+    return readiness.blocking_problem(controller, bool(access.site.image_url))
 
 
 async def retry_once(read: Callable[[], Awaitable[T]]) -> T:

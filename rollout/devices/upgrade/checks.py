@@ -28,8 +28,8 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
     progress, kind = upgrade.progress, upgrade.device.kind
     hardware = await upgrade.confirm_identity()
     upgrade.identify(hardware)
-    if misfit := upgrade.release.misfit(upgrade.platform, kind, hardware):
-        raise DeviceError(misfit)
+    if mismatch := upgrade.release.mismatch(upgrade.platform, kind, hardware):
+        raise DeviceError(mismatch)
     has_power_to_cycle = kind is not Kind.POWER and not upgrade.context.keeps_power
     read = []
     if has_power_to_cycle:
@@ -38,7 +38,7 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
         if not is_fresh:
             capability_checks.confirm_boot_state(upgrade, read[0])
         if not progress.powered_on:
-            upgrade.context.guard.tell("device_found_off", upgrade.device)
+            upgrade.context.guard.record_event("device_found_off", upgrade.device)
             refuse_if_found_off(upgrade)
             if upgrade.sources != {Source.REDFISH}:
                 raise DeviceError(

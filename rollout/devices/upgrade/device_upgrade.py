@@ -60,7 +60,7 @@ class Guard(Protocol):
         Raises HaltedError during a halt.
         """
 
-    async def agent_is_away(self, device: Device) -> bool:
+    async def agent_is_down(self, device: Device) -> bool:
         """Return whether the scheduler still reports the device's node as down."""
 
     async def ban(self) -> str | None:
@@ -74,7 +74,7 @@ class Guard(Protocol):
     def raise_alarm(self, reason: str, blames_bundle: bool) -> None:
         """Stop the rollout, because every other pod would fail in the same way."""
 
-    def tell(self, event: str, device: Device, **details: object) -> None:
+    def record_event(self, event: str, device: Device, **details: object) -> None:
         """Record an event about the device."""
 
     async def await_bandwidth(self, size: int) -> None:
@@ -83,7 +83,7 @@ class Guard(Protocol):
     def observe(self, observation: Observation) -> None:
         """Record the identity and versions that were read from a device."""
 
-    def ran(self, result: CommandResult) -> None:
+    def record_command(self, result: CommandResult) -> None:
         """Record the result of a hook or health command."""
 
 
@@ -111,7 +111,7 @@ class PhaseContext:
     tainted: Mapping[str, set[str]]
     is_repairing: bool  # an operator asked for this pod or tray to be repaired
     record_unchecked: Callable[[list[str]], None]
-    pod_is_doomed: Callable[[], bool]  # it has a bad switch, or too few good trays
+    pod_has_failed: Callable[[], bool]  # it has a bad switch, or too few good trays
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
 

@@ -226,7 +226,7 @@ class _Flasher:
 
     async def _get_ready(self, image: Image) -> None:
         upgrade = self._upgrade
-        if self._failed or upgrade.context.pod_is_doomed():
+        if self._failed or upgrade.context.pod_has_failed():
             raise AbandonedError
         await upgrade.confirm_identity()
         if not self._progress.routes[image.key].via.is_redfish:

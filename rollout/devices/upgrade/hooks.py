@@ -71,12 +71,12 @@ class SiteCommands:
                 self.progress.hooked = was_hooked
                 raise
             values = {**context.values, **self.values(), "step": name}
-            seconds = context.clock.real(command.deadline)
+            seconds = context.clock.real_timeout(command.deadline)
             ran = await run_command(
                 command.command, values, seconds, access.home.path, access.keyring.variables
             )
             device = self.device.name if self.device else None
-            context.guard.ran(
+            context.guard.record_command(
                 CommandResult(
                     name, device, ran.failure, access.keyring.scrub(ran.output).replace("\0", "")
                 )

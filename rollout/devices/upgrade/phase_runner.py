@@ -16,14 +16,14 @@ from rollout.model.states import Phase
 class PhaseRunner:
     """A runner runs the tasks of one phase, and decides when the phase is over.
 
-    A pod is `on_the_clock` while it is out of service, and its phases then end as early as they
+    While a pod is out of service, its phases end as early as they
     can. Any other pod waits for every device.
     """
 
-    def __init__(self, summary: ProgressSummary, phase: Phase, on_the_clock: bool) -> None:
+    def __init__(self, summary: ProgressSummary, phase: Phase, is_out_of_service: bool) -> None:
         self.summary = summary
         self.phase = phase
-        self._on_the_clock = on_the_clock
+        self._on_the_clock = is_out_of_service
         self._verified_before = summary.at(DeviceStep.VERIFIED)
         self.is_stopping = False
         self._sending = 0
@@ -41,10 +41,10 @@ class PhaseRunner:
 
     async def until(self, condition: Callable[[], bool]) -> bool:
         """Wait until the condition holds. Return False if the pod can no longer be upgraded."""
-        while not (condition() or self.summary.doomed):
+        while not (condition() or self.summary.has_failed):
             self._waiting.append((condition, woken := asyncio.Event()))
             await woken.wait()
-        return not self.summary.doomed
+        return not self.summary.has_failed
 
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:
@@ -75,9 +75,9 @@ class PhaseRunner:
         for task in tasks:
             if task.done():
                 task.result()
-        doomed = self.summary.doomed
+        has_failed = self.summary.has_failed
         for condition, woken in self._waiting:
-            if doomed or condition():
+            if has_failed or condition():
                 woken.set()
         self._waiting = [entry for entry in self._waiting if not entry[1].is_set()]
         return not all(task.done() for task in tasks) and (self._sending > 0 or not self._is_over())

@@ -201,7 +201,7 @@ async def _send(upgrade: DeviceUpgrade, step: Step, action: PowerAction) -> None
 
 def _give_up_if_final(step: Step, action: PowerAction, error: RefusedError) -> None:
     """Raise if a refusal is final. It had no effect, so there is nothing to wait for."""
-    if misfit := as_unsupported(error):
-        raise misfit
+    if mismatch := as_unsupported(error):
+        raise mismatch
     if action.attempts >= _ATTEMPTS and not action.acknowledged:
         raise DeviceError(f"it did not {step.goal}: it refused {_ATTEMPTS} times: {error}")

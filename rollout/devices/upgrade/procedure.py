@@ -178,7 +178,7 @@ class Procedure:
         name, progress = upgrade.device.name, upgrade.progress
         log.warning("device failed", device=name, error=str(error))
         progress.error, progress.login_refused = str(error), isinstance(error, LoginError)
-        self._context.guard.tell("device_failed", upgrade.device, reason=str(error))
+        self._context.guard.record_event("device_failed", upgrade.device, reason=str(error))
         if isinstance(error, BadPackageError):
             self._context.guard.raise_alarm(f"{name} refused the package: {error}", True)
         elif isinstance(error, LoginError):
@@ -304,7 +304,7 @@ class Procedure:
         if not progress.has_work:
             return
         while True:
-            if self._summary.doomed and not power.has_begun(upgrade):
+            if self._summary.has_failed and not power.has_begun(upgrade):
                 raise AbandonedError
             if progress.round and not all(map(upgrade.is_written, upgrade.due)):
                 await flashing.refresh_slots(upgrade)

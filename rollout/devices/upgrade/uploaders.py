@@ -132,7 +132,7 @@ async def burn_cards(upgrade: DeviceUpgrade, image: Image, write: Write) -> None
                 )
             async with upgrade.sending(f"burn {name}", record_attempt):
                 await nics.burn(
-                    shell, card, path, upgrade.clock.real(upgrade.platform.deadlines.write)
+                    shell, card, path, upgrade.clock.real_timeout(upgrade.platform.deadlines.write)
                 )
 
 

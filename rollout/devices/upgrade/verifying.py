@@ -12,7 +12,7 @@ from rollout.model.errors import suggest
 from rollout.model.platform import Kind
 from rollout.model.text import some
 
-AGENT_AWAY = "it is up, but the scheduler has not heard from its agent"
+AGENT_DOWN = "it is up, but the scheduler has not heard from its agent"
 
 
 async def record_health(upgrade: DeviceUpgrade) -> None:
@@ -96,7 +96,7 @@ async def _health_problem(upgrade: DeviceUpgrade) -> str:
     upgrade.progress.earlier_faults = []
     if problem := describe_new_faults(upgrade.progress, await health.faults(upgrade, system)):
         return problem
-    is_away = not upgrade.context.keeps_power and await upgrade.context.guard.agent_is_away(
+    is_away = not upgrade.context.keeps_power and await upgrade.context.guard.agent_is_down(
         upgrade.device
     )
-    return AGENT_AWAY if is_away else ""
+    return AGENT_DOWN if is_away else ""

@@ -4,7 +4,6 @@ from pydantic import Field
 
 from rollout.model.device import Device
 from rollout.model.documents.base import Document, Timestamp
-from rollout.model.observations import Observation
 from rollout.model.plan import Plan
 from rollout.model.states import HoldPurpose, Purpose, RolloutState
 
@@ -78,6 +77,8 @@ class RepairPreview(Document):
 
     plan: Plan
     device: Device
-    observation: Observation
+    serial: str | None  # of the hardware that is in the slot now
+    versions: dict[str, str | None]  # that it runs now, by component
+    has_new_identity: bool  # its certificate or host key differs from the one that we trust
     changes: dict[str, list[str]]  # the versions wanted, by component
     takes_over: str | None  # someone else's hold

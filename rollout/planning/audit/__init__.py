@@ -1,7 +1,7 @@
 """Writes a rollout's decisions as events, checks those events, and works out their cost."""
 
-from rollout.planning.audit.audit import Ground, Pool, ReplicaId, RuleViolation, audit
+from rollout.planning.audit.audit import AuditInput, Pool, ReplicaId, RuleViolation, audit
 
-Breach = RuleViolation  # its former name
+Breach, Ground = RuleViolation, AuditInput  # their former names
 
-__all__ = ["Breach", "Ground", "Pool", "ReplicaId", "RuleViolation", "audit"]
+__all__ = ["AuditInput", "Breach", "Ground", "Pool", "ReplicaId", "RuleViolation", "audit"]

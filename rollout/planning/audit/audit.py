@@ -45,7 +45,7 @@ class Rule(StrEnum):
 
 
 @dataclass(frozen=True)
-class Ground:
+class AuditInput:
     """Holds the facts that were fixed before the rollout started."""
 
     policy: Policy
@@ -67,7 +67,7 @@ class RuleViolation:
     what: str
 
 
-def audit(events: Iterable[Event], ground: Ground) -> list[RuleViolation]:
+def audit(events: Iterable[Event], ground: AuditInput) -> list[RuleViolation]:
     """Replay a rollout's events, and return every violation of a rule or a limit."""
     auditor = _Auditor(ground)
     for event in events:
@@ -97,7 +97,7 @@ class _Auditor:
     The method `on_NAME` handles the stored event NAME.
     """
 
-    def __init__(self, ground: Ground) -> None:
+    def __init__(self, ground: AuditInput) -> None:
         self.ground, self.policy = ground, ground.policy
         self.violations: list[RuleViolation] = []
         self.now = 0.0

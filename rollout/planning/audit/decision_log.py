@@ -17,7 +17,7 @@ BOOKKEEPING = frozenset(
 )
 
 
-def look(state: FleetState) -> Observed:
+def observe(state: FleetState) -> Observed:
     """Return what the planner sees of the replicas and pods, as plain JSON.
 
     A pod is left out if it is usable and no rollout has held, claimed or quarantined it.

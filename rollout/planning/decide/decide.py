@@ -82,7 +82,7 @@ def _free_pods(context: DecisionContext) -> None:
 
 def _enforce_gates(context: DecisionContext) -> None:
     state, evidence = context.state, context.index.evidence
-    failure = evidence.failure(context.policy, state.canary_wave) or regression(state.findings)
+    failure = evidence.failure(context.policy, state.canary_wave) or regression(state.gate_inputs)
     context.decision.failure = None if evidence.lockout() else failure
     if state.aborting:
         return

@@ -151,7 +151,7 @@ class FleetIndex:
         for bucket in buckets:
             bucket[name] = pod
         self._indexed[name] = (step, buckets)
-        self.evidence.weigh(pod)
+        self.evidence.record(pod)
 
     def _buckets_for(self, pod: PodView) -> list[PodsByName]:
         """Return the collections that a pod belongs in, given its current state."""

@@ -14,7 +14,7 @@ _UPLOAD_BACKLOG = 60.0
 _ROUNDING = 1e-9  # so that float error doesn't refuse a load exactly at the limit
 
 
-def swing_ends(change: PowerChange, limit: float) -> float:
+def power_change_ends(change: PowerChange, limit: float) -> float:
     """Return when a power change stops counting against the ramp.
 
     That is after one minute, or proportionally longer for a change over the limit, since a replica
@@ -83,13 +83,13 @@ class Pacing:
         if fabric not in self._ramp_is_taken:
             recent = [
                 change
-                for change in self._state.swings + self._power_changes
-                if change.fabric == fabric and swing_ends(change, limit) > self._now
+                for change in self._state.power_changes + self._power_changes
+                if change.fabric == fabric and power_change_ends(change, limit) > self._now
             ]
             if not recent or sum(s.megawatts for s in recent) + megawatts <= limit + _ROUNDING:
                 return None
             self._ramp_is_taken.add(fabric)
-            self._until(min(swing_ends(change, limit) for change in recent))
+            self._until(min(power_change_ends(change, limit) for change in recent))
         return f"waits for its fabric's power ramp (limits.power_mw_per_minute is {limit:g})"
 
     def record_power_change(self, fabric: str, megawatts: float, for_real: bool = True) -> None:

@@ -5,7 +5,7 @@ from rollout.model.states import Answer, PauseCause, Purpose
 from rollout.model.values import format_duration
 from rollout.planning.actions import Soak
 from rollout.planning.decide.context import DecisionContext
-from rollout.planning.state import Findings, FleetState
+from rollout.planning.state import FleetState, GateInputs
 
 
 def soak_of(policy: Policy, purpose: Purpose, waves: int) -> float:
@@ -18,17 +18,17 @@ def soak_of(policy: Policy, purpose: Purpose, waves: int) -> float:
     return canary.soak if purpose.judges_its_bundle and (waves > 1 or is_asked) else 0.0
 
 
-def regression(findings: Findings) -> str | None:
+def regression(gate_inputs: GateInputs) -> str | None:
     """Return why interruptions or a probe fail the bundle, or None. Every decision checks it."""
-    if findings.comparison and findings.comparison.alarm:
-        return findings.comparison.summary
-    failed = (p for p in findings.probes if p.verdict is Answer.FAIL and not p.waived)
+    if gate_inputs.comparison and gate_inputs.comparison.alarm:
+        return gate_inputs.comparison.summary
+    failed = (p for p in gate_inputs.probes if p.verdict is Answer.FAIL and not p.waived)
     return next((f"the probe {probe.name} failed: {probe.reason}" for probe in failed), None)
 
 
 def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
     """Return the rise in interruptions that the canary must still rule out, or None."""
-    wanted, found = policy.canary.rule_out, state.findings.comparison
+    wanted, found = policy.canary.rule_out, state.gate_inputs.comparison
     if not wanted or state.wave > state.canary_wave or state.approved_wave >= state.wave:
         return None
     return None if found and found.ruled_out and found.ruled_out <= wanted else wanted
@@ -52,10 +52,10 @@ def clear_gate(context: DecisionContext, has_results: bool) -> str | None:
 
 
 def _evidence(context: DecisionContext) -> str:
-    findings = context.state.findings
+    gate_inputs = context.state.gate_inputs
     parts = [context.index.evidence.summary(context.now)]
-    parts += [findings.comparison.summary] if findings.comparison else []
-    parts += [f"{p.name}: {'waived' if p.waived else p.verdict}" for p in findings.probes]
+    parts += [gate_inputs.comparison.summary] if gate_inputs.comparison else []
+    parts += [f"{p.name}: {'waived' if p.waived else p.verdict}" for p in gate_inputs.probes]
     return "; ".join(parts)
 
 
@@ -71,7 +71,7 @@ def _is_answered(context: DecisionContext) -> bool:
         context.do(Soak(now + soak))
         return False
 
-    probed_at = state.findings.probed_at
+    probed_at = state.gate_inputs.probed_at
     is_probed = not canary.probes or (probed_at is not None and probed_at >= state.soak_until)
     if now >= state.soak_until and is_probed and not questions:
         return True
@@ -95,15 +95,15 @@ def _is_answered(context: DecisionContext) -> bool:
 
 
 def _open_questions(context: DecisionContext) -> list[str]:
-    findings = context.state.findings
+    gate_inputs = context.state.gate_inputs
     questions = [
         f"the probe {probe.name} has no answer: {probe.reason}"
-        for probe in findings.probes
+        for probe in gate_inputs.probes
         if probe.verdict is Answer.INCONCLUSIVE
     ]
-    if findings.unreadable:
-        questions.append(f"interruptions can't be read: {findings.unreadable}")
+    if gate_inputs.unreadable:
+        questions.append(f"interruptions can't be read: {gate_inputs.unreadable}")
     if ratio := yet_to_rule_out(context.state, context.policy):
-        so_far = f" ({findings.comparison.figures})" if findings.comparison else ""
+        so_far = f" ({gate_inputs.comparison.figures})" if gate_inputs.comparison else ""
         questions.append(f"a {ratio}-fold rise in interruptions is not ruled out yet{so_far}")
     return questions

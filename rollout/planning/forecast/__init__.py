@@ -4,13 +4,13 @@ from rollout.planning.forecast.forecast import (
     DRAWS,
     REPAIRS_TAKE,
     ForecastResult,
-    dealer,
     most_replicas_down,
+    pod_sampler,
     run_forecast,
     simulate,
 )
 
-Outlook, look_ahead = ForecastResult, run_forecast  # their former names
+Outlook, look_ahead, dealer = ForecastResult, run_forecast, pod_sampler  # their former names
 
 __all__ = [
     "DRAWS",
@@ -20,6 +20,7 @@ __all__ = [
     "dealer",
     "look_ahead",
     "most_replicas_down",
+    "pod_sampler",
     "run_forecast",
     "simulate",
 ]

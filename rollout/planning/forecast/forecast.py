@@ -37,7 +37,7 @@ class ForecastResult:
     canary_load: Load
 
 
-def dealer(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
+def pod_sampler(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
     """Return a function that picks a random upgrade outcome for a pod.
 
     With no seed, every pod takes the typical time and nothing fails.
@@ -52,7 +52,7 @@ def simulate(scenario: Scenario, seed: int | None) -> Simulation:
     """Run one simulation to its end. With no seed it has typical times and no faults."""
     request = scenario.request
     between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
-    run = Simulation(scenario.opening_state(), request.policy, dealer(scenario, seed), between)
+    run = Simulation(scenario.opening_state(), request.policy, pod_sampler(scenario, seed), between)
     run.repairs_take = REPAIRS_TAKE
     run.run()
     return run

@@ -36,7 +36,7 @@ class Request:
     unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
     mode: Mode = Mode.OUTAGE
     purpose: Purpose = Purpose.UPGRADE
-    way_back: RollbackTargets | None = None
+    rollback_targets: RollbackTargets | None = None
     gpu_hours_between: float | None = None  # interruptions, where enough are on record
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
@@ -55,7 +55,7 @@ class Request:
         return self.policy.stage_while_running and self.mode is Mode.OUTAGE
 
     @property
-    def needy(self) -> list[str]:
+    def pods_to_upgrade(self) -> list[str]:
         """Return the selected pods that don't have the bundle yet."""
         return [name for name in self.selected if not self.fleet[name].upgraded]
 
@@ -93,13 +93,13 @@ class Scenario:
     @cached_property
     def waves(self) -> list[list[str]]:
         request = self.request
-        fit = [name for name in request.needy if name not in request.unfit]
+        fit = [name for name in request.pods_to_upgrade if name not in request.unfit]
         return cut_waves(request.fleet, fit, self.index, request.policy)
 
     @cached_property
     def samples(self) -> dict[str, PodSamples]:
         request, samples = self.request, {}
-        pods = [request.fleet[name].pool[1] for name in request.needy]
+        pods = [request.fleet[name].pool[1] for name in request.pods_to_upgrade]
         for platform in sorted(set(pods)):
             least, most = _SAMPLE_SIZES
             size = min(max(20 * pods.count(platform), least), most)

@@ -17,13 +17,13 @@ from rollout.planning.audit.cost import stop_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
 from rollout.planning.decide.index import FleetIndex
-from rollout.planning.decide.rate_limits import swing_ends
+from rollout.planning.decide.rate_limits import power_change_ends
 from rollout.planning.decide.soak import yet_to_rule_out
 from rollout.planning.forecast.canary_outlook import Load, load_of
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import is_late
-from rollout.planning.state import Findings, FleetState, Move, PodView, PowerChange
+from rollout.planning.state import FleetState, GateInputs, Move, PodView, PowerChange
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 _TICK = 30.0
@@ -51,9 +51,9 @@ class Simulation:
             pods={name: pod.copy() for name, pod in start.pods.items()},
             jobs=[],
             moves=[],
-            swings=[],
+            power_changes=[],
             uploads_until={},
-            findings=Findings(probed_at=math.inf),
+            gate_inputs=GateInputs(probed_at=math.inf),
         )
         self.index = FleetIndex(self.state, policy.budget.p90)
         self.policy = policy
@@ -203,8 +203,12 @@ class Simulation:
                 self._end(self.move(move), running)
             case actions.RecordPowerChange(fabric, megawatts):
                 limit = self.policy.limits.power_mw_per_minute or megawatts
-                recent = [change for change in state.swings if swing_ends(change, limit) > self.now]
-                state.swings = [*recent, PowerChange(fabric, self.now, megawatts)]
+                recent = [
+                    change
+                    for change in state.power_changes
+                    if power_change_ends(change, limit) > self.now
+                ]
+                state.power_changes = [*recent, PowerChange(fabric, self.now, megawatts)]
             case actions.BookUploads(fabric, until):
                 state.uploads_until[fabric] = until
             case actions.Soak(until):
@@ -230,7 +234,7 @@ class Simulation:
         ratio = yet_to_rule_out(self.state, self.policy)
 
         def rule_out() -> None:
-            self.state.findings.comparison = Comparison(ruled_out=ratio)
+            self.state.gate_inputs.comparison = Comparison(ruled_out=ratio)
 
         def once_loaded() -> None:
             hours = load_of(self.state, self.index).hours(ratio or 0, self._gpu_hours_between)

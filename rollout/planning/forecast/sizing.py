@@ -32,7 +32,7 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
     The count allows for the pods that the rollout will damage.
     """
     request = scenario.request
-    needy, training = set(request.needy), request.policy.training
+    pods_to_upgrade, training = set(request.pods_to_upgrade), request.policy.training
     swapping: dict[Pool, int] = {}
     standing_in: dict[Pool, int] = {}
     bad_share = {
@@ -41,14 +41,14 @@ def spares_needed(scenario: Scenario) -> dict[Pool, int]:
         for platform, sample in scenario.samples.items()
     }
     for group in set(scenario.index.group_on.values()):
-        pool, pods = group.pool, sum(pod.name in needy for pod in group.pods)
+        pool, pods = group.pool, sum(pod.name in pods_to_upgrade for pod in group.pods)
         if group.immovable or not pods:
             continue
         if all(placed.job.spare_replicas for placed in group.members):
             standing_in[pool] = max(standing_in.get(pool, 0), _bad_pods(pods, bad_share[pool[1]]))
         else:
             swapping[pool] = max(swapping.get(pool, 0), pods)
-    sizes = Counter(request.fleet[name].pool for name in needy)
+    sizes = Counter(request.fleet[name].pool for name in pods_to_upgrade)
     lost = {
         pool: _bad_pods(sizes[pool], fmean(not d.usable for d in scenario.samples[pool[1]].draws))
         for pool in swapping | standing_in

@@ -17,7 +17,7 @@ _ONE_INCIDENT = 3600.0
 
 
 @dataclass(slots=True)
-class PodLife:
+class PodExposure:
     """Holds one pod's bundles and load at the current point of a sweep."""
 
     platform: str
@@ -85,7 +85,7 @@ def incidents_of(reports: Iterable[tuple[float, str, str]]) -> list[Incident]:
 
 
 def sweep(
-    pods: dict[str, PodLife],
+    pods: dict[str, PodExposure],
     changes: Iterable[Change],
     incidents: Iterable[Incident],
     since: float,
@@ -99,7 +99,7 @@ def sweep(
     running: Counter[Group] = Counter()
     idle: Counter[Group] = Counter()
 
-    def add_gpus(pod: PodLife, sign: int) -> None:
+    def add_gpus(pod: PodExposure, sign: int) -> None:
         running[pod.group] += sign * pod.running
         idle[pod.group] += sign * pod.full_load * (pod.gpus == 0 and not pod.disturbed_by)
 
@@ -136,7 +136,7 @@ def sweep(
     return exposure
 
 
-def _apply(change: Change, pod: PodLife) -> None:
+def _apply(change: Change, pod: PodExposure) -> None:
     if change.layers is not None:
         pod.layers = change.layers
     if change.gpus is not None:

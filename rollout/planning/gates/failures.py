@@ -49,7 +49,7 @@ class Evidence:
         self._on_time: set[str] = set()
         self._on_the_clock: dict[str, float] = {}  # with when they become late
 
-    def weigh(self, pod: PodView) -> None:
+    def record(self, pod: PodView) -> None:
         """Count a pod's current result, replacing its previous one."""
         name = pod.name
         if pod.alarm:

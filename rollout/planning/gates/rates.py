@@ -69,7 +69,7 @@ def rate_of(bundle: str | None, platform: str, gpu_hours: float, interruptions: 
     )
 
 
-def set_against(rate: Rate, earlier: Rate) -> None:
+def compare_rates(rate: Rate, earlier: Rate) -> None:
     """Compare `rate` with an earlier bundle's, and fill in its ratio and verdict.
 
     Given their sum, the split of two Poisson counts is binomial.

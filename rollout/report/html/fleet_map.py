@@ -40,7 +40,7 @@ def fleet_map(data: ReportData) -> FleetMap:
         squares |= dict.fromkeys(wave.pods, (square, ""))
     squares |= {each.pod: (_of_state("blocked"), f": {each.reason}") for each in plan.blocked}
     squares |= dict.fromkeys(plan.up_to_date, (_UP_TO_DATE, ""))
-    for name, pod in data.course.status.pods.items() if data.course else ():
+    for name, pod in data.history.status.pods.items() if data.history else ():
         took = f", {pod.minutes:g} min" if pod.minutes is not None else ""
         why = f": {pod.reason}" if pod.reason else ""
         squares[name] = _of_state(pod.state), f", wave {pod.wave}{took}{why}"
@@ -53,6 +53,6 @@ def fleet_map(data: ReportData) -> FleetMap:
         for fabric, pods in data.fabrics.items()
     }
     counts = Counter(square for pods in fabrics.values() for square, _ in pods)
-    order = [*map(_of_state, POD_STYLES)] * bool(data.course)
+    order = [*map(_of_state, POD_STYLES)] * bool(data.history)
     order += [*(square for square, _ in squares.values()), _ELSEWHERE]
     return FleetMap(fabrics, {square: counts[square] for square in order if counts[square]})

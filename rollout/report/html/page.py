@@ -32,16 +32,16 @@ def render(data: ReportData) -> str:
         lstrip_blocks=True,
     )
     templates.globals |= {"count": count, "some": some}
-    plan, course = data.plan, data.course
+    plan, history = data.plan, data.history
     runs = _runs(data)
     waves = {name: n for n, wave in enumerate(plan.waves, start=1) for name in wave.pods}
-    waves |= {name: pod.wave for name, pod in course.status.pods.items()} if course else {}
-    events, end = runs.get("actual" if course else "forecast", ([], 0.0))
+    waves |= {name: pod.wave for name, pod in history.status.pods.items()} if history else {}
+    events, end = runs.get("actual" if history else "forecast", ([], 0.0))
     training_gpus = plan.draw.training_gpus if plan.draw else 0
     return templates.get_template("page.html").render(
         data=data,
         plan=plan,
-        course=course,
+        history=history,
         tables=tables,
         facts=plan_facts(plan),
         fleet=fleet_map(data),
@@ -57,16 +57,16 @@ def _runs(data: ReportData) -> charts.Runs:
     runs = {}
     if (draw := data.plan.draw) and draw.events:
         runs["forecast"] = draw.events, max(event["t"] for event in draw.events)
-    if course := data.course:
-        runs["actual"] = course.events, course.end
+    if history := data.history:
+        runs["actual"] = history.events, history.end
     return {style: (events, end) for style, (events, end) in runs.items() if end > 0}
 
 
 def _pod_times(data: ReportData) -> Drawing | None:
-    plan, course = data.plan, data.course
-    if course:
-        taken = [pod.minutes or 0.0 for pod in course.pods_back.values()]
-        p90, budget = course.attempt.pod_p90_minutes, course.attempt.budget_minutes
+    plan, history = data.plan, data.history
+    if history:
+        taken = [pod.minutes or 0.0 for pod in history.pods_back.values()]
+        p90, budget = history.attempt.pod_p90_minutes, history.attempt.budget_minutes
     else:
         taken = minutes_out(plan.draw.events) if plan.draw else []
         p90, budget = plan.forecast.pod_p90_minutes, plan.budget_minutes

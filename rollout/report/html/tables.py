@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rollout.model.plan import Plan
-from rollout.model.report_data import Course, Repair, ReportData
+from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import Mode, Phase, Purpose
 from rollout.model.text import count
 from rollout.planning.gates.failures import nearest_rank
@@ -47,7 +47,7 @@ class PhaseTime:
 def headlines(data: ReportData) -> list[Headline]:
     plan, forecast = data.plan, data.plan.forecast
     budget = f"budget {minutes(plan.budget_minutes)}"
-    if data.course is None:
+    if data.history is None:
         return [
             Headline("Pods", f"{plan.pods:,}", count(plan.gpus, "GPU")),
             Headline("Time", hours(forecast.hours_p50), f"P90 {hours(forecast.hours_p90)}"),
@@ -55,7 +55,7 @@ def headlines(data: ReportData) -> list[Headline]:
             Headline("GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", "in the median draw"),
             Headline("Blocked", f"{len(plan.blocked):,}", "pods", bool(plan.blocked)),
         ]
-    status = data.course.status
+    status = data.history.status
     states, p90 = status.pods_by_state(), status.pod_p90_minutes
     verb, done = "upgraded", states["upgraded"] + states["degraded"]
     if status.rollback or plan.purpose is Purpose.ROLLBACK:
@@ -64,7 +64,7 @@ def headlines(data: ReportData) -> list[Headline]:
         verb, done = "found healthy", states["upgraded"]
     degraded = f"; {states['degraded']:,} degraded" if states["degraded"] else ""
     left = f"about {hours(status.hours_left)} left" if status.hours_left else None
-    repairs = [repair for repair in data.course.repairs if not repair.sequel]
+    repairs = [repair for repair in data.history.repairs if not repair.sequel]
     quarantined = sum(repair.device is None for repair in repairs)
     return [
         Headline(f"Pods {verb}", f"{done:,}", f"of {len(status.pods):,}{degraded}"),
@@ -89,10 +89,10 @@ def headlines(data: ReportData) -> list[Headline]:
     ]
 
 
-def against_forecast(plan: Plan, course: Course) -> list[tuple[str, str, str, str]]:
+def against_forecast(plan: Plan, history: RolloutHistory) -> list[tuple[str, str, str, str]]:
     """Return rows of (figure, forecast, actual, ratio). Any rollback is left out of them."""
-    forecast, actual = plan.forecast, course.attempt
-    stops = sum(e["event"] == "replica_stop" and not e["undoing"] for e in course.events)
+    forecast, actual = plan.forecast, history.attempt
+    stops = sum(e["event"] == "replica_stop" and not e["undoing"] for e in history.events)
     figures = (
         ("Hours", forecast.hours_p50, actual.hours, 2),
         ("Pod P90, minutes", forecast.pod_p90_minutes, actual.pod_p90_minutes, 1),
@@ -114,7 +114,7 @@ def against_forecast(plan: Plan, course: Course) -> list[tuple[str, str, str, st
 def phase_times(data: ReportData) -> list[PhaseTime]:
     forecast = data.plan.draw.phase_seconds if data.plan.draw else {}
     taken: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for name, pod in data.course.attempt.pods.items() if data.course else ():
+    for name, pod in data.history.attempt.pods.items() if data.history else ():
         for each in pod.phases:
             if each.minutes is not None:
                 taken[each.phase][name] += each.minutes
@@ -130,14 +130,14 @@ def phase_times(data: ReportData) -> list[PhaseTime]:
     ]
 
 
-def slowest_pods(course: Course) -> list[tuple[str, float]]:
-    times = ((name, pod.minutes or 0.0) for name, pod in course.pods_back.items())
+def slowest_pods(history: RolloutHistory) -> list[tuple[str, float]]:
+    times = ((name, pod.minutes or 0.0) for name, pod in history.pods_back.items())
     return sorted(times, key=lambda each: -each[1])[:_SLOWEST]
 
 
-def evidence(course: Course) -> Iterator[tuple[str, str, str, str]]:
+def evidence(history: RolloutHistory) -> Iterator[tuple[str, str, str, str]]:
     """Yield (time, what, verdict, reason) for each gate, probe, pause and similar event."""
-    for event in course.events:
+    for event in history.events:
         at, name = clock(event["t"]).strip(), event["event"]
         of = "Rollback: " if event["undoing"] else ""
         if name == "gate":
@@ -161,7 +161,7 @@ def fix_command(repair: Repair, quarantined: list[str]) -> str:
 def not_upgraded(data: ReportData) -> dict[str, list[str]]:
     """Group the pods that were blocked or skipped by their reason."""
     reasons = {pod.pod: pod.reason for pod in data.plan.blocked}
-    for name, pod in data.course.status.pods.items() if data.course else ():
+    for name, pod in data.history.status.pods.items() if data.history else ():
         reasons.pop(name, None)
         if pod.state in ("blocked", "skipped"):
             reasons[name] = f"{pod.state}: {pod.reason}"

@@ -9,7 +9,7 @@ import pytest
 from rollout.model.events import event
 from rollout.model.states import PodStep
 from rollout.planning import actions
-from rollout.planning.audit.audit import Ground, Rule, audit
+from rollout.planning.audit.audit import AuditInput, Rule, audit
 from rollout.planning.decide import moves, restarts
 from rollout.planning.decide.context import DecisionContext, Spares
 from rollout.planning.decide.rate_limits import Pacing
@@ -149,7 +149,7 @@ GOOD = SimpleNamespace(
 def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
     story = [each for step, good in vars(GOOD).items() for each in changes.get(step, [good])]
     events = [event(t, each["event"]) | each for t, each in enumerate(story)]
-    ground = Ground(
+    ground = AuditInput(
         policy(), PLATFORMS, {"p0": ("f1", "clemente")}, {"p0": 1}, {}, device_of={"node": "tray"}
     )
     assert [violation.rule for violation in audit(events, ground)] == rules
@@ -167,6 +167,6 @@ def test_work_must_begin_in_a_window_and_be_forecast_to_end_in_it(began, rules):
     window = {"from": "01:30", "to": "05:00", "timezone": "America/New_York"}
     began = datetime.fromisoformat(began).timestamp()
     place = {"p0": ("f1", "clemente")}, {"p0": 1}, {}
-    ground = Ground(policy(windows=[window]), PLATFORMS, *place, began, p90={"clemente": 1200})
+    ground = AuditInput(policy(windows=[window]), PLATFORMS, *place, began, p90={"clemente": 1200})
     events = [{"t": 0} | each for each in (GOOD.held, GOOD.out)]
     assert [violation.rule for violation in audit(events, ground)] == rules

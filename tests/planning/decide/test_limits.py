@@ -88,8 +88,12 @@ def test_a_replica_over_the_ramp_goes_alone_and_the_plan_warns():
     jobs = [job("a", "p4 p5"), job("b", "p6 p7")]
     settings = {"waves": ["100%"], "limits": {"pods_out": "100%", "power_mw_per_minute": 0.09}}
     run = play(pods(8), jobs, **settings, training={"spare_reserve": 0})
-    swings = sorted(e["t"] for e in run.happened("replica_stop") + run.happened("replica_start"))
-    assert min(later - earlier for earlier, later in pairwise(swings)) == pytest.approx(180, abs=1)
+    power_changes = sorted(
+        e["t"] for e in run.happened("replica_stop") + run.happened("replica_start")
+    )
+    assert min(later - earlier for earlier, later in pairwise(power_changes)) == pytest.approx(
+        180, abs=1
+    )
     plan, _ = make_plan("id", request(pods(8), jobs, policy(**settings)))
     assert "0.27 MW at once" in plan.warnings[0]
 

@@ -5,8 +5,8 @@ import pytest
 from rollout.model.states import PodStep
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.gates.canary import SequentialTest, gpu_hours_to_rule_out
-from rollout.planning.gates.exposure import Change, PodLife, compare, incidents_of, sweep
-from rollout.planning.gates.rates import poisson_interval, rate_of, set_against, share_interval
+from rollout.planning.gates.exposure import Change, PodExposure, compare, incidents_of, sweep
+from rollout.planning.gates.rates import compare_rates, poisson_interval, rate_of, share_interval
 from rollout.planning.plan import make_plan
 
 from fleets import PLATFORMS, job, pods, policy, request
@@ -32,7 +32,7 @@ def test_clean_hours_to_rule_a_rise_out(ratio, gpu_hours):
 
 
 def compared(reports, changes=(), other_platform=()):
-    fleet = {name: PodLife("b" if name in other_platform else "a", 64) for name in pods(10)}
+    fleet = {name: PodExposure("b" if name in other_platform else "a", 64) for name in pods(10)}
     changes = [Change(HOUR, "p0", layers=("new",)), *changes]
     return compare(sweep(fleet, changes, incidents_of(reports), 0, 3 * HOUR), "new")
 
@@ -86,7 +86,7 @@ def test_intervals_match_the_published_tables():
 @pytest.mark.parametrize(("hits", "verdict"), [(0, "better"), (15, "unclear"), (60, "worse")])
 def test_a_bundle_is_called_better_or_worse_only_beyond_doubt(hits, verdict):
     old, new = rate_of("old", "a", 1e6, 20), rate_of("new", "a", 1e6, hits)
-    set_against(new, old)
+    compare_rates(new, old)
     assert (new.verdict, new.rate_ratio) == (verdict, hits / 20)
     assert (old.gpu_hours_between, old.per_day_per_8000_gpus) == (50_000, 3.84)
 

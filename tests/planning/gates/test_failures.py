@@ -18,7 +18,7 @@ def finish(pod, minutes=20, step=PodStep.UPGRADED, failed=0, wave=2):
 def failure(fleet):
     evidence = Evidence(len(fleet), 2 * HOUR)
     for pod in fleet.values():
-        evidence.weigh(pod)
+        evidence.record(pod)
     return evidence.failure(policy())
 
 
