@@ -73,7 +73,7 @@ class _PhaseWork:
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
         if attempt.lease_until:
             await asyncio.sleep(max((attempt.lease_until - utc_now()).total_seconds(), 0))
-        self._tally = attempt.overall()
+        self._tally = attempt.summary()
         if self._phase is Phase.DRAIN:
             return await self._drain(attempt)
         if self._phase is Phase.RELEASE:

@@ -56,7 +56,7 @@ def record_drained(
 
 def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Conclusion:
     """`failure` is why the work stopped short, where no device is to blame."""
-    overall = attempt.overall()
+    overall = attempt.summary()
     reason = _why(attempt, overall) if overall.has_failed else failure or ""
     if attempt.step is PodStep.PREPARING and not (reason or overall.passed):
         return Conclusion(Verdict.READY, "", [], [], {})
@@ -121,7 +121,7 @@ def record_conclusion(
     """Called once the scheduler agrees. Returns a summary and the pod's new step."""
     rollout = fenced_rollout(session, attempt)
     result, pod = rollout.pod(attempt.pod), session.get_one(PodRow, attempt.pod)
-    overall = attempt.overall()
+    overall = attempt.summary()
     record_holds(rollout, attempt.pod, conclusion.sound, HoldPurpose.RESERVED)
     for hold in holds_on(session, attempt.pod).values() if attempt.repairs else ():
         if hold.node in conclusion.unsound and not is_our_label(hold.label):
