@@ -1,1 +1,1 @@
-"""Rollouts in SQL: their plans, their state, and every change to it."""
+"""This package keeps rollouts in SQL: their plans, their state, and every change to it."""

@@ -1,1 +1,1 @@
-"""The changes that a worker records. Each runs inside one transaction."""
+"""Record the changes that a worker makes. Each runs inside one transaction."""

@@ -1,4 +1,4 @@
-"""Making a decision and journalling it in one transaction, before the scheduler hears of it."""
+"""Make a decision and journal it in one transaction, before anything is sent to the scheduler."""
 
 import math
 import secrets
@@ -41,13 +41,14 @@ from rollout.planning.state import FleetState, PowerChange
 
 _STARTING = (actions.StartReplica, actions.RecordPowerChange)
 _ENDING = (actions.Pause, actions.Finish)
-# A decision's `now` is when it asked the scheduler, which may be this long before it is made.
-_STALE_LOOK = timedelta(minutes=10)
+# A decision's `now` is when it asked the scheduler, which may be this long before it is made. Power
+# changes are kept that much longer, so that such a decision still sees them.
+_MAX_SNAPSHOT_AGE = timedelta(minutes=10)
 
 
 @dataclass
 class SchedulerCommands:
-    """What the scheduler must now be told. Each can be repeated safely."""
+    """This lists what the scheduler must now be told. Each command is safe to repeat."""
 
     holder: str
     decided: list[actions.Action] = field(default_factory=list)
@@ -57,7 +58,7 @@ class SchedulerCommands:
     stop: list[MoveRow] = field(default_factory=list)
     start: list[MoveRow] = field(default_factory=list)
     replicas_moving: bool = False
-    hand_over: bool = False  # to its rollback
+    hand_over: bool = False  # the rollout's rollback should now take over
     run_probes: bool = False
     wake_at: datetime | None = None
 
@@ -65,7 +66,11 @@ class SchedulerCommands:
 def make_decision(
     session: Session, rollout_id: str, snapshot: Snapshot, read_at: datetime, unfit: str | None
 ) -> SchedulerCommands:
-    """The planner's `now` is when the snapshot was asked for, so it can tell a stale one."""
+    """Run the planner once, journal its actions, and return the commands for the scheduler.
+
+    The planner's `now` is `read_at`, when the snapshot was requested, so that it can recognize a
+    stale snapshot. `unfit` says why this worker can't upgrade pods, and pauses the rollout.
+    """
     rollout = RolloutRecord(session, rollout_id)
     commands = SchedulerCommands(rollout.row.holder)
     if rollout.row.state.ended:
@@ -80,19 +85,19 @@ def make_decision(
     state = planner_state(rollout, fleet, pods)
     decision = decide(state, rollout.policy, rollout.t(read_at))
     _record_seen(rollout, state, read_at)
-    is_to_hand_over = (
+    should_hand_over = (
         rollout.row.rolling_back and not decision.in_flight and bool(pods_to_undo(rollout))
     )
-    if is_to_hand_over:  # a replica that is short of pods is for the rollback to start
+    if should_hand_over:  # the rollback will start any replica that is short of pods
         decision.actions = [a for a in decision.actions if not isinstance(a, _ENDING)]
         commands.hand_over = all(isinstance(a, _STARTING) for a in decision.actions)
     if decision.inconclusive:
         gate_results.record_inconclusive(rollout, decision.inconclusive)
     for action in decision.actions:
-        if told := decision_log.choice(state, action):
+        if logged := decision_log.choice(state, action):
             lifts = isinstance(action, actions.Unreserve)
-            nodes = {"nodes": fleet.nodes[told[1]["pod"]].reserved} if lifts else {}
-            rollout.log(told[0], **told[1], **nodes)
+            nodes = {"nodes": fleet.nodes[logged[1]["pod"]].reserved} if lifts else {}
+            rollout.log(logged[0], **logged[1], **nodes)
         _journal(rollout, fleet, action, commands)
     if decision.failure:
         gate_results.fail(rollout, decision.failure)
@@ -111,19 +116,19 @@ def make_decision(
     stalled = stalled_since(decision, state.stalled_since, rollout.t(read_at))
     rollout.row.stalled_since = None if stalled is None else rollout.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
-    is_quiet = not (decision.in_flight or is_to_hand_over)
+    is_quiet = not (decision.in_flight or should_hand_over)
     transitions.set_settled(rollout, only_retries and (is_quiet or bool(halted)))
     failing = [
         f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
     ]
-    troubles = dict.fromkeys(
+    problems = dict.fromkeys(
         filter(None, [halted, *decision.reasons_to_pause, *failing, decision.stalled])
     )
-    rollout.row.trouble = "; ".join(t for t in troubles if t not in rollout.row.reason) or None
+    rollout.row.trouble = "; ".join(t for t in problems if t not in rollout.row.reason) or None
     commands.start = [
         move
         for move in moves
-        if move.destination and move.started_at is None  # it may be half done
+        if move.destination and move.started_at is None  # an earlier start may be half done
         if states.get((move.job, move.replica)) in (ReplicaState.STOPPED, ReplicaState.STARTING)
     ]
     commands.replicas_moving = bool(moves)
@@ -133,6 +138,7 @@ def make_decision(
 
 
 def _record_seen(rollout: RolloutRecord, state: FleetState, read_at: datetime) -> None:
+    """Log what has changed in the fleet since the last decision, for the audit."""
     seen = rollout.session.get(SeenRow, rollout.id) or SeenRow(rollout=rollout.id, fleet={})
     now = decision_log.observe(state)
     for name, details in decision_log.changes(
@@ -147,6 +153,7 @@ def _record_seen(rollout: RolloutRecord, state: FleetState, read_at: datetime) -
 def _journal(
     rollout: RolloutRecord, fleet: Fleet, action: actions.Action, commands: SchedulerCommands
 ) -> None:
+    """Record one action in SQL, and add to `commands` whatever the scheduler must do for it."""
     match action:
         case actions.Prepare(name):
             rollout.step(rollout.pod(name), PodStep.PREPARING)
@@ -172,9 +179,11 @@ def _journal(
             rollout.pod(name).out_at = rollout.now
             rollout.log("pod_patching", pod=name)
         case actions.Reserve(name):
-            noted = record_holds(rollout, name, fleet.nodes[name].reservable, HoldPurpose.RESERVED)
+            recorded = record_holds(
+                rollout, name, fleet.nodes[name].reservable, HoldPurpose.RESERVED
+            )
             free_in = fleet.free_in.get(name, math.inf)
-            for label, nodes in noted.items():
+            for label, nodes in recorded.items():
                 if (
                     free_in < math.inf
                     and fleet.pods[name].step
@@ -186,11 +195,11 @@ def _journal(
         case actions.Unreserve(name):
             commands.lift[name] = fleet.nodes[name].reserved
         case actions.StopReplica():
-            commands.stop.append(_stop(rollout, fleet, action))
+            commands.stop.append(_record_stop(rollout, fleet, action))
         case actions.RepeatStop(move):
             commands.stop.append(rollout.session.get_one(MoveRow, move))
         case actions.StartReplica(move, pods):
-            _start(rollout, fleet, rollout.session.get_one(MoveRow, move), pods)
+            _record_start(rollout, fleet, rollout.session.get_one(MoveRow, move), pods)
         case actions.EndMove(move, running):
             row = rollout.session.get_one(MoveRow, move)
             rollout.log(
@@ -215,26 +224,26 @@ def _journal(
             gate_results.finish(rollout, state)
 
 
-def _record_power_change(rollout: RolloutRecord, swing: PowerChange) -> None:
-    ends = power_change_ends(swing, rollout.policy.limits.power_mw_per_minute or swing.megawatts)
+def _record_power_change(rollout: RolloutRecord, change: PowerChange) -> None:
+    ends = power_change_ends(change, rollout.policy.limits.power_mw_per_minute or change.megawatts)
     rollout.session.execute(
-        delete(PowerChangeRow).where(PowerChangeRow.matters_until < rollout.now - _STALE_LOOK)
+        delete(PowerChangeRow).where(PowerChangeRow.matters_until < rollout.now - _MAX_SNAPSHOT_AGE)
     )
     rollout.session.add(
         PowerChangeRow(
-            fabric=swing.fabric,
+            fabric=change.fabric,
             at=rollout.now,
-            megawatts=swing.megawatts,
+            megawatts=change.megawatts,
             matters_until=rollout.instant(ends),
         )
     )
 
 
-def _operation(rollout: RolloutRecord) -> str:
+def _new_operation_id(rollout: RolloutRecord) -> str:
     return f"{rollout.id}-{secrets.token_hex(6)}"
 
 
-def _stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> MoveRow:
+def _record_stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> MoveRow:
     move = MoveRow(
         rollout=rollout.id,
         job=stop.job,
@@ -243,7 +252,7 @@ def _stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> Mo
         origin=stop.origin,
         promised=stop.promised,
         trays=stop.trays,
-        stop_op=_operation(rollout),
+        stop_op=_new_operation_id(rollout),
         stopped_at=rollout.now,
     )
     rollout.session.add(move)
@@ -252,7 +261,8 @@ def _stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> Mo
     return move
 
 
-def _start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
+def _record_start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
+    """Choose the nodes that a stopped replica will start on, and store them in its move."""
     trays = move.trays or fleet.platforms[fleet.pods[pods[0]].pool[1]].trays_needed
     taken: set[str] = set()
     if move.trays:
@@ -261,14 +271,16 @@ def _start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list[str])
         taken.update(node for nodes in others for node in nodes)
     free = ([node for node in fleet.nodes[pod].fit if node not in taken] for pod in pods)
     move.destination, move.nodes = pods, [node for nodes in free for node in nodes[:trays]]
-    move.start_op, move.started_at = _operation(rollout), None
+    move.start_op, move.started_at = _new_operation_id(rollout), None
 
 
 def stop_acknowledged(session: Session, move_id: int) -> None:
+    """Record that the scheduler accepted the request to stop a replica."""
     session.get_one(MoveRow, move_id).stop_acknowledged = True
 
 
 def start_acknowledged(session: Session, move_id: int) -> None:
+    """Record that the scheduler accepted the request to start a replica."""
     move = session.get_one(MoveRow, move_id)
     rollout = RolloutRecord(session, move.rollout)
     move.started_at = rollout.row.last_progress = rollout.now
@@ -277,7 +289,10 @@ def start_acknowledged(session: Session, move_id: int) -> None:
 
 
 def start_failed(session: Session, move_id: int, failure: str, refused: bool) -> None:
-    """After a refusal the next decision picks pods again. Otherwise this start is repeated."""
+    """Record that a replica could not be started.
+
+    If the scheduler refused, the next decision picks pods again. Otherwise this start is repeated.
+    """
     move = session.get_one(MoveRow, move_id)
     move.start_failure, move.failing_since = failure, move.failing_since or utc_now()
     if refused:
@@ -289,7 +304,7 @@ def record_scheduler_unreadable(session: Session, rollout_id: str) -> None:
 
 
 def record_trouble(session: Session, rollout_id: str, trouble: str) -> None:
-    """For when no decision could be made or carried out."""
+    """Record why no decision could be made or carried out, so that `status` can show it."""
     rollout = RolloutRecord(session, rollout_id)
     rollout.row.trouble = trouble
     moving = session.scalar(select(MoveRow.id).where(MoveRow.rollout == rollout_id))
@@ -298,6 +313,7 @@ def record_trouble(session: Session, rollout_id: str, trouble: str) -> None:
 
 
 def record_rollback_impossible(session: Session, rollout_id: str, why: str) -> None:
+    """Pause a rollout whose rollback can't be planned or started."""
     rollout = RolloutRecord(session, rollout_id)
     if rollout.row.state is RolloutState.RUNNING:
         transitions.pause(rollout, PauseCause.STUCK, why)

@@ -1,4 +1,4 @@
-"""Where the time of late pods went."""
+"""Explain where the time of late pods went."""
 
 from collections import Counter
 from statistics import fmean
@@ -20,11 +20,16 @@ _ENDS_AT = {
     Phase.ACTIVATE: DeviceStep.ACTIVATED,
     Phase.VERIFY: DeviceStep.VERIFIED,
 }
+# Each pod searched costs a query, and only the three slowest devices are named.
 _MOST_PODS_SEARCHED = 20
 
 
-def blame(rollout: RolloutRecord) -> str:
-    """The platform and phase furthest over the profile, and the devices that were waited for."""
+def explain_delay(rollout: RolloutRecord) -> str:
+    """Return a sentence to add to the reason for a budget pause, or "" if there is none.
+
+    It names the platform and phase that ran furthest over the profile's times, and the devices that
+    the pods waited for.
+    """
     late = [pod for pod in rollout.pods() if _is_late(rollout, pod)]
     platforms = stored_platforms(rollout.session)
     excess: Counter[tuple[str, Phase]] = Counter()
@@ -33,7 +38,7 @@ def blame(rollout: RolloutRecord) -> str:
         platform = platforms[rollout.session.get_one(PodRow, pod.pod).platform]
         phases = select(PhaseResultRow).filter_by(rollout=rollout.id, pod=pod.pod)
         for phase in rollout.session.scalars(phases.where(PhaseResultRow.started_at >= pod.out_at)):
-            if (usual := _usual(platform, phase.phase, pod.staged)) is not None:
+            if (usual := _usual_seconds(platform, phase.phase, pod.staged)) is not None:
                 took = rollout.clock.between(phase.started_at, phase.ended_at or rollout.now)
                 excess[platform.name, phase.phase] += round(took - usual)
                 spans.setdefault((platform.name, phase.phase), []).append((took, usual, phase))
@@ -56,7 +61,7 @@ def _is_late(rollout: RolloutRecord, pod: RolloutPodRow) -> bool:
     return pod.step is PodStep.QUARANTINED or took > rollout.policy.budget.p90
 
 
-def _usual(platform: Platform, phase: Phase, staged: bool) -> float | None:
+def _usual_seconds(platform: Platform, phase: Phase, staged: bool) -> float | None:
     times = platform.times
     return {
         Phase.DRAIN: CHECKPOINT_SECONDS,
@@ -67,7 +72,10 @@ def _usual(platform: Platform, phase: Phase, staged: bool) -> float | None:
 
 
 def _waited_for(rollout: RolloutRecord, phases: list[PhaseResultRow]) -> list[str]:
-    """Slowest first. A late tray that its pod went on without cost it nothing."""
+    """Return the three devices that these phases waited longest for, slowest first.
+
+    A late tray is left out if its pod went on without it, because it cost the pod no time.
+    """
     waits = []
     for phase in phases:
         step, ended = _ENDS_AT.get(phase.phase), (phase.ended_at or rollout.now).timestamp()
@@ -80,7 +88,7 @@ def _waited_for(rollout: RolloutRecord, phases: list[PhaseResultRow]) -> list[st
             if (reached is None and is_awaited and progress.attempted) or (
                 reached and reached <= ended
             ):
-                # A tray waits for its switches, so of those still on their way a switch is first.
+                # Trays wait for their switches, so among unfinished devices a switch sorts first.
                 waited = rollout.clock.to_simulated(
                     (reached or ended) - phase.started_at.timestamp()
                 )

@@ -1,4 +1,4 @@
-"""What a rollout's gates know of interruptions and of its probes."""
+"""Read and record the evidence that a rollout's gates use: interruptions and probe results."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,6 +18,7 @@ from rollout.telemetry.interruptions import SCHEDULER
 
 
 def gate_inputs_of(rollout: RolloutRecord) -> GateInputs:
+    """Return the gates' stored evidence. It is empty unless the rollout judges its bundle."""
     row = rollout.row
     if not row.purpose.judges_its_bundle:
         return GateInputs()
@@ -29,8 +30,11 @@ def gate_inputs_of(rollout: RolloutRecord) -> GateInputs:
     )
 
 
-def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
-    """Whether it stands at a gate, and the latest interruption. None if it compares nothing."""
+def comparison_status(session: Session, rollout_id: str) -> tuple[bool, int] | None:
+    """Return whether the rollout is at a gate, and the id of the latest interruption.
+
+    Return None if the rollout needs no canary comparison.
+    """
     row = RolloutRecord(session, rollout_id).row
     if row.aborting or row.state.ended or not row.purpose.judges_its_bundle:
         return None
@@ -38,7 +42,11 @@ def news(session: Session, rollout_id: str) -> tuple[bool, int] | None:
 
 
 def compare_canary(session: Session, rollout_id: str) -> tuple[datetime, Comparison]:
-    """All over again, since an interruption may be reported long after it happened."""
+    """Compare interruptions on upgraded and other pods. Return the period's start and the result.
+
+    The whole period is computed afresh, because an interruption may be reported long after it
+    happened.
+    """
     rollout = RolloutRecord(session, rollout_id)
     exposure = exposure_between(session, rollout.row.compared_since, rollout.now, rollout.clock)
     found = compare(exposure, rollout.row.bundle)
@@ -52,6 +60,7 @@ def compare_canary(session: Session, rollout_id: str) -> tuple[datetime, Compari
 def record_comparison(
     session: Session, rollout_id: str, since: datetime, found: Comparison
 ) -> None:
+    """Store a canary comparison, unless its period has been reset since it was computed."""
     row = RolloutRecord(session, rollout_id).row
     if row.compared_since == since:  # else an operator has just set this evidence aside
         row.comparison = found.model_dump(mode="json")
@@ -59,15 +68,18 @@ def record_comparison(
 
 @dataclass(frozen=True)
 class ProbeRound:
+    """This holds what is needed to run each of a rollout's probes once."""
+
     probes: list[Probe]
     wave: int
     began: datetime
     clock: Clock
     values: dict[str, str]
-    names: dict[str, list[str]]  # of pods and nodes
+    names: dict[str, list[str]]  # the upgraded and control pods, and their nodes
 
 
 def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
+    """Return the probes that are not waived, with the pods and nodes that they should examine."""
     rollout = RolloutRecord(session, rollout_id)
     row = rollout.row
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
@@ -86,17 +98,18 @@ def probes_to_run(session: Session, rollout_id: str) -> ProbeRound:
 
 
 def record_probes(
-    session: Session, rollout_id: str, asked: ProbeRound, results: list[ProbeResult]
+    session: Session, rollout_id: str, probe_round: ProbeRound, results: list[ProbeResult]
 ) -> None:
+    """Store probe results, unless the rollout has ended or changed wave since the probes began."""
     rollout = RolloutRecord(session, rollout_id)
     row = rollout.row
-    if row.wave != asked.wave or row.state.ended:
+    if row.wave != probe_round.wave or row.state.ended:
         return
     for result in results:
         before = row.probes.get(result.name, {})
         if before.get("verdict") == "fail":
-            continue  # it stands until an operator has seen it
+            continue  # a failure is kept until an operator has seen it
         if before.get("verdict") != result.verdict:
             rollout.log("probe", probe=result.name, verdict=result.verdict, reason=result.reason)
         row.probes = row.probes | {result.name: result.model_dump(mode="json")}
-    row.probed_at = asked.began
+    row.probed_at = probe_round.began

@@ -1,6 +1,6 @@
-"""What a gate's answer, and a rollout's end, do to the rollout and to its bundle."""
+"""Apply a gate's answer, or a rollout's end, to the rollout and its bundle."""
 
-from rollout.control.execution.delay_causes import blame
+from rollout.control.execution.delay_causes import explain_delay
 from rollout.control.operations.rollbacks import goals_for, still_on
 from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord
@@ -12,6 +12,7 @@ from rollout.planning.actions import PassGate
 
 
 def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
+    """Record that the rollout is past a gate, and open the next wave if there is one."""
     row = rollout.row
     if gate.has_results or not row.purpose.judges_its_bundle:
         rollout.log("gate", wave=gate.wave, verdict=Answer.PASS, reason=gate.evidence)
@@ -31,13 +32,17 @@ def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
 
 
 def record_inconclusive(rollout: RolloutRecord, why: str) -> None:
+    """Store why the gate is inconclusive. Only the first reason is logged as an event."""
     if rollout.row.inconclusive is None:
         rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=why)
     rollout.row.inconclusive = why
 
 
 def fail(rollout: RolloutRecord, reason: str) -> None:
-    """Once, even if it is paused already or being aborted."""
+    """Record a failed gate, and ban the bundle if this rollout judges it.
+
+    The failure is recorded only once. It applies even if the rollout is paused or being aborted.
+    """
     row = rollout.row
     if not row.has_failed:
         transitions.set_gate_failed(rollout, True)
@@ -54,7 +59,8 @@ def fail(rollout: RolloutRecord, reason: str) -> None:
 
 
 def stop(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
-    reason += blame(rollout) if cause is PauseCause.BUDGET else ""
+    """Pause the rollout, or begin its rollback if a gate failed and the policy asks for that."""
+    reason += explain_delay(rollout) if cause is PauseCause.BUDGET else ""
     if cause is PauseCause.UNTESTED:
         rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=reason)
     elif cause.is_failure:
@@ -71,16 +77,17 @@ def stop(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
 
 
 def finish(rollout: RolloutRecord, state: RolloutState) -> None:
+    """End the rollout with its final state and reason. A passing canary run promotes its bundle."""
     row, pods = rollout.row, rollout.pods()
-    short = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
+    not_upgraded = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
     if state is RolloutState.ABORTED:
         row.reason = rollout.abort_reason()
         state = RolloutState.ROLLED_BACK if row.rolling_back else state
     elif row.purpose is Purpose.ROLLBACK:
         state = RolloutState.ROLLED_BACK
-        row.reason = f"not wholly rolled back: {some(short)}" if short else ""
+        row.reason = f"not wholly rolled back: {some(not_upgraded)}" if not_upgraded else ""
     elif state is RolloutState.PARTIAL:
-        row.reason = f"{count(len(short), 'pod')} not wholly upgraded"
+        row.reason = f"{count(len(not_upgraded), 'pod')} not wholly upgraded"
     if state is RolloutState.ROLLED_BACK:
         undone = RolloutRecord(rollout.session, row.undoes or rollout.id).row.bundle
         if left := still_on(rollout.session, undone):

@@ -1,4 +1,19 @@
-"""A pod's journal: its devices' progress and our intents, fenced by the pod's epoch."""
+"""Record a pod's progress and intents, so that another worker can safely take over its upgrade.
+
+A phase's activity may die at any line and be retried, or keep running beside its retry. The journal
+makes both safe:
+
+- Attempts. Each run of a phase is an attempt. `begin_attempt` loads the stored progress of the
+  pod's devices, so a retry continues from where the last attempt stopped.
+- Epochs and fencing. Each new attempt raises the pod's epoch, a counter in SQL. Every write first
+  checks that the epoch is still its own. An older attempt gets `SupersededError`, and stops.
+- Intents. Before an upload or a power action is sent, it is stored as an intent. That write grants
+  a lease of `LEASE_SECONDS`, and the action may be sent only within the lease. A new attempt waits
+  for the lease to expire, and then reads each device to see what really happened.
+
+A halt is enforced here too, by refusing to store intents. One gap remains: a BMC knows nothing of
+epochs, so a worker that freezes between checking its lease and sending can't be fenced.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -39,9 +54,11 @@ from rollout.model.progress import PodProgress, Progress, ProgressSummary
 from rollout.model.release import Release
 from rollout.model.states import HoldPurpose, Mode, Phase, PodStep, Purpose
 
-# Real seconds from journalling an intent to sending it. A successor waits this out.
+# An intent must be sent within this many real seconds of being journalled. It is short because the
+# next attempt has to wait it out.
 LEASE_SECONDS = 5.0
 
+# These two tables list the phases that may run at each step of a pod.
 _WHILE_PREPARING = {PodStep.PREPARING: {Phase.CHECK, Phase.STAGE, Phase.VERIFY, Phase.RELEASE}}
 _WHILE_UPGRADING = {
     PodStep.OUT: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
@@ -62,7 +79,7 @@ _ADD_INTENT = insert(IntentRow)
 
 
 class SupersededError(Exception):
-    """Another attempt has taken the pod over. Do nothing more."""
+    """Another attempt has taken the pod over, so this attempt must do nothing more."""
 
 
 class MovedOnError(Exception):
@@ -75,41 +92,43 @@ class MovedOnError(Exception):
 
 @dataclass
 class PhaseAttempt:
-    """One attempt at one phase of one pod."""
+    """This holds everything that one attempt at one phase of one pod needs."""
 
     rollout: str
     pod: str
     phase: Phase
     result_id: int
     epoch: int
-    lease_until: datetime | None  # the previous attempt's
+    lease_until: datetime | None  # when the previous attempt's lease expires
     clock: Clock
     step: PodStep
     mode: Mode
     repairs: str | None
     forced: bool
     is_repairing: bool
-    goal: list[str]  # the layers that it is to end with, where the bundle doesn't say
+    goal: list[str]  # the layers that the pod must end with, if the bundle alone doesn't say
     tainted: dict[str, set[str]]
     policy: Policy
     bundle: str
     wanted: Release
-    whole: Release  # with all that lies under it, for a device that has missed some
+    whole: Release  # includes the layers below, for a device that has missed some
     platform: Platform
     devices: list[Device]
-    peers: list[Device]  # of a tray that is repaired alone: those that are sound
+    peers: list[Device]  # the pod's other healthy trays, when one tray is repaired alone
     progress: dict[str, Progress]
     pod_progress: PodProgress
     holder: str
-    labels: dict[str, str]  # in our ledger, by node
+    labels: dict[str, str]  # the labels of our recorded holds, by node
     drained_nodes: set[str]
     shared_racks: set[str]
 
     @property
     def keeps_power(self) -> bool:
+        """Return whether this upgrade needs no power cycle. A repair always needs one."""
         return self.wanted.keeps_power and self.repairs is None
 
     def other_holder(self, node: str | None, holds: Mapping[str, str]) -> str | None:
+        """Return the label of someone else's hold on the node, if there is one."""
         label = holds.get(node or "")
         ours = (self.holder, reserved_label(self.holder), self.labels.get(node or ""))
         return None if label in ours else label
@@ -120,7 +139,7 @@ class PhaseAttempt:
 
 @dataclass
 class JournalBatch:
-    """What has happened since the last write."""
+    """A batch collects what has happened since the last write to the journal."""
 
     progress: dict[str, dict[str, Any]] = field(default_factory=dict)
     pod_progress: dict[str, Any] | None = None
@@ -132,11 +151,15 @@ class JournalBatch:
     lockout: str | None = None
 
     @property
-    def has_news(self) -> bool:
-        """For a gate or an operator, where progress is only for a successor."""
+    def is_urgent(self) -> bool:
+        """Return whether the batch holds something that a gate or an operator should see now.
+
+        Progress alone can wait, because only a later attempt needs it.
+        """
         return bool(self.outputs or self.events or self.alarm or self.lockout)
 
     def add_progress(self, attempt: PhaseAttempt, devices: Iterable[str]) -> "JournalBatch":
+        """Copy the progress of the pod and the named devices into the batch, and return it."""
         self.progress = _dump({name: attempt.progress[name] for name in devices})
         self.pod_progress = attempt.pod_progress.model_dump(mode="json", exclude_defaults=True)
         return self
@@ -145,7 +168,12 @@ class JournalBatch:
 def begin_attempt(
     session: Session, rollout_id: str, pod_name: str, phase: Phase, going_out: bool = True
 ) -> PhaseAttempt:
-    """A late retry from the workflow that prepared a pod must not take it from its upgrade."""
+    """Take the pod over by raising its epoch, and load what the phase needs.
+
+    Raises MovedOnError if the pod's step doesn't allow this phase. `going_out` says whether the
+    caller is the pod's upgrade workflow, so that a late retry from the workflow that prepared the
+    pod can't take it from its upgrade.
+    """
     rollout = RolloutRecord(session, rollout_id)
     result = rollout.pod(pod_name)
     if phase not in (_WHILE_UPGRADING if going_out else _WHILE_PREPARING).get(result.step, ()):
@@ -177,10 +205,12 @@ def begin_attempt(
 
     progress = load_progress(session, rollout_id, pod_name)
     holds = holds_on(session, pod_name)
-    unsound = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
+    unhealthy = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
     quarantined = pod.quarantined_by is not None
     fresh = {
-        d.name: Progress(kind=d.kind, suspect=quarantined or d.node in unsound or d.name == repairs)
+        d.name: Progress(
+            kind=d.kind, suspect=quarantined or d.node in unhealthy or d.name == repairs
+        )
         for d in devices
         if d.name not in progress
     }
@@ -212,7 +242,7 @@ def begin_attempt(
         platform=platform.within(rollout.policy.budget.p90),
         devices=devices,
         peers=[
-            d for d in members if d.os and d.node and d.node not in unsound and d not in devices
+            d for d in members if d.os and d.node and d.node not in unhealthy and d not in devices
         ],
         progress={device.name: progress[device.name] for device in devices},
         pod_progress=PodProgress.model_validate(result.progress or {"suspect": quarantined}),
@@ -224,7 +254,7 @@ def begin_attempt(
 
 
 def _shared_racks(session: Session, pod: PodRow, devices: list[Device]) -> set[str]:
-    """Of those with our power shelves, the racks that also power another pod."""
+    """Return the racks whose power shelves are among `devices` and also power another pod."""
     racks = {device.rack for device in devices if device.kind is Kind.POWER}
     others = select(DeviceRow.rack).where(
         IN_USE, DeviceRow.fabric == pod.fabric, DeviceRow.rack.in_(racks), DeviceRow.pod != pod.name
@@ -233,6 +263,7 @@ def _shared_racks(session: Session, pod: PodRow, devices: list[Device]) -> set[s
 
 
 def load_progress(session: Session, rollout_id: str, pod: str) -> dict[str, Progress]:
+    """Return the stored progress of a pod's devices, by device name."""
     query = select(DeviceResultRow.device, DeviceResultRow.progress).where(
         DeviceResultRow.rollout == rollout_id, DeviceResultRow.pod == pod
     )
@@ -249,6 +280,7 @@ def _columns(progress: dict[str, Any]) -> dict[str, Any]:
 
 
 def fenced_rollout(session: Session, attempt: PhaseAttempt) -> RolloutRecord:
+    """Return the attempt's rollout, or raise SupersededError if the pod has been taken over."""
     _fence(session, attempt)
     return RolloutRecord(session, attempt.rollout)
 
@@ -259,75 +291,81 @@ def _fence(session: Session, attempt: PhaseAttempt) -> None:
         raise SupersededError(f"{attempt.pod} has been taken over since epoch {attempt.epoch}")
 
 
-def goes_on_in_a_halt(action: str) -> bool:
-    """A tray that is through its power cycle may boot."""
+def is_allowed_during_halt(action: str) -> bool:
+    """Return whether the action is a power-on. A tray may boot after its power cycle in a halt."""
     return action.startswith("on:")
 
 
-def write_intents(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> bool:
-    """False during a halt, when only those that go on in one are journalled."""
-    is_halted = bool(entry.intents and halt_in_force(session))
+def write_intents(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> bool:
+    """Write the batch, and return False if a halt refuses its intents.
+
+    During a halt, only the intents that `is_allowed_during_halt` accepts are stored.
+    """
+    is_halted = bool(batch.intents and halt_in_force(session))
     if is_halted:
-        entry.intents = [intent for intent in entry.intents if goes_on_in_a_halt(intent[1])]
-    write_entry(session, attempt, entry)
+        batch.intents = [intent for intent in batch.intents if is_allowed_during_halt(intent[1])]
+    write_entry(session, attempt, batch)
     return not is_halted
 
 
-def write_first_intents(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> bool:
-    """Journal the first change to a pod. False during a halt, or if its bundle is banned."""
+def write_first_intents(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> bool:
+    """Journal the first change to a pod. Return False during a halt, or if its bundle is banned."""
     if not ban_on(session, attempt.goal or [attempt.bundle]):
-        return write_intents(session, attempt, entry)
-    entry.intents = []
-    write_entry(session, attempt, entry)
+        return write_intents(session, attempt, batch)
+    batch.intents = []
+    write_entry(session, attempt, batch)
     return False
 
 
-def write_entry(session: Session, attempt: PhaseAttempt, entry: JournalBatch) -> None:
-    """Intents in the entry start a new lease."""
+def write_entry(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> None:
+    """Write the batch, unless the pod has been taken over. Any intents in it start a new lease."""
     _fence(session, attempt)
     connection, now = session.connection(), utc_now()
     which = {"of_rollout": attempt.rollout, "of_pod": attempt.pod}
-    if entry.progress:
-        rows = [which | {"of_device": name} | _columns(p) for name, p in entry.progress.items()]
+    if batch.progress:
+        rows = [which | {"of_device": name} | _columns(p) for name, p in batch.progress.items()]
         connection.execute(_SAVE_DEVICE, rows)
-    if entry.pod_progress is not None:
-        connection.execute(_SAVE_POD, which | {"progress": entry.pod_progress})
-    if entry.intents:
+    if batch.pod_progress is not None:
+        connection.execute(_SAVE_POD, which | {"progress": batch.pod_progress})
+    if batch.intents:
         common = {"rollout": attempt.rollout, "pod": attempt.pod, "epoch": attempt.epoch, "at": now}
-        rows = [common | {"device": device, "action": action} for device, action in entry.intents]
+        rows = [common | {"device": device, "action": action} for device, action in batch.intents]
         connection.execute(_ADD_INTENT, rows)
-        _lease(session, attempt, now + timedelta(seconds=LEASE_SECONDS))
-    if entry.has_news or entry.observations:
-        _write_news(RolloutRecord(session, attempt.rollout), attempt.pod, entry)
+        _set_lease(session, attempt, now + timedelta(seconds=LEASE_SECONDS))
+    if batch.is_urgent or batch.observations:
+        _write_findings(RolloutRecord(session, attempt.rollout), attempt.pod, batch)
 
 
-def _write_news(rollout: RolloutRecord, pod: str, entry: JournalBatch) -> None:
+def _write_findings(rollout: RolloutRecord, pod: str, batch: JournalBatch) -> None:
     rollout.session.add_all(
         OutputRow(rollout=rollout.id, pod=pod, at=rollout.now, **asdict(output))
-        for output in entry.outputs
+        for output in batch.outputs
     )
-    record_observations(rollout.session, entry.observations, rollout.row)
-    for name, details in entry.events:
+    record_observations(rollout.session, batch.observations, rollout.row)
+    for name, details in batch.events:
         rollout.log(name, pod=pod, **details)
-    if entry.alarm or entry.lockout:
+    if batch.alarm or batch.lockout:
         result = rollout.pod(pod)
-        result.alarm, result.lockout = result.alarm or entry.alarm, result.lockout or entry.lockout
+        result.alarm, result.lockout = result.alarm or batch.alarm, result.lockout or batch.lockout
 
 
-def _lease(session: Session, attempt: PhaseAttempt, until: datetime | None) -> None:
+def _set_lease(session: Session, attempt: PhaseAttempt, until: datetime | None) -> None:
     session.connection().execute(_LEASE, {"of_pod": attempt.pod, "lease_until": until})
 
 
-def end_attempt(session: Session, attempt: PhaseAttempt, entry: JournalBatch, summary: str) -> None:
-    """Nothing is being sent any more, so the next phase has no lease to wait for."""
-    write_entry(session, attempt, entry)
-    _lease(session, attempt, None)
+def end_attempt(session: Session, attempt: PhaseAttempt, batch: JournalBatch, summary: str) -> None:
+    """Write the last batch, and mark the phase as ended.
+
+    The lease is cleared: nothing is being sent any more, so the next phase need not wait.
+    """
+    write_entry(session, attempt, batch)
+    _set_lease(session, attempt, None)
     result = session.get_one(PhaseResultRow, attempt.result_id)
     result.ended_at, result.summary = utc_now(), summary
 
 
 def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> datetime:
-    """When an upload that takes up this much of its fabric's share may begin."""
+    """Reserve `seconds` of the fabric's upload bandwidth, and return when the upload may begin."""
     rollout = fenced_rollout(session, attempt)
     fabric = session.get_one(FabricRow, session.get_one(PodRow, attempt.pod).fabric)
     begins = max(rollout.now, fabric.link_busy_until or rollout.now)

@@ -1,4 +1,4 @@
-"""Loading one rollout's state for `decide`."""
+"""Load one rollout's state for `decide`."""
 
 from sqlalchemy import select
 
@@ -12,6 +12,7 @@ from rollout.planning.state import FleetState, Move, MoveKind, PodView, PowerCha
 
 
 def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
+    """Return the planner's input: the fleet, combined with this rollout's stored progress."""
     views = {row.pod: _with_result(rollout, fleet.pods[row.pod], row) for row in pods}
     views |= {name: view for name, view in fleet.pods.items() if name not in views}
     moves = rollout.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
@@ -55,6 +56,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
 
 
 def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> PodView:
+    """Copy the pod's stored progress into its view, and return the view."""
     view.step, view.wave = row.step, row.wave
     view.upgraded = row.step in ON_BUNDLE
     view.usable_after = row.usable_after

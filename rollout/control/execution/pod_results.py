@@ -1,4 +1,4 @@
-"""What a pod's devices add up to, and what that does to its step, its baseline and its holds."""
+"""Judge a pod from its devices' results, and update its step, its baseline and its holds."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ from rollout.model.text import count
 
 
 class Verdict(Enum):
+    """A verdict says what happens to a pod when it is released."""
+
     READY = auto()  # checked, and waiting for its turn
     BACK = auto()  # enough of it is verified on the bundle
     UNCHANGED = auto()  # it can't be upgraded, and is as we found it
@@ -33,34 +35,41 @@ class Verdict(Enum):
 
 @dataclass
 class Conclusion:
+    """A conclusion holds a pod's verdict, and says which of its nodes stay held."""
+
     verdict: Verdict
     reason: str
-    sound: list[str]  # nodes that we hold, and may now give back
-    unsound: list[str]
-    inherited: NodesByLabel  # those of the sound that are under an earlier rollout's label
+    healthy: list[str]  # nodes that we hold, and may now give back
+    unhealthy: list[str]
+    inherited: NodesByLabel  # the healthy nodes that are held under an earlier rollout's label
 
 
 def record_drain(session: Session, attempt: PhaseAttempt) -> NodesByLabel:
+    """Record holds on the pod's nodes, and return the holds to ask the scheduler for."""
     nodes = [device.node for device in attempt.devices if device.node]
     return record_holds(fenced_rollout(session, attempt), attempt.pod, nodes, HoldPurpose.WORK)
 
 
 def record_drained(
-    session: Session, attempt: PhaseAttempt, entry: JournalBatch, summary: str
+    session: Session, attempt: PhaseAttempt, batch: JournalBatch, summary: str
 ) -> None:
-    end_attempt(session, attempt, entry, summary)
+    """End the drain phase, and mark the held nodes as drained unless jobs keep running on them."""
+    end_attempt(session, attempt, batch, summary)
     nodes = {device.node for device in attempt.devices if attempt.mode is not Mode.LIVE}
     for hold in holds_on(session, attempt.pod).values():
         hold.drained |= hold.node in nodes
 
 
 def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Conclusion:
-    """`failure` is why the work stopped short, where no device is to blame."""
+    """Decide the pod's verdict, and which of its nodes are healthy. Nothing is written to SQL.
+
+    `failure` says why the work stopped early, when no device is at fault.
+    """
     overall = attempt.summary()
-    reason = _why(attempt, overall) if overall.has_failed else failure or ""
+    reason = _failure_reason(attempt, overall) if overall.has_failed else failure or ""
     if attempt.step is PodStep.PREPARING and not (reason or overall.passed):
         return Conclusion(Verdict.READY, "", [], [], {})
-    # Neither of these can take the rest of the pod out of service, whatever becomes of its trays.
+    # A late tray or a single-tray repair never takes the rest of the pod out of service.
     stays_in_service = attempt.step is PodStep.FINISHING or attempt.mode is Mode.REPAIR
     if stays_in_service and reason:
         for progress in overall.devices:
@@ -71,23 +80,23 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
     for_work = [node for node in nodes if node in holds and holds[node].purpose is HoldPurpose.WORK]
 
     if stays_in_service or overall.passed:
-        # A tray that only missed a controller's fix is as fit to train as it was.
-        unsound = [
+        # A tray that only missed a controller's fix can still run jobs, as it did before.
+        unhealthy = [
             n for n, p in nodes.items() if p.error and (p.touched or not attempt.keeps_power)
         ]
-        mended = [
+        fixed = [
             node
             for node, p in nodes.items()
             if node in holds and holds[node].purpose is HoldPurpose.UNHEALTHY and not p.error
         ]
-        sound = [
+        healthy = [
             node
-            for node in for_work + mended
-            if node not in unsound
+            for node in for_work + fixed
+            if node not in unhealthy
             and (nodes[node].error or nodes[node].step is DeviceStep.VERIFIED)
         ]
-        inherited = by_label(holds[node] for node in sound if holds[node].label != attempt.holder)
-        return Conclusion(Verdict.BACK, "", sound, unsound, inherited)
+        inherited = by_label(holds[node] for node in healthy if holds[node].label != attempt.holder)
+        return Conclusion(Verdict.BACK, "", healthy, unhealthy, inherited)
     if overall.pod.hooked or any(progress.touched for progress in overall.trays + overall.switches):
         return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {})
     return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {})
@@ -96,12 +105,13 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
 def record_unhealthy(
     session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> NodesByLabel:
+    """Record holds on the unhealthy nodes, and return the holds to ask the scheduler for."""
     return record_holds(
-        fenced_rollout(session, attempt), attempt.pod, conclusion.unsound, HoldPurpose.UNHEALTHY
+        fenced_rollout(session, attempt), attempt.pod, conclusion.unhealthy, HoldPurpose.UNHEALTHY
     )
 
 
-def _why(attempt: PhaseAttempt, overall: ProgressSummary) -> str:
+def _failure_reason(attempt: PhaseAttempt, overall: ProgressSummary) -> str:
     if overall.pod.error:
         return overall.pod.error
     failed = {
@@ -118,16 +128,18 @@ def _why(attempt: PhaseAttempt, overall: ProgressSummary) -> str:
 def record_conclusion(
     session: Session, attempt: PhaseAttempt, conclusion: Conclusion
 ) -> tuple[str, PodStep]:
-    """Called once the scheduler agrees. Returns a summary and the pod's new step."""
+    """Store the pod's verdict, and return a summary and the pod's new step.
+
+    Call this only after the scheduler has accepted the matching holds.
+    """
     rollout = fenced_rollout(session, attempt)
     result, pod = rollout.pod(attempt.pod), session.get_one(PodRow, attempt.pod)
     overall = attempt.summary()
-    record_holds(rollout, attempt.pod, conclusion.sound, HoldPurpose.RESERVED)
+    record_holds(rollout, attempt.pod, conclusion.healthy, HoldPurpose.RESERVED)
     for hold in holds_on(session, attempt.pod).values() if attempt.repairs else ():
-        if hold.node in conclusion.unsound and not is_our_label(hold.label):
-            hold.label = (
-                attempt.holder
-            )  # a take-over that failed lapses: their hold is theirs again
+        if hold.node in conclusion.unhealthy and not is_our_label(hold.label):
+            # The take-over failed, so the other holder's label no longer counts as ours.
+            hold.label = attempt.holder
     result.usable_after = overall.good_trays >= attempt.platform.trays_needed
     result.attempted_devices = sum(p.attempted for p in overall.devices)
     result.failed_devices = sum(p.attempted and p.error is not None for p in overall.devices)
@@ -144,9 +156,9 @@ def record_conclusion(
         case Verdict.BACK:
             _record_in_service(session, attempt, pod)
             _log_return(rollout, attempt, was_out)
-            summary = _come_back(rollout, result, attempt, overall)
+            summary = _step_after_return(rollout, result, attempt, overall)
             if rollout.row.purpose is Purpose.FIX:
-                _tell_other_rollouts(rollout, attempt, pod)
+                _update_other_rollouts(rollout, attempt, pod)
         case Verdict.UNCHANGED:
             if was_out:
                 rollout.log("pod_back", pod=attempt.pod, unchanged=True)
@@ -167,10 +179,10 @@ def record_conclusion(
 
 
 def _keep_a_partial_fix(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
-    """Some of its devices have the fix, which an earlier bundle must not undo."""
+    """Add a fix to the pod's layers if some devices have it, so no earlier bundle undoes it."""
     known = catalogue(session)
-    has_landed = any(p.writes and p.step is DeviceStep.VERIFIED for p in attempt.progress.values())
-    if has_landed and known.bundles[attempt.bundle].is_fix:
+    is_applied = any(p.writes and p.step is DeviceStep.VERIFIED for p in attempt.progress.values())
+    if is_applied and known.bundles[attempt.bundle].is_fix:
         set_layers(session, pod, known.layers_after(attempt.bundle, pod.layers, attempt.platform))
 
 
@@ -189,6 +201,7 @@ def _log_return(rollout: RolloutRecord, attempt: PhaseAttempt, was_out: bool) ->
 
 
 def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
+    """Update the pod's baseline, clear its quarantine, and record which devices have had faults."""
     if not attempt.goal:
         adopt(session, pod, attempt.bundle, catalogue(session), attempt.platform)
     elif attempt.goal != pod.layers:
@@ -203,9 +216,9 @@ def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> 
         session.execute(update(DeviceRow), checked)
 
 
-def _tell_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: PodRow) -> None:
-    """One that is still under way has given this pod up, and may now count it as done."""
-    mended = [
+def _update_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: PodRow) -> None:
+    """Let any live rollout that gave up on this pod count it as done, now that it is fixed."""
+    fixed = [
         n for n, p in attempt.progress.items() if p.step is DeviceStep.VERIFIED and not p.error
     ]
     for other in live_rollouts(rollout.session):
@@ -216,23 +229,24 @@ def _tell_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: Pod
             or row.step not in (PodStep.QUARANTINED, PodStep.DEGRADED)
         ):
             continue
-        its = (DeviceResultRow.rollout == other.id) & (DeviceResultRow.pod == pod.name)
-        cleared = update(DeviceResultRow).where(its, DeviceResultRow.device.in_(mended))
+        its_devices = (DeviceResultRow.rollout == other.id) & (DeviceResultRow.pod == pod.name)
+        cleared = update(DeviceResultRow).where(its_devices, DeviceResultRow.device.in_(fixed))
         rollout.session.execute(cleared.values(error=None))
-        other.log("devices_verified", pod=pod.name, devices=mended)
-        failing = select(func.count()).where(its, DeviceResultRow.error.is_not(None))
+        other.log("devices_verified", pod=pod.name, devices=fixed)
+        failing = select(func.count()).where(its_devices, DeviceResultRow.error.is_not(None))
         step = PodStep.DEGRADED if rollout.session.scalar(failing) else PodStep.UPGRADED
         if row.step is PodStep.QUARANTINED and other.row.bundle not in pod.layers:
             step = PodStep.SKIPPED
         if step is not row.step:
             row.accepted = True
-            other.step(row, step, f"mended by {rollout.id}")
+            other.step(row, step, f"fixed by {rollout.id}")
             other.log("pod_mended", pod=pod.name, by=rollout.id, state=step)
 
 
-def _come_back(
+def _step_after_return(
     rollout: RolloutRecord, result: RolloutPodRow, attempt: PhaseAttempt, overall: ProgressSummary
 ) -> str:
+    """Set the step of a pod that is back in service, and return a summary."""
     if overall.unfinished:
         if result.step is not PodStep.FINISHING:
             rollout.step(result, PodStep.FINISHING)

@@ -1,1 +1,1 @@
-"""The changes that an operator asks for. Each runs inside one transaction."""
+"""Apply the changes that an operator asks for. Each runs inside one transaction."""

@@ -1,4 +1,4 @@
-"""A schedule's run: which bundle to try, and on which pods."""
+"""Choose the bundle and the pods for a schedule's canary run, and start it."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -32,14 +32,16 @@ _UNFINISHED = NOT_OUT_YET | IN_FLIGHT | {PodStep.BLOCKED}
 
 
 class NoCanaryRunError(Exception):
-    """This run has nothing to do, which is no fault."""
+    """This canary run has nothing to do. That is not a failure."""
 
 
 @dataclass(frozen=True)
 class CanaryRun:
+    """This holds a canary run that has been planned but not started."""
+
     plan: Plan
     policy: Policy
-    canary_pods: list[str]  # for later runs, of every platform
+    canary_pods: list[str]  # for every platform, kept for later runs
 
 
 def find_schedule(session: Session, name: str) -> ScheduleRow:
@@ -56,13 +58,17 @@ def all_schedules(session: Session) -> list[ScheduleRow]:
 
 
 def unfinished_canary_run(session: Session, name: str) -> RolloutRecord | None:
-    """Or its rollback."""
+    """Return the schedule's canary run, or that run's rollback, if one is still under way."""
     return next(
         (rollout for rollout in live_rollouts(session) if rollout.row.schedule == name), None
     )
 
 
 def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
+    """Return the newest candidate bundle that the schedule should try.
+
+    Raises NoCanaryRunError if there is none, or if the run may not start now.
+    """
     schedule, now = find_schedule(session, name), utc_now()
     if (now - due_at).total_seconds() > schedule.window:
         raise NoCanaryRunError(f"it was over {format_duration(schedule.window)} late")
@@ -76,7 +82,7 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
     platforms = {platform for pod, platform, _ in pods if pod in selected}
     known = catalogue(session)
-    # What pods run or would go back to is no news, and nor is what a later bundle has replaced.
+    # Skip bundles that pods run or would roll back to, and those that a later bundle has replaced.
     in_use = {layer for _, _, layers in pods for layer in layers}
     old: set[str | None] = set(in_use)
     old |= {rollout.row.bundle for rollout in live_rollouts(session)}
@@ -96,15 +102,20 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
 def plan_canary_run(
     session: Session, name: str, bundle: str, snapshot: Snapshot, home: Home
 ) -> CanaryRun:
+    """Plan a one-wave rollout to the schedule's canary pods, which rolls back if it fails."""
     schedule = find_schedule(session, name)
     policy = Policy.model_validate(schedule.policy)
     named, policy.canary.pods = schedule.canary_pods or policy.canary.pods, []
     selected = select_pods(session, schedule.selectors)
-    whole = plans.gather(session, bundle, policy, selected, snapshot, home, Purpose.TRIAL)
-    fleet = whole.fleet
-    if not whole.pods_to_upgrade:
+    full_request = plans.gather(session, bundle, policy, selected, snapshot, home, Purpose.TRIAL)
+    fleet = full_request.fleet
+    if not full_request.pods_to_upgrade:
         raise NoCanaryRunError(f"every pod already runs {bundle}")
-    kept = [p for p in named if p in selected and p not in whole.unfit and not fleet[p].quarantined]
+    kept = [
+        p
+        for p in named
+        if p in selected and p not in full_request.unfit and not fleet[p].quarantined
+    ]
     taken = {
         pod.pod
         for rollout in live_rollouts(session)
@@ -114,21 +125,21 @@ def plan_canary_run(
     taken |= {pod.name for pod in fleet.values() if pod.other_rollout}
 
     # A platform that has no canary pods yet is given the planner's first wave.
-    has_some = {fleet[pod].pool[1] for pod in kept}
-    wanted = set(whole.pods_to_upgrade)
-    whole.selected = [
+    covered_platforms = {fleet[pod].pool[1] for pod in kept}
+    wanted = set(full_request.pods_to_upgrade)
+    full_request.selected = [
         pod
-        for pod in whole.pods_to_upgrade
-        if fleet[pod].pool[1] not in has_some and fleet[pod].usable and pod not in taken
+        for pod in full_request.pods_to_upgrade
+        if fleet[pod].pool[1] not in covered_platforms and fleet[pod].usable and pod not in taken
     ]
-    kept += next(iter(Scenario(whole).waves), [])
+    kept += next(iter(Scenario(full_request).waves), [])
     pods = [pod for pod in kept if pod in wanted and pod not in taken]
     if not pods:
         why = "another rollout has" if taken else f"{bundle} can't be tried on"
         raise NoCanaryRunError(f"{why} its canary pods")
 
-    small = {"waves": ["100%"], "on_failure": "rollback", "deadline": None}
-    policy = Policy.model_validate(policy.model_dump(mode="json") | small)
+    overrides = {"waves": ["100%"], "on_failure": "rollback", "deadline": None}
+    policy = Policy.model_validate(policy.model_dump(mode="json") | overrides)
     request = plans.gather(session, bundle, policy, pods, snapshot, home, Purpose.TRIAL)
     plan, _ = make_plan(plans.new_plan_id(), request)
     if plan.over_budget:
@@ -139,20 +150,22 @@ def plan_canary_run(
     return CanaryRun(plan, policy, kept)
 
 
-def start_canary_run(session: Session, name: str, trial: CanaryRun, clock: Clock) -> None:
+def start_canary_run(session: Session, name: str, canary_run: CanaryRun, clock: Clock) -> None:
+    """Start the planned run, unless a rollout of this schedule or bundle has begun meanwhile."""
     if any(
-        rollout.row.schedule == name or rollout.row.bundle == trial.plan.bundle
+        rollout.row.schedule == name or rollout.row.bundle == canary_run.plan.bundle
         for rollout in live_rollouts(session)
     ):
         raise NoCanaryRunError("another run has just begun")
     operator = Operator(f"schedule {name}")
-    lifecycle.store_and_start(session, trial.plan, trial.policy, clock, operator)
-    RolloutRecord(session, trial.plan.id).row.schedule = name
-    find_schedule(session, name).canary_pods = trial.canary_pods
-    record_outcome(session, name, f"began a trial of {trial.plan.bundle}", trial.plan.id)
+    lifecycle.store_and_start(session, canary_run.plan, canary_run.policy, clock, operator)
+    RolloutRecord(session, canary_run.plan.id).row.schedule = name
+    find_schedule(session, name).canary_pods = canary_run.canary_pods
+    record_outcome(session, name, f"began a trial of {canary_run.plan.bundle}", canary_run.plan.id)
 
 
 def record_outcome(session: Session, name: str, outcome: str, rollout: str | None = None) -> None:
+    """Record the outcome of a schedule's latest run, if the schedule still exists."""
     if schedule := session.get(ScheduleRow, name):
         schedule.last_run_at, schedule.last_outcome = utc_now(), outcome
         schedule.last_rollout = rollout

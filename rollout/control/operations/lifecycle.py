@@ -1,4 +1,4 @@
-"""An operator's commands: start, pause, resume, approve and abort."""
+"""Apply an operator's commands to a rollout: start, pause, resume, approve and abort."""
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -36,7 +36,7 @@ def is_started(session: Session, plan_id: str) -> bool:
 
 
 def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> None:
-    """Starting a plan twice makes one rollout."""
+    """Create the rollout for a stored plan. Starting the same plan again does nothing."""
     if is_started(session, plan.id):
         return
     known = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
@@ -100,7 +100,7 @@ def store_and_start(
 
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:
-    """It outlasts a halt."""
+    """Stop admitting pods. The pause stays in force when a halt is lifted."""
     rollout = find_live_rollout(session, rollout_id)
     if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause is PauseCause.HALT:
         transitions.pause(rollout, PauseCause.OPERATOR, operator.describe("paused"))
@@ -108,6 +108,7 @@ def pause(session: Session, rollout_id: str, operator: Operator) -> None:
 
 
 def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | None) -> None:
+    """Raise an error that says why, if the rollout may not be resumed."""
     row = rollout.row
     if row.aborting:
         raise Conflict(f"{rollout.id} is being aborted. Make a new plan once it has ended.")
@@ -116,8 +117,8 @@ def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | Non
         raise Conflict(f"{row.reason}. Run `rollout approve {rollout.id}`.")
     if row.pause_cause is PauseCause.BUDGET and not (budget or (operator.reason or "").strip()):
         raise Invalid(f"{rollout.id}: {row.reason}. To go on, give a --reason or a new --budget.")
-    is_its_own = bundle_row(rollout.session, row.bundle).banned_by_rollout == rollout.id
-    if not is_its_own and row.mode is not Mode.VERIFY:
+    banned_by_this_rollout = bundle_row(rollout.session, row.bundle).banned_by_rollout == rollout.id
+    if not banned_by_this_rollout and row.mode is not Mode.VERIFY:
         refuse_if_banned(rollout.session, [row.bundle])
 
 
@@ -128,17 +129,20 @@ def resume(
     budget: float | None = None,
     pods_out: CountOrShare | None = None,
 ) -> None:
-    """Pods that were blocked get another try. After a failed gate, its evidence is set aside."""
+    """Resume the rollout, optionally with a new budget or a new limit on pods out.
+
+    Blocked pods are tried again. If a gate had failed, its evidence is set aside.
+    """
     rollout = find_live_rollout(session, rollout_id)
     check_resume(rollout, operator, budget)
     if rollout.row.state is RolloutState.RUNNING and not (budget or pods_out):
         return
     sets_aside = rollout.row.pause_cause is not None and rollout.row.pause_cause.has_evidence
-    with_repair = set(session.scalars(select(PodRow.name).where(OUT_FOR_REPAIR)))
+    out_for_repair = set(session.scalars(select(PodRow.name).where(OUT_FOR_REPAIR)))
     for pod in rollout.pods():
         if sets_aside:
             _accept(rollout, pod)
-        if pod.step is PodStep.BLOCKED and pod.pod not in with_repair:
+        if pod.step is PodStep.BLOCKED and pod.pod not in out_for_repair:
             try_again(rollout, pod)
     if sets_aside:
         _accept_findings(rollout)
@@ -154,7 +158,7 @@ def resume(
 
 
 def check_approve(rollout: RolloutRecord) -> str:
-    """What is to be approved."""
+    """Return a description of what awaits approval. Raise Conflict if nothing does."""
     row = rollout.row
     _refuse_if_halted(rollout)
     if row.pause_cause is PauseCause.APPROVAL:
@@ -166,6 +170,7 @@ def check_approve(rollout: RolloutRecord) -> str:
 
 
 def approve(session: Session, rollout_id: str, operator: Operator) -> None:
+    """Approve the current wave's gate, and let the rollout continue."""
     rollout = find_live_rollout(session, rollout_id)
     check_approve(rollout)
     rollout.row.approved_wave = rollout.row.wave
@@ -174,7 +179,7 @@ def approve(session: Session, rollout_id: str, operator: Operator) -> None:
 
 
 def abort(session: Session, rollout_id: str, operator: Operator) -> None:
-    """It also calls off a rollback that has yet to begin."""
+    """Begin to abort the rollout. This also cancels a rollback that has not begun."""
     rollout = find_live_rollout(session, rollout_id)
     if not rollout.row.aborting or rollout.row.rolling_back:
         transitions.abort(
@@ -184,6 +189,7 @@ def abort(session: Session, rollout_id: str, operator: Operator) -> None:
 
 
 def find_live_rollout(session: Session, rollout_id: str) -> RolloutRecord:
+    """Return the rollout, or its live rollback. Raise Conflict if it has ended."""
     rollout = in_charge(session, rollout_id)
     if rollout.row.state.ended:
         raise Conflict(
@@ -198,7 +204,7 @@ def _refuse_if_halted(rollout: RolloutRecord) -> None:
 
 
 def _accept(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
-    """Only what is known now: a pod in flight can still fail a gate."""
+    """Set aside what is known against the pod so far. A pod in flight can still fail a gate."""
     pod.alarm = pod.lockout = None
     if pod.out_at is not None:
         time_out = rollout.clock.between(pod.out_at, pod.back_at or rollout.now)
@@ -207,6 +213,7 @@ def _accept(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
 
 
 def _accept_findings(rollout: RolloutRecord) -> None:
+    """Set aside the failed gate, with any canary alarm and failed probes."""
     row = rollout.row
     row.accepted_wave = row.wave
     transitions.set_gate_failed(rollout, False)
@@ -219,6 +226,7 @@ def _accept_findings(rollout: RolloutRecord) -> None:
 
 
 def try_again(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
+    """Return the pod to pending, and clear its stored progress and results."""
     rollout.step(pod, PodStep.PENDING)
     pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = None
     pod.accepted = pod.lateness_accepted = False

@@ -1,4 +1,4 @@
-"""An operator's commands for one pod, during a rollout or after it."""
+"""Apply an operator's commands to one pod, during a rollout or after it."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ _GIVEN_UP = (PodStep.BLOCKED, PodStep.QUARANTINED, PodStep.DEGRADED, PodStep.SKI
 
 @dataclass(frozen=True)
 class SinglePodPlan:
-    """A rollout of one pod."""
+    """This holds the plan for a rollout that retries or verifies one pod."""
 
     pod: str
     plan: Plan
@@ -54,7 +54,7 @@ def find_pod(session: Session, name: str) -> PodRow:
 
 
 def rollout_of(session: Session, pod: str, rollout_id: str | None) -> RolloutRecord:
-    """The one under way that has it, or else the last that did."""
+    """Return the live rollout that includes the pod, or else the last one that did."""
     find_pod(session, pod)
     query = select(RolloutRow).join(RolloutPodRow).where(RolloutPodRow.pod == pod)
     query = query.where(RolloutRow.mode != Mode.VERIFY).order_by(RolloutRow.started_at)
@@ -74,6 +74,7 @@ def _described(rollout: RolloutRecord, pod: RolloutPodRow) -> str:
 
 
 def check_retry(rollout: RolloutRecord, name: str) -> None:
+    """Raise Conflict if the pod can't be tried again in this rollout."""
     pod, row = rollout.pod(name), rollout.row
     if pod.step not in _GIVEN_UP and not (row.state.ended and pod.step in NOT_OUT_YET):
         raise Conflict(f"{_described(rollout, pod)}, so there is nothing to try again.")
@@ -85,6 +86,7 @@ def check_retry(rollout: RolloutRecord, name: str) -> None:
 
 
 def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
+    """Queue a pod again in a live rollout that had given up on it."""
     rollout = lifecycle.find_live_rollout(session, rollout_id)
     check_retry(rollout, name)
     pod = rollout.pod(name)
@@ -98,7 +100,7 @@ def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> N
 def plan_retry(
     session: Session, rollout_id: str, name: str, snapshot: Snapshot, home: Home
 ) -> SinglePodPlan:
-    """For a rollout that has ended."""
+    """Plan a new one-pod rollout that retries a pod from a rollout that has ended."""
     rollout = RolloutRecord(session, rollout_id)
     policy = rollout.policy.without_a_canary()
     request = plans.gather(session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.FIX)
@@ -111,6 +113,7 @@ def plan_retry(
 
 
 def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> None:
+    """Leave a pod out of a live rollout. A pod that is being prepared finishes that first."""
     rollout = RolloutRecord(session, rollout_id)
     pod, reason = rollout.pod(name), operator.describe("skipped")
     if rollout.row.state.ended:
@@ -131,7 +134,7 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
     pod = find_pod(session, name)
     refuse_if_claimed(session, name)
     if not any(hold.purpose is HoldPurpose.UNHEALTHY for hold in holds_on(session, name).values()):
-        raise Conflict(f"No node of {name} is held as unsound. See `rollout holds`.")
+        raise Conflict(f"No node of {name} is held as unhealthy. See `rollout holds`.")
     return pod
 
 
@@ -154,15 +157,17 @@ def hand_off(session: Session, name: str, operator: Operator) -> str:
 
 
 def is_quarantined(session: Session, name: str) -> bool:
+    """Return whether the pod is quarantined. Raise Conflict unless it has unhealthy nodes held."""
     return _refuse_unless_held(session, name).quarantined_by is not None
 
 
 def plan_verify(
     session: Session, name: str, bundle: str | None, snapshot: Snapshot, home: Home
 ) -> SinglePodPlan:
+    """Plan a rollout that verifies a held pod and changes none of its firmware."""
     pod = _refuse_unless_held(session, name)
     goal = _goal_to_verify(session, pod, bundle)
-    # One that a rollout's gate banned may be about to be resumed.
+    # A ban by a live rollout's gate may be temporary, because resuming the rollout lifts it.
     is_in_doubt = any(
         bundle_row(session, r.row.bundle).banned_by_rollout == r.id
         and r.row.bundle in goal
@@ -185,7 +190,10 @@ def plan_verify(
 
 
 def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[str]:
-    """A quarantined pod may have been finished by hand, or put back as it was."""
+    """Return the layers to verify the pod against: `bundle`, or the best match for its firmware.
+
+    A quarantined pod may have been upgraded by hand, or put back as it was, so both are considered.
+    """
     known, platform = catalogue(session), stored_platforms(session)[pod.platform]
     if bundle:
         return known.layers_after(find_bundle(session, bundle).name, pod.layers, platform)
@@ -202,16 +210,17 @@ def _goal_to_verify(session: Session, pod: PodRow, bundle: str | None) -> list[s
         firmware.setdefault(row.device, {})[row.name] = row.version
     devices = devices_of(session, [pod.name])
 
-    def devices_off(layers: list[str]) -> int:
+    def count_mismatched(layers: list[str]) -> int:
         wrong = differences(known.release(layers), platform, devices, firmware)
         return sum(map(bool, wrong.values()))
 
-    return min(choices, key=devices_off)
+    return min(choices, key=count_mismatched)
 
 
 def start_single_pod(
     session: Session, planned: SinglePodPlan, clock: Clock, operator: Operator
 ) -> None:
+    """Store and start the rollout that `plan_retry` or `plan_verify` planned."""
     refuse_if_claimed(session, planned.pod)
     lifecycle.store_and_start(session, planned.plan, planned.policy, clock, operator)
     rollout = RolloutRecord(session, planned.plan.id)

@@ -1,4 +1,4 @@
-"""A repair: a rollout of a pod's own baseline, forced on one device."""
+"""Plan and start a repair, which is a rollout that forces a pod's own baseline onto one device."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
@@ -36,6 +36,8 @@ from rollout.planning.plan import make_plan
 
 @dataclass(frozen=True)
 class Allowances:
+    """These are the refusals that the operator has overridden for one repair."""
+
     take_over: bool
     power_on: bool
     mixed: bool
@@ -43,8 +45,10 @@ class Allowances:
 
 @dataclass(frozen=True)
 class Repair:
+    """This holds a repair that has been planned but not started."""
+
     device: Device
-    observation: Observation  # of what is in its slot now
+    observation: Observation  # of the hardware that is in its slot now
     changes: dict[str, list[str]]
     images: list[Image]
     takes_over: str | None  # someone else's label
@@ -53,7 +57,7 @@ class Repair:
 
 
 def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
-    """With its platform's name."""
+    """Return the device and its platform's name. Raise Conflict if it can't be repaired now."""
     pod = session.get_one(PodRow, find_device(session, name).pod)
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
@@ -72,9 +76,16 @@ def plan_repair(
     home: Home,
     allow: Allowances,
 ) -> Repair:
+    """Plan a repair from what was just read from the device.
+
+    A compute tray is repaired alone, unless its pod is quarantined. Any other repair takes the
+    whole pod out of service.
+    """
     serial = observation.hardware.serial
-    twin = select(DeviceRow.name).where(DeviceRow.serial == serial, DeviceRow.name != device.name)
-    if serial != device.serial and (other := session.scalar(twin)):
+    same_serial = select(DeviceRow.name).where(
+        DeviceRow.serial == serial, DeviceRow.name != device.name
+    )
+    if serial != device.serial and (other := session.scalar(same_serial)):
         raise Conflict(
             f"The device at {device.bmc} has the serial number of {other}. Correct the addresses; "
             f"or if it was moved, import {other}'s new serial number first."
@@ -108,6 +119,7 @@ def plan_repair(
 
 
 def start_repair(session: Session, repair: Repair, clock: Clock, operator: Operator) -> None:
+    """Record the hardware that was found, start the repair, and record a hold on its node."""
     device = repair.device
     refuse_if_claimed(session, device.pod)
     if repair.observation.hardware.serial != device.serial:
@@ -118,7 +130,7 @@ def start_repair(session: Session, repair: Repair, clock: Clock, operator: Opera
     RolloutRecord(session, repair.plan.id).pod(device.pod).goal = goal
     operator.record(session, "repair --take-over" if repair.takes_over else "repair", device.name)
     if device.node:
-        # Their hold stays on until the tray is verified, so that it is never free before then.
+        # Someone else's hold stays until the tray is verified, so that it is never free earlier.
         record_holds(
             RolloutRecord(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNHEALTHY
         )
@@ -127,7 +139,7 @@ def start_repair(session: Session, repair: Repair, clock: Clock, operator: Opera
 
 
 def _bundle_of(session: Session, pod: PodRow) -> str:
-    """A quarantined pod goes on to the bundle that it was being given."""
+    """Return the bundle to restore: the baseline, or the one that a quarantined pod was getting."""
     if pod.quarantined_by:
         return session.get_one(RolloutRow, pod.quarantined_by).bundle
     if not pod.layers:
@@ -136,6 +148,7 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
 
 
 def intended_layers(session: Session, pod: PodRow) -> list[str]:
+    """Return the layers of bundles that the pod should run after a repair."""
     bundle = _bundle_of(session, pod)
     if pod.quarantined_by and (
         goal := RolloutRecord(session, pod.quarantined_by).pod(pod.name).goal
@@ -150,7 +163,10 @@ def intended_layers(session: Session, pod: PodRow) -> list[str]:
 def _refuse_if_left_mixed(
     session: Session, device: Device, observation: Observation, images: list[Image]
 ) -> None:
-    """The baseline may not cover all that the device came with."""
+    """Raise Conflict if the repair would leave the device on other versions than its peers.
+
+    That can happen because the baseline may have no image for some of the device's components.
+    """
     peers = select(ComponentRow.name, ComponentRow.version).join(DeviceRow)
     peers = peers.where(
         DeviceRow.pod == device.pod, DeviceRow.kind == device.kind, DeviceRow.name != device.name
@@ -158,22 +174,23 @@ def _refuse_if_left_mixed(
     theirs: dict[str, list[str]] = defaultdict(list)
     for name, version in session.execute(peers.distinct()):
         theirs[name] += [version] if version else []
-    odd = [
+    mismatched = [
         f"{name} {version} beside {theirs[name][0]}"
         for name, version in observation.versions.items()
         if version and theirs[name] and not is_one_of(version, theirs[name])
         if not any(observation.is_covered(name, image) for image in images)
     ]
-    if odd:
+    if mismatched:
         raise Conflict(
             f"{device.pod}'s baseline has no image for all of {device.name}, which would run "
-            f"{some(odd, 2)}. Roll out a bundle that covers it, or pass --allow-mixed."
+            f"{some(mismatched, 2)}. Roll out a bundle that covers it, or pass --allow-mixed."
         )
 
 
 def _label_to_take_over(
     session: Session, device: Device, snapshot: Snapshot, take_over: bool
 ) -> str | None:
+    """Return the label of someone else's hold on the device. Raise Conflict unless `take_over`."""
     label = snapshot.holds.get(device.node or "")
     ours = session.get(HoldRow, device.node or "")
     if label is None or (ours and ours.label == label):

@@ -1,4 +1,4 @@
-"""Undoing a rollout: it winds down, and a forced rollout of the earlier bundle takes over."""
+"""Undo a rollout. It finishes its work in flight, then the earlier bundle is forced back on."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -32,12 +32,15 @@ from rollout.model.policy import Policy
 from rollout.model.states import Mode, Purpose
 from rollout.planning.plan import make_plan
 
-# Nothing can be staged, and each device may first have to finish its background copy.
+# A rollback's budget is at least twice its forecast, because nothing can be staged and each device
+# may first have to finish its background copy.
 _BUDGET_OVER_FORECAST = 2.0
 
 
 @dataclass(frozen=True)
 class Rollback:
+    """This holds a rollback that has been planned but not started."""
+
     undoes: str
     plan: Plan
     policy: Policy
@@ -45,37 +48,41 @@ class Rollback:
     quarantined: list[str]
 
 
-def _family(rollout: RolloutRecord) -> set[str]:
+def _related_ids(rollout: RolloutRecord) -> set[str]:
+    """Return the ids of the rollout, its rollbacks and its single-pod retries."""
     related = (RolloutRow.undoes == rollout.id) | (RolloutRow.retry_in == rollout.id)
     return {rollout.id, *rollout.session.scalars(select(RolloutRow.id).where(related))}
 
 
 def pods_to_undo(rollout: RolloutRecord) -> list[str]:
-    """Those that it changed or is changing, but for any since moved on, or out for repair."""
-    family, session = _family(rollout), rollout.session
+    """Return the pods that the rollout has changed or is changing.
+
+    Pods that have since moved to another bundle, or are out for repair, are left out.
+    """
+    related_ids, session = _related_ids(rollout), rollout.session
     outs = select(EventRow.details).where(
-        EventRow.rollout.in_(family), EventRow.name.in_(("pod_out", "pod_patching"))
+        EventRow.rollout.in_(related_ids), EventRow.name.in_(("pod_out", "pod_patching"))
     )
     touched = {details["pod"] for details in session.scalars(outs)}
-    in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(family))))
+    in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(related_ids))))
     query = select(PodRow.name, PodRow.layers, PodRow.quarantined_by).where(~OUT_FOR_REPAIR)
     return [
         name
         for name, layers, quarantined_by in session.execute(query.order_by(PodRow.name))
         if name in touched
-        and (rollout.row.bundle in layers or quarantined_by in family or name in in_flight)
+        and (rollout.row.bundle in layers or quarantined_by in related_ids or name in in_flight)
     ]
 
 
 def still_on(session: Session, bundle: str) -> list[str]:
-    """Whoever gave it to them, and even in part."""
+    """Return the pods that run the bundle, even in part, whichever rollout installed it."""
     theirs = set(session.scalars(select(RolloutRow.id).filter_by(bundle=bundle)))
     pods = session.execute(select(PodRow.name, PodRow.layers, PodRow.quarantined_by))
     return sorted(name for name, layers, by in pods if bundle in layers or by in theirs)
 
 
 def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
-    """Raises InputError unless every pod has a way back."""
+    """Return what each pod would be rolled back to. Raise InputError unless every pod can be."""
     if rollout.row.undoes:
         raise Conflict(f"{rollout.id} is a rollback itself. Did you mean {rollout.row.undoes}?")
     if rollout.row.repairs or rollout.row.mode is Mode.VERIFY:
@@ -93,7 +100,11 @@ def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
 
 
 def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator: Operator) -> None:
-    """One that is under way winds down first. One that has ended needs `hand_over` next."""
+    """Ban the rollout's bundle, and record the request to roll it back.
+
+    A live rollout first finishes its work in flight. For a rollout that has ended, the caller must
+    call `hand_over` next.
+    """
     rollout = RolloutRecord(session, rollout_id)
     goals_for(rollout, to)
     rollout.row.rollback_to = to or rollout.row.rollback_to
@@ -110,13 +121,15 @@ def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator
 def plan_rollback(
     session: Session, rollout_id: str, to: str | None, snapshot: Snapshot, home: Home
 ) -> Rollback | None:
-    """None if no pod needs it."""
+    """Plan the rollback, with quarantined pods first. Return None if no pod needs it."""
     rollout = RolloutRecord(session, rollout_id)
     goals = goals_for(rollout, to)
     if not goals.of:
         return None
-    stuck = set(session.scalars(select(PodRow.name).where(PodRow.quarantined_by.is_not(None))))
-    first = [pod for pod in goals.of if pod in stuck]
+    quarantined_pods = set(
+        session.scalars(select(PodRow.name).where(PodRow.quarantined_by.is_not(None)))
+    )
+    first = [pod for pod in goals.of if pod in quarantined_pods]
     policy = rollout.policy.without_a_canary(
         waves=[1, "100%"] if first else ["100%"],
         canary={"pods": first, "soak": "0s"},
@@ -140,19 +153,22 @@ def plan_rollback(
 
 
 def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -> None:
-    """The rollback takes the same label, so that no node is free for a moment in between."""
+    """Start the rollback, and give it the original rollout's holds and stopped replicas.
+
+    The rollback uses the same hold label, so that no node is free even for a moment in between.
+    """
     old = RolloutRecord(session, rollback.undoes)
-    is_called_off = not (old.row.rolling_back or old.row.state.ended)
-    if is_called_off or lifecycle.is_started(session, rollback.plan.id):
+    is_cancelled = not (old.row.rolling_back or old.row.state.ended)
+    if is_cancelled or lifecycle.is_started(session, rollback.plan.id):
         return
     operator = operator or Operator(old.row.started_by, old.abort_reason())
-    family = _family(old) - {rollout.id for rollout in live_rollouts(session)} | {old.id}
+    related_ids = _related_ids(old) - {rollout.id for rollout in live_rollouts(session)} | {old.id}
     lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.clock, operator)
     new = RolloutRecord(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
     for pod in new.pods():
         pod.goal, pod.excused = rollback.goals[pod.pod], pod.pod in rollback.quarantined
-    session.execute(update(HoldRow).where(HoldRow.rollout.in_(family)).values(rollout=new.id))
+    session.execute(update(HoldRow).where(HoldRow.rollout.in_(related_ids)).values(rollout=new.id))
     stops = {(stop["job"], stop["replica"]): stop for stop in old.events("replica_stop")}
     for move in session.scalars(select(MoveRow).filter_by(rollout=old.id)).all():
         move.rollout, move.failing_since = new.id, None
@@ -165,4 +181,5 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
 
 
 def is_being_undone(session: Session, rollout_id: str) -> bool:
+    """Return whether a rollback of this rollout is under way."""
     return in_charge(session, rollout_id).id != rollout_id

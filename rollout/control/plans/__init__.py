@@ -1,1 +1,1 @@
-"""Gathering a plan's inputs from the database, and storing the plan."""
+"""Gather a plan's inputs from the database, and store the plan."""

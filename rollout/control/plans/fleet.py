@@ -1,4 +1,4 @@
-"""The planner's view of the fleet: the inventory's facts joined with a scheduler's."""
+"""Build the planner's view of the fleet, from the inventory and a snapshot of the scheduler."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,14 +25,19 @@ from rollout.telemetry.placement import Placing
 
 @dataclass
 class Nodes:
-    """One pod's compute trays, by their names in the scheduler."""
+    """This lists one pod's compute trays, by their names in the scheduler."""
 
-    fit: list[str] = field(default_factory=list)  # sound, up, and free of others' holds
+    fit: list[str] = field(default_factory=list)  # healthy, up, and free of others' holds
     reservable: list[str] = field(default_factory=list)
-    reserved: list[str] = field(default_factory=list)  # ours, by the ledger or the scheduler
+    reserved: list[str] = field(default_factory=list)  # ours, according to SQL or the scheduler
 
 
 class Fleet:
+    """A fleet holds every pod, node and job as one rollout sees them.
+
+    `rollout` is None when a plan is being made.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -48,12 +53,12 @@ class Fleet:
         # Work in place needs a pod's claim, but not its nodes.
         self._in_place = rollout is not None and rollout.mode is not Mode.OUTAGE
         self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
-        ledger = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)).all()
-        self._ledger = {node: (owner, purpose) for node, owner, purpose in ledger}
+        holds = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)).all()
+        self._recorded_holds = {node: (owner, purpose) for node, owner, purpose in holds}
 
-        self._marked = {*self._ledger, *snapshot.holds, *snapshot.closed, *snapshot.down}
+        self._marked = {*self._recorded_holds, *snapshot.holds, *snapshot.closed, *snapshot.down}
         trays = _trays_by_pod(session)
-        # One that has been handed to repair is held, but counts against no limit.
+        # A pod that has been handed to repair is held, but counts against no limit.
         counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
         columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
         rows = session.execute(select(*columns).order_by(PodRow.name)).all()
@@ -81,14 +86,15 @@ class Fleet:
                 out_elsewhere=name in out_elsewhere,
                 other_rollout=claims.get(name) if claims.get(name) != self._id else None,
             )
-            self.nodes[name] = self._sort_nodes(view, trays[name])
+            self.nodes[name] = self._classify_nodes(view, trays[name])
 
-    def _sort_nodes(self, view: PodView, names: list[str]) -> Nodes:
-        is_plain = self._marked.isdisjoint(names)  # as most are, in a large fleet
-        nodes = Nodes(list(names), list(names)) if is_plain else Nodes()
-        view.reserved = not is_plain
-        for node in () if is_plain else names:
-            owner, purpose = self._ledger.get(node, (self._id, None))
+    def _classify_nodes(self, view: PodView, names: list[str]) -> Nodes:
+        """Return which of a pod's nodes are usable or reserved, and update `view` to match."""
+        is_unmarked = self._marked.isdisjoint(names)  # as most are, in a large fleet
+        nodes = Nodes(list(names), list(names)) if is_unmarked else Nodes()
+        view.reserved = not is_unmarked
+        for node in () if is_unmarked else names:
+            owner, purpose = self._recorded_holds.get(node, (self._id, None))
             label = self._snapshot.holds.get(node)
             if label is None and view.name in self.free_in:
                 label = self._snapshot.closed.get(node)
@@ -115,7 +121,10 @@ class Fleet:
 
 
 def _trays_by_pod(session: Session) -> dict[str, list[str]]:
-    """Those with faults last. The database joins the names, since a row for each is slow."""
+    """Return each pod's compute nodes, with those that have had faults last.
+
+    The database joins the names into one string, because fetching a row for each node is slow.
+    """
     groups = (DeviceRow.pod, DeviceRow.has_faults)
     query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
     query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)

@@ -1,4 +1,4 @@
-"""How long pods have taken at this site, for the forecast."""
+"""Load how long pods have taken to upgrade at this site, for the forecast."""
 
 from collections import defaultdict
 
@@ -11,14 +11,19 @@ from rollout.model.platform import Platform
 from rollout.model.states import Phase, PodStep, Purpose
 from rollout.planning.forecast.sampling import Recorded
 
+# Each rollout costs two queries, and old ones say less about the site as it is now.
 _LATEST_ROLLOUTS = 50
-_LATEST_PODS = 500  # for each platform and kind of work
+# For each platform and kind of work. This is plenty to estimate a P90 from.
+_LATEST_PODS = 500
 
 
 def recorded_upgrades(
     session: Session, platforms: dict[str, Platform], clock: Clock
 ) -> dict[str, list[Recorded]]:
-    """By platform. A wait for bandwidth or for a job to leave is the simulation's to add."""
+    """Return the durations of recent pod upgrades, by platform.
+
+    They leave out waits for bandwidth or for a job to leave, because the simulation adds those.
+    """
     rollouts = (
         select(RolloutRow.id, RolloutRow.policy, PlanRow.document["step_times"])
         .join(PlanRow, PlanRow.id == RolloutRow.id)
@@ -67,7 +72,7 @@ def _pods_of(
     for row, platform in session.execute(upgraded.order_by(RolloutPodRow.back_at.desc())):
         prepared = ended.get((row.pod, Phase.STAGE)) or ended.get((row.pod, Phase.CHECK))
         drained, finished = ended.get((row.pod, Phase.DRAIN)), ended.get((row.pod, Phase.RELEASE))
-        # One that needed only a tray or two says little of the rest.
+        # A pod that needed only a few trays upgraded is not typical of the rest.
         is_whole = 2 * row.attempted_devices >= platforms[platform].compute_trays
         spans = (row.checked_at, prepared), (drained, row.back_at), (drained, finished)
         seconds = [clock.between(start, end) for start, end in spans if start and end]

@@ -1,4 +1,4 @@
-"""Gathering what a plan is made from, and storing it."""
+"""Gather what a plan is made from, and store the plan."""
 
 import secrets
 from collections import Counter, defaultdict
@@ -50,7 +50,10 @@ def gather(
     purpose: Purpose = Purpose.UPGRADE,
     layers_wanted: Sequence[str] = (),
 ) -> Request:
-    """With `layers_wanted`, every selected pod is taken to need all of those."""
+    """Collect everything that `make_plan` needs in order to plan a rollout to the selected pods.
+
+    If `layers_wanted` is given, every selected pod is assumed to need all of those layers.
+    """
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
         raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
@@ -84,8 +87,8 @@ def gather(
         members[device.pod].append(device)
     needs = Needs(session)
     layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
-    unsound = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
-    unverified = set() if release.keeps_power else set(session.scalars(unsound))
+    unhealthy = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
+    unverified = set() if release.keeps_power else set(session.scalars(unhealthy))
     wanted_on = cache(lambda below: known.wanted(bundle, below))
     findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
     for name, own in members.items():
@@ -95,7 +98,9 @@ def gather(
         lacking = needs.of_pod(wanted, platform, own)
         request.needed[platform.name] = lacking.union(request.needed.get(platform.name, ()))
         pod.upgraded = not lacking and name not in unverified and not pod.quarantined
-        if reason := _unfit(platform, own) or _out_of_reach(wanted, platform, own, home.site):
+        if reason := _why_unfit(platform, own) or _why_unreachable(
+            wanted, platform, own, home.site
+        ):
             request.unfit[name] = reason
         elif lacking:
             findings.add_pod(name, wanted, platform, own)
@@ -119,8 +124,8 @@ def gather(
         request.warnings += findings.warnings()
         if findings.expects_what_is_absent and purpose is Purpose.UPGRADE:
             request.policy = policy.with_one_pod_first(len(request.pods_to_upgrade))
-        with_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
-        request.unfit |= {n: f"it was {why}" for n, why in session.execute(with_repair)}
+        out_for_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
+        request.unfit |= {n: f"it was {why}" for n, why in session.execute(out_for_repair)}
         goals = Goals(session, bundle)
         planned = {
             name: members[name] for name in request.pods_to_upgrade if name not in request.unfit
@@ -131,7 +136,8 @@ def gather(
     return request
 
 
-def _unfit(platform: Platform, devices: list[Device]) -> str | None:
+def _why_unfit(platform: Platform, devices: list[Device]) -> str | None:
+    """Return why the pod has the wrong trays in the inventory to be upgraded, or None."""
     for kind in (Kind.COMPUTE, Kind.SWITCH):
         listed = [device for device in devices if device.kind is kind]
         if len(listed) != platform.trays(kind):
@@ -145,9 +151,10 @@ def _unfit(platform: Platform, devices: list[Device]) -> str | None:
     return None
 
 
-def _out_of_reach(
+def _why_unreachable(
     release: Release, platform: Platform, devices: list[Device], site: Site
 ) -> str | None:
+    """Return the address or setting that one of the images needs and lacks, or None."""
     for kind, section in ((Kind.SWITCH, "nvos"), (Kind.COMPUTE, "ssh")):
         for image in release.images_for(platform, kind):
             if image.sources == {Source.REDFISH}:
@@ -166,7 +173,7 @@ def _out_of_reach(
 def checks_in_force(
     site: Site, devices: Sequence[Device], keeps_power: bool, one_tray: bool = False
 ) -> list[str]:
-    """What will run before a pod is released, and what won't."""
+    """Describe the checks that will run before a pod is released, and those that won't."""
     checks = ["every expected version; device health, GPU count and NVLink ports, over Redfish"]
     for kind, section, what in (
         (Kind.COMPUTE, "ssh", "each GPU's fabric state and cluster UUID"),

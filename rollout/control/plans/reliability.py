@@ -1,4 +1,4 @@
-"""Did this firmware help? Interruptions by bundle, and goodput by rollout."""
+"""Measure whether firmware helped: interruptions by bundle, and goodput by rollout."""
 
 from collections import Counter, defaultdict
 from datetime import datetime, timedelta
@@ -19,8 +19,10 @@ from rollout.telemetry.interruptions import periods_covered
 
 Period = tuple[datetime, datetime]
 
+# This is long enough to collect interruptions, and short enough to describe today's fleet.
 _RECENT = timedelta(days=90)
-_ENOUGH = 10
+# With fewer than this, the rate's standard error is over a third of the rate.
+_MIN_INTERRUPTIONS = 10
 
 
 def _periods(session: Session, since: datetime | None, until: datetime | None) -> list[Period]:
@@ -34,6 +36,7 @@ def _periods(session: Session, since: datetime | None, until: datetime | None) -
 def _totals(
     session: Session, periods: list[Period], clock: Clock
 ) -> tuple[dict[Group, float], Counter[Group], int]:
+    """Return GPU-hours and interruptions by group, and how many interruptions were left out."""
     hours: dict[Group, float] = defaultdict(float)
     hits: Counter[Group] = Counter()
     left_out = 0
@@ -41,24 +44,27 @@ def _totals(
         exposure = exposure_between(session, start, end, clock)
         for group, seconds in exposure.gpu_seconds.items():
             hours[group] += seconds / 3600
-        clear = [min(hit.groups) for hit in exposure.hits if len(hit.groups) == 1]
-        hits.update(clear)
-        left_out += exposure.caused_by_us + len(exposure.hits) - len(clear)
+        unambiguous = [min(hit.groups) for hit in exposure.hits if len(hit.groups) == 1]
+        hits.update(unambiguous)
+        left_out += exposure.caused_by_us + len(exposure.hits) - len(unambiguous)
     return hours, hits, left_out
 
 
 def recent_gpu_hours_between(session: Session, clock: Clock) -> float | None:
-    """Over the whole fleet. None with too few interruptions to tell."""
+    """Return the fleet's recent GPU-hours between interruptions, or None with too few to tell."""
     since = utc_now() - _RECENT
-    if (session.scalar(select(func.count()).where(InterruptionRow.at >= since)) or 0) < _ENOUGH:
+    if (
+        session.scalar(select(func.count()).where(InterruptionRow.at >= since)) or 0
+    ) < _MIN_INTERRUPTIONS:
         return None
     hours, hits, _ = _totals(session, _periods(session, since, None), clock)
-    return sum(hours.values()) / hits.total() if hits.total() >= _ENOUGH else None
+    return sum(hours.values()) / hits.total() if hits.total() >= _MIN_INTERRUPTIONS else None
 
 
 def reliability(
     session: Session, since: datetime | None, until: datetime | None, clock: Clock
 ) -> Reliability:
+    """Return each bundle's interruption rate and each rollout's goodput over a period."""
     periods = _periods(session, since, until)
     hours, hits, left_out = _totals(session, periods, clock)
     rates = {
@@ -83,7 +89,10 @@ def reliability(
 
 
 def _predecessors(session: Session) -> dict[Group, Group]:
-    """Going back to a bundle doesn't make the one that was undone its predecessor."""
+    """Map each group to the one that most of its pods ran before it.
+
+    Rolling back to a bundle doesn't make the undone bundle its predecessor.
+    """
     history = select(BaselineChangeRow.pod, PodRow.platform, BaselineChangeRow.layers).join(PodRow)
     had: dict[str, list[Group]] = {}
     before: dict[Group, Counter[Group]] = defaultdict(Counter)
@@ -96,7 +105,7 @@ def _predecessors(session: Session) -> dict[Group, Group]:
 
 
 def _goodput(rollout: RolloutRecord) -> Goodput:
-    """Of the GPU-hours that the jobs would have had without it, the share that they kept."""
+    """Return the share of GPU-hours that jobs kept, out of what they'd have had with no rollout."""
     ended = rollout.row.ended_at or rollout.now
     exposure = exposure_between(rollout.session, rollout.row.started_at, ended, rollout.clock)
     events, elapsed = rollout.events(*COST_EVENTS), rollout.t(ended)

@@ -1,4 +1,4 @@
-"""What each pod would be rolled back to, and whether it can be."""
+"""Work out what each pod would be rolled back to, and whether it can be."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -20,7 +20,10 @@ Layers = tuple[str, ...]
 
 
 def goal_as_of_now(pod: PodRow, goal: list[str], undone: str, known: Catalogue) -> list[str]:
-    """A rollback may wait for days, and must not undo what its pod is given meanwhile."""
+    """Return a pod's rollback goal, updated for any firmware that it has received since.
+
+    A rollback may wait for days, and must not undo what its pod is given in the meantime.
+    """
     if undone not in pod.layers and not pod.quarantined_by:
         return pod.layers or goal
     later = pod.layers[pod.layers.index(undone) + 1 :] if undone in pod.layers else []
@@ -28,7 +31,11 @@ def goal_as_of_now(pod: PodRow, goal: list[str], undone: str, known: Catalogue) 
 
 
 class Goals:
-    """The bundle named by `to`, else by `rollback_to`, else what each pod had before."""
+    """This finds the layers that each pod would be rolled back to.
+
+    The target is the bundle named by `to`, or else by the bundle's `rollback_to`, or else what the
+    pod ran before.
+    """
 
     def __init__(self, session: Session, bundle: str, to: str | None = None) -> None:
         self._session = session
@@ -40,12 +47,12 @@ class Goals:
         self._banned = {bundle, *session.scalars(banned)}
         self._pods = {pod.name: pod for pod in session.execute(_PODS)}
         self.of: dict[str, list[str]] = {}
-        self.obstacles: dict[str, list[str]] = {}  # pods, by why they have none
+        self.obstacles: dict[str, list[str]] = {}  # pods with no goal, by reason
 
     def match_by_scan(
         self, needs: Needs, members: Mapping[str, Sequence[Device]]
     ) -> dict[str, list[str]]:
-        """The pods with no baseline, by the newest bundle that their last scan matches."""
+        """Group pods with no baseline by the newest bundle that their last scan matches."""
         bundles = self._known.bundles
         releases = {
             name: self._known.release([name])
@@ -64,6 +71,7 @@ class Goals:
         return matches
 
     def find(self, pods: Iterable[str], by_scan: Mapping[str, list[str]]) -> "Goals":
+        """Put each pod's goal in `of`, or the reason that it has none in `obstacles`."""
         scanned_as = {pod: bundle for bundle, names in by_scan.items() for pod in names}
         judged: dict[object, list[str] | str] = {}
         for name in pods:
@@ -79,6 +87,7 @@ class Goals:
 
     @property
     def why_not(self) -> str | None:
+        """Return why some pods can't be rolled back, or None if all can."""
         reasons = [f"for {some(pods, 2)}, {why}" for why, pods in self.obstacles.items()]
         return some(reasons, 2) or None
 
@@ -89,7 +98,7 @@ class Goals:
         )
 
     def _earlier(self, pod: str) -> Layers:
-        """With any fix that it has been given since."""
+        """Return the layers that the pod ran before the bundle, plus any fix received since."""
         now = self._pods[pod].layers
         if self._bundle not in now:
             return tuple(now)
@@ -100,6 +109,7 @@ class Goals:
         return tuple(dict.fromkeys(then + fixes))
 
     def _goal(self, platform: Platform, earlier: Layers, to: str | None) -> list[str] | str:
+        """Return the layers to roll back to, or a string that says why there are none."""
         layers = list(earlier)
         if to:
             layers = self._known.layers_after(

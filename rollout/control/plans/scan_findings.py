@@ -1,4 +1,4 @@
-"""What the last scan says of a plan: the pods that its checks would block, and what to warn of."""
+"""Use the last scan to predict which pods a plan's checks would block, and what to warn about."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +14,13 @@ from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
 from rollout.model.text import count, some
 
+# More warnings of one kind than this would bury the rest of the plan.
 _MOST_REASONS_SHOWN = 5
 
 
 @dataclass
 class _Verdict:
-    """On one sort of device."""
+    """A verdict holds the findings for one group of identical devices."""
 
     problem: str | None = None
     absent: list[str] = field(default_factory=list)  # each as a sentence
@@ -28,7 +29,7 @@ class _Verdict:
 
 
 class ScanFindings:
-    """Like `Needs`, it judges each distinct device once."""
+    """This collects a plan's findings. Like `Needs`, it judges identical devices once."""
 
     def __init__(self, needs: Needs, sizes: Mapping[str, int], has_image_url: bool) -> None:
         self._needs, self._sizes, self._has_image_url = needs, sizes, has_image_url
@@ -44,6 +45,7 @@ class ScanFindings:
     def add_pod(
         self, name: str, release: Release, platform: Platform, devices: Sequence[Device]
     ) -> None:
+        """Judge a pod's devices, and record either why the pod is blocked or what to warn about."""
         lacking = self._needs.of_pod(release, platform, devices)
         restarts = not release.keeps_power and any(kind is Kind.SWITCH for kind, _ in lacking)
         in_use = [device for device in devices if device.excluded is None]
@@ -64,6 +66,7 @@ class ScanFindings:
 
     @property
     def expects_what_is_absent(self) -> bool:
+        """Return whether a manifest expects a component that the scan didn't find."""
         return bool(self._absent)
 
     def warnings(self) -> Iterator[str]:
@@ -97,6 +100,7 @@ class ScanFindings:
         device: Device,
         with_switches: bool,
     ) -> None:
+        """Fill in the verdict. Raise UnsupportedError if the device would fail its check."""
         if device.discovery is None:
             return
         controller, kind = Controller(device.discovery, platform, device.kind), device.kind

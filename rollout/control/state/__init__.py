@@ -1,1 +1,1 @@
-"""A rollout's stored state: its record, its claims, its holds and the halt."""
+"""Read and write a rollout's stored state: its record, its claims, its holds and the halt."""

@@ -1,4 +1,4 @@
-"""Claimed pods, and whether each has its workflow."""
+"""Find the claimed pods whose workflows must be started or checked."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,12 +10,14 @@ from rollout.clock import utc_now
 from rollout.db.tables import ClaimRow, PodRow, RolloutPodRow
 from rollout.model.states import IN_FLIGHT, PodStep
 
-# How long a workflow goes unchecked, and so how soon one that was terminated is replaced.
-_TRUSTED_FOR = timedelta(seconds=10)
+# Each check may cost a call to Temporal, but a terminated workflow isn't replaced until the next.
+_RECHECK_AFTER = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A claim names a pod that a rollout is working on, and says if its workflow was launched."""
+
     pod: str
     fabric: str
     wave: int
@@ -24,7 +26,10 @@ class Claim:
 
 
 def claims_to_check(session: Session, rollout_id: str, most: int) -> list[Claim]:
-    """Pods whose workflows have yet to be started, then those longest unchecked."""
+    """Return up to `most` claims, and mark them as checked.
+
+    Pods whose workflows have not been started come first, then those unchecked for longest.
+    """
     now = utc_now()
     seen = ClaimRow.workflow_seen_at
     query = (
@@ -32,7 +37,7 @@ def claims_to_check(session: Session, rollout_id: str, most: int) -> list[Claim]
         .join(PodRow, PodRow.name == ClaimRow.pod)
         .join(RolloutPodRow, RolloutPodRow.pod == ClaimRow.pod)
         .where(ClaimRow.rollout == rollout_id, RolloutPodRow.rollout == rollout_id)
-        .where(RolloutPodRow.step.in_(IN_FLIGHT), seen.is_(None) | (seen < now - _TRUSTED_FOR))
+        .where(RolloutPodRow.step.in_(IN_FLIGHT), seen.is_(None) | (seen < now - _RECHECK_AFTER))
         .order_by(seen.nulls_first(), RolloutPodRow.position)
         .limit(most)
     )
@@ -43,5 +48,6 @@ def claims_to_check(session: Session, rollout_id: str, most: int) -> list[Claim]
     return claims
 
 
-def still_stands(session: Session, rollout_id: str, claim: Claim) -> bool:
+def is_claim_current(session: Session, rollout_id: str, claim: Claim) -> bool:
+    """Return whether the pod is still at the step that it had when the claim was read."""
     return session.get_one(RolloutPodRow, (rollout_id, claim.pod)).step is claim.step

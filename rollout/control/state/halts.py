@@ -1,4 +1,7 @@
-"""The emergency stop. The journal enforces it, so it needs neither Temporal nor a scheduler."""
+"""Set and lift the halt, which is the emergency stop for all rollouts.
+
+The journal enforces a halt, so it needs neither Temporal nor a scheduler.
+"""
 
 from datetime import datetime
 
@@ -18,13 +21,13 @@ def _current(session: Session) -> HaltRow | None:
 
 
 def halt_in_force(session: Session) -> str | None:
-    """Who halted, and why."""
+    """Return who ordered the current halt and why, or None if there is no halt."""
     row = _current(session)
     return row.reason if row else None
 
 
 def halt(session: Session, operator: Operator) -> datetime | None:
-    """Returns when the last lease that was already granted runs out."""
+    """Halt every rollout, and return when the last lease that was already granted expires."""
     if _current(session) is None:
         session.add(HaltRow(at=utc_now(), reason=operator.describe("halted")))
         operator.record(session, "halt", "everything")
@@ -35,6 +38,7 @@ def halt(session: Session, operator: Operator) -> datetime | None:
 
 
 def pause_if_halted(rollout: RolloutRecord) -> str | None:
+    """Pause a running rollout if a halt is in force, and return the halt's reason."""
     reason = halt_in_force(rollout.session)
     if reason and rollout.row.state is RolloutState.RUNNING:
         transitions.pause(rollout, PauseCause.HALT, reason)
@@ -43,6 +47,7 @@ def pause_if_halted(rollout: RolloutRecord) -> str | None:
 
 
 def lift(session: Session, operator: Operator) -> bool:
+    """Lift the halt, and resume the rollouts that it paused. Return False if there was no halt."""
     row = _current(session)
     if row is None:
         return False
@@ -52,7 +57,7 @@ def lift(session: Session, operator: Operator) -> bool:
         rollout.log("halt_lifted", by=operator.name)
         transitions.set_settled(rollout, False)
         rollout.row.trouble = None
-        for pod in rollout.pods():  # the time that they lost says nothing of the bundle
+        for pod in rollout.pods():  # time lost to a halt is not evidence against the bundle
             was_out = pod.step in IN_FLIGHT or (pod.back_at and pod.back_at > row.at)
             pod.lateness_accepted |= bool(pod.out_at and was_out)
         if rollout.row.pause_cause is PauseCause.HALT:

@@ -1,4 +1,7 @@
-"""The ledger of our holds. Rule 7 rests on it: what isn't here is not ours to lift."""
+"""Keep the record of our holds.
+
+The "own holds only" rule depends on it: a hold that isn't recorded here is not ours to lift.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -24,12 +27,13 @@ NodesByLabel = dict[str, list[str]]
 ON_NODES_IN_USE = HoldRow.node.in_(select(DeviceRow.node).where(IN_USE))
 
 _WHY = {
-    HoldPurpose.RESERVED: "sound, and kept from queued jobs",
+    HoldPurpose.RESERVED: "healthy, and kept from queued jobs",
     HoldPurpose.WORK: "being upgraded",
 }
 
 
 def by_label(holds: Iterable[HoldRow]) -> NodesByLabel:
+    """Group the holds' nodes by label."""
     nodes = defaultdict(list)
     for hold in holds:
         nodes[hold.label].append(hold.node)
@@ -37,16 +41,17 @@ def by_label(holds: Iterable[HoldRow]) -> NodesByLabel:
 
 
 def holds_on(session: Session, pod: str) -> dict[str, HoldRow]:
+    """Return our holds on a pod, by node."""
     return {hold.node: hold for hold in session.scalars(select(HoldRow).where(HoldRow.pod == pod))}
 
 
 def record_holds(
     rollout: RolloutRecord, pod: str, nodes: Iterable[str], purpose: HoldPurpose
 ) -> NodesByLabel:
-    """Enter holds in the ledger, and return what to ask of the scheduler.
+    """Record holds on the nodes, and return the holds to ask the scheduler for.
 
-    A node that an earlier rollout left behind is taken over under that rollout's label, since no
-    scheduler can pass a hold on in one step. It stays unsound until it is verified.
+    A node that an earlier rollout left behind is taken over under that rollout's label, because no
+    scheduler can transfer a hold in one step. The node counts as unhealthy until it is verified.
     """
     existing = holds_on(rollout.session, pod)
     label = (
@@ -54,7 +59,7 @@ def record_holds(
         if purpose is HoldPurpose.RESERVED
         else rollout.row.holder
     )
-    noted = []
+    recorded = []
     for node in nodes:
         hold = existing.get(node)
         if hold is None:
@@ -65,12 +70,12 @@ def record_holds(
         elif hold.purpose is not HoldPurpose.UNHEALTHY or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
         hold.rollout = rollout.id
-        noted.append(hold)
-    return by_label(noted)
+        recorded.append(hold)
+    return by_label(recorded)
 
 
 def list_holds(session: Session) -> list[Hold]:
-    """With why each unsound node was left behind, by the latest word on it."""
+    """Return our holds, each with its reason. An unhealthy node shows its most recent error."""
     errors = (
         select(DeviceRow.node, DeviceResultRow.error)
         .join(DeviceRow, DeviceRow.name == DeviceResultRow.device)
@@ -106,17 +111,19 @@ def list_holds(session: Session) -> list[Hold]:
 
 
 def keep_held(session: Session, away: set[str]) -> None:
-    """Nodes whose agents are away stay held, until someone verifies them."""
+    """Mark nodes whose scheduler agents are down as unhealthy, so they stay held until verified."""
     for hold in session.scalars(select(HoldRow).where(HoldRow.node.in_(away))):
         hold.purpose, hold.label = HoldPurpose.UNHEALTHY, holder_of(hold.label)
 
 
 def forget_reserved(session: Session, rollout_id: str, pods: list[str]) -> None:
+    """Delete the rollout's reserved holds on these pods, once the scheduler has lifted them."""
     ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.RESERVED)
     for pod in pods:
         session.execute(delete(HoldRow).where(ours, HoldRow.pod == pod))
 
 
 def unhealthy_holds(session: Session, rollout_id: str) -> list[HoldRow]:
+    """Return the rollout's holds on nodes that were left behind."""
     ours = (HoldRow.rollout == rollout_id) & (HoldRow.purpose == HoldPurpose.UNHEALTHY)
     return list(session.scalars(select(HoldRow).where(ours)))

@@ -1,4 +1,4 @@
-"""One rollout inside one transaction: its row, its clock, its events and its pods' steps."""
+"""Read and change one rollout inside one transaction: its row, clock, events and pods' steps."""
 
 from datetime import datetime
 from functools import cached_property
@@ -13,6 +13,7 @@ from rollout.model.events import Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PodStep, RolloutState
 
+# Each of these events raises the rollout's revision. See `revision_of`.
 _RAISE_THE_REVISION = (
     *("started", "paused", "resumed", "approved", "aborted", "handed_over", "ended"),
     *("gate", "halted", "halt_lifted"),
@@ -20,6 +21,8 @@ _RAISE_THE_REVISION = (
 
 
 class RolloutRecord:
+    """A record gives access to one rollout for the length of one transaction."""
+
     def __init__(self, session: Session, rollout_id: str) -> None:
         row = session.get(RolloutRow, rollout_id)
         if row is None:
@@ -38,13 +41,14 @@ class RolloutRecord:
         return Policy.model_validate(self.row.policy)
 
     def t(self, instant: datetime) -> float:
-        """Seconds of fleet time from the start."""
+        """Convert a real instant to simulated seconds since the rollout started."""
         return self.clock.between(self.row.started_at, instant)
 
     def maybe_t(self, instant: datetime | None) -> float | None:
         return None if instant is None else self.t(instant)
 
     def instant(self, t: float) -> datetime:
+        """Convert simulated seconds since the rollout started to a real instant."""
         return self.clock.after(self.row.started_at, t)
 
     def pod(self, name: str) -> RolloutPodRow:
@@ -55,9 +59,11 @@ class RolloutRecord:
         return list(self.session.scalars(query.order_by(RolloutPodRow.position)))
 
     def log(self, name: str, **details: object) -> None:
+        """Append an event to the rollout's event log."""
         self.session.add(EventRow(rollout=self.id, at=self.now, name=name, details=details))
 
     def events(self, *names: str) -> list[Event]:
+        """Return the events with these names, oldest first. With no names, return them all."""
         return self.events_where(EventRow.name.in_(names) if names else true())
 
     def events_where(self, condition: ColumnElement[bool]) -> list[Event]:
@@ -66,7 +72,7 @@ class RolloutRecord:
         return [event(self.t(r.at), r.name, **r.details, at=r.at.isoformat()) for r in rows]
 
     def step(self, pod: RolloutPodRow, step: PodStep, reason: str | None = None) -> None:
-        """Every change of a pod's step, with the claim that goes with it."""
+        """Move a pod to a new step, and take or release its claim. Every step change comes here."""
         if step not in POD_TRANSITIONS[pod.step]:
             raise RuntimeError(f"{pod.pod} can't go from {pod.step} to {step}")
         if pod.step is PodStep.CLOSING:
@@ -82,16 +88,18 @@ class RolloutRecord:
         self.row.last_progress = self.now
 
     def record_idle(self, pod: RolloutPodRow, gpus: int) -> None:
+        """Record how many of a closing pod's GPUs are idle, if that has changed."""
         if gpus != pod.idle_gpus:
             pod.idle_gpus = gpus
             self.log("pod_idle", pod=pod.pod, gpus=gpus)
 
     def abort_reason(self) -> str:
-        """Say why it was aborted. Its `reason` may by now be that of a later pause."""
+        """Return why the rollout was aborted. Its `reason` may by now be that of a later pause."""
         return str(self.events("aborted")[-1]["reason"]) if self.row.aborting else ""
 
 
 def live_rollouts(session: Session) -> list[RolloutRecord]:
+    """Return the rollouts that are running or paused, oldest first."""
     live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
     query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
     return [RolloutRecord(session, rollout) for rollout in session.scalars(query).all()]
@@ -103,15 +111,16 @@ def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:
 
 
 def in_charge(session: Session, rollout_id: str) -> RolloutRecord:
-    """Commands for a rollout that is being rolled back go to its rollback."""
+    """Return the record that commands apply to: the live rollback if any, or else the rollout."""
     live = [row.id for row in rollbacks_of(session, rollout_id) if not row.state.ended]
     return RolloutRecord(session, live[-1] if live else rollout_id)
 
 
 def revision_of(session: Session, rollout_id: str) -> int:
-    """Count the changes to a rollout and its rollbacks that bear on an operator's decision.
+    """Count the changes to a rollout and its rollbacks that affect an operator's decision.
 
-    Pods that come and go don't count, or no command for a running rollout could ever match.
+    Pods going out and coming back don't count. If they did, the revision that a command carries
+    would never match a running rollout's.
     """
     family = [rollout_id, *(row.id for row in rollbacks_of(session, rollout_id))]
     changes = select(func.count()).where(

@@ -1,4 +1,4 @@
-"""A rollout's state, and the one table of how it may change.
+"""Change a rollout's state, following the one table of allowed transitions.
 
 The database stores the state as an enum and five flags. Only this module writes them.
 
@@ -9,7 +9,7 @@ started again, and it can be paused or halted meanwhile like any other.
 
 The other three flags are facts that can hold in any live stage:
 
-- `settled`: nothing is in flight, so a paused rollout has come to rest.
+- `settled`: nothing is in flight, so a paused rollout has fully stopped.
 - `has_failed`: a gate has failed, and nobody has set that aside.
 - `is_blind`: the last attempt to read the scheduler failed.
 """
@@ -22,7 +22,7 @@ from rollout.model.states import PauseCause, RolloutState
 
 
 class Stage(Enum):
-    """Each value is what the row stores: `state`, `aborting` and `rolling_back`.
+    """A stage combines the row's `state`, `aborting` and `rolling_back`, which are its value.
 
     A rollout that has ended keeps the flags that it had, so those are None here.
     """
@@ -82,7 +82,7 @@ def _move(rollout: RolloutRecord, stage: Stage) -> None:
 
 
 def pause(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
-    """Stop admitting pods. Those in flight go on."""
+    """Stop admitting pods. Pods that are in flight continue."""
     row = rollout.row
     _move(rollout, Stage((RolloutState.PAUSED, row.aborting, row.rolling_back)))
     row.pause_cause, row.reason = cause, reason
@@ -90,7 +90,7 @@ def pause(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
 
 
 def resume(rollout: RolloutRecord, reason: str = "") -> None:
-    """Go on with what the rollout was doing, which may be an abort."""
+    """Continue what the rollout was doing, which may be an abort."""
     row = rollout.row
     _run(rollout, Stage((RolloutState.RUNNING, row.aborting, row.rolling_back)), reason)
 
@@ -110,6 +110,7 @@ def _run(rollout: RolloutRecord, stage: Stage, reason: str) -> None:
 
 
 def end(rollout: RolloutRecord, state: RolloutState) -> None:
+    """Put the rollout in its final state, and log that it has ended."""
     _move(rollout, Stage((state, None, None)))
     rollout.row.ended_at, rollout.row.inconclusive = rollout.now, None
     rollout.log("ended", state=state, reason=rollout.row.reason or None)
@@ -125,6 +126,7 @@ def hand_over(rollout: RolloutRecord, rollback_id: str) -> None:
 
 
 def set_settled(rollout: RolloutRecord, is_settled: bool) -> None:
+    """Record whether the rollout has nothing left in flight."""
     rollout.row.settled = is_settled
 
 
