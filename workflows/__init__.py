@@ -1,1 +1,1 @@
-"""Temporal: workflows, their activities, the worker and the embedded server."""
+"""This package holds all Temporal code: workflows, activities, the worker and embedded server."""

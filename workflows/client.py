@@ -1,4 +1,4 @@
-"""Reaching Temporal from a command."""
+"""Connect to Temporal, and send it the requests that commands need."""
 
 import asyncio
 import logging
@@ -27,20 +27,23 @@ from workflows.discovery import running_server
 Temporal = Client
 
 _ANSWERS_WITHIN = 10.0  # seconds; an operator is waiting, and a healthy server needs under one
-# A poll lasts a minute, and Temporal lists a worker for five after its last.
+# Seconds. A poll lasts a minute, but Temporal lists a worker for five minutes after its last one.
 _POLLED_WITHIN = 75.0
 
 
 @cache
 def runtime() -> Runtime:
-    """Left alone, the SDK logs to stdout: that spoils --json, and stops it once a pipe is full."""
+    """Return an SDK runtime that forwards the SDK's logs to Python's logging.
+
+    By default the SDK logs to stdout. That corrupts --json output, and blocks once a pipe is full.
+    """
     forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
     logs = LoggingConfig(LoggingConfig.default.filter, forwarding)
     return Runtime(telemetry=TelemetryConfig(logging=logs))
 
 
 async def connect(home: Home) -> Client:
-    """A client whose namespace has our search attributes."""
+    """Return a client, after making sure that its namespace has our search attributes."""
     settings = home.site.temporal
     embedded = running_server(home)
     address = settings.address or (embedded and embedded.address)
@@ -79,7 +82,10 @@ def _tls(home: Home, has_api_key: bool) -> TLSConfig | bool:
 
 
 async def _register_attributes(client: Client) -> None:
-    """Temporal Cloud lets no client list or add them, so first see whether they are there."""
+    """Add our search attributes, unless a query shows that they exist.
+
+    The query comes first because Temporal Cloud lets no client list or add search attributes.
+    """
     keys = (*contracts.KEYWORD_ATTRIBUTES, contracts.WAVE)
     try:
         query = " AND ".join(f"{key.name} IS NULL" for key in keys)
@@ -113,7 +119,7 @@ async def _add_attributes(client: Client) -> None:
 
 
 async def wake(client: Client, rollout: RolloutRef) -> None:
-    """Have the rollout look at SQL now, starting its workflow if none is running."""
+    """Tell the rollout to read SQL now, and start its workflow if none is running."""
     try:
         await client.start_workflow(
             contracts.ROLLOUT_WORKFLOW,

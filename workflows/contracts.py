@@ -1,4 +1,8 @@
-"""What workflows and activities say to each other. Payloads are ids: the facts are in SQL."""
+"""Define the names and payloads that workflows and activities share.
+
+Payloads carry ids, and the facts stay in SQL. Field names are stored in workflow histories, so they
+can't be renamed.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +10,7 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSear
 
 from rollout.model.states import Phase
 
-# Decisions and scheduler calls. They never wait behind an upload.
+# Decisions and scheduler calls have their own queue, so they never wait behind an upload.
 CONTROL_QUEUE = "rollout-control"
 CONTROL_PHASES = (Phase.DRAIN, Phase.RELEASE)
 
@@ -24,11 +28,14 @@ WAKE_SIGNAL = "wake"
 
 
 def fabric_queue(fabric: str) -> str:
+    """Return the task queue for work on one fabric's devices."""
     return f"rollout-fabric-{fabric}"
 
 
 @dataclass(frozen=True)
 class RolloutRef:
+    """This identifies a rollout and its workflow."""
+
     id: str
     bundle: str
 
@@ -47,6 +54,8 @@ class RolloutRef:
 
 @dataclass(frozen=True)
 class PodRef:
+    """This identifies a pod's workflow, and is that workflow's input."""
+
     rollout: RolloutRef
     pod: str
     fabric: str
@@ -60,6 +69,8 @@ class PodRef:
 
 @dataclass(frozen=True)
 class Reconciled:
+    """This is the result of `reconcile`: the status to show, and what the workflow does next."""
+
     state: str
     ended: bool
     wave: int
@@ -68,31 +79,39 @@ class Reconciled:
     wake_after: float  # real seconds
     launch: list[PodRef] = field(default_factory=list)
     run_probes: bool = False
-    rollback: RolloutRef | None = None  # that takes over from it
+    rollback: RolloutRef | None = None  # the rollback that takes over from this rollout
 
 
 @dataclass(frozen=True)
 class CanaryRunRequest:
+    """This asks for a schedule's canary run to begin."""
+
     schedule: str
     due_at: float  # epoch seconds
 
 
 @dataclass(frozen=True)
 class CanaryRunBegun:
+    """This says how a canary run began, and names the rollout to wait for, if there is one."""
+
     outcome: str
     rollout: RolloutRef | None = None
 
 
 @dataclass(frozen=True)
 class PhaseRequest:
+    """This is the input of a phase's activity."""
+
     rollout: str
     pod: str
     going_out: bool
-    failure: str | None = None  # for the release: why the work stopped short
+    failure: str | None = None  # for the release: why the work stopped early
 
 
 @dataclass(frozen=True)
 class PhaseResult:
+    """This is the result of a phase's activity, which names the phase to run next."""
+
     summary: str
     next_phase: str | None  # None: the workflow is done
     failure: str | None = None

@@ -1,4 +1,4 @@
-"""How commands find the server that `rollout serve` runs in their home."""
+"""Let commands find the server that `rollout serve` runs in their home."""
 
 import json
 from collections.abc import Iterator
@@ -18,10 +18,13 @@ class ServerInfo:
 
 
 def running_server(home: Home) -> ServerInfo | None:
-    """The one that `rollout serve` runs in this home. The lock shows that the note isn't stale."""
-    note = home.temporal / "server.json"
+    """Return the server that `rollout serve` is running in this home, or None.
+
+    A running server holds the lock, so a free lock means that `server.json` is stale.
+    """
+    info_file = home.temporal / "server.json"
     try:
-        info = ServerInfo(**json.loads(note.read_text()))
+        info = ServerInfo(**json.loads(info_file.read_text()))
         with FileLock(home.temporal / "server.lock", blocking=False):
             return None
     except Timeout:
@@ -32,6 +35,7 @@ def running_server(home: Home) -> ServerInfo | None:
 
 @contextmanager
 def only_server(home: Home) -> Iterator[None]:
+    """Hold this home's server lock. Raise InputError if another server has it."""
     home.temporal.mkdir(exist_ok=True)
     try:
         lock = FileLock(home.temporal / "server.lock").acquire(timeout=1)
@@ -45,4 +49,5 @@ def only_server(home: Home) -> Iterator[None]:
 
 
 def announce(home: Home, info: ServerInfo) -> None:
+    """Write the server's addresses where `running_server` will find them."""
     (home.temporal / "server.json").write_text(json.dumps(asdict(info)))

@@ -1,4 +1,4 @@
-"""Addresses in the Temporal web UI."""
+"""Build links to the Temporal web UI."""
 
 from urllib.parse import quote, urlencode
 
@@ -14,11 +14,12 @@ def _workflows(home: Home) -> str | None:
 
 
 def rollout_link(home: Home, rollout_id: str) -> str | None:
-    """To the list of its workflows."""
+    """Return a link to the list of a rollout's workflows, or None if no web UI is known."""
     base = _workflows(home)
     return base and f"{base}?" + urlencode({"query": f'Rollout="{rollout_id}"'})
 
 
 def workflow_link(home: Home, workflow_id: str) -> str | None:
+    """Return a link to one workflow, or None if no web UI is known."""
     base = _workflows(home)
     return base and f"{base}/{quote(workflow_id, safe='')}"

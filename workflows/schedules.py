@@ -1,4 +1,4 @@
-"""Temporal's side of a scheduled canary wave."""
+"""Manage the Temporal schedules that start canary runs."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -20,6 +20,7 @@ from rollout.db.tables import ScheduleRow
 from rollout.model.errors import FailedError, InputError, Invalid, NotFound
 from workflows import contracts, markdown
 
+# Three upcoming runs are enough to check that a cron expression means what was intended.
 _RUNS_SHOWN = 3
 
 
@@ -29,6 +30,7 @@ def _id(name: str) -> str:
 
 @asynccontextmanager
 async def _handle(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
+    """Yield a schedule's handle, and turn Temporal's errors into ours."""
     try:
         yield client.get_schedule_handle(_id(name))
     except RPCError as error:
@@ -38,6 +40,7 @@ async def _handle(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
 
 
 async def create(client: Client, row: ScheduleRow) -> None:
+    """Create the schedule in Temporal. Raise Invalid if its cron is malformed or never fires."""
     schedule = Schedule(
         action=ScheduleActionStartWorkflow(
             contracts.CANARY_WORKFLOW,
@@ -47,7 +50,7 @@ async def create(client: Client, row: ScheduleRow) -> None:
             static_summary=markdown.summary(f"the canary wave {row.name}"),
         ),
         spec=ScheduleSpec(cron_expressions=[row.cron], time_zone_name=row.timezone),
-        # By default, runs that were missed up to a year ago are made up for.
+        # Without this window, Temporal would catch up on runs missed up to a year ago.
         policy=SchedulePolicy(ScheduleOverlapPolicy.SKIP, timedelta(seconds=row.window)),
     )
     try:
@@ -78,18 +81,21 @@ async def resume(client: Client, name: str, note: str) -> None:
 
 
 async def trigger(client: Client, name: str) -> None:
+    """Start a run of the schedule now."""
     async with _handle(client, name) as handle:
         # The last run's workflow may take another moment to close.
         await handle.trigger(overlap=ScheduleOverlapPolicy.BUFFER_ONE)
 
 
 async def delete(client: Client, name: str) -> None:
+    """Delete the schedule from Temporal. A schedule that is already gone is not an error."""
     with suppress(InputError):
         async with _handle(client, name) as handle:
             await handle.delete()
 
 
 async def describe(client: Client, name: str) -> dict[str, object]:
+    """Return whether the schedule is paused or running, and when it will next run."""
     try:
         async with _handle(client, name) as handle:
             found = await handle.describe()

@@ -1,1 +1,1 @@
-"""The activities, which do all the I/O for the workflows."""
+"""The activities in this package do all the I/O for the workflows."""

@@ -1,4 +1,4 @@
-"""The activity that begins a schedule's trial."""
+"""Define the activity that begins a schedule's canary run."""
 
 from datetime import UTC, datetime
 
@@ -16,20 +16,28 @@ log = structlog.get_logger()
 
 
 class CanaryRuns:
+    """This class gives the canary run's activity access to the runtime."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
 
     @activity.defn(name="begin_trial")
-    async def begin_trial(self, request: CanaryRunRequest) -> CanaryRunBegun:
-        """A scheduler that can't be read is tried again, until the run is too late."""
+    async def begin_canary_run(self, request: CanaryRunRequest) -> CanaryRunBegun:
+        """Start the schedule's next canary run, or record why none was started.
+
+        If the scheduler can't be read, Temporal retries this until the run is too late to start.
+        """
         name = request.schedule
         structlog.contextvars.bind_contextvars(schedule=name)
         async with heartbeating():
             try:
-                if run := await self._database.run_read(canary_runs.unfinished_canary_run, name):
+                if unfinished := await self._database.run_read(
+                    canary_runs.unfinished_canary_run, name
+                ):
                     begun = CanaryRunBegun(
-                        f"{run.id} is still under way", RolloutRef(run.id, run.row.bundle)
+                        f"{unfinished.id} is still under way",
+                        RolloutRef(unfinished.id, unfinished.row.bundle),
                     )
                 else:
                     return await self._begin(request)
@@ -52,8 +60,8 @@ class CanaryRuns:
         due_at = datetime.fromtimestamp(request.due_at, UTC)
         bundle = await self._database.run_read(canary_runs.bundle_to_try, name, due_at)
         snapshot = await self._runtime.snapshot()
-        trial = await self._database.run_read(
+        canary_run = await self._database.run_read(
             canary_runs.plan_canary_run, name, bundle, snapshot, home
         )
-        await self._database.run_write(canary_runs.start_canary_run, name, trial, home.clock)
-        return CanaryRunBegun(f"a trial of {bundle}", RolloutRef(trial.plan.id, bundle))
+        await self._database.run_write(canary_runs.start_canary_run, name, canary_run, home.clock)
+        return CanaryRunBegun(f"a trial of {bundle}", RolloutRef(canary_run.plan.id, bundle))

@@ -1,4 +1,4 @@
-"""One activity for each phase of a pod. Any of them may die at any line and run again."""
+"""Define one activity for each phase of a pod. Any of them may die at any line and run again."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -20,19 +20,22 @@ from rollout.model.states import Mode, Phase, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.runtime.connections import Runtime
-from workflows.activities.heartbeat import handing_over, heartbeating
+from workflows.activities.heartbeat import heartbeating, worker_stopping_error
 from workflows.activities.pod_guard import PodGuard, read_scheduler
 from workflows.contracts import PhaseRequest, PhaseResult
 
 log = structlog.get_logger()
 PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
 
+# Real seconds. This bounds how long an alarm, or the worker's shutdown, goes unnoticed.
 _FLUSH_EVERY = 2.0
-# Where a replacement workflow finds its pod further on than it expects.
+# The phase that a workflow continues with when it finds its pod at one of these steps.
 _RESUMES_AT = {PodStep.FINISHING: Phase.LATE_TRAYS}
 
 
 def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
+    """Return the activity that runs one phase. Its name is the phase's value."""
+
     @activity.defn(name=phase.value)
     async def run(request: PhaseRequest) -> PhaseResult:
         structlog.contextvars.bind_contextvars(
@@ -53,16 +56,20 @@ def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
 
 
 class _PhaseWork:
+    """This runs one attempt at one phase of one pod."""
+
     def __init__(self, runtime: Runtime, request: PhaseRequest, phase: Phase) -> None:
         self._runtime = runtime
         self._request = request
         self._phase = phase
-        self._tally: ProgressSummary | None = None
+        self._overall: ProgressSummary | None = None
 
     def describe(self) -> str:
-        return _summary(self._phase, self._tally) if self._tally else "starting"
+        """Return the progress so far, for the activity's heartbeats."""
+        return _summary(self._phase, self._overall) if self._overall else "starting"
 
     async def run(self) -> PhaseResult:
+        """Take the pod over, wait for the previous attempt's lease to expire, and run the phase."""
         request = self._request
         try:
             attempt = await self._runtime.database.run_write(
@@ -73,33 +80,33 @@ class _PhaseWork:
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
         if attempt.lease_until:
             await asyncio.sleep(max((attempt.lease_until - utc_now()).total_seconds(), 0))
-        self._tally = attempt.summary()
+        self._overall = attempt.summary()
         if self._phase is Phase.DRAIN:
             return await self._drain(attempt)
         if self._phase is Phase.RELEASE:
             return await self._release(attempt)
-        return await self._drive_devices(attempt, self._tally)
+        return await self._drive_devices(attempt, self._overall)
 
     async def _drain(self, attempt: PhaseAttempt) -> PhaseResult:
-        """Drained means that the work is gone, not that it was asked to go."""
+        """Hold the pod's nodes, and wait until its jobs are gone, not merely asked to leave."""
         database = self._runtime.database
-        entry = JournalBatch()
+        batch = JournalBatch()
         if not attempt.pod_progress.drained:
             drained = await self._hold_and_wait(attempt)
             if isinstance(drained, str):
-                await database.run_write(journal.end_attempt, attempt, entry, drained)
+                await database.run_write(journal.end_attempt, attempt, batch, drained)
                 return PhaseResult(drained, Phase.RELEASE, drained)
-            entry.events.append(("pod_drained", _whose(attempt, drained)))
-            # The check may be days old, so every device is looked at afresh.
+            batch.events.append(("pod_drained", _drained_details(attempt, drained)))
+            # The check may be days old, so every device is checked again.
             attempt.progress = {name: p.for_second_check() for name, p in attempt.progress.items()}
             attempt.pod_progress = PodProgress(suspect=attempt.pod_progress.suspect, drained=True)
         summary = "not needed" if attempt.mode is Mode.LIVE else "held, with no job on it"
-        entry.add_progress(attempt, attempt.progress)
-        await database.run_write(pod_results.record_drained, attempt, entry, summary)
+        batch.add_progress(attempt, attempt.progress)
+        await database.run_write(pod_results.record_drained, attempt, batch, summary)
         return PhaseResult(summary, Phase.FLASH)
 
     async def _hold_and_wait(self, attempt: PhaseAttempt) -> Snapshot | str:
-        """The look at the scheduler that found the work gone, or why there was none."""
+        """Hold the nodes, and return the snapshot that shows them empty, or why they aren't."""
         runtime, clock = self._runtime, attempt.clock
         if attempt.mode is Mode.LIVE:
             return await read_scheduler(runtime)
@@ -115,17 +122,18 @@ class _PhaseWork:
             if not (jobs := guard.jobs_in_the_way(snapshot, held)):
                 return snapshot
             if activity.is_worker_shutdown():
-                raise handing_over()
+                raise worker_stopping_error()
             await runtime.advance_pending()
         return f"{some(jobs)} had not left it after {format_duration(deadline)}"
 
     async def _drive_devices(self, attempt: PhaseAttempt, overall: ProgressSummary) -> PhaseResult:
+        """Run the upgrade procedure on the pod's devices, and journal its progress as it goes."""
         guard = PodGuard(self._runtime, attempt)
         left_out = {}
         if any(
             progress.step is DeviceStep.NEW and not progress.error for progress in overall.devices
         ):
-            left_out = guard.not_ours(await read_scheduler(self._runtime))
+            left_out = guard.devices_to_leave_out(await read_scheduler(self._runtime))
         runtime, is_out = self._runtime, attempt.step is PodStep.OUT
         is_urgent.set(is_out)
         runner = PhaseRunner(overall, self._phase, is_out_of_service=is_out)
@@ -176,35 +184,38 @@ class _PhaseWork:
         finally:
             working.cancel()
         summary = _summary(self._phase, overall)
-        entry = await guard.last_entry()
+        batch = await guard.last_batch()
         if runner.is_stopping:
-            await self._runtime.database.run_write(journal.write_entry, attempt, entry)
-            raise handing_over()
-        await self._runtime.database.run_write(journal.end_attempt, attempt, entry, summary)
+            await self._runtime.database.run_write(journal.write_entry, attempt, batch)
+            raise worker_stopping_error()
+        await self._runtime.database.run_write(journal.end_attempt, attempt, batch, summary)
         return PhaseResult(summary, _next_phase(attempt, overall))
 
     async def _release(self, attempt: PhaseAttempt) -> PhaseResult:
-        """Sound nodes become reserved, and the planner frees those that no replica needs."""
+        """Reserve the healthy nodes, keep the others held, and record the pod's verdict.
+
+        The planner later frees the reserved nodes that no replica needs.
+        """
         runtime, database = self._runtime, self._runtime.database
         conclusion = await database.run_read(pod_results.conclude, attempt, self._request.failure)
-        away: set[str] = set()
+        agents_down: set[str] = set()
         for label, nodes in conclusion.inherited.items():
-            away |= await runtime.scheduler.release(nodes, label)
-        sound = [node for node in conclusion.sound if node not in away]
-        away |= await runtime.scheduler.hold(sound, reserved_label(attempt.holder))
-        for device in (device for device in attempt.devices if device.node in away):
+            agents_down |= await runtime.scheduler.release(nodes, label)
+        healthy = [node for node in conclusion.healthy if node not in agents_down]
+        agents_down |= await runtime.scheduler.hold(healthy, reserved_label(attempt.holder))
+        for device in (device for device in attempt.devices if device.node in agents_down):
             attempt.progress[device.name].error = attempt.progress[device.name].error or AGENT_DOWN
-        conclusion.sound = [node for node in sound if node not in away]
-        conclusion.unsound += sorted(away)
-        unsound = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
-        for label, nodes in unsound.items():
+        conclusion.healthy = [node for node in healthy if node not in agents_down]
+        conclusion.unhealthy += sorted(agents_down)
+        unhealthy = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
+        for label, nodes in unhealthy.items():
             await runtime.scheduler.hold(nodes, label)
         summary, step = await database.run_write(pod_results.record_conclusion, attempt, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 
 
-def _whose(attempt: PhaseAttempt, snapshot: Snapshot) -> dict[str, object]:
-    """For the audit: the devices that may now be disturbed."""
+def _drained_details(attempt: PhaseAttempt, snapshot: Snapshot) -> dict[str, object]:
+    """List, for the audit, the devices that may now be disturbed and those that others hold."""
     theirs = [d.name for d in attempt.devices if attempt.other_holder(d.node, snapshot.holds)]
     held = [
         device.name

@@ -1,4 +1,4 @@
-"""Running a policy's probes. One that gives no data is inconclusive, and never a pass."""
+"""Run a policy's probes. A probe that gives no data is inconclusive, and never passes."""
 
 import asyncio
 import json
@@ -15,59 +15,65 @@ from rollout.devices.transport.commands import run_command
 from rollout.model.probes import Probe, ProbeResult
 from rollout.model.states import Answer
 from rollout.runtime.connections import Runtime
-from workflows.activities.heartbeat import handing_over, heartbeating
+from workflows.activities.heartbeat import heartbeating, worker_stopping_error
 from workflows.contracts import RolloutRef
 
-# As monitoring plugins have it: 1 and 2 are bad news, and anything else is no news.
+# These follow the convention of monitoring plugins. Any other exit code is inconclusive.
 _BY_EXIT_CODE = {0: Answer.PASS, 1: Answer.FAIL, 2: Answer.FAIL}
+# Characters of a probe's output to quote: enough for an error, and short enough for `status`.
 _LONGEST_QUOTE = 200
-# Linux refuses a longer argument or variable.
+# Bytes. Linux refuses an argument or environment variable of over 128 KiB.
 _LONGEST_VALUE = 128_000
 
 Finding = tuple[Answer, str]
 
 
 class Prober:
+    """A prober runs a rollout's probes, which are commands or Prometheus queries."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
     @activity.defn(name="probe")
     async def probe(self, rollout: RolloutRef) -> None:
+        """Run all of the rollout's probes at once, and record their results."""
         database = self._runtime.database
         async with heartbeating():
-            asked = await database.run_read(probes_to_run, rollout.id)
-            running = asyncio.gather(*(self._run(probe, asked) for probe in asked.probes))
+            probe_round = await database.run_read(probes_to_run, rollout.id)
+            running = asyncio.gather(
+                *(self._run(probe, probe_round) for probe in probe_round.probes)
+            )
             try:
                 while not (await asyncio.wait([running], timeout=1))[0]:
                     if activity.is_worker_shutdown():
-                        raise handing_over()
+                        raise worker_stopping_error()
             finally:
                 running.cancel()
-            await database.run_write(record_probes, rollout.id, asked, list(running.result()))
+            await database.run_write(record_probes, rollout.id, probe_round, list(running.result()))
 
-    async def _run(self, probe: Probe, asked: ProbeRound) -> ProbeResult:
-        seconds = asked.clock.real_timeout(probe.deadline)
+    async def _run(self, probe: Probe, probe_round: ProbeRound) -> ProbeResult:
+        seconds = probe_round.clock.real_timeout(probe.deadline)
         if probe.command:
-            verdict, reason = await self._command(probe.command, asked, seconds)
+            verdict, reason = await self._command(probe.command, probe_round, seconds)
         else:
-            verdict, reason = await self._query(probe, asked, seconds)
+            verdict, reason = await self._query(probe, probe_round, seconds)
         reason = self._runtime.connections.access.keyring.scrub(reason).replace("\0", "")
         return ProbeResult(name=probe.name, verdict=verdict, reason=reason)
 
-    async def _command(self, argv: list[str], asked: ProbeRound, seconds: float) -> Finding:
+    async def _command(self, argv: list[str], probe_round: ProbeRound, seconds: float) -> Finding:
         access = self._runtime.connections.access
-        lists = {key: ",".join(names) for key, names in asked.names.items()}
+        lists = {key: ",".join(names) for key, names in probe_round.names.items()}
         too_long = [key for key, value in lists.items() if len(value.encode()) > _LONGEST_VALUE]
         if needed := [key for key in too_long if any(f"{{{key}}}" in word for word in argv)]:
             return Answer.INCONCLUSIVE, f"{{{needed[0]}}} is too long for an argument"
-        values = asked.values | {key: lists[key] for key in lists if key not in too_long}
+        values = probe_round.values | {key: lists[key] for key in lists if key not in too_long}
         ran = await run_command(argv, values, seconds, access.home.path, access.keyring.variables)
-        said = access.keyring.scrub(ran.output).strip().rpartition("\n")[2][:_LONGEST_QUOTE]
+        excerpt = access.keyring.scrub(ran.output).strip().rpartition("\n")[2][:_LONGEST_QUOTE]
         verdict = Answer.INCONCLUSIVE if ran.code is None else _BY_EXIT_CODE.get(ran.code)
-        reason = f"it {ran.failure or 'exited with 0'}" + (f": {said}" if said else "")
+        reason = f"it {ran.failure or 'exited with 0'}" + (f": {excerpt}" if excerpt else "")
         return verdict or Answer.INCONCLUSIVE, reason
 
-    async def _query(self, probe: Probe, asked: ProbeRound, seconds: float) -> Finding:
+    async def _query(self, probe: Probe, probe_round: ProbeRound, seconds: float) -> Finding:
         headers = {}
         if probe.token_env:
             if probe.token_env in self._runtime.connections.access.keyring.variables:
@@ -78,7 +84,7 @@ class Prober:
         try:
             async with self._runtime.http.post(
                 f"{probe.prometheus}/api/v1/query",
-                data={"query": fill_in_query(probe.query or "", asked.names)},
+                data={"query": fill_in_query(probe.query or "", probe_round.names)},
                 headers=headers,
                 timeout=aiohttp.ClientTimeout(total=seconds),
                 allow_redirects=False,
@@ -87,13 +93,16 @@ class Prober:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             return Answer.INCONCLUSIVE, f"Prometheus did not answer: {str(error) or 'it timed out'}"
         if response.status != HTTPStatus.OK:
-            said = body[:_LONGEST_QUOTE].decode(errors="replace")
-            return Answer.INCONCLUSIVE, f"Prometheus answered {response.status}: {said}"
+            excerpt = body[:_LONGEST_QUOTE].decode(errors="replace")
+            return Answer.INCONCLUSIVE, f"Prometheus answered {response.status}: {excerpt}"
         return judge(probe, body)
 
 
 def fill_in_query(query: str, names: dict[str, list[str]]) -> str:
-    """Each list becomes a regular expression, to stand between double quotes."""
+    """Replace each `$name` in the query with a regular expression that matches that list's names.
+
+    The expression is escaped for use between double quotes.
+    """
 
     def pattern(match: re.Match[str]) -> str:
         escaped = (re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", name) for name in names[match[1]])
@@ -104,7 +113,7 @@ def fill_in_query(query: str, names: dict[str, list[str]]) -> str:
 
 
 def judge(probe: Probe, body: bytes) -> Finding:
-    """Every series must be within the bounds."""
+    """Judge Prometheus's answer. The probe passes only if every series is within its bounds."""
     try:
         data = json.loads(body)["data"]
         series = [{"value": data["result"]}] if data["resultType"] == "scalar" else data["result"]

@@ -1,1 +1,1 @@
-"""The workflows. Temporal replays this code, so it must be deterministic."""
+"""This package defines the workflows. Temporal replays this code, so it must be deterministic."""

@@ -1,4 +1,7 @@
-"""One run of a schedule. Its rollout writes the verdict, so that can't be lost here."""
+"""Define the workflow for one run of a schedule.
+
+The rollout that it starts records the verdict, so the verdict survives if this workflow is lost.
+"""
 
 from datetime import timedelta
 
@@ -12,9 +15,11 @@ from workflows.definitions.rollout_workflow import start_rollout
 
 @workflow.defn(name=contracts.CANARY_WORKFLOW)
 class CanaryWorkflow:
+    """This workflow begins a canary run, and waits for its rollout to end."""
+
     @workflow.run
     async def run(self, schedule: str) -> str:
-        # The server starts it on time even when no worker is there to run it.
+        # The server starts this workflow on time, even when no worker is there to run it.
         due_at = workflow.info().workflow_start_time.timestamp()
         begun: CanaryRunBegun = await workflow.execute_activity(
             "begin_trial",

@@ -1,4 +1,4 @@
-"""One pod's preparation, or its upgrade: an activity for each phase, each naming the next."""
+"""Define the workflow that prepares or upgrades one pod."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -11,7 +11,7 @@ from rollout.model.states import Phase
 from workflows import contracts, markdown
 from workflows.contracts import PhaseRequest, PhaseResult, PodRef
 
-# Short, since the web UI's timeline cuts them off.
+# These are short because the web UI's timeline cuts long ones off.
 _PURPOSE = {
     Phase.CHECK: "look at every device",
     Phase.STAGE: "write the inactive slots",
@@ -19,18 +19,21 @@ _PURPOSE = {
     Phase.FLASH: "write and arm",
     Phase.ACTIVATE: "power cycle, switches first",
     Phase.VERIFY: "read the versions back",
-    Phase.RELEASE: "give back what is sound",
+    Phase.RELEASE: "give back what is healthy",
     Phase.LATE_TRAYS: "finish them while the pod trains",
 }
 
-# Activities keep their own deadlines, so a retry means a dead worker, an outage or a bug. This
-# rides out about half an hour of that. Giving up is a release, which never gives up itself.
-_BOUNDED = RetryPolicy(maximum_interval=timedelta(seconds=60), maximum_attempts=35)
-_FOR_EVER = RetryPolicy(maximum_interval=timedelta(seconds=30))
+# Activities enforce their own deadlines, so a retry means a dead worker, an outage or a bug. These
+# attempts last about half an hour. After that the pod goes to its release phase.
+_RETRY_BOUNDED = RetryPolicy(maximum_interval=timedelta(seconds=60), maximum_attempts=35)
+# The release phase never gives up, because it records the pod's result and ends its claim.
+_RETRY_FOREVER = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 
 @workflow.defn(name="Pod")
 class PodWorkflow:
+    """This workflow runs one activity for each phase. Each result names the next phase."""
+
     @workflow.run
     async def run(self, pod: PodRef) -> str:
         done: list[str] = []
@@ -49,6 +52,7 @@ class PodWorkflow:
 
 
 async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseResult:
+    """Run a phase's activity. If it keeps failing, return a result that leads to the release."""
     on_control = phase in contracts.CONTROL_PHASES
     so_far = f" ({previous.summary})" if previous.summary and phase is not Phase.LATE_TRAYS else ""
     try:
@@ -61,7 +65,7 @@ async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseR
             else contracts.fabric_queue(pod.fabric),
             start_to_close_timeout=timedelta(hours=24),
             heartbeat_timeout=timedelta(seconds=20),
-            retry_policy=_FOR_EVER if phase is Phase.RELEASE else _BOUNDED,
+            retry_policy=_RETRY_FOREVER if phase is Phase.RELEASE else _RETRY_BOUNDED,
             summary=markdown.summary(_PURPOSE[phase] + so_far),
         )
     except ActivityError as error:

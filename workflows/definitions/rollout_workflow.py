@@ -1,4 +1,4 @@
-"""A rollout: reconcile, start the pod workflows that it asks for, sleep, and again."""
+"""Define the workflow that drives a rollout."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -13,19 +13,23 @@ from workflows import contracts, markdown
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 from workflows.definitions.pod_workflow import PodWorkflow
 
+# Events before the workflow continues as new. A short history is quick for a worker to replay.
 _LONGEST_HISTORY = 2_000
-_FOR_EVER = RetryPolicy(maximum_interval=timedelta(seconds=10))
+# Only `reconcile` starts stopped replicas (the "always restart" rule), so it never gives up.
+_RETRY_FOREVER = RetryPolicy(maximum_interval=timedelta(seconds=10))
 
 
 @workflow.defn(name=contracts.ROLLOUT_WORKFLOW)
 class RolloutWorkflow:
+    """This workflow reconciles, starts the pod workflows that are needed, sleeps, and repeats."""
+
     def __init__(self) -> None:
         self._woken = False
         self._probing: asyncio.Task[None] | None = None
 
     @workflow.signal(name=contracts.WAKE_SIGNAL)
     def wake(self) -> None:
-        """Something has changed in SQL."""
+        """Reconcile now, because something has changed in SQL."""
         self._woken = True
 
     @workflow.run
@@ -39,7 +43,7 @@ class RolloutWorkflow:
                 result_type=Reconciled,
                 start_to_close_timeout=timedelta(minutes=10),
                 heartbeat_timeout=timedelta(seconds=20),
-                retry_policy=_FOR_EVER,
+                retry_policy=_RETRY_FOREVER,
                 summary=markdown.summary(shown.headline if shown else "decide what to do next"),
             )
             _show(now, shown)
@@ -60,8 +64,11 @@ class RolloutWorkflow:
                 workflow.continue_as_new(rollout)
 
     async def _probe(self, rollout: RolloutRef) -> None:
-        """Beside the decisions: a probe may take an hour, and a stopped replica can't wait."""
-        with suppress(ActivityError):  # with no result, they are asked for again
+        """Run the probes while decisions continue.
+
+        A probe may take an hour, and a stopped replica can't wait that long.
+        """
+        with suppress(ActivityError):  # with no result, the planner asks for the probes again
             await workflow.execute_activity(
                 "probe",
                 rollout,
@@ -74,7 +81,7 @@ class RolloutWorkflow:
 
 
 async def start_rollout(rollout: RolloutRef, summary: str) -> Awaitable[str] | None:
-    """As a child that outlives its parent. None if it is running already."""
+    """Start a rollout as a child that outlives its parent. Return None if it is already running."""
     try:
         return await workflow.start_child_workflow(
             RolloutWorkflow.run,
@@ -90,6 +97,7 @@ async def start_rollout(rollout: RolloutRef, summary: str) -> Awaitable[str] | N
 
 
 def _show(now: Reconciled, before: Reconciled | None) -> None:
+    """Show the rollout's status in Temporal's web UI."""
     workflow.set_current_details(markdown.bullets([now.headline, *now.lines]))
     if before is None or (before.state, before.wave) != (now.state, now.wave):
         workflow.upsert_search_attributes(
@@ -98,6 +106,7 @@ def _show(now: Reconciled, before: Reconciled | None) -> None:
 
 
 async def _launch(pod: PodRef) -> None:
+    """Start a pod's workflow, unless it is already running."""
     attributes = [
         SearchAttributePair(contracts.ROLLOUT, pod.rollout.id),
         SearchAttributePair(contracts.BUNDLE, pod.rollout.bundle),

@@ -1,1 +1,1 @@
-"""The worker process, its background loops and the embedded Temporal server."""
+"""Run the worker process, its background loops and the embedded Temporal server."""

@@ -1,4 +1,4 @@
-"""Finding the `temporal` program, or fetching it, with no root, Docker or conda."""
+"""Find or fetch the `temporal` program, without needing root, Docker or conda."""
 
 import os
 import shutil
@@ -74,7 +74,10 @@ async def _from_conda_forge(scratch: Path) -> Path:
 
 
 async def _from_temporal(scratch: Path) -> Path:
-    """For platforms that conda-forge lacks. The SDK downloads only as part of starting a server."""
+    """Fetch the program through the SDK, for platforms that conda-forge lacks.
+
+    The SDK downloads it only as part of starting a server, so this starts one and stops it.
+    """
     from temporalio.testing import WorkflowEnvironment
 
     server = await WorkflowEnvironment.start_local(

@@ -1,4 +1,4 @@
-"""The embedded Temporal server, with its web UI, on loopback."""
+"""Run the embedded Temporal server and its web UI, on loopback."""
 
 import asyncio
 import subprocess
@@ -18,7 +18,9 @@ from workflows.contracts import KEYWORD_ATTRIBUTES, WAVE
 from workflows.discovery import ServerInfo, announce, only_server
 from workflows.worker.binary import temporal_binary
 
+# These are Temporal's own defaults, so its tools work without flags.
 _USUAL_PORT, _USUAL_UI_PORT = 7233, 8233
+# Seconds. This is generous, so that a busy machine isn't mistaken for a failed start.
 _STARTS_WITHIN = 60.0
 _TUNING = (
     # Nearly triples the rate of activities.
@@ -35,6 +37,7 @@ _TUNING = (
 async def embedded_server(
     home: Home, port: int | None, ui_port: int | None
 ) -> AsyncIterator[tuple[ServerInfo, Client, "subprocess.Popen[bytes]"]]:
+    """Run the server for the length of the block. Yield its addresses, a client and its process."""
     settings = home.site.temporal
     binary = await temporal_binary(settings.binary and home.resolve(settings.binary))
     with only_server(home), (home.temporal / "server.log").open("ab") as log_file:
@@ -53,6 +56,7 @@ async def embedded_server(
 def server_command(
     binary: Path, folder: Path, port: int, ui_port: int, namespace: str
 ) -> list[str]:
+    """Return the command line that starts the server."""
     return [
         str(binary),
         *("server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"),
@@ -72,10 +76,10 @@ def _choose_port(flag: str, asked: int | None, usual: int) -> int:
 
 
 async def _await_server(home: Home, info: ServerInfo, process: "subprocess.Popen[bytes]") -> Client:
-    """It is ready when a query on the search attributes works."""
-    gives_up = time.monotonic() + _STARTS_WITHIN
+    """Return a client once the server is ready, which is when a search attribute query works."""
+    deadline = time.monotonic() + _STARTS_WITHIN
     query = " OR ".join(f"{key.name} IS NOT NULL" for key in (*KEYWORD_ATTRIBUTES, WAVE))
-    while process.poll() is None and time.monotonic() < gives_up:
+    while process.poll() is None and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
         try:
             client = await Client.connect(

@@ -1,4 +1,4 @@
-"""Following the jobs and their interruptions, whether or not a rollout is under way."""
+"""Record the jobs and their interruptions, whether or not a rollout is under way."""
 
 import asyncio
 import time
@@ -14,57 +14,65 @@ from rollout.telemetry import interruptions
 
 log = structlog.get_logger()
 
-_EVERY = 60.0  # fleet seconds
-# Real seconds.
-_SHORTEST_REST = 2.0
-_FIGURES_LAST = 5.0
+# Simulated seconds. Jobs run for hours, so a reading each minute measures them well enough.
+_POLL_EVERY = 60.0
+# Real seconds. This keeps a fast simulated clock from flooding the scheduler.
+_SHORTEST_INTERVAL = 2.0
+# Real seconds. A comparison reads its whole period, which is too slow to do for every decision.
+_COMPARISON_LASTS = 5.0
 
 
 class JobMonitor:
+    """A monitor polls the scheduler, and keeps each rollout's canary comparison up to date."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
-        self._weighed: dict[str, tuple[int, float]] = {}
+        self._compared: dict[str, tuple[int, float]] = {}
 
     async def run_forever(self) -> None:
-        trouble = None
+        last_error = None
         while True:
-            rest = _SHORTEST_REST
+            interval = _SHORTEST_INTERVAL
             try:
                 home = self._runtime.connections.home
-                rest = max(home.clock.to_real(_EVERY), rest)
+                interval = max(home.clock.to_real(_POLL_EVERY), interval)
                 if home.site.scheduler:
-                    await self.look()
-                trouble = None
-            except Exception as error:  # it must outlast a bad site.yaml, or a database's restart
-                if trouble != (trouble := str(error)):
-                    log.warning("the jobs can't be followed", error=trouble)
-            await asyncio.sleep(rest)
+                    await self.poll()
+                last_error = None
+            except Exception as error:  # keep going after a bad site.yaml or a database restart
+                if last_error != (last_error := str(error)):
+                    log.warning("the jobs can't be followed", error=last_error)
+            await asyncio.sleep(interval)
 
-    async def look(self) -> None:
-        connections, look = self._runtime.connections, interruptions.SchedulerReading(utc_now())
+    async def poll(self) -> None:
+        """Read the jobs and any new interruptions from the scheduler, and record them."""
+        connections, reading = self._runtime.connections, interruptions.SchedulerReading(utc_now())
         if connections.home.scheduler.kind != "none":
-            look.snapshot = await self._runtime.snapshot()
+            reading.snapshot = await self._runtime.snapshot()
             await self._runtime.advance_pending()
-        since = await self._database.run_read(interruptions.next_to_ask_since, look.read_at)
+        since = await self._database.run_read(interruptions.next_to_ask_since, reading.read_at)
         try:
-            look.interruptions = await connections.scheduler.interruptions(since)
+            reading.interruptions = await connections.scheduler.interruptions(since)
         except SchedulerError as error:
-            look.unreadable = str(error)
-        await self._database.run_write(interruptions.record_reading, look)
+            reading.unreadable = str(error)
+        await self._database.run_write(interruptions.record_reading, reading)
 
     async def compare(self, rollout: str) -> None:
-        """At a gate it takes a look of its own, so that nothing passes on old news."""
-        news = await self._database.run_read(gate_inputs.news, rollout)
-        if news is None:
-            self._weighed.pop(rollout, None)
+        """Update the rollout's canary comparison if it is out of date.
+
+        At a gate this polls the scheduler first, so that no gate passes on stale data.
+        """
+        status = await self._database.run_read(gate_inputs.comparison_status, rollout)
+        if status is None:
+            self._compared.pop(rollout, None)
             return
-        is_at_gate, latest = news
-        weighed, stale_at = self._weighed.get(rollout, (-1, 0.0))
+        is_at_gate, latest = status
+        last_compared, stale_at = self._compared.get(rollout, (-1, 0.0))
         if is_at_gate:
             with suppress(SchedulerError):  # the decision will find that out too
-                await self.look()
-        if is_at_gate or latest != weighed or time.monotonic() > stale_at:
+                await self.poll()
+        if is_at_gate or latest != last_compared or time.monotonic() > stale_at:
             since, found = await self._database.run_read(gate_inputs.compare_canary, rollout)
             await self._database.run_write(gate_inputs.record_comparison, rollout, since, found)
-            self._weighed[rollout] = (latest, time.monotonic() + _FIGURES_LAST)
+            self._compared[rollout] = (latest, time.monotonic() + _COMPARISON_LASTS)

@@ -1,4 +1,4 @@
-"""Prometheus metrics."""
+"""Serve Prometheus metrics, which are read from SQL at each scrape."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -15,6 +15,7 @@ from rollout.model.states import POD_STATES, HoldPurpose, RolloutState
 from rollout.model.status import Status
 from rollout.queries.metrics import figures
 
+# Histogram buckets for a phase, in seconds. They end at the default budget for a whole pod.
 _BOUNDS = (30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200)
 _GAUGES = {
     "state": ("1 for the state that it is in.", ["state"]),
@@ -50,13 +51,13 @@ class _FromSql(Collector):
         holds = GaugeMetricFamily("rollout_held_nodes", "Nodes that we hold.", labels=["purpose"])
         for purpose in HoldPurpose:
             holds.add_metric([purpose], found.holds[purpose])
-        whose = ["rollout", "bundle"]
+        rollout_labels = ["rollout", "bundle"]
         gauges = {
-            name: GaugeMetricFamily(f"rollout_{name}", about, labels=whose + labels)
+            name: GaugeMetricFamily(f"rollout_{name}", about, labels=rollout_labels + labels)
             for name, (about, labels) in _GAUGES.items()
         }
         phases = HistogramMetricFamily(
-            "rollout_phase_seconds", "Its pods' phases.", labels=[*whose, "phase"]
+            "rollout_phase_seconds", "Its pods' phases.", labels=[*rollout_labels, "phase"]
         )
         for status in found.rollouts:
             for name, labels, value in _samples(status):
@@ -79,7 +80,7 @@ def _phase_times(status: Status) -> dict[str, list[float]]:
 
 @contextmanager
 def serving_metrics(database: Database, address: str | None) -> Iterator[None]:
-    """On loopback, unless the address names a host."""
+    """Serve metrics while the block runs, on loopback unless the address names a host."""
     if address is None:
         yield
         return

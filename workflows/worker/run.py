@@ -1,4 +1,4 @@
-"""Running a worker, with or without the embedded server, until told to stop."""
+"""Run a worker, with or without the embedded server, until it is told to stop."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,12 +12,14 @@ from workflows.client import connect
 from workflows.worker.embedded_server import embedded_server
 from workflows.worker.worker import run_worker
 
+# Seconds. The check is cheap, and the worker can do nothing once its server has died.
 _SERVER_CHECKED_EVERY = 0.5
 
 
 async def serve_worker(
     home: Home, database: Database, fabrics: Sequence[str], say: Callable[[str], None]
 ) -> None:
+    """Run a worker against a Temporal server that is already running."""
     stop = stop_signal()
     tune_for_many_devices()
     client = await connect(home)
@@ -33,7 +35,7 @@ async def serve_embedded(
     ui_port: int | None,
     say: Callable[[str], None],
 ) -> bool:
-    """False if it stopped because the server died."""
+    """Run the embedded server and a worker until stopped. Return False if the server died."""
     stop = stop_signal()
     tune_for_many_devices()
     async with (

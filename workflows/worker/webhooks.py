@@ -1,4 +1,4 @@
-"""Webhooks. They are sent from the record of events, so a dead one holds nothing up."""
+"""Send events to webhooks. They come from the event log, so a dead webhook delays no rollout."""
 
 import asyncio
 from http import HTTPStatus
@@ -15,17 +15,21 @@ from rollout.runtime.connections import Runtime
 
 log = structlog.get_logger()
 
-_EVERY = 1.0
+# Seconds. The query is cheap, and operators should hear of a failure promptly.
+_POLL_EVERY = 1.0
+# This is well under the outbox's claim, so no other worker sends the same notice meanwhile.
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
-# The endpoint is there, and would refuse this one message for ever.
+# These mean that the endpoint works but will never accept this message, so it is not retried.
 _REFUSALS = (400, 413, 415, 422)
 
 
 class WebhookSender:
+    """A sender delivers each webhook's events in order, with one task for each webhook."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._database = runtime.database
-        self._enrolled: set[str] | None = None
+        self._registered: set[str] | None = None
         self._sending: dict[str, asyncio.Task[None]] = {}
 
     async def run_forever(self) -> None:
@@ -35,16 +39,16 @@ class WebhookSender:
                     await self._begin_sending()
                 except Exception as error:  # a bad site.yaml, or a database's restart
                     log.debug("webhooks must wait", error=str(error))
-                await asyncio.sleep(_EVERY)
+                await asyncio.sleep(_POLL_EVERY)
         finally:
             for task in self._sending.values():
                 task.cancel()
 
     async def _begin_sending(self) -> None:
         webhooks = self._runtime.connections.home.site.webhooks
-        if self._enrolled != webhooks.keys():
-            await self._database.run_write(outbox.enrol, list(webhooks))
-            self._enrolled = set(webhooks)
+        if self._registered != webhooks.keys():
+            await self._database.run_write(outbox.register_webhooks, list(webhooks))
+            self._registered = set(webhooks)
         for name, webhook in webhooks.items():
             if name in self._sending and self._sending[name].done():
                 self._sending.pop(name).result()
@@ -53,12 +57,15 @@ class WebhookSender:
 
     async def _send_all(self, name: str, webhook: Webhook) -> None:
         while await self._database.run_read(outbox.next_notice, name, webhook.events):
-            if notice := await self._database.run_write(outbox.take_turn, name, webhook.events):
+            if notice := await self._database.run_write(outbox.claim_notice, name, webhook.events):
                 is_done = await self._send(name, webhook, notice)
-                await self._database.run_write(outbox.end_turn, name, notice, is_done)
+                await self._database.run_write(outbox.record_delivery, name, notice, is_done)
 
     async def _send(self, name: str, webhook: Webhook, notice: Notice) -> bool:
-        """The URL may be a secret, so neither it nor an error that quotes it is logged."""
+        """Post a notice, and return False if it should be retried.
+
+        The URL may be a secret, so neither it nor an error that quotes it is logged.
+        """
         home = self._runtime.connections.home
         text = notice_text(notice.rollout, notice.bundle, notice.event, notice.details)
         body = slack_message(text)

@@ -1,4 +1,4 @@
-"""A worker: the control queue, and a queue for each fabric."""
+"""Serve the control queue, and one task queue for each fabric."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -30,19 +30,23 @@ from workflows.worker.webhooks import WebhookSender
 log = structlog.get_logger()
 
 WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
-# An activity mostly waits, and a pod without a slot would be out of service doing nothing.
+# This is high because activities mostly wait, and a pod with no slot would sit idle while out.
 _SLOTS = 10_000
 _OPTIONS: dict[str, Any] = {
     "max_concurrent_activities": _SLOTS,
     "max_heartbeat_throttle_interval": heartbeat.SENT_EVERY,
-    # For the uploads under way. Everything else hands over within seconds.
+    # This lets uploads under way finish. Everything else stops within seconds.
     "graceful_shutdown_timeout": timedelta(minutes=5),
 }
+# Seconds. The query is cheap, and a newly imported fabric's pods wait until it is served.
 _NEW_FABRICS_EVERY = 1.0
 
 
 def workflow_runner() -> SandboxedWorkflowRunner:
-    """Importing our modules afresh for each workflow would cost a hundred times its own work."""
+    """Return a workflow sandbox that reuses our imported modules.
+
+    Importing them again for each workflow would cost a hundred times the workflow's own work.
+    """
     passed = ("rollout", "workflows.contracts", "workflows.markdown")
     return SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules(*passed))
 
@@ -54,7 +58,10 @@ async def run_worker(
     on_ready: Callable[[], None],
     stop: asyncio.Event,
 ) -> None:
-    """With no `fabrics` it serves them all, including those imported later."""
+    """Serve the queues until `stop` is set.
+
+    If `fabrics` is empty, every fabric is served, including those that are imported later.
+    """
     monitor = JobMonitor(runtime)
     control = Worker(
         client,
@@ -63,7 +70,7 @@ async def run_worker(
         activities=[
             Reconciler(runtime, client, monitor.compare).reconcile,
             Prober(runtime).probe,
-            CanaryRuns(runtime).begin_trial,
+            CanaryRuns(runtime).begin_canary_run,
             *(pod_activity(runtime, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),
@@ -88,8 +95,8 @@ async def run_worker(
                 running.append(await workers.enter_async_context(worker))
                 log.info("serving a fabric", fabric=fabric)
 
-        for chore in (monitor.run_forever(), WebhookSender(runtime).run_forever()):
-            workers.callback(asyncio.create_task(chore).cancel)
+        for background_loop in (monitor.run_forever(), WebhookSender(runtime).run_forever()):
+            workers.callback(asyncio.create_task(background_loop).cancel)
         await workers.enter_async_context(control)
         await serve_new_fabrics()
         on_ready()
