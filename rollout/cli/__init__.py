@@ -1,1 +1,1 @@
-"""The command line: parses, calls, prints."""
+"""Implements the command line, which parses arguments, calls the service and prints."""

@@ -1,4 +1,4 @@
-"""`rollout bundle`."""
+"""Defines the `rollout bundle` commands."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What the commands share: options, output, questions and exit codes.
+"""Provides what the commands share: options, output and exit codes.
 
 Commands import the rest of the product inside their bodies, so that `--help` stays quick.
 """

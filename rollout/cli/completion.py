@@ -1,4 +1,4 @@
-"""What the shell offers for ids and names."""
+"""Completes ids and names in the shell."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-# The shell puts a choice on the command line unquoted.
+# The shell inserts a completion unquoted, so only names that need no quotes are offered.
 _IS_ONE_WORD = re.compile(r"\w[\w.:@+/-]*")
 
 

@@ -1,4 +1,4 @@
-"""`rollout demo`."""
+"""Defines `rollout demo`."""
 
 from typing import Annotated
 

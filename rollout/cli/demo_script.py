@@ -1,4 +1,4 @@
-"""The demo: the commands a user would type, on an emulated site, and a check of the result."""
+"""Runs the demo: types a user's commands against an emulated site, and checks the result."""
 
 import asyncio
 import io
@@ -35,7 +35,7 @@ _OPENING = (
     "This demo upgrades the firmware of {pods} emulated GPU pods while two training jobs run on "
     "them.\nIt runs the commands that you would type, and takes about a minute and a half.\n"
 )
-# Our own delays are multiplied too: at this speed two cores add about ten minutes to a pod.
+# Speed magnifies our own overhead too: on two cores, this adds about ten simulated minutes a pod.
 _SPEED, _PODS_AT_THAT_SPEED = 250, 16
 
 

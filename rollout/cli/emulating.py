@@ -1,4 +1,4 @@
-"""Setting up and running the site that `rollout emulate` was asked for."""
+"""Sets up and runs the emulated site for `rollout emulate`."""
 
 import shlex
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The examples that end each command's help. A test parses every one."""
+"""Holds the examples that end each command's help. A test parses every one."""
 
 import typer
 
@@ -88,7 +88,10 @@ def epilog(*commands: str) -> str:
 
 
 def add_examples(app: typer.Typer, group: str = "") -> list[str]:
-    """Returns its commands. A group shows the examples of its first."""
+    """Add examples to the help of every command in `app`, and return the commands' names.
+
+    A group shows the examples of its first command.
+    """
     commands = []
     for part in app.registered_groups:
         assert part.typer_instance

@@ -1,4 +1,4 @@
-"""`rollout job`."""
+"""Defines the `rollout job` commands."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Annotated

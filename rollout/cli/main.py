@@ -1,4 +1,4 @@
-"""The `rollout` command."""
+"""Assembles and runs the `rollout` command."""
 
 import atexit
 import gc
@@ -70,7 +70,7 @@ def _before_any_command(
 
 
 def _global_options_first(arguments: list[str]) -> list[str]:
-    """People put --home after the command as often as before it."""
+    """Move --home and --log-level to the front, since people often put them after the command."""
     first, rest = [], []
     remaining = iter(arguments)
     for argument in remaining:
@@ -89,11 +89,11 @@ def _global_options_first(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # A quarter of a short command's time would go on searching its imports for garbage.
+    # Otherwise garbage collection during imports takes a quarter of a short command's time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
     try:
         app(
             _global_options_first(sys.argv[1:] if arguments is None else arguments),

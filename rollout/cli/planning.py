@@ -1,4 +1,4 @@
-"""`rollout plan` and `capacity`."""
+"""Defines `rollout plan` and `capacity`."""
 
 import json
 from functools import partial
@@ -44,8 +44,8 @@ def plan(
     from rollout.service.plans import PlanSpec
 
     collect_garbage_rarely()
-    rules = load(policy, Policy) if policy else Policy()
-    spec = PlanSpec(bundle=bundle, policy=rules, select=select or [], compare=compare)
+    loaded = load(policy, Policy) if policy else Policy()
+    spec = PlanSpec(bundle=bundle, policy=loaded, select=select or [], compare=compare)
     on_timeline = partial(_write_timeline, timeline) if timeline else None
     site = common.site_of(context)
     made = site.plans.create(spec, jobs_file=jobs, on_timeline=on_timeline, reason=reason)

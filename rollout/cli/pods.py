@@ -1,4 +1,4 @@
-"""`rollout pod`, `holds` and `repair`: seeing to one pod or tray."""
+"""Defines `rollout pod`, `holds` and `repair`, which deal with single pods and devices."""
 
 from functools import partial
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Putting the service's questions to the operator."""
+"""Asks the operator for the confirmations that the service requires."""
 
 import sys
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def ask_first(call: Callable[..., T], yes: bool, shows_evidence: bool = False) -
 
 
 def ask_about_gate(call: Callable[..., T], yes: bool) -> T:
-    """Make a call that may have to set a gate aside, and if so ask first."""
+    """Make a call, and ask the operator first if it would override a gate."""
     try:
         return call()
     except ConfirmationRequired as asked:
@@ -67,7 +67,7 @@ def _show_evidence(asked: ConfirmationRequired) -> None:
 
 
 def _ask(question: str) -> None:
-    """Go on only for a yes. The question goes to stderr, to keep stdout for the result."""
+    """Ask a question, and exit unless the answer is yes. It uses stderr, to keep stdout clean."""
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:

@@ -1,4 +1,4 @@
-"""`rollout interruptions` and `reliability`."""
+"""Defines `rollout interruptions` and `reliability`."""
 
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`rollout start`, `pause`, `resume`, `approve`, `abort`, `rollback` and `halt`."""
+"""Defines `rollout start`, `pause`, `resume`, `approve`, `abort`, `rollback` and `halt`."""
 
 from functools import partial
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`rollout schedule`."""
+"""Defines the `rollout schedule` commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""The commands that keep running (`serve`, `worker`, `emulate`), `doctor` and `db upgrade`."""
+"""Defines the long-running `serve`, `worker` and `emulate`, and also `doctor` and `db upgrade`."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""`rollout init` and `schema`."""
+"""Defines `rollout init` and `schema`."""
 
 import json
 from typing import Annotated, Literal

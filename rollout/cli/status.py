@@ -1,4 +1,7 @@
-"""`rollout status`, `list`, `events`, `audit`, `report`, `output` and `log`. All read only SQL."""
+"""Defines `rollout status`, `list`, `events`, `audit`, `report`, `output` and `log`.
+
+All of them read only the database.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,12 +48,12 @@ def _report_pod(details: "list[PodDetail]", as_json: bool) -> None:
     from rollout.report.pod import pod_view
 
     if as_json:
-        first, *undoing = common.as_documents(details)
-        common.print_json(first | {"rollbacks": undoing})
+        first, *rollbacks = common.as_documents(details)
+        common.print_json(first | {"rollbacks": rollbacks})
         return
     for detail in details:
         common.show(pod_view(detail, is_latest=detail is details[-1]))
-        # On a line of its own, so that no terminal folds it.
+        # The link is printed outside the table, so that it is not wrapped.
         link = detail.temporal_ui or "run `rollout serve`, or set temporal.ui in site.yaml"
         common.show(f"\nTemporal web UI: {link}" + "\n\n" * (detail is not details[-1]))
 
@@ -109,7 +112,7 @@ def report(
     page = common.site_of(context).rollouts.report(plan_id)
     with replacing(html) as draft:
         draft.write_text(page, encoding="utf-8")
-    if html.is_file():  # else it may be stdout itself
+    if html.is_file():  # otherwise the page may have gone to stdout
         common.report(as_json, {"id": plan_id, "html": str(html)}, f"Wrote {html}.")
 
 

@@ -1,4 +1,4 @@
-"""Showing a rollout's status, and its progress while a command waits for it."""
+"""Shows a rollout's status, and its progress while a command waits for it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,9 +48,10 @@ def finish(site: "Site[Blocking]", status: "Status", wait: bool, as_json: bool) 
 def follow_and_report(
     site: "Site[Blocking]", rollout_id: str, as_json: bool, watching: bool = False
 ) -> NoReturn:
-    """Wait for a rollout, and exit with the code for how it went.
+    """Wait for a rollout, print its status, and exit with the code for its outcome.
 
-    Watching goes on through pauses, and shows progress on stdout unless the JSON needs that.
+    With `watching`, keep waiting through pauses, and show progress on stdout unless JSON is going
+    there.
     """
     with progress_display(watching, stderr=as_json or not watching) as show:
         status = site.rollouts.wait(rollout_id, through_pauses=watching, on_status=show)
@@ -71,16 +72,16 @@ def progress_display(
     from rollout.report.status import progress_line, steady_lines, watch_view
 
     console = common.console(stderr)
-    said: set[str] = set()
+    printed: set[str] = set()
 
     def print_changes(status: "Status") -> None:
-        nonlocal said
+        nonlocal printed
         lines = steady_lines(status) if watching else [printable(progress_line(status))]
         stamp = f"{utc_now():%H:%M:%S}  " if watching else ""
         for line in lines:
-            if line not in said:
+            if line not in printed:
                 print(stamp + line, file=console.file, flush=True)
-        said = set(lines)
+        printed = set(lines)
 
     if console.file.isatty() and not console.is_dumb_terminal:
         with Live(console=console, transient=True, auto_refresh=False) as live:

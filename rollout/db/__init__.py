@@ -1,1 +1,1 @@
-"""Database connections, transactions and the schema."""
+"""Provides database connections, transactions and the schema."""

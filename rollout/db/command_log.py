@@ -1,4 +1,4 @@
-"""The record of who changed what."""
+"""Keeps the log of who changed what, which `rollout log` shows."""
 
 from dataclasses import dataclass
 
@@ -12,10 +12,13 @@ from rollout.model.documents.site import LoggedCommand
 
 @dataclass(frozen=True)
 class Operator:
+    """Names the person who asked for a change, and the reason that they gave."""
+
     name: str
     reason: str | None = None
 
     def describe(self, verb: str) -> str:
+        """Return a note such as "paused by ana: cooling work"."""
         return f"{verb} by {self.name}" + (f": {self.reason}" if self.reason else "")
 
     def record(self, session: Session, command: str, subject: str) -> None:

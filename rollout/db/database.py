@@ -1,4 +1,4 @@
-"""Opening the database, and its two kinds of transaction."""
+"""Opens the database, and provides read and write transactions."""
 
 import asyncio
 import threading
@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The newest migration. Knowing it spares every command the half second that Alembic takes to load.
+# The newest migration. Naming it saves each command the half second that Alembic takes to load.
 SCHEMA_REVISION = "0003"
-_WRITE_LOCK_KEY = 0x726F6C6C
+_WRITE_LOCK_KEY = 0x726F6C6C  # "roll" in ASCII; every version must use the same key
+# Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"
-_WORKER_MARK = "rollout worker writing"  # so that a command's long import is never ended
+# Only sessions with this name are ended, so an operator's long import is safe.
+_WORKER_MARK = "rollout worker writing"
 _AS_A_WORKER = text(
     "SELECT set_config('idle_in_transaction_session_timeout', :after, true), "
     f"set_config('application_name', '{_WORKER_MARK}', true)"
@@ -50,7 +52,11 @@ def alembic_config() -> "Config":
 
 
 class Database:
-    """Writers take turns, across processes too, so a claim or a limit is never spent twice."""
+    """Connects to SQLite or PostgreSQL, and allows one write transaction at a time.
+
+    Writers take turns across processes too, so a pod is never claimed twice and two writers never
+    spend the same room under a limit.
+    """
 
     def __init__(self, url: str) -> None:
         try:
@@ -65,16 +71,19 @@ class Database:
                 f"site.yaml: database: {why}. Remove it to use SQLite in the home."
             ) from None
         self._is_sqlite = self.engine.dialect.name == "sqlite"
-        # SQLite makes a waiting writer sleep and poll. Our own threads needn't.
+        # SQLite makes a waiting writer sleep and poll, so our own threads queue on a lock instead.
         self._writer = threading.Lock()
-        # Writers that wait their turn must not fill the threads that reads and uploads need.
+        # Waiting writers must not use up the thread pool that reads and uploads need.
         self._write_thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
         if self._is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
 
     @classmethod
     def open(cls, url: str) -> "Database":
-        """An empty database is given the schema. One with another schema is left alone."""
+        """Connect to a database, and create the schema if the database is empty.
+
+        If it has another version of the schema, raise Unavailable and change nothing.
+        """
         database = cls(url)
         revision = database.revision()
         if revision is None:
@@ -88,6 +97,7 @@ class Database:
         return database
 
     def revision(self) -> str | None:
+        """Return the version of the database's schema, or None if it has no schema."""
         try:
             with self.engine.connect() as connection:
                 if not inspect(connection).has_table("alembic_version"):
@@ -109,18 +119,23 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
+        """Open a read transaction, which sees one consistent snapshot."""
         with Session(self.engine, expire_on_commit=False) as session:
             if self._is_sqlite:
                 session.connection().exec_driver_sql("BEGIN")
-            else:  # one moment's view, as SQLite gives
+            else:  # one consistent snapshot, as SQLite gives
                 session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
             yield session
 
     @contextmanager
     def write(self, by_worker: bool = False) -> Iterator[Session]:
+        """Open a write transaction under the write lock, and commit it if the block succeeds.
+
+        With `by_worker`, PostgreSQL ends the transaction if it stalls.
+        """
         with self._writer, Session(self.engine, expire_on_commit=False) as session:
             if by_worker and not self._is_sqlite:
-                # Before the lock: a worker that froze with it would stop every other.
+                # Set the timeout first: a worker that froze holding the lock would block the rest.
                 session.execute(_AS_A_WORKER, {"after": _FROZEN_AFTER})
             self._take_write_lock(session.connection())
             yield session
@@ -133,13 +148,18 @@ class Database:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK_KEY})")
 
     async def end_frozen_writers(self) -> None:
-        """PostgreSQL's own time-out misses a worker that froze part way through a batch of rows."""
+        """End the PostgreSQL sessions of workers that froze in a write transaction.
+
+        PostgreSQL's own timeout misses a worker that froze part way through a batch of rows.
+        """
         if not self._is_sqlite:
             await self.run_read(lambda s: s.execute(_END_STALLED_WORKERS, {"after": _FROZEN_AFTER}))
 
     async def run_read(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Run `work` in a read transaction, without blocking the event loop."""
+
         def run() -> T:
             with self.read() as session:
                 return work(session, *args, **kwargs)
@@ -149,6 +169,8 @@ class Database:
     async def run_write(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Run `work` in a worker's write transaction, without blocking the event loop."""
+
         def run() -> T:
             with self.write(by_worker=True) as session:
                 return work(session, *args, **kwargs)
@@ -156,12 +178,12 @@ class Database:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._write_thread, copy_context().run, run)
 
-    # The names that the first release gave these two.
+    # These names from the first release are kept for scripts that use them.
     reading, writing = run_read, run_write
 
 
 def _configure_sqlite(connection: Any, _record: object) -> None:
-    connection.isolation_level = None  # we say when a transaction begins
+    connection.isolation_level = None  # so that we, not the driver, begin each transaction
     # FULL, since an intent that is lost in a power cut would be acted on twice.
     for pragma in ("busy_timeout=60000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")

@@ -1,1 +1,1 @@
-"""What hardware exists, and what firmware it runs."""
+"""Tracks what hardware exists, and what firmware it runs."""

@@ -1,4 +1,4 @@
-"""The inventory as it stood at an earlier moment, from its append-only histories."""
+"""Rebuilds the inventory as it was at an earlier time, from its append-only histories."""
 
 from collections import defaultdict
 from datetime import datetime
@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 
 def devices_as_of(session: Session, moment: datetime, serial: str | None = None) -> list[Record]:
-    """Each with the versions that it was last seen with by then, and where each came from."""
+    """Return the devices at `moment`, each with its last known versions and their origins."""
     listed: dict[str, Record | None] = {n: e._asdict() for n, e in stored_entries(session).items()}
     later = select(DeviceChangeRow).where(DeviceChangeRow.until > moment)
     for change in session.scalars(later.order_by(DeviceChangeRow.id.desc())):
@@ -30,20 +30,21 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
         changes = seen.get(name, [])
         # Hardware that has left a slot ends its history there with no versions.
         running = [c for c in changes if c.version and c.serial == changes[-1].serial]
-        its = running[0].serial if running else None
+        its_serial = running[0].serial if running else None
         if entry and not running and entry["serial"] == only_listed.get(name):
-            its = entry["serial"]
-        if entry and serial in (None, its):
+            its_serial = entry["serial"]
+        if entry and serial in (None, its_serial):
             running.sort(key=lambda change: change.component)
             firmware = {change.component: change.version for change in running}
             origins = {change.component: _origin(change) for change in running}
-            devices.append(entry | {"serial": its, "firmware": firmware, "changes": origins})
+            devices.append(entry | {"serial": its_serial, "firmware": firmware, "changes": origins})
     return sorted(devices, key=lambda device: (device["pod"], device["name"]))
 
 
 def _last_seen(
     session: Session, moment: datetime, serial: str | None, is_listed: bool
 ) -> dict[str, list[Any]]:
+    """Return the latest change to each component up to `moment`, by device."""
     history = FirmwareChangeRow
     latest = select(func.max(history.id)).where(history.seen_at <= moment)
     if serial is not None:

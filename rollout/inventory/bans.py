@@ -1,4 +1,4 @@
-"""A bundle's standing: a candidate, promoted, or banned from every device."""
+"""Changes and checks a bundle's status: candidate, promoted, or banned from every device."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,11 @@ from rollout.model.states import BundleStatus
 
 
 def ban(session: Session, name: str, reason: str, by_rollout: str | None = None) -> None:
-    """Resuming `by_rollout` lifts it. A person's ban takes the place of a rollout's."""
+    """Ban a bundle.
+
+    If `by_rollout` is given, resuming that rollout lifts the ban. A person's ban replaces a
+    rollout's, but a rollout's never replaces an existing ban.
+    """
     row = bundle_row(session, name)
     if row.status is not BundleStatus.BANNED:
         row.status_before_ban, row.status = row.status, BundleStatus.BANNED
@@ -22,6 +26,7 @@ def ban(session: Session, name: str, reason: str, by_rollout: str | None = None)
 
 
 def lift_ban(session: Session, name: str, reason: str) -> bool:
+    """Restore the status that a bundle had before its ban. Return False if it was not banned."""
     row = bundle_row(session, name)
     if row.status is not BundleStatus.BANNED:
         return False
@@ -37,7 +42,10 @@ def promote(session: Session, name: str, reason: str) -> None:
 
 
 def ban_on(session: Session, layers: Iterable[str]) -> str | None:
-    """A bundle that brings a banned one's images with it is as good as banned."""
+    """Return why these bundles may not be flashed, or None if they may.
+
+    A bundle that includes a banned bundle's images counts as banned too.
+    """
     query = select(BundleRow.name, BundleRow.status_reason).filter_by(status=BundleStatus.BANNED)
     reasons = dict(session.execute(query).all())
     bundles = catalogue(session).release(list(layers)).bundles if reasons else ()
@@ -52,7 +60,7 @@ def refuse_if_banned(session: Session, layers: Iterable[str]) -> None:
 
 
 def staged_from_banned(session: Session, pod: str) -> dict[str, set[str]]:
-    """The versions, by SHA-256, of the images that a bundle now banned may have left on it."""
+    """Return the images that now-banned bundles may have left on a pod, as versions by SHA-256."""
     query = (
         select(RolloutRow.bundle)
         .join(BundleRow, BundleRow.name == RolloutRow.bundle)

@@ -1,4 +1,4 @@
-"""Registering bundles."""
+"""Registers bundles, and records which ones each pod runs."""
 
 from functools import lru_cache
 
@@ -18,7 +18,10 @@ from rollout.model.release import Catalogue
 
 
 def is_new(session: Session, manifest: Manifest) -> bool:
-    """False if this very bundle has been added before."""
+    """Return whether a bundle is new, or False if an identical one was added before.
+
+    Raise an error if its name is taken by other contents, or if it refers to an unknown bundle.
+    """
     bundle = manifest.bundle
     names = list(session.scalars(select(BundleRow.name)))
     for key, other in (("rollback_to", bundle.rollback_to), ("extends", bundle.extends)):
@@ -44,6 +47,7 @@ def store_images(manifest: Manifest, store: ImageStore) -> None:
 
 
 def add_bundle(session: Session, manifest: Manifest, operator: Operator) -> bool:
+    """Register a bundle, and return whether it was new."""
     if not is_new(session, manifest):
         return False
     bundle = manifest.bundle
@@ -79,7 +83,10 @@ def _parse(manifest: str) -> Bundle:
 
 
 def adopt(session: Session, pod: PodRow, name: str, known: Catalogue, platform: Platform) -> None:
-    """The pod has been given this bundle. A fix is its baseline only if it extends the last."""
+    """Record that a pod has been given a bundle.
+
+    A fix becomes the pod's baseline only if it extends the current baseline.
+    """
     bundle = known.bundles[name]
     set_layers(session, pod, known.layers_after(name, pod.layers, platform))
     if not bundle.is_fix or pod.baseline == bundle.extends:
@@ -87,6 +94,7 @@ def adopt(session: Session, pod: PodRow, name: str, known: Catalogue, platform: 
 
 
 def restore(session: Session, pod: PodRow, layers: list[str], known: Catalogue) -> None:
+    """Replace a pod's layers, and work out its baseline from them."""
     set_layers(session, pod, layers)
     pod.baseline = None
     for name in layers:

@@ -1,4 +1,4 @@
-"""The earlier import path of `rollout.db.database`, kept for scripts that use it."""
+"""Re-exports `rollout.db.database` at its earlier path, for scripts that use it."""
 
 from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
 

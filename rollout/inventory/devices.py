@@ -1,4 +1,4 @@
-"""Finding devices and pods."""
+"""Looks up devices and pods."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,10 @@ def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
 
 
 def matching_pods(rows: Sequence[Mapping[str, Any]], selectors: Sequence[str]) -> list[str]:
-    """`key=glob`. Selectors with one key are alternatives; different keys must all match."""
+    """Return the pods that match selectors of the form `key=glob`.
+
+    Selectors with the same key are alternatives. Selectors with different keys must all match.
+    """
     globs: dict[str, list[str]] = defaultdict(list)
     for selector in selectors:
         key, equals, glob = selector.partition("=")

@@ -1,4 +1,4 @@
-"""What scans have discovered of controllers. Like devices share one row."""
+"""Stores what scans have discovered about controllers. Identical devices share one row."""
 
 import hashlib
 import json
@@ -12,11 +12,11 @@ from rollout.db.tables import DiscoveryRow
 from rollout.model.discovery import Discovery
 
 # Fewer than the variables that SQLite and PostgreSQL allow in one statement.
-_AT_ONCE = 5_000
+_BATCH_SIZE = 5_000
 
 
 def store_discoveries(session: Session, discoveries: Iterable[Discovery]) -> dict[int, str]:
-    """Store those that are new. Returns each one's digest, by the object's `id`."""
+    """Store the discoveries that are new, and return every one's digest by its `id()`."""
     distinct = {id(found): found for found in discoveries}
     digests = {key: _digest(found) for key, found in distinct.items()}
     stored = select(DiscoveryRow.digest).where(DiscoveryRow.digest.in_(set(digests.values())))
@@ -38,9 +38,9 @@ def load_discoveries(session: Session, digests: Iterable[str | None]) -> dict[st
     query = select(DiscoveryRow.digest, cast(DiscoveryRow.found, Text))
     return {
         digest: _parse(found)
-        for first in range(0, len(wanted), _AT_ONCE)
+        for first in range(0, len(wanted), _BATCH_SIZE)
         for digest, found in session.execute(
-            query.where(DiscoveryRow.digest.in_(wanted[first : first + _AT_ONCE]))
+            query.where(DiscoveryRow.digest.in_(wanted[first : first + _BATCH_SIZE]))
         )
     }
 

@@ -1,4 +1,4 @@
-"""How the fleet, as last scanned, differs from what it should run."""
+"""Compares the fleet's last scan with the firmware that it should run."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,10 @@ Firmware = Mapping[str, Mapping[str, str | None]]  # by device, then by componen
 
 
 def images_to_compare(release: Release, platform: Platform, device: Device) -> list[Image]:
-    """Hardware that no image fits is compared with them all, so that it never looks fine."""
+    """Return the images to compare a device with.
+
+    Hardware that no image fits is compared with all of them, so that it never looks up to date.
+    """
     hardware = device.hardware
     fits = hardware and not release.mismatch(platform, device.kind, hardware)
     return release.images_for(platform, device.kind, hardware if fits else None)
@@ -30,21 +33,25 @@ def images_to_compare(release: Release, platform: Platform, device: Device) -> l
 def differences(
     release: Release, platform: Platform, devices: Sequence[Device], firmware: Firmware
 ) -> dict[str, dict[str, list[str]]]:
-    """By device, the components off target. One never scanned has no versions, so all of them."""
+    """Return each device's off-target components, with the versions that they should have.
+
+    A device that was never scanned has no versions, so all of its components are off target.
+    """
     images: dict[object, list[Image]] = {}
     found = {}
     for device in devices:
-        sort = (device.kind, device.manufacturer, device.part_number)
-        if sort not in images:
-            images[sort] = images_to_compare(release, platform, device)
+        model = (device.kind, device.manufacturer, device.part_number)
+        if model not in images:
+            images[model] = images_to_compare(release, platform, device)
         versions = device.with_aliases(firmware.get(device.name, {}))
         found[device.name] = {
-            n: to for i in images[sort] for n, to in i.off_target(versions).items()
+            n: to for i in images[model] for n, to in i.off_target(versions).items()
         }
     return found
 
 
 def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> Drift:
+    """Compare pods with a bundle, or with their own baselines if `bundle` is None."""
     if bundle:
         find_bundle(session, bundle)
     known, platforms, firmware = (
@@ -80,7 +87,10 @@ def find_drift(session: Session, pods: Sequence[str], bundle: str | None) -> Dri
 
 
 def _mixed(pod: str, devices: list[Device], firmware: Firmware, release: Release) -> list[Any]:
-    """Makers have versions of their own, so only like hardware is compared."""
+    """Return the components that run more than one version within a pod.
+
+    Each manufacturer has its own versions, so only devices of one kind and make are compared.
+    """
     seen: dict[tuple[object, ...], set[str]] = defaultdict(set)
     for device in devices:
         for component, version in firmware[device.name].items():
@@ -95,7 +105,7 @@ def _mixed(pod: str, devices: list[Device], firmware: Firmware, release: Release
 
 
 def _unexplained(session: Session, devices: set[str]) -> list[Any]:
-    """Changes that we didn't make, and that nothing has replaced since."""
+    """Return the version changes that no rollout made, and that are still in place."""
     history = FirmwareChangeRow
     latest = select(func.max(history.id)).group_by(history.device, history.component)
     changes = select(history).where(

@@ -1,4 +1,4 @@
-"""A device as an operator lists it, and the checks on one row."""
+"""Parses and checks one row of an inventory file."""
 
 import re
 from typing import NamedTuple
@@ -21,6 +21,8 @@ _KINDS = {kind.value: kind for kind in Kind}
 
 
 class DeviceListing(NamedTuple):
+    """Describes a device as an operator lists it."""
+
     name: str
     fabric: str
     pod: str
@@ -30,7 +32,7 @@ class DeviceListing(NamedTuple):
     node: str | None
     os: str | None
     serial: str | None
-    platform: str  # its pod's
+    platform: str  # the platform of its pod
 
 
 DEVICE_COLUMNS = DeviceListing._fields[:-1]
@@ -45,7 +47,7 @@ def stored_entries(session: Session) -> dict[str, DeviceListing]:
 def entry_of(
     cells: dict[str, str], old: DeviceListing | None, platforms: dict[str, Platform]
 ) -> DeviceListing:
-    """Raises ValueError. A column that the file lacks stays as it was."""
+    """Parse one row, or raise ValueError. A column that the file lacks keeps its old value."""
     for column, value in cells.items():
         try:
             if not value:
@@ -60,7 +62,7 @@ def entry_of(
             elif column != "serial":
                 if "[" in check_name(value) and _BROKEN_RANGE.search(value):
                     raise ValueError(f"{value} is not a range. Write it like n[01-18].")
-            elif not old or value != old.serial:  # what a device gave stands, however odd
+            elif not old or value != old.serial:  # a device may report an odd serial
                 _check_serial(value)
         except ValueError as error:
             raise ValueError(f"{column}: {error}") from None

@@ -1,4 +1,4 @@
-"""Component versions, and the history of their changes."""
+"""Records component versions, and the history of their changes."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,7 +18,10 @@ from rollout.model.observations import Observation
 def record_observations(
     session: Session, observations: Sequence[Observation], rollout: RolloutRow | None = None
 ) -> int:
-    """Store what changed, so that seeing the same again writes no history. Returns the count."""
+    """Store what was read from devices, and return the number of versions that changed.
+
+    Seeing the same versions again adds nothing to the history.
+    """
     latest = {observation.device: observation for observation in observations}
     if not latest:
         return 0
@@ -28,7 +31,7 @@ def record_observations(
         known[device][component] = version
 
     now = utc_now()
-    # What was not read this time, such as NVOS's parts, stays as it was.
+    # A component whose source was not read this time, such as NVOS, keeps its stored version.
     versions = {
         device: {name: v for name, v in known[device].items() if source_of(name) not in s.sources}
         | dict(s.versions)
@@ -77,6 +80,7 @@ def record_observations(
 
 
 def _cause(observation: Observation, component: str) -> Image | None:
+    """Return the activated image that covers a component, if there is one."""
     return next(
         (image for image in observation.activated if observation.is_covered(component, image)), None
     )
@@ -100,15 +104,15 @@ def firmware_history(session: Session, device: str) -> list[FirmwareChange]:
 
 
 def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
-    """It has left its slot. Its history stays, under its serial number."""
-    its = ComponentRow.device == device.name
+    """Record that hardware has left its slot. Its history stays, under its serial number."""
+    in_slot = ComponentRow.device == device.name
     gone = {"device": device.name, "serial": device.serial, "seen_at": utc_now(), "changed_by": by}
     session.add_all(
         FirmwareChangeRow(**gone, component=row.name, previous=row.version)
-        for row in session.execute(select(ComponentRow.name, ComponentRow.version).where(its))
+        for row in session.execute(select(ComponentRow.name, ComponentRow.version).where(in_slot))
         if row.version
     )
-    session.execute(delete(ComponentRow).where(its))
+    session.execute(delete(ComponentRow).where(in_slot))
     device.serial = device.manufacturer = device.part_number = device.scanned_at = None
     device.pins, device.has_faults, device.discovery = {}, False, None
     session.flush()

@@ -1,4 +1,4 @@
-"""What can only be wrong with rows together, or with the rollouts under way."""
+"""Checks an import's rows against each other, and against the rollouts under way."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,11 @@ from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
 
 Entries = Mapping[str, DeviceListing]
-Found = Iterator[tuple[str, str]]  # the device to blame, and the problem
+Found = Iterator[tuple[str, str]]  # the device to report it against, and the problem
 
 
 def used_twice(devices: Entries) -> Found:
-    """The later of two is blamed."""
+    """Yield a problem for each address or node name that an earlier device already has."""
     for column in ("bmc", "node", "os"):
         owners: dict[str, str] = {}
         for name, entry in devices.items():
@@ -29,7 +29,10 @@ def used_twice(devices: Entries) -> Found:
 def wrong_serials(
     session: Session, changed: list[DeviceListing], before: Entries, after: Entries
 ) -> Found:
-    """A new serial number means other hardware, so all that we know of the slot is forgotten."""
+    """Yield a problem for each changed serial number that looks like a mistake.
+
+    A new serial number means new hardware, so importing it erases what is known about the slot.
+    """
     slots = Counter(entry.serial for entry in after.values())
     for entry in changed:
         name, new = entry.name, entry.serial
@@ -48,10 +51,13 @@ def wrong_serials(
             yield name, f"serial: {new} has left {name}, which now has {old}. {fix}"
 
 
-def misshapen_pods(
+def inconsistent_pods(
     devices: Entries, pods: Mapping[str, str], platforms: dict[str, Platform]
 ) -> Found:
-    """`pods` are those to check, each with the device to blame."""
+    """Yield a problem for each pod that mixes platforms or fabrics, or has the wrong tray count.
+
+    `pods` maps each pod to check to the device that its problems are reported against.
+    """
     members: dict[str, list[DeviceListing]] = defaultdict(list)
     for entry in devices.values():
         if entry.pod in pods:
@@ -81,6 +87,7 @@ def live_rollout(session: Session) -> str | None:
 
 
 def in_use(session: Session, changed: list[DeviceListing], before: Entries) -> Found:
+    """Yield a problem for each change that a rollout or one of its holds forbids for now."""
     claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
     held, live = set(session.scalars(select(HoldRow.node))), live_rollout(session)
     for new in changed if claims or held or live else ():
@@ -90,5 +97,5 @@ def in_use(session: Session, changed: list[DeviceListing], before: Entries) -> F
         elif live and (old.pod, old.fabric, old.platform) != (new.pod, new.fabric, new.platform):
             yield name, f"{name} can't change pod, fabric or platform until rollout {live} ends."
         elif old.node in held and (old.node, old.pod) != (new.node, new.pod):
-            text = f"we hold the node {old.node}, so its name and pod can't change"
+            text = f"rollout holds the node {old.node}, so its name and pod can't change"
             yield name, f"{text} until it is free."

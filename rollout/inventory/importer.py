@@ -1,4 +1,4 @@
-"""Importing devices: all of them or none."""
+"""Imports devices into the inventory: all of them, or none."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -29,7 +29,7 @@ from rollout.model.platform import Platform
 
 @dataclass(frozen=True)
 class Difference:
-    """Between a listing and the inventory."""
+    """Describes how a listing differs from the inventory."""
 
     added: list[DeviceListing]
     updated: list[tuple[DeviceListing, DeviceListing]]  # as it is, and as it would be
@@ -44,7 +44,7 @@ class Difference:
 
     @property
     def other_hardware(self) -> list[str]:
-        """Slots whose serial number changes."""
+        """Return the slots whose serial number changes."""
         return [old.name for old, new in self.updated if old.serial not in (None, new.serial)]
 
     @property
@@ -63,9 +63,12 @@ class Difference:
 def compare(
     session: Session, listing: Listing, platforms: dict[str, Platform], retire_unlisted: bool
 ) -> Difference:
-    """Devices are matched by name. Raises InputError with every problem."""
+    """Compare a listing with the inventory, matching devices by name.
+
+    If the listing has problems, raise one InputError that names them all.
+    """
     before, problems = stored_entries(session), listing.problems
-    # A row that could not be read at all may be of any pod, and would leave it looking short.
+    # An unreadable row could belong to any pod, which would then seem to lack a tray.
     has_lost_rows = bool(problems.lines)
     entries: dict[str, DeviceListing] = {}
     lines: dict[str, int] = {}
@@ -83,10 +86,10 @@ def compare(
     if not entries and not problems.lines:
         raise InputError(f"{problems.source}: it lists no devices. Add a row for each.")
 
-    blamed: dict[str, str] = {}
+    first_device: dict[str, str] = {}
     for name, entry in entries.items():
-        blamed.setdefault(entry.pod, name)
-        blamed.setdefault(before.get(name, entry).pod, name)
+        first_device.setdefault(entry.pod, name)
+        first_device.setdefault(before.get(name, entry).pod, name)
     pods = {entry.pod for entry in entries.values()}
     unlisted = {name: entry for name, entry in before.items() if name not in lines}
     retired = [e for e in unlisted.values() if retire_unlisted and e.pod in pods]
@@ -94,18 +97,18 @@ def compare(
         del unlisted[entry.name]
     after = unlisted | entries
     changed = [entry for name, entry in entries.items() if entry != before.get(name)]
-    whole = {} if has_lost_rows or "" in in_doubt else blamed
-    whole = {pod: name for pod, name in whole.items() if pod not in in_doubt}
+    checkable = {} if has_lost_rows or "" in in_doubt else first_device
+    checkable = {pod: name for pod, name in checkable.items() if pod not in in_doubt}
     for name, text in chain(
         import_checks.used_twice(after),
         import_checks.wrong_serials(session, changed, before, after),
-        import_checks.misshapen_pods(after, whole, platforms),
+        import_checks.inconsistent_pods(after, checkable, platforms),
         import_checks.in_use(session, changed, before),
     ):
-        problems.add(lines.get(name) or lines.get(blamed.get(after[name].pod, ""), 1), text)
+        problems.add(lines.get(name) or lines.get(first_device.get(after[name].pod, ""), 1), text)
     if retired and (live := import_checks.live_rollout(session)):
         text = f"{retired[0].name} can't be retired until rollout {live} ends."
-        problems.add(lines[blamed[retired[0].pod]], text)
+        problems.add(lines[first_device[retired[0].pod]], text)
     problems.refuse_if_any()
     return Difference(
         added=[entry for entry in changed if entry.name not in before],
@@ -119,7 +122,7 @@ def compare(
 def apply(
     session: Session, difference: Difference, platforms: dict[str, Platform], operator: Operator
 ) -> dict[str, str]:
-    """Returns the holds that we leave in the scheduler on retired nodes."""
+    """Write an import's changes, and return the holds that remain on retired nodes."""
     now = utc_now()
     store_platforms(session, platforms)
     _store_places(session, difference.added + [new for _, new in difference.updated])
@@ -133,7 +136,7 @@ def apply(
         session.connection().execute(insert(DeviceChangeRow), past)
         session.execute(update(DeviceRow), [_row(new) | {"retired_at": None} for _, new in known])
     if added := [_row(new) for new in difference.added if new.name not in were_retired]:
-        # In one batch, unlike the ORM's.
+        # The connection inserts these in one batch, which the ORM would not.
         session.connection().execute(insert(DeviceRow).values(added_at=now), added)
     pod_of = {entry.node: entry.pod for entry in difference.added}
     pod_of |= {new.node: new.pod for _, new in difference.updated}
@@ -147,6 +150,7 @@ def _row(entry: DeviceListing) -> dict[str, object]:
 
 
 def _store_places(session: Session, changed: list[DeviceListing]) -> None:
+    """Create or update the fabrics, racks and pods that these devices are in."""
     fabrics = {entry.fabric for entry in changed} - set(session.scalars(select(FabricRow.name)))
     known_racks = {(f, name) for f, name in session.execute(select(RackRow.fabric, RackRow.name))}
     racks = {(entry.fabric, entry.rack) for entry in changed} - known_racks

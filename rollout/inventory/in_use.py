@@ -1,4 +1,4 @@
-"""Which hardware a rollout is using, so that the inventory is not changed under it."""
+"""Finds the hardware that rollouts are using, so that it is not changed in the meantime."""
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -8,6 +8,7 @@ from rollout.model.errors import Conflict
 
 
 def all_labels(session: Session) -> dict[str, str]:
+    """Return the label of each of our holds, by node."""
     return dict(session.execute(select(HoldRow.node, HoldRow.label)).all())
 
 

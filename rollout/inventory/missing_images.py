@@ -1,4 +1,4 @@
-"""Which images each pod lacks, by the last scan."""
+"""Works out which images each pod lacks, according to the last scan."""
 
 from collections.abc import Sequence
 
@@ -11,47 +11,52 @@ from rollout.model.device import Device
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
 
-Lacking = set[tuple[Kind, str]]  # with the images' keys
+Lacking = set[tuple[Kind, str]]  # each is a kind of device and an image's key
 
 
 class Needs:
-    """A fleet has millions of components but few distinct devices, and each is judged once."""
+    """Finds the images that devices lack.
+
+    A fleet has millions of components but few distinct devices, so the answer is worked out once
+    for each distinct device.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._judged: dict[object, Lacking] = {}
+        self._cache: dict[object, Lacking] = {}
         entry = ComponentRow.name + "=" + func.coalesce(ComponentRow.version, "")
         query = select(ComponentRow.device, func.aggregate_strings(entry, "\x1f"))
-        sorts: dict[str, int] = {}
-        self._sort_of = {
-            device: sorts.setdefault(versions, len(sorts))
+        version_sets: dict[str, int] = {}
+        self._version_set_of = {
+            device: version_sets.setdefault(versions, len(version_sets))
             for device, versions in session.connection().execute(
                 query.group_by(ComponentRow.device)
             )
         }
 
     def is_scanned(self, device: Device) -> bool:
-        return device.name in self._sort_of
+        return device.name in self._version_set_of
 
     def of_pod(self, release: Release, platform: Platform, devices: Sequence[Device]) -> Lacking:
+        """Return the images of a release that any of these devices lacks."""
         lacking: Lacking = set()
         wanted = _names(release, platform)
         for device in devices:
-            key = (wanted, self._likeness(device))
-            if key not in self._judged:
+            key = (wanted, self._fingerprint(device))
+            if key not in self._cache:
                 images = images_to_compare(release, platform, device)
                 versions = self.versions(device)
-                self._judged[key] = {(device.kind, i.key) for i in images if i.off_target(versions)}
-            lacking |= self._judged[key]
+                self._cache[key] = {(device.kind, i.key) for i in images if i.off_target(versions)}
+            lacking |= self._cache[key]
         return lacking
 
     def key(self, release: Release, platform: Platform, device: Device) -> object:
-        """Equal for devices that are alike, and are asked for the same."""
-        return _names(release, platform), self._likeness(device)
+        """Return a cache key that is equal for identical devices with the same target."""
+        return _names(release, platform), self._fingerprint(device)
 
-    def _likeness(self, device: Device) -> object:
-        made = (device.kind, device.serial is None, device.manufacturer, device.part_number)
-        return made, self._sort_of.get(device.name), id(device.discovery)
+    def _fingerprint(self, device: Device) -> object:
+        hardware = (device.kind, device.serial is None, device.manufacturer, device.part_number)
+        return hardware, self._version_set_of.get(device.name), id(device.discovery)
 
     def versions(self, device: Device) -> dict[str, str | None]:
         query = select(ComponentRow.name, ComponentRow.version).filter_by(device=device.name)

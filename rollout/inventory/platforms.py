@@ -1,4 +1,4 @@
-"""The database's copy of the platform profiles."""
+"""Stores and reads the database's copy of the platform profiles."""
 
 from functools import lru_cache
 

@@ -1,4 +1,4 @@
-"""Taking hardware out of the inventory, and keeping its history."""
+"""Takes hardware out of the inventory, and keeps its history."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,7 @@ from rollout.model.platform import Kind
 
 
 def retire(session: Session, names: Sequence[str], operator: Operator) -> Retired:
+    """Retire devices. In a pod that stays, a retired tray leaves an empty, excluded slot."""
     entries = stored_entries(session)
     going = {name: entries[find_device(session, name).name] for name in names}
     empty = set(session.scalars(select(DeviceRow.name).where(DeviceRow.excluded == EMPTY_SLOT)))
@@ -49,9 +50,10 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
 def remove(
     session: Session, entries: Sequence[DeviceListing], operator: Operator
 ) -> dict[str, str]:
-    """Returns our holds on their nodes.
+    """Remove devices from the inventory, and return our holds on their nodes.
 
-    Nothing has verified those, so they stay, in the scheduler and in the ledger: a node may return.
+    The holds stay, both in the scheduler and in the database, because the nodes have not been
+    verified and may come back.
     """
     if not entries:
         return {}
@@ -70,8 +72,8 @@ def remove(
     return {node: label for node, label in all_labels(session).items() if node in gone}
 
 
-def refill(session: Session, name: str, operator: Operator) -> None:
-    """The slot has other hardware, of which nothing is known yet."""
+def replace_hardware(session: Session, name: str, operator: Operator) -> None:
+    """Record that a slot has new hardware, about which nothing is known yet."""
     row = find_device(session, name)
     refuse_if_claimed(session, row.pod)
     forget_hardware(session, row, operator.name)

@@ -1,3 +1,3 @@
-"""The earlier import path of `rollout.db.tables`, kept for scripts that use it."""
+"""Re-exports `rollout.db.tables` at its earlier path, for scripts that use it."""
 
 from rollout.db.tables import *  # noqa: F403

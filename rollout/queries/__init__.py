@@ -1,1 +1,1 @@
-"""Read-only views of the database."""
+"""Provides read-only views of the database."""

@@ -1,4 +1,4 @@
-"""A rollout's whole record, and the facts to audit it against."""
+"""Reads a rollout's full record, and the facts that the audit checks it against."""
 
 from datetime import datetime
 from heapq import merge
@@ -15,8 +15,8 @@ from rollout.model.policy import Policy
 from rollout.model.states import Mode
 from rollout.planning.audit.audit import AuditInput
 
-# By an intent's first word. A tray may boot by itself after a cycle.
-_DOES = {
+# What an intent does, by its first word. A cycle is a power-on, as the tray may boot by itself.
+_EFFECTS = {
     "stage": "stage",
     "off": "power_off",
     "off_again": "power_off",
@@ -26,7 +26,7 @@ _DOES = {
 
 
 def every_event(session: Session, rollout_id: str) -> list[Event]:
-    """With each upload, power action and command from the journal."""
+    """Return a rollout's events, merged with its journalled uploads, power actions and commands."""
     rollout = RolloutRecord(session, rollout_id)
     otherwise = "check" if rollout.row.mode is Mode.VERIFY else "change"
     intents = select(IntentRow).where(
@@ -39,7 +39,7 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
             pod=row.pod,
             device=row.device,
             action=row.action,
-            does=_DOES.get(row.action.split()[0].rstrip(":"), otherwise),
+            does=_EFFECTS.get(row.action.split()[0].rstrip(":"), otherwise),
             at=row.at.isoformat(),
         )
         for row in session.connection().execute(intents.order_by(IntentRow.id))

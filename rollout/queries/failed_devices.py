@@ -1,4 +1,4 @@
-"""A device as one rollout knew it, and what has become of it since."""
+"""Looks up a device as one rollout knew it, and what has happened to it since."""
 
 from sqlalchemy import select
 
@@ -8,7 +8,10 @@ from rollout.model.progress import DeviceStep, Progress
 
 
 def serial_then(rollout: RolloutRecord, result: DeviceResultRow, device: DeviceRow) -> str | None:
-    """The slot may have other hardware now, which must not be sent for repair in its place."""
+    """Return the serial number that a device had during a rollout.
+
+    The slot may hold other hardware now, which must not be sent for repair by mistake.
+    """
     if hardware := Progress.model_validate(result.progress).hardware:
         return hardware.serial
     history = FirmwareChangeRow
@@ -20,8 +23,8 @@ def serial_then(rollout: RolloutRecord, result: DeviceResultRow, device: DeviceR
     return by_then[-1] if by_then else None
 
 
-def sequel(rollout: RolloutRecord, device: DeviceRow) -> str | None:
-    """Why a device that it left behind needs nothing more."""
+def resolution(rollout: RolloutRecord, device: DeviceRow) -> str | None:
+    """Return why a device that was left behind no longer needs repair, or None if it does."""
     if device.retired_at:
         return "retired"
     later = (

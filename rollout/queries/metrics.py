@@ -1,4 +1,4 @@
-"""The figures that a monitoring system is given, from SQL, so that every worker's are the same."""
+"""Reads the figures for Prometheus. They come from SQL, so every worker reports the same."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from rollout.db.tables import HoldRow, RolloutRow
 from rollout.model.status import Status
 from rollout.queries.status import own_status
 
-# So that an alert can see how one ended.
+# An ended rollout is still reported for a while, so that an alert can see how it ended.
 _SHOWN_AFTER_ITS_END = timedelta(hours=1)
 
 

@@ -1,4 +1,4 @@
-"""All that is on record of one pod in one rollout."""
+"""Reads everything on record about one pod in one rollout."""
 
 from collections import defaultdict
 
@@ -19,20 +19,20 @@ from rollout.model.events import Event, event
 from rollout.model.progress import DeviceStep
 from rollout.model.status import DeviceStatus, PodDetail
 from rollout.planning.audit.decision_log import BOOKKEEPING
-from rollout.queries.failed_devices import sequel, serial_then
+from rollout.queries.failed_devices import resolution, serial_then
 from rollout.queries.status import command_outputs, pod_statuses, refuse_unless_in
 
 
 def pod_details(session: Session, rollout_id: str, pod: str) -> list[PodDetail]:
-    """In the rollout, and then in each of its rollbacks that has the pod."""
+    """Return a pod's details in a rollout, and then in each rollback that includes the pod."""
     rollout = RolloutRecord(session, rollout_id)
     refuse_unless_in(rollout, pod)
-    undoing = [
+    rollbacks = [
         RolloutRecord(session, row.id)
         for row in rollbacks_of(session, rollout_id)
         if session.get(RolloutPodRow, (row.id, pod))
     ]
-    return [_detail(each, session.get_one(PodRow, pod)) for each in (rollout, *undoing)]
+    return [_detail(each, session.get_one(PodRow, pod)) for each in (rollout, *rollbacks)]
 
 
 def _detail(rollout: RolloutRecord, pod: PodRow) -> PodDetail:
@@ -57,7 +57,10 @@ def _detail(rollout: RolloutRecord, pod: PodRow) -> PodDetail:
 
 
 def _events(rollout: RolloutRecord, pod: str) -> list[Event]:
-    """Not picked out in SQL, where PostgreSQL refuses any JSON that holds a NUL."""
+    """Return the events that involve a pod.
+
+    They are filtered in Python, because PostgreSQL refuses to query JSON that holds a NUL.
+    """
     return [
         each
         for each in rollout.events_where(EventRow.name.not_in(BOOKKEEPING))
@@ -100,7 +103,7 @@ def _devices(rollout: RolloutRecord, pod: str) -> list[DeviceStatus]:
             bmc=device.bmc,
             step=DeviceStep(result.progress.get("step", 0)).name.lower(),
             error=result.error,
-            sequel=sequel(rollout, device) if result.error else None,
+            sequel=resolution(rollout, device) if result.error else None,
             earlier_faults=result.progress.get("earlier_faults", []),
             actions=actions[device.name],
         )

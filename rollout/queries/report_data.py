@@ -1,4 +1,4 @@
-"""Reading what a report is made from."""
+"""Reads the data that the HTML report is made from."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import HoldPurpose
 from rollout.model.status import Status
 from rollout.planning.audit.decision_log import BOOKKEEPING
-from rollout.queries.failed_devices import sequel, serial_then
+from rollout.queries.failed_devices import resolution, serial_then
 from rollout.queries.status import own_status, rollout_status
 
 
@@ -48,32 +48,37 @@ def read_report_data(session: Session, plan_id: str) -> ReportData:
 
 
 def _history(session: Session, rollout_id: str) -> RolloutHistory:
+    """Return the history of a rollout and its rollbacks, timed from the rollout's start."""
     first = RolloutRecord(session, rollout_id)
-    runs = [first, *(RolloutRecord(session, row.id) for row in rollbacks_of(session, rollout_id))]
+    rollouts = [
+        first,
+        *(RolloutRecord(session, row.id) for row in rollbacks_of(session, rollout_id)),
+    ]
     events = [
         event | {"t": event["t"] + first.t(rollout.row.started_at), "undoing": rollout is not first}
-        for rollout in runs
+        for rollout in rollouts
         for event in rollout.events_where(EventRow.name.not_in(BOOKKEEPING))
     ]
-    statuses = [own_status(session, rollout.id) for rollout in runs]
+    statuses = [own_status(session, rollout.id) for rollout in rollouts]
     repairs = {
         (repair.pod, repair.device or ""): repair
-        for rollout, status in zip(runs, statuses, strict=True)
+        for rollout, status in zip(rollouts, statuses, strict=True)
         for repair in _repairs(rollout, status)
     }
     return RolloutHistory(
-        status=rollout_status(session, rollout_id) if runs[1:] else statuses[0],
+        status=rollout_status(session, rollout_id) if rollouts[1:] else statuses[0],
         attempt=statuses[0],
         events=events,
-        end=first.t(runs[-1].row.ended_at or runs[-1].now),
+        end=first.t(rollouts[-1].row.ended_at or rollouts[-1].now),
         repairs=[repairs[key] for key in sorted(repairs)],
     )
 
 
 def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:
+    """Yield each pod that a rollout quarantined, and each device that it left behind."""
     session = rollout.session
-    unsound = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
-    held = set(session.scalars(unsound))
+    unhealthy = select(HoldRow.node).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
+    held = set(session.scalars(unhealthy))
     for name, pod in status.pods.items():
         if pod.state == "blocked" or not (pod.failed_devices or pod.state == "quarantined"):
             continue
@@ -98,6 +103,6 @@ def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:
                 serial=serial_then(rollout, result, device),
                 bmc=device.bmc,
                 is_held=is_out or device.node in held,
-                sequel=sequel(rollout, device),
+                sequel=resolution(rollout, device),
                 handed_off=row.handed_off,
             )

@@ -1,4 +1,4 @@
-"""A rollout's status. It comes from SQL alone, so it works while Temporal is down."""
+"""Reads a rollout's status. It uses only SQL, so it works while Temporal is down."""
 
 from collections import Counter, defaultdict
 from datetime import datetime
@@ -29,34 +29,38 @@ from rollout.planning.gates.failures import nearest_rank
 
 
 def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
-    """A rollout that is rolled back is shown together with its rollback."""
+    """Return a rollout's status, merged with the status of any rollback of it."""
     status = own_status(session, rollout_id, with_phases)
     why = status.reason
     for row in rollbacks_of(session, rollout_id):
-        undoing = own_status(session, row.id, with_phases)
-        for name, pod in undoing.pods.items():
+        rollback = own_status(session, row.id, with_phases)
+        for name, pod in rollback.pods.items():
             was = status.pods[name]
             if pod.state == "pending":
-                if undoing.state.ended:
-                    continue  # it never got there
+                if rollback.state.ended:
+                    continue  # the rollback never reached this pod
                 pod.failed_devices = was.failed_devices | pod.failed_devices
             stays = was.state == "quarantined" and pod.state in ("pending", "blocked", "skipped")
             status.pods[name] = pod.model_copy(
                 update={"wave": was.wave, "state": was.state if stays else pod.state}
             )
-        status.reason = "; ".join(filter(None, (why, undoing.reason)))
-        status.lost_gpu_hours = round(status.lost_gpu_hours + undoing.lost_gpu_hours, 1)
-        until = (undoing.ended_at or utc_now()) - status.started_at
+        status.reason = "; ".join(filter(None, (why, rollback.reason)))
+        status.lost_gpu_hours = round(status.lost_gpu_hours + rollback.lost_gpu_hours, 1)
+        until = (rollback.ended_at or utc_now()) - status.started_at
         status.hours = round(Clock(status.speed).to_simulated(until.total_seconds()) / 3600, 2)
-        status.rollback, status.state, status.ended_at = row.id, undoing.state, undoing.ended_at
-        status.pause_cause, status.settled = undoing.pause_cause, undoing.settled
-        status.aborting, status.replicas_down = undoing.aborting, undoing.replicas_down
-        status.hours_left = undoing.hours_left
+        status.rollback, status.state, status.ended_at = row.id, rollback.state, rollback.ended_at
+        status.pause_cause, status.settled = rollback.pause_cause, rollback.settled
+        status.aborting, status.replicas_down = rollback.aborting, rollback.replicas_down
+        status.hours_left = rollback.hours_left
     return status
 
 
 def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
-    """Each pod's past phases are half of the work, and only JSON and reports show them."""
+    """Return a rollout's status, leaving out any rollback of it.
+
+    Reading each pod's past phases is half of the work, and only JSON and reports show them. Pass
+    `with_phases=False` to skip them.
+    """
     rollout = RolloutRecord(session, rollout_id)
     row = rollout.row
     elapsed = rollout.t(row.ended_at or rollout.now)
@@ -66,7 +70,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
     forecast = plan["forecast"]
     unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
-    findings = gate_inputs_of(rollout)
+    gate_inputs = gate_inputs_of(rollout)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
     return Status(
         id=row.id,
@@ -76,8 +80,8 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         pause_cause=row.pause_cause,
         purpose=row.purpose,
         gates=_gates(rollout),
-        canary=findings.comparison,
-        probes=findings.probes,
+        canary=gate_inputs.comparison,
+        probes=gate_inputs.probes,
         settled=row.settled,
         aborting=row.aborting,
         revision=revision_of(session, rollout_id),
@@ -100,6 +104,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
 
 
 def _hours_left(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> float | None:
+    """Estimate the hours left from the forecast's progress curve, not counting pauses."""
     draw = rollout.session.scalar(select(PlanRow.draw).where(PlanRow.id == rollout.id))
     if not (draw and pods):
         return None

@@ -1,4 +1,4 @@
-"""Words the message that a webhook sends for an event."""
+"""Writes the message that a webhook sends for an event."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -12,7 +12,7 @@ from rollout.report.events import clock
 from rollout.report.status import POD_STYLES
 from rollout.report.text import facts, grouped, minutes, plain, table
 
-_LAST_LINES = 5  # of a command's output
+_LAST_LINES = 5  # of a failed command's output, whose error is usually at the end
 _WORDS = {
     "pod_out": "out of service",
     "pod_back": "back in service",

@@ -1,1 +1,1 @@
-"""A site's live connections: its scheduler, its devices and its image store."""
+"""Holds a site's live connections: its scheduler, its devices and its image store."""

@@ -1,4 +1,4 @@
-"""Sharing one slow call among everyone who asks for it at about the same time."""
+"""Shares one slow call among all the callers that ask for it at about the same time."""
 
 import asyncio
 import time
@@ -7,41 +7,45 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Real seconds in which callers gather. It also bounds the rate of calls.
-_GATHER = 0.02
-_LONGEST_GATHER = 0.3
+# Real seconds to wait for more callers before each call. This also limits the rate of calls.
+_SHORTEST_WAIT = 0.02
+_LONGEST_WAIT = 0.3  # real seconds; one slow call must not delay the next for long
 
 
 class Batcher(Generic[T]):
-    """Runs never overlap, and each caller gets a run that began after it asked."""
+    """Runs one call on behalf of many callers.
+
+    Runs never overlap, and each caller gets the result of a run that began after it asked.
+    """
 
     def __init__(self, call: Callable[[], Awaitable[T]], rest_share: float = 0) -> None:
-        """After a run it rests for `rest_share` times as long, so as not to fill a processor."""
+        """Wrap `call`. To spare the CPU, wait `rest_share` times a run's length after it."""
         self._call = call
         self._rest_share = rest_share
         self._rested_at = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._next: asyncio.Task[T] | None = None
 
     async def next_run(self) -> T:
+        """Return the result of the next run to begin."""
         if self._next is None:
             self._next = asyncio.create_task(self._run())
-            # Every caller may have been cancelled by the time that it fails.
+            # Retrieve any exception, since every caller may be cancelled before the run fails.
             self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._next)
 
     async def idle(self) -> None:
         """Wait for the runs that have been asked for."""
         await asyncio.sleep(0)
-        async with self._turn:
+        async with self._lock:
             return
 
     async def _run(self) -> T:
-        async with self._turn:
-            await asyncio.sleep(max(_GATHER, self._rested_at - time.monotonic()))
+        async with self._lock:
+            await asyncio.sleep(max(_SHORTEST_WAIT, self._rested_at - time.monotonic()))
             self._next, began = None, time.monotonic()
             try:
                 return await self._call()
             finally:
                 ended = time.monotonic()
-                self._rested_at = ended + min((ended - began) * self._rest_share, _LONGEST_GATHER)
+                self._rested_at = ended + min((ended - began) * self._rest_share, _LONGEST_WAIT)

@@ -1,4 +1,4 @@
-"""A site's scheduler and BMCs, reached as its `site.yaml` says."""
+"""Connects to a site's scheduler and BMCs, as its `site.yaml` describes them."""
 
 import asyncio
 import time
@@ -27,13 +27,14 @@ from rollout.telemetry.job_overrides import block_unknown_nodes, expected_nodes,
 
 log = structlog.get_logger()
 
-_INVENTORY_LASTS = 2.0  # real seconds
-# Each holds a file and a socket open. More at once would only share the same bandwidth.
+# Real seconds to cache the node list: it is large, and the scheduler is read many times a second.
+_NODE_CACHE_SECONDS = 2.0
+# Each upload holds a file and a socket open. More would only share the same bandwidth.
 _MOST_UPLOADS_AT_ONCE = 200
 
 
 class Connections:
-    """What one version of `site.yaml` gives."""
+    """Holds the scheduler client and the device logins for one version of `site.yaml`."""
 
     def __init__(self, home: Home, database: Database, http: aiohttp.ClientSession) -> None:
         self.home = home
@@ -68,6 +69,8 @@ class Connections:
 
 
 class Runtime:
+    """Holds what a process's activities share: the database, connections and upload slots."""
+
     def __init__(
         self,
         home: Home,
@@ -95,7 +98,7 @@ class Runtime:
 
     @property
     def connections(self) -> Connections:
-        """A running worker follows changes to `site.yaml`."""
+        """Return the connections, rebuilt if `site.yaml` has changed, so no restart is needed."""
         if (changed_at := self._site_mtime()) != self._site_changed_at:
             self._site_changed_at = changed_at
             self._connections = Connections(Home(self._home.path), self.database, self.http)
@@ -103,19 +106,22 @@ class Runtime:
 
     @property
     def scheduler(self) -> Scheduler:
-        """For an activity that is about to change something in it."""
+        """Return the scheduler, for an activity that is about to change something in it."""
         self._before_scheduler_change()
         return self.connections.scheduler
 
     def check(self, images: Iterable[Image]) -> None:
-        """Raises InputError unless the logins, the commands and these images are at hand."""
+        """Raise InputError unless the logins, the commands and these images are available."""
         self.connections.access.check()
         self.connections.access.check_commands()
         for image in images:
             self.images.path_of(image)
 
     async def snapshot(self) -> Snapshot:
-        """The scheduler's state, read after this call began. Callers that overlap share a read."""
+        """Return the scheduler's state, read after this call began.
+
+        Concurrent callers share one read.
+        """
         return await self._snapshots.next_run()
 
     async def _read_scheduler(self) -> Snapshot:
@@ -129,12 +135,15 @@ class Runtime:
         if snapshot.nodes is not None:
             if time.monotonic() > self._expected[0]:
                 nodes = await self.database.run_read(expected_nodes)
-                self._expected = (time.monotonic() + _INVENTORY_LASTS, nodes)
+                self._expected = (time.monotonic() + _NODE_CACHE_SECONDS, nodes)
             return block_unknown_nodes(snapshot, self._expected[1])
         return snapshot
 
     async def advance_pending(self) -> None:
-        """Its failure holds nothing up by itself: what is left half done has its own deadline."""
+        """Have the scheduler adapter take the next step of its unfinished operations.
+
+        A failure is only logged, because each unfinished operation has its own deadline.
+        """
         try:
             await self._advancing.next_run()
         except SchedulerError as error:

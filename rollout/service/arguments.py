@@ -1,4 +1,4 @@
-"""Checking the arguments that callers give as text or as times."""
+"""Checks the arguments that callers give as text or as times."""
 
 from collections.abc import Callable
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Registering bundles, and promoting or banning them."""
+"""Registers, promotes and bans bundles."""
 
 from pathlib import Path
 

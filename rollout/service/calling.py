@@ -1,14 +1,14 @@
-"""The two ways to call a site. They are markers that tell a type checker what a call returns."""
+"""Defines markers for the two ways to call a site, so a type checker knows what a call returns."""
 
 from typing import TypeVar
 
 
 class Async:
-    """Each use case is a coroutine."""
+    """Marks a site whose use cases are coroutines."""
 
 
 class Blocking:
-    """Each use case returns its result."""
+    """Marks a site whose use cases block and return their results."""
 
 
 Calling = TypeVar("Calling", bound=Async | Blocking)

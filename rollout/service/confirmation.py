@@ -1,4 +1,4 @@
-"""How a use case asks its caller a question."""
+"""Lets a use case ask its caller for confirmation."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class ConfirmationRequired(Conflict):
-    """The request passed its checks, and now a person must agree. Nothing was changed.
+    """Says that a request passed its checks, but a person must agree. Nothing was changed.
 
     `evidence` is what they should see first. To go on, repeat the call with its flag, and with
     `if_revision=revision` where there is one, so that the answer applies only to what they saw.

@@ -1,4 +1,4 @@
-"""What every use case works with: the caller, the database, Temporal and the scheduler.
+"""Provides what every use case needs: the caller, the database, Temporal and the scheduler.
 
 Temporal's and the scheduler's libraries are imported only when they are needed, because they take
 longer to load than most commands take to run.
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Context:
-    """One caller's connections to one site. Each is opened when it is first used."""
+    """Holds one caller's connections to one site. Each is opened when it is first used."""
 
     def __init__(self, home: Home, principal: Principal, runner: asyncio.Runner | None) -> None:
         self.home = home
@@ -49,7 +49,7 @@ class Context:
             self._database.engine.dispose()
 
     def operator(self, reason: str | None) -> Operator:
-        """The caller and its reason, for the record."""
+        """Return the caller's name and reason, for the command log."""
         # A byte that is not UTF-8 can't be stored.
         storable = reason and reason.encode(errors="backslashreplace").decode()
         return Operator(self.principal.name, storable)
@@ -97,13 +97,13 @@ class Context:
             await client.wake(await self.temporal(), RolloutRef(row.id, row.bundle))
 
     async def wake_all(self) -> None:
-        """Wake every live rollout if Temporal is there. Each wakes every minute anyway."""
+        """Wake every live rollout if Temporal can be reached. Each also wakes once a minute."""
         with suppress(InputError, FailedError):
             for rollout in await self.read(live_rollouts):
                 await self.wake(rollout.id)
 
     async def snapshot(self, otherwise: str = "") -> Snapshot:
-        """Read the scheduler's state. `otherwise` ends the advice given when that fails."""
+        """Read the scheduler's state. If that fails, `otherwise` is added to the error's advice."""
         from rollout.runtime.connections import open_runtime
         from rollout.schedulers.base import SchedulerError
 

@@ -1,4 +1,4 @@
-"""Checking everything that a rollout will need. It changes nothing."""
+"""Checks everything that a rollout will need, and changes nothing."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -28,6 +28,8 @@ from workflows.contracts import CONTROL_QUEUE, fabric_queue
 
 
 class Doctor:
+    """Runs the checks of `rollout doctor`."""
+
     def __init__(self, home: Home, bmcs: int) -> None:
         self._home = home
         self._bmcs = bmcs
@@ -41,14 +43,14 @@ class Doctor:
         if has_database:
             async with open_runtime(self._home, self._database) as runtime:
                 await self._check("scheduler", lambda: self._scheduler(runtime))
-                if await self._check("logins and images", lambda: self._at_hand(runtime)):
+                if await self._check("logins and images", lambda: self._logins_and_images(runtime)):
                     await self._check("devices", lambda: self._devices(runtime))
             self._database.engine.dispose()
         return self._checks
 
-    async def _check(self, name: str, look: Callable[[], Awaitable[str]]) -> bool:
+    async def _check(self, name: str, probe: Callable[[], Awaitable[str]]) -> bool:
         try:
-            self._checks.append(Check(check=name, ok=True, detail=await look()))
+            self._checks.append(Check(check=name, ok=True, detail=await probe()))
         except (InputError, SchedulerError, DBAPIError) as error:
             detail = str(getattr(error, "orig", error))
             self._checks.append(Check(check=name, ok=False, detail=detail))
@@ -94,7 +96,7 @@ class Doctor:
         nodes = f"{count(len(snapshot.holds), 'node')} held, {len(snapshot.down):,} down"
         return f"{self._home.scheduler.kind}: {jobs}; {nodes}"
 
-    async def _at_hand(self, runtime: Runtime) -> str:
+    async def _logins_and_images(self, runtime: Runtime) -> str:
         bundles = (await self._database.run_read(catalogue)).bundles.values()
         images = [image for bundle in bundles for image in bundle.images]
         await asyncio.to_thread(runtime.check, images)
@@ -102,6 +104,7 @@ class Doctor:
         return f"{count(len(files), 'image')} whole in {self._home.images}"
 
     async def _devices(self, runtime: Runtime) -> str:
+        """Read a sample of the devices, and raise InputError if any can't be read or upgraded."""
         with self._database.read() as session:
             platforms = stored_platforms(session) | self._home.platforms
             groups: dict[tuple[str, ...], list[Device]] = {}
@@ -116,13 +119,13 @@ class Doctor:
                     groups.setdefault((*pools[device.pod], device.kind), []).append(device)
         if not groups:
             raise InputError("The inventory is empty. Run `rollout inventory import FILE`.")
-        # From every fabric, platform and kind in turn, and from all over each.
+        # Take devices from each fabric, platform and kind in turn, spread evenly within each.
         spread = (each[:: max(len(each) // self._bmcs, 1)] for each in groups.values())
         sample = [device for rank in zip_longest(*spread) for device in rank if device][
             : self._bmcs
         ]
 
-        async def trouble(device: Device) -> str | None:
+        async def problem_of(device: Device) -> str | None:
             access, platform = runtime.connections.access, platforms[pools[device.pod][1]]
             try:
                 seen, os_trouble = await scan(access, device, platform)
@@ -131,7 +134,7 @@ class Doctor:
                 why = failure
             return f"{device.name}: {why}" if why else None
 
-        if failed := list(filter(None, await asyncio.gather(*map(trouble, sample)))):
+        if failed := list(filter(None, await asyncio.gather(*map(problem_of, sample)))):
             raise InputError(
                 f"{len(failed)} of {len(sample)} can't be read or upgraded: {some(failed, 2)}"
             )

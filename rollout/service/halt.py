@@ -1,4 +1,4 @@
-"""The emergency stop. It needs only the database."""
+"""Places and lifts the emergency stop. It needs only the database."""
 
 import asyncio
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Halt(Resource[Calling]):
             return HaltState(halted=True, reason=why, was_halted=was_halted), last_lease
 
         state, last_lease = await self._context.run(self._write, halt)
-        if last_lease:  # what was journalled a moment ago may still be sent
+        if last_lease:  # an action that was just journalled may be sent until its lease ends
             await asyncio.sleep(min((last_lease - utc_now()).total_seconds(), LEASE_SECONDS))
         return state
 

@@ -1,4 +1,4 @@
-"""What interrupted training, and what that says of each bundle."""
+"""Imports and lists interruptions of training, and reports each bundle's reliability."""
 
 from datetime import datetime
 from pathlib import Path
@@ -33,9 +33,9 @@ class Interruptions(Resource[Calling]):
         sheet: str | None = None,
         reason: str | None = None,
     ) -> InterruptionsImported:
-        """Load a table or JSON Lines, whole or not at all.
+        """Load a table or JSON Lines, either completely or not at all.
 
-        `timezone` is that of times with no offset. `since` and `until` say what the file covers.
+        `timezone` applies to times with no offset. `since` and `until` give the period covered.
         """
         context, path, now = self._context, Path(file), utc_now()
         zone = ZoneInfo(parsed("--timezone", timezone, check_zone))

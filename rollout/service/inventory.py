@@ -1,4 +1,4 @@
-"""Which devices there are, and what firmware they run."""
+"""Manages the list of devices, and reads the firmware that they run."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -130,7 +130,7 @@ class Inventory(Resource[Calling]):
         platforms, operator = self._context.home.platforms, self._context.operator(reason)
 
         def replace(session: Session) -> Replaced:
-            retiring.refill(session, device, operator)
+            retiring.replace_hardware(session, device, operator)
             session.flush()
             entry = stored_entries(session)[device]._asdict()
             cells = {column: str(value or "") for column, value in entry.items()}
@@ -176,7 +176,7 @@ class Inventory(Resource[Calling]):
         """Read each device's serial number, versions and abilities into the inventory.
 
         `repin` trusts the certificates and host keys seen now. `on_progress` is given how many
-        devices have been read, and of how many.
+        devices have been read, and the total.
         """
         from rollout.service.scan import scan_fleet  # which loads the device drivers
 

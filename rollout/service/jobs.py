@@ -1,4 +1,4 @@
-"""The scheduler's jobs, and operators' permission to move them."""
+"""Lists the scheduler's jobs, and records operators' permission to move them."""
 
 from sqlalchemy.orm import Session
 

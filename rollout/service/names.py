@@ -1,4 +1,4 @@
-"""Looking up the ids and names that begin with some text, for the shell's completion."""
+"""Looks up the ids and names that begin with some text, for the shell's completion."""
 
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError

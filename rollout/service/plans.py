@@ -1,4 +1,4 @@
-"""Making plans. Nothing here touches a device or needs Temporal."""
+"""Makes plans. Nothing here touches a device or needs Temporal."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +26,7 @@ from rollout.service.resource import Resource, use_case
 
 
 class PlanSpec(BaseModel):
-    """What to plan."""
+    """Says what to plan."""
 
     model_config = ConfigDict(extra="forbid")
 

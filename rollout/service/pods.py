@@ -1,4 +1,4 @@
-"""Seeing to one pod or device, during a rollout or after it."""
+"""Retries, skips, verifies, hands off or repairs one pod or device, during or after a rollout."""
 
 import zlib
 from collections.abc import Callable
@@ -184,7 +184,7 @@ def _preview(repair: Repair, plan: Plan) -> RepairPreview:
 
 
 def _revision_of(repair: Repair) -> int:
-    """Digest what an operator agrees to in a repair."""
+    """Return a checksum of what an operator agrees to when confirming a repair."""
     seen = repair.observation
     agreed = (seen.hardware, sorted(seen.pins.items()), sorted(repair.changes.items()))
     return zlib.crc32(repr((agreed, repair.takes_over, repair.plan.mode)).encode())

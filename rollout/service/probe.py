@@ -1,4 +1,4 @@
-"""`inventory probe`: one controller, by its name or its address. It needs no Temporal."""
+"""Probes one controller, by its name or its address. It needs no Temporal."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ from rollout.model.errors import FailedError, InputError, suggest
 from rollout.model.platform import Kind, Platform
 from rollout.model.probe_report import ProbeReport
 
-# For an address with no platform: a tray of an NVLink rack, and a server that stands alone.
+# The platforms to guess when none is given: one for an NVLink rack, one for a standalone server.
 _RACK, _SERVER = "gb200-nvl72", "hgx-h100"
 
 
@@ -82,7 +82,7 @@ def _address(text: str) -> str:
 
 
 def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None]:
-    """The device with this name or address. A home with no database is not given one."""
+    """Return the device with this name or address, and its platform. Never create a database."""
     if not (home.site.database or (home.path / "inventory.db").exists()):
         return None, None
     database = Database.open(home.database_url)

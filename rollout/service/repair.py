@@ -1,4 +1,4 @@
-"""Looking at a device that is to be repaired. Nothing is changed yet."""
+"""Reads a device and plans its repair, without changing anything."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""`use_case`, which turns an async method into one that checks roles and can also block."""
+"""Defines `use_case`, which makes an async method check roles and lets callers block on it."""
 
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Resource(Generic[Calling]):
-    """A group of use cases. `name` is its attribute on `Site`, and its prefix in the role table."""
+    """Groups related use cases. `name` is its attribute on `Site`, and its role table prefix."""
 
     name: ClassVar[str]
 
@@ -64,7 +64,7 @@ class use_case(Generic[P, T]):
 
 @contextmanager
 def public_errors() -> Iterator[None]:
-    """Give an untyped refusal the type Invalid, and a lost database a message."""
+    """Turn a plain InputError into Invalid, and a database failure into a readable FailedError."""
     try:
         yield
     except InputError as error:

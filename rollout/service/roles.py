@@ -1,4 +1,4 @@
-"""Who is calling, and the least role that each use case needs."""
+"""Identifies the caller, and lists the lowest role that each use case needs."""
 
 import getpass
 import os
@@ -10,7 +10,7 @@ from rollout.model.errors import Forbidden
 
 
 class Role(IntEnum):
-    """Each role includes those before it."""
+    """Ranks what a caller may do. Each role includes those before it."""
 
     VIEWER = 1
     OPERATOR = 2
@@ -39,7 +39,7 @@ _ALLOWS = {
         *("schedules.create", "schedules.pause", "schedules.resume"),
         *("schedules.trigger", "schedules.delete"),
     ),
-    # These set a safeguard aside.
+    # These override a safeguard.
     Role.APPROVER: (
         *("rollouts.approve", "rollouts.resume(override_gate)"),
         *("bundles.promote", "bundles.lift_ban", "halt.lift"),
@@ -55,14 +55,14 @@ LEAST_ROLE = {action: role for role, actions in _ALLOWS.items() for action in ac
 
 @dataclass(frozen=True)
 class Principal:
-    """The caller. Its name goes on the record of every change."""
+    """Identifies the caller. Its name is recorded with every change."""
 
     name: str
     role: Role
 
     @classmethod
     def local(cls) -> Self:
-        """The user who runs this process, as an admin: it can reach the database anyway."""
+        """Return this process's user as an admin, since they can reach the database anyway."""
         try:
             name = os.environ.get("SUDO_USER") or getpass.getuser()
         except (KeyError, OSError):  # a container's user may have no name

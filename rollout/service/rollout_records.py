@@ -1,4 +1,4 @@
-"""Reading rollouts. These need only the database, so they work while Temporal is down."""
+"""Reads rollouts. These use cases need only the database, so they work while Temporal is down."""
 
 import asyncio
 import time
@@ -29,13 +29,13 @@ from workflows.links import workflow_link
 OnStatus = Callable[[Status], None]
 
 _SHORTEST_REST = 0.25  # seconds between reads, which is about as fast as a person can follow
-# Reading a large rollout's status takes a while, and should leave the database mostly alone.
+# Wait this many times as long as a read took, so that polling a large rollout adds little load.
 _REST_PER_READ = 20
 _SERVER_MAY_RESTART_FOR = 30.0  # seconds; a restart of Temporal or the database takes a few
 
 
 class RolloutRecords(Resource[Calling]):
-    """The half of `Rollouts` that changes nothing."""
+    """Provides the read-only half of `Rollouts`."""
 
     name = "rollouts"
 

@@ -1,7 +1,7 @@
-"""Starting, pausing, resuming, approving, aborting and rolling back.
+"""Starts, pauses, resumes, approves, aborts and rolls back rollouts.
 
 Each of these checks the request, connects to Temporal, and only then writes. The transaction that
-writes makes the checks of the rollout's state again, since that may have changed in between.
+writes checks the rollout's state again, since that may have changed in between.
 """
 
 from collections.abc import Callable

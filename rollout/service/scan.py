@@ -1,4 +1,4 @@
-"""Scanning the fleet into the inventory. It only reads, so it needs no Temporal."""
+"""Scans the fleet into the inventory. It only reads devices, so it needs no Temporal."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -95,9 +95,9 @@ async def scan_fleet(
 
 
 def _store(session: Session, batch: list[tuple[Device, Observation]]) -> tuple[int, list[str]]:
-    """Store a batch, and return the number of changes and the devices that were passed over.
+    """Store a batch, and return the number of changes and the devices that were skipped.
 
-    What a rollout is changing is left to it, so that the history says whose doing it was.
+    A pod that is being upgraded is skipped, so that the history credits its changes to the rollout.
     """
     upgrading = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
     out = set(session.scalars(select(RolloutPodRow.pod).where(upgrading)))

@@ -1,4 +1,4 @@
-"""Scheduled canary waves. Temporal keeps when each runs, and the database keeps the rest."""
+"""Manages scheduled canary waves. Temporal keeps their timing, and the database keeps the rest."""
 
 import asyncio
 import time

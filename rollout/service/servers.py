@@ -1,4 +1,4 @@
-"""Running a worker, with or without the embedded Temporal. These return only when stopped."""
+"""Runs a worker, with or without the embedded Temporal, until it is stopped."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager

@@ -1,4 +1,4 @@
-"""`rollout.connect`, and the site that it opens."""
+"""Defines `rollout.connect`, and the site that it opens."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Site(Generic[Calling]):
-    """One site's use cases, by resource. Each is imported on first use, to keep commands quick."""
+    """Offers one site's use cases, by resource. Each is imported on first use, to start quickly."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""The installation itself: its health, its database's schema, and the log of commands."""
+"""Checks the installation's health, upgrades its database, and lists the command log."""
 
 from rollout.db.command_log import list_commands
 from rollout.db.database import SCHEMA_REVISION, Database

@@ -1,1 +1,1 @@
-"""What ran on the hardware, and what failed."""
+"""Records what ran on the hardware, and what failed."""

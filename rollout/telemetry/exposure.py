@@ -1,4 +1,4 @@
-"""What each pod ran over time, and when a rollout had its hands on it."""
+"""Works out what each pod ran over time, and when a rollout was disturbing it."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -15,6 +15,7 @@ from rollout.planning.gates.exposure import Change, Exposure, PodExposure, incid
 _BEGINS = ("pod_out", "pod_patching")
 # A quarantined pod stays out until some rollout verifies it.
 _ENDS = ("pod_back", "devices_verified", "pod_blocked")
+# How far back to look for outages that were still open when the period began. It bounds the query.
 _LONGEST_OUTAGE = timedelta(days=30)
 
 
@@ -56,6 +57,7 @@ def _changes(session: Session, since: datetime, until: datetime) -> Iterator[Cha
 
 
 def _disturbances(session: Session, since: datetime, until: datetime) -> Iterator[Change]:
+    """Yield each start and end of a pod being out, or of a replica being moved off it."""
     query = select(EventRow.at, EventRow.name, EventRow.details).where(
         EventRow.name.in_((*_BEGINS, *_ENDS, "replica_stop", *MOVE_ENDS)),
         EventRow.at.between(since - _LONGEST_OUTAGE, until),

@@ -1,4 +1,4 @@
-"""Recording what the scheduler runs, and the interruptions that it or a file reports."""
+"""Records what the scheduler is running, and the interruptions that it or a file reports."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,11 +23,14 @@ from rollout.model.interruptions import Interruption, NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot
 
 SCHEDULER = "scheduler"
+# A scheduler may report an interruption late, so each query overlaps the last by this much.
 _REPORTED_WITHIN = timedelta(hours=1)
 
 
 @dataclass
 class SchedulerReading:
+    """Holds the result of one attempt to read the scheduler."""
+
     read_at: datetime
     snapshot: Snapshot | None = None
     interruptions: Sequence[Interruption | NodeFailure] | None = None
@@ -35,6 +38,7 @@ class SchedulerReading:
 
 
 def pods_by_any_name(session: Session) -> dict[str, dict[str, str]]:
+    """Return tables for finding a pod by its own name, a node's name or a device's name."""
     return {
         "pod": {name: name for name in session.scalars(select(PodRow.name))},
         "node": pods_of_nodes(session),
@@ -43,7 +47,10 @@ def pods_by_any_name(session: Session) -> dict[str, dict[str, str]]:
 
 
 def add_interruptions(session: Session, found: Sequence[Interruption], source: str) -> int:
-    """Returns how many were new. A scheduler may know pods that we don't."""
+    """Store interruptions, and return how many were new.
+
+    A scheduler may know pods that are not in the inventory. Their interruptions are ignored.
+    """
     if not found:
         return 0
     pods = set(session.scalars(select(PodRow.name)))
@@ -63,6 +70,7 @@ def add_coverage(session: Session, source: str, since: datetime, until: datetime
 
 
 def periods_covered(session: Session) -> list[tuple[datetime, datetime]]:
+    """Return the periods in which every interruption was recorded, merging any that overlap."""
     periods: list[tuple[datetime, datetime]] = []
     for row in session.scalars(select(CoverageRow).order_by(CoverageRow.since)):
         if periods and row.since <= periods[-1][1]:
@@ -73,6 +81,7 @@ def periods_covered(session: Session) -> list[tuple[datetime, datetime]]:
 
 
 def next_to_ask_since(session: Session, now: datetime) -> datetime:
+    """Return the time from which to ask the scheduler for interruptions."""
     until = session.scalar(select(CoverageRow.until).filter_by(source=SCHEDULER))
     return (until or now) - _REPORTED_WITHIN
 
@@ -87,35 +96,36 @@ def _on_pods(session: Session, found: Sequence[Interruption | NodeFailure]) -> l
     ]
 
 
-def record_reading(session: Session, look: SchedulerReading) -> None:
-    add_interruptions(session, _on_pods(session, look.interruptions or ()), SCHEDULER)
-    watch = session.get(WatchRow, 1) or WatchRow(id=1, read_at=look.read_at)
-    if look.read_at < watch.read_at:
-        return  # another worker has looked since
-    watch.read_at, watch.unreadable = look.read_at, look.unreadable
+def record_reading(session: Session, reading: SchedulerReading) -> None:
+    """Store a reading's interruptions and, unless a newer reading is stored, each pod's load."""
+    add_interruptions(session, _on_pods(session, reading.interruptions or ()), SCHEDULER)
+    watch = session.get(WatchRow, 1) or WatchRow(id=1, read_at=reading.read_at)
+    if reading.read_at < watch.read_at:
+        return  # another worker has stored a newer reading
+    watch.read_at, watch.unreadable = reading.read_at, reading.unreadable
     session.add(watch)
-    if look.interruptions is not None:
+    if reading.interruptions is not None:
         if covered := session.scalar(select(CoverageRow).filter_by(source=SCHEDULER)):
-            covered.until = look.read_at
+            covered.until = reading.read_at
         else:
-            add_coverage(session, SCHEDULER, look.read_at, look.read_at)
-    if look.snapshot:
-        _record_loads(session, look.snapshot, look.read_at)
+            add_coverage(session, SCHEDULER, reading.read_at, reading.read_at)
+    if reading.snapshot:
+        _record_loads(session, reading.snapshot, reading.read_at)
 
 
 def _record_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:
     platforms = stored_platforms(session)
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.running_gpus)).all()
-    whole = {name: platforms[platform].gpus_needed for name, platform, _ in pods}
+    gpus_needed = {name: platforms[platform].gpus_needed for name, platform, _ in pods}
     running = [r for job in snapshot.jobs for r in job.replicas if r.state is ReplicaState.RUNNING]
     pod_of = {} if all(replica.pods for replica in running) else pods_of_nodes(session)
     gpus: Counter[str] = Counter()
     for replica in running:
-        for pod in whole.keys() & replica.pods:
-            gpus[pod] += replica.gpus // len(replica.pods) if replica.gpus else whole[pod]
-    a_tray = {name: platforms[platform].gpus_per_tray for name, platform, _ in pods}
+        for pod in gpus_needed.keys() & replica.pods:
+            gpus[pod] += replica.gpus // len(replica.pods) if replica.gpus else gpus_needed[pod]
+    gpus_per_tray = {name: platforms[platform].gpus_per_tray for name, platform, _ in pods}
     for node in {node for r in running if not r.pods for node in r.nodes} & pod_of.keys():
-        gpus[pod_of[node]] += a_tray[pod_of[node]]
+        gpus[pod_of[node]] += gpus_per_tray[pod_of[node]]
     changed = [name for name, _, before in pods if before != gpus[name]]
     if changed:
         session.execute(update(PodRow), [{"name": n, "running_gpus": gpus[n]} for n in changed])

@@ -1,4 +1,4 @@
-"""What our own record adds to a scheduler's: overrides, moves, and the nodes that we expect."""
+"""Adds our own records to a scheduler's view: job overrides, moves and the expected nodes."""
 
 from datetime import timedelta
 from typing import Any
@@ -29,13 +29,14 @@ def scheduler_context(session: Session) -> SchedulerContext:
 
 
 def overridden(session: Session) -> dict[str, str]:
+    """Return a note for each job that has an override in force, saying why and until when."""
     return {
         row.job: f"{row.reason}, until {row.until:%Y-%m-%d %H:%M} UTC" for row in _in_force(session)
     }
 
 
 def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Operator) -> None:
-    """It lapses, since a scheduler gives names out again."""
+    """Let rollouts move a job. The override expires, because a scheduler reuses job names."""
     written = terms.model_dump(mode="json", exclude_none=True)
     until = utc_now() + timedelta(seconds=seconds)
     session.merge(
@@ -52,13 +53,17 @@ def disallow(session: Session, job: str, operator: Operator) -> None:
 
 
 def expected_nodes(session: Session) -> dict[str, bool]:
-    """With whether each is excluded."""
+    """Return each node in the inventory, with whether it is excluded."""
     rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)).where(IN_USE))
     return {node: excluded for node, excluded in rows if node}
 
 
 def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapshot:
-    """Rule 10: the scheduler may know it by another name, and have a job on it."""
+    """Return a snapshot in which nodes unknown to the scheduler count as held and busy.
+
+    This is the "unknown blocks" rule: the scheduler may know such a node by another name, and have
+    a job on it. An excluded node counts only as held.
+    """
     unknown = sorted(expected.keys() - (snapshot.nodes or set()))
     if not unknown:
         return snapshot
@@ -69,7 +74,7 @@ def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapsh
         for n in unknown
         if not expected[n]
     ]
-    # Built afresh, since others share the first, and a copy would keep its `occupants`.
+    # Build a new one: the original is shared, and a copy would keep its cached `occupants`.
     fields: dict[str, Any] = {name: getattr(snapshot, name) for name in Snapshot.model_fields}
     fields |= {"holds": snapshot.holds | holds, "jobs": snapshot.jobs + jobs}
     return Snapshot.model_construct(**fields)

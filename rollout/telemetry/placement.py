@@ -1,4 +1,4 @@
-"""A scheduler's jobs in the planner's terms: on pods, whole or shared, and movable or not."""
+"""Translates a scheduler's jobs for the planner: which pods they use, and if they can move."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from rollout.planning.state import Pool
 
 
 class Placing:
+    """Maps jobs from nodes onto pods, which each replica either has to itself or shares."""
+
     def __init__(
         self,
         trays: Mapping[str, list[str]],
@@ -23,7 +25,10 @@ class Placing:
         self._replicas_on: Counter[str] = Counter()
 
     def on_pods(self, jobs: list[Job]) -> list[Job]:
-        """A replica is on the pod of every node that it lists, whatever pods it names."""
+        """Return the jobs with their pods filled in, and marked as fixed if they can't be moved.
+
+        A replica is on the pod of every node that it lists, as well as on the pods that it names.
+        """
         trays = {id(r): self._trays_taken(r) for job in jobs for r in job.replicas}
         self._replicas_on = Counter(pod for taken in trays.values() for pod in taken)
         placed = []
@@ -43,7 +48,7 @@ class Placing:
     def _placed(self, replica: Replica, taken: Counter[str]) -> Replica:
         changes: dict[str, object] = {"pods": list(dict.fromkeys([*replica.pods, *taken]))}
         if taken and not replica.pods and replica.gpus is None:
-            # It is started again on as many trays as it has now.
+            # The replica must restart on as many trays as it has now.
             platform = self._platforms[self._pools[next(iter(taken))][1]]
             is_usual = set(taken.values()) == {platform.trays_needed}
             if not is_usual or any(self._replicas_on[pod] > 1 for pod in taken):
@@ -51,6 +56,7 @@ class Placing:
         return replica.model_copy(update=changes)
 
     def _obstacle(self, replica: Replica, taken: Counter[str]) -> str | None:
+        """Return why a replica can't be moved, or None if it can."""
         if taken and not replica.pods and taken.total() < len(replica.nodes):
             return "also runs on nodes that are not in the inventory"
         if not taken or replica.may_use is None:

@@ -1,4 +1,4 @@
-"""`rollout inventory`."""
+"""Defines the `rollout inventory` group of commands."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""The `rollout inventory` commands that read devices, or keep rollouts off them."""
+"""Defines the `rollout inventory` commands that read, show or exclude devices."""
 
 import shlex
 from functools import partial

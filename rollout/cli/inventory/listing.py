@@ -1,4 +1,4 @@
-"""The `rollout inventory` commands that say which devices there are."""
+"""Defines the `rollout inventory` commands that import, export, retire and replace devices."""
 
 import sys
 from functools import partial

@@ -1,4 +1,4 @@
-"""The schema. Change it together with a migration: a test holds the two to each other."""
+"""Defines the schema. Every change needs a migration, and a test checks that the two agree."""
 
 from rollout.db.tables.base import Base, UtcDateTime
 from rollout.db.tables.fleet import (

@@ -1,4 +1,4 @@
-"""What every table is built on."""
+"""Defines the base class and the column types that all tables use."""
 
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -17,7 +17,7 @@ from sqlalchemy.orm import DeclarativeBase
 
 
 class UtcDateTime(TypeDecorator[datetime]):
-    """SQLite keeps no time zone, so every time is stored as naive UTC."""
+    """Stores a time as naive UTC, because SQLite keeps no time zone."""
 
     impl = DateTime
     cache_ok = True
@@ -30,7 +30,7 @@ class UtcDateTime(TypeDecorator[datetime]):
 
 
 class AnyText(TypeDecorator[str]):
-    """A device may send a NUL or half a surrogate pair, and PostgreSQL stores neither."""
+    """Escapes NULs and lone surrogates, which a device may send and PostgreSQL can't store."""
 
     impl = Text
     cache_ok = True

@@ -1,4 +1,4 @@
-"""The hardware, and the firmware that it runs."""
+"""Defines the tables for the hardware and the firmware that it runs."""
 
 from datetime import datetime
 from typing import Any
@@ -19,13 +19,14 @@ from rollout.model.states import (
 class FabricRow(Base):
     __tablename__ = "fabrics"
     name: Mapped[str] = mapped_column(primary_key=True)
-    # Under limits.upload_gbps: when the pods admitted so far, and the uploads begun, will be done.
+    # For limits.upload_gbps: when the uploads of all admitted pods will end, and when those that
+    # have already begun will.
     uploads_booked_until: Mapped[datetime | None]
     link_busy_until: Mapped[datetime | None]
 
 
 class PowerChangeRow(Base):
-    """Load lately switched off or on, under limits.power_mw_per_minute."""
+    """Records load that was recently switched off or on, for limits.power_mw_per_minute."""
 
     __tablename__ = "swings"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -42,7 +43,7 @@ class RackRow(Base):
 
 
 class PlatformRow(Base):
-    """A copy of the profile, so that every worker reads the one that the plan did."""
+    """Holds a copy of a profile, so that every worker reads the one that the plan used."""
 
     __tablename__ = "platforms"
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -55,9 +56,8 @@ class PodRow(Base):
     fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"))
     platform: Mapped[str] = mapped_column(ForeignKey("platforms.name"))
     baseline: Mapped[str | None] = mapped_column(ForeignKey("bundles.name"))
-    layers: Mapped[list[str]] = mapped_column(
-        default=list
-    )  # the baseline, and what shows through it
+    # The bundles that together give the pod's firmware, since one bundle may not cover every part.
+    layers: Mapped[list[str]] = mapped_column(default=list)
     quarantined_by: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
     handed_off: Mapped[str | None]  # by whom, and why
     running_gpus: Mapped[int | None]  # when last seen
@@ -66,7 +66,7 @@ class PodRow(Base):
 
 
 class DeviceRow(Base):
-    """A slot. The hardware in it is known by its serial number."""
+    """Describes a slot. The hardware in the slot is identified by its serial number."""
 
     __tablename__ = "devices"
     __table_args__ = (ForeignKeyConstraint(["fabric", "rack"], ["racks.fabric", "racks.name"]),)
@@ -82,16 +82,16 @@ class DeviceRow(Base):
     manufacturer: Mapped[str | None]
     part_number: Mapped[str | None]
     pins: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    has_faults: Mapped[bool] = mapped_column(default=False)  # so a replica gets it last
+    has_faults: Mapped[bool] = mapped_column(default=False)  # if so, replicas get it last
     excluded: Mapped[str | None]
     scanned_at: Mapped[datetime | None]
-    added_at: Mapped[datetime | None]  # not known of those from before schema 0002
+    added_at: Mapped[datetime | None]  # null if it was added before schema 0002
     retired_at: Mapped[datetime | None]
     discovery: Mapped[str | None]  # the digest of a row of `discoveries`
 
 
 class DiscoveryRow(Base):
-    """What a controller was found to offer. Like devices share a row."""
+    """Records what a controller was found to support. Identical devices share a row."""
 
     __tablename__ = "discoveries"
     digest: Mapped[str] = mapped_column(primary_key=True)
@@ -99,7 +99,10 @@ class DiscoveryRow(Base):
 
 
 class DeviceChangeRow(Base):
-    """Append-only: how a slot was listed, until this moment. Null: it was retired."""
+    """Records how a slot was listed before a change. The table is append-only.
+
+    `was` is null if the slot was retired until then.
+    """
 
     __tablename__ = "device_history"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -116,7 +119,10 @@ class ComponentRow(Base):
 
 
 class FirmwareChangeRow(Base):
-    """Append-only. With no rollout it was observed, or `changed_by` took the hardware out."""
+    """Records a change in a component's version. The table is append-only.
+
+    If `rollout` is null, either a scan observed the change or `changed_by` removed the hardware.
+    """
 
     __tablename__ = "firmware_history"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -144,7 +150,7 @@ class BundleRow(Base):
 
 
 class BaselineChangeRow(Base):
-    """Append-only: a pod's layers from this moment."""
+    """Records a pod's layers from a given time onward. The table is append-only."""
 
     __tablename__ = "baseline_history"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -154,5 +160,5 @@ class BaselineChangeRow(Base):
 
 
 IN_USE = DeviceRow.retired_at.is_(None)
-# A degraded pod that is handed off has only some trays with repair, and trains on.
+# A handed-off pod that is only degraded keeps training, so it must be quarantined too to count.
 OUT_FOR_REPAIR = PodRow.handed_off.is_not(None) & PodRow.quarantined_by.is_not(None)

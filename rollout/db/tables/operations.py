@@ -1,4 +1,4 @@
-"""What operators have done and set up."""
+"""Defines the tables for what operators have done and set up."""
 
 from datetime import datetime
 from typing import Any
@@ -9,7 +9,7 @@ from rollout.db.tables.base import Base
 
 
 class CommandRow(Base):
-    """Append-only: who changed what, when and why."""
+    """Records who changed what, when and why. The table is append-only."""
 
     __tablename__ = "commands"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -29,7 +29,7 @@ class HaltRow(Base):
 
 
 class OverrideRow(Base):
-    """A job that an operator lets us move, though its owner has not opted in."""
+    """Records an operator's permission to move a job whose owner has not opted in."""
 
     __tablename__ = "job_overrides"
     job: Mapped[str] = mapped_column(primary_key=True)
@@ -39,7 +39,7 @@ class OverrideRow(Base):
 
 
 class ScheduleRow(Base):
-    """Temporal keeps when it runs, and whether it is paused."""
+    """Holds a canary schedule. Temporal keeps its timing and whether it is paused."""
 
     __tablename__ = "schedules"
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -55,7 +55,7 @@ class ScheduleRow(Base):
 
 
 class WebhookRow(Base):
-    """How far through the events each of a site's webhooks is."""
+    """Records how far one of the site's webhooks has got through the events."""
 
     __tablename__ = "webhooks"
     name: Mapped[str] = mapped_column(primary_key=True)

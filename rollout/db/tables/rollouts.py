@@ -1,4 +1,4 @@
-"""Plans, rollouts and their journals."""
+"""Defines the tables for plans, rollouts and their journals."""
 
 from datetime import datetime
 from typing import Any
@@ -28,7 +28,7 @@ class PlanRow(Base):
     bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
     policy: Mapped[dict[str, Any]]
     document: Mapped[dict[str, Any]]
-    draw: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # one, of its forecast
+    draw: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # one simulated run
     created_at: Mapped[datetime]
     created_by: Mapped[str]
 
@@ -37,29 +37,30 @@ class RolloutRow(Base):
     __tablename__ = "rollouts"
     id: Mapped[str] = mapped_column(ForeignKey("plans.id"), primary_key=True)
     bundle: Mapped[str] = mapped_column(ForeignKey("bundles.name"))
-    policy: Mapped[dict[str, Any]]  # the plan's, with what `resume` has changed
+    policy: Mapped[dict[str, Any]]  # the plan's policy, with any changes made by `resume`
     mode: Mapped[Mode]
     purpose: Mapped[Purpose]
-    repairs: Mapped[str | None]  # the device
+    repairs: Mapped[str | None]  # the device that it repairs
     undoes: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
-    retry_in: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))  # one that had ended
+    # The ended rollout whose pod this one retries.
+    retry_in: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
     schedule: Mapped[str | None]
     holder: Mapped[str]  # the label on its holds
     speed: Mapped[float]
     state: Mapped[RolloutState]
     reason: Mapped[str] = mapped_column(default="")
     pause_cause: Mapped[PauseCause | None]
-    trouble: Mapped[str | None]  # what else stood in the way at the last decision
+    trouble: Mapped[str | None]  # any other obstacle that the last decision met
     settled: Mapped[bool] = mapped_column(default=False)
     aborting: Mapped[bool] = mapped_column(default=False)
     rolling_back: Mapped[bool] = mapped_column(default=False)  # once it has been aborted
-    rollback_to: Mapped[str | None]  # where an operator named it
+    rollback_to: Mapped[str | None]  # set only if an operator named the bundle
     waves: Mapped[int]
     wave: Mapped[int] = mapped_column(default=1)
     accepted_wave: Mapped[int] = mapped_column(default=0)
     wave_opened_at: Mapped[datetime]
     canary_wave: Mapped[int] = mapped_column(default=1)  # the first to have a result
-    has_failed: Mapped[bool] = mapped_column(default=False)  # and nobody has set that aside
+    has_failed: Mapped[bool] = mapped_column(default=False)  # a failed gate, not overridden
     approved_wave: Mapped[int] = mapped_column(default=0)
     soak_until: Mapped[datetime | None]
     inconclusive: Mapped[str | None]  # why this wave's gate can't answer yet
@@ -73,12 +74,12 @@ class RolloutRow(Base):
     started_at: Mapped[datetime]
     started_by: Mapped[str]
     ended_at: Mapped[datetime | None]
-    looked_at: Mapped[datetime | None]  # the last decision's reading of the scheduler
-    is_blind: Mapped[bool] = mapped_column(default=False)  # the last try at one failed
+    looked_at: Mapped[datetime | None]  # when a decision last read the scheduler
+    is_blind: Mapped[bool] = mapped_column(default=False)  # the last scheduler read failed
 
 
 class SeenRow(Base):
-    """What a rollout's last decision saw, so that only changes become events."""
+    """Holds what a rollout's last decision saw, so that only changes become events."""
 
     __tablename__ = "seen"
     rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
@@ -105,10 +106,10 @@ class RolloutPodRow(Base):
     failed_devices: Mapped[int] = mapped_column(default=0)
     alarm: Mapped[str | None]
     lockout: Mapped[str | None]
-    goal: Mapped[list[str]] = mapped_column(default=list)  # its layers, in place of the bundle
+    goal: Mapped[list[str]] = mapped_column(default=list)  # if set, replaces the bundle
     was_loaded: Mapped[bool] = mapped_column(default=False)
-    excused: Mapped[bool] = mapped_column(default=False)  # whatever becomes of it, no gate counts
-    skip_asked: Mapped[str | None]  # while it was being prepared
+    excused: Mapped[bool] = mapped_column(default=False)  # no gate counts its result
+    skip_asked: Mapped[str | None]  # a skip requested while the pod was being prepared
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
     accepted: Mapped[bool] = mapped_column(default=False)
     lateness_accepted: Mapped[bool] = mapped_column(default=False)
@@ -132,12 +133,12 @@ class DeviceResultRow(Base):
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
     device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
     error: Mapped[str | None]
-    earlier_faults: Mapped[str | None]  # a line for each
+    earlier_faults: Mapped[str | None]  # one fault on each line
     progress: Mapped[dict[str, Any]]
 
 
 class IntentRow(Base):
-    """Append-only: written before each upload and each power action."""
+    """Records each upload and power action before it is sent. The table is append-only."""
 
     __tablename__ = "intents"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -150,7 +151,7 @@ class IntentRow(Base):
 
 
 class OutputRow(Base):
-    """Append-only: what each of a site's hooks and health commands printed."""
+    """Records what a site's hook or health command printed. The table is append-only."""
 
     __tablename__ = "command_outputs"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -164,7 +165,7 @@ class OutputRow(Base):
 
 
 class ClaimRow(Base):
-    """The primary key is rule 6: one rollout at a time."""
+    """Records which rollout is working on a pod. The primary key enforces the "one claim" rule."""
 
     __tablename__ = "claims"
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
@@ -173,7 +174,7 @@ class ClaimRow(Base):
 
 
 class HoldRow(Base):
-    """Written before the hold is placed, and deleted after it is lifted."""
+    """Records a hold. It is written before the hold is placed, and deleted after it is lifted."""
 
     __tablename__ = "holds"
     node: Mapped[str] = mapped_column(primary_key=True)
@@ -186,7 +187,7 @@ class HoldRow(Base):
 
 
 class MoveRow(Base):
-    """A stopped replica, journalled before its stop and deleted once it runs again."""
+    """Records a stopped replica. It is written before the stop, and deleted once it runs again."""
 
     __tablename__ = "moves"
     __table_args__ = (UniqueConstraint("job", "replica"),)
@@ -211,7 +212,11 @@ class MoveRow(Base):
 
 
 class EventRow(Base):
-    """Append-only. Each is written with the change that it tells of, so it can't be repeated."""
+    """Records an event. The table is append-only.
+
+    An event is written in the same transaction as the change that it describes, so it can't be
+    recorded twice.
+    """
 
     __tablename__ = "events"
     __table_args__ = (Index(None, "name", "at"),)

@@ -1,4 +1,4 @@
-"""What ran on the fleet, and what interrupted it."""
+"""Defines the tables for what ran on the fleet, and what interrupted it."""
 
 from datetime import datetime
 
@@ -12,7 +12,7 @@ from rollout.db.tables.base import Base
 
 
 class LoadChangeRow(Base):
-    """Append-only: the GPUs seen running on a pod from this moment."""
+    """Records a pod's running GPUs from a given time onward. The table is append-only."""
 
     __tablename__ = "load_history"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -32,7 +32,10 @@ class InterruptionRow(Base):
 
 
 class CoverageRow(Base):
-    """A time in which every interruption is on record, so that a quiet hour counts as one."""
+    """Marks a period in which every interruption was recorded.
+
+    This is what tells an hour with no interruptions from an hour with no data.
+    """
 
     __tablename__ = "interruption_coverage"
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -42,7 +45,7 @@ class CoverageRow(Base):
 
 
 class WatchRow(Base):
-    """The one row: the workers' last look at the scheduler."""
+    """Records when a worker last read the scheduler. The table has one row."""
 
     __tablename__ = "watch"
     id: Mapped[int] = mapped_column(primary_key=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollout.model.report_data import ReportData
 from rollout.report.status import POD_STYLES
 
-_SHADES = 5  # of waves
+_SHADES = 5  # colours for waves; page.css defines this many
 _USUAL = ("upgraded", "pending")  # every other state has its mark too, so colour isn't needed
 
 

@@ -14,7 +14,7 @@ from rollout.report.advice import command
 from rollout.report.events import clock
 from rollout.report.text import grouped, hours, minutes
 
-_SLOWEST = 5
+_SLOWEST = 5  # pods to name, which is about as many as fit on one line
 _CONTROL_EVENTS = (
     "paused",
     "resumed",
@@ -99,13 +99,13 @@ def against_forecast(plan: Plan, history: RolloutHistory) -> list[tuple[str, str
         ("GPU-hours lost", forecast.lost_gpu_hours, actual.lost_gpu_hours, 0),
         ("Replica restarts", sum(forecast.restarts.values()), stops, 0),
     )
-    is_whole = actual.state.ended and not actual.aborting
+    is_complete = actual.state.ended and not actual.aborting
     return [
         (
             what,
             f"{expected:,.{digits}f}",
             "" if found is None else f"{found:,.{digits}f}",
-            f"{found / expected:.2f}" if is_whole and expected and found is not None else "",
+            f"{found / expected:.2f}" if is_complete and expected and found is not None else "",
         )
         for what, expected, found, digits in figures
     ]
