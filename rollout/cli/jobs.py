@@ -56,7 +56,11 @@ def allow(
     """Let rollouts stop and move a job whose owner has not opted in. It needs a --reason."""
     jobs = common.site_of(context).jobs
     if lift:
-        common.report(as_json, jobs.disallow(job, reason=reason), f"{job} is left alone again.")
+        common.report(
+            as_json,
+            jobs.disallow(job, reason=reason),
+            f"The permission to move {job} is withdrawn.",
+        )
         return
     call = partial(jobs.allow, job, signal=signal, wait=wait, lasts=lasts, reason=reason)
     override = ask_first(call, yes)

@@ -111,7 +111,9 @@ def holds(context: typer.Context, as_json: Json = False) -> None:
     from rollout.report.operations import holds_view
 
     held = common.as_documents(common.site_of(context).pods.holds())
-    common.report(as_json, {"holds": held}, holds_view(held) if held else "We hold no node.")
+    common.report(
+        as_json, {"holds": held}, holds_view(held) if held else "No nodes are held by rollout."
+    )
 
 
 @app.command()

@@ -69,7 +69,11 @@ def list_(context: typer.Context, since: Moment = None, as_json: Json = False) -
     start, _ = _period(since, None)
     found = common.as_documents(common.site_of(context).interruptions.list(since=start))
     rows = ((each["time"][:19], each["pod"], each["id"], each["source"]) for each in found)
-    view = table(("When (UTC)", "Pod", "Id", "From"), rows) if found else "None is on record."
+    view = (
+        table(("When (UTC)", "Pod", "Id", "From"), rows)
+        if found
+        else "No interruptions are on record."
+    )
     common.report(as_json, {"interruptions": found}, view)
 
 

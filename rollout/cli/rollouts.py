@@ -139,6 +139,6 @@ def halt(
         state = site.halt.place(reason=reason)
         text = (
             f"Everything is {state.reason}. No upload or power-off will start, and writes under "
-            "way run to their end. `rollout halt --lift` lets it all go on."
+            "way run to their end. `rollout halt --lift` ends the halt."
         )
     common.report(as_json, state, text)

@@ -61,7 +61,9 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
     from rollout.report.operations import schedules_view
 
     found = common.as_documents(common.site_of(context).schedules.list())
-    view = schedules_view(found) if found else "There are none. Run `rollout schedule create`."
+    view = (
+        schedules_view(found) if found else "There are no schedules. Run `rollout schedule create`."
+    )
     common.report(as_json, {"schedules": found}, view)
 
 

@@ -150,7 +150,8 @@ def packages_view(packages: Mapping[Path, Package]) -> RenderableType:
     return Group(*parts[1:])
 
 
-def drift_view(drift: Record) -> RenderableType:
+def drift_view(drift: Record, bundle: str | None = None) -> RenderableType:
+    """Show how devices differ from `bundle`, or from their baselines if it is None."""
     off = grouped(
         (d["device"], f"{d['component']} is {d['version'] or 'missing'}, not {d['expected'][0]}")
         for d in drift["off_baseline"]
@@ -171,8 +172,8 @@ def drift_view(drift: Record) -> RenderableType:
     )
     parts: list[RenderableType] = []
     for heading, groups in (
-        ("Off the baseline", off),
-        ("Changed behind our back", changed),
+        (f"Differs from {printable(bundle) if bundle else 'the baseline'}", off),
+        ("Changed outside a rollout", changed),
         ("Mixed firmware", mixed),
         ("Not known", unknown),
     ):

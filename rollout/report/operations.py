@@ -14,7 +14,9 @@ Record = Mapping[str, Any]
 def holds_view(holds: Sequence[Record]) -> RenderableType:
     alike: dict[tuple[str, str, str], list[Record]] = {}
     for hold in holds:
-        why = "; ".join(filter(None, (hold["reason"], hold["handed_off"])))
+        why, note = hold["reason"], hold["handed_off"]
+        if note and note not in why:  # a quarantined pod's reason may include it already
+            why = f"{why}; {note}"
         alike.setdefault((hold["pod"], hold["rollout"], why), []).append(hold)
     rows = (
         (
@@ -38,7 +40,7 @@ def schedules_view(schedules: Sequence[Record]) -> RenderableType:
             ("Schedule", each["name"]),
             ("When", f"{each['cron']} in {each['timezone']}, up to {each['window']} late"),
             ("Next (UTC)", each.get("trouble") or ("paused" if each["paused"] else upcoming)),
-            ("Canary pods", some(each["canary_pods"], 6) or "chosen by its first trial"),
+            ("Canary pods", some(each["canary_pods"], 6) or "chosen at its first run"),
             ("Last run", last or "none yet"),
         ]
         if each["last_rollout"]:

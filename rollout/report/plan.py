@@ -68,24 +68,26 @@ def _canary(plan: Plan) -> list[tuple[str, object]]:
     if canary is None:
         return []
     fold = canary.rules_out
-    power = f"can rule out a {fold}-fold rise" if fold else "can't rule out a rise"
+    power = f"enough to rule out a {fold}-fold rise" if fold else "too little to rule out a rise"
     if not canary.control_gpus:
         lines.append(
             "no job runs on pods that are not upgraded, so interruptions can't be compared"
         )
     else:
-        soak = f"a soak of {hours(canary.soak_hours)}" if canary.soak_hours else "no soak"
+        soak = f"soaks for {hours(canary.soak_hours)}" if canary.soak_hours else "has no soak"
         running = count(canary.running_gpus, "GPU")
-        lines.append(f"{soak}, with {running} running, {power} in interruptions")
+        lines.append(f"the first wave runs jobs on {running} and {soak}")
+        lines.append(f"that is {power} in interruptions")
     stricter = [
-        f"{pod_hours:,.0f} pod-hours for rule_out {ratio}"
+        f"{pod_hours:,.0f} pod-hours for a {ratio}-fold rise"
         for ratio, pod_hours in canary.pod_hours_to_rule_out.items()
         if ratio < (canary.rules_out or math.inf)
     ]
     if stricter:
+        lines.append(f"training needed to meet canary.rule_out: {', '.join(stricter)}")
         lines.append(
-            f"the canary must train for {', '.join(stricter)}, given the {canary.source} "
-            f"{canary.gpu_hours_between_interruptions:,.0f} GPU-hours between interruptions"
+            f"these figures use the {canary.source} rate of one interruption every "
+            f"{canary.gpu_hours_between_interruptions:,.0f} GPU-hours"
         )
     lines += [f"probes at each gate: {', '.join(canary.probes)}"] * bool(canary.probes)
     waves = ", ".join(map(str, plan.approve_after))
@@ -132,7 +134,7 @@ def _restarts(forecast: Forecast) -> list[tuple[str, object]]:
 def _step_times(plan: Plan) -> list[tuple[str, object]]:
     def source(times: PodTimes) -> str:
         if times.source == "recorded":
-            return f"from {count(times.recorded_pods, 'like upgrade')} recorded here"
+            return f"from {count(times.recorded_pods, 'similar upgrade')} recorded here"
         return (
             f"from its profile, until {ENOUGH_RECORDED} similar upgrades are recorded here "
             f"({times.recorded_pods} so far)"

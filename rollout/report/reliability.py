@@ -20,7 +20,7 @@ def _figure(value: float | None, interval: tuple[float, float | None], digits: i
 def _verdict(rate: Rate) -> str:
     against = f"{rate.replaced or 'the firmware before it'} on {rate.platform}"
     answer = {"better": "is better than", "worse": "is worse than"}.get(rate.verdict or "")
-    text = f"{rate.bundle} {answer or 'cannot yet be told from'} {against}"
+    text = f"{rate.bundle} {answer or 'cannot yet be told apart from'} {against}"
     if rate.rate_ratio_interval is None:
         return f"{text}: neither has been interrupted."
     ratio = _figure(rate.rate_ratio, rate.rate_ratio_interval, 2)

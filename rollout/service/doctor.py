@@ -80,7 +80,7 @@ class Doctor:
             what: await workers_polling(self._client, queue) for what, queue in queues.items()
         }
         if unserved := [what for what, workers in pollers.items() if not workers]:
-            raise InputError(f"None serves {some(unserved)}. Run `rollout worker`.")
+            raise InputError(f"No worker serves {some(unserved)}. Run `rollout worker`.")
         return f"{count(len(pollers['decisions']), 'worker')}, for {count(len(fabrics), 'fabric')}"
 
     async def _scheduler(self, runtime: Runtime) -> str:
@@ -101,7 +101,7 @@ class Doctor:
         images = [image for bundle in bundles for image in bundle.images]
         await asyncio.to_thread(runtime.check, images)
         files = {image.sha256 for image in images}
-        return f"{count(len(files), 'image')} whole in {self._home.images}"
+        return f"{count(len(files), 'image')} intact in {self._home.images}"
 
     async def _devices(self, runtime: Runtime) -> str:
         """Read a sample of the devices, and raise InputError if any can't be read or upgraded."""

@@ -85,7 +85,7 @@ def test_the_next_forecast_takes_its_times_from_this_one_and_the_audit_reads_the
     assert (plan["pods"], plan["step_times"]["small"]["source"]) == (1, "recorded")
     took = [pod["minutes"] for pod in done["pods"].values()]
     assert min(took) / 2 < plan["forecast"]["pod_p90_minutes"] <= max(took) * 1.5
-    assert "from 10 like upgrades recorded here" in site("start", plan["id"], typed="n\n").err
+    assert "from 10 similar upgrades recorded here" in site("start", plan["id"], typed="n\n").err
     assert site.plan(stage_while_running=False)["step_times"]["small"]["source"] == "profile"
 
     assert site("audit", done["id"]).out.startswith("No rule was broken, in ")

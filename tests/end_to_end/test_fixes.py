@@ -127,7 +127,7 @@ def test_drift_shows_what_changed_behind_our_back(make_site):
         ["pod-01"],
         ["pod-02"],
     )
-    assert "Changed behind our back" in site("inventory", "drift").out
+    assert "Changed outside a rollout" in site("inventory", "drift").out
     assert (
         len(
             {d["device"] for d in site.ok("inventory", "drift", RELEASE_NAMES[NEW])["off_baseline"]}

@@ -43,7 +43,7 @@ def test_a_replica_short_of_pods_is_named_and_started_as_soon_as_it_can_be(make_
     site.scheduler.holds |= dict.fromkeys(["pod-01-c01", "pod-01-c02"], "technician")
     result = site.roll_out("--select", "pod=pod-0[23]")
     assert (result.code, result.json["replicas_down"]) == (3, ["big/r0"])
-    assert "big/r0 is stopped and is 1 sound pod short" in result.json["reason"]
+    assert "big/r0 is stopped and is 1 healthy pod short" in result.json["reason"]
 
     site.do(lambda: site.scheduler.holds.pop("pod-01-c01"))
     assert site("abort", result.json["id"], "--yes", "--wait").code == 1

@@ -78,7 +78,9 @@ def test_a_whole_rollout_with_a_worker_for_each_fabric(make_site):
     site.load_both()
     port = free_port()
     first = site.spawn("worker", "--fabric=hall-1", f"--metrics={port}")
-    until(lambda: failed(site) == {"workers": "None serves fabric hall-2. Run `rollout worker`."})
+    until(
+        lambda: failed(site) == {"workers": "No worker serves fabric hall-2. Run `rollout worker`."}
+    )
     site.spawn("worker", "--fabric=hall-2")
     until(lambda: site("doctor").code == 0)
 

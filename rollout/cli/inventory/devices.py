@@ -167,7 +167,7 @@ def drift(
     from rollout.report.inventory import drift_view
 
     found = common.site_of(context).inventory.drift(bundle, select=select or ())
-    common.report(as_json, found, drift_view(found.model_dump(mode="json")))
+    common.report(as_json, found, drift_view(found.model_dump(mode="json"), bundle))
 
 
 @app.command()

@@ -71,7 +71,7 @@ def import_(
         f"updated{retired} and {done.unchanged:,} unchanged, in {count(done.pods, 'pod')}."
     )
     if swapped := done.other_hardware:
-        lines.append(f"Other hardware, whose versions need a scan: {printable(some(swapped))}.")
+        lines.append(f"These slots have new hardware, so scan them: {printable(some(swapped))}.")
     print(*lines, sep="\n")
 
 

@@ -175,7 +175,7 @@ def _find_pods(context: DecisionContext, move: Move, promised: list[PodView]) ->
     _wait_until(
         context,
         max(context.state.last_progress, move.stopped_at) + SETTLE_SECONDS,
-        f"{move.job}/{move.replica} is stopped and is {count(size - len(pods), 'sound pod')} "
+        f"{move.job}/{move.replica} is stopped and is {count(size - len(pods), 'healthy pod')} "
         f"short of the {size} that it needs ({move.pool[1]} in {move.pool[0]}). "
         "It will be started as soon as there are enough.",
     )

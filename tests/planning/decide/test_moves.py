@@ -130,7 +130,7 @@ def test_a_stopped_replica_short_of_pods_pauses_the_rollout_and_starts_when_it_c
     state.moves = [Move(1, "big", "r0", MoveKind.ROTATE, ("f1", "clemente"), ["p0"], [], 0)]
     state.pods["p0"].usable = state.pods["p2"].usable = False
     (pause,) = decide(state, rules, 1000).actions
-    assert "big/r0 is stopped and is 1 sound pod short" in pause.reason
+    assert "big/r0 is stopped and is 1 healthy pod short" in pause.reason
 
     state.paused, state.pods["p2"].usable = True, True
     assert decide(state, rules, 2000).actions == [actions.StartReplica(1, ["p2"])]
