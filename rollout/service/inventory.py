@@ -1,5 +1,6 @@
 """Manages the list of devices, and reads the firmware that they run."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -62,7 +63,9 @@ class Inventory(Resource[Calling]):
         """
         context, platforms, place = self._context, self._context.home.platforms, str(source)
         mapping, blocks = (Path(file) if file else None for file in (netbox, topology))
-        listing = await context.run(read_devices, place, mapping, blocks, sheet)
+        # Fetching from NetBox runs an event loop of its own, and so needs its own thread.
+        run = asyncio.to_thread if is_address(place) else context.run
+        listing = await run(read_devices, place, mapping, blocks, sheet)
 
         def compare_and_apply(session: Session) -> Imported | ImportPreview:
             found = importer.compare(session, listing, platforms, retire_unlisted)

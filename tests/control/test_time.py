@@ -65,11 +65,11 @@ def test_a_takeover_fences_the_earlier_attempt_and_learns_of_its_lease(started):
     first = journal.begin_attempt(session, rollout_id, "pod-01", Phase.FLASH)
     clock.tick(30)
     intent = journal.JournalBatch(intents=[("pod-01-c01", "ForceOff")])
-    journal.write_entry(session, first, intent)
+    journal.write_batch(session, first, intent)
     second = journal.begin_attempt(session, rollout_id, "pod-01", Phase.FLASH)
     assert second.lease_until == NOON + timedelta(seconds=30 + journal.LEASE_SECONDS)
     with pytest.raises(journal.SupersededError):
-        journal.write_entry(session, first, intent)
+        journal.write_batch(session, first, intent)
 
 
 def test_a_claimed_pods_workflow_is_checked_again_after_ten_seconds(started):

@@ -25,7 +25,7 @@ def test_a_worker_frozen_just_as_it_gets_the_write_lock_loses_it(postgres, monke
             may_wake.wait()
 
     def write(database, name):
-        asyncio.run(database.run_write(Operator(name).did, "pause", "a rollout"))
+        asyncio.run(database.run_write(Operator(name).record, "pause", "a rollout"))
 
     with ThreadPoolExecutor() as pool:
         late = pool.submit(write, frozen, "frozen")

@@ -78,7 +78,7 @@ def test_one_that_kills_two_trays_in_every_pod_cannot_hide_behind_spare_trays(ma
     dead = ["pod-01-c01", "pod-01-c02"]
     assert (undone.code, states(undone)["pod-01"]) == (1, "rolled_back")
     assert sorted(undone.json["pods"]["pod-01"]["failed_devices"]) == dead
-    assert "not wholly rolled back: pod-01" in undone.json["reason"]
+    assert "not fully rolled back: pod-01" in undone.json["reason"]
     assert [hold["node"] for hold in site.ok("holds")["holds"]] == dead
     site.assert_as_it_was(but=dead)
 

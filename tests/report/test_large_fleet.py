@@ -87,13 +87,13 @@ def test_the_report_stays_small_and_readable(plan, status, browse, tmp_path, wid
         for device, why in pod.failed_devices.items()
     ]
     events = [event | {"undoing": False} for event in plan.draw.events]
-    course = RolloutHistory(
+    history = RolloutHistory(
         status=status, attempt=status, events=events, end=events[-1]["t"], repairs=repairs
     )
     made = {"planned_at": NOW, "planned_by": "ops", "made_at": NOW}
     fabrics = {name: list(some) for name, some in FABRICS.items()}
     path = tmp_path / "report.html"
-    path.write_text(render(ReportData(plan=plan, fabrics=fabrics, course=course, **made)))
+    path.write_text(render(ReportData(plan=plan, fabrics=fabrics, history=history, **made)))
     assert path.stat().st_size < 1_500_000
 
     with browse(path, width) as page:

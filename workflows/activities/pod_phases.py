@@ -186,7 +186,7 @@ class _PhaseWork:
         summary = _summary(self._phase, overall)
         batch = await guard.last_batch()
         if runner.is_stopping:
-            await self._runtime.database.run_write(journal.write_entry, attempt, batch)
+            await self._runtime.database.run_write(journal.write_batch, attempt, batch)
             raise worker_stopping_error()
         await self._runtime.database.run_write(journal.end_attempt, attempt, batch, summary)
         return PhaseResult(summary, _next_phase(attempt, overall))

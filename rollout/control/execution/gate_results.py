@@ -85,9 +85,9 @@ def finish(rollout: RolloutRecord, state: RolloutState) -> None:
         state = RolloutState.ROLLED_BACK if row.rolling_back else state
     elif row.purpose is Purpose.ROLLBACK:
         state = RolloutState.ROLLED_BACK
-        row.reason = f"not wholly rolled back: {some(not_upgraded)}" if not_upgraded else ""
+        row.reason = f"not fully rolled back: {some(not_upgraded)}" if not_upgraded else ""
     elif state is RolloutState.PARTIAL:
-        row.reason = f"{count(len(not_upgraded), 'pod')} not wholly upgraded"
+        row.reason = f"{count(len(not_upgraded), 'pod')} not fully upgraded"
     if state is RolloutState.ROLLED_BACK:
         undone = RolloutRecord(rollout.session, row.undoes or rollout.id).row.bundle
         if left := still_on(rollout.session, undone):

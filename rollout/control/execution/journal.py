@@ -304,7 +304,7 @@ def write_intents(session: Session, attempt: PhaseAttempt, batch: JournalBatch) 
     is_halted = bool(batch.intents and halt_in_force(session))
     if is_halted:
         batch.intents = [intent for intent in batch.intents if is_allowed_during_halt(intent[1])]
-    write_entry(session, attempt, batch)
+    write_batch(session, attempt, batch)
     return not is_halted
 
 
@@ -313,11 +313,11 @@ def write_first_intents(session: Session, attempt: PhaseAttempt, batch: JournalB
     if not ban_on(session, attempt.goal or [attempt.bundle]):
         return write_intents(session, attempt, batch)
     batch.intents = []
-    write_entry(session, attempt, batch)
+    write_batch(session, attempt, batch)
     return False
 
 
-def write_entry(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> None:
+def write_batch(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> None:
     """Write the batch, unless the pod has been taken over. Any intents in it start a new lease."""
     _fence(session, attempt)
     connection, now = session.connection(), utc_now()
@@ -358,7 +358,7 @@ def end_attempt(session: Session, attempt: PhaseAttempt, batch: JournalBatch, su
 
     The lease is cleared: nothing is being sent any more, so the next phase need not wait.
     """
-    write_entry(session, attempt, batch)
+    write_batch(session, attempt, batch)
     _set_lease(session, attempt, None)
     result = session.get_one(PhaseResultRow, attempt.result_id)
     result.ended_at, result.summary = utc_now(), summary
