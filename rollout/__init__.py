@@ -82,3 +82,7 @@ def __getattr__(name: str) -> object:
             if hasattr(module := import_module(f"rollout.{path}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 # Real seconds. A busy worker must not be mistaken for a dead device, whatever the speed.
-_SHORTEST_DEADLINE = 10.0
+SHORTEST_DEADLINE = 10.0
 # Real seconds. At a high speed, polling must not take all of the worker's CPU.
 _SHORTEST_POLL = 0.15
 
@@ -59,13 +59,13 @@ class Clock:
     def between(self, start: datetime, end: datetime) -> float:
         return (end - start).total_seconds() * self.speed
 
-    def overdue(self, instant: float, span: float, at_least: float = _SHORTEST_DEADLINE) -> bool:
+    def overdue(self, instant: float, span: float, at_least: float = SHORTEST_DEADLINE) -> bool:
         """Return whether `span`, and `at_least` real seconds, have both passed since `instant`."""
         return self.now() - instant > max(span / self.speed, at_least)
 
     def real_timeout(self, deadline: float) -> float:
         """Convert a deadline to a real timeout that is long enough for a busy worker."""
-        return max(deadline / self.speed, _SHORTEST_DEADLINE)
+        return max(deadline / self.speed, SHORTEST_DEADLINE)
 
     async def sleep(self, span: float) -> None:
         await asyncio.sleep(span / self.speed)

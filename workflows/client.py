@@ -3,9 +3,14 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from typing import Any, cast
 
+from pydantic import ValidationError
 from temporalio.api.enums.v1 import IndexedValueType, TaskQueueType
 from temporalio.api.operatorservice.v1 import (
     AddSearchAttributesRequest,
@@ -13,10 +18,11 @@ from temporalio.api.operatorservice.v1 import (
 )
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
+from rollout.control.state.memos import Memo
 from rollout.files.home import Home
 from rollout.model.errors import FailedError, Invalid, Unavailable
 from workflows import contracts, markdown
@@ -29,6 +35,16 @@ Temporal = Client
 _ANSWERS_WITHIN = 10.0  # seconds; an operator is waiting, and a healthy server needs under one
 # Seconds. A poll lasts a minute, but Temporal lists a worker for five minutes after its last one.
 _POLLED_WITHIN = 75.0
+_RPC_TIMEOUT = timedelta(seconds=_ANSWERS_WITHIN)
+# Temporal lists the running workflows first, and then the latest to end.
+_MOST_MEMOS = 100
+_ATTRIBUTES = {
+    **{
+        key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD
+        for key in contracts.KEYWORD_ATTRIBUTES
+    },
+    contracts.WAVE.name: IndexedValueType.INDEXED_VALUE_TYPE_INT,
+}
 
 
 @cache
@@ -56,7 +72,7 @@ async def connect(home: Home) -> Client:
             client = await Client.connect(
                 address, namespace=settings.namespace, api_key=api_key, tls=tls, runtime=runtime()
             )
-            await _register_attributes(client)
+            await register_attributes(client)
     except (RuntimeError, RPCError, TimeoutError, ValueError) as error:
         why = f": {error.message}" if isinstance(error, RPCError) else ""
         raise Unavailable(
@@ -81,7 +97,7 @@ def _tls(home: Home, has_api_key: bool) -> TLSConfig | bool:
     return config if config != TLSConfig() else settings.tls or has_api_key
 
 
-async def _register_attributes(client: Client) -> None:
+async def register_attributes(client: Client) -> None:
     """Add our search attributes, unless a query shows that they exist.
 
     The query comes first because Temporal Cloud lets no client list or add search attributes.
@@ -90,6 +106,7 @@ async def _register_attributes(client: Client) -> None:
     try:
         query = " AND ".join(f"{key.name} IS NULL" for key in keys)
         await client.count_workflows(f"WorkflowId = '' AND {query}")
+        await _check_attribute_types(client)
     except RPCError as error:
         if error.status is not RPCStatusCode.INVALID_ARGUMENT:
             raise
@@ -103,19 +120,72 @@ async def _register_attributes(client: Client) -> None:
             ) from None
 
 
+async def _known_attributes(client: Client) -> Mapping[str, int]:
+    request = ListSearchAttributesRequest(namespace=client.namespace)
+    return (await client.operator_service.list_search_attributes(request)).custom_attributes
+
+
+async def _check_attribute_types(client: Client) -> None:
+    """Raise Unavailable if one of our attributes has another type, which fails workflows."""
+    try:
+        known = await _known_attributes(client)
+    except RPCError:
+        return  # Temporal Cloud doesn't say
+    for name, kind in _ATTRIBUTES.items():
+        if known.get(name, kind) != kind:
+            found, wanted = (
+                IndexedValueType.Name(cast(Any, each)).removeprefix("INDEXED_VALUE_TYPE_").title()
+                for each in (known[name], kind)
+            )
+            raise Unavailable(
+                f"Temporal's namespace {client.namespace} has the search attribute {name} as "
+                f"{found}, and rollout needs {wanted}. Remove it, or name another namespace."
+            )
+
+
 async def _add_attributes(client: Client) -> None:
-    service, namespace = client.operator_service, client.namespace
-    known = await service.list_search_attributes(ListSearchAttributesRequest(namespace=namespace))
-    keyword, integer = (
-        IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD,
-        IndexedValueType.INDEXED_VALUE_TYPE_INT,
-    )
-    wanted = {key.name: keyword for key in contracts.KEYWORD_ATTRIBUTES}
-    wanted[contracts.WAVE.name] = integer
-    if missing := {n: kind for n, kind in wanted.items() if n not in known.custom_attributes}:
-        await service.add_search_attributes(
-            AddSearchAttributesRequest(namespace=namespace, search_attributes=missing)
+    await _check_attribute_types(client)
+    known = await _known_attributes(client)
+    if missing := {name: kind for name, kind in _ATTRIBUTES.items() if name not in known}:
+        await client.operator_service.add_search_attributes(
+            AddSearchAttributesRequest(namespace=client.namespace, search_attributes=missing)
         )
+
+
+async def is_running(client: Client, workflow_id: str) -> bool:
+    try:
+        description = await client.get_workflow_handle(workflow_id).describe(
+            rpc_timeout=_RPC_TIMEOUT
+        )
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise Unavailable(f"Temporal did not answer: {error.message}.") from None
+        return False
+    return description.status is WorkflowExecutionStatus.RUNNING
+
+
+async def read_memos(client: Client) -> list[Memo]:
+    """Return the memos of the rollouts that are running, and of those that ended last."""
+    memos: dict[str, Memo] = {}
+    query = f"WorkflowType = '{contracts.ROLLOUT_WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew'"
+    try:
+        async for found in client.list_workflows(
+            query, limit=_MOST_MEMOS, rpc_timeout=_RPC_TIMEOUT
+        ):
+            with suppress(ValidationError):  # it has made no decision, or is an earlier version's
+                memos.setdefault(found.id, Memo.model_validate(await found.memo()))
+    except RPCError as error:
+        raise Unavailable(f"Temporal's workflows can't be listed: {error.message}.") from None
+    return list(memos.values())
+
+
+async def terminate_workflows(client: Client, rollout_id: str, reason: str) -> None:
+    """End the running workflows of a rollout."""
+    query = f"{contracts.ROLLOUT.name} = '{rollout_id}' AND ExecutionStatus = 'Running'"
+    with suppress(RPCError):
+        async for found in client.list_workflows(query):
+            with suppress(RPCError):  # it has just ended
+                await client.get_workflow_handle(found.id).terminate(reason=reason)
 
 
 async def wake(client: Client, rollout: RolloutRef) -> None:
@@ -129,11 +199,12 @@ async def wake(client: Client, rollout: RolloutRef) -> None:
             start_signal=contracts.WAKE_SIGNAL,
             search_attributes=rollout.search_attributes,
             static_summary=markdown.summary(f"roll out {rollout.bundle}"),
+            rpc_timeout=_RPC_TIMEOUT,
         )
     except RPCError as error:
         raise FailedError(
             f"The command is recorded, but Temporal did not hear of it: {error.message}. "
-            "Run it again."
+            "A worker will act on it once Temporal is back."
         ) from None
 
 

@@ -5,6 +5,7 @@ can't be renamed.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
@@ -25,6 +26,7 @@ KEYWORD_ATTRIBUTES = (ROLLOUT, BUNDLE, FABRIC, POD, PHASE)
 ROLLOUT_WORKFLOW = "Rollout"
 CANARY_WORKFLOW = "Canary"
 WAKE_SIGNAL = "wake"
+SITE_FAULT = "SiteFault"  # the type of an activity's error that says nothing of the pod
 
 
 def fabric_queue(fabric: str) -> str:
@@ -80,6 +82,7 @@ class Reconciled:
     launch: list[PodRef] = field(default_factory=list)
     run_probes: bool = False
     rollback: RolloutRef | None = None  # the rollback that takes over from this rollout
+    memo: dict[str, Any] = field(default_factory=dict)  # see `rollout.control.state.memos`
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ EXAMPLES = {
     "approve": [f"approve {_ID} --reason 'the loss curve is unchanged'"],
     "rollback": [f"rollback {_ID}", f"rollback {_ID} --to gb300-2026.09 --wait"],
     "halt": ["halt --reason 'leak in row 4'", "halt --lift"],
+    "recover": ["recover", "recover --yes --wait --reason 'restored last night'"],
     "holds": ["holds"],
     "repair": ["repair pod-11-c07 --wait"],
     "status": [f"status {_ID} --watch", f"status {_ID} --pod pod-11"],

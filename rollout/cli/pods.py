@@ -110,7 +110,9 @@ def holds(context: typer.Context, as_json: Json = False) -> None:
     """Show every node that rollout keeps jobs off, and why."""
     from rollout.report.operations import holds_view
 
-    held = common.as_documents(common.site_of(context).pods.holds())
+    held = common.as_documents(
+        common.site_of(context).pods.holds(on_warning=partial(common.show, stderr=True))
+    )
     common.report(
         as_json, {"holds": held}, holds_view(held) if held else "No nodes are held by rollout."
     )

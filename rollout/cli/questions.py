@@ -56,12 +56,16 @@ def show_repair(repair: "RepairPreview") -> None:
 
 
 def _show_evidence(asked: ConfirmationRequired) -> None:
+    from rollout.model.documents.site import Recovery
     from rollout.model.plan import Plan
+    from rollout.report.recovery import recovery_view
 
     if isinstance(asked.evidence, str):
         common.show(asked.evidence, stderr=True)
     elif isinstance(asked.evidence, Plan):
         show_plan(asked.evidence)
+    elif isinstance(asked.evidence, Recovery):
+        common.show(recovery_view(asked.evidence), stderr=True)
     elif asked.evidence:
         show_repair(asked.evidence)
 

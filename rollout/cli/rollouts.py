@@ -1,4 +1,4 @@
-"""Defines `rollout start`, `pause`, `resume`, `approve`, `abort`, `rollback` and `halt`."""
+"""Defines `start`, `pause`, `resume`, `approve`, `abort`, `rollback`, `halt` and `recover`."""
 
 from functools import partial
 from typing import Annotated
@@ -9,9 +9,14 @@ from rollout.cli import common
 from rollout.cli.common import Json, Reason, RolloutId, Wait, Yes
 from rollout.cli.completion import BUNDLES, PLANS
 from rollout.cli.questions import ask_about_gate, ask_first, show_plan
-from rollout.cli.wait import finish
+from rollout.cli.wait import exit_code, finish, progress_display
 
 app = typer.Typer()
+
+Revision = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Refuse if the revision in `status` is no longer this one."),
+]
 
 
 @app.command()
@@ -55,13 +60,24 @@ def resume(
     wait: Wait = False,
     budget: Annotated[str | None, typer.Option(help="A new P90 budget, such as 3h.")] = None,
     pods_out: Annotated[str | None, typer.Option(help="A new limits.pods_out: 12, or 15%.")] = None,
+    revision: Revision = None,
+    rebind: Annotated[
+        bool,
+        typer.Option("--rebind", help="Use the site's present profiles and scheduler address."),
+    ] = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
     """Continue a paused rollout, and retry its blocked pods. After a failed gate, it asks first."""
     site = common.site_of(context)
     call = partial(
-        site.rollouts.resume, rollout_id, budget=budget, pods_out=pods_out, reason=reason
+        site.rollouts.resume,
+        rollout_id,
+        budget=budget,
+        pods_out=pods_out,
+        rebind=rebind,
+        if_revision=revision,
+        reason=reason,
     )
     finish(site, ask_about_gate(call, yes), wait, as_json)
 
@@ -87,12 +103,13 @@ def approve(
     rollout_id: RolloutId,
     yes: Yes = False,
     wait: Wait = False,
+    revision: Revision = None,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
     """Let a rollout go past a wave that needs approval, or whose gate is inconclusive."""
     site = common.site_of(context)
-    call = partial(site.rollouts.approve, rollout_id, reason=reason)
+    call = partial(site.rollouts.approve, rollout_id, if_revision=revision, reason=reason)
     finish(site, ask_about_gate(call, yes), wait, as_json)
 
 
@@ -141,4 +158,32 @@ def halt(
             f"Everything is {state.reason}. No upload or power-off will start, and writes under "
             "way run to their end. `rollout halt --lift` ends the halt."
         )
+    if state.warning:
+        common.show(state.warning, stderr=True)
     common.report(as_json, state, text)
+
+
+@app.command()
+def recover(
+    context: typer.Context,
+    bundle: Annotated[
+        str | None,
+        typer.Option(
+            help="What to finish pods with. [default: what they were getting]",
+            autocompletion=BUNDLES,
+        ),
+    ] = None,
+    yes: Yes = False,
+    wait: Wait = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Put a restored database right, and power on the trays that are off under our holds."""
+    from rollout.report.recovery import recovery_view
+
+    site = common.site_of(context)
+    found = ask_first(partial(site.system.recover, bundle=bundle, reason=reason), yes)
+    with progress_display() as show:
+        ended = [site.rollouts.wait(each, on_status=show) for each in found.rollouts if wait]
+    common.report(as_json, found, recovery_view(found))
+    raise typer.Exit(next(filter(None, map(exit_code, ended)), common.ExitCode.DONE))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -22,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Naming it saves each command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0003"
+SCHEMA_REVISION = "0004"
 _WRITE_LOCK_KEY = 0x726F6C6C  # "roll" in ASCII; every version must use the same key
 # Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"
@@ -38,6 +39,24 @@ _END_STALLED_WORKERS = text(
     f"AND application_name = '{_WORKER_MARK}' AND wait_event = 'ClientRead' "
     "AND state_change < now() - CAST(:after AS interval)"
 )
+_POSTGRES_OPTIONS: dict[str, Any] = {
+    "pool_pre_ping": True,
+    # A writer must see what was committed while it waited for the lock, whatever the server's
+    # default.
+    "isolation_level": "READ COMMITTED",
+    # PgBouncer in transaction mode can't keep prepared statements.
+    "connect_args": {"prepare_threshold": None},
+}
+# Seconds that an SQLite writer waits for another process, which may be importing a large fleet.
+_SQLITE_WAITS = 60
+
+
+def database_time(session: Session) -> datetime:
+    """Return the time by the database's clock, which every worker agrees on."""
+    if session.connection().dialect.name == "sqlite":
+        return datetime.now(UTC)
+    now: datetime = session.execute(text("SELECT clock_timestamp()")).scalar_one()
+    return now
 
 
 def alembic_config() -> "Config":
@@ -60,9 +79,8 @@ class Database:
 
     def __init__(self, url: str) -> None:
         try:
-            self.engine = create_engine(
-                url, pool_size=8, max_overflow=32, pool_pre_ping=not url.startswith("sqlite")
-            )
+            options = {} if url.startswith("sqlite") else _POSTGRES_OPTIONS
+            self.engine = create_engine(url, pool_size=8, max_overflow=12, **options)
         except (ArgumentError, ImportError, TypeError, ValueError) as error:
             why = "it is not a usable database URL"
             if isinstance(error, ImportError):
@@ -128,24 +146,28 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self, by_worker: bool = False) -> Iterator[Session]:
+    def write(self, by_worker: bool = False, wait: float | None = None) -> Iterator[Session]:
         """Open a write transaction under the write lock, and commit it if the block succeeds.
 
-        With `by_worker`, PostgreSQL ends the transaction if it stalls.
+        With `by_worker`, PostgreSQL ends the transaction if it stalls. With `wait`, it raises
+        OperationalError if another process holds the lock for that many seconds.
         """
         with self._writer, Session(self.engine, expire_on_commit=False) as session:
             if by_worker and not self._is_sqlite:
                 # Set the timeout first: a worker that froze holding the lock would block the rest.
                 session.execute(_AS_A_WORKER, {"after": _FROZEN_AFTER})
-            self._take_write_lock(session.connection())
+            self._take_write_lock(session.connection(), wait)
             yield session
             session.commit()
 
-    def _take_write_lock(self, connection: Connection) -> None:
+    def _take_write_lock(self, connection: Connection, wait: float | None) -> None:
         if self._is_sqlite:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout={(wait or _SQLITE_WAITS) * 1000:.0f}")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-        else:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK_KEY})")
+            return
+        if wait:
+            connection.exec_driver_sql(f"SET LOCAL lock_timeout = {wait * 1000:.0f}")
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK_KEY})")
 
     async def end_frozen_writers(self) -> None:
         """End the PostgreSQL sessions of workers that froze in a write transaction.
@@ -185,5 +207,6 @@ class Database:
 def _configure_sqlite(connection: Any, _record: object) -> None:
     connection.isolation_level = None  # so that we, not the driver, begin each transaction
     # FULL, since an intent that is lost in a power cut would be acted on twice.
-    for pragma in ("busy_timeout=60000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    waits = f"busy_timeout={_SQLITE_WAITS * 1000}"
+    for pragma in (waits, "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")

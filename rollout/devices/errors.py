@@ -21,12 +21,20 @@ class RefusedError(DeviceError):
         self.message_ids = message_ids
 
 
-class LoginError(DeviceError):
+class SiteError(DeviceError):
+    """The device is left behind for something around it, and its firmware is not to blame."""
+
+
+class ExcludedError(DeviceError):
+    """An operator has excluded the device, so nothing was sent."""
+
+
+class LoginError(SiteError):
     """The login failed. Callers never retry it, because a few bad logins lock the account."""
 
 
-class UnsupportedDeviceError(DeviceError):
-    """The dialect, profile or manifest doesn't fit the device. The firmware is not to blame."""
+class UnsupportedDeviceError(SiteError):
+    """The dialect, profile or manifest doesn't fit the device."""
 
 
 class BadPackageError(DeviceError):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from rollout.clock import Clock
 from rollout.files.platforms import load_platforms
 from rollout.files.site import SchedulerSettings, Site, load_site
 from rollout.files.text import read_text
-from rollout.files.yaml_file import YamlFile
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform
 
@@ -76,26 +76,28 @@ class Home:
         return self.site.scheduler
 
     def database_url_whatever_else_is_wrong(self) -> str:
-        """Return the database URL without validating the rest of site.yaml.
+        """Return the database URL, even if the rest of site.yaml can't be read.
 
-        The emergency stop uses this, so that a typo elsewhere in the file can't hold it up.
+        Commands that need only the database use this, so that a typo can't hold them up.
         """
-        named, default = os.environ.get("ROLLOUT_DATABASE"), self.path / "inventory.db"
-        if not named and self.site_file.exists():
-            line = re.search(r"(?m)^database\s*:.*$", read_text(self.site_file))
-            try:
-                named = YamlFile(self.site_file).data.get("database")
-            except InputError:
-                if line:
-                    raise
-        if not (named or default.exists()):
-            raise InputError(
-                f"{self.path} has no database, so nothing would be halted. Check --home."
-            )
-        return self._url_of(named)
+        try:
+            return self.database_url
+        except InputError:
+            named = os.environ.get("ROLLOUT_DATABASE") or self._database_line()
+            if not (named or (self.path / "inventory.db").exists()):
+                raise
+            return self._url_of(named)
 
-    def scheduler_token(self) -> str | None:
-        return self.secret("scheduler.token", self.scheduler.token_env, self.scheduler.token_file)
+    def _database_line(self) -> str | None:
+        """Read the `database` setting on its own. Raise if that is the line with the mistake."""
+        text = read_text(self.site_file) if self.site_file.exists() else ""
+        lines = re.findall(r"(?m)^(\w+)\s*:(.*)$", text)
+        if not any(get_close_matches(key, ["database"], cutoff=0.75) for key, _ in lines):
+            return None
+        for key, value in lines:
+            if key == "database" and (url := re.match(r"""\s*["']?(\w[\w+]*://[^\s"']+)""", value)):
+                return url[1]
+        return load_site(self.site_file).database
 
     def resolve(self, path: Path) -> Path:
         """Resolve a path from `site.yaml`, which is relative to the home."""

@@ -5,7 +5,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
 from pydantic_settings import (
@@ -64,6 +64,16 @@ class SchedulerSettings(FileModel):
         if self.kind == "http" and not self.url:
             raise ValueError("the http scheduler needs a `url`. Add it.")
         return self
+
+    @property
+    def identity(self) -> str:
+        """Say which scheduler this is. A new token, for example, doesn't make it another one."""
+        where: dict[str, list[object]] = {
+            "http": [self.url],
+            "slurm": [*self.command_prefix],
+            "kubernetes": [self.kubeconfig, self.context],
+        }
+        return " ".join(str(part) for part in [self.kind, *where.get(self.kind, [])] if part)
 
 
 Argv = Annotated[list[str], Field(min_length=1)]
@@ -129,14 +139,17 @@ class HealthCommand(Command):
     also_before: bool = True
 
 
+Notice = Literal[
+    "paused", "gate", "pod_quarantined", "ended", "stalled", "site_fault", "site_fault_cleared"
+]
+
+
 class Webhook(FileModel):
     url: str | None = None
     url_env: str | None = None  # Slack's URLs are secrets
     url_file: Path | None = None
     format: Literal["json", "slack"] = "json"
-    events: list[Literal["paused", "gate", "pod_quarantined", "ended"]] = written(
-        ["paused", "gate", "pod_quarantined", "ended"]
-    )
+    events: list[Notice] = written(list(get_args(Notice)))
 
     @model_validator(mode="after")
     def _has_one_url(self) -> Self:

@@ -9,12 +9,13 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow
+from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow, RolloutPodRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.documents.inventory import InventoryDevice
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
+from rollout.model.states import PodStep
 
 _SELECT_KEYS = ("fabric", "platform", "pod", "rack")
 
@@ -48,7 +49,7 @@ def matching_pods(rows: Sequence[Mapping[str, Any]], selectors: Sequence[str]) -
     Selectors with the same key are alternatives. Selectors with different keys must all match.
     """
     globs: dict[str, list[str]] = defaultdict(list)
-    for selector in selectors:
+    for selector in [selectors] if isinstance(selectors, str) else selectors:
         key, equals, glob = selector.partition("=")
         if not equals or not glob:
             raise Invalid(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
@@ -134,3 +135,25 @@ def find_device(session: Session, name: str, even_if_retired: bool = False) -> D
     if device.retired_at and not even_if_retired:
         raise Conflict(f"{name} is retired. Import it again to bring it back.")
     return device
+
+
+def control_devices(session: Session, pod: str, bundle: str, most: int) -> list[Device]:
+    """Return a few devices elsewhere in a pod's fabric, to show whether the network works.
+
+    They are in pods that are in service, and that don't have the bundle if there are any such.
+    """
+    fabric = session.get_one(PodRow, pod).fabric
+    busy = RolloutPodRow.step.in_((PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING))
+    others = session.execute(
+        select(PodRow.name, PodRow.layers)
+        .where(PodRow.fabric == fabric, PodRow.name != pod, PodRow.quarantined_by.is_(None))
+        .where(PodRow.name.not_in(select(RolloutPodRow.pod).where(busy)))
+        .where(PodRow.name.in_(select(DeviceRow.pod).where(IN_USE)))
+        .order_by(PodRow.name)
+    ).all()
+    names = [name for name, layers in others if bundle not in layers] or [n for n, _ in others]
+    controls = []
+    for name in names[:: max(len(names) // most, 1)][:most]:
+        devices = [device for device in devices_of(session, [name]) if device.excluded is None]
+        controls += devices[:1] + devices[1:][-1:]  # two, in case one is simply dead
+    return controls

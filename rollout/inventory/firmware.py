@@ -115,4 +115,5 @@ def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
     session.execute(delete(ComponentRow).where(in_slot))
     device.serial = device.manufacturer = device.part_number = device.scanned_at = None
     device.pins, device.has_faults, device.discovery = {}, False, None
+    device.powered_off_by = None
     session.flush()

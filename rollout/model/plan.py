@@ -1,10 +1,11 @@
 """Defines a plan: what is fixed before a rollout starts, and what it is expected to cost."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from rollout.model.events import Event
+from rollout.model.platform import Platform
 from rollout.model.states import Mode, Phase, Purpose
 
 
@@ -114,6 +115,13 @@ class Draw(BaseModel):
     phase_seconds: dict[Phase, float]  # of a typical pod
 
 
+class PlanBasis(BaseModel):
+    """Holds the settings that a plan was made with, which its rollout is then bound to."""
+
+    scheduler: dict[str, Any] | None  # None if site.yaml named none
+    profiles: dict[str, Platform]
+
+
 class Plan(BaseModel):
     id: str
     bundle: str
@@ -142,6 +150,7 @@ class Plan(BaseModel):
     comparison: list[Strategy] = []
     warnings: list[str]
     draw: Draw | None = Field(default=None, exclude=True)  # too large for the document
+    basis: PlanBasis | None = Field(default=None, exclude=True)  # likewise
 
     @property
     def matched_by_scan(self) -> dict[str, list[str]]:

@@ -12,6 +12,9 @@ from pydantic import BaseModel, Field
 from rollout.model.device import Hardware
 from rollout.model.dialect import Via
 from rollout.model.platform import Kind, Platform
+from rollout.model.states import Cause
+
+LOGIN_REFUSED = "can't be logged in to"  # in a pod's lockout, which is stored as text
 
 
 class DeviceStep(IntEnum):
@@ -85,11 +88,17 @@ class Checked(BaseModel):
     suspect: bool = False  # an earlier rollout left it behind, so no fault of it is excused
     drained: bool = False  # or, where nothing is drained, its turn has come
     error: str | None = None
+    cause: Cause | None = None  # of the error
     hooked: bool = False  # a hook has begun to change it
     ran: list[str] = Field(default_factory=list)
     faults_before: list[str] = Field(default_factory=list)
     earlier_faults: list[str] = Field(default_factory=list)  # those that it still has
     cluster_uuid: str | None = None
+
+    def fail(self, error: str, cause: Cause) -> None:
+        """Record a failure, unless there is one already."""
+        if self.error is None:
+            self.error, self.cause = error, cause
 
 
 class PodProgress(Checked):
@@ -98,6 +107,7 @@ class PodProgress(Checked):
     opened: bool = False  # what comes between the drain and the first write is done
     cleared: bool = False  # what comes between verification and release is done
     unchecked: list[str] = Field(default_factory=list)  # what its hardware can't show
+    firmware_seconds: float = 0.0  # spent on its devices since the drain, with the site working
 
 
 class Progress(Checked):
@@ -128,15 +138,18 @@ class Progress(Checked):
     writes: dict[str, Write] = Field(default_factory=dict)
     power: dict[str, PowerAction] = Field(default_factory=dict)
     activated_at: float | None = None
+    heard_again_at: float = 0.0  # after a site fault; every deadline runs from here at the earliest
     reached_at: dict[DeviceStep, float] = Field(default_factory=dict)
 
-    def for_second_check(self) -> "Progress":
-        """Return fresh progress for the second check, which follows the drain.
+    def for_another_check(self, drained: bool) -> "Progress":
+        """Return fresh progress, for the check before a replica's stop or after the drain.
 
         A refused login is remembered, so that it is not tried again.
         """
-        error = self.error if self.login_refused else None
-        fresh = Progress(kind=self.kind, suspect=self.suspect, drained=True, error=error)
+        fresh = Progress(kind=self.kind, suspect=self.suspect, drained=drained)
+        if self.login_refused and self.error:
+            fresh.fail(self.error, Cause.SITE)
+            fresh.login_refused = True
         fresh.expand_broke = self.expand_broke
         fresh.finished_tasks, fresh.hung_tasks = self.finished_tasks, self.hung_tasks
         return fresh
@@ -161,6 +174,13 @@ class Progress(Checked):
     def attempted(self) -> bool:
         """Return whether it passed its check and was worked on, so a failure counts at gates."""
         return self.drained and bool(self.writes or self.power)
+
+    @property
+    def blame(self) -> Cause | None:
+        """Return the cause of its failure. Progress stored by an earlier version records none."""
+        if self.error is None:
+            return None
+        return self.cause or (Cause.FIRMWARE if self.attempted else Cause.DEVICE)
 
 
 class ProgressSummary:
@@ -188,6 +208,15 @@ class ProgressSummary:
             or any(switch.error for switch in self.switches)
             or self.good_trays < self.least_good_trays
         )
+
+    @property
+    def cause(self) -> Cause:
+        """Return why a pod that has failed did so: `firmware` if any fatal failure was that."""
+        if self.pod.error:
+            return self.pod.cause or Cause.FIRMWARE
+        fatal = [s for s in self.switches if s.error] or self.trays
+        causes = {device.blame for device in fatal}
+        return next((c for c in (Cause.FIRMWARE, Cause.SITE) if c in causes), Cause.DEVICE)
 
     def reached(self, step: DeviceStep) -> bool:
         """Return whether every switch and enough trays have reached a step.

@@ -18,6 +18,7 @@ class Repair(BaseModel):
     rack: str | None = None
     serial: str | None = None
     bmc: str | None = None
+    is_off: bool = False
     is_held: bool  # now
     sequel: str | None = None  # why it needs nothing more
     handed_off: str | None

@@ -32,6 +32,7 @@ class Purpose(StrEnum):
     TRIAL = "trial"  # a schedule's canary wave
     ROLLBACK = "rollback"
     FIX = "mend"  # a retry, repair or verification of one pod or tray
+    RECOVERY = "recovery"  # finishes what a restored database had forgotten
 
     @property
     def judges_its_bundle(self) -> bool:
@@ -42,6 +43,14 @@ class Purpose(StrEnum):
         return self in (Purpose.UPGRADE, Purpose.TRIAL)
 
 
+class Cause(StrEnum):
+    """Says what a failure or a delay is put down to. Only `firmware` counts against a bundle."""
+
+    FIRMWARE = "firmware"  # the device was healthy before the write, and isn't after it
+    DEVICE = "device"  # it was bad at its check, or an earlier rollout left it behind
+    SITE = "site"  # the network, the scheduler, a credential, a manifest or rollout itself
+
+
 class PauseCause(StrEnum):
     OPERATOR = "operator"
     GATE = "gate"
@@ -50,6 +59,8 @@ class PauseCause(StrEnum):
     APPROVAL = "approval"
     HALT = "halt"
     STUCK = "stuck"  # something must be fixed first
+    SITE = "site"  # a setting is wrong or has changed; it resumes by itself once that is put right
+    RESTORED = "restored"  # the database is out of date until `rollout recover`
 
     @property
     def is_failure(self) -> bool:
@@ -79,6 +90,7 @@ class PodStep(StrEnum):
     PENDING = "pending"
     PREPARING = "preparing"
     READY = "ready"
+    RECHECKING = "rechecking"  # checked once more, just before its replica is stopped
     CLOSING = "closing"
     OUT = "out"
     PATCHING = "patching"  # being upgraded while it stays in service
@@ -94,9 +106,10 @@ _S = PodStep
 POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
     _S.PENDING: {_S.PREPARING, _S.BLOCKED, _S.SKIPPED},
     _S.PREPARING: {_S.READY, _S.BLOCKED, _S.UPGRADED, _S.DEGRADED},
-    _S.READY: {_S.CLOSING, _S.OUT, _S.PATCHING, _S.BLOCKED, _S.SKIPPED},
+    _S.RECHECKING: {_S.READY, _S.BLOCKED, _S.UPGRADED, _S.DEGRADED},
+    _S.READY: {_S.PENDING, _S.RECHECKING, _S.CLOSING, _S.OUT, _S.PATCHING, _S.BLOCKED, _S.SKIPPED},
     _S.PATCHING: {_S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
-    _S.CLOSING: {_S.READY, _S.OUT, _S.BLOCKED, _S.SKIPPED},
+    _S.CLOSING: {_S.READY, _S.RECHECKING, _S.OUT, _S.BLOCKED, _S.SKIPPED},
     _S.OUT: {_S.FINISHING, _S.UPGRADED, _S.DEGRADED, _S.QUARANTINED, _S.BLOCKED},
     _S.FINISHING: {_S.UPGRADED, _S.DEGRADED},
     _S.UPGRADED: set(),
@@ -109,8 +122,9 @@ POD_TRANSITIONS: dict[PodStep, set[PodStep]] = {
 
 # A rollout has its claim on a pod in exactly these steps. A closed pod has only its holds, since
 # it may wait for days, and an urgent fix must be able to reach it.
-IN_FLIGHT = frozenset({_S.PREPARING, _S.OUT, _S.PATCHING, _S.FINISHING})
-NOT_OUT_YET = frozenset({_S.PENDING, _S.PREPARING, _S.READY, _S.CLOSING})
+BEING_CHECKED = frozenset({_S.PREPARING, _S.RECHECKING})
+IN_FLIGHT = BEING_CHECKED | {_S.OUT, _S.PATCHING, _S.FINISHING}
+NOT_OUT_YET = BEING_CHECKED | {_S.PENDING, _S.READY, _S.CLOSING}
 ON_BUNDLE = frozenset({_S.FINISHING, _S.UPGRADED, _S.DEGRADED})
 
 
@@ -132,7 +146,7 @@ def public_state(step: PodStep, staged: bool, purpose: Purpose) -> str:
     """Return the name that `status` shows for a pod's step."""
     if purpose is Purpose.ROLLBACK and step in (_S.UPGRADED, _S.DEGRADED):
         return "rolled_back"
-    if step in (_S.PREPARING, _S.READY):
+    if step in (*BEING_CHECKED, _S.READY):
         return "staged" if staged else "pending"
     return "upgrading" if step in IN_FLIGHT else step.value
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from rollout.model.events import Event
 from rollout.model.interruptions import Comparison
 from rollout.model.probes import ProbeResult
-from rollout.model.states import Answer, PauseCause, Purpose, RolloutState
+from rollout.model.states import Answer, Cause, PauseCause, Purpose, RolloutState
 
 
 class PhaseStatus(BaseModel):
@@ -23,9 +23,12 @@ class PodStatus(BaseModel):
     phase: str | None
     reason: str | None
     minutes: float | None
-    is_timed: bool = Field(exclude=True)  # its minutes count toward the P90
+    is_timed: bool = Field(default=False, exclude=True)  # its minutes count toward the P90
     minutes_since_check: float | None
     failed_devices: dict[str, str]
+    causes: dict[str, Cause] = {}  # by failed device, and under the pod's own name
+    powered_off: list[str] = []  # the trays that we have powered off, and not seen on since
+    repaired: dict[str, str] = {}  # devices that had failed, and what has become of them since
     earlier_faults: dict[str, list[str]]  # by device, or under the pod's own name
     phases: list[PhaseStatus]
 
@@ -41,6 +44,8 @@ class DeviceStatus(BaseModel):
     bmc: str
     step: str  # the last that it has reached
     error: str | None
+    cause: Cause | None = None
+    powered_off: bool = False
     sequel: str | None  # why it needs nothing more
     earlier_faults: list[str]
     actions: list[Event]  # each upload and power action
@@ -56,6 +61,7 @@ class PodDetail(BaseModel):
     budget_minutes: float
     rollout_has_ended: bool
     is_quarantined_now: bool
+    ban: str | None = None  # on its bundle, which refuses a retry or a repair
     status: PodStatus
     events: list[Event]  # with a `phase` event for each of its phases
     devices: list[DeviceStatus]
@@ -81,6 +87,9 @@ class Status(BaseModel):
     settled: bool
     aborting: bool
     revision: int = 0  # rises with each pause, gate and command; see `if_revision`
+    stalled: str | None = None  # why nothing drives it
+    site_fault: str | None = None  # why it admits nothing for now
+    next: list[str] = []  # commands that can work, best first
     wave: int
     waves: int
     speed: float

@@ -1,5 +1,6 @@
 """Formats small pieces of messages."""
 
+import shlex
 from collections.abc import Sequence
 
 
@@ -19,3 +20,8 @@ def some(names: Sequence[str], most: int = 4) -> str:
     """List the first few names, and say how many were left out."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def command(*words: str) -> str:
+    """Return a `rollout` command line, quoted so that it is safe to paste."""
+    return shlex.join(("rollout", *words))

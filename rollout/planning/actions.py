@@ -17,6 +17,13 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Recheck:
+    """Check a pod once more, because a replica is about to be stopped for it."""
+
+    pod: str
+
+
+@dataclass(frozen=True)
 class Close:
     """Close a pod to new work that would outlast the jobs already on it."""
 
@@ -153,6 +160,7 @@ class PassGate:
 class Pause:
     cause: PauseCause
     reason: str
+    blames_bundle: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +170,7 @@ class Finish:
 
 Action = (
     Prepare
+    | Recheck
     | Close
     | Reopen
     | RecordIdle

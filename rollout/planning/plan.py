@@ -37,6 +37,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         bundle=request.bundle,
         mode=request.mode,
         purpose=request.purpose,
+        basis=request.basis,
         checks=request.checks,
         unchecked=request.unchecked,
         pods=len(planned),

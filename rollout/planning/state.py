@@ -9,7 +9,7 @@ from rollout.model.jobs import Job
 from rollout.model.plan import PodTimes
 from rollout.model.platform import Platform
 from rollout.model.probes import ProbeResult
-from rollout.model.states import PodStep, Purpose
+from rollout.model.states import Cause, PodStep, Purpose
 
 # A fabric and a platform. A replica never leaves its pool, and spares serve only their own.
 Pool = tuple[str, str]
@@ -59,6 +59,7 @@ class PodView:
     upgraded: bool = False
     usable: bool = True  # enough trays are healthy, up and not held by others to run a replica
     usable_after: bool = True  # and still will be without those that failed their check
+    failed_its_check: str = ""  # which trays did, and why, if that makes it unusable
     trays_lost: int = 0
     quarantined: bool = False
     out_elsewhere: bool = False
@@ -66,6 +67,9 @@ class PodView:
 
     holding: bool = False  # we reserve some of its nodes
     reserved: bool = False  # the scheduler shows that we reserve all that we can
+
+    recheck_began_at: float | None = None
+    rechecked_at: float | None = None
 
     closed_at: float | None = None
     idle_gpus: int = 0
@@ -75,7 +79,9 @@ class PodView:
     out_at: float | None = None
     back_at: float | None = None
     attempted_devices: int = 0
-    failed_devices: int = 0
+    failed_devices: int = 0  # through the firmware's fault
+    cause: Cause = Cause.FIRMWARE  # of its quarantine
+    firmware_seconds: float | None = None  # of its time out; None means all of it
     alarm: str | None = None  # why every other pod would refuse the package too
     lockout: str | None = None  # why every other pod would refuse our login too
     accepted: bool = False  # an operator resumed knowing this result
@@ -144,7 +150,10 @@ class FleetState:
     last_progress: float = 0.0
     steered_at: float = 0.0  # when an operator last resumed or aborted
     paused: bool = False
-    awaits_approval: bool = False
+    may_still_fail: bool = False  # it is paused, but the bundle has not been blamed
+    site_fault: str | None = None  # why nothing may be admitted for now
+    # How long a recheck stays good. None in a simulation, whose devices never change unseen.
+    recheck_lasts: float | None = None
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)

@@ -7,9 +7,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.control.plans.plans import find_plan
+from rollout.control.state.binding import profiles_of
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import DeviceRow, IntentRow, PlanRow, PodRow
-from rollout.inventory.platforms import stored_platforms
 from rollout.model.events import Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
@@ -55,7 +55,7 @@ def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
     nodes = select(DeviceRow.node, DeviceRow.name).where(DeviceRow.node != DeviceRow.name)
     return AuditInput(
         policy=Policy.model_validate(session.get_one(PlanRow, rollout_id).policy),
-        platforms=stored_platforms(session),
+        platforms=profiles_of(session, rollout_id),
         pools={name: (fabric, platform) for name, fabric, platform in session.execute(pods)},
         waves={row.pod: row.wave for row in rollout.pods()},
         reserves={(pool.fabric, pool.platform): pool.reserve for pool in plan.reserves},

@@ -3,8 +3,15 @@
 from sqlalchemy import select
 
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import DeviceResultRow, DeviceRow, FirmwareChangeRow, RolloutRow
+from rollout.db.tables import (
+    DeviceResultRow,
+    DeviceRow,
+    FirmwareChangeRow,
+    RolloutPodRow,
+    RolloutRow,
+)
 from rollout.model.progress import DeviceStep, Progress
+from rollout.model.states import ON_BUNDLE
 
 
 def serial_then(rollout: RolloutRecord, result: DeviceResultRow, device: DeviceRow) -> str | None:
@@ -30,6 +37,11 @@ def resolution(rollout: RolloutRecord, device: DeviceRow) -> str | None:
     later = (
         select(DeviceResultRow)
         .join(RolloutRow)
+        .join(
+            RolloutPodRow,
+            (RolloutPodRow.rollout == RolloutRow.id) & (RolloutPodRow.pod == DeviceResultRow.pod),
+        )
+        .where(RolloutPodRow.step.in_(ON_BUNDLE))  # otherwise its pod failed, and it stays held
         .where(
             DeviceResultRow.device == device.name, RolloutRow.started_at > rollout.row.started_at
         )

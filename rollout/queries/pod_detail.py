@@ -15,6 +15,7 @@ from rollout.db.tables import (
     PodRow,
     RolloutPodRow,
 )
+from rollout.inventory.bans import ban_on
 from rollout.model.events import Event, event
 from rollout.model.progress import DeviceStep
 from rollout.model.status import DeviceStatus, PodDetail
@@ -46,6 +47,7 @@ def _detail(rollout: RolloutRecord, pod: PodRow) -> PodDetail:
         budget_minutes=rollout.policy.budget.p90 / 60,
         rollout_has_ended=rollout.row.state.ended,
         is_quarantined_now=pod.quarantined_by is not None,
+        ban=ban_on(rollout.session, [rollout.row.bundle]),
         status=status,
         events=sorted(
             _events(rollout, pod.name) + _phases(rollout, pod.name), key=lambda e: e["at"]
@@ -103,6 +105,8 @@ def _devices(rollout: RolloutRecord, pod: str) -> list[DeviceStatus]:
             bmc=device.bmc,
             step=DeviceStep(result.progress.get("step", 0)).name.lower(),
             error=result.error,
+            cause=result.cause,
+            powered_off=device.powered_off_by is not None,
             sequel=resolution(rollout, device) if result.error else None,
             earlier_faults=result.progress.get("earlier_faults", []),
             actions=actions[device.name],

@@ -66,7 +66,7 @@ def _history(session: Session, rollout_id: str) -> RolloutHistory:
         for repair in _repairs(rollout, status)
     }
     return RolloutHistory(
-        status=rollout_status(session, rollout_id) if rollouts[1:] else statuses[0],
+        status=rollout_status(session, rollout_id),
         attempt=statuses[0],
         events=events,
         end=first.t(rollouts[-1].row.ended_at or rollouts[-1].now),
@@ -102,6 +102,7 @@ def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:
                 rack=device.rack,
                 serial=serial_then(rollout, result, device),
                 bmc=device.bmc,
+                is_off=device.powered_off_by is not None,
                 is_held=is_out or device.node in held,
                 sequel=resolution(rollout, device),
                 handed_off=row.handed_off,

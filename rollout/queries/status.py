@@ -8,28 +8,38 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.execution.gate_inputs import gate_inputs_of
+from rollout.control.state import workers
+from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import RolloutRecord, revision_of, rollbacks_of
+from rollout.db import inbox
 from rollout.db.tables import (
+    IN_USE,
     DeviceResultRow,
+    DeviceRow,
     MoveRow,
     OutputRow,
     PhaseResultRow,
     PlanRow,
+    PodRow,
     RolloutPodRow,
     RolloutRow,
 )
 from rollout.model.documents.rollouts import CommandOutput, RolloutSummary
 from rollout.model.errors import NotFound, suggest
 from rollout.model.plan import Pace
-from rollout.model.states import NOT_OUT_YET, PodStep, public_state
+from rollout.model.states import NOT_OUT_YET, Cause, PauseCause, PodStep, RolloutState, public_state
 from rollout.model.status import GateStatus, PhaseStatus, PodStatus, Status
 from rollout.planning.audit.cost import COST_EVENTS, lost_gpu_hours
 from rollout.planning.forecast.progress_curve import PAUSE_EVENTS, pauses, seconds_left
 from rollout.planning.gates.failures import nearest_rank
+from rollout.queries.failed_devices import resolution
+from rollout.queries.next_steps import NO_SERVER, next_steps
 
 
-def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
-    """Return a rollout's status, merged with the status of any rollback of it."""
+def rollout_status(
+    session: Session, rollout_id: str, with_phases: bool = True, has_no_server: bool = False
+) -> Status:
+    """Return a rollout's status as it is now: with any rollback of it, and any repairs since."""
     status = own_status(session, rollout_id, with_phases)
     why = status.reason
     for row in rollbacks_of(session, rollout_id):
@@ -52,7 +62,34 @@ def rollout_status(session: Session, rollout_id: str, with_phases: bool = True) 
         status.pause_cause, status.settled = rollback.pause_cause, rollback.settled
         status.aborting, status.replicas_down = rollback.aborting, rollback.replicas_down
         status.hours_left = rollback.hours_left
+        status.stalled, status.site_fault = rollback.stalled, rollback.site_fault
+    if status.state.ended:
+        _credit_repairs(RolloutRecord(session, status.rollback or rollout_id), status)
+    elif has_no_server:
+        status.stalled, status.hours_left = NO_SERVER, None
+    status.next = next_steps(session, status)
     return status
+
+
+def _credit_repairs(rollout: RolloutRecord, status: Status) -> None:
+    """Stop listing the devices and pods that have been repaired since the rollout ended."""
+    session = rollout.session
+    for name, pod in status.pods.items():
+        if pod.state not in ("degraded", "quarantined", "rolled_back"):
+            continue
+        for device in list(pod.failed_devices):
+            if since := resolution(rollout, session.get_one(DeviceRow, device)):
+                pod.repaired[device] = since
+                del pod.failed_devices[device]
+                pod.causes.pop(device, None)
+        if pod.state == "rolled_back" or pod.failed_devices:
+            continue
+        row = session.get_one(PodRow, name)
+        if row.quarantined_by is None and (pod.repaired or pod.state == "quarantined"):
+            pod.state = "upgraded" if status.bundle in row.layers else "skipped"
+            pod.reason, pod.causes = "repaired after the rollout had ended", {}
+    if status.state is RolloutState.PARTIAL and set(status.pods_by_state()) == {"upgraded"}:
+        status.reason += ", until repaired since"
 
 
 def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> Status:
@@ -72,11 +109,25 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     gate_inputs = gate_inputs_of(rollout)
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
+    stalled, notes = workers.why_stalled(session, row), [row.reason, row.trouble]
+    # A halt or a pause that is still in the inbox already holds.
+    asked = [
+        request.operator.describe({"halt": "halted", "pause": "paused"}[request.command])
+        for request in inbox.pending(session)
+        if request.command == "halt" or request.subject in (row.id, row.undoes)
+    ]
+    is_asked_to_stop = bool(asked) and not row.state.ended
+    if not row.state.ended:
+        notes += [row.site_fault, needs_recovery(session), workers.settings_problem(session)]
+        notes += asked
+    is_stuck = stalled or row.site_fault or row.stalled_since or row.pause_cause is PauseCause.STUCK
     return Status(
         id=row.id,
         bundle=row.bundle,
-        state=row.state,
-        reason="; ".join(filter(None, (row.reason, row.trouble))),
+        state=RolloutState.PAUSED if is_asked_to_stop else row.state,
+        reason="; ".join(dict.fromkeys(filter(None, notes))),
+        stalled=stalled,
+        site_fault=row.site_fault,
         pause_cause=row.pause_cause,
         purpose=row.purpose,
         gates=_gates(rollout),
@@ -92,7 +143,9 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         started_by=row.started_by,
         ended_at=row.ended_at,
         hours=round(elapsed / 3600, 2),
-        hours_left=None if row.state.ended or row.aborting else _hours_left(rollout, rows),
+        hours_left=None
+        if row.state.ended or row.aborting or is_stuck
+        else _hours_left(rollout, rows),
         forecast_lost_gpu_hours=forecast["lost_gpu_hours"],
         pod_p90_minutes=nearest_rank(finished, 90) if finished else None,
         budget_minutes=rollout.policy.budget.p90 / 60,
@@ -135,17 +188,26 @@ def pod_statuses(
         return round(rollout.clock.between(start, end) / 60, 1) if start and end else None
 
     failed: dict[str, dict[str, str]] = defaultdict(dict)
+    causes: dict[str, dict[str, Cause]] = defaultdict(dict)
+    off: dict[str, list[str]] = defaultdict(list)
+    is_off = select(DeviceRow.pod, DeviceRow.name).where(DeviceRow.powered_off_by.is_not(None))
+    for pod, name in rollout.session.execute(is_off.where(IN_USE).order_by(DeviceRow.name)):
+        off[pod].append(name)
     earlier: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for row in rows:
         if faults := row.progress.get("earlier_faults"):
             earlier[row.pod][row.pod] = faults
+        if row.cause and row.step in (PodStep.QUARANTINED, PodStep.BLOCKED):
+            causes[row.pod][row.pod] = row.cause
     error, faults = DeviceResultRow.error, DeviceResultRow.earlier_faults
-    notable = select(DeviceResultRow.pod, DeviceResultRow.device, error, faults).where(
-        DeviceResultRow.rollout == rollout.id, error.is_not(None) | faults.is_not(None)
-    )
+    notable = select(
+        DeviceResultRow.pod, DeviceResultRow.device, DeviceResultRow.cause, error, faults
+    ).where(DeviceResultRow.rollout == rollout.id, error.is_not(None) | faults.is_not(None))
     for device in rollout.session.execute(notable):
         if device.error:
             failed[device.pod][device.device] = device.error
+        if device.error and device.cause:
+            causes[device.pod][device.device] = device.cause
         if device.earlier_faults:
             earlier[device.pod][device.device] = device.earlier_faults.split("\n")
     phases: dict[str, list[PhaseStatus]] = defaultdict(list)
@@ -160,7 +222,9 @@ def pod_statuses(
             state=public_state(row.step, row.staged, rollout.row.purpose),
             wave=row.wave,
             phase=row.phase,
-            reason=row.reason,
+            reason=row.site_fault or row.reason,
+            causes=causes[row.pod],
+            powered_off=off[row.pod],
             minutes=minutes(row.out_at, row.back_at or rollout.now),
             is_timed=bool(row.out_at and row.back_at) and row.step is not PodStep.BLOCKED,
             minutes_since_check=minutes(row.checked_at, row.back_at),

@@ -17,6 +17,12 @@ def notice_text(rollout: str, bundle: str, event: str, details: Mapping[str, Any
             what = f"has quarantined {details['pod']}"
         case "ended":
             what = f"has ended ({details['state']})"
+        case "stalled":
+            what = "has nothing driving it"
+        case "site_fault":
+            what = "admits nothing until a fault at the site clears"
+        case "site_fault_cleared":
+            what = "goes on, since this fault at the site has cleared"
         case _:
             what = "is paused"
     why = f": {details['reason']}" if details.get("reason") else ""

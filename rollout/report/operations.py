@@ -17,13 +17,15 @@ def holds_view(holds: Sequence[Record]) -> RenderableType:
         why, note = hold["reason"], hold["handed_off"]
         if note and note not in why:  # a quarantined pod's reason may include it already
             why = f"{why}; {note}"
+        if hold["in_scheduler"] is False:
+            why = f"{why}; the scheduler doesn't show this hold"
         alike.setdefault((hold["pod"], hold["rollout"], why), []).append(hold)
     rows = (
         (
             pod,
             some([h["node"] for h in each]) if len(each) < 3 else count(len(each), "node"),
             rollout,
-            min(hold["since"] for hold in each)[:16],
+            min(hold["since"] or "unknown" for hold in each)[:16],
             why,
         )
         for (pod, rollout, why), each in alike.items()

@@ -77,8 +77,11 @@ def _device(device: DeviceStatus) -> Iterator[tuple[str, object]]:
     yield "Device", f"{device.name}, serial {device.serial or 'unknown'}, at {device.bmc}"
     if device.error:
         yield "Error", plain(device.error, "red")
+        yield "Cause", device.cause or "not recorded"
         sent = (f"{each['event']} at {clock(each['t']).strip()}" for each in device.actions)
         yield "Sent", "; ".join(sent) or "nothing"
+    if device.powered_off:
+        yield "Power", plain("we have left it powered off", "bold red")
     if device.sequel:
         yield "Since", device.sequel
     for fault in device.earlier_faults:

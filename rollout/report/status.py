@@ -7,10 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from rollout.model.states import Phase, RolloutState
+from rollout.model.states import PauseCause, Phase, RolloutState
 from rollout.model.status import Status
-from rollout.model.text import some
-from rollout.report.advice import command, next_for_rollout
+from rollout.model.text import command, some
 from rollout.report.fitted_rows import FittedRows, Row
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
@@ -62,8 +61,12 @@ def _summary(status: Status) -> Iterator[Row]:
             state.append(", letting work in flight finish", "not bold default")
     yield Row("Rollout", plain(f"{status.id} of {status.bundle}"))
     yield Row("State", state)
+    if status.stalled:
+        yield Row("Stalled", plain(f"nothing drives it: {status.stalled}", "bold red"), rank=-1)
     if status.reason:
         yield Row("Reason", plain(status.reason), rank=-1)
+    if status.state is RolloutState.PAUSED:
+        yield Row("Revision", plain(str(status.revision)), rank=4)
     yield Row("Time", plain(_time(status)), ticks=True)
     yield Row("Pods", plain(_state_counts(status.pods_by_state())))
     if phases := Counter(pod.phase for pod in status.pods.values() if pod.phase):
@@ -74,12 +77,19 @@ def _summary(status: Status) -> Iterator[Row]:
         yield Row("Pod P90", plain(f"no pod is back yet; {budget}"))
     elif p90 > status.budget_minutes:
         yield Row("Pod P90", plain(f"{p90:g} min, over its {budget}", "bold red"))
+    elif status.pause_cause is PauseCause.BUDGET:
+        text = f"{p90:g} min so far, but too many pods are late or quarantined for its {budget}"
+        yield Row("Pod P90", plain(text, "bold red"))
     else:
         yield Row("Pod P90", plain(f"{p90:g} min, within its {budget}"))
     lost, forecast = status.lost_gpu_hours, status.forecast_lost_gpu_hours
     yield Row("Cost", plain(f"{lost:,.0f} GPU-hours lost, of {forecast:,.0f} forecast"), ticks=True)
     if status.replicas_down:
         yield Row("Down now", plain(some(status.replicas_down)), rank=1)
+    # Trays are off for minutes in every upgrade, which is news only if it isn't going on.
+    is_held_up = status.stalled or status.site_fault or status.pause_cause is PauseCause.HALT
+    if off := [d for p in status.pods.values() if p.is_final or is_held_up for d in p.powered_off]:
+        yield Row("Powered off", plain(some(off), "bold red"), rank=0)
 
 
 def _time(status: Status) -> str:
@@ -141,13 +151,20 @@ def _notes(status: Status) -> Iterator[Row]:
         for name, pod in pods
         if pod.state in ("blocked", "quarantined", "skipped")
     )
-    left = (each for _, p in pods if p.state != "blocked" for each in p.failed_devices.items())
+    left = (
+        (device, f"{why} (cause: {p.causes[device]})" if device in p.causes else why)
+        for _, p in pods
+        for device, why in p.failed_devices.items()
+        if p.state != "blocked"
+    )
+    repaired = (each for _, pod in pods for each in pod.repaired.items())
     earlier = ((n, some(faults, 2)) for _, p in pods for n, faults in p.earlier_faults.items())
     busy = ((name, pod.phase.replace("_", " ")) for name, pod in pods if pod.phase)
     for label, rank, groups in (
         ("Waiting", 0.5, {} if status.state.ended else grouped(waiting)),
         ("Attention", 0.5, grouped(stuck)),
         ("Left behind", 1, grouped(left)),
+        ("Since", 3, grouped(repaired)),
         ("Old faults", 3, grouped(earlier)),
         ("In progress", 5, grouped(busy)),
     ):
@@ -163,7 +180,7 @@ def _notes(status: Status) -> Iterator[Row]:
 
 
 def _next(status: Status) -> Iterator[Row]:
-    choices = next_for_rollout(status)
+    choices = status.next
     for n, choice in enumerate(choices):
         yield Row("Next", plain(f"or {choice}" if n else choice, "bold"), rank=-1)
     if not choices:

@@ -9,11 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
+from rollout.clock import utc_now
+from rollout.control.state.holds import unknown_holds
 from rollout.control.state.rollout import in_charge, live_rollouts
+from rollout.db import inbox
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
+from rollout.db.inbox import Request
 from rollout.files.home import Home
 from rollout.model.errors import FailedError, InputError, Unavailable
 from rollout.model.jobs import Snapshot
@@ -24,6 +29,10 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Seconds for `halt` and `pause` to wait for the write lock. A worker's write takes a fraction of
+# it.
+_URGENT_WAIT = 0.5
 
 
 class Context:
@@ -39,7 +48,7 @@ class Context:
     @property
     def database(self) -> Database:
         if self._database is None:
-            url = self.home.database_url
+            url = self.home.database_url_whatever_else_is_wrong()
             self.home.create()
             self._database = Database.open(url)
         return self._database
@@ -80,6 +89,27 @@ class Context:
 
         return await self.run(in_transaction)
 
+    async def write_urgently(self, request: Request, work: Callable[[Session], None]) -> str | None:
+        """Run `work`, or else leave the request in the inbox and return a warning that says why."""
+
+        def write() -> str | None:
+            try:
+                with self.database.write(wait=_URGENT_WAIT) as session:
+                    work(session)
+            except (OperationalError, Unavailable) as error:
+                database = self._database or Database(
+                    self.home.database_url_whatever_else_is_wrong()
+                )
+                inbox.post(database.engine, request)
+                why = str(getattr(error, "orig", error)).strip().partition("\n")[0].rstrip(".")
+                return (
+                    f"The database took no write ({why}). The {request.command} holds all the "
+                    "same, and is logged once it does."
+                )
+            return None
+
+        return await self.run(write)
+
     async def temporal(self) -> "Temporal":
         """Connect to Temporal. Do so before a change, so that a refusal changes nothing."""
         from workflows import client
@@ -109,8 +139,21 @@ class Context:
 
         try:
             async with open_runtime(self.home, self.database) as runtime:
-                return await runtime.snapshot()
+                return await runtime.scheduler().snapshot()
         except SchedulerError as error:
             raise Unavailable(
                 f"{self.home.site_file}: scheduler: {error}. Check that it is running{otherwise}."
             ) from None
+
+    async def snapshot_and_unknown_holds(self) -> tuple[Snapshot, dict[str, str]]:
+        """Read the scheduler, and find the holds of ours that the database can't account for."""
+
+        async def look() -> tuple[Snapshot, dict[str, str]]:
+            read_at, snapshot = utc_now(), await self.snapshot()
+            return snapshot, await self.read(unknown_holds, snapshot, read_at)
+
+        snapshot, first = await look()
+        if not first:
+            return snapshot, first
+        snapshot, second = await look()  # a hold may have been lifted in the meantime
+        return snapshot, dict(first.items() & second.items())

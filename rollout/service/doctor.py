@@ -1,48 +1,65 @@
-"""Checks everything that a rollout will need, and changes nothing."""
+"""Checks everything that a rollout will need, and changes nothing that one uses."""
 
 import asyncio
+import shutil
 from collections.abc import Awaitable, Callable
 from itertools import zip_longest
+from pathlib import Path
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
+from rollout.control.plans.recovery import Outside, why_out_of_date
+from rollout.control.state import workers
 from rollout.control.state.halts import halt_in_force
+from rollout.control.state.holds import compare_holds
+from rollout.control.state.memos import Memo
+from rollout.control.state.rollout import live_rollouts
 from rollout.db.database import SCHEMA_REVISION, Database
 from rollout.db.tables import PodRow
 from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError
-from rollout.files.home import Home
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of, fabric_names
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.documents.site import Check
 from rollout.model.errors import InputError
+from rollout.model.states import HoldPurpose, PauseCause
 from rollout.model.text import count, some
 from rollout.runtime.connections import Runtime, open_runtime
 from rollout.schedulers.base import SchedulerError
+from rollout.service.context import Context
 from rollout.telemetry.job_overrides import expected_nodes
-from workflows.client import address_of, connect, workers_polling
-from workflows.contracts import CONTROL_QUEUE, fabric_queue
+from workflows.client import address_of, connect, is_running, read_memos, workers_polling
+from workflows.contracts import CONTROL_QUEUE, RolloutRef, fabric_queue
+
+# Bytes. With less than this, the next few minutes of a large rollout's journal may not fit.
+_LEAST_FREE = 64 * 2**20
+# Seconds. Workers hold the write lock for far less, so a longer wait means that rollouts are held
+# up.
+_LOCK_WAIT = 10.0
 
 
 class Doctor:
     """Runs the checks of `rollout doctor`."""
 
-    def __init__(self, home: Home, bmcs: int) -> None:
-        self._home = home
+    def __init__(self, context: Context, bmcs: int) -> None:
+        self._context, self._home = context, context.home
         self._bmcs = bmcs
         self._checks: list[Check] = []
+        self._memos: list[Memo] = []
 
     async def examine(self) -> list[Check]:
         """Run the checks in order. One that depends on a failed check is left out."""
         has_database = await self._check("database", self._open_database)
         if await self._check("temporal", self._connect) and has_database:
             await self._check("workers", self._workers)
+            await self._check("rollouts", self._rollouts)
         if has_database:
             async with open_runtime(self._home, self._database) as runtime:
-                await self._check("scheduler", lambda: self._scheduler(runtime))
+                if await self._check("scheduler", lambda: self._scheduler(runtime)):
+                    await self._check("holds", self._holds)
                 if await self._check("logins and images", lambda: self._logins_and_images(runtime)):
                     await self._check("devices", lambda: self._devices(runtime))
             self._database.engine.dispose()
@@ -64,13 +81,64 @@ class Doctor:
         if is_missing or Database(url).revision() is None:
             raise InputError("It has no schema. Run `rollout db upgrade`.")
         self._database = Database.open(url)
+        await self._context.run(self._try_a_write)
         halted = await self._database.run_read(halt_in_force)
         return f"{self._database.engine.dialect.name}, schema {SCHEMA_REVISION}" + (
             f"; everything is {halted}" if halted else ""
         )
 
+    def _try_a_write(self) -> None:
+        """Raise unless the database takes a write, and has room for more. It leaves no trace."""
+        url = self._database.engine.url
+        folder = Path(url.database or "").parent if url.drivername == "sqlite" else self._home.path
+        if folder.is_dir() and (free := shutil.disk_usage(folder).free) < _LEAST_FREE:
+            raise InputError(
+                f"The disk of {folder} is full, with {free >> 20} MiB free. Make room."
+            )
+        with self._database.write(wait=_LOCK_WAIT) as session:
+            workers.report(session, "doctor", (), None)
+            session.flush()
+            workers.sign_off(session, "doctor")
+
+    async def _rollouts(self) -> str:
+        """Raise InputError if nothing drives a live rollout, or a fault at the site stops it."""
+        problems, live = [], await self._database.run_read(live_rollouts)
+        for row in (rollout.row for rollout in live):
+            stalled = await self._database.run_read(workers.why_stalled, row)
+            if not await is_running(self._client, RolloutRef(row.id, row.bundle).workflow_id):
+                stalled = stalled or "it has no workflow, until a worker starts one"
+            if stalled:
+                problems.append(f"nothing drives {row.id}: {stalled}")
+            elif row.site_fault or row.pause_cause is PauseCause.SITE:
+                problems.append(f"{row.id} admits nothing: {row.site_fault or row.reason}")
+        if problems := [
+            *problems,
+            *filter(None, [await self._database.run_read(workers.settings_problem)]),
+        ]:
+            raise InputError(some(problems, 3))
+        return f"{len(live):,} under way"
+
+    async def _holds(self) -> str:
+        """Raise InputError if the database is out of date, or we have left a tray powered off."""
+        snapshot, unknown = await self._context.snapshot_and_unknown_holds()
+        outside = Outside(snapshot, unknown, self._memos)
+        if evidence := await self._database.run_read(why_out_of_date, outside):
+            raise InputError(f"The database is out of date: {evidence}. Run `rollout recover`.")
+        holds = await self._database.run_read(compare_holds, snapshot, unknown)
+        left_behind = [hold for hold in holds if hold.purpose is HoldPurpose.UNHEALTHY]
+        if free := [hold.node for hold in left_behind if not hold.in_scheduler]:
+            raise InputError(
+                f"Our hold on the unhealthy {some(free)} has been lifted. Run `rollout repair`."
+            )
+        off = [hold.node for hold in left_behind if hold.powered_off]
+        return (
+            f"{count(len(holds), 'node')} held"
+            + f"; we have left {some(off)} powered off" * bool(off)
+        )
+
     async def _connect(self) -> str:
         self._client = await connect(self._home)
+        self._memos = await read_memos(self._client)
         return address_of(self._client)
 
     async def _workers(self) -> str:
@@ -84,7 +152,7 @@ class Doctor:
         return f"{count(len(pollers['decisions']), 'worker')}, for {count(len(fabrics), 'fabric')}"
 
     async def _scheduler(self, runtime: Runtime) -> str:
-        snapshot = await runtime.connections.scheduler.state()
+        snapshot = await runtime.scheduler().client.state()
         expected = await self._database.run_read(expected_nodes)
         known = expected if snapshot.nodes is None else snapshot.nodes
         if unknown := sorted(
@@ -126,7 +194,7 @@ class Doctor:
         ]
 
         async def problem_of(device: Device) -> str | None:
-            access, platform = runtime.connections.access, platforms[pools[device.pod][1]]
+            access, platform = runtime.access, platforms[pools[device.pod][1]]
             try:
                 seen, os_trouble = await scan(access, device, platform)
                 why = os_trouble or blocking_problem(access, device, platform, seen)

@@ -17,6 +17,7 @@ from rollout.inventory.as_of import devices_as_of
 from rollout.inventory.drift import find_drift
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
+from rollout.inventory.in_use import sent_in_flight
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
     Drift,
@@ -37,7 +38,7 @@ from rollout.model.probe_report import ProbeReport
 from rollout.model.text import some
 from rollout.service.arguments import parsed, require_time_zones
 from rollout.service.calling import Calling
-from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.confirmation import confirm
 from rollout.service.resource import Resource, use_case
 
 
@@ -98,9 +99,11 @@ class Inventory(Resource[Calling]):
         *,
         select: Sequence[str] = (),
         ask_first: bool = False,
+        if_revision: int | None = None,
         reason: str | None = None,
     ) -> Retired:
         """Take the named devices, or the selected pods, out of the inventory."""
+        names = [names] if isinstance(names, str) else names
         if bool(names) == bool(select):
             raise Invalid(
                 "Either name the devices to retire, or whole pods with --select pod=NAME."
@@ -112,8 +115,7 @@ class Inventory(Resource[Calling]):
             if select:
                 pods = devices.select_pods(session, select)
                 going += [device.name for device in devices.devices_of(session, pods)]
-            if ask_first:
-                raise ConfirmationRequired(f"Retire {some(going)}?")
+            confirm(f"Retire {some(going)}?", None, going, ask_first, if_revision)
             retired = retiring.retire(session, going, operator)
             operator.record(session, "inventory retire", " ".join([*names, *select]))
             return retired
@@ -165,7 +167,8 @@ class Inventory(Resource[Calling]):
             raise Conflict(f"{device} has no hardware. Run `rollout inventory replace` on it.")
         row.excluded = (operator.reason or f"by {operator.name}") if excluded else None
         operator.record(session, "inventory exclude" + ("" if excluded else " --lift"), device)
-        return Exclusion(name=device, excluded=row.excluded)
+        sent = sent_in_flight(session, device) if excluded else []
+        return Exclusion(name=device, excluded=row.excluded, already_sent=sent)
 
     @use_case
     async def scan(
@@ -173,19 +176,24 @@ class Inventory(Resource[Calling]):
         *,
         select: Sequence[str] = (),
         repin: bool = False,
+        retry_logins: bool = False,
         on_progress: Callable[[int, int], None] | None = None,
         reason: str | None = None,
     ) -> Scanned:
         """Read each device's serial number, versions and abilities into the inventory.
 
         `repin` trusts the certificates and host keys seen now. `on_progress` is given how many
-        devices have been read, and the total.
+        devices have been read, and the total. `retry_logins` sends logins that devices have
+        refused.
         """
+        from rollout.runtime.refused_logins import allow_one_more_try
         from rollout.service.scan import scan_fleet  # which loads the device drivers
 
         if repin:
             self._context.principal.authorize("inventory.scan(repin)")
         operator = self._context.operator(reason)
+        if retry_logins:
+            await self._context.write(allow_one_more_try)
         return await scan_fleet(self._context, select, operator, repin, on_progress)
 
     @use_case
@@ -204,7 +212,7 @@ class Inventory(Resource[Calling]):
         from rollout.service.probe import probe_device  # which loads the device drivers
 
         its_kind = parsed("--kind", kind, Kind) if kind else None
-        return await probe_device(self._context.home, device, platform, its_kind, on_capture)
+        return await probe_device(self._context, device, platform, its_kind, on_capture)
 
     @use_case
     async def as_of(

@@ -1,6 +1,5 @@
 """Retries, skips, verifies, hands off or repairs one pod or device, during or after a rollout."""
 
-import zlib
 from collections.abc import Callable
 
 from sqlalchemy.orm import Session
@@ -8,17 +7,17 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import pods
 from rollout.control.operations.pods import SinglePodPlan
 from rollout.control.operations.repairs import Allowances, Repair, start_repair
-from rollout.control.state.holds import list_holds
+from rollout.control.state.holds import compare_holds, list_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.inventory.bans import refuse_if_banned
 from rollout.model.documents.rollouts import Handoff, Hold, RepairPreview
-from rollout.model.errors import Conflict
+from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 from rollout.model.status import Status
 from rollout.queries.status import rollout_status
 from rollout.service.calling import Calling
-from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.confirmation import confirm
 from rollout.service.resource import Resource, use_case
 from rollout.service.rollout_records import OnStatus, wait_until_at_rest
 
@@ -33,6 +32,7 @@ class Pods(Resource[Calling]):
         *,
         rollout_id: str | None = None,
         ask_first: bool = False,
+        if_revision: int | None = None,
         on_plan: Callable[[Plan], None] | None = None,
         reason: str | None = None,
     ) -> Status:
@@ -57,9 +57,9 @@ class Pods(Resource[Calling]):
             return await context.read(rollout_status, rollout.id)
         snapshot = await context.snapshot()
         planned = await context.read(pods.plan_retry, rollout.id, pod, snapshot, context.home)
-        if ask_first:
-            question = f"{rollout.id} has ended. Start this rollout of {pod} alone?"
-            raise ConfirmationRequired(question, _as_preview(planned.plan))
+        question, plan = f"{rollout.id} has ended. Start this rollout of {pod} alone?", planned.plan
+        agreed = (rollout.id, plan.mode, sorted(plan.forecast.restarts))
+        confirm(question, _as_preview(plan), agreed, ask_first, if_revision)
         if on_plan:
             on_plan(planned.plan)
         return await self._start(planned, operator)
@@ -147,12 +147,18 @@ class Pods(Resource[Calling]):
         context = self._context
         repair = await prepare_repair(context, device, Allowances(take_over, power_on, allow_mixed))
         await context.temporal()
-        revision = _revision_of(repair)
-        if ask_first:
-            preview = _preview(repair, _as_preview(repair.plan))
-            raise ConfirmationRequired(f"Repair {device}?", preview, revision)
-        if if_revision not in (None, revision):
-            raise Conflict(f"{device} has changed since you looked. Run the repair again.")
+        preview = _preview(repair, _as_preview(repair.plan))
+        if preview.has_new_identity:
+            context.principal.authorize("pods.repair(new identity)")
+        seen = repair.observation
+        agreed = (seen.hardware, sorted(seen.pins.items()), sorted(repair.changes.items()))
+        confirm(
+            f"Repair {device}?",
+            preview,
+            (agreed, repair.takes_over, repair.plan.mode),
+            ask_first,
+            if_revision,
+        )
         if on_preview:
             on_preview(_preview(repair, repair.plan))
         await context.write(start_repair, repair, context.home.clock, context.operator(reason))
@@ -160,9 +166,21 @@ class Pods(Resource[Calling]):
         return await context.read(rollout_status, repair.plan.id)
 
     @use_case
-    async def holds(self) -> list[Hold]:
-        """Return every node that we hold, and why."""
-        return await self._context.read(list_holds)
+    async def holds(self, *, on_warning: Callable[[str], None] | None = None) -> list[Hold]:
+        """Return every node that we hold, and why, by our records and by the scheduler's.
+
+        If the scheduler can't be read, `on_warning` is told, and only our records are returned.
+        """
+        context = self._context
+        try:
+            snapshot, unknown = await context.snapshot_and_unknown_holds()
+        except InputError as error:
+            if on_warning:
+                on_warning(
+                    f"These are only our records, since the scheduler can't be read: {error}"
+                )
+            return await context.read(list_holds)
+        return await context.read(compare_holds, snapshot, unknown)
 
 
 def _as_preview(plan: Plan) -> Plan:
@@ -181,10 +199,3 @@ def _preview(repair: Repair, plan: Plan) -> RepairPreview:
         changes=repair.changes,
         takes_over=repair.takes_over,
     )
-
-
-def _revision_of(repair: Repair) -> int:
-    """Return a checksum of what an operator agrees to when confirming a repair."""
-    seen = repair.observation
-    agreed = (seen.hardware, sorted(seen.pins.items()), sorted(repair.changes.items()))
-    return zlib.crc32(repr((agreed, repair.takes_over, repair.plan.mode)).encode())

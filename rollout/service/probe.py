@@ -21,22 +21,25 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device, base_url
 from rollout.model.dialect import choose
 from rollout.model.discovery import Discovery
-from rollout.model.errors import FailedError, InputError, suggest
+from rollout.model.errors import FailedError, InputError, NotFound, suggest
 from rollout.model.platform import Kind, Platform
 from rollout.model.probe_report import ProbeReport
+from rollout.runtime.refused_logins import StoredRefusals
+from rollout.service.context import Context
 
 # The platforms to guess when none is given: one for an NVLink rack, one for a standalone server.
 _RACK, _SERVER = "gb200-nvl72", "hgx-h100"
 
 
 async def probe_device(
-    home: Home,
+    context: Context,
     what: str,
     platform_name: str | None,
     kind: Kind | None,
     on_capture: Callable[[dict[str, Any]], None] | None,
 ) -> ProbeReport:
     """Probe a device. For an address that is not in the inventory, guess the platform and kind."""
+    home = context.home
     if platform_name and platform_name not in home.platforms:
         hint = suggest(platform_name, home.platforms)
         raise InputError(f"--platform {platform_name}: unknown platform. {hint}")
@@ -45,7 +48,9 @@ async def probe_device(
     device = replace(device, kind=kind or device.kind, discovery=None)
     platform = home.platforms[platform_name] if platform_name else its_platform
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as http:
-        access = Access(home, http)
+        access = Access(
+            home, http, StoredRefusals(context.database) if _has_database(home) else None
+        )
         access.check()
         try:
             link, components = await probe.connect(
@@ -83,7 +88,7 @@ def _address(text: str) -> str:
 
 def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None]:
     """Return the device with this name or address, and its platform. Never create a database."""
-    if not (home.site.database or (home.path / "inventory.db").exists()):
+    if not _has_database(home):
         return None, None
     database = Database.open(home.database_url)
     try:
@@ -102,14 +107,17 @@ def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None
         database.engine.dispose()
 
 
+def _has_database(home: Home) -> bool:
+    return bool(home.site.database) or (home.path / "inventory.db").exists()
+
+
 def _with_address(what: str, places: dict[str, tuple[str, str]]) -> str | None:
     url = _address(what)
     name = next((name for name, (bmc, _) in places.items() if base_url(bmc) == url), None)
     # A mistyped name must not be taken for a host, and sent the password.
-    if name is None and not set(what) & set(".:") and (near := get_close_matches(what, places, 1)):
-        raise InputError(
-            f"No device is named {what!r}. Did you mean {near[0]!r}? For a host, write {url}."
-        )
+    if name is None and places and not set(what) & set(".:"):
+        near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(what, places, 1))
+        raise NotFound(f"No device is named {what!r}.{near} For a host, write {url}.")
     return name
 
 

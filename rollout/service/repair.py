@@ -24,8 +24,8 @@ async def prepare_repair(context: Context, name: str, allow: Allowances) -> Repa
         try:
             # It may be other hardware, with a certificate of its own.
             unknown = replace(device, serial=None, pins={})
-            observation, os_trouble = await scan(runtime.connections.access, unknown, platform)
-            snapshot = await runtime.snapshot()
+            observation, os_trouble = await scan(runtime.access, unknown, platform)
+            snapshot = await runtime.scheduler().snapshot()
         except (DeviceError, SchedulerError) as error:
             raise Unavailable(f"{name} can't be repaired until this is fixed: {error}") from None
         repair = await database.run_read(plan_repair, device, observation, snapshot, home, allow)

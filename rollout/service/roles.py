@@ -41,13 +41,15 @@ _ALLOWS = {
     ),
     # These override a safeguard.
     Role.APPROVER: (
-        *("rollouts.approve", "rollouts.resume(override_gate)"),
+        *("rollouts.approve", "rollouts.resume(override_gate)", "rollouts.resume(rebind)"),
+        "system.recover",
         *("bundles.promote", "bundles.lift_ban", "halt.lift"),
     ),
     # These run a command on the workers, or choose where the BMC password is sent.
     Role.ADMIN: (
         *("inventory.import_file", "inventory.replace", "inventory.probe", "inventory.scan(repin)"),
         *("plans.create(probes)", "schedules.create(probes)", "system.upgrade_database"),
+        "pods.repair(new identity)",
     ),
 }
 LEAST_ROLE = {action: role for role, actions in _ALLOWS.items() for action in actions}

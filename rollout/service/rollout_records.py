@@ -10,9 +10,10 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from rollout.control.state.rollout import RolloutRecord
+from rollout.files.home import Home
 from rollout.model.documents.events import RolloutEvent, typed_event
 from rollout.model.documents.rollouts import Audit, CommandOutput, RolloutSummary, Violation
-from rollout.model.errors import FailedError, Unavailable
+from rollout.model.errors import FailedError, InputError, Unavailable
 from rollout.model.events import Event
 from rollout.model.status import PodDetail, Status
 from rollout.planning.audit.audit import audit
@@ -42,7 +43,7 @@ class RolloutRecords(Resource[Calling]):
     @use_case
     async def status(self, rollout_id: str, *, with_phases: bool = True) -> Status:
         """Return a rollout's status. Leaving out each pod's past phases halves the work."""
-        return await self._context.read(rollout_status, rollout_id, with_phases)
+        return await current_status(self._context, rollout_id, with_phases)
 
     @use_case
     async def wait(
@@ -61,7 +62,8 @@ class RolloutRecords(Resource[Calling]):
             rollout = RolloutRef(detail.id, bundle="")
             its_own = rollout.pod_workflow_id(pod, detail.has_gone_out)
             workflow_id = its_own if detail.devices else rollout.workflow_id
-            detail.temporal_ui = workflow_link(self._context.home, workflow_id)
+            with suppress(InputError):
+                detail.temporal_ui = workflow_link(self._context.home, workflow_id)
         return details
 
     @use_case
@@ -102,6 +104,18 @@ class RolloutRecords(Resource[Calling]):
         return await self._context.read(list_rollouts)
 
 
+async def current_status(context: Context, rollout_id: str, with_phases: bool = True) -> Status:
+    return await context.read(rollout_status, rollout_id, with_phases, _has_no_server(context.home))
+
+
+def _has_no_server(home: Home) -> bool:
+    """Return whether the home relies on its own Temporal server, and that is not running."""
+    try:
+        return not (home.site.temporal.address or running_server(home))
+    except InputError:  # a mistake in site.yaml must not hide the status
+        return False
+
+
 def _main_events(session: Session, rollout_id: str) -> list[Event]:
     events = RolloutRecord(session, rollout_id).events()
     return [event for event in events if event["event"] not in BOOKKEEPING]
@@ -117,7 +131,7 @@ async def wait_until_at_rest(
         status = await _status_with_retries(context, rollout_id)
         if status.state.ended or (status.at_rest and not through_pauses):
             return status
-        if home.site.temporal.address or running_server(home):
+        if not _has_no_server(home):
             gives_up = began + _SERVER_MAY_RESTART_FOR
         elif gives_up is None or began >= gives_up:
             raise (Unavailable if gives_up is None else FailedError)(

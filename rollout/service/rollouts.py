@@ -9,24 +9,25 @@ from collections.abc import Callable
 from sqlalchemy.orm import Session
 
 from rollout.control.operations import lifecycle, rollbacks
+from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.plans import find_plan
+from rollout.control.state import binding
 from rollout.control.state.rollout import RolloutRecord, revision_of
 from rollout.db.command_log import Operator
+from rollout.db.inbox import Request
 from rollout.files.images import ImageStore
-from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue
-from rollout.model.errors import Conflict, InputError
+from rollout.model.errors import Conflict, FailedError, InputError
 from rollout.model.plan import Plan
 from rollout.model.policy import Budget, Limits
 from rollout.model.status import Status
 from rollout.model.text import count, some
 from rollout.model.values import CountOrShare
-from rollout.queries.status import rollout_status
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
-from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.confirmation import ConfirmationRequired, confirm
 from rollout.service.resource import use_case
-from rollout.service.rollout_records import RolloutRecords
+from rollout.service.rollout_records import RolloutRecords, current_status
 
 
 class Rollouts(RolloutRecords[Calling]):
@@ -53,8 +54,11 @@ class Rollouts(RolloutRecords[Calling]):
 
     async def _check_start(self, plan: Plan, allow_over_budget: bool) -> None:
         context = self._context
-        await context.read(refuse_if_banned, [plan.bundle])
-        _ = context.home.scheduler  # which raises unless one is set
+        home = context.home
+        await context.read(
+            binding.refuse_if_settings_changed, plan.id, home.scheduler, home.platforms
+        )
+        await context.read(lifecycle.check_start, plan)
         store = ImageStore(context.home.images)
         for image in (await context.read(catalogue)).release([plan.bundle]).images:
             await context.run(store.path_of, image)
@@ -76,20 +80,25 @@ class Rollouts(RolloutRecords[Calling]):
     ) -> Status:
         """Stop admitting pods. Those in flight finish, and stopped replicas start again.
 
-        It works while Temporal is down, so that the rollout won't go on when Temporal is back.
-        `on_warning` is then told why Temporal couldn't be reached.
+        It works while Temporal is down, site.yaml is wrong or the database takes no write.
+        `on_warning` is then told what stood in the way.
         """
         context = self._context
         await context.read(lifecycle.find_live_rollout, rollout_id)
         if require_temporal:
             await context.temporal()
-        await context.write(lifecycle.pause, rollout_id, context.operator(reason))
+        operator = context.operator(reason)
+        warning = await context.write_urgently(
+            Request("pause", rollout_id, operator.name, operator.reason),
+            lambda session: lifecycle.pause(session, rollout_id, operator),
+        )
         try:
             await context.wake(rollout_id)
-        except InputError as error:
-            if on_warning:
-                on_warning(f"{error} The pause is recorded all the same.")
-        return await context.read(rollout_status, rollout_id)
+        except (InputError, FailedError) as error:
+            warning = warning or f"{error} The pause is recorded all the same."
+        if warning and on_warning:
+            on_warning(warning)
+        return await current_status(context, rollout_id)
 
     @use_case
     async def resume(
@@ -98,6 +107,7 @@ class Rollouts(RolloutRecords[Calling]):
         *,
         budget: str | None = None,
         pods_out: str | None = None,
+        rebind: bool = False,
         override_gate: bool = False,
         if_revision: int | None = None,
         reason: str | None = None,
@@ -106,7 +116,10 @@ class Rollouts(RolloutRecords[Calling]):
 
         If a gate paused the rollout, this raises ConfirmationRequired unless it is given both
         `override_gate` and `if_revision`. It then sets the evidence aside and lifts the gate's ban.
+        With `rebind`, the rollout takes on the site's present profiles and scheduler address.
         """
+        if rebind:
+            self._context.principal.authorize("rollouts.resume(rebind)")
         context, operator = self._context, self._context.operator(reason)
         p90 = None if budget is None else parsed("--budget", budget, _budget)
         slots = None if pods_out is None else parsed("--pods-out", pods_out, _pods_out)
@@ -118,7 +131,14 @@ class Rollouts(RolloutRecords[Calling]):
             return rollout
 
         def resume(session: Session) -> None:
+            apply_requests(session)
             row = check(session).row
+            if rebind:
+                lifecycle.rebind(session, rollout_id, context.home.scheduler, operator)
+            bound, current = binding.scheduler_of(row), context.home.site.scheduler
+            why = binding.scheduler_change(bound, current)
+            if why and row.reason.startswith(why):
+                raise Conflict(f"{why}. Put it back, or pass --rebind if the scheduler has moved.")
             if row.pause_cause and row.pause_cause.has_evidence:
                 context.principal.authorize("rollouts.resume(override_gate)")
                 if not override_gate or if_revision is None:
@@ -127,7 +147,7 @@ class Rollouts(RolloutRecords[Calling]):
                         "A gate stopped it: " + "; ".join(filter(None, (row.reason, row.trouble))),
                         revision_of(session, rollout_id),
                     )
-            lifecycle.resume(session, rollout_id, operator, p90, slots)
+            lifecycle.resume(session, rollout_id, operator, p90, slots, if_revision)
 
         await context.read(check)
         await context.temporal()
@@ -156,11 +176,12 @@ class Rollouts(RolloutRecords[Calling]):
             return rollout, lifecycle.check_approve(rollout)
 
         def approve(session: Session) -> None:
+            apply_requests(session)
             rollout, evidence = check(session)
             if rollout.row.inconclusive and (not override_gate or if_revision is None):
                 revision = revision_of(session, rollout_id)
                 raise ConfirmationRequired("Go on without an answer?", evidence, revision)
-            lifecycle.approve(session, rollout_id, context.operator(reason))
+            lifecycle.approve(session, rollout_id, context.operator(reason), if_revision)
 
         await context.read(check)
         await context.temporal()
@@ -187,6 +208,7 @@ class Rollouts(RolloutRecords[Calling]):
         *,
         to: str | None = None,
         ask_first: bool = False,
+        if_revision: int | None = None,
         on_plan: Callable[[Plan], None] | None = None,
         reason: str | None = None,
     ) -> Status:
@@ -204,13 +226,13 @@ class Rollouts(RolloutRecords[Calling]):
         )
         await context.temporal()
         if row.state.ended:
-            await self._roll_back_ended(rollout_id, to, ask_first, on_plan, operator)
+            await self._roll_back_ended(rollout_id, to, ask_first, if_revision, on_plan, operator)
         elif ask_first:
             where = f" to {some(targets.summary({}).to)}" if targets.of else ""
             pods = count(len(targets.of), "pod")
             raise ConfirmationRequired(f"Ban {row.bundle}, and roll {pods} back{where}?")
         elif not await context.write(_ask_live_rollout_to_roll_back, rollout_id, to, operator):
-            await self._roll_back_ended(rollout_id, to, False, on_plan, operator)
+            await self._roll_back_ended(rollout_id, to, False, None, on_plan, operator)
         return await self._wake(rollout_id)
 
     async def _roll_back_ended(
@@ -218,6 +240,7 @@ class Rollouts(RolloutRecords[Calling]):
         rollout_id: str,
         to: str | None,
         ask_first: bool,
+        if_revision: int | None,
         on_plan: Callable[[Plan], None] | None,
         operator: Operator,
     ) -> None:
@@ -230,9 +253,8 @@ class Rollouts(RolloutRecords[Calling]):
             raise Conflict(
                 f"No pod still has what {rollout_id} gave it, so there is nothing to undo."
             )
-        if ask_first:
-            question = f"Ban the bundle of {rollout_id}, and roll it back?"
-            raise ConfirmationRequired(question, planned.plan)
+        question = f"Ban the bundle of {rollout_id}, and roll it back?"
+        confirm(question, planned.plan, sorted(planned.goals.items()), ask_first, if_revision)
         if on_plan:
             on_plan(planned.plan)
 
@@ -244,7 +266,7 @@ class Rollouts(RolloutRecords[Calling]):
 
     async def _wake(self, rollout_id: str) -> Status:
         await self._context.wake(rollout_id)
-        return await self._context.read(rollout_status, rollout_id)
+        return await current_status(self._context, rollout_id)
 
 
 def _budget(text: str) -> float:

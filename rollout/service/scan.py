@@ -81,7 +81,7 @@ async def scan_fleet(
                 await store()
 
     async with open_runtime(home, database) as runtime:
-        access = runtime.connections.access
+        access = runtime.access
         access.check()
         queue = iter(devices)
         await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))

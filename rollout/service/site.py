@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
 from rollout.files.home import Home
+from rollout.model.errors import Invalid
 from rollout.service.calling import Async, Blocking, Calling
 from rollout.service.context import Context
 from rollout.service.roles import Principal
@@ -105,6 +107,9 @@ class Connection:
         self._context.close()
 
     def __enter__(self) -> Site[Blocking]:
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise Invalid("An event loop is running here. Use `async with rollout.connect()`.")
         # With a factory of its own, it leaves the thread's current event loop alone.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._context = Context(self._home, self._principal, self._runner)

@@ -1,8 +1,8 @@
-"""Checks the installation's health, upgrades its database, and lists the command log."""
+"""Checks the site's health, upgrades or recovers its database, and lists the command log."""
 
 from rollout.db.command_log import list_commands
 from rollout.db.database import SCHEMA_REVISION, Database
-from rollout.model.documents.site import Health, LoggedCommand
+from rollout.model.documents.site import Health, LoggedCommand, Recovery
 from rollout.model.errors import Conflict, Invalid
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
@@ -18,8 +18,26 @@ class System(Resource[Calling]):
 
         if bmcs < 1:
             raise Invalid(f"--bmcs {bmcs}: give 1 or more.")
-        checks = await Doctor(self._context.home, bmcs).examine()
+        checks = await Doctor(self._context, bmcs).examine()
         return Health(ok=all(check.ok for check in checks), checks=checks)
+
+    @use_case
+    async def recover(
+        self,
+        *,
+        bundle: str | None = None,
+        ask_first: bool = False,
+        if_revision: int | None = None,
+        reason: str | None = None,
+    ) -> Recovery:
+        """Compare the database with Temporal, the scheduler and the devices, and put it right.
+
+        It takes over our holds, stopped replicas and half-done pods, and powers on the trays that
+        are off under our holds. `bundle` says what to finish them with, if no record does.
+        """
+        from rollout.service.recovery import run_recovery  # which loads every client library
+
+        return await run_recovery(self._context, bundle, ask_first, if_revision, reason)
 
     @use_case
     async def upgrade_database(self) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from rollout.model.jobs import Job, Replica
+from rollout.model.jobs import Job, Replica, Snapshot
 from rollout.model.platform import Platform
 from rollout.planning.state import Pool
 
@@ -74,3 +74,17 @@ class Placing:
             )
         barred = self._lacking[key]
         return barred and f"may not run on every node of its fabric and platform, such as {barred}"
+
+
+def pods_by_replica(
+    snapshot: Snapshot, pod_of: Mapping[str, str]
+) -> dict[tuple[str, str], set[str]]:
+    """Return the pods that each replica is on, whether the scheduler names pods or nodes."""
+    return {
+        (job.name, replica.name): {
+            *replica.pods,
+            *(pod_of[n] for n in replica.nodes if n in pod_of),
+        }
+        for job in snapshot.jobs
+        for replica in job.replicas
+    }

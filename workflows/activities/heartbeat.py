@@ -10,6 +10,8 @@ from datetime import timedelta
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
+from workflows.contracts import SITE_FAULT
+
 # Seconds. This is well under `_MAY_BE_REPLACED_AFTER`, so a busy worker doesn't look frozen.
 _HEARTBEAT_EVERY = 2.0
 # The SDK forwards heartbeats only this often, because each is a write to Temporal's database.
@@ -43,12 +45,16 @@ def refuse_if_frozen() -> None:
     reversed long ago.
     """
     if not _detector.get().check_never_frozen():
-        raise ApplicationError("this worker was frozen", next_retry_delay=timedelta(seconds=1))
+        raise ApplicationError(
+            "this worker was frozen", type=SITE_FAULT, next_retry_delay=timedelta(seconds=1)
+        )
 
 
 def worker_stopping_error() -> ApplicationError:
     """Return the error that makes Temporal retry an activity promptly on another worker."""
-    return ApplicationError("this worker is stopping", next_retry_delay=timedelta(seconds=1))
+    return ApplicationError(
+        "this worker is stopping", type=SITE_FAULT, next_retry_delay=timedelta(seconds=1)
+    )
 
 
 @asynccontextmanager

@@ -2,46 +2,39 @@
 
 import asyncio
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from temporalio import activity
 
 from rollout.clock import utc_now
 from rollout.control.execution import journal
-from rollout.control.execution.journal import JournalBatch, PhaseAttempt
-from rollout.devices.errors import DeviceError, HaltedError
+from rollout.control.execution.journal import Grant, JournalBatch, PhaseAttempt
+from rollout.devices.errors import ExcludedError, HaltedError, SiteError
 from rollout.inventory.bans import ban_on
+from rollout.inventory.devices import control_devices, devices_of
 from rollout.model.device import Device
 from rollout.model.jobs import Snapshot, jobs_on, jobs_that_may_be_on
 from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import Kind
-from rollout.model.states import Mode, Phase, PodStep
+from rollout.model.states import Cause, Mode, Phase, PodStep
 from rollout.runtime.batching import Batcher
 from rollout.runtime.connections import Runtime
+from rollout.runtime.scheduler_link import SchedulerLink
 from rollout.schedulers.base import SchedulerError
+from workflows.activities.firmware_timer import FirmwareTimer
 from workflows.activities.heartbeat import worker_stopping_error
 
-# Real seconds to wait for the scheduler. The "unknown blocks" rule stops work meanwhile, but a
-# scheduler's restart shouldn't fail a pod.
-_SCHEDULER_OUTAGE = 1800.0
 # Real seconds. It is short because a pod may be out of service while it waits.
 _BETWEEN_TRIES = 1.0
 # Real seconds. Progress can be batched, because a later attempt reads from the device whatever was
 # not yet written.
 _PROGRESS_MAY_WAIT = 6.0
-
-
-async def read_scheduler(runtime: Runtime) -> Snapshot:
-    """Return a snapshot of the scheduler, retrying for up to `_SCHEDULER_OUTAGE` seconds."""
-    deadline = time.monotonic() + _SCHEDULER_OUTAGE
-    while True:
-        try:
-            return await runtime.snapshot()
-        except SchedulerError:
-            if activity.is_worker_shutdown():
-                raise worker_stopping_error() from None
-            if time.monotonic() > deadline:
-                raise
-            await asyncio.sleep(_BETWEEN_TRIES)
+# Real seconds. A write that takes longer was held up by the database, or may have missed a halt.
+_SLOW_WRITE = 0.5
+# Pods to take controls from. Several, so that one dead rack isn't taken for a dead network.
+_CONTROL_PODS = 4
 
 
 class PodGuard:
@@ -57,8 +50,59 @@ class PodGuard:
         self._changed: set[str] = set()
         self._batch = JournalBatch()
         self._written_at = time.monotonic()
-        self._writes: Batcher[tuple[float, bool]] = Batcher(self._write)
+        self._writes: Batcher[Grant] = Batcher(self._write)
+        self._timer = FirmwareTimer(attempt)
+        self._faults: list[str] = []
+        self._fault_is_stored = attempt.had_site_fault
+        self._controls: Batcher[tuple[list[Device], list[Device]]] = Batcher(self._find_controls)
+        self._on: set[str] = set()
+        self.heard_again_at = 0.0  # from the scheduler, after an outage
         self._ban_can_stop_it = attempt.phase is Phase.FLASH and not self._is_touched()
+
+    @property
+    def link(self) -> SchedulerLink:
+        return self._runtime.scheduler(self._attempt.scheduler)
+
+    async def read_scheduler(self) -> Snapshot:
+        """Return a snapshot of the scheduler, waiting out an outage however long it lasts."""
+        began = time.time()
+        try:
+            return await self.link.snapshot()
+        except SchedulerError as error:
+            with self.site_fault(str(error), began):
+                while not activity.is_worker_shutdown():
+                    await asyncio.sleep(_BETWEEN_TRIES)
+                    with suppress(SchedulerError):
+                        snapshot = await self.link.snapshot()
+                        self.heard_again_at = time.time()
+                        return snapshot
+        raise worker_stopping_error()
+
+    @contextmanager
+    def site_fault(self, reason: str, began: float | None = None) -> Iterator[None]:
+        self._faults.append(reason)
+        try:
+            with self._timer.stopped(began):
+                yield
+        finally:
+            self._faults.remove(reason)
+
+    async def controls(self) -> tuple[Sequence[Device], Sequence[Device]]:
+        return await self._controls.next_run()
+
+    async def _find_controls(self) -> tuple[list[Device], list[Device]]:
+        attempt, read = self._attempt, self._runtime.database.run_read
+        own = [d for d in await read(devices_of, [attempt.pod]) if d.name not in attempt.progress]
+        return own, await read(control_devices, attempt.pod, attempt.bundle, _CONTROL_PODS)
+
+    async def is_called_off(self) -> bool:
+        return await self._runtime.database.run_read(journal.is_called_off, self._attempt)
+
+    def record_powered_on(self, device: Device) -> None:
+        was_off = device.name in self._attempt.powered_off
+        if device.name not in self._on and (was_off or self._attempt.progress[device.name].power):
+            self._on.add(device.name)
+            self._batch.powered_on.append(device.name)
 
     def devices_to_leave_out(self, snapshot: Snapshot) -> dict[str, str]:
         """Return the devices that must not be touched, each with its reason."""
@@ -84,17 +128,14 @@ class PodGuard:
         return jobs_that_may_be_on(snapshot, attempt.pod, nodes, attempt.drained_nodes) + leaving
 
     async def agent_is_down(self, device: Device) -> bool:
-        if device.node is None or not self._runtime.connections.scheduler.has_agents:
+        if device.node is None or not self.link.client.has_agents:
             return False
-        return device.node in (await read_scheduler(self._runtime)).down
+        return device.node in (await self.read_scheduler()).down
 
     async def confirm(self, device: Device | None) -> None:
-        try:
-            snapshot = await read_scheduler(self._runtime)
-        except SchedulerError as error:
-            raise DeviceError(f"our hold on it can't be confirmed: {error}") from None
+        snapshot = await self.read_scheduler()
         if obstacle := self._obstacle(snapshot, device.node if device else None):
-            raise DeviceError(f"it was not disturbed, since {obstacle}")
+            raise SiteError(f"it was not disturbed, since {obstacle}")
 
     def _obstacle(self, snapshot: Snapshot, node: str | None) -> str | None:
         """Return why the node must not be disturbed, or None. With no node, check all of them."""
@@ -113,10 +154,13 @@ class PodGuard:
         self._batch.intents.append((device.name if device else None, action))
         if device:
             self.changed(device)
-        lease_until, may_go_on = await self._writes.next_run()
-        if not (may_go_on or journal.is_allowed_during_halt(action)):
+        self._on.discard(device.name if device else "")
+        grant = await self._writes.next_run()
+        if device and device.name in grant.refused:
+            raise ExcludedError(f"it is excluded: {grant.refused[device.name]}")
+        if not (grant.may_send or journal.is_allowed_during_halt(action)):
             raise HaltedError
-        return lease_until
+        return grant.lease_until
 
     async def ban(self) -> str | None:
         return await self._runtime.database.run_read(
@@ -124,8 +168,9 @@ class PodGuard:
         )
 
     async def await_end_of_halt(self) -> None:
-        while await self._runtime.halts.next_run():
-            await asyncio.sleep(_BETWEEN_TRIES)
+        with self._timer.stopped():
+            while await self._runtime.halts.next_run():
+                await asyncio.sleep(_BETWEEN_TRIES)
 
     def changed(self, device: Device) -> None:
         self._changed.add(device.name)
@@ -149,7 +194,8 @@ class PodGuard:
             begins = await self._runtime.database.run_write(
                 journal.book_link, self._attempt, seconds
             )
-            await asyncio.sleep((begins - utc_now()).total_seconds())
+            with self._timer.stopped():  # the policy's limit is not the firmware's doing
+                await asyncio.sleep((begins - utc_now()).total_seconds())
 
     def observe(self, observation: Observation) -> None:
         self._batch.observations.append(observation)
@@ -160,8 +206,14 @@ class PodGuard:
 
     async def flush(self) -> None:
         """Write the batch if it is urgent, or if its progress has waited long enough."""
+        self._timer.tick()
         is_due = time.monotonic() > self._written_at + _PROGRESS_MAY_WAIT
-        if self._batch.is_urgent or (is_due and (self._changed or self._batch.observations)):
+        has_news = self._changed or self._batch.observations or self._timer.is_over_budget
+        if (
+            self._batch.is_urgent
+            or bool(self._faults) != self._fault_is_stored
+            or (is_due and has_news)
+        ):
             await self._writes.next_run()
 
     async def last_batch(self) -> JournalBatch:
@@ -172,26 +224,30 @@ class PodGuard:
     def _take_batch(self) -> JournalBatch:
         batch, self._batch = self._batch, JournalBatch()
         changed, self._changed = self._changed, set()
+        self._timer.tick()
+        if bool(self._faults) != self._fault_is_stored:
+            batch.site_fault = self._faults[0] if self._faults else ""
+            self._fault_is_stored = bool(self._faults)
         return batch.add_progress(self._attempt, changed)
 
-    async def _write(self) -> tuple[float, bool]:
-        """Write the pending changes of all the pod's devices in one transaction.
-
-        Return when the lease ends, and whether the intents may be sent.
-        """
-        self._written_at = time.monotonic()
-        lease_until = self._written_at + journal.LEASE_SECONDS
-        database, batch = self._runtime.database, self._take_batch()
-        if not (self._ban_can_stop_it and batch.intents and self._is_touched()):
-            return lease_until, await database.run_write(
-                journal.write_intents, self._attempt, batch
-            )
+    async def _write(self) -> Grant:
+        """Write the pending changes of all the pod's devices in one transaction."""
+        self._written_at, began = time.monotonic(), time.time()
+        batch = self._take_batch()
         # A ban may have come while the devices were being checked.
-        if await database.run_write(journal.write_first_intents, self._attempt, batch):
+        is_first = self._ban_can_stop_it and bool(batch.intents) and self._is_touched()
+        grant = await self._runtime.database.run_write(
+            journal.write_intents, self._attempt, batch, is_first
+        )
+        if time.time() - began > _SLOW_WRITE:
+            self._timer.discount(began)
+            if batch.intents and await self._runtime.halts.next_run():
+                grant = replace(grant, may_send=False)
+        if is_first and grant.may_send:
             self._ban_can_stop_it = False
-            return lease_until, True
-        self._attempt.pod_progress.error = self._attempt.pod_progress.error or await self.ban()
-        return lease_until, False
+        elif is_first and (ban := await self.ban()):
+            self._attempt.pod_progress.fail(ban, Cause.SITE)
+        return grant
 
     def _is_touched(self) -> bool:
         """Return whether the pod has been changed, counting intents about to be journalled."""

@@ -2,27 +2,34 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
 
 import structlog
+from sqlalchemy.exc import InterfaceError, OperationalError
+from sqlalchemy.orm import Session
 from temporalio import activity
+from temporalio.exceptions import ApplicationError
 
-from rollout.clock import utc_now
 from rollout.control.execution import journal, pod_results
 from rollout.control.execution.journal import JournalBatch, PhaseAttempt
+from rollout.control.state.restores import check_bookmark
 from rollout.devices.transport.read_limiter import is_urgent
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
 from rollout.devices.upgrade.verifying import AGENT_DOWN
+from rollout.model.errors import InputError, Unavailable
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
-from rollout.model.states import Mode, Phase, PodStep
+from rollout.model.states import Cause, Mode, Phase, PodStep, Purpose
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.runtime.connections import Runtime
+from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import heartbeating, worker_stopping_error
-from workflows.activities.pod_guard import PodGuard, read_scheduler
-from workflows.contracts import PhaseRequest, PhaseResult
+from workflows.activities.pod_guard import PodGuard
+from workflows.contracts import SITE_FAULT, PhaseRequest, PhaseResult
 
 log = structlog.get_logger()
 PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
@@ -31,6 +38,10 @@ PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
 _FLUSH_EVERY = 2.0
 # The phase that a workflow continues with when it finds its pod at one of these steps.
 _RESUMES_AT = {PodStep.FINISHING: Phase.LATE_TRAYS}
+# A phase that meets one of these is tried again until the site is back, and the pod is not failed.
+_SITE_ERRORS = (SchedulerError, InputError, OperationalError, InterfaceError, OSError)
+# A pod may be out of service meanwhile, so this is short, and does not grow.
+_RETRY_SITE_FAULT_AFTER = timedelta(seconds=2)
 
 
 def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
@@ -47,6 +58,16 @@ def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
         try:
             async with heartbeating(work.describe):
                 result = await work.run()
+        except _SITE_ERRORS as error:
+            reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            log.warning("waiting for the site", error=reason)
+            with suppress(OperationalError, InterfaceError):
+                await runtime.database.run_write(
+                    journal.record_site_fault, request.rollout, request.pod, reason
+                )
+            raise ApplicationError(
+                reason, type=SITE_FAULT, next_retry_delay=_RETRY_SITE_FAULT_AFTER
+            ) from None
         finally:
             runtime.at_work.remove(attempt)
         log.info(result.summary)
@@ -71,15 +92,20 @@ class _PhaseWork:
     async def run(self) -> PhaseResult:
         """Take the pod over, wait for the previous attempt's lease to expire, and run the phase."""
         request = self._request
-        try:
-            attempt = await self._runtime.database.run_write(
-                journal.begin_attempt, request.rollout, request.pod, self._phase, request.going_out
+
+        def begin(session: Session) -> PhaseAttempt | str:
+            return check_bookmark(session, self._runtime.bookmark) or journal.begin_attempt(
+                session, request.rollout, request.pod, self._phase, request.going_out
             )
+
+        try:
+            attempt = await self._runtime.database.run_write(begin)
         except journal.MovedOnError as moved:
             resumes_at = _RESUMES_AT.get(moved.step) if request.going_out else None
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
-        if attempt.lease_until:
-            await asyncio.sleep(max((attempt.lease_until - utc_now()).total_seconds(), 0))
+        if isinstance(attempt, str):
+            raise Unavailable(attempt)
+        await asyncio.sleep(max(attempt.lease_left, 0))
         self._overall = attempt.summary()
         if self._phase is Phase.DRAIN:
             return await self._drain(attempt)
@@ -98,7 +124,9 @@ class _PhaseWork:
                 return PhaseResult(drained, Phase.RELEASE, drained)
             batch.events.append(("pod_drained", _drained_details(attempt, drained)))
             # The check may be days old, so every device is checked again.
-            attempt.progress = {name: p.for_second_check() for name, p in attempt.progress.items()}
+            attempt.progress = {
+                name: p.for_another_check(drained=True) for name, p in attempt.progress.items()
+            }
             attempt.pod_progress = PodProgress(suspect=attempt.pod_progress.suspect, drained=True)
         summary = "not needed" if attempt.mode is Mode.LIVE else "held, with no job on it"
         batch.add_progress(attempt, attempt.progress)
@@ -107,24 +135,27 @@ class _PhaseWork:
 
     async def _hold_and_wait(self, attempt: PhaseAttempt) -> Snapshot | str:
         """Hold the nodes, and return the snapshot that shows them empty, or why they aren't."""
-        runtime, clock = self._runtime, attempt.clock
+        guard, clock = PodGuard(self._runtime, attempt), attempt.clock
         if attempt.mode is Mode.LIVE:
-            return await read_scheduler(runtime)
-        for label, nodes in (
-            await runtime.database.run_write(pod_results.record_drain, attempt)
-        ).items():
-            await runtime.scheduler.hold(nodes, label)
-        guard, deadline = PodGuard(runtime, attempt), attempt.platform.deadlines.drain
+            return await guard.read_scheduler()
+        to_hold = await self._runtime.database.run_write(pod_results.record_drain, attempt)
+        for label, nodes in to_hold.items():
+            await guard.link.to_change.hold(nodes, label)
         held = {device.node for device in attempt.devices if device.node}
-        jobs: list[str] = []
-        async for _ in clock.polls(clock.now(), 0, deadline):
-            snapshot = await read_scheduler(runtime)
+        began, deadline = clock.now(), attempt.platform.deadlines.drain
+        while True:
+            # The deadline starts again after an outage of the scheduler.
+            is_last = clock.overdue(max(began, guard.heard_again_at), deadline)
+            snapshot = await guard.read_scheduler()
             if not (jobs := guard.jobs_in_the_way(snapshot, held)):
                 return snapshot
+            if is_last and clock.overdue(guard.heard_again_at, deadline):
+                return f"{some(jobs)} had not left it after {format_duration(deadline)}"
             if activity.is_worker_shutdown():
                 raise worker_stopping_error()
-            await runtime.advance_pending()
-        return f"{some(jobs)} had not left it after {format_duration(deadline)}"
+            await guard.link.advance_pending()
+            await guard.flush()
+            await clock.rest(began, 0)
 
     async def _drive_devices(self, attempt: PhaseAttempt, overall: ProgressSummary) -> PhaseResult:
         """Run the upgrade procedure on the pod's devices, and journal its progress as it goes."""
@@ -133,13 +164,13 @@ class _PhaseWork:
         if any(
             progress.step is DeviceStep.NEW and not progress.error for progress in overall.devices
         ):
-            left_out = guard.devices_to_leave_out(await read_scheduler(self._runtime))
+            left_out = guard.devices_to_leave_out(await guard.read_scheduler())
         runtime, is_out = self._runtime, attempt.step is PodStep.OUT
         is_urgent.set(is_out)
         runner = PhaseRunner(overall, self._phase, is_out_of_service=is_out)
         context = PhaseContext(
             platform=attempt.platform,
-            access=runtime.connections.access,
+            access=runtime.access,
             store=runtime.images,
             clock=attempt.clock,
             guard=guard,
@@ -156,7 +187,10 @@ class _PhaseWork:
             may_power_on=attempt.policy.power_on_if_found_off,
             only_inspects=attempt.mode is Mode.VERIFY,
             tainted=attempt.tainted,
-            is_repairing=attempt.is_repairing,
+            is_repairing=attempt.purpose in (Purpose.FIX, Purpose.RECOVERY),
+            is_recovering=attempt.purpose is Purpose.RECOVERY,
+            powered_off=attempt.powered_off,
+            blames_suspects=attempt.blames_suspects,
             record_unchecked=overall.record_unchecked,
             pod_has_failed=lambda: overall.has_failed,
             uninterrupted=runner.uninterrupted,
@@ -196,20 +230,21 @@ class _PhaseWork:
 
         The planner later frees the reserved nodes that no replica needs.
         """
-        runtime, database = self._runtime, self._runtime.database
+        link, database = self._runtime.scheduler(attempt.scheduler), self._runtime.database
         conclusion = await database.run_read(pod_results.conclude, attempt, self._request.failure)
         agents_down: set[str] = set()
         for label, nodes in conclusion.inherited.items():
-            agents_down |= await runtime.scheduler.release(nodes, label)
+            agents_down |= await link.to_change.release(nodes, label)
         healthy = [node for node in conclusion.healthy if node not in agents_down]
-        agents_down |= await runtime.scheduler.hold(healthy, reserved_label(attempt.holder))
+        agents_down |= await link.to_change.hold(healthy, reserved_label(attempt.holder))
         for device in (device for device in attempt.devices if device.node in agents_down):
-            attempt.progress[device.name].error = attempt.progress[device.name].error or AGENT_DOWN
+            progress = attempt.progress[device.name]
+            progress.fail(AGENT_DOWN, Cause.FIRMWARE if progress.attempted else Cause.DEVICE)
         conclusion.healthy = [node for node in healthy if node not in agents_down]
         conclusion.unhealthy += sorted(agents_down)
         unhealthy = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
         for label, nodes in unhealthy.items():
-            await runtime.scheduler.hold(nodes, label)
+            await link.to_change.hold(nodes, label)
         summary, step = await database.run_write(pod_results.record_conclusion, attempt, conclusion)
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 
@@ -231,6 +266,8 @@ def _next_phase(attempt: PhaseAttempt, overall: ProgressSummary) -> Phase:
     match attempt.phase:
         case Phase.CHECK if not any(progress.has_work for progress in overall.devices):
             return Phase.VERIFY
+        case Phase.CHECK if attempt.step is PodStep.RECHECKING:
+            return Phase.RELEASE
         case Phase.CHECK if attempt.policy.stage_while_running and attempt.mode is Mode.OUTAGE:
             return Phase.STAGE
         case Phase.FLASH:

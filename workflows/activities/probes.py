@@ -11,6 +11,7 @@ import aiohttp
 from temporalio import activity
 
 from rollout.control.execution.gate_inputs import ProbeRound, probes_to_run, record_probes
+from rollout.control.state.rollout import RolloutRecord
 from rollout.devices.transport.commands import run_command
 from rollout.model.probes import Probe, ProbeResult
 from rollout.model.states import Answer
@@ -47,6 +48,10 @@ class Prober:
                 while not (await asyncio.wait([running], timeout=1))[0]:
                     if activity.is_worker_shutdown():
                         raise worker_stopping_error()
+                    if await database.run_read(
+                        lambda s: RolloutRecord(s, rollout.id).row.state.ended
+                    ):
+                        return
             finally:
                 running.cancel()
             await database.run_write(record_probes, rollout.id, probe_round, list(running.result()))
@@ -57,11 +62,11 @@ class Prober:
             verdict, reason = await self._command(probe.command, probe_round, seconds)
         else:
             verdict, reason = await self._query(probe, probe_round, seconds)
-        reason = self._runtime.connections.access.keyring.scrub(reason).replace("\0", "")
+        reason = self._runtime.access.keyring.scrub(reason).replace("\0", "")
         return ProbeResult(name=probe.name, verdict=verdict, reason=reason)
 
     async def _command(self, argv: list[str], probe_round: ProbeRound, seconds: float) -> Finding:
-        access = self._runtime.connections.access
+        access = self._runtime.access
         lists = {key: ",".join(names) for key, names in probe_round.names.items()}
         too_long = [key for key, value in lists.items() if len(value.encode()) > _LONGEST_VALUE]
         if needed := [key for key in too_long if any(f"{{{key}}}" in word for word in argv)]:
@@ -76,7 +81,7 @@ class Prober:
     async def _query(self, probe: Probe, probe_round: ProbeRound, seconds: float) -> Finding:
         headers = {}
         if probe.token_env:
-            if probe.token_env in self._runtime.connections.access.keyring.variables:
+            if probe.token_env in self._runtime.access.keyring.variables:
                 return Answer.INCONCLUSIVE, f"{probe.token_env} is a secret of site.yaml's"
             if not os.environ.get(probe.token_env):
                 return Answer.INCONCLUSIVE, f"the worker has no {probe.token_env}"

@@ -14,27 +14,29 @@ import structlog
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 from temporalio import activity
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
-from temporalio.service import RPCError, RPCStatusCode
 
 from rollout.clock import utc_now
 from rollout.control.execution import decisions
-from rollout.control.execution.decisions import SchedulerCommands
+from rollout.control.execution.decisions import Reading, SchedulerCommands
+from rollout.control.execution.journal import SupersededError
+from rollout.control.execution.site_faults import WorkerView
 from rollout.control.operations import rollbacks
-from rollout.control.state import holds
+from rollout.control.state import restores
 from rollout.control.state.claims import Claim, claims_to_check, is_claim_current
+from rollout.control.state.memos import Memo, memo_of
 from rollout.control.state.rollout import RolloutRecord, in_charge
-from rollout.db.tables import MoveRow
 from rollout.inventory.bundles import catalogue
 from rollout.model.errors import InputError
-from rollout.model.jobs import reserved_label
-from rollout.model.states import PodStep
-from rollout.planning.actions import Prepare, TakeOut
+from rollout.model.states import BEING_CHECKED
+from rollout.planning.actions import Prepare, Recheck, TakeOut
 from rollout.queries.status import pods_by_state
 from rollout.runtime.connections import Runtime
-from rollout.schedulers.base import SchedulerError, StartRefusedError
+from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import heartbeating
+from workflows.activities.reconcile_attempt import ReconcileAttempt
+from workflows.client import is_running
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 
 log = structlog.get_logger()
@@ -51,6 +53,10 @@ _SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
 # A large fleet's pods signal all the time, and each decision holds up their journals. So each
 # decision is followed by a delay in proportion to its CPU time, up to a limit in real seconds.
 _DELAY_PER_CPU_SECOND, _LONGEST_DELAY = 15, 2.5
+# Real seconds that a reading may wait for the write lock before the scheduler is read again.
+_READING_LASTS = 30.0
+# Real seconds between looks at whether `rollout recover` has run. That command wakes us too.
+_WHILE_OUT_OF_DATE = 10.0
 
 
 class Reconciler:
@@ -70,143 +76,129 @@ class Reconciler:
         """Decide and act for a few rounds, and return what the workflow should do next."""
         structlog.contextvars.bind_contextvars(rollout=rollout.id)
         async with heartbeating():
+            attempt = await self._database.run_write(self._begin, rollout)
+            if isinstance(attempt, str):
+                # The workflow's memo is left as it is, because the recovery needs it.
+                return Reconciled("paused", False, 1, "paused", [attempt], _WHILE_OUT_OF_DATE)
             commands = SchedulerCommands(holder="")
             try:
-                unfit = await self._why_unable_to_upgrade(rollout)
+                worker = await self._worker_view(rollout)
                 await self._compare_canary(rollout.id)
                 for _ in range(_ROUNDS):
-                    commands = await self._decide(rollout, unfit)
+                    commands = await self._decide(attempt, worker, commands.unknown_holds)
+                    if commands.unknown_holds:
+                        continue
                     kinds = set(map(type, commands.decided))
                     # A pod that is out is already losing time, so launch it without more rounds.
-                    may_allow_more = TakeOut not in kinds and kinds - {Prepare}
-                    if not (await self._carry_out(rollout, commands) and may_allow_more):
+                    may_allow_more = TakeOut not in kinds and kinds - {Prepare, Recheck}
+                    if not (await attempt.carry_out(commands) and may_allow_more):
                         break
                 if commands.hand_over:
-                    await self._hand_over(rollout)
+                    await self._hand_over(attempt)
             except (SchedulerError, InputError) as error:
                 # The "unknown blocks" rule: decide nothing until this is fixed. `status` says why.
                 log.warning("the rollout can't go on for now", error=str(error))
-                await self._database.run_write(decisions.record_trouble, rollout.id, str(error))
-            except (ApplicationError, OperationalError):
+                await attempt.write(decisions.record_trouble, rollout.id, str(error))
+            except (ApplicationError, OperationalError, SupersededError):
                 raise
             except Exception as error:
                 trouble = f"the worker keeps failing, and its log says more: {type(error).__name__}"
-                await self._database.run_write(decisions.record_trouble, rollout.id, trouble)
+                await attempt.write(decisions.record_trouble, rollout.id, trouble)
                 raise
             with suppress(InputError):  # even if one job's stop has failed
-                await self._runtime.advance_pending()
-            claims = await self._database.run_write(claims_to_check, rollout.id, _MOST_LAUNCHES)
+                await attempt.link.advance_pending()
+            claims = await attempt.write(_end, rollout)
             launch = [pod for claim in claims if (pod := await self._pod_to_launch(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
-            return await self._database.run_read(_report, rollout, commands, launch, more)
+            result = await self._database.run_read(_report, rollout, commands, launch, more)
+            self._runtime.remember(
+                Memo.model_validate(result.memo).bookmark if result.memo else None
+            )
+            return result
 
-    async def _hand_over(self, rollout: RolloutRef) -> None:
+    def _begin(self, session: Session, rollout: RolloutRef) -> "ReconcileAttempt | str":
+        """Begin an attempt, or return why the database can't be trusted to decide anything."""
+        if reason := restores.check_bookmark(session, self._runtime.bookmark):
+            return reason
+        current = self._runtime.home.site.scheduler
+        epoch, bound = decisions.begin_reconcile(session, rollout.id, current)
+        return ReconcileAttempt(self._runtime, rollout.id, epoch, bound)
+
+    async def _hand_over(self, attempt: ReconcileAttempt) -> None:
         """Start the rollout's rollback, or record why it can't be started."""
-        home, snapshot = self._runtime.connections.home, await self._runtime.snapshot()
+        home, snapshot = self._runtime.home, await attempt.link.snapshot()
         try:
             if planned := await self._database.run_read(
-                rollbacks.plan_rollback, rollout.id, None, snapshot, home
+                rollbacks.plan_rollback, attempt.rollout, None, snapshot, home
             ):
-                await self._database.run_write(rollbacks.hand_over, planned, None)
+                await attempt.write(rollbacks.hand_over, planned, None)
         except InputError as error:
-            await self._database.run_write(
-                decisions.record_rollback_impossible, rollout.id, str(error)
-            )
+            await attempt.write(decisions.record_rollback_impossible, attempt.rollout, str(error))
 
-    async def _why_unable_to_upgrade(self, rollout: RolloutRef) -> str | None:
-        """Return why this worker couldn't upgrade a pod that was taken out, or None if it could."""
+    async def _worker_view(self, rollout: RolloutRef) -> WorkerView:
+        """Check that this worker could upgrade a pod that was taken out."""
+        runtime = self._runtime
         release = (await self._database.run_read(catalogue)).release([rollout.bundle])
         try:
-            await asyncio.to_thread(self._runtime.check, release.images)
+            await asyncio.to_thread(runtime.check, release.images)
+            logins = await runtime.access.keyring.digest()
         except InputError as error:
-            return str(error)
-        return None
+            return WorkerView(runtime.home.site.scheduler, str(error), None)
+        return WorkerView(runtime.home.site.scheduler, None, logins)
 
-    async def _decide(self, rollout: RolloutRef, unfit: str | None) -> SchedulerCommands:
+    async def _decide(
+        self, attempt: ReconcileAttempt, worker: WorkerView, unknown_before: dict[str, str]
+    ) -> SchedulerCommands:
         await asyncio.sleep(self._next_decision_at - time.monotonic())
-        read_at = utc_now()
+        link, read_at = attempt.link, utc_now()
         try:
-            snapshot = await self._runtime.snapshot()
-        except SchedulerError:
-            await self._database.run_write(decisions.record_scheduler_unreadable, rollout.id)
+            reading = Reading(
+                await link.snapshot(), read_at, link.settings.identity, unknown_before
+            )
+        except SchedulerError as error:
+            await attempt.write(decisions.record_scheduler_unreadable, attempt.rollout, str(error))
             raise
+        answered_at = time.monotonic()
 
         def decide(session: Session) -> SchedulerCommands:
+            if time.monotonic() > answered_at + _READING_LASTS:
+                raise SupersededError("the scheduler's reading grew old while the lock was taken")
             began = time.thread_time()
-            commands = decisions.make_decision(session, rollout.id, snapshot, read_at, unfit)
+            commands = decisions.make_decision(session, attempt.rollout, reading, worker)
             delay = (time.thread_time() - began) * _DELAY_PER_CPU_SECOND
             self._next_decision_at = time.monotonic() + min(delay, _LONGEST_DELAY)
             return commands
 
-        commands = await self._database.run_write(decide)
+        commands = await attempt.write(decide)
         for action in commands.decided:
             log.debug("decided", action=type(action).__name__, **vars(action))
         return commands
 
-    async def _carry_out(self, rollout: RolloutRef, commands: SchedulerCommands) -> bool:
-        """Send the commands to the scheduler.
-
-        Return False if a replica failed to start, so that the caller waits before it tries again.
-        """
-        runtime = self._runtime
-        started = [await self._start(move, commands.holder) for move in commands.start]
-        if commands.lift:
-            nodes = [node for nodes in commands.lift.values() for node in nodes]
-            await runtime.scheduler.release(nodes, reserved_label(commands.holder))
-            if agents_down := await runtime.scheduler.release(nodes, commands.holder):
-                await self._database.run_write(holds.keep_held, agents_down)
-            await self._database.run_write(holds.forget_reserved, rollout.id, list(commands.lift))
-        for label, nodes in commands.hold.items():
-            if agents_down := await runtime.scheduler.hold(nodes, label):
-                await self._database.run_write(holds.keep_held, agents_down)
-        for closing in commands.close:
-            await runtime.scheduler.reserve_until(*closing)
-        # One job's failure must not hold up another's.
-        for failure in await asyncio.gather(
-            *map(self._stop, commands.stop), return_exceptions=True
-        ):
-            if failure:
-                raise failure
-        return all(started)
-
-    async def _start(self, move: MoveRow, holder: str) -> bool:
-        try:
-            await self._runtime.scheduler.start(
-                move.start_op or "", move.job, move.replica, move.destination, move.nodes, holder
-            )
-        except SchedulerError as error:
-            log.warning("a start failed", job=move.job, replica=move.replica, error=str(error))
-            refused = isinstance(error, StartRefusedError)
-            await self._database.run_write(decisions.start_failed, move.id, str(error), refused)
-            return False
-        log.info("replica started", job=move.job, replica=move.replica)
-        await self._database.run_write(decisions.start_acknowledged, move.id)
-        return True
-
-    async def _stop(self, move: MoveRow) -> None:
-        await self._runtime.scheduler.stop(move.stop_op, move.job, move.replica)
-        log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
-        await self._database.run_write(decisions.stop_acknowledged, move.id)
-
     async def _pod_to_launch(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
         """Return the claimed pod if its workflow was never started or has closed."""
-        going_out = claim.step is not PodStep.PREPARING
+        going_out = claim.step not in BEING_CHECKED
         pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
         if not claim.launched:
             return pod
         if (rollout.id, claim.pod, going_out) in self._runtime.at_work:
             return None  # an activity is cancelled within seconds of its workflow's closing
-        try:
-            description = await self._client.get_workflow_handle(pod.workflow_id).describe()
-            if description.status is WorkflowExecutionStatus.RUNNING:
-                return None
-        except RPCError as error:
-            if error.status is not RPCStatusCode.NOT_FOUND:
-                raise
+        if await is_running(self._client, pod.workflow_id):
+            return None
         if not await self._database.run_read(is_claim_current, rollout.id, claim):
             return None  # it has just finished
         log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
         return pod
+
+
+def _end(session: Session, rollout: RolloutRef) -> list[Claim]:
+    """Record when the next decision is due at the latest, and return the claims to look into."""
+    record = RolloutRecord(session, rollout.id)
+    record.row.due_at = record.clock.after(record.now, _POLL)
+    return (
+        []
+        if restores.needs_recovery(session)
+        else claims_to_check(session, rollout.id, _MOST_LAUNCHES)
+    )
 
 
 def _report(
@@ -230,11 +222,20 @@ def _report(
         wave=row.wave,
         headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
         lines=[
-            *(text[:_LONGEST_LINE] for text in (row.reason, row.trouble, row.inconclusive) if text),
+            *(
+                text[:_LONGEST_LINE]
+                for text in dict.fromkeys(
+                    (row.reason, row.site_fault, row.trouble, row.inconclusive)
+                )
+                if text
+            ),
             *(f"{pods} {state}" for state, pods in sorted(states.items())),
         ],
         wake_after=0 if more else _wake_after(record.now, poll, commands.wake_at),
         launch=launch,
+        memo={}
+        if restores.needs_recovery(session)
+        else memo_of(session, row).model_dump(mode="json"),
         run_probes=commands.run_probes,
         rollback=None
         if successor.id == record.id

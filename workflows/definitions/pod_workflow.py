@@ -5,9 +5,15 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    FailureError,
+    is_cancelled_exception,
+)
+from temporalio.exceptions import TimeoutError as ActivityTimeoutError
 
-from rollout.model.states import Phase
+from rollout.model.states import Phase, PodStep
 from workflows import contracts, markdown
 from workflows.contracts import PhaseRequest, PhaseResult, PodRef
 
@@ -24,7 +30,7 @@ _PURPOSE = {
 }
 
 # Activities enforce their own deadlines, so a retry means a dead worker, an outage or a bug. These
-# attempts last about half an hour. After that the pod goes to its release phase.
+# attempts last about half an hour. After that a bug sends the pod to its release phase.
 _RETRY_BOUNDED = RetryPolicy(maximum_interval=timedelta(seconds=60), maximum_attempts=35)
 # The release phase never gives up, because it records the pod's result and ends its claim.
 _RETRY_FOREVER = RetryPolicy(maximum_interval=timedelta(seconds=30))
@@ -42,17 +48,26 @@ class PodWorkflow:
             phase = Phase(result.next_phase)
             workflow.upsert_search_attributes([contracts.PHASE.value_set(phase)])
             workflow.set_current_details(markdown.bullets([*done, f"now: {_PURPOSE[phase]}"]))
-            result = await _run_phase(pod, phase, result)
+            previous, outcome = result, None
+            while outcome is None:
+                outcome = await _run_phase(pod, phase, previous)
+            result = outcome
             done.append(f"{phase.replace('_', ' ')}: {result.summary}")
             if phase is Phase.RELEASE:
                 await _wake_rollout(pod)
         workflow.upsert_search_attributes([contracts.PHASE.value_set(result.outcome)])
         workflow.set_current_details(markdown.bullets(done))
+        if result.outcome == PodStep.QUARANTINED and workflow.patched("quarantine-fails"):
+            # Otherwise the web UI would show it as a green "Completed".
+            raise ApplicationError(result.summary, type="Quarantined", non_retryable=True)
         return result.summary
 
 
-async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseResult:
-    """Run a phase's activity. If it keeps failing, return a result that leads to the release."""
+async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseResult | None:
+    """Run a phase's activity. If it keeps failing, return a result that leads to the release.
+
+    If that was for an outage or for workers' deaths, return None, to have it run again.
+    """
     on_control = phase in contracts.CONTROL_PHASES
     so_far = f" ({previous.summary})" if previous.summary and phase is not Phase.LATE_TRAYS else ""
     try:
@@ -71,6 +86,14 @@ async def _run_phase(pod: PodRef, phase: Phase, previous: PhaseResult) -> PhaseR
     except ActivityError as error:
         if is_cancelled_exception(error):
             raise
+        cause = error.cause
+        is_site = isinstance(cause, ApplicationError) and cause.type == contracts.SITE_FAULT
+        if (is_site or isinstance(cause, ActivityTimeoutError)) and workflow.patched(
+            "outages-end-no-phase"
+        ):
+            if workflow.info().is_continue_as_new_suggested():
+                workflow.continue_as_new(pod)  # every phase can be repeated
+            return None
         failure = f"its {phase} phase kept failing: {error.cause}"
         return PhaseResult(failure, Phase.RELEASE, failure)
     return result

@@ -7,11 +7,12 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy, SearchAttributePair, TypedSearchAttributes
-from temporalio.exceptions import ActivityError, WorkflowAlreadyStartedError
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from workflows import contracts, markdown
 from workflows.contracts import PodRef, Reconciled, RolloutRef
 from workflows.definitions.pod_workflow import PodWorkflow
+from workflows.definitions.probe_workflow import ProbeWorkflow, run_probes
 
 # Events before the workflow continues as new. A short history is quick for a worker to replay.
 _LONGEST_HISTORY = 2_000
@@ -54,7 +55,10 @@ class RolloutWorkflow:
             if now.ended:
                 return now.state
             if now.run_probes and not self._probing:
-                self._probing = asyncio.create_task(self._probe(rollout))
+                if workflow.patched("probes-in-a-child"):
+                    await _start_probes(rollout)
+                else:
+                    self._probing = asyncio.create_task(self._probe(rollout))
             if now.wake_after:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=now.wake_after)
@@ -64,19 +68,8 @@ class RolloutWorkflow:
                 workflow.continue_as_new(rollout)
 
     async def _probe(self, rollout: RolloutRef) -> None:
-        """Run the probes while decisions continue.
-
-        A probe may take an hour, and a stopped replica can't wait that long.
-        """
-        with suppress(ActivityError):  # with no result, the planner asks for the probes again
-            await workflow.execute_activity(
-                "probe",
-                rollout,
-                start_to_close_timeout=timedelta(hours=24),
-                heartbeat_timeout=timedelta(seconds=20),
-                retry_policy=RetryPolicy(maximum_attempts=5),
-                summary="run the policy's probes",
-            )
+        """Run the probes as the first release did. Only its histories still come here."""
+        await run_probes(rollout)
         self._probing, self._woken = None, True
 
 
@@ -96,8 +89,28 @@ async def start_rollout(rollout: RolloutRef, summary: str) -> Awaitable[str] | N
         return None
 
 
+async def _start_probes(rollout: RolloutRef) -> None:
+    """Run the probes in a workflow of their own, which outlives our continue-as-new.
+
+    A probe may take an hour, and a stopped replica can't wait that long for a decision.
+    """
+    with suppress(WorkflowAlreadyStartedError):
+        await workflow.start_child_workflow(
+            ProbeWorkflow.run,
+            rollout,
+            id=f"{rollout.workflow_id}-probes",
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            search_attributes=rollout.search_attributes,
+            static_summary="run the policy's probes",
+        )
+
+
 def _show(now: Reconciled, before: Reconciled | None) -> None:
-    """Show the rollout's status in Temporal's web UI."""
+    """Show the rollout's status in Temporal's web UI, and keep its memo up to date."""
+    was = before.memo if before else {}
+    if changed := {key: value for key, value in now.memo.items() if was.get(key) != value}:
+        workflow.upsert_memo(changed)  # earlier versions' results have none, so they replay
     workflow.set_current_details(markdown.bullets([now.headline, *now.lines]))
     if before is None or (before.state, before.wave) != (now.state, now.wave):
         workflow.upsert_search_attributes(

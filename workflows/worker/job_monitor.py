@@ -8,6 +8,7 @@ import structlog
 
 from rollout.clock import utc_now
 from rollout.control.execution import gate_inputs
+from rollout.model.errors import InputError
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry import interruptions
@@ -35,7 +36,7 @@ class JobMonitor:
         while True:
             interval = _SHORTEST_INTERVAL
             try:
-                home = self._runtime.connections.home
+                home = self._runtime.home
                 interval = max(home.clock.to_real(_POLL_EVERY), interval)
                 if home.site.scheduler:
                     await self.poll()
@@ -47,13 +48,13 @@ class JobMonitor:
 
     async def poll(self) -> None:
         """Read the jobs and any new interruptions from the scheduler, and record them."""
-        connections, reading = self._runtime.connections, interruptions.SchedulerReading(utc_now())
-        if connections.home.scheduler.kind != "none":
-            reading.snapshot = await self._runtime.snapshot()
-            await self._runtime.advance_pending()
+        link, reading = self._runtime.scheduler(), interruptions.SchedulerReading(utc_now())
+        if link.settings.kind != "none":
+            reading.snapshot = await link.snapshot()
+            await link.advance_pending()
         since = await self._database.run_read(interruptions.next_to_ask_since, reading.read_at)
         try:
-            reading.interruptions = await connections.scheduler.interruptions(since)
+            reading.interruptions = await link.client.interruptions(since)
         except SchedulerError as error:
             reading.unreadable = str(error)
         await self._database.run_write(interruptions.record_reading, reading)
@@ -70,7 +71,7 @@ class JobMonitor:
         is_at_gate, latest = status
         last_compared, stale_at = self._compared.get(rollout, (-1, 0.0))
         if is_at_gate:
-            with suppress(SchedulerError):  # the decision will find that out too
+            with suppress(SchedulerError, InputError):  # the decision will find that out too
                 await self.poll()
         if is_at_gate or latest != last_compared or time.monotonic() > stale_at:
             since, found = await self._database.run_read(gate_inputs.compare_canary, rollout)

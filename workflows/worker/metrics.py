@@ -25,6 +25,9 @@ _GAUGES = {
     "lost_gpu_hours": ("What it has cost training.", []),
     "device_errors": ("Devices that it has given up on.", []),
     "replicas_down": ("Replicas that it has stopped, and that don't run again yet.", []),
+    "stalled": ("1 while nothing drives it.", []),
+    "site_fault": ("1 while a fault at the site stops it from admitting pods.", []),
+    "powered_off_trays": ("Trays of its pods that we have left powered off.", []),
 }
 
 
@@ -38,6 +41,13 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
     yield "lost_gpu_hours", [], status.lost_gpu_hours
     yield "device_errors", [], sum(len(pod.failed_devices) for pod in status.pods.values())
     yield "replicas_down", [], len(status.replicas_down)
+    yield "stalled", [], float(status.stalled is not None)
+    yield "site_fault", [], float(status.site_fault is not None)
+    yield (
+        "powered_off_trays",
+        [],
+        sum(len(p.powered_off) for p in status.pods.values() if p.is_final),
+    )
 
 
 class _FromSql(Collector):

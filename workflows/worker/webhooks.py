@@ -45,7 +45,7 @@ class WebhookSender:
                 task.cancel()
 
     async def _begin_sending(self) -> None:
-        webhooks = self._runtime.connections.home.site.webhooks
+        webhooks = self._runtime.home.site.webhooks
         if self._registered != webhooks.keys():
             await self._database.run_write(outbox.register_webhooks, list(webhooks))
             self._registered = set(webhooks)
@@ -66,7 +66,7 @@ class WebhookSender:
 
         The URL may be a secret, so neither it nor an error that quotes it is logged.
         """
-        home = self._runtime.connections.home
+        home = self._runtime.home
         text = notice_text(notice.rollout, notice.bundle, notice.event, notice.details)
         body = slack_message(text)
         if webhook.format == "json":
@@ -77,9 +77,11 @@ class WebhookSender:
             url = webhook.url or home.secret(
                 f"webhooks.{name}.url", webhook.url_env, webhook.url_file
             )
-            async with self._runtime.http.post(
-                url or "", json=body, timeout=_TIMEOUT, allow_redirects=False
-            ) as response:
+            # A session of its own, since webhooks go through HTTPS_PROXY and BMCs must not.
+            async with (
+                aiohttp.ClientSession(trust_env=True, timeout=_TIMEOUT) as http,
+                http.post(url or "", json=body, allow_redirects=False) as response,
+            ):
                 status = response.status
         except (aiohttp.ClientError, TimeoutError, ValueError, InputError) as error:
             why = str(error) if isinstance(error, InputError) else type(error).__name__

@@ -23,13 +23,15 @@ from workflows.activities.reconcile import Reconciler
 from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
 from workflows.definitions.canary_workflow import CanaryWorkflow
 from workflows.definitions.pod_workflow import PodWorkflow
+from workflows.definitions.probe_workflow import ProbeWorkflow
 from workflows.definitions.rollout_workflow import RolloutWorkflow
 from workflows.worker.job_monitor import JobMonitor
+from workflows.worker.supervisor import Supervisor
 from workflows.worker.webhooks import WebhookSender
 
 log = structlog.get_logger()
 
-WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow]
+WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow, ProbeWorkflow]
 # This is high because activities mostly wait, and a pod with no slot would sit idle while out.
 _SLOTS = 10_000
 _OPTIONS: dict[str, Any] = {
@@ -95,6 +97,8 @@ async def run_worker(
                 running.append(await workers.enter_async_context(worker))
                 log.info("serving a fabric", fabric=fabric)
 
+        # It begins before any activity can run, to find out whether the database can be trusted.
+        await workers.enter_async_context(Supervisor(runtime, client, fabrics).running(stop))
         for background_loop in (monitor.run_forever(), WebhookSender(runtime).run_forever()):
             workers.callback(asyncio.create_task(background_loop).cancel)
         await workers.enter_async_context(control)

@@ -22,6 +22,10 @@ def scan(
     repin: Annotated[
         bool, typer.Option("--repin", help="Trust the certificates and host keys seen now.")
     ] = False,
+    retry_logins: Annotated[
+        bool,
+        typer.Option("--retry-logins", help="Send logins that devices have refused, once more."),
+    ] = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
@@ -42,7 +46,11 @@ def scan(
             bar.update(task, completed=read, total=total)
 
         done = site.inventory.scan(
-            select=select or (), repin=repin, on_progress=advance, reason=reason
+            select=select or (),
+            repin=repin,
+            retry_logins=retry_logins,
+            on_progress=advance,
+            reason=reason,
         )
     summary = (
         f"{count(done.scanned, 'device')} read, {count(done.changes, 'version')} new or changed."
@@ -190,4 +198,10 @@ def exclude(
     """Keep rollouts off a device. A tray is left behind; a switch blocks its pod."""
     inventory = common.site_of(context).inventory
     done = (inventory.include if lift else inventory.exclude)(device, reason=reason)
-    common.report(as_json, done, f"{device} is {'no longer ' if lift else ''}excluded.")
+    text = f"{device} is {'no longer ' if lift else ''}excluded."
+    if done.already_sent:
+        text += (
+            f" It is too late for what was already on its way: {'; '.join(done.already_sent)}. "
+            "Nothing more is sent, so it stays held as it is, and may be off."
+        )
+    common.report(as_json, done, text)

@@ -10,17 +10,20 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
-from rollout.control.execution import gate_results
+from rollout.control.execution import gate_results, site_faults
+from rollout.control.execution.journal import SupersededError
 from rollout.control.execution.planner_state import planner_state
+from rollout.control.execution.site_faults import WorkerView
 from rollout.control.operations.rollbacks import pods_to_undo
+from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.fleet import Fleet
-from rollout.control.state import transitions
+from rollout.control.state import binding, restores, transitions, workers
 from rollout.control.state.halts import pause_if_halted
-from rollout.control.state.holds import NodesByLabel, record_holds, unhealthy_holds
+from rollout.control.state.holds import NodesByLabel, record_holds, unhealthy_holds, unknown_holds
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import FabricRow, MoveRow, PowerChangeRow, SeenRow
+from rollout.db.tables import FabricRow, MoveRow, PowerChangeRow, RolloutRow, SeenRow
+from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import ban_on
-from rollout.inventory.platforms import stored_platforms
 from rollout.model.jobs import ReplicaState, Snapshot
 from rollout.model.states import (
     IN_FLIGHT,
@@ -29,6 +32,7 @@ from rollout.model.states import (
     Mode,
     PauseCause,
     PodStep,
+    Purpose,
     RolloutState,
 )
 from rollout.planning import actions
@@ -61,30 +65,74 @@ class SchedulerCommands:
     hand_over: bool = False  # the rollout's rollback should now take over
     run_probes: bool = False
     wake_at: datetime | None = None
+    unknown_holds: dict[str, str] = field(default_factory=dict)  # if any, read the scheduler again
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Holds the scheduler's state, and when and where it was asked for."""
+
+    snapshot: Snapshot
+    read_at: datetime
+    scheduler: str
+    unknown_before: dict[str, str]  # the unknown holds in the reading just before it
+
+
+def begin_reconcile(
+    session: Session, rollout_id: str, current: SchedulerSettings | None
+) -> tuple[int, SchedulerSettings | None]:
+    """Take a rollout's decisions over, and return the new epoch and the rollout's scheduler.
+
+    An earlier attempt may still be running, with an old reading. The epoch fences it off.
+    """
+    rollout = RolloutRecord(session, rollout_id)
+    row = rollout.row
+    if not row.state.ended:
+        binding.bind_on_first_decision(rollout, current)
+        if row.stalled:
+            rollout.log("revived", reason=row.stalled)
+        if row.stalled or workers.is_overdue(row):
+            site_faults.restart_deadlines(rollout)
+    row.epoch, row.stalled = (row.epoch or 0) + 1, None
+    row.due_at = rollout.now
+    return row.epoch, binding.scheduler_of(row)
+
+
+def fence(session: Session, rollout_id: str, epoch: int) -> None:
+    """Raise SupersededError if a later attempt has taken the rollout's decisions over."""
+    if session.scalar(select(RolloutRow.epoch).filter_by(id=rollout_id)) != epoch:
+        raise SupersededError(f"{rollout_id} has been taken over since epoch {epoch}")
 
 
 def make_decision(
-    session: Session, rollout_id: str, snapshot: Snapshot, read_at: datetime, unfit: str | None
+    session: Session, rollout_id: str, reading: Reading, worker: WorkerView
 ) -> SchedulerCommands:
     """Run the planner once, journal its actions, and return the commands for the scheduler.
 
-    The planner's `now` is `read_at`, when the snapshot was requested, so that it can recognize a
-    stale snapshot. `unfit` says why this worker can't upgrade pods, and pauses the rollout.
+    The planner's `now` is when the snapshot was requested, so that it can recognize a stale one.
     """
-    rollout = RolloutRecord(session, rollout_id)
+    apply_requests(session)
+    rollout, snapshot, read_at = (
+        RolloutRecord(session, rollout_id),
+        reading.snapshot,
+        reading.read_at,
+    )
     commands = SchedulerCommands(rollout.row.holder)
-    if rollout.row.state.ended:
+    if rollout.row.state.ended or not _can_trust_the_database(rollout, reading, commands):
         return commands
     halted = pause_if_halted(rollout)
-    if not (unfit or rollout.row.has_failed or rollout.row.mode is Mode.VERIFY):
-        unfit = ban_on(session, [rollout.row.bundle])
-    if unfit and rollout.row.state is RolloutState.RUNNING and not rollout.row.aborting:
-        transitions.pause(rollout, PauseCause.STUCK, unfit)
-    fleet = Fleet(session, snapshot, stored_platforms(session), rollout.row)
+    if not halted:
+        site_faults.pause_for_settings(rollout, worker)
+    _pause_if_banned(rollout)
     pods = rollout.pods()
+    site_faults.block_changed_pods(rollout, pods)
+    if not halted:
+        site_faults.retry_refused_logins(rollout, pods, worker.logins)
+    fleet = Fleet(session, snapshot, binding.profiles_of(session, rollout_id), rollout.row)
+    site_faults.set_site_fault(rollout, site_faults.find_outage(rollout, fleet, pods))
     state = planner_state(rollout, fleet, pods)
     decision = decide(state, rollout.policy, rollout.t(read_at))
-    _record_seen(rollout, state, read_at)
+    _record_seen(rollout, state, reading)
     should_hand_over = (
         rollout.row.rolling_back and not decision.in_flight and bool(pods_to_undo(rollout))
     )
@@ -116,7 +164,9 @@ def make_decision(
     stalled = stalled_since(decision, state.stalled_since, rollout.t(read_at))
     rollout.row.stalled_since = None if stalled is None else rollout.instant(stalled)
     only_retries = all(isinstance(action, _STARTING) for action in decision.actions)
-    is_quiet = not (decision.in_flight or should_hand_over)
+    # Pods that are waiting out a site fault won't finish, so a pause need not wait for them.
+    waits = [bool(pod.site_fault) for pod in pods if pod.step in IN_FLIGHT]
+    is_quiet = not (decision.in_flight or should_hand_over) or (bool(waits) and all(waits))
     transitions.set_settled(rollout, only_retries and (is_quiet or bool(halted)))
     failing = [
         f"{m.job}/{m.replica} can't be started: {m.start_failure}" for m in moves if m.start_failure
@@ -137,16 +187,41 @@ def make_decision(
     return commands
 
 
-def _record_seen(rollout: RolloutRecord, state: FleetState, read_at: datetime) -> None:
+def _can_trust_the_database(
+    rollout: RolloutRecord, reading: Reading, commands: SchedulerCommands
+) -> bool:
+    """Return False if the database is out of date, or if this reading suggests that it is."""
+    unknown = unknown_holds(rollout.session, reading.snapshot, reading.read_at)
+    if confirmed := dict(unknown.items() & reading.unknown_before.items()):
+        restores.record_restore(rollout.session, restores.behind_scheduler(confirmed))
+    if restores.needs_recovery(rollout.session):
+        return False
+    commands.unknown_holds = unknown
+    return not unknown
+
+
+def _pause_if_banned(rollout: RolloutRecord) -> None:
+    row = rollout.row
+    is_admitting = row.state is RolloutState.RUNNING and not (row.aborting or row.has_failed)
+    if (
+        is_admitting
+        and row.mode is not Mode.VERIFY
+        and row.purpose is not Purpose.RECOVERY
+        and (ban := ban_on(rollout.session, [row.bundle]))
+    ):
+        transitions.pause(rollout, PauseCause.STUCK, ban)
+
+
+def _record_seen(rollout: RolloutRecord, state: FleetState, reading: Reading) -> None:
     """Log what has changed in the fleet since the last decision, for the audit."""
     seen = rollout.session.get(SeenRow, rollout.id) or SeenRow(rollout=rollout.id, fleet={})
-    now = decision_log.observe(state)
+    now = decision_log.observe(state) | {"scheduler_seen": {"scheduler": reading.scheduler}}
     for name, details in decision_log.changes(
         seen.fleet, now, rollout.maybe_t(rollout.row.looked_at) or 0.0
     ):
         rollout.log(name, **details)
     transitions.set_scheduler_readable(rollout, True)
-    seen.fleet, rollout.row.looked_at = now, read_at
+    seen.fleet, rollout.row.looked_at = now, reading.read_at
     rollout.session.add(seen)
 
 
@@ -158,6 +233,9 @@ def _journal(
         case actions.Prepare(name):
             rollout.step(rollout.pod(name), PodStep.PREPARING)
             rollout.pod(name).checked_at = rollout.now
+        case actions.Recheck(name):
+            rollout.step(rollout.pod(name), PodStep.RECHECKING)
+            rollout.pod(name).recheck_began_at, rollout.pod(name).rechecked_at = rollout.now, None
         case actions.Close(name):
             rollout.step(rollout.pod(name), PodStep.CLOSING)
             rollout.pod(name).closed_at = rollout.now
@@ -172,11 +250,11 @@ def _journal(
             rollout.log("pod_blocked", pod=name, reason=reason)
         case actions.TakeOut(name):
             rollout.step(rollout.pod(name), PodStep.OUT)
-            rollout.pod(name).out_at = rollout.now
+            rollout.pod(name).out_at, rollout.pod(name).firmware_seconds = rollout.now, 0.0
             rollout.log("pod_out", pod=name)
         case actions.Patch(name):
             rollout.step(rollout.pod(name), PodStep.PATCHING)
-            rollout.pod(name).out_at = rollout.now
+            rollout.pod(name).out_at, rollout.pod(name).firmware_seconds = rollout.now, 0.0
             rollout.log("pod_patching", pod=name)
         case actions.Reserve(name):
             recorded = record_holds(
@@ -205,6 +283,7 @@ def _journal(
             rollout.log(
                 "replica_running" if running else "replica_gone", job=row.job, replica=row.replica
             )
+            _forget_complaint(rollout, row, "runs again" if running else "has gone")
             rollout.session.delete(row)
             rollout.row.last_progress = rollout.now
         case actions.RecordPowerChange(fabric, megawatts):
@@ -218,10 +297,17 @@ def _journal(
             rollout.log("soak", wave=rollout.row.wave, until=rollout.row.soak_until.isoformat())
         case actions.PassGate():
             gate_results.pass_gate(rollout, action)
-        case actions.Pause(cause, reason):
-            gate_results.stop(rollout, cause, reason)
+        case actions.Pause():
+            gate_results.stop(rollout, action)
         case actions.Finish(state):
             gate_results.finish(rollout, state)
+
+
+def _forget_complaint(rollout: RolloutRecord, move: MoveRow, now: str) -> None:
+    """Correct the reason for a pause that was about this replica, which is no longer stuck."""
+    row, name = rollout.row, f"{move.job}/{move.replica}"
+    if row.pause_cause is PauseCause.STUCK and row.reason.startswith(f"{name} "):
+        row.reason = f"{name} was stuck, and {now}"
 
 
 def _record_power_change(rollout: RolloutRecord, change: PowerChange) -> None:
@@ -285,6 +371,7 @@ def start_acknowledged(session: Session, move_id: int) -> None:
     rollout = RolloutRecord(session, move.rollout)
     move.started_at = rollout.row.last_progress = rollout.now
     move.start_failure = move.failing_since = None
+    _forget_complaint(rollout, move, "has been started again")
     rollout.log("replica_start", job=move.job, replica=move.replica, pods=move.destination)
 
 
@@ -299,8 +386,12 @@ def start_failed(session: Session, move_id: int, failure: str, refused: bool) ->
         move.destination, move.nodes = [], []
 
 
-def record_scheduler_unreadable(session: Session, rollout_id: str) -> None:
-    transitions.set_scheduler_readable(RolloutRecord(session, rollout_id), False)
+def record_scheduler_unreadable(session: Session, rollout_id: str, why: str) -> None:
+    apply_requests(session)
+    rollout = RolloutRecord(session, rollout_id)
+    if not rollout.row.state.ended:
+        transitions.set_scheduler_readable(rollout, False)
+        site_faults.set_site_fault(rollout, why)
 
 
 def record_trouble(session: Session, rollout_id: str, trouble: str) -> None:

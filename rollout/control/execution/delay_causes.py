@@ -6,9 +6,9 @@ from statistics import fmean
 from sqlalchemy import select
 
 from rollout.control.execution.journal import load_progress
+from rollout.control.state.binding import profiles_of
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import PhaseResultRow, PodRow, RolloutPodRow
-from rollout.inventory.platforms import stored_platforms
 from rollout.model.jobs import CHECKPOINT_SECONDS
 from rollout.model.platform import Platform
 from rollout.model.progress import DeviceStep
@@ -31,7 +31,7 @@ def explain_delay(rollout: RolloutRecord) -> str:
     the pods waited for.
     """
     late = [pod for pod in rollout.pods() if _is_late(rollout, pod)]
-    platforms = stored_platforms(rollout.session)
+    platforms = profiles_of(rollout.session, rollout.id)
     excess: Counter[tuple[str, Phase]] = Counter()
     spans: dict[tuple[str, Phase], list[tuple[float, float, PhaseResultRow]]] = {}
     for pod in late:
@@ -52,6 +52,19 @@ def explain_delay(rollout: RolloutRecord) -> str:
         f". The time went to the {worst} phase on {name}: {took:.0f} min a pod, where "
         f"{usual:.0f} is usual" + (f", waiting for {some(devices, 3)}" if devices else "")
     )
+
+
+def explain_site_delay(rollout: RolloutRecord) -> str:
+    """Return a sentence to add to the reason for a budget pause that the firmware didn't cause."""
+    began = min(
+        (pod.out_at for pod in rollout.pods() if pod.out_at and _is_late(rollout, pod)),
+        default=rollout.now,
+    )
+    faults = [
+        e["reason"] for e in rollout.events("site_fault", "stalled") if e["t"] >= rollout.t(began)
+    ]
+    not_banned = ". The firmware's own time does not explain that, so the bundle is not banned"
+    return f"{not_banned}. Meanwhile {faults[-1]}" if faults else not_banned
 
 
 def _is_late(rollout: RolloutRecord, pod: RolloutPodRow) -> bool:

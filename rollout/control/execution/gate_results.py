@@ -1,6 +1,6 @@
 """Apply a gate's answer, or a rollout's end, to the rollout and its bundle."""
 
-from rollout.control.execution.delay_causes import explain_delay
+from rollout.control.execution.delay_causes import explain_delay, explain_site_delay
 from rollout.control.operations.rollbacks import goals_for, still_on
 from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord
@@ -8,7 +8,7 @@ from rollout.inventory.bans import ban, ban_on, promote
 from rollout.model.errors import InputError
 from rollout.model.states import ON_BUNDLE, Answer, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
-from rollout.planning.actions import PassGate
+from rollout.planning.actions import PassGate, Pause
 
 
 def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
@@ -58,12 +58,14 @@ def fail(rollout: RolloutRecord, reason: str) -> None:
             rollout.log("bundle_banned", bundle=row.bundle)
 
 
-def stop(rollout: RolloutRecord, cause: PauseCause, reason: str) -> None:
+def stop(rollout: RolloutRecord, pause: Pause) -> None:
     """Pause the rollout, or begin its rollback if a gate failed and the policy asks for that."""
-    reason += explain_delay(rollout) if cause is PauseCause.BUDGET else ""
-    if cause is PauseCause.UNTESTED:
+    cause, reason = pause.cause, pause.reason
+    if cause is PauseCause.BUDGET:
+        reason += explain_delay(rollout) if pause.blames_bundle else explain_site_delay(rollout)
+    if cause.has_evidence and not pause.blames_bundle:
         rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=reason)
-    elif cause.is_failure:
+    elif pause.blames_bundle:
         fail(rollout, reason)
         if rollout.policy.on_failure == "rollback":
             try:

@@ -11,10 +11,12 @@ makes both safe:
   a lease of `LEASE_SECONDS`, and the action may be sent only within the lease. A new attempt waits
   for the lease to expire, and then reads each device to see what really happened.
 
-A halt is enforced here too, by refusing to store intents. One gap remains: a BMC knows nothing of
-epochs, so a worker that freezes between checking its lease and sending can't be fenced.
+A halt and an exclusion are enforced here too, by refusing to store intents. One gap remains: a BMC
+knows nothing of epochs, so a worker that freezes between checking its lease and sending can't be
+fenced.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
@@ -25,9 +27,12 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.plans.rollback_targets import goal_as_of_now
+from rollout.control.state.binding import profiles_of, scheduler_of
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.holds import holds_on
+from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import RolloutRecord
+from rollout.db.database import database_time
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
@@ -40,11 +45,11 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import ban_on, staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import record_observations
-from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.jobs import reserved_label
 from rollout.model.observations import CommandResult, Observation
@@ -52,14 +57,17 @@ from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.progress import PodProgress, Progress, ProgressSummary
 from rollout.model.release import Release
-from rollout.model.states import HoldPurpose, Mode, Phase, PodStep, Purpose
+from rollout.model.states import IN_FLIGHT, HoldPurpose, Mode, Phase, PodStep, Purpose
 
 # An intent must be sent within this many real seconds of being journalled. It is short because the
 # next attempt has to wait it out.
 LEASE_SECONDS = 5.0
 
 # These two tables list the phases that may run at each step of a pod.
-_WHILE_PREPARING = {PodStep.PREPARING: {Phase.CHECK, Phase.STAGE, Phase.VERIFY, Phase.RELEASE}}
+_WHILE_PREPARING = {
+    PodStep.PREPARING: {Phase.CHECK, Phase.STAGE, Phase.VERIFY, Phase.RELEASE},
+    PodStep.RECHECKING: {Phase.CHECK, Phase.VERIFY, Phase.RELEASE},
+}
 _WHILE_UPGRADING = {
     PodStep.OUT: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
     PodStep.PATCHING: {Phase.DRAIN, Phase.FLASH, Phase.ACTIVATE, Phase.VERIFY, Phase.RELEASE},
@@ -99,13 +107,17 @@ class PhaseAttempt:
     phase: Phase
     result_id: int
     epoch: int
-    lease_until: datetime | None  # when the previous attempt's lease expires
+    lease_left: float  # real seconds until the previous attempt's lease expires
+    scheduler: SchedulerSettings | None  # that the rollout is bound to
+    had_site_fault: bool  # an earlier attempt reported one
     clock: Clock
     step: PodStep
     mode: Mode
     repairs: str | None
     forced: bool
-    is_repairing: bool
+    purpose: Purpose
+    blames_suspects: bool  # this same rollout quarantined the pod
+    powered_off: set[str]  # the devices that we have left off
     goal: list[str]  # the layers that the pod must end with, if the bundle alone doesn't say
     tainted: dict[str, set[str]]
     policy: Policy
@@ -149,6 +161,8 @@ class JournalBatch:
     events: list[tuple[str, dict[str, object]]] = field(default_factory=list)
     alarm: str | None = None
     lockout: str | None = None
+    site_fault: str | None = None  # "" clears it, and None leaves it as it is
+    powered_on: list[str] = field(default_factory=list)
 
     @property
     def is_urgent(self) -> bool:
@@ -156,13 +170,23 @@ class JournalBatch:
 
         Progress alone can wait, because only a later attempt needs it.
         """
-        return bool(self.outputs or self.events or self.alarm or self.lockout)
+        has_news = self.outputs or self.events or self.alarm or self.lockout
+        return bool(has_news) or self.site_fault is not None
 
     def add_progress(self, attempt: PhaseAttempt, devices: Iterable[str]) -> "JournalBatch":
         """Copy the progress of the pod and the named devices into the batch, and return it."""
         self.progress = _dump({name: attempt.progress[name] for name in devices})
         self.pod_progress = attempt.pod_progress.model_dump(mode="json", exclude_defaults=True)
         return self
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A grant says whether a batch's intents may be sent, and until when."""
+
+    lease_until: float  # in monotonic time
+    may_send: bool  # False during a halt, which still lets trays be powered on
+    refused: dict[str, str] = field(default_factory=dict)  # why they are excluded, by device
 
 
 def begin_attempt(
@@ -183,11 +207,12 @@ def begin_attempt(
     result.phase = phase
     this_phase = {"rollout": rollout_id, "pod": pod_name, "phase": phase}
     begun = session.scalar(select(PhaseResultRow).filter_by(**this_phase, ended_at=None))
+    checks_again = begun is None and result.step is PodStep.RECHECKING and phase is Phase.CHECK
     if begun is None:
         session.add(begun := PhaseResultRow(**this_phase, started_at=rollout.now))
         session.flush()
 
-    platform, known = stored_platforms(session)[pod.platform], catalogue(session)
+    platform, known = profiles_of(session, rollout_id)[pod.platform], catalogue(session)
     bundle, repairs = rollout.row.bundle, rollout.row.repairs
     if rollout.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
         undone = session.get_one(RolloutRow, rollout.row.undoes).bundle
@@ -204,6 +229,9 @@ def begin_attempt(
         devices = [device for device in devices if device.kind is not Kind.POWER]
 
     progress = load_progress(session, rollout_id, pod_name)
+    if checks_again:
+        progress = {name: p.for_another_check(drained=False) for name, p in progress.items()}
+        _save_devices(session, rollout_id, pod_name, _dump(progress))
     holds = holds_on(session, pod_name)
     unhealthy = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
     quarantined = pod.quarantined_by is not None
@@ -219,20 +247,27 @@ def begin_attempt(
         rows = [which | {"device": name} | _columns(p) for name, p in _dump(fresh).items()]
         session.connection().execute(insert(DeviceResultRow), rows)
     progress |= fresh
-    holder = rollout.row.holder
+    holder, lease_until = rollout.row.holder, pod.lease_until
+    is_off = DeviceRow.powered_off_by.is_not(None)
     return PhaseAttempt(
         rollout=rollout_id,
         pod=pod_name,
         phase=phase,
         result_id=begun.id,
         epoch=pod.epoch,
-        lease_until=pod.lease_until,
+        lease_left=(lease_until - database_time(session)).total_seconds() if lease_until else 0.0,
+        scheduler=scheduler_of(rollout.row),
+        had_site_fault=result.site_fault is not None,
         clock=rollout.clock,
         step=result.step,
         mode=rollout.row.mode,
         repairs=repairs,
-        forced=rollout.row.purpose is Purpose.ROLLBACK,
-        is_repairing=rollout.row.purpose is Purpose.FIX,
+        forced=rollout.row.purpose in (Purpose.ROLLBACK, Purpose.RECOVERY),
+        purpose=rollout.row.purpose,
+        blames_suspects=pod.quarantined_by == rollout_id,
+        powered_off=set(
+            session.scalars(select(DeviceRow.name).filter_by(pod=pod_name).where(is_off))
+        ),
         goal=result.goal,
         tainted=staged_from_banned(session, pod_name),
         policy=rollout.policy,
@@ -276,7 +311,16 @@ def _dump(progress: dict[str, Progress]) -> dict[str, dict[str, Any]]:
 
 def _columns(progress: dict[str, Any]) -> dict[str, Any]:
     faults = "\n".join(progress.get("earlier_faults", ())) or None
-    return {"error": progress.get("error"), "earlier_faults": faults, "progress": progress}
+    failure = {"error": progress.get("error"), "cause": progress.get("cause")}
+    return failure | {"earlier_faults": faults, "progress": progress}
+
+
+def _save_devices(
+    session: Session, rollout_id: str, pod: str, progress: dict[str, dict[str, Any]]
+) -> None:
+    which = {"of_rollout": rollout_id, "of_pod": pod}
+    if rows := [which | {"of_device": name} | _columns(p) for name, p in progress.items()]:
+        session.connection().execute(_SAVE_DEVICE, rows)
 
 
 def fenced_rollout(session: Session, attempt: PhaseAttempt) -> RolloutRecord:
@@ -296,44 +340,62 @@ def is_allowed_during_halt(action: str) -> bool:
     return action.startswith("on:")
 
 
-def write_intents(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> bool:
-    """Write the batch, and return False if a halt refuses its intents.
+def write_intents(
+    session: Session, attempt: PhaseAttempt, batch: JournalBatch, is_first_change: bool = False
+) -> Grant:
+    """Write the batch, with those of its intents that may be sent.
 
-    During a halt, only the intents that `is_allowed_during_halt` accepts are stored.
+    A halt refuses all but a power-on, and an exclusion refuses all of that device's. If nothing in
+    the pod has been changed yet, a ban on its bundle refuses them too.
     """
-    is_halted = bool(batch.intents and halt_in_force(session))
-    if is_halted:
-        batch.intents = [intent for intent in batch.intents if is_allowed_during_halt(intent[1])]
+    # The lease starts now that the lock is held, however long that took.
+    lease_until, may_send, refused = time.monotonic() + LEASE_SECONDS, True, {}
+    if batch.intents:
+        if reason := needs_recovery(session):
+            raise SupersededError(reason)
+        excluded = select(DeviceRow.name, DeviceRow.excluded).filter_by(pod=attempt.pod)
+        rows = session.execute(excluded.where(DeviceRow.excluded.is_not(None)))
+        refused = {name: why or "" for name, why in rows}
+        is_banned = is_first_change and ban_on(session, attempt.goal or [attempt.bundle])
+        may_send = not (is_banned or halt_in_force(session))
+        batch.intents = [
+            (device, action)
+            for device, action in batch.intents
+            if device not in refused and (may_send or is_allowed_during_halt(action))
+        ]
     write_batch(session, attempt, batch)
-    return not is_halted
-
-
-def write_first_intents(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> bool:
-    """Journal the first change to a pod. Return False during a halt, or if its bundle is banned."""
-    if not ban_on(session, attempt.goal or [attempt.bundle]):
-        return write_intents(session, attempt, batch)
-    batch.intents = []
-    write_batch(session, attempt, batch)
-    return False
+    return Grant(lease_until, may_send, refused)
 
 
 def write_batch(session: Session, attempt: PhaseAttempt, batch: JournalBatch) -> None:
     """Write the batch, unless the pod has been taken over. Any intents in it start a new lease."""
     _fence(session, attempt)
     connection, now = session.connection(), utc_now()
-    which = {"of_rollout": attempt.rollout, "of_pod": attempt.pod}
-    if batch.progress:
-        rows = [which | {"of_device": name} | _columns(p) for name, p in batch.progress.items()]
-        connection.execute(_SAVE_DEVICE, rows)
+    _save_devices(session, attempt.rollout, attempt.pod, batch.progress)
     if batch.pod_progress is not None:
-        connection.execute(_SAVE_POD, which | {"progress": batch.pod_progress})
+        which = {
+            "of_rollout": attempt.rollout,
+            "of_pod": attempt.pod,
+            "progress": batch.pod_progress,
+        }
+        took = batch.pod_progress.get("firmware_seconds")
+        connection.execute(_SAVE_POD, which | ({"firmware_seconds": took} if took else {}))
+    _mark_power(session, batch.powered_on, None)
+    off = [device for device, action in batch.intents if device and action.startswith("off")]
+    _mark_power(session, off, attempt.rollout)
     if batch.intents:
         common = {"rollout": attempt.rollout, "pod": attempt.pod, "epoch": attempt.epoch, "at": now}
         rows = [common | {"device": device, "action": action} for device, action in batch.intents]
         connection.execute(_ADD_INTENT, rows)
-        _set_lease(session, attempt, now + timedelta(seconds=LEASE_SECONDS))
+        _set_lease(session, attempt, database_time(session) + timedelta(seconds=LEASE_SECONDS))
     if batch.is_urgent or batch.observations:
         _write_findings(RolloutRecord(session, attempt.rollout), attempt.pod, batch)
+
+
+def _mark_power(session: Session, devices: list[str], off_by: str | None) -> None:
+    if devices:
+        marking = update(DeviceRow).where(DeviceRow.name.in_(devices))
+        session.connection().execute(marking.values(powered_off_by=off_by))
 
 
 def _write_findings(rollout: RolloutRecord, pod: str, batch: JournalBatch) -> None:
@@ -344,6 +406,8 @@ def _write_findings(rollout: RolloutRecord, pod: str, batch: JournalBatch) -> No
     record_observations(rollout.session, batch.observations, rollout.row)
     for name, details in batch.events:
         rollout.log(name, pod=pod, **details)
+    if batch.site_fault is not None:
+        rollout.pod(pod).site_fault = batch.site_fault or None
     if batch.alarm or batch.lockout:
         result = rollout.pod(pod)
         result.alarm, result.lockout = result.alarm or batch.alarm, result.lockout or batch.lockout
@@ -358,6 +422,7 @@ def end_attempt(session: Session, attempt: PhaseAttempt, batch: JournalBatch, su
 
     The lease is cleared: nothing is being sent any more, so the next phase need not wait.
     """
+    batch.site_fault = ""
     write_batch(session, attempt, batch)
     _set_lease(session, attempt, None)
     result = session.get_one(PhaseResultRow, attempt.result_id)
@@ -371,3 +436,16 @@ def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> dateti
     begins = max(rollout.now, fabric.link_busy_until or rollout.now)
     fabric.link_busy_until = attempt.clock.after(begins, seconds)
     return begins
+
+
+def record_site_fault(session: Session, rollout_id: str, pod: str, reason: str) -> None:
+    """Record why a pod's phase can't run for now. The attempt that gets further clears it."""
+    result = session.get(RolloutPodRow, (rollout_id, pod))
+    if result and result.step in IN_FLIGHT:
+        result.site_fault = reason
+
+
+def is_called_off(session: Session, attempt: PhaseAttempt) -> bool:
+    """Return whether an operator has aborted the rollout or skipped the pod."""
+    rollout = RolloutRecord(session, attempt.rollout)
+    return rollout.row.aborting or rollout.pod(attempt.pod).skip_asked is not None

@@ -5,10 +5,24 @@ from sqlalchemy import select
 from rollout.control.execution.gate_inputs import gate_inputs_of
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import FabricRow, MoveRow, PlanRow, PowerChangeRow, RolloutPodRow
+from rollout.db.tables import (
+    DeviceResultRow,
+    FabricRow,
+    MoveRow,
+    PlanRow,
+    PowerChangeRow,
+    RolloutPodRow,
+)
 from rollout.model.plan import PodTimes
-from rollout.model.states import ON_BUNDLE, Mode, PauseCause, RolloutState
+from rollout.model.states import ON_BUNDLE, Cause, Mode, PauseCause, PodStep, RolloutState
+from rollout.model.text import some
 from rollout.planning.state import FleetState, Move, MoveKind, PodView, PowerChange, Tactics
+
+# A pause of these kinds gives way to a failed gate.
+_STILL_JUDGED = (PauseCause.APPROVAL, PauseCause.BUDGET, PauseCause.UNTESTED)
+# A stop follows its recheck within seconds, unless something else holds it up. The second figure is
+# in real seconds, and allows for a slow decision on a fast emulated clock.
+_RECHECK_LASTS, _RECHECK_LASTS_AT_LEAST = 120.0, 10.0
 
 
 def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
@@ -37,7 +51,9 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
         gate_inputs=gate_inputs_of(rollout),
         canary_wave=rollout.row.canary_wave,
         approved_wave=rollout.row.approved_wave,
-        awaits_approval=rollout.row.pause_cause is PauseCause.APPROVAL,
+        may_still_fail=rollout.row.pause_cause in _STILL_JUDGED and not rollout.row.has_failed,
+        site_fault=rollout.row.site_fault,
+        recheck_lasts=max(_RECHECK_LASTS, rollout.clock.to_simulated(_RECHECK_LASTS_AT_LEAST)),
         soak_until=rollout.maybe_t(rollout.row.soak_until),
         accepted_wave=rollout.row.accepted_wave,
         stalled_since=rollout.maybe_t(rollout.row.stalled_since),
@@ -60,6 +76,16 @@ def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> P
     view.step, view.wave = row.step, row.wave
     view.upgraded = row.step in ON_BUNDLE
     view.usable_after = row.usable_after
+    if not row.usable_after and row.step is PodStep.READY:
+        failed = select(DeviceResultRow.device, DeviceResultRow.error).where(
+            DeviceResultRow.error.is_not(None)
+        )
+        found = rollout.session.execute(failed.filter_by(rollout=rollout.id, pod=row.pod))
+        view.failed_its_check = some([f"{device}: {error}" for device, error in sorted(found)], 2)
+    if row.recheck_began_at and row.recheck_began_at >= rollout.row.steered_at:
+        view.recheck_began_at = rollout.t(row.recheck_began_at)
+        view.rechecked_at = rollout.maybe_t(row.rechecked_at)
+    view.cause, view.firmware_seconds = row.cause or Cause.FIRMWARE, row.firmware_seconds
     view.closed_at, view.idle_gpus = rollout.maybe_t(row.closed_at), row.idle_gpus
     view.out_at, view.back_at = rollout.maybe_t(row.out_at), rollout.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices

@@ -20,7 +20,7 @@ from rollout.inventory.bundles import adopt, catalogue, restore, set_layers
 from rollout.model.jobs import is_our_label
 from rollout.model.platform import Kind
 from rollout.model.progress import DeviceStep, ProgressSummary
-from rollout.model.states import HoldPurpose, Mode, PodStep, Purpose
+from rollout.model.states import BEING_CHECKED, Cause, HoldPurpose, Mode, PodStep, Purpose
 from rollout.model.text import count
 
 
@@ -42,6 +42,7 @@ class Conclusion:
     healthy: list[str]  # nodes that we hold, and may now give back
     unhealthy: list[str]
     inherited: NodesByLabel  # the healthy nodes that are held under an earlier rollout's label
+    cause: Cause | None = None  # of a quarantine or a block
 
 
 def record_drain(session: Session, attempt: PhaseAttempt) -> NodesByLabel:
@@ -67,14 +68,15 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
     """
     overall = attempt.summary()
     reason = _failure_reason(attempt, overall) if overall.has_failed else failure or ""
-    if attempt.step is PodStep.PREPARING and not (reason or overall.passed):
+    cause = overall.cause if overall.has_failed else Cause.SITE
+    if attempt.step in BEING_CHECKED and not (reason or overall.passed):
         return Conclusion(Verdict.READY, "", [], [], {})
     # A late tray or a single-tray repair never takes the rest of the pod out of service.
     stays_in_service = attempt.step is PodStep.FINISHING or attempt.mode is Mode.REPAIR
     if stays_in_service and reason:
         for progress in overall.devices:
             if progress.step < DeviceStep.VERIFIED or not overall.pod.cleared:
-                progress.error = progress.error or reason
+                progress.fail(reason, cause)
     holds = holds_on(session, attempt.pod)
     nodes = {d.node: attempt.progress[d.name] for d in attempt.devices if d.node}
     for_work = [node for node in nodes if node in holds and holds[node].purpose is HoldPurpose.WORK]
@@ -98,8 +100,8 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
         inherited = by_label(holds[node] for node in healthy if holds[node].label != attempt.holder)
         return Conclusion(Verdict.BACK, "", healthy, unhealthy, inherited)
     if overall.pod.hooked or any(progress.touched for progress in overall.trays + overall.switches):
-        return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {})
-    return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {})
+        return Conclusion(Verdict.QUARANTINED, reason, [], list(nodes), {}, cause)
+    return Conclusion(Verdict.UNCHANGED, reason, for_work, [], {}, cause)
 
 
 def record_unhealthy(
@@ -141,13 +143,21 @@ def record_conclusion(
             # The take-over failed, so the other holder's label no longer counts as ours.
             hold.label = attempt.holder
     result.usable_after = overall.good_trays >= attempt.platform.trays_needed
-    result.attempted_devices = sum(p.attempted for p in overall.devices)
-    result.failed_devices = sum(p.attempted and p.error is not None for p in overall.devices)
+    # Only the firmware's failures are evidence against the bundle.
+    judged = [p for p in overall.devices if p.attempted and p.blame in (None, Cause.FIRMWARE)]
+    result.attempted_devices = len(judged)
+    result.failed_devices = sum(p.error is not None for p in judged)
+    result.cause = conclusion.cause
     was_out = result.step is PodStep.OUT
     if was_out or result.step is PodStep.PATCHING:
         result.back_at = rollout.now
 
     match conclusion.verdict:
+        case Verdict.READY if result.step is PodStep.RECHECKING:
+            result.rechecked_at = rollout.now
+            rollout.step(result, PodStep.READY)
+            rollout.log("pod_rechecked", pod=attempt.pod, usable=result.usable_after)
+            summary = "checked once more"
         case Verdict.READY:
             result.staged = any(p.staged for p in overall.devices)
             rollout.step(result, PodStep.READY)
@@ -157,7 +167,7 @@ def record_conclusion(
             _record_in_service(session, attempt, pod)
             _log_return(rollout, attempt, was_out)
             summary = _step_after_return(rollout, result, attempt, overall)
-            if rollout.row.purpose is Purpose.FIX:
+            if rollout.row.purpose in (Purpose.FIX, Purpose.RECOVERY):
                 _update_other_rollouts(rollout, attempt, pod)
         case Verdict.UNCHANGED:
             if was_out:
@@ -169,7 +179,9 @@ def record_conclusion(
             pod.quarantined_by = rollout.id
             _keep_a_partial_fix(session, attempt, pod)
             rollout.step(result, PodStep.QUARANTINED, conclusion.reason)
-            rollout.log("pod_quarantined", pod=attempt.pod, reason=conclusion.reason)
+            rollout.log(
+                "pod_quarantined", pod=attempt.pod, reason=conclusion.reason, cause=result.cause
+            )
             summary = f"quarantined: {conclusion.reason}"
     if result.skip_asked and result.step in (PodStep.READY, PodStep.BLOCKED):
         rollout.step(result, PodStep.SKIPPED, result.skip_asked)
@@ -231,7 +243,7 @@ def _update_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: P
             continue
         its_devices = (DeviceResultRow.rollout == other.id) & (DeviceResultRow.pod == pod.name)
         cleared = update(DeviceResultRow).where(its_devices, DeviceResultRow.device.in_(fixed))
-        rollout.session.execute(cleared.values(error=None))
+        rollout.session.execute(cleared.values(error=None, cause=None))
         other.log("devices_verified", pod=pod.name, devices=fixed)
         failing = select(func.count()).where(its_devices, DeviceResultRow.error.is_not(None))
         step = PodStep.DEGRADED if rollout.session.scalar(failing) else PodStep.UPGRADED

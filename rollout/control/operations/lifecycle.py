@@ -5,9 +5,10 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.plans.plans import store_plan
-from rollout.control.state import transitions
+from rollout.control.state import binding, transitions
 from rollout.control.state.halts import halt_in_force, pause_if_halted
-from rollout.control.state.rollout import RolloutRecord, in_charge
+from rollout.control.state.restores import needs_recovery
+from rollout.control.state.rollout import RolloutRecord, count_changes, in_charge, revision_of
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     IN_USE,
@@ -19,6 +20,7 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import lift_ban, refuse_if_banned
 from rollout.inventory.bundles import adopt, bundle_row, catalogue
 from rollout.inventory.platforms import stored_platforms
@@ -26,27 +28,37 @@ from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import holder_label
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, Answer, Mode, PauseCause, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, Answer, Mode, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import some
 from rollout.model.values import CountOrShare, format_duration
+
+_END_BY_THEMSELVES = (PauseCause.HALT, PauseCause.SITE)
 
 
 def is_started(session: Session, plan_id: str) -> bool:
     return session.get(RolloutRow, plan_id) is not None
 
 
-def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> None:
-    """Create the rollout for a stored plan. Starting the same plan again does nothing."""
-    if is_started(session, plan.id):
-        return
+def check_start(session: Session, plan: Plan) -> None:
+    """Raise Conflict if a plan may not be started, or is out of date."""
     known = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
     planned = [*(pod for wave in plan.waves for pod in wave.pods), *(b.pod for b in plan.blocked)]
     if gone := [pod for pod in planned if pod not in known]:
         raise Conflict(
             f"Plan {plan.id} has {some(gone)}, which the inventory has lost. Plan again."
         )
-    if plan.mode is not Mode.VERIFY:
+    if plan.mode is not Mode.VERIFY and plan.purpose is not Purpose.RECOVERY:
         refuse_if_banned(session, [plan.bundle])
+    refuse_if_restored(session)
+    if plan.purpose.judges_its_bundle:
+        binding.refuse_if_firmware_changed(session, plan, [*planned, *plan.up_to_date])
+
+
+def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> None:
+    """Create the rollout for a stored plan. Starting the same plan again does nothing."""
+    if is_started(session, plan.id):
+        return
+    check_start(session, plan)
     now = utc_now()
     session.add(
         RolloutRow(
@@ -85,6 +97,8 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
         if pod.name in up_to_date:
             adopt(session, pod, plan.bundle, known_bundles, platforms[pod.platform])
     rollout = RolloutRecord(session, plan.id)
+    if basis := binding.basis_of(session, plan.id):
+        binding.bind_profiles(rollout, basis.profiles)
     _record(rollout, "start", "started", operator)
     if reason := halt_in_force(session):
         rollout.log("halted", reason=reason)
@@ -100,9 +114,9 @@ def store_and_start(
 
 
 def pause(session: Session, rollout_id: str, operator: Operator) -> None:
-    """Stop admitting pods. The pause stays in force when a halt is lifted."""
+    """Stop admitting pods. The pause stays in force when a halt or a site fault ends."""
     rollout = find_live_rollout(session, rollout_id)
-    if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause is PauseCause.HALT:
+    if rollout.row.state is RolloutState.RUNNING or rollout.row.pause_cause in _END_BY_THEMSELVES:
         transitions.pause(rollout, PauseCause.OPERATOR, operator.describe("paused"))
         operator.record(session, "pause", rollout.id)
 
@@ -113,6 +127,7 @@ def check_resume(rollout: RolloutRecord, operator: Operator, budget: float | Non
     if row.aborting:
         raise Conflict(f"{rollout.id} is being aborted. Make a new plan once it has ended.")
     _refuse_if_halted(rollout)
+    refuse_if_restored(rollout.session)
     if row.pause_cause is PauseCause.APPROVAL:
         raise Conflict(f"{row.reason}. Run `rollout approve {rollout.id}`.")
     if row.pause_cause is PauseCause.BUDGET and not (budget or (operator.reason or "").strip()):
@@ -128,10 +143,12 @@ def resume(
     operator: Operator,
     budget: float | None = None,
     pods_out: CountOrShare | None = None,
+    saw: int | None = None,
 ) -> None:
     """Resume the rollout, optionally with a new budget or a new limit on pods out.
 
-    Blocked pods are tried again. If a gate had failed, its evidence is set aside.
+    Blocked pods are tried again. If a gate had failed, its evidence is set aside. `saw` is the
+    revision that the operator decided on, for the audit.
     """
     rollout = find_live_rollout(session, rollout_id)
     check_resume(rollout, operator, budget)
@@ -152,15 +169,17 @@ def resume(
     rollout.policy.budget.p90 = budget or rollout.policy.budget.p90
     rollout.policy.limits.pods_out = pods_out or rollout.policy.limits.pods_out
     rollout.row.policy = rollout.policy.model_dump(mode="json")
+    binding.accept_site_profiles(rollout)
     transitions.resume(rollout)
     changes = {"pods_out": pods_out and str(pods_out), "budget": budget and format_duration(budget)}
-    _record(rollout, "resume", "resumed", operator, **changes)
+    _record(rollout, "resume", "resumed", operator, **changes, **_seen(rollout, rollout_id, saw))
 
 
 def check_approve(rollout: RolloutRecord) -> str:
     """Return a description of what awaits approval. Raise Conflict if nothing does."""
     row = rollout.row
     _refuse_if_halted(rollout)
+    refuse_if_restored(rollout.session)
     if row.pause_cause is PauseCause.APPROVAL:
         return row.reason
     if row.state is RolloutState.RUNNING and row.inconclusive and not row.aborting:
@@ -169,13 +188,22 @@ def check_approve(rollout: RolloutRecord) -> str:
     raise Conflict(f"{rollout.id} is {state}, and no gate of it waits for approval.")
 
 
-def approve(session: Session, rollout_id: str, operator: Operator) -> None:
+def approve(session: Session, rollout_id: str, operator: Operator, saw: int | None = None) -> None:
     """Approve the current wave's gate, and let the rollout continue."""
     rollout = find_live_rollout(session, rollout_id)
     check_approve(rollout)
     rollout.row.approved_wave = rollout.row.wave
     transitions.resume(rollout)
-    _record(rollout, "approve", "approved", operator, wave=rollout.row.wave)
+    seen = _seen(rollout, rollout_id, saw)
+    _record(rollout, "approve", "approved", operator, wave=rollout.row.wave, **seen)
+
+
+def _seen(rollout: RolloutRecord, asked_of: str, saw: int | None) -> dict[str, int]:
+    """Return the revision for an event. A rollback's leaves out those of the rollout it undoes."""
+    if saw is None:
+        return {}
+    session = rollout.session
+    return {"revision": saw - revision_of(session, asked_of) + count_changes(session, [rollout.id])}
 
 
 def abort(session: Session, rollout_id: str, operator: Operator) -> None:
@@ -196,6 +224,27 @@ def find_live_rollout(session: Session, rollout_id: str) -> RolloutRecord:
             f"{rollout_id} has ended ({rollout.row.state}). To go on, run `rollout plan` again."
         )
     return rollout
+
+
+def refuse_if_restored(session: Session) -> None:
+    if reason := needs_recovery(session):
+        raise Conflict(f"Nothing can start, because {reason}.")
+
+
+def rebind(
+    session: Session, rollout_id: str, scheduler: SchedulerSettings, operator: Operator
+) -> None:
+    """Bind a rollout to the site's present profiles, and to its scheduler at a new address."""
+    rollout = find_live_rollout(session, rollout_id)
+    bound = binding.scheduler_of(rollout.row)
+    if bound and bound.kind != scheduler.kind:
+        raise Conflict(
+            f"{rollout.id} holds nodes in a `{bound.kind}` scheduler, so it can't move to "
+            f"`{scheduler.kind}`. Put site.yaml back, or abort it and plan again."
+        )
+    binding.bind_scheduler(rollout, scheduler)
+    binding.bind_profiles(rollout, stored_platforms(session))
+    operator.record(session, "resume --rebind", rollout.id)
 
 
 def _refuse_if_halted(rollout: RolloutRecord) -> None:
@@ -228,6 +277,11 @@ def _accept_findings(rollout: RolloutRecord) -> None:
 def try_again(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
     """Return the pod to pending, and clear its stored progress and results."""
     rollout.step(pod, PodStep.PENDING)
+    clear_results(rollout, pod)
+
+
+def clear_results(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
+    pod.cause = pod.firmware_seconds = pod.recheck_began_at = None
     pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = None
     pod.accepted = pod.lateness_accepted = False
     pod.attempted_devices = pod.failed_devices = 0

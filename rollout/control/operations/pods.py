@@ -26,7 +26,15 @@ from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import NOT_OUT_YET, HoldPurpose, Mode, PodStep, Purpose, public_state
+from rollout.model.states import (
+    BEING_CHECKED,
+    NOT_OUT_YET,
+    HoldPurpose,
+    Mode,
+    PodStep,
+    Purpose,
+    public_state,
+)
 from rollout.planning.plan import make_plan
 
 _GIVEN_UP = (PodStep.BLOCKED, PodStep.QUARANTINED, PodStep.DEGRADED, PodStep.SKIPPED)
@@ -91,6 +99,7 @@ def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> N
     check_retry(rollout, name)
     pod = rollout.pod(name)
     lifecycle.try_again(rollout, pod)
+    pod.bound_at = rollout.now
     pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
     transitions.set_settled(rollout, False)
     rollout.log("pod_retried", pod=name, reason=operator.describe("retried"))
@@ -118,7 +127,7 @@ def skip(session: Session, rollout_id: str, name: str, operator: Operator) -> No
     pod, reason = rollout.pod(name), operator.describe("skipped")
     if rollout.row.state.ended:
         raise Conflict(f"No rollout under way has {name}, so there is nothing to skip.")
-    if pod.step is PodStep.PREPARING:
+    if pod.step in BEING_CHECKED:
         pod.skip_asked = reason  # a write in progress is never cut
     elif pod.step in NOT_OUT_YET or pod.step is PodStep.BLOCKED:
         rollout.step(pod, PodStep.SKIPPED, reason)

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
-from rollout.control.state import transitions
+from rollout.control.state import binding, transitions
 from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollouts, rollbacks_of
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
@@ -92,9 +92,10 @@ def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
     goals = Goals(rollout.session, rollout.row.bundle, to or rollout.row.rollback_to)
     goals.find(pods_to_undo(rollout), plans.find_plan(rollout.session, rollout.id).matched_by_scan)
     if goals.why_not:
+        other = "Or choose another bundle" if goals.ban else "Add a bundle of the earlier firmware"
         raise Conflict(
-            f"{rollout.id} can't be rolled back: {goals.why_not}. Add a bundle of the earlier "
-            "firmware, and name it with `rollout rollback --to BUNDLE`."
+            f"{rollout.id} can't be rolled back: {goals.why_not}. {other}, and name it with "
+            "`rollout rollback --to BUNDLE`."
         )
     return goals
 
@@ -166,6 +167,8 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
     lifecycle.store_and_start(session, rollback.plan, rollback.policy, old.clock, operator)
     new = RolloutRecord(session, rollback.plan.id)
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
+    if not old.row.state.ended and (scheduler := binding.scheduler_of(old.row)):
+        binding.bind_scheduler(new, scheduler)
     for pod in new.pods():
         pod.goal, pod.excused = rollback.goals[pod.pod], pod.pod in rollback.quarantined
     session.execute(update(HoldRow).where(HoldRow.rollout.in_(related_ids)).values(rollout=new.id))

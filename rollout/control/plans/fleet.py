@@ -98,7 +98,8 @@ class Fleet:
             label = self._snapshot.holds.get(node)
             if label is None and view.name in self.free_in:
                 label = self._snapshot.closed.get(node)
-            if purpose is HoldPurpose.UNHEALTHY:
+            # Our maintenance hold that has no record may be on a half-upgraded tray.
+            if purpose is HoldPurpose.UNHEALTHY or (purpose is None and label in self._labels[:1]):
                 continue
             if owner != self._id:
                 view.other_rollout = view.other_rollout if self._in_place else owner

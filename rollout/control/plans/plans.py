@@ -27,7 +27,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import EMPTY_SLOT, Device, Source
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.jobs import Snapshot
-from rollout.model.plan import Plan
+from rollout.model.plan import Plan, PlanBasis
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
@@ -78,6 +78,11 @@ def gather(
     )
     request.mode = Mode.LIVE if is_live else Mode.OUTAGE
     request.purpose = purpose
+    scheduler = home.site.scheduler
+    request.basis = PlanBasis(
+        scheduler=scheduler.model_dump(mode="json") if scheduler else None,
+        profiles={p: fleet.platforms[p] for p in {fleet.pods[name].pool[1] for name in selected}},
+    )
     request.now = utc_now().timestamp()
     request.image_sizes = ImageStore(home.images).sizes(release.images)
     request.recorded = recorded_upgrades(session, fleet.platforms, home.clock)
@@ -207,6 +212,7 @@ def store_plan(session: Session, plan: Plan, policy: Policy, operator: Operator)
             policy=policy.model_dump(mode="json"),
             document=plan.model_dump(mode="json"),
             draw=plan.draw and plan.draw.model_dump(mode="json"),
+            basis=plan.basis.model_dump(mode="json") if plan.basis else None,
             created_at=utc_now(),
             created_by=operator.name,
         )

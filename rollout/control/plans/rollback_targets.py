@@ -6,6 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
+from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
@@ -46,6 +47,7 @@ class Goals:
         banned = select(BundleRow.name).filter_by(status=BundleStatus.BANNED)
         self._banned = {bundle, *session.scalars(banned)}
         self._pods = {pod.name: pod for pod in session.execute(_PODS)}
+        self.ban: str | None = None  # that stands in the way
         self.of: dict[str, list[str]] = {}
         self.obstacles: dict[str, list[str]] = {}  # pods with no goal, by reason
 
@@ -119,7 +121,8 @@ class Goals:
         if all(bundle.is_fix for bundle in release.bundles):
             return "no earlier bundle is known"
         if banned := [name for name in layers if name in self._banned]:
-            return f"the earlier bundle, {banned[0]}, is banned"
+            self.ban = ban_on(self._session, banned[:1])
+            return self.ban or f"the earlier bundle, {banned[0]}, is the one to undo"
         for kind in Kind:
             has = {image.target for image in release.images_for(platform, kind)}
             if lacking := {image.target for image in undone.images_for(platform, kind)} - has:

@@ -3,15 +3,15 @@
 The journal enforces a halt, so it needs neither Temporal nor a scheduler.
 """
 
-from datetime import datetime
-
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
+from rollout.db import inbox
 from rollout.db.command_log import Operator
+from rollout.db.database import database_time
 from rollout.db.tables import HaltRow, PodRow
 from rollout.model.states import IN_FLIGHT, PauseCause, RolloutState
 
@@ -22,19 +22,26 @@ def _current(session: Session) -> HaltRow | None:
 
 def halt_in_force(session: Session) -> str | None:
     """Return who ordered the current halt and why, or None if there is no halt."""
-    row = _current(session)
-    return row.reason if row else None
+    if row := _current(session):
+        return row.reason
+    asked = (r.operator.describe("halted") for r in inbox.pending(session) if r.command == "halt")
+    return next(asked, None)
 
 
-def halt(session: Session, operator: Operator) -> datetime | None:
-    """Halt every rollout, and return when the last lease that was already granted expires."""
+def halt(session: Session, operator: Operator) -> None:
+    """Halt every rollout."""
     if _current(session) is None:
         session.add(HaltRow(at=utc_now(), reason=operator.describe("halted")))
         operator.record(session, "halt", "everything")
         for rollout in live_rollouts(session):
             rollout.log("halted", reason=operator.describe("halted"))
             pause_if_halted(rollout)
-    return session.scalar(select(func.max(PodRow.lease_until)))
+
+
+def longest_lease(session: Session) -> float:
+    """Return for how many more real seconds an action that was journalled may still be sent."""
+    until = session.scalar(select(func.max(PodRow.lease_until)))
+    return max((until - database_time(session)).total_seconds(), 0.0) if until else 0.0
 
 
 def pause_if_halted(rollout: RolloutRecord) -> str | None:

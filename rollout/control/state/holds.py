@@ -4,23 +4,33 @@ The "own holds only" rule depends on it: a hold that isn't recorded here is not 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.control.state.rollout import RolloutRecord
+from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
     DeviceRow,
     HoldRow,
+    MoveRow,
     PodRow,
     RolloutPodRow,
     RolloutRow,
 )
+from rollout.inventory.devices import pods_of_nodes
 from rollout.model.documents.rollouts import Hold
-from rollout.model.jobs import holder_of, reserved_label
+from rollout.model.jobs import (
+    ReplicaState,
+    Snapshot,
+    holder_label,
+    holder_of,
+    is_our_label,
+    reserved_label,
+)
 from rollout.model.states import HoldPurpose
 
 NodesByLabel = dict[str, list[str]]
@@ -69,7 +79,7 @@ def record_holds(
             hold.purpose = purpose
         elif hold.purpose is not HoldPurpose.UNHEALTHY or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
-        hold.rollout = rollout.id
+        hold.rollout, hold.changed_at = rollout.id, rollout.now
         recorded.append(hold)
     return by_label(recorded)
 
@@ -84,6 +94,8 @@ def list_holds(session: Session) -> list[Hold]:
         .where(DeviceResultRow.error.is_not(None), HoldRow.purpose == HoldPurpose.UNHEALTHY)
     )
     failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
+    is_off = DeviceRow.powered_off_by.is_not(None)
+    off = set(session.scalars(select(DeviceRow.node).where(IN_USE, is_off)))
     holds = []
     for hold, pod in session.execute(
         select(HoldRow, PodRow)
@@ -103,11 +115,73 @@ def list_holds(session: Session) -> list[Hold]:
                 label=hold.label,
                 rollout=hold.rollout,
                 since=hold.placed_at,
-                reason=reason,
+                reason=f"we have left it powered off; {reason}" if hold.node in off else reason,
+                powered_off=hold.node in off,
                 handed_off=pod.handed_off if hold.purpose is HoldPurpose.UNHEALTHY else None,
             )
         )
     return holds
+
+
+def compare_holds(session: Session, snapshot: Snapshot, unknown: Mapping[str, str]) -> list[Hold]:
+    """Return our holds with what the scheduler says of each, and the `unknown` ones too."""
+    holds = [hold for hold in list_holds(session) if hold.node not in unknown]
+    for hold in holds:
+        hold.in_scheduler = hold.node in snapshot.holds or hold.node in snapshot.closed
+    pod_of = pods_of_nodes(session) if unknown else {}
+    holds += [
+        Hold(
+            node=node,
+            pod=pod_of[node],
+            purpose=HoldPurpose.WORK if label == holder_of(label) else HoldPurpose.RESERVED,
+            label=label,
+            rollout=holder_of(label).removeprefix(holder_label("")),
+            since=None,
+            reason="the database doesn't know of this hold. Run `rollout recover`",
+            handed_off=None,
+            recorded=False,
+            in_scheduler=True,
+        )
+        for node, label in unknown.items()
+    ]
+    return sorted(holds, key=lambda hold: (hold.pod, hold.node))
+
+
+def unknown_holds(session: Session, snapshot: Snapshot, read_at: datetime) -> dict[str, str]:
+    """Return the holds of ours that the scheduler has and the database can't account for, by node.
+
+    A hold is recorded before it is placed and forgotten after it is lifted, so these show a
+    restored database. One that changed while the scheduler was being read may appear too, so read
+    twice.
+    """
+    ours = {node: label for node, label in snapshot.holds.items() if is_our_label(label)}
+    if not ours:
+        return {}
+    rows = session.execute(select(HoldRow.node, HoldRow.purpose, HoldRow.changed_at))
+    for node, purpose, changed_at in rows:
+        label = ours.get(node, "")
+        # Slurm keeps its maintenance hold on a node that is down, whatever we ask.
+        is_unverified = purpose is HoldPurpose.RESERVED and label == holder_of(label)
+        if not is_unverified or node in snapshot.down or (changed_at and changed_at >= read_at):
+            ours.pop(node, None)
+    if ours and not unexplained_stops(session, snapshot):
+        # A late request can leave a reservation behind, which its live rollout lifts.
+        live = {reserved_label(rollout.row.holder) for rollout in live_rollouts(session)}
+        ours = {node: label for node, label in ours.items() if label not in live}
+    known = pods_of_nodes(session) if ours else {}
+    return {node: label for node, label in ours.items() if node in known}
+
+
+def unexplained_stops(session: Session, snapshot: Snapshot) -> list[tuple[str, str]]:
+    """Return the movable replicas that are stopped or stopping, and that no move accounts for."""
+    moving = set(session.execute(select(MoveRow.job, MoveRow.replica)).tuples())
+    return [
+        (job.name, replica.name)
+        for job in snapshot.jobs
+        for replica in job.replicas
+        if job.movable and replica.state in (ReplicaState.STOPPED, ReplicaState.STOPPING)
+        if (job.name, replica.name) not in moving
+    ]
 
 
 def keep_held(session: Session, away: set[str]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
@@ -35,8 +35,10 @@ class Notice:
 
 
 def register_webhooks(session: Session, names: Collection[str]) -> None:
-    """Make the stored webhooks match `names`. A new webhook receives only later events."""
-    session.execute(delete(WebhookRow).where(WebhookRow.name.not_in(names)))
+    """Store the webhooks that are new. A new webhook receives only later events.
+
+    None is removed, because another worker's site.yaml may still have it.
+    """
     latest = session.scalar(select(func.max(EventRow.id))) or 0
     for name in set(names) - set(session.scalars(select(WebhookRow.name))):
         session.add(WebhookRow(name=name, last_event=latest, busy_until=utc_now()))

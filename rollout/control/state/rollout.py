@@ -9,15 +9,9 @@ from sqlalchemy.orm import Session
 from rollout.clock import Clock, utc_now
 from rollout.db.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow, RolloutRow
 from rollout.model.errors import NotFound, suggest
-from rollout.model.events import Event, event
+from rollout.model.events import RAISE_THE_REVISION, Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PodStep, RolloutState
-
-# Each of these events raises the rollout's revision. See `revision_of`.
-_RAISE_THE_REVISION = (
-    *("started", "paused", "resumed", "approved", "aborted", "handed_over", "ended"),
-    *("gate", "halted", "halt_lifted"),
-)
 
 
 class RolloutRecord:
@@ -75,6 +69,10 @@ class RolloutRecord:
         """Move a pod to a new step, and take or release its claim. Every step change comes here."""
         if step not in POD_TRANSITIONS[pod.step]:
             raise RuntimeError(f"{pod.pod} can't go from {pod.step} to {step}")
+        self.force_step(pod, step, reason)
+
+    def force_step(self, pod: RolloutPodRow, step: PodStep, reason: str | None = None) -> None:
+        """Set any step. Only a recovery may, because it can't trust the stored one."""
         if pod.step is PodStep.CLOSING:
             pod.closed_at = None
             self.record_idle(pod, 0)
@@ -84,7 +82,7 @@ class RolloutRecord:
             self.session.execute(delete(ClaimRow).where(ClaimRow.pod == pod.pod))
         pod.step, pod.reason = step, reason
         if step not in IN_FLIGHT:
-            pod.phase = None
+            pod.phase = pod.site_fault = None
         self.row.last_progress = self.now
 
     def record_idle(self, pod: RolloutPodRow, gpus: int) -> None:
@@ -122,8 +120,11 @@ def revision_of(session: Session, rollout_id: str) -> int:
     Pods going out and coming back don't count. If they did, the revision that a command carries
     would never match a running rollout's.
     """
-    family = [rollout_id, *(row.id for row in rollbacks_of(session, rollout_id))]
+    return count_changes(session, [rollout_id, *(r.id for r in rollbacks_of(session, rollout_id))])
+
+
+def count_changes(session: Session, family: list[str]) -> int:
     changes = select(func.count()).where(
-        EventRow.rollout.in_(family), EventRow.name.in_(_RAISE_THE_REVISION)
+        EventRow.rollout.in_(family), EventRow.name.in_(RAISE_THE_REVISION)
     )
     return session.scalar(changes) or 0

@@ -113,6 +113,7 @@ def end(rollout: RolloutRecord, state: RolloutState) -> None:
     """Put the rollout in its final state, and log that it has ended."""
     _move(rollout, Stage((state, None, None)))
     rollout.row.ended_at, rollout.row.inconclusive = rollout.now, None
+    rollout.row.site_fault = rollout.row.stalled = None
     rollout.log("ended", state=state, reason=rollout.row.reason or None)
 
 

@@ -17,7 +17,17 @@ from rollout.db.tables.fleet import (
     PowerChangeRow,
     RackRow,
 )
-from rollout.db.tables.operations import CommandRow, HaltRow, OverrideRow, ScheduleRow, WebhookRow
+from rollout.db.tables.operations import (
+    CommandRow,
+    HaltRow,
+    InboxRow,
+    OverrideRow,
+    RefusedLoginRow,
+    RestoreRow,
+    ScheduleRow,
+    WebhookRow,
+    WorkerRow,
+)
 from rollout.db.tables.rollouts import (
     ClaimRow,
     DeviceResultRow,
@@ -53,6 +63,7 @@ __all__ = [
     "FirmwareChangeRow",
     "HaltRow",
     "HoldRow",
+    "InboxRow",
     "IntentRow",
     "InterruptionRow",
     "LoadChangeRow",
@@ -65,6 +76,8 @@ __all__ = [
     "PodRow",
     "PowerChangeRow",
     "RackRow",
+    "RefusedLoginRow",
+    "RestoreRow",
     "RolloutPodRow",
     "RolloutRow",
     "ScheduleRow",
@@ -72,4 +85,5 @@ __all__ = [
     "UtcDateTime",
     "WatchRow",
     "WebhookRow",
+    "WorkerRow",
 ]

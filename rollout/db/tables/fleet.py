@@ -88,6 +88,7 @@ class DeviceRow(Base):
     added_at: Mapped[datetime | None]  # null if it was added before schema 0002
     retired_at: Mapped[datetime | None]
     discovery: Mapped[str | None]  # the digest of a row of `discoveries`
+    powered_off_by: Mapped[str | None]  # the rollout, until the tray is seen to be on again
 
 
 class DiscoveryRow(Base):

@@ -62,3 +62,41 @@ class WebhookRow(Base):
     last_event: Mapped[int]
     failures: Mapped[int] = mapped_column(default=0)
     busy_until: Mapped[datetime]
+
+
+class WorkerRow(Base):
+    """Records that a worker is alive, and which fabrics it serves."""
+
+    __tablename__ = "workers"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    fabrics: Mapped[list[str]]  # empty if it serves them all
+    seen_at: Mapped[datetime]
+    problem: Mapped[str | None]  # why it is not using its site.yaml
+
+
+class RefusedLoginRow(Base):
+    """Records that a device refused a login, so that repeating it doesn't lock the account."""
+
+    __tablename__ = "refused_logins"
+    address: Mapped[str] = mapped_column(primary_key=True)
+    login: Mapped[str] = mapped_column(primary_key=True)  # see `Login.digest`
+    refusals: Mapped[int]
+    at: Mapped[datetime]
+
+
+class InboxRow(Base):
+    """Holds a command that could not wait for the write lock. See `inbox.py`."""
+
+    __tablename__ = "inbox"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    request: Mapped[dict[str, Any]]
+
+
+class RestoreRow(Base):
+    """Records that the database was found to be older than Temporal or the scheduler."""
+
+    __tablename__ = "restores"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    found_at: Mapped[datetime]
+    evidence: Mapped[str]
+    recovered_at: Mapped[datetime | None]

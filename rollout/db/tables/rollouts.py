@@ -12,6 +12,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from rollout.db.tables.base import Base
 from rollout.model.states import (
+    Cause,
     HoldPurpose,
     Mode,
     PauseCause,
@@ -29,6 +30,7 @@ class PlanRow(Base):
     policy: Mapped[dict[str, Any]]
     document: Mapped[dict[str, Any]]
     draw: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # one simulated run
+    basis: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)  # see `PlanBasis`
     created_at: Mapped[datetime]
     created_by: Mapped[str]
 
@@ -76,6 +78,15 @@ class RolloutRow(Base):
     ended_at: Mapped[datetime | None]
     looked_at: Mapped[datetime | None]  # when a decision last read the scheduler
     is_blind: Mapped[bool] = mapped_column(default=False)  # the last scheduler read failed
+    # The scheduler's settings and the profiles that it is bound to. See `binding.py`.
+    scheduler: Mapped[dict[str, Any] | None]
+    profiles: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
+    accepted_profiles: Mapped[str | None]  # a digest of the site's, when someone last went on
+    epoch: Mapped[int | None]  # of the attempt at `reconcile` that may decide
+    due_at: Mapped[datetime | None]  # when the next decision should begin
+    stalled: Mapped[str | None]  # why a worker found that nothing drives it
+    site_fault: Mapped[str | None]  # why it admits nothing for now
+    refused_logins: Mapped[str | None]  # a digest of the site's logins, while devices refuse them
 
 
 class SeenRow(Base):
@@ -113,6 +124,12 @@ class RolloutPodRow(Base):
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
     accepted: Mapped[bool] = mapped_column(default=False)
     lateness_accepted: Mapped[bool] = mapped_column(default=False)
+    cause: Mapped[Cause | None]  # of its quarantine or block
+    site_fault: Mapped[str | None]  # that its upgrade is waiting out
+    firmware_seconds: Mapped[float | None]  # the part of its time out that its devices took
+    recheck_began_at: Mapped[datetime | None]
+    rechecked_at: Mapped[datetime | None]
+    bound_at: Mapped[datetime | None]  # when `pod retry` accepted the firmware that it had
 
 
 class PhaseResultRow(Base):
@@ -133,6 +150,7 @@ class DeviceResultRow(Base):
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True)
     device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
     error: Mapped[str | None]
+    cause: Mapped[Cause | None]
     earlier_faults: Mapped[str | None]  # one fault on each line
     progress: Mapped[dict[str, Any]]
 
@@ -184,6 +202,7 @@ class HoldRow(Base):
     purpose: Mapped[HoldPurpose]
     drained: Mapped[bool] = mapped_column(default=False)  # seen with no job since it was placed
     placed_at: Mapped[datetime]
+    changed_at: Mapped[datetime | None]
 
 
 class MoveRow(Base):

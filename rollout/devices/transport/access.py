@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
-from rollout.devices.errors import DeviceError
-from rollout.devices.transport.credentials import Keyring
-from rollout.devices.transport.http import JsonApi, Trust
+from rollout.devices.errors import DeviceError, LoginError
+from rollout.devices.transport.credentials import Keyring, Login
+from rollout.devices.transport.http import JsonApi, Trust, answers
 from rollout.devices.transport.read_limiter import ReadLimiter
+from rollout.devices.transport.refusals import LoginRecord, RefusalStore
 from rollout.files.home import Home
 from rollout.files.site import ServiceSettings
 from rollout.model.device import Device, OsAddress, base_url, is_loopback
@@ -28,12 +29,19 @@ if TYPE_CHECKING:
 class Access:
     """This holds what a site's connections share: settings, credentials and an HTTP session."""
 
-    def __init__(self, home: Home, http: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, home: Home, http: aiohttp.ClientSession, refusals: RefusalStore | None = None
+    ) -> None:
+        self.refusals = refusals
         self.home = home
         self.site = home.site
         self.http = http
         self.keyring = Keyring(home)
         self.read_limiter = ReadLimiter()
+
+    async def answers(self, device: Device) -> bool:
+        """Return whether the device's BMC can be reached."""
+        return await answers(self.http, base_url(device.bmc))
 
     def check(self) -> None:
         """Raise InputError for a missing password or a bad CA file, before any device is tried."""
@@ -105,13 +113,24 @@ class DeviceConnections:
         except ImportError:
             raise DeviceError("SSH needs the `ssh` extra: pip install '.[ssh]'") from None
         settings = access.site.services[self._os_service]
-        login = await access.keyring.login(self._os_service, self._device, self._platform)
+        record = LoginRecord(access.refusals, f"ssh://{address.ssh_host}:{address.ssh_port}")
+        login = await self._login(self._os_service, record)
         known_hosts = settings.known_hosts and access.home.resolve(settings.known_hosts)
         sudo = bool(access.site.ssh and access.site.ssh.sudo)
-        async with connect(
-            address, login, self.pins, known_hosts, settings.verify_identity, sudo
-        ) as shell:
-            yield shell
+        try:
+            async with connect(
+                address, login, self.pins, known_hosts, settings.verify_identity, sudo
+            ) as shell:
+                await record.record(login, was_accepted=True)
+                yield shell
+        except LoginError:
+            await record.record(login, was_accepted=False)
+            raise
+
+    async def _login(self, service: str, record: LoginRecord) -> Login:
+        return await record.check(
+            await self._access.keyring.login(service, self._device, self._platform)
+        )
 
     def _os(self) -> OsAddress:
         if self._device.os is None or not self.has_os:
@@ -122,13 +141,15 @@ class DeviceConnections:
 
     def _api(self, service: str, url: str, root: str) -> JsonApi:
         access = self._access
+        record = LoginRecord(access.refusals, url + root)
         return JsonApi(
             access.http,
             url,
             root,
-            login=lambda: access.keyring.login(service, self._device, self._platform),
+            login=lambda: self._login(service, record),
             trust=lambda: self._trust(service, access.site.services[service], url),
             await_turn=access.read_limiter.acquire,
+            record_login=record.record,
         )
 
     async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:

@@ -1,9 +1,11 @@
 """Find the login for each device. Secrets are read when needed, and held only in memory."""
 
 import asyncio
+import hashlib
 import time
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from rollout.devices.errors import LoginError
@@ -26,6 +28,16 @@ class Login:
     username: str
     password: str | None = field(repr=False)
     key_file: Path | None = None
+
+    async def digest(self) -> str:
+        """Return a short name for this login that is safe to store."""
+        return await asyncio.to_thread(_digest, repr((self.username, self.password, self.key_file)))
+
+
+@lru_cache(maxsize=1024)
+def _digest(secret: str) -> str:
+    """Hash slowly and keep only 32 bits, so that a stolen digest doesn't identify a password."""
+    return hashlib.scrypt(secret.encode(), salt=b"rollout login", n=2**14, r=8, p=1, dklen=4).hex()
 
 
 class Keyring:
@@ -64,6 +76,15 @@ class Keyring:
                 raise InputError(self._no_password(service))
             for place, login in settings.logins.items():
                 self._stored(service + place, login)
+
+    async def digest(self) -> str:
+        """Return a value that changes when any login in site.yaml, or its stored password, does."""
+        logins = [
+            (service, place, login.model_dump_json(), self._stored(service + place, login))
+            for service, settings in self._home.site.services.items()
+            for place, login in settings.logins.items()
+        ]
+        return await asyncio.to_thread(_digest, repr(logins))
 
     async def login(self, service: str, device: Device, platform: str) -> Login:
         """Return the device's own login if it has one, else its platform's, else the site's."""

@@ -51,6 +51,10 @@ _LONGEST_QUOTE = 300
 # not acted on.
 _REDIRECTS = {True: (301, 302, 303, 307, 308), False: (307, 308)}
 _ACCEPT = {"Accept": "application/json"}
+# A gateway answers with one of these for a device that it can't reach.
+_GATEWAY_ERRORS = (502, 503, 504)
+# Real seconds. The service root is the quickest thing that a BMC serves.
+_PING_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 REPIN = "If the device was replaced, run `rollout repair`. Otherwise run `inventory scan --repin`."
@@ -162,8 +166,11 @@ class JsonApi:
         login: Callable[[], Awaitable[Login]],
         trust: Callable[[], Awaitable[Trust]],
         await_turn: Callable[[], Awaitable[None]] | None = None,
+        record_login: Callable[[Login, bool], Awaitable[None]] | None = None,
     ) -> None:
-        self._http, self._await_turn = http, await_turn
+        self._http, self._await_turn, self._record_login = http, await_turn, record_login
+        self.heard_at = 0.0  # epoch seconds
+        self.silent_since: float | None = None  # if the last request got no answer
         self._base, self._parts, self._root = base, urlsplit(base), root
         self._find_login, self._find_trust = login, trust
         self._login: Login | None = None
@@ -305,7 +312,12 @@ class JsonApi:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             if isinstance(error.__cause__, LeaseExpiredError):
                 raise LeaseExpiredError from None
+            self.silent_since = self.silent_since or time.time()
             raise NoAnswerError(f"{request}: no answer ({_in_plain_words(error)})") from None
+        if response.status in _GATEWAY_ERRORS:
+            self.silent_since = self.silent_since or time.time()
+        else:
+            self.heard_at, self.silent_since = time.time(), None
         location = response.headers.get("Location")
         if location and response.status in _REDIRECTS[method == "GET"]:
             raise _RedirectedError(location)
@@ -317,6 +329,8 @@ class JsonApi:
             self._refused = LoginError(
                 "it refused our username and password (401). Check its login in site.yaml."
             )
+            if self._record_login:
+                await self._record_login(self._login, False)
             raise self._refused
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             # An error page may echo the request.
@@ -327,7 +341,20 @@ class JsonApi:
         text = "" if body else raw[:_LONGEST_QUOTE].decode(errors="replace")
         if uri.strip("/").count("/") > 1:  # the service root answers without a login
             self._refusals = 0
+            if self._record_login:
+                await self._record_login(self._login, True)
         return Reply(body, location, text)
+
+
+async def answers(http: aiohttp.ClientSession, base: str) -> bool:
+    """Return whether a BMC answers at all. No login is sent, so its identity doesn't matter."""
+    try:
+        async with http.get(
+            f"{base}/redfish/v1/", timeout=_PING_TIMEOUT, ssl=False, allow_redirects=False
+        ) as response:
+            return response.status not in _GATEWAY_ERRORS
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return False
 
 
 def _within(deadline: float) -> aiohttp.ClientTimeout:

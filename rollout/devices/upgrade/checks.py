@@ -1,8 +1,10 @@
 """Check a device before anything is written to it."""
 
+from contextlib import suppress
+
 from rollout.devices.drivers.components import Components, versions_of
 from rollout.devices.drivers.write_protection import write_protection
-from rollout.devices.errors import DeviceError
+from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import text_at
 from rollout.devices.upgrade import capability_checks
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade
@@ -21,6 +23,14 @@ async def check(upgrade: DeviceUpgrade) -> None:
 
     This changes nothing on the device. It raises DeviceError if the device must be left behind.
     """
+    if upgrade.context.is_recovering:  # it may be in the middle of a forgotten power cycle
+        async for _ in upgrade.clock.polls(
+            upgrade.clock.now(), 0, upgrade.platform.deadlines.restart
+        ):
+            with suppress(NoAnswerError, RefusedError):
+                await upgrade.link.discover()
+                await upgrade.components()
+                break
     await capability_checks.with_discovery(upgrade, lambda is_fresh: _check(upgrade, is_fresh))
 
 
@@ -37,8 +47,11 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
         progress.powered_on = text_at(read[0], "PowerState") == "On"
         if not is_fresh:
             capability_checks.confirm_boot_state(upgrade, read[0])
-        if not progress.powered_on:
-            upgrade.context.guard.record_event("device_found_off", upgrade.device)
+        if progress.powered_on:
+            upgrade.context.guard.record_powered_on(upgrade.device)
+        else:
+            if upgrade.device.name not in upgrade.context.powered_off:
+                upgrade.context.guard.record_event("device_found_off", upgrade.device)
             refuse_if_found_off(upgrade)
             if upgrade.sources != {Source.REDFISH}:
                 raise DeviceError(
@@ -94,8 +107,11 @@ def _needed(upgrade: DeviceUpgrade, components: Components) -> list[Image]:
 
 
 def refuse_if_found_off(upgrade: DeviceUpgrade) -> None:
-    """Refuse a device that we found off, unless the policy allows it (the "safe power-on" rule)."""
-    if not upgrade.context.may_power_on:
+    """Refuse a device that we found off, unless the policy allows it (the "safe power-on" rule).
+
+    One that we powered off ourselves is ours to power on (the "finish what we began" rule).
+    """
+    if not (upgrade.context.may_power_on or upgrade.device.name in upgrade.context.powered_off):
         raise DeviceError(
             "it was found powered off, and someone may have turned it off on purpose. "
             "Power it on, or set power_on_if_found_off in the policy."

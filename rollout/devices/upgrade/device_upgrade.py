@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,10 +11,10 @@ from typing import Protocol, TypeVar
 
 import structlog
 
-from rollout.clock import Clock
+from rollout.clock import SHORTEST_DEADLINE, Clock
 from rollout.devices.drivers.components import Components
 from rollout.devices.drivers.link import Link
-from rollout.devices.errors import HaltedError, LeaseExpiredError, NoAnswerError
+from rollout.devices.errors import ExcludedError, HaltedError, LeaseExpiredError, NoAnswerError
 from rollout.devices.transport.access import Access, DeviceConnections
 from rollout.devices.transport.http import Resource
 from rollout.files.images import ImageStore
@@ -57,8 +57,23 @@ class Guard(Protocol):
     async def journal(self, device: Device | None, action: str) -> float:
         """Store the intent and the progress, and return the lease's end in monotonic time.
 
-        Raises HaltedError during a halt.
+        Raises HaltedError during a halt, and ExcludedError if the device has been excluded.
         """
+
+    async def controls(self) -> tuple[Sequence[Device], Sequence[Device]]:
+        """Return devices to compare a silent one with.
+
+        The first are the pod's own that this work leaves alone, and the second are in other pods.
+        """
+
+    def site_fault(self, reason: str, began: float | None = None) -> AbstractContextManager[None]:
+        """Report a fault at the site while the block runs. That time is not the firmware's."""
+
+    async def is_called_off(self) -> bool:
+        """Return whether an operator has aborted the rollout or skipped the pod."""
+
+    def record_powered_on(self, device: Device) -> None:
+        """Record that the device is on, in case we have it down as powered off."""
 
     async def agent_is_down(self, device: Device) -> bool:
         """Return whether the scheduler still reports the device's node as down."""
@@ -106,6 +121,9 @@ class PhaseContext:
     pod_trains: bool  # one tray is being repaired while the rest of its pod runs jobs
     peers: Sequence[Device]  # the pod's other healthy trays, during such a repair
     may_power_on: bool  # even if we found it off
+    powered_off: Collection[str]  # the devices that we have left off, which are ours to power on
+    is_recovering: bool  # a restored database has forgotten what was sent to these devices
+    blames_suspects: bool  # they are suspect only because this same rollout quarantined them
     only_inspects: bool  # someone fixed it by hand, so it is only verified
     # Versions of a banned bundle's images that may lie staged here, by SHA-256.
     tainted: Mapping[str, set[str]]
@@ -114,6 +132,16 @@ class PhaseContext:
     pod_has_failed: Callable[[], bool]  # it has a bad switch, or too few good trays
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
+
+
+@dataclass(frozen=True)
+class _DeviceClock(Clock):
+    """This clock restarts a device's deadlines when a fault at the site has cleared."""
+
+    progress: Progress = field(kw_only=True)
+
+    def overdue(self, instant: float, span: float, at_least: float = SHORTEST_DEADLINE) -> bool:
+        return super().overdue(max(instant, self.progress.heard_again_at), span, at_least)
 
 
 class DeviceUpgrade:
@@ -136,7 +164,8 @@ class DeviceUpgrade:
         self.release = release
         self._force = force
         self._expired_leases = 0
-        self.platform, self.clock, self.site = context.platform, context.clock, context.access.site
+        self.platform, self.site = context.platform, context.access.site
+        self.clock: Clock = _DeviceClock(context.clock.speed, progress=progress)
         self.profile = self.platform.profile_of(device.kind) or DeviceProfile(targets={})
         connections = DeviceConnections(context.access, device, self.platform.name)
         self.link = Link(connections, device, self.platform)
@@ -154,6 +183,11 @@ class DeviceUpgrade:
     @property
     def force(self) -> bool:
         return self._force or self.progress.tainted
+
+    @property
+    def was_restarted(self) -> bool:
+        """Return whether we have asked for anything that takes its controller down."""
+        return any(name not in ("off", "off_again", "on") for name in self.progress.power)
 
     @property
     def controller(self) -> Controller:
@@ -252,8 +286,9 @@ class DeviceUpgrade:
         """Journal an action, and yield the monotonic time by which it must be sent.
 
         If the action is `disruptive`, the hold is confirmed first. `record_attempt` writes the
-        attempt into the progress and returns a function that undoes that. The attempt is undone on
-        a halt or if the lease expires, so the caller finds no attempt on record and starts again.
+        attempt into the progress and returns a function that undoes that. The attempt is undone if
+        the journal refuses it or the lease expires, so the caller finds no attempt on record and
+        starts again.
         """
         guard = self.context.guard
         with self.context.uninterrupted():
@@ -264,7 +299,7 @@ class DeviceUpgrade:
                     undo = record_attempt()
                 try:
                     lease_until = await guard.journal(self.device, action)
-                except HaltedError:
+                except (HaltedError, ExcludedError):
                     undo()
                     self.changed()
                     raise

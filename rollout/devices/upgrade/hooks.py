@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rollout.devices.errors import DeviceError, HaltedError
+from rollout.devices.errors import DeviceError, ExcludedError, HaltedError, SiteError
 from rollout.devices.transport.commands import run_command
 from rollout.devices.upgrade.device_upgrade import PhaseContext
 from rollout.files.site import Command, HealthCommand
@@ -32,7 +32,9 @@ class SiteCommands:
             return
         failure = await self._run(name, command, changes_it=True)
         if failure:
-            raise DeviceError(f"the hook {name} {failure}")
+            # Only a hook that runs after a boot on the new firmware can speak against it.
+            error = DeviceError if name in ("after_boot", "burn_in") else SiteError
+            raise error(f"the hook {name} {failure}")
         self.progress.ran.append(name)
 
     async def health_before(self) -> None:
@@ -67,7 +69,7 @@ class SiteCommands:
             self.progress.hooked |= changes_it
             try:
                 await context.guard.journal(self.device, f"run {name}")
-            except HaltedError:
+            except (HaltedError, ExcludedError):
                 self.progress.hooked = was_hooked
                 raise
             values = {**context.values, **self.values(), "step": name}
@@ -82,7 +84,7 @@ class SiteCommands:
                 )
             )
             if not ran.has_verdict and not changes_it:
-                raise DeviceError(f"the health command {name} {ran.failure}")
+                raise SiteError(f"the health command {name} {ran.failure}")
             return ran.failure
 
 

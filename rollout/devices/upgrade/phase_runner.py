@@ -23,7 +23,7 @@ class PhaseRunner:
     def __init__(self, summary: ProgressSummary, phase: Phase, is_out_of_service: bool) -> None:
         self.summary = summary
         self.phase = phase
-        self._on_the_clock = is_out_of_service
+        self._is_out = is_out_of_service
         self._verified_before = summary.at(DeviceStep.VERIFIED)
         self.is_stopping = False
         self._sending = 0
@@ -91,10 +91,10 @@ class PhaseRunner:
                 # Trays that have booted are moments from verifying, and can be released together.
                 verified = summary.at(DeviceStep.VERIFIED)
                 return self._verified_before < verified == summary.at(DeviceStep.ACTIVATED)
-            case Phase.FLASH if self._on_the_clock:
+            case Phase.FLASH if self._is_out:
                 return summary.reached(DeviceStep.ARMED)
-            case Phase.ACTIVATE if self._on_the_clock:
+            case Phase.ACTIVATE if self._is_out:
                 return summary.reached(DeviceStep.ACTIVATED)
-            case Phase.VERIFY if self._on_the_clock:
+            case Phase.VERIFY if self._is_out:
                 return summary.passed
         return False

@@ -167,6 +167,7 @@ async def power_on(upgrade: DeviceUpgrade) -> None:
         system, sent = await upgrade.system(), upgrade.progress.power.get("on")
         if text_at(system, "PowerState") == "Off":
             return Effect.NOTHING
+        upgrade.context.guard.record_powered_on(upgrade.device)
         is_done = _has_booted(upgrade, system, sent.sent_at if sent else began)
         return Effect.DONE if is_done else Effect.UNDER_WAY
 

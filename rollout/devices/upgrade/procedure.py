@@ -12,13 +12,15 @@ through the same steps (`Procedure._run_steps`):
 
 Once the pod is out of service, a phase ends as soon as the switches and enough trays are through it
 (`phase_runner`). Slower trays carry on in the next phase. A device that raises `DeviceError` is
-marked as failed, and the others go on unless the pod can no longer be upgraded.
+marked as failed, and the others go on unless the pod can no longer be upgraded. Each failure gets a
+cause, and a device that is silent is first compared with others (`silence`).
 
 A worker may die at any line, so every step starts from the device's stored `Progress` and reads the
 device before it acts. Each upload and power action is journalled before it is sent
 (`DeviceUpgrade.sending`). The scheduler and the database are reached only through a `Guard`.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -28,20 +30,23 @@ import structlog
 from rollout.devices.errors import (
     BadPackageError,
     DeviceError,
+    ExcludedError,
     HaltedError,
     LoginError,
     NoAnswerError,
+    SiteError,
     UnsupportedDeviceError,
 )
 from rollout.devices.upgrade import capability_checks, checks, flashing, health, power
 from rollout.devices.upgrade.device_upgrade import AbandonedError, DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.hooks import SiteCommands
 from rollout.devices.upgrade.phase_runner import PhaseRunner
+from rollout.devices.upgrade.silence import Silence, SilenceWatch
 from rollout.devices.upgrade.verifying import record_health, verify
 from rollout.model.errors import UnsupportedError
 from rollout.model.platform import Kind
-from rollout.model.progress import DeviceStep, Progress
-from rollout.model.states import Phase
+from rollout.model.progress import LOGIN_REFUSED, DeviceStep, Progress
+from rollout.model.states import Cause, Phase
 
 log = structlog.get_logger()
 
@@ -68,15 +73,21 @@ class Procedure:
         self._context = context
         self._upgrades = upgrades
         self._left_out = left_out
+        self._silence = SilenceWatch(context, upgrades)
 
     async def run(self) -> None:
         """Run the phase until it is over. The results are left in each device's progress."""
         if self._phase is Phase.FLASH:
             await self._give_up_if_banned()
         upgrades = [upgrade for upgrade in self._upgrades if upgrade.progress.error is None]
-        await self._runner.run(
-            [*map(self._run_device, upgrades), self._resuming_after_halts(self._run_pod)]
-        )
+        watching = asyncio.create_task(self._silence.run())
+        try:
+            await self._runner.run(
+                [*map(self._run_device, upgrades), self._resuming_after_halts(self._run_pod)]
+            )
+        finally:
+            watching.cancel()
+            await asyncio.gather(watching, return_exceptions=True)
 
     async def _resuming_after_halts(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work`, and if a halt stops it, run it again once the halt is lifted.
@@ -98,7 +109,8 @@ class Procedure:
         summary = self._summary
         if summary.pod.drained and (banned := await self._context.guard.ban()):
             has_begun = summary.pod.hooked or any(device.touched for device in summary.devices)
-            summary.pod.error = summary.pod.error or (None if has_begun else banned)
+            if not has_begun:
+                summary.pod.fail(banned, Cause.SITE)
             self._runner.changed()
 
     async def _run_pod(self) -> None:
@@ -122,7 +134,8 @@ class Procedure:
                 )
         except DeviceError as error:
             log.warning("the pod failed", error=str(error))
-            pod.error = str(error)
+            was_written = any(device.attempted for device in summary.devices)
+            pod.fail(str(error), self._cause(error, was_written, pod.suspect))
 
     async def _run_final_checks(self, commands: SiteCommands | None) -> bool:
         """Run the pod-wide checks that come before release. Return False if the pod fails first."""
@@ -164,25 +177,47 @@ class Procedure:
     async def _run_device(self, upgrade: DeviceUpgrade) -> None:
         """Run one device's steps, and record its failure if it has one."""
         structlog.contextvars.bind_contextvars(device=upgrade.device.name)
-        try:
-            await self._resuming_after_halts(lambda: self._run_steps(upgrade))
-        except AbandonedError:
-            log.debug("left as it is, since its pod can't be upgraded")
-        except UnsupportedError as error:
-            self._fail(upgrade, UnsupportedDeviceError(str(error)))
-        except DeviceError as error:
-            self._fail(upgrade, error)
+        while True:
+            try:
+                return await self._resuming_after_halts(lambda: self._run_steps(upgrade))
+            except AbandonedError:
+                log.debug("left as it is, since its pod can't be upgraded")
+                return None
+            except UnsupportedError as error:
+                return self._fail(upgrade, UnsupportedDeviceError(str(error)))
+            except DeviceError as error:
+                is_silent = upgrade.redfish.silent_since and not isinstance(error, ExcludedError)
+                found = await self._silence.judge(upgrade) if is_silent else Silence.ALONE
+                if found is Silence.ALONE:
+                    return self._fail(upgrade, error)
+                if found is not Silence.OUTAGE:
+                    return self._fail(upgrade, SiteError(f"its whole rack is silent; {error}"))
+                upgrade.redfish.silent_since = None
+
+    def _cause(self, error: DeviceError, was_written: bool, is_suspect: bool) -> Cause:
+        """Put a failure down to the site, the device or the firmware."""
+        if isinstance(error, BadPackageError):
+            return Cause.FIRMWARE
+        if isinstance(error, SiteError):
+            return Cause.SITE
+        was_healthy = not is_suspect or self._context.blames_suspects
+        is_evidence = was_written and was_healthy and not isinstance(error, ExcludedError)
+        return Cause.FIRMWARE if is_evidence else Cause.DEVICE
 
     def _fail(self, upgrade: DeviceUpgrade, error: DeviceError) -> None:
         """Mark a device as failed, and stop the rollout if other pods would fail the same way."""
         name, progress = upgrade.device.name, upgrade.progress
-        log.warning("device failed", device=name, error=str(error))
-        progress.error, progress.login_refused = str(error), isinstance(error, LoginError)
-        self._context.guard.record_event("device_failed", upgrade.device, reason=str(error))
+        cause = self._cause(error, progress.attempted or bool(progress.writes), progress.suspect)
+        log.warning("device failed", device=name, error=str(error), cause=cause.value)
+        progress.fail(str(error), cause)
+        progress.login_refused = isinstance(error, LoginError)
+        self._context.guard.record_event(
+            "device_failed", upgrade.device, reason=str(error), cause=cause
+        )
         if isinstance(error, BadPackageError):
             self._context.guard.raise_alarm(f"{name} refused the package: {error}", True)
         elif isinstance(error, LoginError):
-            self._context.guard.raise_alarm(f"{name} can't be logged in to: {error}", False)
+            self._context.guard.raise_alarm(f"{name} {LOGIN_REFUSED}: {error}", False)
         elif isinstance(error, UnsupportedDeviceError) and progress.attempted:
             self._context.guard.raise_alarm(f"{name}: {error}", False)
         upgrade.changed()

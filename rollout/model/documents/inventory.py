@@ -95,6 +95,7 @@ class Replaced(Document):
 class Exclusion(Document):
     name: str
     excluded: str | None  # why; None once it is lifted
+    already_sent: list[str]  # uploads and power actions of the upgrade that it is in
 
 
 class Scanned(Document):

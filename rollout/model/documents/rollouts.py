@@ -62,9 +62,12 @@ class Hold(Document):
     purpose: HoldPurpose
     label: str
     rollout: str
-    since: Timestamp
+    since: Timestamp | None  # None if it is not recorded
     reason: str
     handed_off: str | None
+    powered_off: bool = False  # by us
+    recorded: bool = True  # False: only the scheduler knows of it, so run `recover`
+    in_scheduler: bool | None = None  # None: the scheduler was not read
 
 
 class Handoff(Document):

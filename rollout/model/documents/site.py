@@ -10,6 +10,7 @@ class HaltState(Document):
     halted: bool
     reason: str | None
     was_halted: bool = Field(exclude=True)  # before this call
+    warning: str | None = Field(default=None, exclude_if=lambda warning: warning is None)
 
 
 class ScheduledJob(Job):
@@ -73,3 +74,22 @@ class Check(Document):
 class Health(Document):
     ok: bool
     checks: list[Check]
+
+
+class Recovery(Document):
+    """What `recover` has found, and takes over."""
+
+    out_of_date: str | None  # the evidence that the database was restored
+    # These three were ordered after the backup, and are ordered again.
+    halt: str | None
+    bans: dict[str, str]
+    aborts: list[str]
+    # These two give the bundles that each is finished with.
+    pods: dict[str, list[str]]
+    trays: dict[str, list[str]]
+    powered_off: list[str]  # under our holds
+    reserved: list[str]  # nodes
+    replicas: list[str]  # that are started again
+    assumed: list[str]  # those of them that no record shows we stopped
+    left: list[str]  # what a person must see to
+    rollouts: list[str] = Field(default_factory=list)  # that do the work

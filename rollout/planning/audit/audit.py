@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 from zoneinfo import ZoneInfo
 
-from rollout.model.events import Event
+from rollout.model.events import RAISE_THE_REVISION, Event
 from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.text import some
@@ -38,6 +38,10 @@ class Rule(StrEnum):
     ALWAYS_RESTART = "8"
     SAFE_POWER_ON = "9"
     UNKNOWN_BLOCKS = "10"
+    LOOK_BEFORE_STOPPING = "11"
+    FINISH_WHAT_WE_BEGAN = "12"
+    BOUND_TO_ITS_PLAN = "13"
+    ONLY_WHAT_WAS_SEEN = "14"
 
     @property
     def label(self) -> str:
@@ -72,6 +76,7 @@ def audit(events: Iterable[Event], ground: AuditInput) -> list[RuleViolation]:
     auditor = _Auditor(ground)
     for event in events:
         auditor.now = event["t"]
+        auditor.revision += event["event"] in RAISE_THE_REVISION
         if check := getattr(auditor, f"on_{event['event']}", None):
             check(event)
     return auditor.violations
@@ -125,6 +130,14 @@ class _Auditor:
         self.not_ours: set[str] = set()
         self.stay_off: dict[str, str] = {}  # devices, with why
         self.unverified: set[str] = set()
+
+        # Rules 11 to 14 apply from the first `bound` event, which earlier versions didn't record.
+        self.bound_to: str | None = None
+        self.scheduler_in_use: str | None = None
+        self.site_fault: str | None = None
+        self.rechecked: set[str] = set()
+        self.powered_off: set[str] = set()
+        self.revision = 0
 
     def flag(self, rule: Rule | str, subject: str, what: str) -> None:
         self.violations.append(RuleViolation(self.now, str(rule), subject, what))
@@ -181,14 +194,48 @@ class _Auditor:
 
     def on_paused(self, event: Event) -> None:
         self.stopped_by = event["event"]
+        self.rechecked.clear()
 
     on_aborted = on_paused
 
     def on_resumed(self, event: Event) -> None:
+        if (saw := event.get("revision")) not in (None, self.revision - 1):
+            what = f"it was decided at revision {saw}, and applied at {self.revision - 1}"
+            self.flag(Rule.ONLY_WHAT_WAS_SEEN, event["event"], what)
         self.stopped_by = None
         self.pods_out = CountOrShare.parse(event.get("pods_out") or self.pods_out)
 
     on_approved = on_resumed
+
+    def on_bound(self, event: Event) -> None:
+        self.bound_to = event["scheduler"]
+
+    def on_scheduler_seen(self, event: Event) -> None:
+        self.scheduler_in_use = event["scheduler"]
+
+    def on_site_fault(self, event: Event) -> None:
+        self.site_fault = event["reason"]
+        self.rechecked.clear()
+
+    def on_site_fault_cleared(self, event: Event) -> None:
+        self.site_fault = None
+
+    def on_pod_rechecked(self, event: Event) -> None:
+        self.closed.discard(event["pod"])
+        if event["usable"]:
+            self.rechecked.add(event["pod"])
+
+    def on_pod_rechecking(self, event: Event) -> None:
+        self.rechecked.discard(event["pod"])
+
+    def on_recovered(self, event: Event) -> None:
+        """Forget the work in flight, which a recovery has taken over."""
+        for each in (self.stops, self.destinations, self.drained, self.ours_to_disturb):
+            each.clear()
+        for names in (self.out, self.preparing, self.closed, self.patching, self.started):
+            names.clear()
+        self.unverified.clear()
+        self.powered_off.clear()
 
     def on_halted(self, event: Event) -> None:
         self.is_halted = True
@@ -205,6 +252,11 @@ class _Auditor:
             self.flag(
                 Rule.UNKNOWN_BLOCKS, subject, "it was begun while the scheduler could not be read"
             )
+        if self.site_fault:
+            self.flag(Rule.UNKNOWN_BLOCKS, subject, f"it was begun although {self.site_fault}")
+        if self.bound_to and self.scheduler_in_use not in (None, self.bound_to):
+            what = f"it was begun under {self.scheduler_in_use}, and planned for {self.bound_to}"
+            self.flag(Rule.BOUND_TO_ITS_PLAN, subject, what)
         if self.stopped_by:
             self.flag(
                 Rule.ONE_CLAIM, subject, f"it was begun after the rollout was {self.stopped_by}"
@@ -320,6 +372,10 @@ class _Auditor:
             self.flag(
                 Rule.NO_WORK_UNDER_A_JOB, pod, "it went out before the scheduler showed our holds"
             )
+        if self.bound_to and self.on_pod[pod] and pod not in self.rechecked:
+            what = "a replica was stopped for it, and it had not just answered as usable"
+            self.flag(Rule.LOOK_BEFORE_STOPPING, pod, what)
+        self.rechecked.discard(pod)
         if not self.on_pod[pod]:
             fabric, platform = self.ground.pools[pod]
             self.check_power_ramp(pod, fabric, self.ground.platforms[platform].kw / 1000)
@@ -341,6 +397,9 @@ class _Auditor:
         self.not_ours = self.not_ours - set(event["devices"]) | set(event["held_by_others"])
 
     def on_device_found_off(self, event: Event) -> None:
+        if self.bound_to and event["device"] in self.powered_off:
+            what = "we had powered it off, and then took it for someone else's doing"
+            self.flag(Rule.FINISH_WHAT_WE_BEGAN, event["device"], what)
         if not self.policy.power_on_if_found_off:
             self.stay_off[event["device"]] = "we had found it off"
 
@@ -375,9 +434,14 @@ class _Auditor:
             )
         if does in ("power_on", "power_off"):
             self.unverified.add(device)
+        if does == "power_off" and self.bound_to:
+            self.powered_off.add(device)
+        elif event["action"].startswith("on:"):
+            self.powered_off.discard(device)
 
     def on_devices_verified(self, event: Event) -> None:
         self.unverified -= set(event["devices"])
+        self.powered_off -= set(event["devices"])
         self.ours_to_disturb.get(event["pod"], set()).difference_update(event["devices"])
 
     def on_pod_back(self, event: Event) -> None:

@@ -14,6 +14,7 @@ LogEntry = tuple[str, dict[str, Any]]  # an event's name and its details
 BOOKKEEPING = frozenset(
     {"replica_seen", "replica_placed", "scheduler_read", "device_action", "devices_verified"}
     | {"fleet_seen", "pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
+    | {"pod_rechecking", "pod_rechecked", "bound", "scheduler_seen"}
 )
 
 
@@ -51,12 +52,13 @@ def observe(state: FleetState) -> Observed:
 
 
 def changes(before: Observed, now: Observed, last_look: float) -> Iterator[LogEntry]:
-    """Yield an event for each difference between two results of `look`.
+    """Yield an event for each difference between two results of `observe`.
 
     `last_look` is the last time at which things were known to be as in `before`.
     """
-    if before.get("fleet_seen") != now["fleet_seen"]:
-        yield "fleet_seen", now["fleet_seen"]
+    for name in ("fleet_seen", "scheduler_seen"):
+        if before.get(name) != now.get(name):
+            yield name, now[name]
     was, replicas = before.get("replica_seen", {}), now["replica_seen"]
     gone = {key: was[key] | {"state": "gone", "pods": []} for key in was if key not in replicas}
     for key, replica in (gone | replicas).items():
@@ -73,6 +75,8 @@ def choice(state: FleetState, action: actions.Action) -> LogEntry | None:
     match action:
         case actions.Prepare(pod):
             return "pod_preparing", {"pod": pod}
+        case actions.Recheck(pod):
+            return "pod_rechecking", {"pod": pod}
         case actions.Reserve(pod):
             return "pod_reserved", {"pod": pod}
         case actions.Unreserve(pod):

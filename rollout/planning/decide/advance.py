@@ -20,7 +20,7 @@ def advance(context: DecisionContext) -> None:
             context.do(Finish(RolloutState.ABORTED))
         return
     admitted = [index.waves[number] for number in range(1, state.wave + 1)]
-    if context.paused or any(wave.in_flight for wave in admitted):
+    if not context.admitting or any(wave.in_flight for wave in admitted):
         return
     waiting = any(wave.old for wave in admitted)
     is_last = state.wave == state.waves
@@ -33,7 +33,7 @@ def advance(context: DecisionContext) -> None:
     is_undoing = state.purpose is Purpose.ROLLBACK
     missed = [pod.name for pod in index.at[PodStep.BLOCKED].values() if not pod.quarantined]
     if breach := index.evidence.p90_breach(context.now):
-        context.pause(PauseCause.BUDGET, breach)
+        context.pause(PauseCause.BUDGET, *breach)
     elif is_last and is_undoing and missed:
         context.pause(
             PauseCause.STUCK,

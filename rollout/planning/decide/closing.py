@@ -25,7 +25,7 @@ def keep_closed(context: DecisionContext) -> None:
         if pod.closed_at is None or pod.name in context.going_out:
             continue
         group = index.group_on.get(pod.name)
-        if context.state.aborting or (context.paused and not group):
+        if context.state.aborting or (not context.admitting and not group):
             context.do(Reopen(pod.name))
         elif group and context.now >= pod.closed_at + context.policy.max_wait:
             waited = format_duration(context.policy.max_wait)

@@ -14,6 +14,7 @@ from rollout.planning.decide.rate_limits import Pacing
 from rollout.planning.state import FleetState, PodView, Pool
 
 SHOWING_HOLDS = "waits for the scheduler to show our holds"
+RECHECKING = "waits for its devices to be checked once more, before its replica is stopped"
 
 
 class Spares:
@@ -80,7 +81,7 @@ class DecisionContext:
         self.decision = Decision()
         self.pacing = Pacing(state, policy, now, self.decision.actions)
         self.paused = state.paused
-        self._may_still_fail = state.awaits_approval
+        self._may_still_fail = state.may_still_fail
         self.pods_out = len(index.out)
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
@@ -129,7 +130,7 @@ class DecisionContext:
 
     @property
     def admitting(self) -> bool:
-        return not (self.paused or self.state.aborting)
+        return not (self.paused or self.state.aborting or self.state.site_fault)
 
     def platform(self, pod: PodView) -> Platform:
         return self.state.platforms[pod.pool[1]]
@@ -202,12 +203,11 @@ class DecisionContext:
         if time is not None and time > self.now:
             self.decision.wake_at = min(time, self.decision.wake_at or time)
 
-    def pause(self, cause: PauseCause, reason: str) -> None:
+    def pause(self, cause: PauseCause, reason: str, blames_bundle: bool = False) -> None:
         self.decision.reasons_to_pause.append(reason)
-        # A wave that waits for approval is still being judged.
-        if not self.paused or (cause.is_failure and self._may_still_fail):
+        if not self.paused or (blames_bundle and self._may_still_fail):
             self.paused, self._may_still_fail = True, False
-            self.do(Pause(cause, reason))
+            self.do(Pause(cause, reason, blames_bundle))
 
     def keep(self, pods: Sequence[PodView]) -> bool:
         """Reserve these pods, which must all be in one pool.

@@ -7,7 +7,8 @@ forecast and a real rollout both call it, so they can't drift apart.
 One decision runs these steps in order. They share a `DecisionContext`, so an earlier step gets the
 first choice of spares and of the slots under `limits.pods_out`.
 
-1. Pause if a gate has failed or the P90 budget is breached.
+1. Pause if a gate has failed or the P90 budget is breached. During a pause or a fault at the site,
+   steps 3 to 6 admit nothing.
 2. Restart the replicas that we stopped, even while paused (restarts.py).
 3. Take idle pods out to be upgraded (spares.py).
 4. Move replicas off old pods, in the cheapest way (moves.py, move_costs.py).
@@ -21,7 +22,7 @@ that the steps cite by name, such as "spare reserve", are listed in docs/planner
 """
 
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, PauseCause, PodStep
+from rollout.model.states import BEING_CHECKED, IN_FLIGHT, PauseCause
 from rollout.planning.actions import Decision
 from rollout.planning.decide.advance import advance
 from rollout.planning.decide.canary_load import load_canary, needs_load
@@ -89,9 +90,11 @@ def _enforce_gates(context: DecisionContext) -> None:
     if reason := evidence.lockout():
         context.pause(PauseCause.UNTESTED, reason)
     elif failure:
-        context.pause(PauseCause.GATE, failure)
-    elif reason := evidence.early_breach(context.now):
-        context.pause(PauseCause.BUDGET, reason)
+        context.pause(PauseCause.GATE, failure, blames_bundle=True)
+    elif reason := evidence.lost_to_the_site():
+        context.pause(PauseCause.UNTESTED, reason)
+    elif breach := evidence.early_breach(context.now):
+        context.pause(PauseCause.BUDGET, *breach)
     if (late_at := evidence.next_late_at(context.now)) is not None:
         context.wake_at(late_at + 1)
 
@@ -100,8 +103,10 @@ def _explain_the_rest(context: DecisionContext) -> None:
     """Give a reason to each waiting pod that no step has explained."""
     state = context.state
     for number, wave in context.index.waves.items():
-        pods = [pod for pod in wave.old.values() if pod.step is not PodStep.PREPARING]
-        if not context.admitting:
+        pods = [pod for pod in wave.old.values() if pod.step not in BEING_CHECKED]
+        if state.site_fault and not (context.paused or state.aborting):
+            context.wait(pods, "waits for a fault at the site to clear")
+        elif not context.admitting:
             context.wait(pods, "the rollout is " + ("aborted" if state.aborting else "paused"))
         elif state.soak_until is not None and number > state.wave:
             if context.now < state.soak_until:

@@ -61,7 +61,7 @@ class GroupProgress:
     def __init__(self, pods: list[PodView], wave: int) -> None:
         self.old = [pod for pod in pods if pod.step in NOT_OUT_YET]
         self.due = [pod for pod in self.old if pod.wave <= wave]
-        self.prepared = all(pod.step in PREPARED for pod in self.due)
+        self.prepared = all(pod.step in (*PREPARED, PodStep.RECHECKING) for pod in self.due)
         self.holding = bool(self.due) and self.due[0].holding
         self.unfit = [pod for pod in pods if not pod.usable]
         self.other_rollout = next((pod.other_rollout for pod in pods if pod.other_rollout), None)

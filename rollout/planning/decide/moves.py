@@ -2,15 +2,20 @@
 
 A move takes two decisions. The first reserves the replica's pods and its destination. The second
 sees that they are reserved, and stops the replica. That way no queued job can take them in between.
+
+Meanwhile the pods' devices are checked once more, because their first check may be days old. A
+replica is stopped only for pods that have just answered and can come back usable (the "look before
+stopping" rule).
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
 
 from rollout.model.jobs import CHECKPOINT_SECONDS
+from rollout.model.states import PodStep
 from rollout.model.text import count
-from rollout.planning.actions import StopReplica
-from rollout.planning.decide.context import SHOWING_HOLDS, DecisionContext, Spares
+from rollout.planning.actions import Block, Recheck, StopReplica
+from rollout.planning.decide.context import RECHECKING, SHOWING_HOLDS, DecisionContext, Spares
 from rollout.planning.decide.move_costs import Option, best_option
 from rollout.planning.decide.move_groups import PREPARED, GroupProgress, MoveGroup, Placed
 from rollout.planning.state import MoveKind, PodView, Pool
@@ -49,17 +54,28 @@ def move_replicas(context: DecisionContext) -> None:
     candidates.sort(key=lambda c: (not c[1].holding, c[0].position))
     supplies: dict[Pool, _Supply] = {}
     for group, progress in candidates:
-        reason = obstacle(context, group, progress)
+        reason = _block_unusable(context, group, progress) or obstacle(context, group, progress)
         if reason is None:
             if group.pool not in supplies:
                 supplies[group.pool] = _Supply(context, context.spares(group.pool))
             choices = _choose(context, group, progress, supplies[group.pool])
             if isinstance(choices, str):
                 reason = choices
-            elif (reason := begin(context, choices)) in (None, SHOWING_HOLDS):
+            elif (reason := begin(context, choices)) in (None, SHOWING_HOLDS, RECHECKING):
                 supplies.clear()
         if reason:
             context.wait((pod for pod in progress.due if pod.step in PREPARED), reason)
+
+
+def _block_unusable(
+    context: DecisionContext, group: MoveGroup, progress: GroupProgress
+) -> str | None:
+    """Block the pods that would come back with too few trays, and say why the others wait."""
+    unusable = [pod for pod in progress.due if pod.step in PREPARED and not pod.usable_after]
+    for pod in unusable:
+        reason = f"it would come back with too few trays to run {group.name}, so it keeps training"
+        context.do(Block(pod.name, ". ".join(filter(None, (reason, pod.failed_its_check)))))
+    return "waits for its replica's other pods to be checked or staged" if unusable else None
 
 
 def obstacle(context: DecisionContext, group: MoveGroup, progress: GroupProgress) -> str | None:
@@ -176,26 +192,45 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
         return too_soon
 
     shown = [context.keep(choice.group.pods + choice.destination) for choice in choices]
-    all_shown = all(shown)
+    to_upgrade = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
+    waits_for = _recheck(context, to_upgrade) or (None if all(shown) else SHOWING_HOLDS)
     for fabric, megawatts in load.items():
-        context.pacing.record_power_change(fabric, megawatts, for_real=all_shown)
+        context.pacing.record_power_change(fabric, megawatts, for_real=not waits_for)
     for pod in going_out:
         context.spend_slot(pod)
     for choice in choices:
         spares = context.spares(choice.group.pool)
         spares.backlog -= sum(map(context.is_due, choice.leaving))
-        context.wait(choice.leaving if not all_shown else (), SHOWING_HOLDS)
+        context.wait(choice.leaving if waits_for else (), waits_for or "")
     for choice, placed in stops:
         stop = _stop(choice, placed)
         context.down(placed.job).add(placed.replica.name)
         context.spares(stop.pool).shortfalls[stop.origin[0]] = len(stop.origin) - len(stop.promised)
-        if all_shown:
+        if not waits_for:
             context.do(stop)
-    if not all_shown:
-        return SHOWING_HOLDS
+    if waits_for:
+        return waits_for
     for pod in going_out:
         context.take_out(pod)
     return None
+
+
+def _recheck(context: DecisionContext, pods: list[PodView]) -> str | None:
+    """Have these pods checked again, unless they all just were. Return why they wait, or None."""
+    lasts = context.state.recheck_lasts
+    if lasts is None or not pods:
+        return None
+    if any(pod.step is PodStep.RECHECKING for pod in pods):
+        return RECHECKING
+    ends = [pod.rechecked_at for pod in pods if pod.rechecked_at is not None]
+    # They count from when the last one ended, or a large replica's would never all be fresh at
+    # once.
+    were_together = len(ends) == len(pods) and len({pod.recheck_began_at for pod in pods}) == 1
+    if were_together and context.now <= max(ends) + lasts:
+        return None
+    for pod in pods:
+        context.do(Recheck(pod.name))
+    return RECHECKING
 
 
 def _stopping(choice: Choice) -> list[Placed]:

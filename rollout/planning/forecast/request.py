@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rollout.model.jobs import Job
-from rollout.model.plan import RollbackTargets
+from rollout.model.plan import PlanBasis, RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
@@ -37,6 +37,7 @@ class Request:
     mode: Mode = Mode.OUTAGE
     purpose: Purpose = Purpose.UPGRADE
     rollback_targets: RollbackTargets | None = None
+    basis: PlanBasis | None = None
     gpu_hours_between: float | None = None  # interruptions, where enough are on record
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256

@@ -1,10 +1,11 @@
 """Checks the pods' results so far against the failure limits and the P90 budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, ON_BUNDLE, PodStep
+from rollout.model.states import IN_FLIGHT, ON_BUNDLE, Cause, PodStep
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.state import PodView
@@ -13,6 +14,16 @@ from rollout.planning.state import PodView
 # by 0.3/0.1 and each one on time by 0.7/0.9. Stopping at 20 keeps false alarms under 5% however
 # often we look, where testing the running P90 would halt half of all healthy rollouts.
 _LATE, _ON_TIME, _ALARM = math.log(3), math.log(7 / 9), math.log(20)
+# Seconds of a pod's time that a drain and our own steps take on a healthy site. A pod is the
+# firmware's to answer for if its devices' time and this would have made it late.
+_USUAL_OVERHEAD = 180.0
+
+
+class Breach(NamedTuple):
+    """Says why the budget is breached, and whether the firmware's own time would have done it."""
+
+    reason: str
+    blames_bundle: bool
 
 
 def nearest_rank(values: Sequence[float], percent: int) -> float:
@@ -44,7 +55,9 @@ class Evidence:
         self._lockouts: dict[str, str] = {}
         self._devices: dict[str, tuple[int, int]] = {}  # of the pods with a final result
         self._attempted = self._failed = 0
-        self._quarantined: dict[str, int] = {}  # with their waves
+        self._quarantined: dict[str, int] = {}  # by the firmware, with their waves
+        self._lost_to_the_site: set[str] = set()
+        self._not_the_firmware: set[str] = set()  # if these are late, that has another cause
         self._late: set[str] = set()
         self._on_time: set[str] = set()
         self._on_the_clock: dict[str, float] = {}  # with when they become late
@@ -69,8 +82,12 @@ class Evidence:
             self._devices[name] = (pod.attempted_devices, pod.failed_devices)
             self._attempted += pod.attempted_devices
             self._failed += pod.failed_devices
-        if pod.step is PodStep.QUARANTINED:
+        if pod.step is PodStep.QUARANTINED and pod.cause is Cause.FIRMWARE:
             self._quarantined[name] = pod.wave
+        elif pod.step is PodStep.QUARANTINED and pod.cause is Cause.SITE:
+            self._lost_to_the_site.add(name)
+        if name not in self._quarantined and not self._is_firmware_slow(pod):
+            self._not_the_firmware.add(name)
         if pod.lateness_accepted:
             return
         if pod.back_at is None and pod.step in IN_FLIGHT:
@@ -80,12 +97,20 @@ class Evidence:
         elif pod.step in ON_BUNDLE:
             self._on_time.add(name)
 
+    def _is_firmware_slow(self, pod: PodView) -> bool:
+        if pod.step is PodStep.QUARANTINED:
+            return False
+        took = pod.firmware_seconds
+        return took is None or (took > 0 and took + _USUAL_OVERHEAD > self._budget)
+
     def _forget(self, name: str) -> None:
         attempted, failed = self._devices.pop(name, (0, 0))
         self._attempted -= attempted
         self._failed -= failed
         self._quarantined.pop(name, None)
         self._on_the_clock.pop(name, None)
+        self._lost_to_the_site.discard(name)
+        self._not_the_firmware.discard(name)
         self._late.discard(name)
         self._on_time.discard(name)
 
@@ -99,6 +124,15 @@ class Evidence:
     def lockout(self) -> str | None:
         """Return why devices refuse our login, if any pod has reported that."""
         return self._lockouts[min(self._lockouts)] if self._lockouts else None
+
+    def lost_to_the_site(self) -> str | None:
+        """Return why quarantines that say nothing of the bundle stop the rollout, or None."""
+        if not self._lost_to_the_site:
+            return None
+        return (
+            f"{some(sorted(self._lost_to_the_site))} was quarantined for a cause that may be the "
+            "site's, so the bundle is not banned"
+        )
 
     def failure(self, policy: Policy, canary_wave: int = 1) -> str | None:
         """Return why the failure gate fails, or None. It is checked after every pod."""
@@ -122,29 +156,31 @@ class Evidence:
             )
         return None
 
-    def early_breach(self, now: float) -> str | None:
-        """Return why the budget is breached in mid-wave, or None.
+    def early_breach(self, now: float) -> Breach | None:
+        """Return the breach of the budget in mid-wave, if there is one.
 
         It is checked whenever a pod finishes or becomes late.
         """
-        late = self.late(now)
-        if late and budget_alarm(len(late) + len(self._on_time), len(late), self._planned):
-            return self._breach(late)
-        return None
+        return self._breach(now, lambda judged, late: budget_alarm(judged, late, self._planned))
 
-    def p90_breach(self, now: float) -> str | None:
-        """Return why the P90 is over budget at a wave's gate, or None.
+    def p90_breach(self, now: float) -> Breach | None:
+        """Return the breach of the budget at a wave's gate, if there is one.
 
         The nearest-rank P90 is over budget once more than a tenth of the pods are late.
         """
-        late = self.late(now)
-        return self._breach(late) if len(late) * 10 > len(late) + len(self._on_time) else None
+        return self._breach(now, lambda judged, late: late * 10 > judged)
 
-    def _breach(self, late: list[str]) -> str:
-        return (
+    def _breach(self, now: float, is_too_many: Callable[[int, int], bool]) -> Breach | None:
+        late = self.late(now)
+        judged = len(late) + len(self._on_time)
+        if not (late and is_too_many(judged, len(late))):
+            return None
+        reason = (
             f"the P90 budget of {format_duration(self._budget)} is breached: {len(late)} of "
-            f"{count(len(late) + len(self._on_time), 'pod')} late or quarantined ({some(late)})"
+            f"{count(judged, 'pod')} late or quarantined ({some(late)})"
         )
+        slow = len(set(late) - self._not_the_firmware)
+        return Breach(reason, blames_bundle=slow > 0 and is_too_many(judged, slow))
 
     def summary(self, now: float) -> str:
         late = len(self.late(now))

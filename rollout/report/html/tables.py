@@ -8,9 +8,8 @@ from statistics import fmean
 from rollout.model.plan import Plan
 from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import Mode, Phase, Purpose
-from rollout.model.text import count
+from rollout.model.text import command, count
 from rollout.planning.gates.failures import nearest_rank
-from rollout.report.advice import command
 from rollout.report.events import clock
 from rollout.report.text import grouped, hours, minutes
 
@@ -66,6 +65,7 @@ def headlines(data: ReportData) -> list[Headline]:
     left = f"about {hours(status.hours_left)} left" if status.hours_left else None
     repairs = [repair for repair in data.history.repairs if not repair.sequel]
     quarantined = sum(repair.device is None for repair in repairs)
+    was_fixed = any(repair.sequel and not repair.device for repair in data.history.repairs)
     return [
         Headline(f"Pods {verb}", f"{done:,}", f"of {len(status.pods):,}{degraded}"),
         Headline("Time", hours(status.hours), left or f"forecast {hours(forecast.hours_p50)}"),
@@ -83,7 +83,7 @@ def headlines(data: ReportData) -> list[Headline]:
         Headline(
             "Devices to repair",
             f"{len(repairs) - quarantined:,}",
-            f"{count(quarantined, 'pod')} quarantined",
+            f"{count(quarantined, 'pod')} {'still ' * was_fixed}quarantined",
             bool(repairs),
         ),
     ]

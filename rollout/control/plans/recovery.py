@@ -1,0 +1,255 @@
+"""Work out what a recovery must take over, from the scheduler, Temporal's memos and the devices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.plans.rollback_targets import Goals
+from rollout.control.state import restores
+from rollout.control.state.holds import unexplained_stops
+from rollout.control.state.memos import Memo, Orders, StoppedReplica
+from rollout.db.tables import BundleRow, ClaimRow, HoldRow, MoveRow, PlanRow, PodRow, RolloutRow
+from rollout.inventory.bundles import catalogue, find_bundle
+from rollout.inventory.devices import devices_of, pods_of_nodes
+from rollout.inventory.drift import differences
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import Device
+from rollout.model.errors import Conflict
+from rollout.model.jobs import ReplicaState, Snapshot, holder_label, holder_of, is_our_label
+from rollout.model.observations import Observation
+from rollout.model.states import BundleStatus, HoldPurpose
+from rollout.model.text import some
+from rollout.telemetry.placement import pods_by_replica
+
+
+@dataclass(frozen=True)
+class Outside:
+    """Holds what the other stores say."""
+
+    snapshot: Snapshot
+    unknown_holds: Mapping[str, str]
+    memos: Sequence[Memo]
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Describes a pod, or one tray of a pod in service, that must be finished and verified."""
+
+    pod: str
+    tray: Device | None
+    labels: dict[str, str]  # by node
+    goal: list[str]
+
+
+@dataclass
+class RecoveryPlan:
+    """Lists everything that a recovery will do."""
+
+    evidence: str | None = None  # that the database is out of date
+    orders: Orders = field(default_factory=Orders)  # that it has forgotten
+    aborted: list[str] = field(default_factory=list)
+    forgotten: dict[str, str] = field(default_factory=dict)  # rollouts' bundles, by id
+    unfinished: list[Unfinished] = field(default_factory=list)
+    reserved: dict[str, str] = field(default_factory=dict)  # labels, by node
+    stopped: list[StoppedReplica] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)  # replicas that no record shows we stopped
+    powered_off: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)  # what a person must see to
+
+
+def why_out_of_date(session: Session, outside: Outside) -> str | None:
+    """Return the evidence that the database has been restored, or None if there is none."""
+    if ahead := _memos_ahead(session, outside):
+        return restores.behind_temporal(ahead[-1].bookmark)
+    if outside.unknown_holds:
+        return restores.behind_scheduler(outside.unknown_holds)
+    return restores.evidence_of_restore(session)
+
+
+def _memos_ahead(session: Session, outside: Outside) -> list[Memo]:
+    ahead = [memo for memo in outside.memos if restores.is_behind(session, memo.bookmark)]
+    return sorted(ahead, key=lambda memo: memo.bookmark.at)
+
+
+def devices_to_read(session: Session, outside: Outside) -> list[Device]:
+    """Return the devices of the pods in which we hold a node for maintenance."""
+    pod_of = pods_of_nodes(session)
+    pods = {pod_of[node] for node in _maintenance_holds(session, outside.snapshot)}
+    return devices_of(session, sorted(pods)) if pods else []
+
+
+def _maintenance_holds(session: Session, snapshot: Snapshot) -> dict[str, str]:
+    known = pods_of_nodes(session)
+    return {
+        node: label
+        for node, label in snapshot.holds.items()
+        if node in known and is_our_label(label) and label == holder_of(label)
+    }
+
+
+def plan_recovery(
+    session: Session, outside: Outside, seen: Mapping[str, Observation], bundle: str | None
+) -> RecoveryPlan:
+    """Plan a recovery. `seen` has the devices that answered, and `bundle` overrides the target.
+
+    If the database is up to date, the only work is to finish trays that are off under our holds.
+    """
+    plan = RecoveryPlan(why_out_of_date(session, outside))
+    if plan.evidence:
+        _add_forgotten_orders(session, plan, _memos_ahead(session, outside))
+        known = pods_of_nodes(session)
+        plan.reserved = {
+            node: label
+            for node, label in outside.snapshot.holds.items()
+            if node in known and is_our_label(label) and label != holder_of(label)
+        }
+    _add_unfinished(session, plan, outside, seen, bundle and find_bundle(session, bundle).name)
+    if plan.evidence:
+        _add_stopped_replicas(session, plan, outside)
+    return plan
+
+
+def _add_forgotten_orders(session: Session, plan: RecoveryPlan, ahead: list[Memo]) -> None:
+    statuses = dict(session.execute(select(BundleRow.name, BundleRow.status)).all())
+    for memo in ahead:
+        row = session.get(RolloutRow, memo.rollout)
+        plan.forgotten[memo.rollout] = memo.bundle
+        if row and memo.orders.aborting and not (row.aborting or row.state.ended):
+            plan.aborted.append(row.id)
+    orders = ahead[-1].orders if ahead else Orders()
+    plan.orders.halt = orders.halt
+    for name, why in orders.bans.items():
+        if name not in statuses:
+            plan.left.append(f"{name} was banned ({why}). If you add it again, ban it again.")
+        elif statuses[name] is not BundleStatus.BANNED:
+            plan.orders.bans[name] = why
+
+
+def _add_unfinished(
+    session: Session,
+    plan: RecoveryPlan,
+    outside: Outside,
+    seen: Mapping[str, Observation],
+    bundle: str | None,
+) -> None:
+    held = _maintenance_holds(session, outside.snapshot)
+    left_behind = set(
+        session.scalars(select(HoldRow.node).filter_by(purpose=HoldPurpose.UNHEALTHY))
+    )
+    at_work = set() if plan.evidence else set(session.scalars(select(ClaimRow.pod)))
+    by_pod: dict[str, list[Device]] = {}
+    for device in devices_to_read(session, outside):
+        by_pod.setdefault(device.pod, []).append(device)
+    for name, devices in sorted(by_pod.items()):
+        pod = session.get_one(PodRow, name)
+        ours = [d for d in devices if d.node in held and d.excluded is None]
+        off = [
+            d for d in ours if (s := seen.get(d.name)) and s.discovery and not s.discovery.was_on
+        ]
+        to_do = [d for d in ours if d in off or (plan.evidence and d.node not in left_behind)]
+        if name in at_work or not to_do:
+            continue
+        if pod.handed_off:
+            plan.left.append(f"{name} was {pod.handed_off}, so it is left as it is.")
+            continue
+        goal = _goal(session, plan, pod, held[to_do[0].node or ""], bundle, devices, seen)
+        plan.powered_off += [device.name for device in off]
+        labels = {d.node: held[d.node] for d in devices if d.node and d.node in held}
+        # Others' holds hide ours, so a pod is out if none of its nodes is free or reserved.
+        is_out = all(
+            d.node in outside.snapshot.holds and d.node not in plan.reserved
+            for d in devices
+            if d.node
+        )
+        if pod.quarantined_by or (plan.evidence and is_out):
+            plan.unfinished.append(Unfinished(name, None, labels, goal))
+        else:
+            plan.unfinished += [
+                Unfinished(name, d, {d.node: labels[d.node]}, goal) for d in to_do if d.node
+            ]
+
+
+def _goal(
+    session: Session,
+    plan: RecoveryPlan,
+    pod: PodRow,
+    label: str,
+    named: str | None,
+    devices: list[Device],
+    seen: Mapping[str, Observation],
+) -> list[str]:
+    """Return the layers to finish a pod with: those it was getting, or the earlier if banned."""
+    known, platform = catalogue(session), stored_platforms(session)[pod.platform]
+    banned = {
+        *plan.orders.bans,
+        *session.scalars(select(BundleRow.name).filter_by(status=BundleStatus.BANNED)),
+    }
+    below = [layer for layer in pod.layers if layer not in banned]
+    wanted = named or _bundle_of_holder(session, plan, label)
+    if wanted and wanted not in known.bundles:
+        raise Conflict(
+            f"{pod.name} was getting {wanted}, which this database doesn't have. Run `rollout "
+            "bundle add` on its manifest, or name another bundle with --bundle."
+        )
+    if not (plan.evidence or named or pod.quarantined_by) and pod.layers and below == pod.layers:
+        return below
+    if wanted and wanted not in banned:
+        return known.layers_after(wanted, below, platform)
+    if wanted and not named and (earlier := Goals(session, wanted).find([pod.name], {}).of):
+        return earlier[pod.name]
+    versions = {name: observation.versions for name, observation in seen.items()}
+    read = [device for device in devices if device.name in seen]
+    for name, bundle in reversed(known.bundles.items()) if not named else ():
+        if name not in banned and not bundle.is_fix and pod.platform in bundle.platforms:
+            wrong = differences(known.release([name]), platform, read, versions)
+            if not all(wrong.get(device.name) for device in read):
+                return known.layers_after(name, below, platform)
+    others = [name for name in known.bundles if name not in banned]
+    if len(others) == 1 and not wanted:
+        return known.layers_after(others[0], below, platform)
+    raise Conflict(
+        f"No record says which bundle {pod.name} may be finished with. Name one that is not "
+        f"banned with --bundle: {some(others) or 'add one first'}."
+    )
+
+
+def _bundle_of_holder(session: Session, plan: RecoveryPlan, label: str) -> str | None:
+    """Return the bundle of the last rollout to use a label, which a rollback inherits."""
+    first = label.removeprefix(holder_label(""))
+    forgotten = [b for i, b in plan.forgotten.items() if i.partition("-rollback")[0] == first]
+    stored = (
+        select(RolloutRow.bundle).filter_by(holder=label).order_by(RolloutRow.started_at.desc())
+    )
+    planned = select(PlanRow.bundle).filter_by(id=first)
+    return forgotten[-1] if forgotten else session.scalar(stored) or session.scalar(planned)
+
+
+def _add_stopped_replicas(session: Session, plan: RecoveryPlan, outside: Outside) -> None:
+    """Find the replicas that we stopped. A scheduler doesn't say who stopped one."""
+    snapshot, ahead = outside.snapshot, _memos_ahead(session, outside)
+    states = {(job.name, r.name): r.state for job in snapshot.jobs for r in job.replicas}
+    down = {k for k, s in states.items() if s in (ReplicaState.STOPPED, ReplicaState.STOPPING)}
+    recorded = [
+        StoppedReplica.model_validate(m, from_attributes=True)
+        for m in session.scalars(select(MoveRow))
+    ]
+    recorded += [stopped for memo in ahead for stopped in memo.stopped]
+    ours = {(each.job, each.replica): each for each in recorded if (each.job, each.replica) in down}
+    plan.stopped = list(ours.values())
+    unexplained = [key for key in unexplained_stops(session, snapshot) if key not in ours]
+    pod_of = pods_of_nodes(session)
+    out = [work.pod for work in plan.unfinished if work.tray is None]
+    held = list(dict.fromkeys([*out, *(pod_of[node] for node in sorted(plan.reserved))]))
+    held = [pod for pod in held if not any(pod in each.origin for each in plan.stopped)]
+    placed = pods_by_replica(snapshot, pod_of)
+    for job, replica in unexplained:
+        sizes = [len(pods) for (its_job, _), pods in placed.items() if its_job == job]
+        size = max(sizes, default=0) or (len(unexplained) == 1 and (len(out) or len(held)))
+        if size and len(held) >= size:
+            origin, held = held[:size], held[size:]
+            plan.stopped.append(StoppedReplica(job=job, replica=replica, origin=origin))
+            plan.assumed.append(f"{job}/{replica}")
+        else:
+            plan.left.append(f"{job}/{replica} is stopped, and nothing shows that we stopped it.")

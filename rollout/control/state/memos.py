@@ -1,0 +1,58 @@
+"""Build the memo that a rollout's workflow keeps, from which a restored database is recovered."""
+
+from pydantic import BaseModel
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.state.halts import halt_in_force
+from rollout.control.state.restores import Bookmark, bookmark_of
+from rollout.db.tables import BundleRow, MoveRow, RolloutRow
+from rollout.model.states import BundleStatus
+
+# Temporal stores a memo with every change, and limits its size.
+_LONGEST_REASON, _MOST_PODS = 200, 2_000
+
+
+class StoppedReplica(BaseModel):
+    job: str
+    replica: str
+    origin: list[str]
+    trays: int | None = None
+    stop_op: str | None = None
+
+
+class Orders(BaseModel):
+    """Holds what operators and gates have forbidden, which a restore must not undo."""
+
+    halt: str | None = None
+    bans: dict[str, str] = {}  # reasons, by bundle
+    aborting: bool = False
+
+
+class Memo(BaseModel):
+    """Each field is a key of the workflow's memo, which is written only when it changes."""
+
+    rollout: str
+    bundle: str
+    bookmark: Bookmark
+    orders: Orders = Orders()
+    stopped: list[StoppedReplica] = []
+
+
+def memo_of(session: Session, row: RolloutRow) -> Memo:
+    bans = select(BundleRow.name, BundleRow.status_reason).filter_by(status=BundleStatus.BANNED)
+    halt, stopped, pods = halt_in_force(session), [], 0
+    for move in session.scalars(select(MoveRow).filter_by(rollout=row.id).order_by(MoveRow.id)):
+        if (pods := pods + len(move.origin)) <= _MOST_PODS:
+            stopped.append(StoppedReplica.model_validate(move, from_attributes=True))
+    return Memo(
+        rollout=row.id,
+        bundle=row.bundle,
+        bookmark=bookmark_of(session),
+        orders=Orders(
+            halt=halt and halt[:_LONGEST_REASON],
+            bans={name: (why or "")[:_LONGEST_REASON] for name, why in session.execute(bans)},
+            aborting=row.aborting,
+        ),
+        stopped=stopped,
+    )

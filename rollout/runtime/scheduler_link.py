@@ -1,0 +1,104 @@
+"""Connects to one scheduler, and shares its reads among a process's activities."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import aiohttp
+import structlog
+from pydantic import ValidationError
+
+from rollout.db.database import Database
+from rollout.files.home import Home
+from rollout.files.site import SchedulerSettings
+from rollout.inventory.in_use import all_labels
+from rollout.model.errors import InputError
+from rollout.model.jobs import Snapshot
+from rollout.runtime.batching import Batcher
+from rollout.schedulers.base import Scheduler, SchedulerError
+from rollout.schedulers.http import HttpScheduler
+from rollout.schedulers.none import NoScheduler
+from rollout.telemetry.job_overrides import block_unknown_nodes, expected_nodes, scheduler_context
+
+log = structlog.get_logger()
+
+# Real seconds to cache the node list: it is large, and the scheduler is read many times a second.
+_NODE_CACHE_SECONDS = 2.0
+
+
+class SchedulerLink:
+    """Holds the client for the scheduler that `settings` describe."""
+
+    def __init__(
+        self,
+        settings: SchedulerSettings,
+        home: Home,
+        database: Database,
+        http: aiohttp.ClientSession,
+        before_change: Callable[[], None],
+    ) -> None:
+        self.settings = settings
+        self._home, self._database, self._http = home, database, http
+        self._before_change = before_change
+        self._snapshots: Batcher[Snapshot] = Batcher(self._read, rest_share=10)
+        self._advancing: Batcher[None] = Batcher(lambda: self.client.advance_pending())
+        self._expected: tuple[float, dict[str, bool]] = (0.0, {})
+
+    @cached_property
+    def client(self) -> Scheduler:
+        settings, home = self.settings, self._home
+        read_context = partial(self._database.run_read, scheduler_context)
+        if settings.kind == "none":
+            return NoScheduler(lambda: self._database.run_read(all_labels))
+        if settings.kind == "http":
+            token = home.secret("scheduler.token", settings.token_env, settings.token_file)
+            return HttpScheduler(self._http, settings.url or "", token, read_context)
+        if settings.kind == "slurm":
+            from rollout.schedulers.slurm.scheduler import SlurmScheduler
+
+            return SlurmScheduler(settings, home.clock, read_context)
+        try:
+            from rollout.schedulers.kubernetes.api import Api
+            from rollout.schedulers.kubernetes.scheduler import KubernetesScheduler
+        except ImportError:
+            raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
+        api = Api(settings.kubeconfig and home.resolve(settings.kubeconfig), settings.context)
+        return KubernetesScheduler(api, settings.not_holds, home.clock, read_context)
+
+    @property
+    def to_change(self) -> Scheduler:
+        """Return the client, for an activity that is about to change something in the scheduler."""
+        self._before_change()
+        return self.client
+
+    async def snapshot(self) -> Snapshot:
+        """Return the scheduler's state, read after this call began.
+
+        Concurrent callers share one read.
+        """
+        return await self._snapshots.next_run()
+
+    async def _read(self) -> Snapshot:
+        try:
+            snapshot = await self.client.state()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise SchedulerError(
+                f"its state is not understood: {problem['loc']}: {problem['msg']}"
+            ) from None
+        if snapshot.nodes is not None:
+            if time.monotonic() > self._expected[0]:
+                nodes = await self._database.run_read(expected_nodes)
+                self._expected = (time.monotonic() + _NODE_CACHE_SECONDS, nodes)
+            return block_unknown_nodes(snapshot, self._expected[1])
+        return snapshot
+
+    async def advance_pending(self) -> None:
+        """Have the scheduler adapter take the next step of its unfinished operations.
+
+        A failure is only logged, because each unfinished operation has its own deadline.
+        """
+        try:
+            await self._advancing.next_run()
+        except SchedulerError as error:
+            log.warning("the scheduler refused a step", error=str(error))
