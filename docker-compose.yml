@@ -49,6 +49,12 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: rollout
       POSTGRES_PWD: ${POSTGRES_PASSWORD:?}
+      # PostgreSQL allows 100 connections. Each of Temporal's four services has both of these
+      # pools, which makes 48, and each rollout worker opens up to 20.
+      SQL_MAX_CONNS: "10"
+      SQL_MAX_IDLE_CONNS: "10"
+      SQL_VIS_MAX_CONNS: "2"
+      SQL_VIS_MAX_IDLE_CONNS: "2"
       DYNAMIC_CONFIG_FILE_PATH: config/dynamicconfig/rollout.yaml
     configs: [{source: temporal, target: /etc/temporal/config/dynamicconfig/rollout.yaml}]
     ports: [127.0.0.1:7233:7233]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import yaml
 
 from clusters import CACHE
 from clusters.temporal import Temporal
@@ -36,6 +37,14 @@ def test_images_are_pinned_and_ports_are_on_loopback(services):
     assert {p["host_ip"] for each in services.values() for p in each.get("ports", ())} == {
         "127.0.0.1"
     }
+
+
+def test_the_connections_fit_in_postgresqls_default():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    pools = services["temporal"]["environment"]
+    temporal = 4 * (int(pools["SQL_MAX_CONNS"]) + int(pools["SQL_VIS_MAX_CONNS"]))
+    two_workers, commands, reserved = 2 * 20, 9, 3
+    assert temporal + two_workers + commands + reserved <= 100
 
 
 def test_our_services_commands_run_a_rollout(services, postgres, tmp_path, monkeypatch):
