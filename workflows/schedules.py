@@ -16,7 +16,9 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from rollout.clock import utc_now
 from rollout.db.tables import ScheduleRow
+from rollout.model import cron
 from rollout.model.errors import FailedError, InputError, Invalid, NotFound
 from workflows import contracts, markdown
 
@@ -41,6 +43,10 @@ async def _handle(client: Client, name: str) -> AsyncIterator[ScheduleHandle]:
 
 async def create(client: Client, row: ScheduleRow) -> None:
     """Create the schedule in Temporal. Raise Invalid if its cron is malformed or never fires."""
+    try:
+        expressions = cron.for_temporal(row.cron, row.timezone, utc_now())
+    except ValueError as error:
+        raise Invalid(f"--cron {row.cron!r}: {error}") from None
     schedule = Schedule(
         action=ScheduleActionStartWorkflow(
             contracts.CANARY_WORKFLOW,
@@ -49,7 +55,7 @@ async def create(client: Client, row: ScheduleRow) -> None:
             task_queue=contracts.CONTROL_QUEUE,
             static_summary=markdown.summary(f"the canary wave {row.name}"),
         ),
-        spec=ScheduleSpec(cron_expressions=[row.cron], time_zone_name=row.timezone),
+        spec=ScheduleSpec(cron_expressions=expressions, time_zone_name=row.timezone),
         # Without this window, Temporal would catch up on runs missed up to a year ago.
         policy=SchedulePolicy(ScheduleOverlapPolicy.SKIP, timedelta(seconds=row.window)),
     )
@@ -62,10 +68,8 @@ async def create(client: Client, row: ScheduleRow) -> None:
     except RPCError as error:
         if error.status is not RPCStatusCode.INVALID_ARGUMENT:
             raise FailedError(f"Temporal refused: {error.message}. Run it again.") from None
-        raise Invalid(
-            f"--cron {row.cron!r}: {error.message}. Write five fields, like '0 9 * * mon-fri'."
-        ) from None
-    if not (await describe(client, row.name))["next_runs"]:
+        raise Invalid(f"--cron {row.cron!r}: {error.message}. {cron.FIVE_FIELDS}") from None
+    if not (await describe(client, row))["next_runs"]:
         await delete(client, row.name)
         raise Invalid(f"--cron {row.cron!r}: that time never comes. Check its day and month.")
 
@@ -94,15 +98,17 @@ async def delete(client: Client, name: str) -> None:
             await handle.delete()
 
 
-async def describe(client: Client, name: str) -> dict[str, object]:
+async def describe(client: Client, row: ScheduleRow) -> dict[str, object]:
     """Return whether the schedule is paused or running, and when it will next run."""
     try:
-        async with _handle(client, name) as handle:
+        async with _handle(client, row.name) as handle:
             found = await handle.describe()
     except InputError as error:
         return {"paused": None, "running": False, "next_runs": [], "trouble": str(error)}
+    times = found.info.next_action_times
+    runs = [time for time in times if not cron.is_repeat(row.cron, row.timezone, time)]
     return {
         "paused": found.schedule.state.paused,
         "running": bool(found.info.running_actions),
-        "next_runs": found.info.next_action_times[:_RUNS_SHOWN],
+        "next_runs": runs[:_RUNS_SHOWN],
     }

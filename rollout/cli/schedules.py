@@ -22,7 +22,9 @@ Name = Annotated[str, typer.Argument(autocompletion=SCHEDULES)]
 def create(
     context: typer.Context,
     name: str,
-    cron: Annotated[str, typer.Option(help="When it runs, such as '0 9 * * mon-fri'.")],
+    cron: Annotated[
+        str, typer.Option(help="When it runs, as in a crontab, such as '0 9 * * mon-fri'.")
+    ],
     timezone: Annotated[
         str, typer.Option(help="The zone of --cron, such as America/New_York.")
     ] = "UTC",

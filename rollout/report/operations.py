@@ -1,7 +1,9 @@
 """Shows holds and schedules in the terminal."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from rich.console import Group, RenderableType
 
@@ -42,6 +44,7 @@ def schedules_view(schedules: Sequence[Record]) -> RenderableType:
             ("Schedule", each["name"]),
             ("When", f"{each['cron']} in {each['timezone']}, up to {each['window']} late"),
             ("Next (UTC)", each.get("trouble") or ("paused" if each["paused"] else upcoming)),
+            *([("Next (local)", _local_times(each))] if upcoming and not each["paused"] else []),
             ("Canary pods", some(each["canary_pods"], 6) or "chosen at its first run"),
             ("Last run", last or "none yet"),
         ]
@@ -49,3 +52,9 @@ def schedules_view(schedules: Sequence[Record]) -> RenderableType:
             rows.append(("Rollout", each["last_rollout"]))
         parts += [facts(rows), ""]
     return Group(*parts[:-1])
+
+
+def _local_times(schedule: Record) -> str:
+    zone = ZoneInfo(schedule["timezone"])
+    times = (datetime.fromisoformat(time).astimezone(zone) for time in schedule["next_runs"])
+    return ", ".join(f"{time:%a %d %b %H:%M}" for time in times)

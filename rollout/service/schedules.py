@@ -143,7 +143,7 @@ class Schedules(Resource[Calling]):
         stored = {
             k: getattr(row, k) for k in (*keys, "last_run_at", "last_outcome", "last_rollout")
         }
-        timing = await schedules.describe(await self._context.temporal(), row.name)
+        timing = await schedules.describe(await self._context.temporal(), row)
         return Schedule.model_validate(stored | timing | {"window": format_duration(row.window)})
 
 

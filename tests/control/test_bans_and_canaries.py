@@ -1,6 +1,6 @@
 """Interruptions on record, bans, the way back, and what a schedule would try."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -127,6 +127,16 @@ def test_a_schedule_takes_the_newest_candidate_and_none_that_a_promoted_one_repl
     site.ok("bundle", "promote", NEW)
     with pytest.raises(canary_runs.NoCanaryRunError, match="no candidate"):
         choice()
+
+
+def test_a_schedule_does_not_run_again_when_the_clocks_go_back(session):
+    first = datetime.fromisoformat("2094-11-07T01:30:01-04:00")
+    with session() as each:
+        row = canary_runs.find_schedule(each, "s")
+        row.cron, row.timezone = "30 1 * * *", "America/New_York"
+        assert canary_runs.bundle_to_try(each, "s", first)
+        with pytest.raises(canary_runs.NoCanaryRunError, match="clocks went back"):
+            canary_runs.bundle_to_try(each, "s", first + timedelta(hours=1))
 
 
 def test_a_schedule_never_goes_back_to_a_bundle_older_than_what_pods_run(site, session):

@@ -17,6 +17,7 @@ from rollout.files.home import Home
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import select_pods
+from rollout.model.cron import is_repeat
 from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
@@ -72,6 +73,8 @@ def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
     schedule, now = find_schedule(session, name), utc_now()
     if (now - due_at).total_seconds() > schedule.window:
         raise NoCanaryRunError(f"it was over {format_duration(schedule.window)} late")
+    if is_repeat(schedule.cron, schedule.timezone, due_at):
+        raise NoCanaryRunError("the clocks went back, and its time had already come once")
     windows = Policy.model_validate(schedule.policy).windows
     if windows and next_start(windows, now.timestamp(), 0) != now.timestamp():
         raise NoCanaryRunError("it is outside its policy's windows")
