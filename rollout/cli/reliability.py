@@ -57,6 +57,8 @@ def import_(
     done = common.site_of(context).interruptions.import_file(
         file, timezone=timezone, since=start, until=end, sheet=sheet, reason=reason
     )
+    for warning in done.warnings:
+        common.show(f"warning: {warning}", stderr=True)
     known = f"; {done.known:,} known already" * bool(done.known)
     common.report(as_json, done, f"Imported {count(done.imported, 'interruption')}{known}.")
 

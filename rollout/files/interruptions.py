@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
+from rollout.files.limits import MOST_ROWS
 from rollout.files.problems import Problems
-from rollout.files.table import Columns, Row, read_rows, text_lines
-from rollout.files.text import decode, read_bytes
+from rollout.files.table import Columns, Row, read_rows
+from rollout.files.text import Lines, read_bytes
 from rollout.files.times import parse_time
 from rollout.files.workbook import is_workbook
 from rollout.model.errors import InputError, suggest
@@ -18,7 +19,13 @@ _PLACES = ("pod", "node", "device")
 # A time this far ahead is put down to clock skew. A wrong time zone is off by much more.
 _CLOCKS_MAY_DIFFER = timedelta(minutes=5)
 _MOST_HINTS = 10  # each searches every name in the fleet
-_COLUMNS = Columns(["time"], ["id", *_PLACES], {"timestamp": "time"}, times=["time"])
+_COLUMNS = Columns(
+    ["time"],
+    ["id", *_PLACES],
+    {"time": ["timestamp"]} | {place: [f"{place}_name"] for place in _PLACES},
+    times=["time"],
+    comment="# ",  # with the space, since a row may begin with an id such as #123
+)
 
 
 def read_interruptions(
@@ -27,27 +34,33 @@ def read_interruptions(
     zone: tzinfo,
     now: datetime,
     sheet: str | None = None,
-) -> list[Interruption]:
-    """Read a file of interruptions, or raise an InputError that lists every bad line.
+) -> tuple[list[Interruption], list[str]]:
+    """Return a file's interruptions and warnings, or raise an InputError that lists every bad line.
 
     `pod_of[column][name]` is the pod that a pod, node or device name belongs to.
     """
     raw, problems = read_bytes(path), Problems(path)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
-        not is_workbook(raw) and decode(path, raw).lstrip()[:1] in ("{", "[")
+        not is_workbook(raw) and _first_character(Lines(path, raw)) in ("{", "[")
     )
     if is_json:
-        rows = _json_rows(text_lines(path, raw), problems)
+        rows = _json_rows(Lines(path, raw), problems)
     else:
         rows = read_rows(path, raw, _COLUMNS, problems, sheet)
-    found = []
+    found: list[Interruption] = []
     for line, row in rows:
+        if len(found) == MOST_ROWS:
+            raise InputError(f"{path}: it has over {MOST_ROWS:,} rows. Split it.")
         try:
             found.append(_interruption(row, pod_of, zone, now, len(problems.lines) < _MOST_HINTS))
         except InputError as error:
             problems.add(line, error)
     problems.refuse_if_any()
-    return found
+    return found, problems.warnings
+
+
+def _first_character(lines: Lines) -> str:
+    return next((line.lstrip()[0] for line in lines if line.strip()), "")
 
 
 def _interruption(
@@ -71,7 +84,7 @@ def _interruption(
     return Interruption(id=row.get("id") or f"{pod}@{time.isoformat()}", time=time, pod=pod)
 
 
-def _json_rows(lines: list[str], problems: Problems) -> Iterator[Row]:
+def _json_rows(lines: Lines, problems: Problems) -> Iterator[Row]:
     for line, written in enumerate(lines, start=1):
         if not written.strip():
             continue

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from rollout.files import ranges
-from rollout.files.limits import MOST_ROWS
+from rollout.files.limits import LARGEST_TABLE, MOST_ROWS
 from rollout.files.problems import Problems
 from rollout.files.table import Columns, Row, read_rows
 from rollout.files.text import read_bytes
@@ -17,9 +17,26 @@ from rollout.model.errors import InputError
 
 REQUIRED = ("fabric", "pod", "rack", "name", "kind", "platform", "bmc")
 OPTIONAL = ("node", "os", "serial")
+REPEATING = ("fabric", "pod", "rack", "kind", "platform")
+
+_ADDRESSES = ("address", "ip", "ip_address", "addr", "host", "hostname", "url")
+OTHER_HEADINGS = {
+    "fabric": ["fabric_name"],
+    "pod": ["pod_name"],
+    "rack": ["rack_name"],
+    "name": ["device_name"],
+    "kind": ["device_kind"],
+    "platform": ["platform_name"],
+    "bmc": [f"bmc_{word}" for word in _ADDRESSES],
+    "node": ["node_name", "scheduler_node", "slurm_node", "kubernetes_node", "k8s_node"],
+    "os": [f"os_{word}" for word in _ADDRESSES],
+    "serial": ["serial_number", "serial_no", "serial_num", "serial_nr", "sn"],
+}
 
 # A spreadsheet runs what begins like this, unless an apostrophe comes first.
 _LIKE_A_FORMULA = re.compile(r"'*[=+\-@＝＋－＠]")  # noqa: RUF001
+# So that a fabric whose name begins with # can be exported, and not come back as a comment.
+_LIKE_A_COMMENT = re.compile(r"'*#")
 
 
 @dataclass
@@ -28,16 +45,23 @@ class Listing:
 
     rows: list[Row]
     problems: Problems
+    has_pods_from_blocks: bool = False
+
+    def take_rows(self) -> Iterator[Row]:
+        """Remove and yield each row in turn, so that its memory can be used again."""
+        self.rows.reverse()
+        while self.rows:
+            yield self.rows.pop()
 
 
 def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) -> Listing:
     required = [name for name in REQUIRED if needs_pods or name != "pod"]
-    columns = Columns(required, ["pod", *OPTIONAL], {"serial_number": "serial"})
+    columns = Columns(required, ["pod", *OPTIONAL], OTHER_HEADINGS, repeating=REPEATING)
     raw, problems = read_bytes(path), Problems(path)
     rows = read_rows(path, raw, columns, problems, sheet)
     if b"'" in raw and not is_workbook(raw):
         rows = ((line, {n: _unescaped(v) for n, v in cells.items()}) for line, cells in rows)
-    return expanded(rows, problems)
+    return expanded(map(_with_fabric_unescaped, rows), problems)
 
 
 def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
@@ -45,14 +69,24 @@ def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
 
     The rows are counted first, so that too many are refused quickly.
     """
-    sized = []
+    sized, devices, in_ranges = [], 0, 0
     for line, cells in rows:
         try:
-            sized.append((line, cells, _size(cells) if "[" in "".join(cells.values()) else None))
+            size = _size(cells) if "[" in "".join(cells.values()) else None
         except ValueError as error:
             problems.add(line, error)
-    if sum(size or 1 for *_, size in sized) > MOST_ROWS:
-        raise InputError(f"{problems.source}: it stands for over {MOST_ROWS:,} devices. Split it.")
+            continue
+        sized.append((line, cells, size))
+        if (devices := devices + (size or 1)) > MOST_ROWS:
+            raise InputError(
+                f"{problems.source}: it stands for over {MOST_ROWS:,} devices. "
+                "Check its ranges, or split it."
+            )
+        if size and size > 1 and (in_ranges := in_ranges + _bytes(cells, size)) > LARGEST_TABLE:
+            raise InputError(
+                f"{problems.source}: its ranges stand for over {LARGEST_TABLE >> 20} MiB. "
+                "Check them, or split it."
+            )
     listed: list[Row] = []
     for line, cells, size in sized:
         if size is None:
@@ -77,14 +111,27 @@ def _size(cells: dict[str, str]) -> int:
     return sizes["name"]
 
 
+def _bytes(cells: dict[str, str], size: int) -> int:
+    return sum(ranges.bytes_of(value) * size // ranges.size_of(value) for value in cells.values())
+
+
 def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
+
+
+def _with_fabric_unescaped(row: Row) -> Row:
+    cells = row[1]
+    if cells["fabric"].startswith("'") and _LIKE_A_COMMENT.match(cells["fabric"]):
+        cells["fabric"] = cells["fabric"][1:]
+    return row
 
 
 def _table(devices: Iterable[Mapping[str, object]]) -> Iterator[list[str]]:
     yield [*REQUIRED, *OPTIONAL]
     for device in devices:
-        cells = (str(device[name] or "") for name in (*REQUIRED, *OPTIONAL))
+        cells = [str(device[name] or "") for name in (*REQUIRED, *OPTIONAL)]
+        if _LIKE_A_COMMENT.match(cells[0]):
+            cells[0] = f"'{cells[0]}"
         # Only a device's own serial number can be unprintable, and an empty one is kept.
         yield [cell if cell.isprintable() else "" for cell in cells]
 

@@ -29,6 +29,7 @@ def read_manifest(path: Path, platforms: dict[str, Platform]) -> Manifest:
     for index, image in enumerate(bundle.images):
         here = ("images", index)
         _check_target(file, here, image, platforms)
+        _check_match(file, (*here, "match"), file.data["images"][index].get("match"))
         variant = f"{image.kind} {image.match}"
         for key in ((p, variant, pattern) for p in image.platforms for pattern in image.expect):
             if expected_by.setdefault(key, index) != index:
@@ -76,6 +77,14 @@ def _check_target(
             raise file.error(
                 (*here, "expect"), f"this target's component ids begin with `{source}:`. Add one."
             )
+
+
+def _check_match(file: YamlFile, here: Location, written: object) -> None:
+    """Refuse a `match` that is left empty. The model can't, since stored bundles may have one."""
+    if written == {} or here in file.blanks:
+        fix = "Give a `manufacturer` or a `part_number`, or remove it."
+        raise file.error(here, f"it is empty, so it would match everything. {fix}")
+    file.refuse_empty_values(here, written)
 
 
 def _check_order(file: YamlFile, bundle: Bundle, platforms: dict[str, Platform]) -> None:

@@ -1,15 +1,17 @@
 """Translates NetBox's devices into inventory rows, using a site's mapping file."""
 
 import re
+import sys
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from rollout.files.listing import Listing, expanded
+from rollout.files.listing import OTHER_HEADINGS, REPEATING, Listing, expanded
 from rollout.files.problems import Problems
 from rollout.files.table import Columns, Row, column_name, read_rows
 from rollout.files.text import read_bytes
@@ -18,8 +20,30 @@ from rollout.model.text import some
 from rollout.model.values import FileModel, Name
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
-_HEADINGS = {"type": "device_type", "serial_number": "serial", "position_u": "position"}
+# What the export calls the API's fields.
+HEADINGS = {
+    "device_type": ["type"],
+    "role": ["device_role"],
+    "serial": OTHER_HEADINGS["serial"],
+    "position": ["position_u"],
+    "primary_ip": ["ip_address"],
+    "primary_ip4": ["ipv4_address", "primary_ipv4"],
+    "primary_ip6": ["ipv6_address", "primary_ipv6"],
+    "oob_ip": ["out_of_band_ip"],
+}
+# NetBox's own fields that hold one name, which may have a comma in it.
+_BUILT_IN = frozenset(
+    {"name", "role", "device_type", "manufacturer", "platform", "serial", "asset_tag", "status"}
+    | {"site", "site_group", "region", "location", "rack", "tenant", "tenant_group", "cluster"}
+    | {"virtual_chassis", "parent_device", "description", "comments"}
+)
+_FACILITY_ID = re.compile(r" \((?:[^()]|\([^()]*\))+\)$")  # the export shows a rack as `A01 (F7)`
+_EXPORTED_LIST = re.compile(r""",|^\[['"{]|^\{""")
 _ADDRESS_WITH_MASK = re.compile(r"([0-9a-fA-F.:]+)/[0-9]{1,3}")
+
+
+class Several(str):
+    """Marks a field that holds a list or a JSON object, which can't be part of a name."""
 
 
 class NetBoxMapping(FileModel):
@@ -49,27 +73,54 @@ class NetBoxMapping(FileModel):
 
 
 def read_export(path: Path, mapping: NetBoxMapping, sheet: str | None, needs_pods: bool) -> Listing:
+    """Read an export of NetBox's device table, with the result that its API would give."""
     fix = "Add those columns to NetBox's table, and export its current view in English."
-    columns = Columns(mapping.fields(needs_pods), ["serial", "status"], _HEADINGS, if_lacking=fix)
+    wanted = mapping.fields(needs_pods)
+    # The export heads a custom field with its label, which is usually its name.
+    custom = {f: [f[3:]] for f in wanted if f.startswith("cf_") and f[3:] not in _BUILT_IN}
+    optional = ["serial", "status", "role_slug"]
+    columns = Columns(wanted, optional, HEADINGS | custom, if_lacking=fix)
     problems = Problems(path)
-    devices = read_rows(path, read_bytes(path), columns, problems, sheet)
-    return translate(devices, mapping, problems, needs_pods)
+    devices = map(_as_by_api, read_rows(path, read_bytes(path), columns, problems, sheet))
+    # A mapping may name a rack as the export shows it.
+    pods = {_FACILITY_ID.sub("", old): new for old, new in mapping.pods.items()} | mapping.pods
+    return translate(devices, mapping.model_copy(update={"pods": pods}), problems, needs_pods)
+
+
+def _as_by_api(device: Row) -> Row:
+    fields = device[1]
+    for name, text in fields.items():
+        if name == "rack":
+            fields[name] = _FACILITY_ID.sub("", text)
+        elif (name, text) in (("name", "Unnamed device"), (name, "[]")):
+            fields[name] = ""
+        elif name not in _BUILT_IN and _EXPORTED_LIST.search(text):
+            fields[name] = Several(text)
+    return device
 
 
 def translate(
     devices: Iterable[Row], mapping: NetBoxMapping, problems: Problems, needs_pods: bool
 ) -> Listing:
     """Turn NetBox's devices into inventory rows, skipping unmapped roles and unwanted statuses."""
-    kinds = {column_name(role): kind for role, kind in mapping.roles.items()}
+    listing = expanded(_rows(devices, mapping, problems, needs_pods), problems)
+    _report_duplicate_pods(listing.rows, problems)
+    return listing
+
+
+def _rows(
+    devices: Iterable[Row], mapping: NetBoxMapping, problems: Problems, needs_pods: bool
+) -> Iterator[Row]:
     skipped = set(map(column_name, mapping.skip_statuses))
     templates = mapping.templates(needs_pods)
-    rows: list[Row] = []
-    roles = set()
+    roles: dict[tuple[str, str], str | None] = {}  # the key in `roles`, by name and slug
+    is_any_used = False
     for line, fields in devices:
-        roles.add(fields["role"])
-        kind = kinds.get(column_name(fields["role"])) or kinds.get(fields.get("role_slug", ""))
-        if kind is None or column_name(fields.get("status", "")) in skipped:
+        if (role := (fields["role"], fields.get("role_slug", ""))) not in roles:
+            roles[role] = _role_key(*role, mapping)
+        if not (key := roles[role]) or column_name(fields.get("status", "")) in skipped:
             continue
+        kind, is_any_used = mapping.roles[key], True
         cells = {"name": fields["name"], "kind": kind.value, "serial": fields.get("serial", "")}
         cells["platform"] = _platform(fields["device_type"], mapping)
         try:
@@ -83,11 +134,33 @@ def translate(
             continue
         if "pod" in cells:
             cells["pod"] = mapping.pods.get(cells["pod"], cells["pod"])
-        rows.append((line, cells))
-    if roles and not rows and not problems.lines:
-        problems.add(1, f"no device in use has a role of `roles`. It has {some(sorted(roles), 8)}.")
-    _report_duplicate_pods(rows, problems)
-    return expanded(rows, problems)
+        yield line, {n: sys.intern(v) if n in REPEATING else v for n, v in cells.items()}
+    others = some(sorted({name for (name, _), key in roles.items() if not key}), 8)
+    unused = [key for key in mapping.roles if key not in roles.values()]
+    hint = "" if any(slug for _, slug in roles) else " An export has roles' names, not their slugs."
+    if roles and not is_any_used and not problems.lines:
+        found = some(sorted({name for name, _ in roles}), 8)
+        problems.add(1, f"no device in use has a role of `roles`. It has {found}.{hint}")
+    elif unused and others:
+        problems.warnings.append(
+            f"{problems.source}: no device has the role {some(unused, 8)}. "
+            f"Devices with these roles were skipped: {others}.{hint}"
+        )
+
+
+def _role_key(name: str, slug: str, mapping: NetBoxMapping) -> str | None:
+    """Return the key of `roles` that names a role, or is the slug that its name would get."""
+    for spelling in (column_name, _letters):
+        for text in filter(spelling, (name, slug)):
+            for key in mapping.roles:
+                if spelling(key) == spelling(text):
+                    return key
+    return None
+
+
+def _letters(text: str) -> str:
+    """Return a name's letters and digits, without accents. A name and its slug have the same."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text.casefold())))
 
 
 def _report_duplicate_pods(rows: list[Row], problems: Problems) -> None:
@@ -115,7 +188,7 @@ def share_platforms(listing: Listing) -> None:
         if not cells["platform"]:
             text = f"{cells['name']}: its pod {cells['pod']} has no compute tray. Check `pod`."
             listing.problems.add(line, text)
-    listing.rows = [(line, cells) for line, cells in listing.rows if cells["platform"]]
+    listing.rows = [row for row in listing.rows if row[1]["platform"]]
 
 
 def _platform(device_type: str, mapping: NetBoxMapping) -> str:
@@ -130,6 +203,12 @@ def _platform(device_type: str, mapping: NetBoxMapping) -> str:
 
 def _filled(column: str, template: str, fields: Mapping[str, str]) -> str:
     names = [column_name(name) for name in _FIELD.findall(template)]
+    for name in names:
+        if isinstance(fields.get(name), Several):
+            raise ValueError(
+                f"its {name} holds a list or an object, {fields[name][:60]}, and `{column}` needs "
+                "one value. Map it from a field that holds one."
+            )
     if empty := [name for name in names if not fields.get(name)]:
         if column in ("node", "os"):
             return ""

@@ -1,19 +1,23 @@
 """Fetches NetBox's devices from its REST API, page by page."""
 
 import asyncio
+import ipaddress
 import json
 import os
 import ssl
+import sys
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
 from yarl import URL
 
-from rollout.files.limits import LARGEST_TABLE, MOST_ROWS
+from rollout.files.limits import LARGEST_PAGE, MOST_ROWS
 from rollout.files.listing import Listing
-from rollout.files.netbox import NetBoxMapping, translate
+from rollout.files.netbox import HEADINGS, NetBoxMapping, Several, translate
 from rollout.files.problems import Problems
 from rollout.files.table import column_name
 from rollout.model.device import is_loopback
@@ -24,6 +28,7 @@ _ASKED_FOR = {"limit": "1000", "exclude": "config_context"}
 # For each page. A busy NetBox gets minutes to answer, but a wrong address fails quickly.
 _TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=10)
 _NAMED_BY = ("name", "model", "address", "value", "display")
+_REPEATING = ("site", "rack", "role", "role_slug", "device_type", "status")
 _CHANGED = "its devices changed while they were being read. Run the import again."
 
 Fields = dict[str, str]
@@ -34,9 +39,12 @@ def fetch(address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool) 
     url = _first_page(address, mapping)
     server = str(url.with_query(None))
     wanted = mapping.fields(needs_pods)
-    devices = asyncio.run(_pages(url, _login(mapping), _trust(mapping, folder), wanted))
+    trust, proxy = _trust(mapping, folder), _proxy(url, mapping)
+    devices = asyncio.run(_pages(url, _login(mapping), trust, proxy, wanted))
     problems = Problems(server, lambda number: f"{server}{number}/")
-    return translate(devices.items(), mapping, problems, needs_pods)
+    # Each device is let go once it is translated, so that the fleet is not in memory twice.
+    rows = ((number, devices.pop(number)) for number in list(devices))
+    return translate(rows, mapping, problems, needs_pods)
 
 
 def _first_page(address: str, mapping: NetBoxMapping) -> URL:
@@ -72,15 +80,46 @@ def _trust(mapping: NetBoxMapping, folder: Path) -> ssl.SSLContext:
         raise InputError(f"The mapping's ca_file: {error.strerror}. Name a PEM file.") from None
 
 
+def _proxy(url: URL, mapping: NetBoxMapping) -> URL | None:
+    """Return the proxy that the environment names for this address, unless NO_PROXY exempts it.
+
+    aiohttp's `trust_env` would also read ~/.netrc, whose login would clash with the token.
+    """
+    proxies = getproxies_environment()
+    written = proxies.get(url.scheme, "").strip()
+    if not written or _is_exempt(url, proxies.get("no", "")):
+        return None
+    try:
+        proxy = URL(written if "://" in written else f"http://{written}")
+    except ValueError:
+        proxy = URL()
+    if not proxy.host or proxy.scheme not in ("http", "https"):
+        raise InputError(
+            f"{url.scheme.upper()}_PROXY is not an HTTP proxy. Write it like "
+            f"http://proxy.example:3128, or add {url.host} to NO_PROXY."
+        )
+    # Plain HTTP to this machine is allowed only because the token never leaves it.
+    is_exposed = url.scheme == "http" and not (mapping.allow_plain_http or is_loopback(str(proxy)))
+    return None if is_exposed else proxy
+
+
+def _is_exempt(url: URL, no_proxy: str) -> bool:
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):  # urllib knows names, but not networks such as 10.0.0.0/8
+            if ipaddress.ip_address(url.host or "") in ipaddress.ip_network(entry.strip(), False):
+                return True
+    return bool(proxy_bypass(f"{url.host_subcomponent}:{url.port}"))
+
+
 async def _pages(
-    url: URL, headers: dict[str, str], trust: ssl.SSLContext, wanted: list[str]
+    url: URL, headers: dict[str, str], trust: ssl.SSLContext, proxy: URL | None, wanted: list[str]
 ) -> dict[int, Fields]:
     server = url.with_query(None)
     devices: dict[int, Fields] = {}
     counts = set()
-    async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as http:
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as http:
         while True:
-            page, before = await _page(http, url, trust), len(devices)
+            page, before = await _page(http, url, headers, trust, proxy), len(devices)
             counts.add(page.get("count"))
             if max(page.get("count") or 0, before) > MOST_ROWS:
                 raise InputError(f"{server}: it has over {MOST_ROWS:,} devices. Add a filter.")
@@ -99,17 +138,26 @@ async def _pages(
     return devices
 
 
-async def _page(http: aiohttp.ClientSession, url: URL, trust: ssl.SSLContext) -> dict[str, Any]:
+async def _page(
+    http: aiohttp.ClientSession,
+    url: URL,
+    headers: dict[str, str],
+    trust: ssl.SSLContext,
+    proxy: URL | None,
+) -> dict[str, Any]:
     server, body = url.with_query(None), bytearray()
     try:
-        async with http.get(url, ssl=trust, allow_redirects=False) as reply:
+        # The headers are not the session's, since aiohttp sends those to a proxy too.
+        async with http.get(
+            url, headers=headers, ssl=trust, proxy=proxy, allow_redirects=False
+        ) as reply:
             async for chunk in reply.content.iter_any():
                 body += chunk
-                if len(body) > LARGEST_TABLE:
-                    raise InputError(f"{server}: a page is over {LARGEST_TABLE >> 20} MiB.")
+                if len(body) > LARGEST_PAGE:
+                    fix = "Add limit=100 to the address."
+                    raise InputError(f"{server}: a page is over {LARGEST_PAGE >> 20} MiB. {fix}")
     except (aiohttp.ClientError, TimeoutError) as error:
-        why = str(error) or "it timed out"
-        raise InputError(f"{server}: no answer ({why}). Check the address and ca_file.") from None
+        raise InputError(f"{server}: {_no_answer(error, proxy)}") from None
     if reply.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         raise InputError(
             f"{server}: it answered {reply.status}. Export a token that may view devices, "
@@ -129,19 +177,40 @@ async def _page(http: aiohttp.ClientSession, url: URL, trust: ssl.SSLContext) ->
     raise InputError(f"{server}: the reply is not a page of devices. Check the address.")
 
 
+def _no_answer(error: Exception, proxy: URL | None) -> str:
+    why = str(error) or "it timed out"
+    if proxy is None:
+        return f"no answer ({why}). Check the address and ca_file."
+    if isinstance(error, aiohttp.ClientResponseError):  # its text may have the proxy's password
+        why = f"it answered {error.status}"
+    return (
+        f"no answer through the proxy {proxy.origin()} ({why}). "
+        "Check the address, ca_file and the proxy, or add NetBox's host to NO_PROXY."
+    )
+
+
 def _flattened(device: dict[str, Any]) -> Fields:
     custom = device.get("custom_fields")
     custom = custom if isinstance(custom, dict) else {}
     role = device.get("role") or device.get("device_role")  # the latter before NetBox 3.6
     also = {"role": role, "ip_address": device.get("primary_ip")}
     also["role_slug"] = column_name(str(role.get("slug", ""))) if isinstance(role, dict) else ""
-    everything = custom | {f"cf_{key}": value for key, value in custom.items()} | device | also
+    model = device.get("device_type")
+    as_exported = {
+        h: device[f] for f, headings in HEADINGS.items() if f in device for h in headings
+    }
+    as_exported["manufacturer"] = model.get("manufacturer") if isinstance(model, dict) else None
+    everything = (
+        as_exported | custom | {f"cf_{key}": value for key, value in custom.items()} | device | also
+    )
     return {column_name(key): _text(value) for key, value in everything.items()}
 
 
 def _text(value: object) -> str:
     if isinstance(value, dict):
-        value = next((value[key] for key in _NAMED_BY if value.get(key)), None)
+        value = next((value[key] for key in _NAMED_BY if value.get(key)), value)
+    if isinstance(value, list | dict):
+        return Several(json.dumps(value)) if value else ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # a position
     return "" if value is None else str(value).strip()
@@ -151,4 +220,5 @@ def _wanted_of(server: URL, fields: Fields, wanted: list[str]) -> Fields:
     for name in wanted:
         if name not in fields:
             raise InputError(f"{server}: a device has no field {name!r}. {suggest(name, fields)}")
-    return {name: fields.get(name, "") for name in (*wanted, "role_slug", "serial", "status")}
+    kept = {name: fields.get(name, "") for name in (*wanted, "role_slug", "serial", "status")}
+    return kept | {name: sys.intern(str(kept[name])) for name in _REPEATING if name in kept}

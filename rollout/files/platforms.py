@@ -33,8 +33,11 @@ def load_dialects(home: Path | None = None) -> list[Dialect]:
     shipped = {path.stem for path in (_HERE / "dialects").iterdir()}
     files = _files(_HERE / "dialects", home and home / "dialects")
     for file in files.values():
-        if not file.data.get("match"):
+        if not (match := file.data.get("match")):
             raise file.error(("match",), "it is missing. Say which devices this is for.")
+        file.refuse_empty_values(("match",), match)
+        for index, each in enumerate(match if isinstance(match, list) else ()):
+            file.refuse_empty_values(("match", index), each)
     return [_parse(Dialect, name, files, is_own=name not in shipped) for name in files]
 
 

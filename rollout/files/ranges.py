@@ -26,6 +26,16 @@ def size_of(text: str) -> int:
     return size
 
 
+def bytes_of(text: str) -> int:
+    """Return the most bytes that a range's names can take up together."""
+    parts = _BRACKETS.split(text)
+    digits = (
+        max(max(width, len(str(numbers[-1]))) for numbers, width in _spans(inner))
+        for inner in parts[1::2]
+    )
+    return size_of(text) * (len("".join(parts[::2]).encode()) + sum(digits))
+
+
 def expand(text: str) -> list[str]:
     size_of(text)
     choices = [

@@ -1,28 +1,34 @@
 """Reads a CSV, TSV or .xlsx file by its column names."""
 
 import csv
-import io
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 
 from rollout.files import workbook
-from rollout.files.limits import MOST_ROWS
+from rollout.files.limits import LONGEST_ROW
 from rollout.files.problems import Problems
-from rollout.files.text import decode
+from rollout.files.text import Lines
 from rollout.files.workbook import DateCell, Records
 from rollout.model.errors import InputError, suggest
+from rollout.model.text import count, some
 
 _SEPARATORS = ",;\t|"
 # How far down to look for the header: room for a title and notes, without scanning a whole file.
 _LINES_ABOVE_HEADER = 20
-_FAILED_FORMULAS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#SPILL!"})
+_COMMENTS_ABOVE_HEADER = 200
+_MOST_COLUMNS_NAMED = 100
+_FAILED_FORMULAS = ("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#SPILL!")
+_IS_FAILED = frozenset(_FAILED_FORMULAS)
 
 Row = tuple[int, dict[str, str]]  # its line, and its cells by column
 
 
+@lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
     """Normalize a heading, so that `OOB IP`, `oob-ip` and `oob_ip` are the same name."""
     return re.sub(r"[\W_]+", "_", heading.casefold()).strip("_")
@@ -32,14 +38,27 @@ def column_name(heading: str) -> str:
 class Columns:
     required: Sequence[str]
     optional: Sequence[str] = ()
-    also_called: Mapping[str, str] = field(default_factory=dict)
+    also_called: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the best name first
     times: Sequence[str] = ()  # those that may hold a spreadsheet's dates
+    repeating: Sequence[str] = ()  # those with few values, which the rows share to save memory
+    comment: str = "#"  # what a row that is a comment begins with
     if_lacking: str = ""
 
     def named(self, cells: list[str]) -> list[str]:
+        """Return the column that each heading stands for. Separators in a heading don't count."""
         names = [column_name(cell) for cell in cells]
-        other = self.also_called
-        return [other[n] if n in other and other[n] not in names else n for n in names]
+        joined = [name.replace("_", "") for name in names]
+        own = (*self.required, *self.optional)
+        for column in (column for column in own if column not in names):
+            others = (other for other in self.also_called.get(column, ()) if other not in own)
+            spellings = (each.replace("_", "") for each in (column, *others))
+            if found := next((each for each in spellings if each in joined), None):
+                pairs = zip(names, joined, strict=True)
+                names = [column if j == found and n not in own else n for n, j in pairs]
+        return names
+
+    def is_comment(self, start: str) -> bool:
+        return start.startswith(self.comment) and not start.startswith(_FAILED_FORMULAS)
 
 
 @dataclass
@@ -49,19 +68,27 @@ class _Candidate:
     name: str
     records: Records
     line: int = 1
-    header: list[str] = field(default_factory=list)
+    headings: list[str] = field(default_factory=list)  # as written
     missing: Sequence[str] = ()
 
     def seek_header(self, columns: Columns) -> None:
-        """Read up to and including the header. If there is none, remember the closest line."""
+        """Skip to just after the header. If there is none, remember the closest line.
+
+        A comment serves as the header only if no other line does.
+        """
         self.missing = columns.required
-        for line, cells in islice(self.records, _LINES_ABOVE_HEADER):
-            names = columns.named(cells)
+        seen, comments = [], 0
+        for line, cells in islice(self.records, _LINES_ABOVE_HEADER + _COMMENTS_ABOVE_HEADER):
+            seen.append((line, cells))
+            names, is_comment = columns.named(cells), columns.is_comment("".join(cells[:1]))
             missing = [name for name in columns.required if name not in names]
-            if len(missing) < len(self.missing):
-                self.line, self.header, self.missing = line, names, missing
-            if not missing:
-                return
+            is_header = not missing and not is_comment
+            if is_header or len(missing) < len(self.missing):
+                self.line, self.headings, self.missing = line, cells, missing
+            comments += is_comment
+            if is_header or len(seen) - comments == _LINES_ABOVE_HEADER:
+                break
+        self.records = chain([each for each in seen if each[0] > self.line], self.records)
 
 
 def read_rows(
@@ -69,7 +96,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """Yield each row's line number and cells, and add the bad rows to `problems`.
 
-    Other columns, blank rows, a title above the header and stray spaces are ignored.
+    Blank rows, a title above the header and stray spaces are ignored. Other columns and comments
+    are left out too, and `problems` gets a warning about them.
     """
     is_workbook = workbook.is_workbook(raw)
     if sheet and not is_workbook:
@@ -77,21 +105,19 @@ def read_rows(
     candidate = (
         _of_workbook(path, raw, columns, sheet) if is_workbook else _of_text(path, raw, columns)
     )
-    header = candidate.header
-    if candidate.missing:
-        raise InputError(
-            f"{path}:{candidate.line}: the header lacks {', '.join(candidate.missing)}. "
-            + (columns.if_lacking or f"It needs these columns: {','.join(columns.required)}")
-        )
-    wanted = {n: header.index(n) for n in (*columns.required, *columns.optional) if n in header}
-    for name in wanted:
-        if header.count(name) > 1:
-            raise InputError(
-                f"{path}:{candidate.line}: two columns are named {name!r}. Remove one."
-            )
-    first = columns.required[0]
+    header = columns.named(candidate.headings)
+    wanted = _positions(f"{path}:{candidate.line}", header, candidate.missing, columns)
+    first, repeating = columns.required[0], [n for n in columns.repeating if n in wanted]
+    unread = {i: h.strip() for i, h in enumerate(candidate.headings) if i not in wanted.values()}
+    untitled = [index for index, heading in unread.items() if not heading]
+    titles = {first, candidate.headings[wanted[first]].strip().casefold()}
+    comments = []
     for line, cells in candidate.records:
-        if not is_workbook and any(cells[len(header) :]):
+        if cells and columns.is_comment(cells[0]):
+            comments.append(line)
+            continue
+        is_too_wide = any(cells[len(header) :])
+        if is_too_wide and not is_workbook:
             fix = f"Put quotes round a cell that holds {candidate.name!r}."
             problems.add(line, f"{len(cells)} cells under {len(header)} columns. {fix}")
             continue
@@ -99,18 +125,56 @@ def read_rows(
         row = {name: cells[index] for name, index in wanted.items()}
         if not any(row.values()):
             continue
-        if row[first][:1].casefold() == first[0] and columns.named(cells)[: len(header)] == header:
+        if row[first].casefold() in titles and columns.named(cells)[: len(header)] == header:
             continue  # the header again, where files were joined
-        if is_workbook or not _FAILED_FORMULAS.isdisjoint(cells):
+        for index in chain(untitled, range(len(header), len(cells)) if is_too_wide else ()):
+            if cells[index]:
+                unread[index] = f"column {index + 1}, which has no heading"
+        if is_workbook or not _IS_FAILED.isdisjoint(cells):
             for problem in _mangled(row, columns):
                 problems.add(line, problem)
         if line not in problems.lines:
+            for name in repeating:
+                row[name] = sys.intern(row[name])
             yield line, row
+    problems.warnings += _left_out(path, [*filter(None, unread.values())], comments, columns)
+
+
+def _positions(
+    place: str, header: list[str], missing: Sequence[str], columns: Columns
+) -> dict[str, int]:
+    """Return where each column is in the header, or raise InputError."""
+    if missing:
+        raise InputError(
+            f"{place}: the header lacks {', '.join(missing)}. "
+            + (columns.if_lacking or f"It needs these columns: {','.join(columns.required)}")
+        )
+    wanted = {n: header.index(n) for n in (*columns.required, *columns.optional) if n in header}
+    for name in wanted:
+        if header.count(name) > 1:
+            raise InputError(f"{place}: two columns are named {name!r}. Remove one.")
+    return wanted
+
+
+def _left_out(
+    path: Path, headings: list[str], comments: list[int], columns: Columns
+) -> Iterator[str]:
+    if headings:
+        known = ", ".join(dict.fromkeys([*columns.required, *columns.optional]))
+        yield (
+            f"{path}: these columns were not read: {some(headings, _MOST_COLUMNS_NAMED)}. "
+            f"The columns that rollout reads are {known}."
+        )
+    if comments:
+        yield (
+            f"{path}:{comments[0]}: a row that begins with # is a comment. "
+            f"rollout skipped {count(len(comments), 'such row')}."
+        )
 
 
 def _mangled(row: dict[str, str], columns: Columns) -> Iterator[str]:
     for name, cell in row.items():
-        if cell in _FAILED_FORMULAS:
+        if cell in _IS_FAILED:
             yield f"{name}: its formula failed with {cell}. Fix it."
         elif isinstance(cell, DateCell) and name not in columns.times:
             yield f"{name}: the spreadsheet made it the date {cell}. Format the column as text."
@@ -132,41 +196,46 @@ def _of_workbook(path: Path, raw: bytes, columns: Columns, sheet: str | None) ->
 
 
 def _of_text(path: Path, raw: bytes, columns: Columns) -> _Candidate:
-    lines = text_lines(path, raw)
+    lines = Lines(path, raw)
     candidates = []
     for separator in _SEPARATORS:
         # Line by line, since a title may hold a quote that is never closed.
         heads = (
-            (line, next(csv.reader([text[:100_000]], delimiter=separator, skipinitialspace=True)))
+            (line, next(csv.reader([text], delimiter=separator, skipinitialspace=True)))
             for line, text in enumerate(lines, start=1)
         )
         candidates.append(candidate := _Candidate(separator, heads))
         candidate.seek_header(columns)
     best = min(candidates, key=lambda each: len(each.missing))
-    best.records = _records(path, lines, best.line, best.name, len(best.header))
+    best.records = _records(path, lines, best, columns)
     return best
 
 
-def text_lines(path: Path, raw: bytes) -> list[str]:
-    text = decode(path, raw)
-    if max(text.count("\n"), text.count("\r")) > MOST_ROWS:
-        raise InputError(f"{path}: it has over {MOST_ROWS:,} lines. Split it.")
-    return io.StringIO(text, newline=None).readlines()
+def _records(path: Path, lines: Lines, header: _Candidate, columns: Columns) -> Records:
+    line, unclosed = header.line + 1, "Look for an unclosed quote."
+    written: list[str] = []  # the lines of the record that is being read
 
+    def below_header() -> Iterator[str]:
+        size = 0
+        for text in islice(lines, header.line, None):
+            if not written:
+                size = 0
+                text = text.removeprefix("\ufeff")  # where files were joined
+                if columns.is_comment(text.lstrip(" ")):
+                    text = f"{columns.comment}.\n"  # so that its quotes open no cell
+            if (size := size + len(text)) > LONGEST_ROW:
+                raise csv.Error(f"the row has over {LONGEST_ROW:,} characters")
+            written.append(text)
+            yield text
 
-def _records(
-    path: Path, lines: list[str], header_line: int, separator: str, columns: int
-) -> Records:
-    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True)
-    line = header_line + 1
-    unclosed = "Look for an unclosed quote."
     try:
-        for cells in reader:
-            after = header_line + 1 + reader.line_num
-            if after - line > 1 and _swallows_rows(lines[line - 1 : after - 1], separator, columns):
+        for cells in csv.reader(below_header(), delimiter=header.name, skipinitialspace=True):
+            after = line + len(written)
+            if len(written) > 1 and _swallows_rows(written, header.name, len(header.headings)):
                 raise InputError(f"{path}:{line}: a cell runs on to line {after - 1}. {unclosed}")
             yield line, [cell.strip() for cell in cells]
             line = after
+            written.clear()
     except csv.Error as error:
         raise InputError(f"{path}:{line}: {error}. {unclosed}") from None
 

@@ -10,11 +10,12 @@ from datetime import date, time
 from pathlib import Path
 from typing import Any
 
-from rollout.files.limits import LARGEST_WORKBOOK, MOST_ROWS
+from rollout.files.limits import LARGEST_TABLE, LARGEST_WORKBOOK, LARGEST_WORKBOOK_PART, MOST_LINES
 from rollout.model.errors import InputError
 
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _LEAST_ROUNDED = 10**15  # a spreadsheet keeps fifteen digits
+_HELD_IN_MEMORY = re.compile(r"(sharedstrings|styles|workbook|types\]|theme\d*)\.xml$|\.rels$")
 
 Records = Iterator[tuple[int, list[str]]]  # each with its line
 
@@ -31,12 +32,23 @@ def sheets(path: Path, raw: bytes) -> dict[str, Records]:
     import openpyxl
 
     with _refusing_damage(path):
-        archive = zipfile.ZipFile(io.BytesIO(raw))
-        if sum(member.file_size for member in archive.infolist()) > LARGEST_WORKBOOK:
-            raise InputError(f"{path}: it unpacks to over {LARGEST_WORKBOOK >> 30} GiB. Split it.")
+        _check_size(path, zipfile.ZipFile(io.BytesIO(raw)).infolist())
         with warnings.catch_warnings(action="ignore"):  # about styles, which we don't read
-            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
+            book = openpyxl.load_workbook(
+                io.BytesIO(raw), read_only=True, data_only=True, keep_links=False
+            )
         return {sheet.title: _records(path, sheet) for sheet in book.worksheets}
+
+
+def _check_size(path: Path, members: list[zipfile.ZipInfo]) -> None:
+    fix = "Save it as CSV, or split it."
+    if sum(member.file_size for member in members) > LARGEST_WORKBOOK:
+        raise InputError(f"{path}: it unpacks to over {LARGEST_WORKBOOK >> 20} MiB. {fix}")
+    for member in members:
+        name = member.filename.lower()
+        largest = LARGEST_TABLE if "sharedstrings" in name else LARGEST_WORKBOOK_PART
+        if member.file_size > largest and _HELD_IN_MEMORY.search(name):
+            raise InputError(f"{path}: its {member.filename} is over {largest >> 20} MiB. {fix}")
 
 
 @contextmanager
@@ -55,8 +67,8 @@ def _records(path: Path, sheet: Any) -> Records:
     sheet.reset_dimensions()  # some programs state a wrong size
     with _refusing_damage(path):
         for line, row in enumerate(sheet.iter_rows(), start=1):
-            if line > MOST_ROWS:
-                raise InputError(f"{path}: it has over {MOST_ROWS:,} rows. Split it.")
+            if line > MOST_LINES:
+                raise InputError(f"{path}: it has over {MOST_LINES:,} rows. Split it.")
             yield line, [_text(cell) for cell in row]
 
 

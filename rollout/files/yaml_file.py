@@ -21,9 +21,11 @@ Location = tuple[str | int, ...]
 
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _MOST_ERRORS_SHOWN = 10  # so that the first is still on the screen
+# Python's own parser is the more forgiving, as with `{a:[b]}`, but takes minutes over a big file.
+_LONGEST_FOR_PYTHON = 100_000  # characters
 _TOO_MUCH = (
     f"it is over {DEEPEST_YAML} levels deep, or has over {MOST_YAML_VALUES:,} values. "
-    "Check its brackets and aliases."
+    "Check its brackets and aliases, or make it smaller."
 )
 
 _PLAINER = {
@@ -44,8 +46,9 @@ class YamlFile:
         """Read the file. If it holds a list, that is read as if it were under the key `list_as`."""
         self.path = path
         self._lines: dict[Location, int] = {}
+        self.blanks: set[Location] = set()  # the keys with nothing after them, not even `null`
         try:
-            root = yaml.compose(read_text(path, LARGEST_YAML), Loader=yaml.BaseLoader)
+            root = _compose(path, read_text(path, LARGEST_YAML))
             is_too_much = root and _count(root, 0, {}) > MOST_YAML_VALUES
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -72,8 +75,8 @@ class YamlFile:
         try:
             return model.model_validate(self.data if data is None else data)
         except ValidationError as error:
-            problems = [self.describe(*explain(detail)) for detail in error.errors()]
-            raise InputError("\n".join(problems[:_MOST_ERRORS_SHOWN])) from None
+            details = error.errors(include_url=False)[:_MOST_ERRORS_SHOWN]
+            raise InputError("\n".join(self.describe(*explain(d)) for d in details)) from None
 
     def place(self, location: Location) -> str:
         while location and location not in self._lines:
@@ -87,10 +90,21 @@ class YamlFile:
     def error(self, location: Location, problem: str) -> InputError:
         return InputError(self.describe(location, problem))
 
+    def refuse_empty_values(self, location: Location, section: object) -> None:
+        """Raise InputError for a key with no value, in a section where that can't mean anything."""
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if value is None:
+                problem = (
+                    "it is empty, so it would match everything. Give it a value, or remove it."
+                )
+                raise self.error((*location, key), problem)
+
     def _read(self, node: yaml.Node, location: Location) -> Any:
         self._lines.setdefault(location, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in _NULLS else node.value
+            if not (node.style or node.value):
+                self.blanks.add(location)
+            return None if not node.style and node.value in _NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self._read(item, (*location, i)) for i, item in enumerate(node.value)]
         mapping: dict[str, Any] = {}
@@ -104,6 +118,23 @@ class YamlFile:
         if isinstance(mapping.get("<<"), dict):
             return mapping.pop("<<") | mapping
         return mapping
+
+
+def _compose(path: Path, text: str) -> yaml.Node | None:
+    """Parse YAML into nodes. A big file is measured first, which takes no memory."""
+    loader: Any = yaml.BaseLoader
+    if len(text) > _LONGEST_FOR_PYTHON:
+        loader = getattr(yaml, "CBaseLoader", loader)
+        depth = values = 0
+        for event in yaml.parse(text, Loader=loader):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if values > MOST_YAML_VALUES or depth > DEEPEST_YAML + 1:
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise InputError(f"{path}:{line}: {_TOO_MUCH}")
+    root: yaml.Node | None = yaml.compose(text, Loader=loader)
+    return root
 
 
 def _count(node: yaml.Node, depth: int, known: dict[tuple[int, int], int]) -> int:

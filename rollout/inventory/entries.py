@@ -1,6 +1,7 @@
 """Parses and checks one row of an inventory file."""
 
 import re
+import sys
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -8,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import IN_USE, DeviceRow, PodRow
 from rollout.files.listing import REQUIRED
-from rollout.model.device import OsAddress, base_url
+from rollout.model.device import OsAddress, check_address
 from rollout.model.errors import suggest
 from rollout.model.platform import Kind, Platform
 from rollout.model.values import check_name
@@ -36,12 +37,18 @@ class DeviceListing(NamedTuple):
 
 
 DEVICE_COLUMNS = DeviceListing._fields[:-1]
+BATCH = 10_000  # devices read or written at once, which bounds the memory that takes
 
 
 def stored_entries(session: Session) -> dict[str, DeviceListing]:
     columns = (*(getattr(DeviceRow, name) for name in DEVICE_COLUMNS), PodRow.platform)
-    rows = session.connection().execute(select(*columns).join(PodRow).where(IN_USE))
-    return {row[0]: DeviceListing(*row) for row in rows}
+    query = select(*columns).join(PodRow).where(IN_USE).execution_options(yield_per=BATCH)
+    rows = session.connection().execute(query)
+    entries, shared = {}, sys.intern  # thousands of devices have the same few values
+    for name, fabric, pod, rack, kind, bmc, node, os, serial, platform in rows:
+        place, node = (shared(fabric), shared(pod), shared(rack)), name if node == name else node
+        entries[name] = DeviceListing(name, *place, kind, bmc, node, os, serial, shared(platform))
+    return entries
 
 
 def entry_of(
@@ -53,16 +60,18 @@ def entry_of(
             if not value:
                 if column in REQUIRED:
                     raise ValueError("it is empty. Fill it in.")
+            elif column in ("bmc", "os", "serial") and old and value == getattr(old, column):
+                pass  # a device may report an odd serial, and older versions took odd addresses
             elif column in ("bmc", "os") and _PADDED_IPV4.match(value):
                 raise ValueError(f"{value} has a number that begins with 0. Remove the padding.")
             elif column == "bmc":
-                base_url(value)
+                check_address(value)
             elif column == "os":
-                OsAddress.parse(value)
+                OsAddress.check(value)
             elif column != "serial":
                 if "[" in check_name(value) and _BROKEN_RANGE.search(value):
                     raise ValueError(f"{value} is not a range. Write it like n[01-18].")
-            elif not old or value != old.serial:  # a device may report an odd serial
+            else:
                 _check_serial(value)
         except ValueError as error:
             raise ValueError(f"{column}: {error}") from None
@@ -73,6 +82,7 @@ def entry_of(
     if platform not in platforms:
         raise ValueError(f"platform: unknown {cells['platform']!r}. {suggest(platform, platforms)}")
     node = cells.get("node", old and old.node) or cells["name"]
+    node = cells["name"] if node == cells["name"] else node  # one copy in memory
     serial = cells.get("serial", "")
     serial = "" if serial.lower() in _NO_SERIAL else serial
     return DeviceListing(

@@ -1,7 +1,8 @@
 """Checks an import's rows against each other, and against the rollouts under way."""
 
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -24,6 +25,57 @@ def used_twice(devices: Entries) -> Found:
             value = base_url(entry.bmc) if column == "bmc" else getattr(entry, column)
             if value and (owner := owners.setdefault(value, name)) != name:
                 yield name, f"{column}: {value} belongs to {owner} too. Give each device its own."
+
+
+def spelt_two_ways(before: Entries, after: Entries, where: Callable[[str], str]) -> Found:
+    """Yield a problem for each name that differs from another only in case or spacing.
+
+    `where` says where a device is listed. A pair that the inventory already has is let through.
+    """
+    for column in ("fabric", "pod", "rack", "name", "node"):
+        first: dict[str, DeviceListing] = {}
+        clashes: dict[str, tuple[DeviceListing, DeviceListing]] = {}
+        for entry in after.values():
+            if value := getattr(entry, column):
+                key = _folded(f"{entry.fabric}\0{value}" if column == "rack" else value)
+                if getattr(other := first.setdefault(key, entry), column) != value:
+                    clashes.setdefault(value, (entry, other))
+        known = {getattr(entry, column) for entry in before.values()} if clashes else set()
+        for value, (entry, other) in clashes.items():
+            twin = getattr(other, column)
+            is_said = column == "node" and (value, twin) == (entry.name, other.name)
+            if not (is_said or {value, twin} <= known):
+                text = f"{value!r} differs only in case or spacing from {twin!r}"
+                yield entry.name, f"{column}: {text} {where(other.name)}. Spell them alike."
+
+
+def _folded(name: str) -> str:
+    folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return name if folded == name else folded  # which saves a copy of nearly every name
+
+
+def renumbered_blocks(before: Entries, after: Entries) -> Found:
+    """Yield a problem for each pod whose devices all move out while others move in.
+
+    A pod's baseline and history go by its name, so they would pass to the wrong hardware.
+    """
+    kept, went_to = set(), {}
+    came: dict[str, str] = {}  # the first device to join each pod
+    for name, new in after.items():
+        old = before.get(name)
+        if old and old.pod == new.pod:
+            kept.add(new.pod)
+            continue
+        came.setdefault(new.pod, name)
+        if old:
+            went_to[old.pod] = new.pod
+    for pod, name in came.items():
+        if pod in went_to and pod not in kept:
+            text = (
+                f"the blocks were renumbered: the devices of {pod} are now in {went_to[pod]}, and "
+                f"{name} is in {pod}. Give each block the name of its pod in the inventory."
+            )
+            yield name, text
 
 
 def wrong_serials(

@@ -1,7 +1,9 @@
 """Imports devices into the inventory: all of them, or none."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
+from typing import TypeVar
 
 from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
@@ -19,12 +21,15 @@ from rollout.db.tables import (
 )
 from rollout.files.listing import Listing
 from rollout.inventory import import_checks
-from rollout.inventory.entries import DEVICE_COLUMNS, DeviceListing, entry_of, stored_entries
+from rollout.inventory.entries import BATCH, DEVICE_COLUMNS, DeviceListing, entry_of, stored_entries
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.platforms import store_platforms
 from rollout.inventory.retiring import remove
+from rollout.model.documents.inventory import ListedDevice, ListingChange
 from rollout.model.errors import InputError
 from rollout.model.platform import Platform
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,21 +45,29 @@ class Difference:
     @property
     def counts(self) -> dict[str, int]:
         sizes = {name: len(getattr(self, name)) for name in ("added", "updated", "retired")}
-        return sizes | {"unchanged": self.unchanged, "pods": self.pods}
+        moved = sum(old.pod != new.pod for old, new in self.updated)
+        return sizes | {"moved": moved, "unchanged": self.unchanged, "pods": self.pods}
 
     @property
     def other_hardware(self) -> list[str]:
         """Return the slots whose serial number changes."""
         return [old.name for old, new in self.updated if old.serial not in (None, new.serial)]
 
-    @property
-    def changes(self) -> list[dict[str, object]]:
-        pairs: list[tuple[DeviceListing | None, DeviceListing | None]] = [
-            (None, new) for new in self.added
-        ]
-        pairs += [*self.updated, *((old, None) for old in self.retired)]
+    def changes(self) -> list[ListingChange]:
+        """Return each device that is added, updated or retired."""
+        # Validating would give each document a set of its own, which doubles the memory needed.
+        of_device, of_change = set(ListedDevice.model_fields), set(ListingChange.model_fields)
+
+        def listed(entry: DeviceListing | None) -> ListedDevice | None:
+            return ListedDevice.model_construct(of_device, **entry._asdict()) if entry else None
+
+        pairs: Iterable[tuple[DeviceListing | None, DeviceListing | None]] = chain(
+            ((None, new) for new in self.added), self.updated, ((o, None) for o in self.retired)
+        )
         return [
-            {"name": entry.name, "before": old and old._asdict(), "after": new and new._asdict()}
+            ListingChange.model_construct(
+                of_change, name=entry.name, before=listed(old), after=listed(new)
+            )
             for old, new in pairs
             if (entry := old or new)
         ]
@@ -65,7 +78,7 @@ def compare(
 ) -> Difference:
     """Compare a listing with the inventory, matching devices by name.
 
-    If the listing has problems, raise one InputError that names them all.
+    This uses up the listing's rows. If it has problems, raise one InputError that names them all.
     """
     before, problems = stored_entries(session), listing.problems
     # An unreadable row could belong to any pod, which would then seem to lack a tray.
@@ -73,18 +86,20 @@ def compare(
     entries: dict[str, DeviceListing] = {}
     lines: dict[str, int] = {}
     in_doubt = set()
-    for line, cells in listing.rows:
-        name = cells["name"]
+    for line, cells in listing.take_rows():
+        old = before.get(cells["name"])
+        name = old.name if old else cells["name"]
         try:
             if name and name in lines:
                 raise ValueError(f"name: {name} is on line {lines[name]} too. List it once.")
             lines[name] = line
-            entries[name] = entry_of(cells, before.get(name), platforms)
+            entries[name] = _sharing(old, entry_of(cells, old, platforms))
         except ValueError as error:
             problems.add(line, error)
             in_doubt.add(cells["pod"])
     if not entries and not problems.lines:
-        raise InputError(f"{problems.source}: it lists no devices. Add a row for each.")
+        text = f"{problems.source}: it lists no devices. Add a row for each."
+        raise InputError("\n".join([text, *problems.warnings]))
 
     first_device: dict[str, str] = {}
     for name, entry in entries.items():
@@ -99,8 +114,16 @@ def compare(
     changed = [entry for name, entry in entries.items() if entry != before.get(name)]
     checkable = {} if has_lost_rows or "" in in_doubt else first_device
     checkable = {pod: name for pod, name in checkable.items() if pod not in in_doubt}
+
+    def where(name: str) -> str:
+        return (
+            f"at {problems.place(lines[name])}" if name in lines else f"in the inventory ({name})"
+        )
+
     for name, text in chain(
         import_checks.used_twice(after),
+        import_checks.spelt_two_ways(before, after, where),
+        import_checks.renumbered_blocks(before, after) if listing.has_pods_from_blocks else (),
         import_checks.wrong_serials(session, changed, before, after),
         import_checks.inconsistent_pods(after, checkable, platforms),
         import_checks.in_use(session, changed, before),
@@ -131,18 +154,33 @@ def apply(
     were_retired = set(session.scalars(select(DeviceRow.name).where(~IN_USE)))
     known: list[tuple[DeviceListing | None, DeviceListing]] = [*difference.updated]
     known += [(None, new) for new in difference.added if new.name in were_retired]
-    if known:
-        past = [{"device": n.name, "until": now, "was": o and o._asdict()} for o, n in known]
+    for batch in _batches(known):
+        past = [{"device": n.name, "until": now, "was": o and o._asdict()} for o, n in batch]
         session.connection().execute(insert(DeviceChangeRow), past)
-        session.execute(update(DeviceRow), [_row(new) | {"retired_at": None} for _, new in known])
-    if added := [_row(new) for new in difference.added if new.name not in were_retired]:
-        # The connection inserts these in one batch, which the ORM would not.
+        session.execute(update(DeviceRow), [_row(new) | {"retired_at": None} for _, new in batch])
+    for added in _batches(_row(new) for new in difference.added if new.name not in were_retired):
+        # The connection inserts these in one statement, which the ORM would not.
         session.connection().execute(insert(DeviceRow).values(added_at=now), added)
     pod_of = {entry.node: entry.pod for entry in difference.added}
     pod_of |= {new.node: new.pod for _, new in difference.updated}
     for hold in session.scalars(select(HoldRow)):  # a retired node may return to another pod
         hold.pod = pod_of.get(hold.node, hold.pod)
     return remove(session, difference.retired, operator)
+
+
+def _sharing(old: DeviceListing | None, new: DeviceListing) -> DeviceListing:
+    """Return `new`, made of `old`'s values where they are equal, so that each is in memory once."""
+    if old is None or old == new:
+        return old or new
+    return DeviceListing._make(
+        was if was == now else now for was, now in zip(old, new, strict=True)
+    )
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, BATCH)):
+        yield batch
 
 
 def _row(entry: DeviceListing) -> dict[str, object]:

@@ -11,6 +11,13 @@ from rollout.model.discovery import Discovery
 from rollout.model.platform import Kind
 
 _PLAIN_HOST = re.compile(r"[a-z0-9.-]+")
+_HOST_NAME = re.compile(r"(?:(?!-)[\w-]{1,63}(?<!-)(?:\.|$))+")
+_LONGEST_HOST_NAME = 253
+# No host name ends in a number or begins with three, so such a host was meant as an IPv4 address.
+_MEANT_AS_IPV4 = re.compile(
+    r"(?:.*\.)?(?:[0-9]+|0x[0-9a-f]*)\.?|(?:[0-9]+\.){3}[^.]*|(?:[0-9]+\.)+[0-9][^.]*"
+)
+_PLACEHOLDERS = frozenset({"na", "none", "null", "nan", "unknown", "tbd", "tba", "todo"})
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 EMPTY_SLOT = "its hardware was retired"  # as a reason for an exclusion
@@ -99,6 +106,13 @@ class OsAddress:
         host = ssh.hostname or ""
         return cls(host, ssh.port or 22, base_url(more[0] if more else host))
 
+    @classmethod
+    def check(cls, address: str) -> None:
+        """Raise ValueError if a new OS address is malformed, or no device can have it."""
+        cls.parse(address)
+        for part in address.removeprefix("ssh://").split():
+            check_address(part)
+
 
 def _is_ipv6(text: str) -> bool:
     try:
@@ -136,6 +150,35 @@ def base_url(address: str) -> str:
     if port not in (None, _DEFAULT_PORTS[url.scheme]):
         authority += f":{port}"
     return f"{url.scheme}://{authority}{url.path.rstrip('/').removesuffix('/redfish/v1')}"
+
+
+def check_address(address: str) -> str:
+    """Return an address's base URL, or raise ValueError if no device can have that address.
+
+    This is for new input. `base_url` accepts more, so that addresses stored earlier still load.
+    """
+    url = base_url(address)
+    host, port = address, None
+    if not _PLAIN_HOST.fullmatch(address):
+        parts = urlsplit(url)
+        host, port = parts.hostname or "", parts.port
+    if port == 0:
+        raise ValueError(f"{address!r} has the port 0. Use a port from 1 to 65535.")
+    if len(host) > _LONGEST_HOST_NAME:
+        raise ValueError(f"{address[:40]!r}... is too long for a host name. Correct it.")
+    if ":" in host or _MEANT_AS_IPV4.fullmatch(host):
+        try:
+            ip = ipaddress.ip_address(host)
+        except ValueError:
+            raise ValueError(
+                f"{address!r} is not an IP address. Write four numbers from 0 to 255, like "
+                "10.0.0.5. If a spreadsheet changed it, format the column as text."
+            ) from None
+        if ip.is_unspecified or ip.is_multicast or host.startswith("255."):
+            raise ValueError(f"{address!r} is not the address of one device. Give its own.")
+    elif host in _PLACEHOLDERS or not _HOST_NAME.fullmatch(host):
+        raise ValueError(f"{address!r} is not a host name. Write it like bmc-01.example.")
+    return url
 
 
 def is_loopback(url: str) -> bool:

@@ -41,7 +41,7 @@ class Interruptions(Resource[Calling]):
         zone = ZoneInfo(parsed("--timezone", timezone, check_zone))
         _check_period(since, until)
         pods = await context.read(interruptions.pods_by_any_name)
-        found = await context.run(read_interruptions, path, pods, zone, now, sheet)
+        found, warnings = await context.run(read_interruptions, path, pods, zone, now, sheet)
         times = [*(each.time for each in found), *filter(None, (since, until and min(until, now)))]
 
         def store(session: Session) -> int:
@@ -53,7 +53,7 @@ class Interruptions(Resource[Calling]):
 
         added = await context.write(store)
         await context.wake_all()
-        return InterruptionsImported(imported=added, known=len(found) - added)
+        return InterruptionsImported(imported=added, known=len(found) - added, warnings=warnings)
 
     @use_case
     async def reliability(

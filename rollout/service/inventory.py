@@ -70,9 +70,10 @@ class Inventory(Resource[Calling]):
 
         def compare_and_apply(session: Session) -> Imported | ImportPreview:
             found = importer.compare(session, listing, platforms, retire_unlisted)
-            summary = found.counts | {"other_hardware": found.other_hardware}
+            warnings = listing.problems.warnings
+            summary = found.counts | {"other_hardware": found.other_hardware, "warnings": warnings}
             if dry_run:
-                return ImportPreview.model_validate(summary | {"changes": found.changes})
+                return ImportPreview.model_validate(summary | {"changes": found.changes()})
             operator = context.operator(reason)
             holds = importer.apply(session, found, platforms, operator)
             subject = str(listing.problems.source) if is_address(place) else Path(place).name

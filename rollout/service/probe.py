@@ -18,7 +18,7 @@ from rollout.devices.transport.access import Access
 from rollout.files.home import Home
 from rollout.inventory.devices import devices_of
 from rollout.inventory.platforms import stored_platforms
-from rollout.model.device import Device, base_url
+from rollout.model.device import Device, base_url, check_address
 from rollout.model.dialect import choose
 from rollout.model.discovery import Discovery
 from rollout.model.errors import FailedError, InputError, NotFound, suggest
@@ -81,7 +81,7 @@ async def probe_device(
 
 def _address(text: str) -> str:
     try:
-        return base_url(text)
+        return check_address(text)
     except ValueError as error:
         raise InputError(f"No device has that name, and {error}") from None
 

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.files.home import Home
+from rollout.files.manifest import read_manifest
 from rollout.files.platforms import load_platforms
 from rollout.files.yaml_file import load
 from rollout.model.bundle import Bundle
@@ -138,3 +139,23 @@ def test_the_environment_overrides_site_yaml_and_its_mistakes_name_it(write, tmp
     monkeypatch.setenv("ROLLOUT_SPEED", "fast")
     with pytest.raises(InputError, match=r"^ROLLOUT_SPEED: "):
         _ = Home(tmp_path).site
+
+
+@pytest.mark.parametrize(
+    "match", ["{part_number: }", "{manufacturer: A, part_number: null}", "{}", ""]
+)
+def test_an_empty_match_is_refused_in_a_manifest_and_still_loads_once_stored(write, match):
+    write("firmware", "f")
+    image = "file: f, platforms: clemente, kind: compute, target: bmc, expect: {A: 1}"
+    path = write(f"name: b\nimages:\n- {{{image}, match: {match} }}")
+    with pytest.raises(InputError, match=r":3: images\[0\].match.*would match everything"):
+        read_manifest(path, load_platforms())
+    assert Bundle.model_validate(load(path, Bundle).model_dump(mode="json"))
+    assert read_manifest(write(f"name: b\nimages: [{{{image}, match: null}}]"), load_platforms())
+
+
+@pytest.mark.parametrize("match", ["{vendor: }", "[{vendor: A}, {oem: }]"])
+def test_an_empty_value_in_a_dialects_match_is_refused(write, tmp_path, match):
+    write(f"match: {match}", "dialects/ours.yaml")
+    with pytest.raises(InputError, match="would match everything"):
+        load_platforms(tmp_path)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,8 @@ class NetBox:
 
 @pytest.fixture
 def netbox(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("NETBOX_TOKEN", "nbt_key.secret")
     server = NetBox()
     with web_server(server.handle) as server.url:
@@ -119,3 +122,69 @@ def test_the_default_export_lacks_the_bmc(tmp_path, netbox):
     usual = "Name;Status;Site;Rack;Role;Type;IP Address;Tenant"
     said = load(tmp_path, export(tmp_path / "n.csv", netbox.devices, usual)).err
     assert "the header lacks oob_ip. Add those columns" in said
+
+
+@pytest.mark.parametrize(
+    ("field", "heading"), [("primary_ip", "IP Address"), ("primary_ip4", "IPv4 Address")]
+)
+def test_an_export_is_read_with_the_apis_names(tmp_path, netbox, field, heading):
+    rows = [f"Name,Site,Rack,Role,Type,{heading},NVLink domain"]
+    for each in netbox.devices[:27]:
+        each[field] = each.pop("oob_ip")
+        if each["role"]["name"] == "NVLink Switch":
+            each["role"] = {"name": "NVLink/Switch v1.5", "slug": "nvlinkswitch-v15"}
+        role, model = each["role"]["name"], each["device_type"]["model"]
+        rows.append(f"{each['name']},hall-a,A01 (F7),{role},{model},{each[field]['address']},d7")
+    del netbox.devices[27:]
+    text = MAPPING.read_text().replace("oob_ip", field).replace("NVLink Switch", "nvlinkswitch-v15")
+    (mapping := tmp_path / "m.yaml").write_text(
+        text.replace("-{rack}", "-{rack}-{cf_nvlink_domain}")
+    )
+    assert load(tmp_path, netbox.url, mapping=mapping).json["added"] == 27
+    (file := tmp_path / "n.csv").write_text("\n".join(rows))
+    assert load(tmp_path, file, mapping=mapping).json["unchanged"] == 27
+    mapping.write_text(text.replace("nvlinkswitch-v15", "nvsw"))
+    assert "roles' names, not their slugs" in load(tmp_path / "new", file, mapping=mapping).err
+
+
+@pytest.mark.parametrize("value", [["p1"], [{"name": "p1"}, {"name": "p2"}], {"a": 1}])
+def test_a_field_with_several_values_names_nothing(tmp_path, netbox, value):
+    netbox.devices[2]["custom_fields"]["nvlink_domain"] = value
+    assert load(tmp_path, netbox.url, "--dry-run").code == 0
+    mapping = tmp_path / "mapping.yaml"
+    mapping.write_text(MAPPING.read_text().replace("{site}-{rack}", "{nvlink_domain}"))
+    said = load(tmp_path, netbox.url, mapping=mapping).err
+    assert "/3/: a01-c3: its nvlink_domain holds a list or an object" in said
+    file = export(
+        tmp_path / "n.csv", netbox.devices, "Name;A;Site;Rack;Role;Type;OOB IP;NVLink domain"
+    )
+    file.write_text(file.read_text().replace(";SN3\n", ";p1,p2\n"))
+    assert ":4: a01-c3: its nvlink_domain holds a list" in load(tmp_path, file, mapping=mapping).err
+
+
+@pytest.mark.parametrize("no_proxy", ["127.0.0.1", "other.example, 127.0.0.0/8", "*"])
+def test_the_proxy_is_used_unless_no_proxy_names_the_host(tmp_path, netbox, monkeypatch, no_proxy):
+    proxy = NetBox()  # it answers for the server behind it
+    with web_server(proxy.handle) as address:
+        monkeypatch.setenv("HTTP_PROXY", address.removeprefix("http://"))
+        monkeypatch.setenv("NO_PROXY", "other.example")
+        assert load(tmp_path, netbox.url).json["added"] == 27
+        assert (len(proxy.asked), len(netbox.asked)) == (3, 0)
+        monkeypatch.setenv("NO_PROXY", no_proxy)
+        assert load(tmp_path, netbox.url).code == 0
+        assert (len(proxy.asked), len(netbox.asked)) == (3, 3)
+
+
+def test_https_is_tunnelled_and_no_secret_leaks(tmp_path, netbox, monkeypatch):
+    asked = []
+
+    async def refuse(request):
+        asked.append((request.method, {name for name in request.headers if "Author" in name}))
+        return web.Response(status=407)
+
+    with web_server(refuse) as address:
+        monkeypatch.setenv("HTTPS_PROXY", address.replace("//", "//ada:hunter2@"))
+        said = load(tmp_path, netbox.url.replace("http:", "https:")).err
+    assert asked == [("CONNECT", {"Proxy-Authorization"})]
+    assert f"through the proxy {address} (it answered 407)" in said
+    assert "hunter2" not in said

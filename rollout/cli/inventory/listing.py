@@ -1,9 +1,10 @@
 """Defines the `rollout inventory` commands that import, export, retire and replace devices."""
 
+import json
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +14,9 @@ from rollout.cli.completion import DEVICES
 from rollout.cli.questions import ask_first
 from rollout.model.errors import InputError
 from rollout.model.text import count, printable, some
+
+if TYPE_CHECKING:
+    from rollout.model.documents.inventory import Imported, ImportPreview
 
 app = typer.Typer()
 
@@ -58,13 +62,21 @@ def import_(
         dry_run=dry_run,
         reason=reason,
     )
+    for warning in done.warnings:
+        common.show(f"warning: {warning}", stderr=True)
     if as_json:
-        common.print_json(done.model_dump(mode="json"))
+        _print_import(done)
         return
     if isinstance(done, ImportPreview):
-        lines = [change_line(change) for change in common.as_documents(done.changes)]
+        lines = []
+        for change in done.changes:
+            print(change_line(change.model_dump(mode="json")))
     else:
         lines = holds_left_line(done.holds_left)
+    if done.moved:
+        lines.append(
+            f"{count(done.moved, 'device')} {'would move' if dry_run else 'moved'} to another pod."
+        )
     retired = f", {done.retired:,} retired" * bool(done.retired)
     lines.append(
         f"{count(done.added, 'device')} {'would be ' * dry_run}added, {done.updated:,} "
@@ -73,6 +85,17 @@ def import_(
     if swapped := done.other_hardware:
         lines.append(f"These slots have new hardware, so scan them: {printable(some(swapped))}.")
     print(*lines, sep="\n")
+
+
+def _print_import(done: "Imported | ImportPreview") -> None:
+    """Print the result as JSON. A whole fleet's changes go out one by one, to save memory."""
+    document = done.model_dump(mode="json", exclude={"changes"})
+    if (changes := getattr(done, "changes", None)) is None:
+        return common.print_json(document)
+    print(json.dumps(document).removesuffix("}"), end=', "changes": [')
+    for index, change in enumerate(changes):
+        print(", " * bool(index), json.dumps(change.model_dump(mode="json")), sep="", end="")
+    return print("]}", flush=True)
 
 
 @app.command()

@@ -69,6 +69,8 @@ class ImportCounts(Document):
     retired: int
     unchanged: int
     pods: int
+    moved: int = 0  # of those updated, the ones that change pod
+    warnings: list[str] = Field(default_factory=list)  # what was left out of the file
     other_hardware: list[str] = Field(exclude=True)  # slots whose serial number changes
 
 

@@ -55,6 +55,7 @@ class RecordedInterruption(Document):
 class InterruptionsImported(Document):
     imported: int
     known: int
+    warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
 
 
 class LoggedCommand(Document):
