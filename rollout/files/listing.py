@@ -61,7 +61,7 @@ def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) 
     rows = read_rows(path, raw, columns, problems, sheet)
     if b"'" in raw and not is_workbook(raw):
         rows = ((line, {n: _unescaped(v) for n, v in cells.items()}) for line, cells in rows)
-    return expanded(map(_with_fabric_unescaped, rows), problems)
+    return expanded(_with_fabrics_unescaped(rows, problems), problems)
 
 
 def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
@@ -119,11 +119,15 @@ def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _LIKE_A_FORMULA.match(cell) else cell
 
 
-def _with_fabric_unescaped(row: Row) -> Row:
-    cells = row[1]
-    if cells["fabric"].startswith("'") and _LIKE_A_COMMENT.match(cells["fabric"]):
-        cells["fabric"] = cells["fabric"][1:]
-    return row
+def _with_fabrics_unescaped(rows: Iterable[Row], problems: Problems) -> Iterator[Row]:
+    for line, cells in rows:
+        if (fabric := cells["fabric"]).startswith("#"):  # as when a comment's columns were moved
+            fix = f"For a comment, begin the row with #. For a name, write '{fabric}."
+            problems.add(line, f"fabric: it begins with #. {fix}")
+            continue
+        if _LIKE_A_COMMENT.match(fabric):
+            cells["fabric"] = fabric[1:]
+        yield line, cells
 
 
 def _table(devices: Iterable[Mapping[str, object]]) -> Iterator[list[str]]:

@@ -268,6 +268,8 @@ def test_a_row_that_begins_with_a_hash_is_a_comment(load, run, comment):
 
 def test_what_only_looks_like_a_comment(tmp_path, load, run):
     assert "its formula failed" in load(ONE.replace("hall-a", "#REF!")).err
+    moved = ONE.replace("fabric,pod", "pod,fabric").replace("hall-a,p1", "p1,#hall-a")
+    assert ":2: fabric: it begins with #" in load(moved).err
     assert load("#" + ONE.replace("hall-a", "'#1")).code == 0
     assert devices(run)["h1"]["fabric"] == "#1"
     for name in ("out.csv", "out.xlsx"):
