@@ -27,10 +27,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PostgreSQL, Kubernetes, Slurm and Chromium, for the tests. The last two are Debian's, and need root.
+# The servers and programs that the tests need. All but PostgreSQL and Kubernetes are Debian's, and need root.
 clusters: install
 	$(BIN)/python -m clusters
 	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)
+	command -v sqlite3 >/dev/null && command -v pgbouncer >/dev/null || (apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends sqlite3 pgbouncer)
 	command -v chromium >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)

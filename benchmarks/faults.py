@@ -1,30 +1,28 @@
-"""Real rollouts, on PostgreSQL and a Temporal of its own, while things die on the way.
+"""Real rollouts, on PostgreSQL and a Temporal of its own, while the site goes wrong around them.
+
+Each seed mixes deaths, outages, edits, operators' commands and restores. An operator then does what
+`Next` says until the fleet is upgraded, and the emulator's own record judges the result.
 
 python -m benchmarks.faults [RUNS [FIRST_SEED]]
 """
 
 import asyncio
 import random
+import shlex
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, field
 
-import yaml
 from sqlalchemy import select
-from sqlalchemy.exc import OperationalError
-from temporalio.service import RPCError
+from sqlalchemy.exc import DBAPIError
 
+import rollout
 from benchmarks.harness import Bench, Targets
-from clusters import wait_for
-from clusters.postgres import Postgres
-from clusters.temporal import Temporal
-from rollout.db.database import Database
-from rollout.db.tables import PodRow, RolloutPodRow, RolloutRow
+from benchmarks.mishaps import MISHAPS, Mishaps
+from rollout.db.tables import RolloutPodRow, RolloutRow
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
@@ -32,14 +30,15 @@ from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
 from rollout.model.jobs import Job
 from rollout.model.states import Phase
-from workflows.client import connect
 
 _PROFILE = "extends: clemente\ncompute_trays: 9\ngpus_per_tray: 8\nswitch_trays: 2\n"
+# The budget is tight enough for an outage to breach it, and a breach must roll nothing back.
 _POLICY = {
     "waves": [1, "100%"],
     "stage_while_running": True,
     "max_wait": "100d",
-    "budget": {"p90": "100d"},
+    "budget": {"p90": "3h"},
+    "on_failure": "rollback",
     "limits": {"pods_out": 2, "pods_staging": 2},
     "canary": {"soak": "0s"},
 }
@@ -54,144 +53,140 @@ _JOBS: list[dict[str, object]] = [
 _PODS, _SPEED = 4, 300
 # A write for each image, and a cycle for each device.
 _WRITES, _CYCLES = _PODS * (9 * 2 + 2), _PODS * 11
-_NOTICED_WITHIN, _OUTAGE, _AT_ONCE = 30.0, 5.0, 4
-_OTHER_FAULTS = ("freeze", "temporal", "postgres", "scheduler", "terminate", "sigterm")
+_NOTICED_WITHIN, _AT_ONCE = 30.0, 6
+# Real seconds and commands. A run that needs more than this is stuck.
+_LONGEST_RUN, _MOST_COMMANDS = 600.0, 12
+
+
+@dataclass
+class Outcome:
+    story: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    take_overs: dict[signal.Signals, float] = field(default_factory=dict)  # seconds
 
 
 class Run:
-    """Seeds in turn kill the worker in each phase, and add each of the other faults."""
+    """A run plays one seed. Seeds in turn meet each mishap in each phase, and two at random."""
 
     def __init__(self, seed: int, bench: Bench, site: EmulatedSite) -> None:
-        self.problems: list[str] = []
-        self.story: list[str] = []
-        self.take_overs: dict[signal.Signals, float] = {}  # seconds, by how the worker stopped
+        self.outcome = Outcome()
         self._seed, self._bench, self._site = seed, bench, site
-        self._dice, self._home = random.Random(seed), Home(bench.path)
+        self._dice = random.Random(seed)
+        self._gives_up_at = time.monotonic() + _LONGEST_RUN
 
     def play(self) -> None:
-        bench = self._bench
-        self._postgres = bench.enter_context(Postgres())
-        self._temporal = bench.enter_context(Temporal())
-        self._set_up()
-        kill = ("kill", list(Phase)[self._seed % len(Phase)])
-        other = _OTHER_FAULTS[self._seed % len(_OTHER_FAULTS)]
-        faults = [kill, (other, self._dice.choice(list(Phase)[:-1]))]
-        for name, phase in self._dice.sample(faults, 2):
+        bench, phases = self._bench, list(Phase)
+        self._mishaps = mishaps = Mishaps(bench, self._site, self._dice, self.outcome.take_overs)
+        with rollout.connect(bench.path) as site:
+            site.inventory.import_file(bench.files.inventory)
+            for manifest in (bench.files.earlier_bundle, bench.files.bundle):
+                site.bundles.add(manifest)
+            site.inventory.scan()
+        mishaps.back_up()
+        self._start()
+        planned = [(MISHAPS[self._seed % len(MISHAPS)], phases[self._seed % len(phases)])]
+        planned += [(name, self._dice.choice(phases)) for name in self._dice.sample(MISHAPS, 2)]
+        for name, phase in planned:
             if pod := self._await_phase(phase):
-                self.story.append(f"{name} in {phase}")
-                self._strike(name, pod)
-        status = bench.run("status", self._id, "--wait", codes=(0, 1, 3, 4)).result
-        self._judge(status)
+                self.outcome.story.append(f"{name} in {phase}")
+                getattr(mishaps, name)(pod)
+        while not self._is_at_its_end():
+            self._check_time()
+            time.sleep(0.3)
+        self._judge()
 
-    def _strike(self, fault: str, pod: str) -> None:
-        if fault in ("temporal", "postgres"):
-            server = self._temporal if fault == "temporal" else self._postgres
-            self._outage(server.crash, server.start)
-        else:
-            getattr(self, f"_{fault}")(pod)
+    def _start(self) -> None:
+        spec = rollout.PlanSpec(
+            bundle=self._bench.files.bundle_name, policy=rollout.Policy.model_validate(_POLICY)
+        )
+        with rollout.connect(self._bench.path) as site:
+            site.rollouts.start(site.plans.create(spec).id)
 
-    def _set_up(self) -> None:
-        bench, url = self._bench, self._postgres.new_database()
-        settings = yaml.safe_load(self._home.site_file.read_text())
-        settings |= {"database": url, "temporal": {"address": self._temporal.address}}
-        self._home.site_file.write_text(yaml.safe_dump(settings))
-        bench.files.policy.write_text(yaml.safe_dump(_POLICY))
-        bench.run("inventory", "import", bench.files.inventory)
-        bench.run("bundle", "add", bench.files.bundle)
-        self._database = Database(url)
-        bench.callback(self._database.engine.dispose)
-        self._worker = bench.spawn("worker")
-        plan = bench.run("plan", bench.files.bundle_name, "--policy", bench.files.policy)
-        self._id = plan.result["id"]
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda _: bench.run("start", self._id, "--yes"), range(2)))
+    def _check_time(self) -> None:
+        if time.monotonic() > self._gives_up_at or len(self.outcome.story) > _MOST_COMMANDS:
+            raise TimeoutError(f"it is stuck: {[(s.state, s.reason) for s in self._statuses()]}")
 
     def _await_phase(self, phase: Phase) -> str | None:
-        """None if the rollout comes to rest first."""
+        """Return a pod that is in this phase, or None if the fleet is done first."""
         query = select(RolloutPodRow.pod).filter_by(phase=phase)
+        running = select(RolloutRow.id).filter_by(state="running")
         while True:
-            with suppress(OperationalError), self._database.read() as session:
-                pod = session.scalar(query)
-                if pod or session.scalar(select(RolloutRow.state)) != "running":
+            with suppress(DBAPIError), self._mishaps.database.read() as session:
+                if not session.scalar(running):
+                    if self._is_at_its_end():
+                        return None
+                    time.sleep(0.3)
+                elif pod := session.scalar(query):
                     if phase not in (Phase.CHECK, Phase.DRAIN, Phase.RELEASE):
                         time.sleep(self._dice.random() * 0.4)
                     return pod
-            time.sleep(0.01)
+            self._check_time()
+            time.sleep(0.05)
 
-    def _progress(self, pod: str) -> object:
-        with self._database.read() as session:
-            epoch = session.get_one(PodRow, pod).epoch
-            return epoch if session.get_one(RolloutPodRow, (self._id, pod)).phase else None
+    def _statuses(self) -> list[rollout.Status]:
+        with rollout.connect(self._bench.path) as site:
+            return [
+                site.rollouts.status(each.id, with_phases=False) for each in site.rollouts.list()
+            ]
 
-    def _replace_worker(self, pod: str, how: signal.Signals) -> "subprocess.Popen[bytes]":
-        old, began = self._worker, time.monotonic()
-        old.send_signal(how)
-        self._worker, before = self._bench.spawn("worker"), self._progress(pod)
-        wait_for(lambda: before is None or self._progress(pod) != before, f"{pod}'s take-over", 120)
-        self.take_overs[how] = time.monotonic() - began
-        self.story[-1] += f", taken over in {self.take_overs[how]:.0f} s"
-        return old
+    def _is_at_its_end(self) -> bool:
+        """Do what an operator would do next, and return True if there is nothing left to do."""
+        statuses = self._statuses()
+        if not all(status.at_rest for status in statuses):
+            return False
+        if paused := [s for s in statuses if not s.state.ended]:
+            if paused[-1].pause_cause != "site":  # which resumes by itself
+                words = shlex.split(paused[-1].next[0])[1:]
+                self.outcome.story.append(f"then {words[0]}")
+                self._bench.run(*words, "--yes", codes=(0, 2))
+            return False
+        self._check_what_is_left(statuses)
+        if self._site.off_target() and "then plan" not in self.outcome.story[-1:]:
+            self.outcome.story.append("then plan")
+            self._start()
+            return False
+        return True
 
-    def _kill(self, pod: str) -> None:
-        self._replace_worker(pod, signal.SIGKILL)
+    def _check_what_is_left(self, statuses: list[rollout.Status]) -> None:
+        """Whenever every rollout has ended, `status` must name all that is off, held or stopped."""
+        record, pods = self._bench.record(), [p for s in statuses for p in s.pods.items()]
+        named = {device for _, pod in pods for device in pod.failed_devices}
+        out = tuple(name for name, pod in pods if pod.state == "quarantined")
+        off = {device for _, pod in pods for device in pod.powered_off}
+        unnamed = [node for node in record["holds"] if not (node in named or node.startswith(out))]
+        unnamed += [name for name in record["powered_off"] if name not in off]
+        if unnamed := unnamed + record["replicas_down"]:
+            self.outcome.problems.append(f"left, and not named by status: {unnamed}")
 
-    def _sigterm(self, pod: str) -> None:
-        old = self._worker
-        old.terminate()
-        self._worker = self._bench.spawn("worker")
-        if code := old.wait(30):
-            self.problems.append(f"SIGTERM ended a worker with {code}")
-
-    def _freeze(self, pod: str) -> None:
-        frozen = self._replace_worker(pod, signal.SIGSTOP)
-        time.sleep(self._dice.random() * _OUTAGE)
-        frozen.send_signal(signal.SIGCONT)
-        self._bench.callback(frozen.kill)
-
-    def _outage(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
-        begin()
-        time.sleep(self._dice.uniform(1, _OUTAGE))
-        end()
-
-    def _scheduler(self, pod: str) -> None:
-        answers = partial(setattr, self._site.scheduler, "answers")
-        self._outage(lambda: answers(False), lambda: answers(True))
-
-    def _terminate(self, pod: str) -> None:
-        async def terminate() -> None:
-            client = await connect(self._home)
-            for work in ("prepare", "upgrade"):
-                with suppress(RPCError):
-                    await client.get_workflow_handle(f"rollout-{self._id}-{work}-{pod}").terminate()
-
-        asyncio.run(terminate())
-
-    def _judge(self, status: dict[str, object]) -> None:
-        bench, record = self._bench, self._bench.record()
-        listed = {
-            d["name"]: d["firmware"] for d in bench.run("inventory", "list").result["devices"]
-        }
+    def _judge(self) -> None:
+        record, story = self._bench.record(), " ".join(self.outcome.story)
+        with rollout.connect(self._bench.path) as site:
+            listed = {device.name: device.firmware for device in site.inventory.list()}
+            bundles, ids = site.bundles.list(), [each.id for each in site.rollouts.list()]
+            broken = [
+                violation for each in ids for violation in site.rollouts.audit(each).violations
+            ]
         actual = {
             name: {part: each.active.version for part, each in device.parts.items()}
             for name, device in self._site.devices.items()
         }
-        counts, ending = record["counts"], (status["state"], status["reason"])
+        counts = record["counts"]
         found = {
-            "it ended": ending != ("complete", "") and ending,
             "violations": record["violations"],
+            "stopped for nothing": record["stopped_for_nothing"],
+            "banned": [(b.name, b.status_reason) for b in bundles if b.status == "banned"],
             "off target": record["off_target"],
             "holds": record["holds"],
-            "replicas down": record["replicas_down"],
-            "writes": counts["writes"] != _WRITES and counts["writes"],
+            # A recovery forces its writes, since it can't know what was sent.
+            "writes": "restore" not in story and counts["writes"] != _WRITES and counts["writes"],
             "power cycles": counts["power_cycles"] != _CYCLES and counts["power_cycles"],
             "the inventory differs": [name for name in actual if actual[name] != listed[name]],
-            "the audit": bench.run("audit", self._id, codes=(0, 1)).result["violations"],
-            "rollouts": bench.run("list").result["rollouts"][1:],
+            "the audit": broken,
         }
-        self.problems += [f"{what}: {detail}" for what, detail in found.items() if detail]
+        self.outcome.problems += [f"{what}: {detail}" for what, detail in found.items() if detail]
 
 
-async def _play(seed: int) -> Run:
+async def _play(seed: int) -> Outcome:
     with Bench() as bench:
         (bench.path / "platforms").mkdir()
         (bench.path / "platforms" / "small.yaml").write_text(_PROFILE)
@@ -204,17 +199,20 @@ async def _play(seed: int) -> Run:
         async with site.serving():
             write_files(site, home, 2048)
             run = Run(seed, bench, site)
-            await asyncio.to_thread(run.play)
-            return run
+            try:
+                await asyncio.to_thread(run.play)
+            except Exception as error:  # one seed's failure must not hide the others'
+                run.outcome.problems.append(repr(error))
+            return run.outcome
 
 
-def play(seed: int) -> Run:
+def play(seed: int) -> Outcome:
     return asyncio.run(_play(seed))
 
 
-def main(runs: int = 100, first: int = 0) -> None:
+def main(runs: int = 200, first: int = 0) -> None:
     targets, slowest = Targets(), dict[signal.Signals, float]()
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ProcessPoolExecutor(_AT_ONCE) as pool:
         for seed, run in enumerate(pool.map(play, range(first, first + runs)), start=first):
             targets.holds("; ".join([f"seed {seed}", *run.story, *run.problems]), not run.problems)
             slowest |= {how: max(s, slowest.get(how, 0)) for how, s in run.take_overs.items()}

@@ -61,3 +61,7 @@ class Postgres(ExitStack):
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}".encode())
         return self._url(name)
+
+    def run(self, *command: str) -> None:
+        """Run one of PostgreSQL's own programs."""
+        subprocess.run(command, check=True, capture_output=True, env={"PATH": _PATH})

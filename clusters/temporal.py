@@ -29,3 +29,9 @@ class Temporal(ExitStack):
 
     def crash(self) -> None:
         self._running.close()
+
+    def lose_data(self) -> None:
+        """Crash, and forget every workflow and search attribute."""
+        self.crash()
+        for file in self._path.glob("temporal.db*"):
+            file.unlink()

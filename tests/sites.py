@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -19,6 +20,7 @@ from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
 from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
+from workflows.discovery import running_server
 
 from forking import forked
 
@@ -164,6 +166,30 @@ class Site(ExitStack):
             yield
         finally:
             del timeline.catch_up
+
+    @contextmanager
+    def bmcs_cut_off(self, *names):
+        """These BMCs, or all, can't be reached until the block ends."""
+        self.do(lambda: self.emulated.cut_off(names or self.devices))
+        try:
+            yield
+        finally:
+            self.do(lambda: self.emulated.cut_off(names or self.devices, False))
+
+    def status(self, rollout_id):
+        return self.ok("status", rollout_id)
+
+    def stop_server(self):
+        """Kill `rollout serve`, and wait until its Temporal has gone too."""
+        address = running_server(Home(self.path)).address
+        self.server.kill()
+        self.server.join()
+
+        def is_gone():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2])))
+
+        until(is_gone)
 
     @contextmanager
     def restarts_held(self, *names):

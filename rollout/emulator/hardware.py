@@ -110,7 +110,7 @@ class Tray:
         self.password: str | None = None  # if it has one of its own
         self.install_hardware(OLD)
         self.unverified = False  # armed or replaced, and not read back since it came up
-        self._power_changes = self._cycles = 0
+        self.power_changes = self._cycles = 0
 
     def install_hardware(self, release: int) -> None:
         """Put new hardware in the slot, as at the start or when a technician replaces it."""
@@ -289,7 +289,7 @@ class Tray:
             return
         if Fault.LEAK in self.faults:
             self.violate(Violation.LEAKING_TRAY_POWERED_ON)
-        self._power_changes += 1
+        self.power_changes += 1
         self.power, self.shows_boot = "On", True
         self.lost_fabric = not all(switch.booted for switch in self.pod.switches)
         times = self.pod.platform.times
@@ -378,14 +378,14 @@ class Tray:
         self.disturb(Violation.POWER_CUT_UNDER_JOB)
         if self.would_cut_a_write():
             self.violate(Violation.RESET_DURING_WRITE)
-        self._power_changes += 1
+        self.power_changes += 1
         self.booted = False
 
     def _later(self, delay: float, callback: Callable[[], None]) -> None:
         """Schedule an event that is dropped if the power changes again first."""
-        change = self._power_changes
+        change = self.power_changes
         self.world.timeline.after(
-            delay, lambda: callback() if change == self._power_changes else None
+            delay, lambda: callback() if change == self.power_changes else None
         )
 
     def _in_this_cycle(self, delay: float, callback: Callable[[], None]) -> None:
@@ -399,7 +399,7 @@ class Tray:
             self.faults.add(Fault.LEAK)
 
     def _drop_controllers(self) -> None:
-        self._power_changes += 1
+        self.power_changes += 1
         self._lose_power()
         self.bmc_up = self.hmc_up = self.gpus_report = False
         self.tasks, self.tasks_made = {}, 0

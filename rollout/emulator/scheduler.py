@@ -40,6 +40,20 @@ class Scheduler:
         self.holds: dict[str, str] = {}
         self.queue: list[Job] = []  # each takes the first pod that it finds free
         self.answers = True
+        # Each stop whose pods have not restarted since, with their counts of restarts at the time.
+        self._stops: list[tuple[str, dict[str, int]]] = []
+        self._wasted: list[str] = []
+
+    @property
+    def stopped_for_nothing(self) -> list[str]:
+        """Name a replica for each stop after which none of its pods was restarted."""
+        return self._wasted + [name for name, pods in self._stops if self._is_unchanged(pods)]
+
+    def _restarts(self, pod: str) -> int:
+        return sum(tray.power_changes for tray in self._pods[pod].trays)
+
+    def _is_unchanged(self, pods: dict[str, int]) -> bool:
+        return all(self._restarts(pod) == restarts for pod, restarts in pods.items())
 
     def has_job(self, node: str) -> bool:
         return node in self._busy
@@ -127,6 +141,8 @@ class Scheduler:
             return
         replica.state = "stopping"
         replica.stops += 1
+        name = f"{replica.job.name}/{replica.name}"
+        self._stops.append((name, {pod: self._restarts(pod) for pod in replica.pods}))
         self._world.record.counts["replica_stops"] += 1
         down = sum(other.state != "running" for other in self.replicas[replica.job.name])
         if down > max(1, replica.job.spare_replicas):
@@ -144,6 +160,9 @@ class Scheduler:
                 raise web.HTTPConflict(text=f"{node} is busy, down or held")
         for node in body["nodes"]:
             self.holds.pop(node, None)
+        for stop in [stop for stop in self._stops if not stop[1].keys().isdisjoint(body["pods"])]:
+            self._stops.remove(stop)
+            self._wasted += [stop[0]] * self._is_unchanged(stop[1])
         self._occupy(replica, body["pods"], body["nodes"])
         replica.state = "starting"
 

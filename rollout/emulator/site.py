@@ -1,7 +1,7 @@
 """Assemble an emulated site on loopback: its devices, its scheduler and its own record."""
 
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -9,7 +9,7 @@ from functools import partial
 from aiohttp import web
 
 from rollout.emulator import bmc, nvos
-from rollout.emulator.faults import BadBundle
+from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD, Family, families
 from rollout.emulator.hardware import Pod, Tray, World
 from rollout.emulator.interruptions import USUAL_GPU_HOURS_BETWEEN, Interruptions
@@ -99,6 +99,12 @@ class EmulatedSite:
         self.devices[name].install_hardware(release)
         self.listeners.change_identity(name)
 
+    def cut_off(self, names: Iterable[str], is_cut_off: bool = True) -> None:
+        """Make these devices' BMCs unreachable, as a network outage does, or reachable again."""
+        for name in names:
+            faults = self.devices[name].faults
+            (faults.add if is_cut_off else faults.discard)(Fault.UNREACHABLE)
+
     def off_target(self) -> list[str]:
         """Name the devices that are not up and running the new release."""
         return [
@@ -123,6 +129,8 @@ class EmulatedSite:
             "violations": self.world.record.violations,
             "holds": self.scheduler.holds,
             "replicas_down": [f"{r.job.name}/{r.name}" for r in replicas if r.state != "running"],
+            "stopped_for_nothing": self.scheduler.stopped_for_nothing,
+            "powered_off": [name for name, device in self.devices.items() if device.power == "Off"],
             "counts": self.world.record.counts,
         }
 
