@@ -65,3 +65,22 @@ class Postgres(ExitStack):
     def run(self, *command: str) -> None:
         """Run one of PostgreSQL's own programs."""
         subprocess.run(command, check=True, capture_output=True, env={"PATH": _PATH})
+
+    def pooled(self, url: str) -> tuple[ExitStack, str]:
+        """Start PgBouncer in transaction mode. Return what stops it, and the URL through it."""
+        program = shutil.which("pgbouncer", path=f"{_PATH}:/usr/sbin")
+        if not program:
+            raise NotInstalledError("PgBouncer is not installed: run `make clusters`")
+        port, config = free_port(), self._path / "pgbouncer.ini"
+        (self._path / "users").write_text(f'"rollout" "{self._password}"\n')
+        config.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {self._path}/users\n"
+            "pool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        running, file = ExitStack(), self._path / "pgbouncer.log"
+        log = running.enter_context(file.open("wb"))
+        running.enter_context(child_process([*_NOT_AS_ROOT, program, str(config)], log, log))
+        wait_for(lambda: b"process up" in file.read_bytes(), "PgBouncer")
+        return running, url.replace(f":{self._port}/", f":{port}/")

@@ -1,6 +1,7 @@
 """Opens the database, and provides read and write transactions."""
 
 import asyncio
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,8 @@ _POSTGRES_OPTIONS: dict[str, Any] = {
 }
 # Seconds that an SQLite writer waits for another process, which may be importing a large fleet.
 _SQLITE_WAITS = 60
+# Bytes. With less than this free, a large pod's next journal write may not fit.
+_LEAST_FREE = 2**20
 
 
 def database_time(session: Session) -> datetime:
@@ -123,9 +126,15 @@ class Database:
                 found = connection.scalar(text("SELECT version_num FROM alembic_version"))
                 return found and str(found)
         except DBAPIError as error:
-            raise Unavailable(
-                f"{self.engine.url}: {str(error.orig).strip()}. Check `database` in site.yaml."
-            ) from None
+            why = f"{str(error.orig).strip()}. Check `database` in site.yaml"
+            raise Unavailable(f"{self.engine.url}: {self.full_disk() or why}.") from None
+
+    def full_disk(self) -> str | None:
+        """Say so if SQLite's disk is full, which SQLite may report only as an I/O error."""
+        folder = Path(self.engine.url.database or "").parent
+        if self._is_sqlite and folder.is_dir() and shutil.disk_usage(folder).free < _LEAST_FREE:
+            return f"the disk of {folder} is full. Make room on it"
+        return None
 
     def upgrade(self) -> None:
         from alembic import command

@@ -102,6 +102,7 @@ class Context:
                 )
                 inbox.post(database.engine, request)
                 why = str(getattr(error, "orig", error)).strip().partition("\n")[0].rstrip(".")
+                why = database.full_disk() or why
                 return (
                     f"The database took no write ({why}). The {request.command} holds all the "
                     "same, and is logged once it does."

@@ -1,10 +1,8 @@
 """Checks everything that a rollout will need, and changes nothing that one uses."""
 
 import asyncio
-import shutil
 from collections.abc import Awaitable, Callable
 from itertools import zip_longest
-from pathlib import Path
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
@@ -34,8 +32,6 @@ from rollout.telemetry.job_overrides import expected_nodes
 from workflows.client import address_of, connect, is_running, read_memos, workers_polling
 from workflows.contracts import CONTROL_QUEUE, RolloutRef, fabric_queue
 
-# Bytes. With less than this, the next few minutes of a large rollout's journal may not fit.
-_LEAST_FREE = 64 * 2**20
 # Seconds. Workers hold the write lock for far less, so a longer wait means that rollouts are held
 # up.
 _LOCK_WAIT = 10.0
@@ -88,13 +84,9 @@ class Doctor:
         )
 
     def _try_a_write(self) -> None:
-        """Raise unless the database takes a write, and has room for more. It leaves no trace."""
-        url = self._database.engine.url
-        folder = Path(url.database or "").parent if url.drivername == "sqlite" else self._home.path
-        if folder.is_dir() and (free := shutil.disk_usage(folder).free) < _LEAST_FREE:
-            raise InputError(
-                f"The disk of {folder} is full, with {free >> 20} MiB free. Make room."
-            )
+        """Raise unless the database takes a write. It leaves no trace."""
+        if full := self._database.full_disk():
+            raise InputError(f"{self._database.engine.url}: {full}.")
         with self._database.write(wait=_LOCK_WAIT) as session:
             workers.report(session, "doctor", (), None)
             session.flush()

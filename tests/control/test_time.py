@@ -6,14 +6,16 @@ import pytest
 from freezegun import freeze_time
 
 from rollout.clock import Clock, utc_now
-from rollout.control.execution import journal
-from rollout.control.execution.decisions import make_decision
+from rollout.control.execution import decisions, journal
+from rollout.control.execution.site_faults import WorkerView
 from rollout.control.operations import lifecycle
 from rollout.control.plans.plans import find_plan
+from rollout.control.state import outbox, workers
 from rollout.control.state.claims import claims_to_check
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
+from rollout.db.tables import WebhookRow
 from rollout.files.home import Home
 from rollout.inventory.firmware import firmware_history, record_observations
 from rollout.model.device import Hardware
@@ -25,6 +27,11 @@ from rollout.queries.status import rollout_status
 pytestmark = pytest.mark.usefixtures("each_database")
 
 NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
+
+
+def decide(session, rollout_id):
+    reading = decisions.Reading(Snapshot.of([]), utc_now(), "none", {})
+    decisions.make_decision(session, rollout_id, reading, WorkerView(None, None, None))
 
 
 @pytest.fixture
@@ -45,7 +52,7 @@ def started(make_site):
         yield session, plan_id, clock
 
 
-def test_a_pods_clock_runs_in_fleet_time(started):
+def test_a_pods_clock_runs_in_simulated_time(started):
     session, rollout_id, clock = started
     clock.tick(18)
     status = rollout_status(session, rollout_id)
@@ -56,7 +63,7 @@ def test_admission_stops_when_an_unfinished_pod_passes_the_budget(started):
     session, rollout_id, clock = started
     for seconds, state in ((119, "running"), (2, "paused")):
         clock.tick(seconds)
-        make_decision(session, rollout_id, Snapshot.of([]), utc_now(), None)
+        decide(session, rollout_id)
         assert rollout_status(session, rollout_id).state == state
 
 
@@ -67,7 +74,7 @@ def test_a_takeover_fences_the_earlier_attempt_and_learns_of_its_lease(started):
     intent = journal.JournalBatch(intents=[("pod-01-c01", "ForceOff")])
     journal.write_batch(session, first, intent)
     second = journal.begin_attempt(session, rollout_id, "pod-01", Phase.FLASH)
-    assert second.lease_until == NOON + timedelta(seconds=30 + journal.LEASE_SECONDS)
+    assert 0 < second.lease_left <= journal.LEASE_SECONDS
     with pytest.raises(journal.SupersededError):
         journal.write_batch(session, first, intent)
 
@@ -126,7 +133,7 @@ def test_resuming_accepts_a_pods_lateness_but_not_what_it_does_next(started):
     clock.tick(121)
 
     def state_after_a_decision():
-        make_decision(session, rollout_id, Snapshot.of([]), utc_now(), None)
+        decide(session, rollout_id)
         return run.row.state
 
     assert state_after_a_decision() == "paused"
@@ -134,3 +141,32 @@ def test_resuming_accepts_a_pods_lateness_but_not_what_it_does_next(started):
     assert state_after_a_decision() == "running"
     run.step(run.pod("pod-01"), PodStep.QUARANTINED)
     assert state_after_a_decision() == "paused"
+
+
+def test_a_retry_of_reconcile_fences_the_earlier_attempt(started):
+    session, rollout_id, _ = started
+    first, _ = decisions.begin_reconcile(session, rollout_id, None)
+    second, _ = decisions.begin_reconcile(session, rollout_id, None)
+    decisions.fence(session, rollout_id, second)
+    with pytest.raises(journal.SupersededError):
+        decisions.fence(session, rollout_id, first)
+
+
+def test_a_rollout_whose_decisions_have_stopped_is_stalled_though_its_worker_lives(started):
+    session, rollout_id, clock = started
+    decisions.begin_reconcile(session, rollout_id, None)
+    seen = []
+    for seconds in (0, 60):
+        clock.tick(seconds)
+        workers.report(session, "w", (), None)
+        seen.append(rollout_status(session, rollout_id).stalled)
+    assert (seen[0], "no decision since 12:00:00" in seen[1]) == (None, True)
+    clock.tick(30)
+    assert rollout_status(session, rollout_id).stalled == "no worker is running"
+
+
+def test_one_workers_settings_delete_no_other_workers_webhook(started):
+    session, _, _ = started
+    outbox.register_webhooks(session, ["old", "new"])
+    outbox.register_webhooks(session, ["old"])
+    assert session.get(WebhookRow, "new")

@@ -3,10 +3,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import event, text
 from sqlalchemy.exc import DBAPIError
 
-from clusters import wait_for
+from clusters import NotInstalledError, wait_for
 from rollout.db.command_log import Operator, list_commands
 from rollout.db.database import Database
 
@@ -72,3 +72,39 @@ def test_a_worker_frozen_part_way_through_a_batch_is_ended_by_another(postgres, 
         assert late.exception()
     frozen.engine.dispose()
     other.engine.dispose()
+
+
+def test_a_writer_sees_the_last_ones_commit_whatever_the_servers_default_isolation(postgres):
+    url = postgres.new_database()
+    with Database.open(url).write() as session:
+        name = url.rpartition("/")[2]
+        session.execute(
+            text(f"ALTER DATABASE {name} SET default_transaction_isolation = 'repeatable read'")
+        )
+    first, second = Database(url), Database(url)
+
+    def commands_seen():
+        with second.write(by_worker=True) as session:
+            return len(list_commands(session))
+
+    with ThreadPoolExecutor() as pool:
+        with first.write() as session:
+            Operator("first").record(session, "start", "the last slot")
+            waiting = pool.submit(commands_seen)
+            wait_for(
+                lambda: session.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted")),
+                "it",
+            )
+        assert waiting.result() == 1
+
+
+def test_it_works_through_pgbouncer_in_transaction_mode(postgres):
+    try:
+        pooler, url = postgres.pooled(postgres.new_database())
+    except NotInstalledError as error:
+        pytest.skip(str(error))
+    with pooler:
+        clients = [Database.open(url), Database(url)]
+        for database in clients * 10:  # psycopg would prepare a statement on its sixth use
+            asyncio.run(database.run_write(Operator("ada").record, "pause", "a rollout"))
+        assert len(asyncio.run(clients[0].run_read(list_commands))) == 20

@@ -11,7 +11,7 @@ from sites import ONE_TRAY, PATIENT, REPAIR_SPEED, until
 
 pytestmark = pytest.mark.slow
 
-GROUPS = {"waves": [1, "100%"]}
+A_CANARY = {"waves": [1, "100%"]}
 
 
 def follow_next(site, rollout_id):
@@ -33,7 +33,7 @@ def test_from_a_replica_that_is_stranded_by_a_quarantined_pod(make_site):
     big = job("big", "pod-02", "pod-03", min_replicas=1)
     faults = {"pod-03-c01": "refuses_cycle"}
     site = make_site(3, [big], faults, profile=ONE_TRAY, speed=REPAIR_SPEED).load().serve()
-    rollout_id = site.start("--select", "pod=pod-0[23]", **GROUPS, limits={"failed_pods": "100%"})
+    rollout_id = site.start("--select", "pod=pod-0[23]", **A_CANARY, limits={"failed_pods": "100%"})
     site.scheduler.holds["pod-01-c01"] = "technician"
     site.wait(rollout_id)
     site.ok("resume", rollout_id, "--yes", "--reason", "one bad tray")
@@ -52,7 +52,7 @@ def test_from_too_few_slots_for_a_quarantine(make_site):
     site = make_site(
         2, faults={"pod-01-c01": "refuses_cycle"}, profile=ONE_TRAY, speed=REPAIR_SPEED
     )
-    rollout_id = site.load().serve().start(limits={"pods_out": 1})
+    rollout_id = site.load().serve().start(**A_CANARY, limits={"pods_out": 1})
     site.wait(rollout_id)
     site.ok("resume", rollout_id, "--yes")
     assert "limits.pods_out" in site.wait(rollout_id).json["reason"]
@@ -64,7 +64,7 @@ def test_from_too_few_slots_for_a_quarantine(make_site):
 def test_from_an_approval_under_a_halt_and_a_pause(make_site):
     site = make_site(2, profile=ONE_TRAY).load().serve()
     site.ok("halt")
-    rollout_id = site.start(**GROUPS, approve_after=[1])
+    rollout_id = site.start(**A_CANARY, approve_after=[1])
     site.ok("pause", rollout_id)
     assert follow_next(site, rollout_id) == ["halt", "resume", "approve"]
     site.assert_clean()
@@ -73,7 +73,7 @@ def test_from_an_approval_under_a_halt_and_a_pause(make_site):
 def test_from_a_ban_by_a_person(make_site):
     site = make_site(2, profile=ONE_TRAY + PATIENT).load_both().serve()
     with site.restarts_held() as restarts:
-        rollout_id = site.start(**GROUPS)
+        rollout_id = site.start(**A_CANARY)
         until(lambda: site.do(lambda: restarts))
         site.ok("bundle", "ban", site.files.bundle_name)
         until(lambda: site.status(rollout_id)["state"] == "paused")
@@ -88,5 +88,5 @@ def test_from_a_ban_by_a_person(make_site):
 
 def test_a_rollback_is_not_offered_with_no_earlier_bundle(make_site):
     site = make_site(2, bad_bundle=BadBundle.KILLS_SWITCHES).load().serve()
-    status = site.roll_out(**GROUPS).json
+    status = site.roll_out(**A_CANARY).json
     assert [command.split()[1] for command in status["next"]] == ["resume", "abort"]

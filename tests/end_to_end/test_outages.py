@@ -116,6 +116,9 @@ def test_an_outage_that_breaches_the_budget_pauses_and_bans_nothing(make_site, o
     assert "pod-01-c01" not in result.json["reason"]
     assert result.json["pods"]["pod-01"]["minutes"] > 95
     assert site("resume", rollout_id, "--yes", "--wait", "--reason", "an outage").code == 0
+    if outage is database_takes_no_write:  # a lease that was granted late is still good
+        actions = [(e["device"], e["action"]) for e in site.events(rollout_id, "device_action")]
+        assert len(actions) == len(set(actions))
     site.assert_clean()
 
 

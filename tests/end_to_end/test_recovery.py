@@ -90,7 +90,7 @@ def test_a_backup_from_before_the_plan_shows_our_holds_and_takes_them_over(
     big = job("big", "pod-01", "pod-02", min_replicas=1)
     site = make_site(2, [big], profile=ONE_TRAY + PATIENT).load().serve()
     as_documented(site, BACK_UP)
-    with in_a_power_cycle(site, site.start):
+    with in_a_power_cycle(site, lambda: site.start("--select", "pod=pod-01")):
         restore(site, lose_temporal=lose_temporal)
     assert [(h["node"], h["recorded"]) for h in site.ok("holds")["holds"]] == [
         ("pod-01-c01", False)

@@ -8,8 +8,10 @@ from urllib.request import urlopen
 
 import pytest
 from aiohttp import web
+from google.protobuf.duration_pb2 import Duration
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
 
 from clusters.temporal import Temporal
@@ -161,15 +163,21 @@ def test_a_full_disk_is_named_and_a_halt_holds_all_the_same(tmp_path):
 
 def test_a_search_attribute_of_the_wrong_type_is_refused(make_site):
     site = make_site(1, profile=ONE_TRAY).load()
-    site.configure(temporal={"address": (address := site.enter_context(Temporal()).address)})
+    address = site.enter_context(Temporal()).address
+    site.configure(temporal={"address": address, "namespace": "shared"})
 
     async def add():
+        client = await Client.connect(address)
+        kept = Duration(seconds=86400)
+        await client.workflow_service.register_namespace(
+            RegisterNamespaceRequest(namespace="shared", workflow_execution_retention_period=kept)
+        )
         wrong = {"Wave": IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD}
-        request = AddSearchAttributesRequest(namespace="default", search_attributes=wrong)
-        await (await Client.connect(address)).operator_service.add_search_attributes(request)
+        request = AddSearchAttributesRequest(namespace="shared", search_attributes=wrong)
+        await client.operator_service.add_search_attributes(request)
 
     asyncio.run(add())
-    assert "Wave as Keyword, and rollout needs Int" in site("doctor").out
+    until(lambda: "Wave as Keyword, and rollout needs Int" in site("doctor").out)
     assert site("start", site.plan()["id"], "--yes").code == 2
 
 

@@ -79,7 +79,7 @@ def failed_probe(folder):
     with Site(folder, 1, profile=ONE_TRAY) as site:
         rollout = site.load().serve().start(canary=gate)
         until((folder / "begun").exists)
-        until(lambda: fail(site, f"rollout-{rollout}", "probe"))
+        until(lambda: fail(site, f"rollout-{rollout}-probes", "probe"))
         assert site.wait(rollout).code == 0
         return histories_of(site)
 

@@ -49,6 +49,7 @@ def status(plan):
         **nothing,
         **{"id": "big", "bundle": "next", "purpose": "upgrade", "speed": 1, "wave": 4, "waves": 4},
         **{"state": "paused", "pause_cause": "budget", "reason": "too slow. " * 30},
+        next=["rollout resume big --reason WHY", "rollout rollback big", "rollout abort big"],
         **{"settled": False, "aborting": False, "started_at": NOW, "started_by": "ops"},
         **{"hours": 3, "hours_left": 2, "pod_p90_minutes": 32, "budget_minutes": 30},
         **{"lost_gpu_hours": 9000, "forecast_lost_gpu_hours": 20_000, "replicas_down": ["a/r0"]},

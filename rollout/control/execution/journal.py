@@ -207,7 +207,8 @@ def begin_attempt(
     result.phase = phase
     this_phase = {"rollout": rollout_id, "pod": pod_name, "phase": phase}
     begun = session.scalar(select(PhaseResultRow).filter_by(**this_phase, ended_at=None))
-    checks_again = begun is None and result.step is PodStep.RECHECKING and phase is Phase.CHECK
+    is_retry = begun is not None
+    checks_again = not is_retry and result.step is PodStep.RECHECKING and phase is Phase.CHECK
     if begun is None:
         session.add(begun := PhaseResultRow(**this_phase, started_at=rollout.now))
         session.flush()
@@ -229,6 +230,8 @@ def begin_attempt(
         devices = [device for device in devices if device.kind is not Kind.POWER]
 
     progress = load_progress(session, rollout_id, pod_name)
+    for each in progress.values() if is_retry else ():
+        each.heard_again_at = rollout.clock.now()  # no deadline runs while no worker is there
     if checks_again:
         progress = {name: p.for_another_check(drained=False) for name, p in progress.items()}
         _save_devices(session, rollout_id, pod_name, _dump(progress))

@@ -174,7 +174,9 @@ def unknown_holds(session: Session, snapshot: Snapshot, read_at: datetime) -> di
 
 def unexplained_stops(session: Session, snapshot: Snapshot) -> list[tuple[str, str]]:
     """Return the movable replicas that are stopped or stopping, and that no move accounts for."""
-    moving = set(session.execute(select(MoveRow.job, MoveRow.replica)).tuples())
+    moving = {
+        (job, replica) for job, replica in session.execute(select(MoveRow.job, MoveRow.replica))
+    }
     return [
         (job.name, replica.name)
         for job in snapshot.jobs

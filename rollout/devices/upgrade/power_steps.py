@@ -189,6 +189,7 @@ async def _send(upgrade: DeviceUpgrade, step: Step, action: PowerAction) -> None
     async with upgrade.sending(
         f"{step.name}: {request.get('ResetType', 'NVOS')}", record_attempt
     ) as lease:
+        action.sent_at = upgrade.clock.now()  # the journal may have kept us waiting
         try:
             await step.api.post(step.uri, request, lease)
             action.acknowledged = True

@@ -444,6 +444,9 @@ class _Auditor:
         self.powered_off -= set(event["devices"])
         self.ours_to_disturb.get(event["pod"], set()).difference_update(event["devices"])
 
+    def on_pod_mended(self, event: Event) -> None:
+        self.on_pod_back(event)
+
     def on_pod_back(self, event: Event) -> None:
         pod = event["pod"]
         self.out.discard(pod)

@@ -107,6 +107,10 @@ def sent(does):
 
 SEEN = {"job": "j", "replica": "r0", "shares": False, "movable": True, "spare_replicas": 0}
 RUNNING = entry("replica_seen", **SEEN, state="running", pods=["p0"], unchanged_at=0)
+BOUND = entry("bound", scheduler="slurm")
+STOP = entry("replica_stop", **SEEN, promised=[], inherited=True)
+LEFT = entry("replica_seen", **SEEN, state="stopped", pods=[], unchanged_at=0)
+RECHECKED = entry("pod_rechecked", usable=True)
 GOOD = SimpleNamespace(
     held=entry("pod_seen", marks=["held", "reserved"]),
     out=entry("pod_out"),
@@ -144,6 +148,18 @@ GOOD = SimpleNamespace(
         (["10"], {"out": [entry("scheduler_unreadable"), GOOD.out]}),
         (["10"], {"back": [entry("pod_back", trays=18, switches=8)]}),
         (["10"], {"back": [entry("pod_back", trays=15, switches=9)]}),
+        (["10"], {"out": [entry("site_fault", reason="no worker"), GOOD.out]}),
+        ([], {"out": [BOUND, RUNNING, RECHECKED, STOP, GOOD.out, LEFT]}),
+        ([], {"out": [RUNNING, STOP, GOOD.out, LEFT]}),  # recorded by an earlier version
+        (["11"], {"out": [BOUND, RUNNING, STOP, GOOD.out, LEFT]}),
+        (["11"], {"out": [BOUND, RUNNING, RECHECKED | {"usable": False}, STOP, GOOD.out, LEFT]}),
+        (["11"], {"out": [
+            BOUND, RUNNING, RECHECKED, entry("paused"), entry("resumed"), STOP, GOOD.out, LEFT,
+        ]}),
+        (["12"], {"off": [BOUND, GOOD.off], "on": [entry("device_found_off", device="tray")]}),
+        (["13"], {"out": [BOUND, entry("scheduler_seen", scheduler="none"), GOOD.out]}),
+        ([], {"out": [entry("paused"), entry("resumed", revision=1), GOOD.out]}),
+        (["14"], {"held": [GOOD.held, entry("paused"), entry("paused"), entry("resumed", revision=1)]}),
     ],
 )  # fmt: skip
 def test_a_record_that_breaks_a_rule_is_caught(rules, changes):

@@ -5,6 +5,7 @@ import pytest
 from rollout.model.jobs import ReplicaState
 from rollout.model.states import PauseCause, PodStep, RolloutState
 from rollout.planning import actions
+from rollout.planning.actions import Block
 from rollout.planning.audit.cost import lost_gpu_hours
 from rollout.planning.decide.decide import decide
 from rollout.planning.forecast.request import Scenario
@@ -108,8 +109,28 @@ def test_a_replica_that_could_not_come_back_is_not_stopped():
     state = all_ready(opening(pods(2), [job("big", "p0", "p1", min_replicas=1)], rules))
     state.pods["p0"].usable_after = state.pods["p1"].usable_after = False
     decision = decide(state, rules, 0)
-    assert decision.actions == []
-    assert "could not start again" in decision.waiting["p0"]
+    assert [(type(action), action.pod) for action in decision.actions] == [
+        (Block, "p0"),
+        (Block, "p1"),
+    ]
+
+
+def test_a_replica_is_stopped_only_just_after_all_its_pods_were_checked_together():
+    rules = policy(waves=["100%"], limits={"pods_out": 2})
+    state = all_ready(opening(pods(4), [job("big", "p0 p1", "p2 p3", min_replicas=1)], rules))
+    state.recheck_lasts = 120
+    for pod in (first := state.pods["p0"], second := state.pods["p1"]):
+        pod.holding = pod.reserved = True
+
+    def kinds(now):
+        return {type(action).__name__ for action in decide(state, rules, now).actions}
+
+    assert kinds(0) == {"Recheck"}
+    first.recheck_began_at, first.rechecked_at = 0, 10
+    second.recheck_began_at, second.rechecked_at = 0, 900
+    assert ("StopReplica" in kinds(901), kinds(1100)) == (True, {"Recheck"})
+    second.recheck_began_at = 890
+    assert kinds(901) == {"Recheck"}
 
 
 def test_quarantines_that_leave_too_few_slots_pause_and_name_the_setting():
