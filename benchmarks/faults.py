@@ -75,13 +75,17 @@ class Run:
         self._gives_up_at = time.monotonic() + _LONGEST_RUN
 
     def play(self) -> None:
+        with rollout.connect(self._bench.path) as self._api:
+            self._play()
+
+    def _play(self) -> None:
         bench, phases = self._bench, list(Phase)
         self._mishaps = mishaps = Mishaps(bench, self._site, self._dice, self.outcome.take_overs)
-        with rollout.connect(bench.path) as site:
-            site.inventory.import_file(bench.files.inventory)
-            for manifest in (bench.files.earlier_bundle, bench.files.bundle):
-                site.bundles.add(manifest)
-            site.inventory.scan()
+        site = self._api
+        site.inventory.import_file(bench.files.inventory)
+        for manifest in (bench.files.earlier_bundle, bench.files.bundle):
+            site.bundles.add(manifest)
+        site.inventory.scan()
         mishaps.back_up()
         self._start()
         planned = [(MISHAPS[self._seed % len(MISHAPS)], phases[self._seed % len(phases)])]
@@ -92,15 +96,15 @@ class Run:
                 getattr(mishaps, name)(pod)
         while not self._is_at_its_end():
             self._check_time()
-            time.sleep(0.3)
+            time.sleep(1)
         self._judge()
 
     def _start(self) -> None:
         spec = rollout.PlanSpec(
             bundle=self._bench.files.bundle_name, policy=rollout.Policy.model_validate(_POLICY)
         )
-        with rollout.connect(self._bench.path) as site:
-            site.rollouts.start(site.plans.create(spec).id)
+        site = self._api
+        site.rollouts.start(site.plans.create(spec).id)
 
     def _check_time(self) -> None:
         if time.monotonic() > self._gives_up_at or len(self.outcome.story) > _MOST_COMMANDS:
@@ -115,19 +119,17 @@ class Run:
                 if not session.scalar(running):
                     if self._is_at_its_end():
                         return None
-                    time.sleep(0.3)
+                    time.sleep(1)
                 elif pod := session.scalar(query):
                     if phase not in (Phase.CHECK, Phase.DRAIN, Phase.RELEASE):
                         time.sleep(self._dice.random() * 0.4)
                     return pod
             self._check_time()
-            time.sleep(0.05)
+            time.sleep(0.1)
 
     def _statuses(self) -> list[rollout.Status]:
-        with rollout.connect(self._bench.path) as site:
-            return [
-                site.rollouts.status(each.id, with_phases=False) for each in site.rollouts.list()
-            ]
+        site = self._api
+        return [site.rollouts.status(each.id, with_phases=False) for each in site.rollouts.list()]
 
     def _is_at_its_end(self) -> bool:
         """Do what an operator would do next, and return True if there is nothing left to do."""
@@ -160,12 +162,10 @@ class Run:
 
     def _judge(self) -> None:
         record, story = self._bench.record(), " ".join(self.outcome.story)
-        with rollout.connect(self._bench.path) as site:
-            listed = {device.name: device.firmware for device in site.inventory.list()}
-            bundles, ids = site.bundles.list(), [each.id for each in site.rollouts.list()]
-            broken = [
-                violation for each in ids for violation in site.rollouts.audit(each).violations
-            ]
+        site = self._api
+        listed = {device.name: device.firmware for device in site.inventory.list()}
+        bundles, ids = site.bundles.list(), [each.id for each in site.rollouts.list()]
+        broken = [violation for each in ids for violation in site.rollouts.audit(each).violations]
         actual = {
             name: {part: each.active.version for part, each in device.parts.items()}
             for name, device in self._site.devices.items()
@@ -201,7 +201,7 @@ async def _play(seed: int) -> Outcome:
             run = Run(seed, bench, site)
             try:
                 await asyncio.to_thread(run.play)
-            except Exception as error:  # one seed's failure must not hide the others'
+            except (Exception, SystemExit) as error:  # one seed's failure must not hide the others'
                 run.outcome.problems.append(repr(error))
             return run.outcome
 

@@ -1,16 +1,13 @@
 """Fetches NetBox's devices from its REST API, page by page."""
 
 import asyncio
-import ipaddress
 import json
 import os
 import ssl
 import sys
-from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
 from yarl import URL
@@ -19,6 +16,7 @@ from rollout.files.limits import LARGEST_PAGE, MOST_ROWS
 from rollout.files.listing import Listing
 from rollout.files.netbox import HEADINGS, NetBoxMapping, Several, translate
 from rollout.files.problems import Problems
+from rollout.files.proxies import proxy_for
 from rollout.files.table import column_name
 from rollout.model.device import is_loopback
 from rollout.model.errors import InputError, suggest
@@ -81,34 +79,12 @@ def _trust(mapping: NetBoxMapping, folder: Path) -> ssl.SSLContext:
 
 
 def _proxy(url: URL, mapping: NetBoxMapping) -> URL | None:
-    """Return the proxy that the environment names for this address, unless NO_PROXY exempts it.
-
-    aiohttp's `trust_env` would also read ~/.netrc, whose login would clash with the token.
-    """
-    proxies = getproxies_environment()
-    written = proxies.get(url.scheme, "").strip()
-    if not written or _is_exempt(url, proxies.get("no", "")):
+    proxy = proxy_for(url)
+    if proxy is None:
         return None
-    try:
-        proxy = URL(written if "://" in written else f"http://{written}")
-    except ValueError:
-        proxy = URL()
-    if not proxy.host or proxy.scheme not in ("http", "https"):
-        raise InputError(
-            f"{url.scheme.upper()}_PROXY is not an HTTP proxy. Write it like "
-            f"http://proxy.example:3128, or add {url.host} to NO_PROXY."
-        )
     # Plain HTTP to this machine is allowed only because the token never leaves it.
     is_exposed = url.scheme == "http" and not (mapping.allow_plain_http or is_loopback(str(proxy)))
     return None if is_exposed else proxy
-
-
-def _is_exempt(url: URL, no_proxy: str) -> bool:
-    for entry in no_proxy.split(","):
-        with suppress(ValueError):  # urllib knows names, but not networks such as 10.0.0.0/8
-            if ipaddress.ip_address(url.host or "") in ipaddress.ip_network(entry.strip(), False):
-                return True
-    return bool(proxy_bypass(f"{url.host_subcomponent}:{url.port}"))
 
 
 async def _pages(

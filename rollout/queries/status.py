@@ -259,6 +259,7 @@ def list_rollouts(session: Session) -> list[RolloutSummary]:
             pods=dict(pods_by_state(session, row.id)),
             started_at=row.started_at,
             started_by=row.started_by,
+            stalled=workers.why_stalled(session, row),
         )
         for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
     ]

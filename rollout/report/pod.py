@@ -29,7 +29,7 @@ def pod_view(detail: PodDetail, is_latest: bool) -> RenderableType:
     if healthy:
         parts += ["", table(("Devices", "Reached"), ((some(n), s) for s, n in healthy.items()))]
     for device in detail.devices:
-        if device.error or device.earlier_faults:
+        if device.error or device.earlier_faults or device.powered_off:
             parts += ["", facts(_device(device))]
     for failed in detail.failed_commands:
         said = str(failed["output"]).splitlines()[-_LAST_LINES:]
@@ -81,7 +81,7 @@ def _device(device: DeviceStatus) -> Iterator[tuple[str, object]]:
         sent = (f"{each['event']} at {clock(each['t']).strip()}" for each in device.actions)
         yield "Sent", "; ".join(sent) or "nothing"
     if device.powered_off:
-        yield "Power", plain("we have left it powered off", "bold red")
+        yield "Power", plain("we have powered it off, and not seen it on since", "bold red")
     if device.sequel:
         yield "Since", device.sequel
     for fault in device.earlier_faults:

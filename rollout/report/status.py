@@ -197,7 +197,13 @@ def progress_line(status: Status) -> str:
 
 def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
     rows = (
-        (r["id"], r["bundle"], r["state"], r["started_at"][:16], _state_counts(Counter(r["pods"])))
+        (
+            r["id"],
+            r["bundle"],
+            r["state"] + ", stalled" * bool(r["stalled"]),
+            r["started_at"][:16],
+            _state_counts(Counter(r["pods"])),
+        )
         for r in rollouts
     )
     return table(("Rollout", "Bundle", "State", "Started (UTC)", "Pods"), rows)

@@ -1,6 +1,7 @@
 """Keeps the logins that devices have refused in the database."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from sqlalchemy import delete, select
@@ -11,6 +12,7 @@ from rollout.clock import utc_now
 from rollout.db.database import Database
 from rollout.db.tables import RefusedLoginRow
 from rollout.devices.transport.refusals import Refusal
+from rollout.inventory.devices import devices_of
 from rollout.runtime.batching import Batcher
 
 # Real seconds. Every connection asks, and the table is nearly always empty.
@@ -46,10 +48,12 @@ class StoredRefusals:
             )
 
 
-def allow_one_more_try(session: Session) -> None:
-    """Let every refused login be sent once more, now."""
+def allow_one_more_try(session: Session, pods: Sequence[str]) -> None:
+    """Let the logins that these pods' devices have refused be sent once more, now."""
+    names = {device.name for device in devices_of(session, pods)}
     for row in session.scalars(select(RefusedLoginRow)):
-        row.refusals = 1
+        if row.address.partition(" ")[0] in names:
+            row.refusals = 1
 
 
 def _read(session: Session) -> Refusals:

@@ -194,7 +194,8 @@ class Inventory(Resource[Calling]):
             self._context.principal.authorize("inventory.scan(repin)")
         operator = self._context.operator(reason)
         if retry_logins:
-            await self._context.write(allow_one_more_try)
+            pods = await self._context.read(devices.select_pods, select)
+            await self._context.write(allow_one_more_try, pods)
         return await scan_fleet(self._context, select, operator, repin, on_progress)
 
     @use_case

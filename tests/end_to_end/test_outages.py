@@ -1,5 +1,6 @@
 """Faults at the site blame no bundle and stop no job, and a bad bundle is still caught."""
 
+import re
 import sqlite3
 from contextlib import closing
 
@@ -137,7 +138,7 @@ def test_a_tray_that_we_left_off_is_shown_as_off_and_is_ours_to_power_on(make_si
     assert first["pods"]["pod-01"]["powered_off"] == site.record["powered_off"] == ["pod-01-c03"]
     assert [hold["powered_off"] for hold in site.ok("holds")["holds"]] == [True]
     for view in (("status", first["id"]), ("status", first["id"], "--pod", "pod-01"), ("holds",)):
-        assert "powered off" in site(*view).out.lower()
+        assert re.search("[Pp]owered (it )?off", site(*view).out)
 
     site.devices["pod-01-c03"].faults.clear()
     assert first["next"][0] == "rollout repair pod-01-c03"

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from rollout.db.database import Database
 from rollout.model.errors import InputError
-from rollout.model.states import POD_STATES, HoldPurpose, RolloutState
+from rollout.model.states import POD_STATES, HoldPurpose, PauseCause, RolloutState
 from rollout.model.status import Status
 from rollout.queries.metrics import figures
 
@@ -42,7 +42,7 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
     yield "device_errors", [], sum(len(pod.failed_devices) for pod in status.pods.values())
     yield "replicas_down", [], len(status.replicas_down)
     yield "stalled", [], float(status.stalled is not None)
-    yield "site_fault", [], float(status.site_fault is not None)
+    yield "site_fault", [], float(bool(status.site_fault) or status.pause_cause is PauseCause.SITE)
     yield (
         "powered_off_trays",
         [],

@@ -5,9 +5,11 @@ from http import HTTPStatus
 
 import aiohttp
 import structlog
+from yarl import URL
 
 from rollout.control.state import outbox
 from rollout.control.state.outbox import Notice
+from rollout.files.proxies import proxy_for
 from rollout.files.site import Webhook
 from rollout.model.errors import InputError
 from rollout.report.notices import notice_text, slack_message
@@ -77,11 +79,13 @@ class WebhookSender:
             url = webhook.url or home.secret(
                 f"webhooks.{name}.url", webhook.url_env, webhook.url_file
             )
-            # A session of its own, since webhooks go through HTTPS_PROXY and BMCs must not.
-            async with (
-                aiohttp.ClientSession(trust_env=True, timeout=_TIMEOUT) as http,
-                http.post(url or "", json=body, allow_redirects=False) as response,
-            ):
+            async with self._runtime.http.post(
+                url or "",
+                json=body,
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+                proxy=proxy_for(URL(url or "")),
+            ) as response:
                 status = response.status
         except (aiohttp.ClientError, TimeoutError, ValueError, InputError) as error:
             why = str(error) if isinstance(error, InputError) else type(error).__name__

@@ -78,7 +78,7 @@ class RefusedLoginRow(Base):
     """Records that a device refused a login, so that repeating it doesn't lock the account."""
 
     __tablename__ = "refused_logins"
-    address: Mapped[str] = mapped_column(primary_key=True)
+    address: Mapped[str] = mapped_column(primary_key=True)  # the device's name, then its service
     login: Mapped[str] = mapped_column(primary_key=True)  # see `Login.digest`
     refusals: Mapped[int]
     at: Mapped[datetime]

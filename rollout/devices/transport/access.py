@@ -113,7 +113,7 @@ class DeviceConnections:
         except ImportError:
             raise DeviceError("SSH needs the `ssh` extra: pip install '.[ssh]'") from None
         settings = access.site.services[self._os_service]
-        record = LoginRecord(access.refusals, f"ssh://{address.ssh_host}:{address.ssh_port}")
+        record = LoginRecord(access.refusals, f"{self._device.name} ssh {address.ssh_host}")
         login = await self._login(self._os_service, record)
         known_hosts = settings.known_hosts and access.home.resolve(settings.known_hosts)
         sudo = bool(access.site.ssh and access.site.ssh.sudo)
@@ -141,7 +141,7 @@ class DeviceConnections:
 
     def _api(self, service: str, url: str, root: str) -> JsonApi:
         access = self._access
-        record = LoginRecord(access.refusals, url + root)
+        record = LoginRecord(access.refusals, f"{self._device.name} {url}{root}")
         return JsonApi(
             access.http,
             url,

@@ -29,6 +29,7 @@ class RolloutSummary(Document):
     pods: dict[str, int]  # how many are in each state
     started_at: Timestamp
     started_by: str
+    stalled: str | None  # why nothing drives it
 
 
 class Violation(Document):

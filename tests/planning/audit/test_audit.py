@@ -159,7 +159,7 @@ GOOD = SimpleNamespace(
         (["12"], {"off": [BOUND, GOOD.off], "on": [entry("device_found_off", device="tray")]}),
         (["13"], {"out": [BOUND, entry("scheduler_seen", scheduler="none"), GOOD.out]}),
         ([], {"out": [entry("paused"), entry("resumed", revision=1), GOOD.out]}),
-        (["14"], {"held": [GOOD.held, entry("paused"), entry("paused"), entry("resumed", revision=1)]}),
+        (["14"], {"held": [GOOD.held, entry("paused"), entry("resumed", revision=0)]}),
     ],
 )  # fmt: skip
 def test_a_record_that_breaks_a_rule_is_caught(rules, changes):
