@@ -53,7 +53,7 @@ _JOBS: list[dict[str, object]] = [
 _PODS, _SPEED = 4, 300
 # A write for each image, and a cycle for each device.
 _WRITES, _CYCLES = _PODS * (9 * 2 + 2), _PODS * 11
-_NOTICED_WITHIN, _AT_ONCE = 30.0, 6
+_NOTICED_WITHIN, _AT_ONCE = 30.0, 8
 # Real seconds and commands. A run that needs more than this is stuck.
 _LONGEST_RUN, _MOST_COMMANDS = 600.0, 12
 
