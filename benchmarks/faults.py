@@ -170,16 +170,18 @@ class Run:
             name: {part: each.active.version for part, each in device.parts.items()}
             for name, device in self._site.devices.items()
         }
-        counts = record["counts"]
+        # A tray that is off doesn't list its GPUs, so a recovery may have to write them again.
+        counts, is_exact = record["counts"], "restore" not in story
         found = {
             "violations": record["violations"],
             "stopped for nothing": record["stopped_for_nothing"],
             "banned": [(b.name, b.status_reason) for b in bundles if b.status == "banned"],
             "off target": record["off_target"],
             "holds": record["holds"],
-            # A recovery forces its writes, since it can't know what was sent.
-            "writes": "restore" not in story and counts["writes"] != _WRITES and counts["writes"],
-            "power cycles": counts["power_cycles"] != _CYCLES and counts["power_cycles"],
+            "writes": is_exact and counts["writes"] != _WRITES and counts["writes"],
+            "power cycles": is_exact
+            and counts["power_cycles"] != _CYCLES
+            and counts["power_cycles"],
             "the inventory differs": [name for name in actual if actual[name] != listed[name]],
             "the audit": broken,
         }

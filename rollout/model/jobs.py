@@ -80,6 +80,15 @@ class Jobs(FileModel):
         return self
 
 
+class MarkedStop(FileModel):
+    """Describes a replica that carries our own mark of a stop, which no move accounts for."""
+
+    job: AnyName
+    replica: AnyName
+    stop_op: str
+    nodes: int | None = None  # that it needs, if the scheduler says
+
+
 class Snapshot(Jobs):
     """Holds a scheduler's state at one moment.
 
@@ -91,6 +100,7 @@ class Snapshot(Jobs):
     closed: dict[str, str] = Field(default_factory=dict)  # only work that ends in time may start
     leaving: dict[str, list[str]] = Field(default_factory=dict)  # by node: what is being evicted
     nodes: set[str] | None = None  # all that it knows, where it says
+    marked_stops: list[MarkedStop] = Field(default_factory=list)
 
     @cached_property
     def occupants(self) -> list[tuple[str, set[str], set[str]]]:

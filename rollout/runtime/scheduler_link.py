@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 
 import aiohttp
 import structlog
@@ -13,7 +14,7 @@ from rollout.files.home import Home
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.in_use import all_labels
 from rollout.model.errors import InputError
-from rollout.model.jobs import Snapshot
+from rollout.model.jobs import Moving, SchedulerContext, Snapshot
 from rollout.runtime.batching import Batcher
 from rollout.schedulers.base import Scheduler, SchedulerError
 from rollout.schedulers.http import HttpScheduler
@@ -38,6 +39,8 @@ class SchedulerLink:
         before_change: Callable[[], None],
     ) -> None:
         self.settings = settings
+        # Moves that the database has forgotten. Slurm and Kubernetes show no stop without its move.
+        self.forgotten_moves: dict[tuple[str, str], Moving] = {}
         self._home, self._database, self._http = home, database, http
         self._before_change = before_change
         self._snapshots: Batcher[Snapshot] = Batcher(self._read, rest_share=10)
@@ -47,7 +50,7 @@ class SchedulerLink:
     @cached_property
     def client(self) -> Scheduler:
         settings, home = self.settings, self._home
-        read_context = partial(self._database.run_read, scheduler_context)
+        read_context = self._read_context
         if settings.kind == "none":
             return NoScheduler(lambda: self._database.run_read(all_labels))
         if settings.kind == "http":
@@ -64,6 +67,10 @@ class SchedulerLink:
             raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
         api = Api(settings.kubeconfig and home.resolve(settings.kubeconfig), settings.context)
         return KubernetesScheduler(api, settings.not_holds, home.clock, read_context)
+
+    async def _read_context(self) -> SchedulerContext:
+        stored = await self._database.run_read(scheduler_context)
+        return replace(stored, moves={**stored.moves, **self.forgotten_moves})
 
     @property
     def to_change(self) -> Scheduler:

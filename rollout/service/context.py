@@ -5,7 +5,7 @@ longer to load than most commands take to run.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -21,7 +21,7 @@ from rollout.db.database import Database
 from rollout.db.inbox import Request
 from rollout.files.home import Home
 from rollout.model.errors import FailedError, InputError, Unavailable
-from rollout.model.jobs import Snapshot
+from rollout.model.jobs import Moving, Snapshot
 from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
@@ -133,13 +133,16 @@ class Context:
             for rollout in await self.read(live_rollouts):
                 await self.wake(rollout.id)
 
-    async def snapshot(self, otherwise: str = "") -> Snapshot:
+    async def snapshot(
+        self, otherwise: str = "", forgotten_moves: Mapping[tuple[str, str], Moving] | None = None
+    ) -> Snapshot:
         """Read the scheduler's state. If that fails, `otherwise` is added to the error's advice."""
         from rollout.runtime.connections import open_runtime
         from rollout.schedulers.base import SchedulerError
 
         try:
             async with open_runtime(self.home, self.database) as runtime:
+                runtime.scheduler().forgotten_moves.update(forgotten_moves or {})
                 return await runtime.scheduler().snapshot()
         except SchedulerError as error:
             raise Unavailable(

@@ -2,11 +2,18 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from sqlalchemy import select
 
 from rollout.control.operations.recovery import adopt_scanned_baselines, recover
-from rollout.control.plans.recovery import Outside, RecoveryPlan, devices_to_read, plan_recovery
+from rollout.control.plans.recovery import (
+    Outside,
+    RecoveryPlan,
+    devices_to_read,
+    moves_to_assume,
+    plan_recovery,
+)
 from rollout.control.state.rollout import live_rollouts
 from rollout.db.tables import PodRow, RolloutRow
 from rollout.devices.drivers.scanning import scan
@@ -34,7 +41,10 @@ async def run_recovery(
     """Plan a recovery, and carry it out unless it must be confirmed first."""
     client, operator = await context.temporal(), context.operator(reason)
     snapshot, unknown = await context.snapshot_and_unknown_holds()
-    outside = Outside(snapshot, unknown, await read_memos(client))
+    outside = Outside(snapshot, unknown, await read_memos(client), snapshot.marked_stops)
+    if forgotten_moves := await context.read(moves_to_assume, outside):
+        snapshot = await context.snapshot(forgotten_moves=forgotten_moves)
+        outside = replace(outside, snapshot=snapshot)
     seen = await _read_devices(context, await context.read(devices_to_read, outside))
     plan = await context.read(plan_recovery, outside, seen, bundle)
     found = _document(plan)

@@ -4,14 +4,21 @@ import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
+from rollout.clock import Clock
+from rollout.control.operations import lifecycle
+from rollout.control.plans.plans import find_plan
+from rollout.control.state.holds import record_holds
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
-from rollout.db.tables import Base
+from rollout.db.tables import Base, DeviceResultRow
 from rollout.files.home import Home
 from rollout.model.errors import InputError
+from rollout.model.states import HoldPurpose
 
 from sites import rollout
 
@@ -67,3 +74,26 @@ def test_the_manual_names_every_table_and_its_query_runs(make_site):
     with Database.open(Home(site.path).database_url).read() as session:
         rows = session.execute(text(manual.split("```")[1].removeprefix("sql"))).all()
     assert [row.devices for row in rows if row.name == "FW_BMC_0"] == [9]
+
+
+def test_a_tray_that_an_earlier_version_left_off_is_ours_to_power_on(make_site):
+    site = make_site(1).load()
+    plan = site.plan()["id"]
+    database = Database.open(Home(site.path).database_url)
+    stored = {
+        "pod-01-c01": {"power": {"off": {"done": True}}},
+        "pod-01-c02": {"power": {"off": {"done": True}, "on": {"acknowledged": True}}},
+        "pod-01-c03": {"powered_on": False},
+    }
+    with database.write() as session:
+        lifecycle.start(session, find_plan(session, plan), Clock(), Operator("ada"))
+        record_holds(RolloutRecord(session, plan), "pod-01", stored, HoldPurpose.UNHEALTHY)
+        session.add_all(
+            DeviceResultRow(rollout=plan, pod="pod-01", device=name, progress=progress)
+            for name, progress in stored.items()
+        )
+        session.flush()
+        migration = ScriptDirectory.from_config(alembic_config()).get_revision("0004").module
+        with Operations.context(MigrationContext.configure(session.connection())):
+            migration._mark_trays_left_off()
+    assert site.status(plan)["pods"]["pod-01"]["powered_off"] == ["pod-01-c01"]

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from clusters import CACHE
+from clusters.kubernetes import workload
 
 from fleets import job
+from rigs import MOVABLE
 from sites import ONE_TRAY, PATIENT, SMALL_PLATFORM, until
 
 pytestmark = pytest.mark.slow
@@ -156,3 +158,37 @@ def test_recover_powers_on_a_tray_that_is_off_under_our_hold_unless_it_leaks(mak
     assert (found.json["out_of_date"], found.json["powered_off"]) == (None, sorted(faults))
     assert (found.code, site.record["powered_off"]) == (4, ["pod-02-c03"])
     site.assert_clean(["pod-02-c03"])
+
+
+def restore_with_the_job_stopped(site, lose_temporal):
+    """The one job may pause, so it is stopped until its own pods are back."""
+    as_documented(site.load().serve(), BACK_UP)
+    with in_a_power_cycle(site, lambda: site.start(training={"allow_pause": True})):
+        restore(site, lose_temporal=lose_temporal)
+    found = site("recover", "--yes", "--wait", "--json")
+    assert (found.code, len(found.json["replicas"]), found.json["assumed"]) == (0, 1, [])
+    site.assert_clean()
+
+
+@pytest.mark.parametrize("lose_temporal", [False, True])
+def test_a_job_that_we_stopped_in_slurm_is_started_again(make_slurm, make_site, lose_temporal):
+    slurm = make_slurm(["pod-01-c01"])
+    site = make_site(1, profile=ONE_TRAY + PATIENT, speed=300, has_scheduler=False)
+    site.couple(slurm, kind="slurm", command_prefix=slurm.prefix)
+    slurm.submit("--comment=rollout:movable signal=none restart=0s", "--wrap", "sleep 999")
+    until(slurm.busy_nodes)
+    restore_with_the_job_stopped(site, lose_temporal)
+    assert slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "1"]
+    assert "No reservations" in slurm.run("scontrol", "show", "reservation")
+
+
+def test_a_job_that_we_suspended_in_kubernetes_is_started_again(make_kubernetes, make_site):
+    cluster = make_kubernetes(["pod-01-c01"])
+    site = make_site(1, profile=ONE_TRAY + PATIENT, speed=300, has_scheduler=False)
+    site.couple(cluster, kind="kubernetes", kubeconfig=str(cluster.kubeconfig))
+    cluster.create(workload("Job", "j", 1, 4, MOVABLE))
+    until(cluster.busy_nodes)
+    restore_with_the_job_stopped(site, lose_temporal=True)
+    status = cluster.call("GET", "/apis/batch/v1/namespaces/default/jobs/j")["status"]
+    assert (status["active"], status.get("failed", 0)) == (1, 0)
+    assert cluster.node("pod-01-c01")["spec"] == {}

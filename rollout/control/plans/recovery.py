@@ -1,5 +1,6 @@
 """Work out what a recovery must take over, from the scheduler, Temporal's memos and the devices."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,15 @@ from rollout.inventory.drift import differences
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.errors import Conflict
-from rollout.model.jobs import ReplicaState, Snapshot, holder_label, holder_of, is_our_label
+from rollout.model.jobs import (
+    MarkedStop,
+    Moving,
+    ReplicaState,
+    Snapshot,
+    holder_label,
+    holder_of,
+    is_our_label,
+)
 from rollout.model.observations import Observation
 from rollout.model.states import BundleStatus, HoldPurpose
 from rollout.model.text import some
@@ -31,6 +40,7 @@ class Outside:
     snapshot: Snapshot
     unknown_holds: Mapping[str, str]
     memos: Sequence[Memo]
+    marked_stops: Sequence[MarkedStop] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,16 @@ def why_out_of_date(session: Session, outside: Outside) -> str | None:
 def _memos_ahead(session: Session, outside: Outside) -> list[Memo]:
     ahead = [memo for memo in outside.memos if restores.is_behind(session, memo.bookmark)]
     return sorted(ahead, key=lambda memo: memo.bookmark.at)
+
+
+def moves_to_assume(session: Session, outside: Outside) -> dict[tuple[str, str], Moving]:
+    """Return the moves that the database may have forgotten, to read the scheduler with."""
+    if not why_out_of_date(session, outside):
+        return {}
+    stops: list[StoppedReplica | MarkedStop] = [
+        s for memo in _memos_ahead(session, outside) for s in memo.stopped
+    ]
+    return {(s.job, s.replica): Moving(s.stop_op or "") for s in [*stops, *outside.marked_stops]}
 
 
 def devices_to_read(session: Session, outside: Outside) -> list[Device]:
@@ -227,7 +247,7 @@ def _bundle_of_holder(session: Session, plan: RecoveryPlan, label: str) -> str |
 
 
 def _add_stopped_replicas(session: Session, plan: RecoveryPlan, outside: Outside) -> None:
-    """Find the replicas that we stopped. A scheduler doesn't say who stopped one."""
+    """Find the replicas that we stopped. Only some schedulers say who stopped one."""
     snapshot, ahead = outside.snapshot, _memos_ahead(session, outside)
     states = {(job.name, r.name): r.state for job in snapshot.jobs for r in job.replicas}
     down = {k for k, s in states.items() if s in (ReplicaState.STOPPED, ReplicaState.STOPPING)}
@@ -237,6 +257,9 @@ def _add_stopped_replicas(session: Session, plan: RecoveryPlan, outside: Outside
     ]
     recorded += [stopped for memo in ahead for stopped in memo.stopped]
     ours = {(each.job, each.replica): each for each in recorded if (each.job, each.replica) in down}
+    marked = {(each.job, each.replica): each for each in outside.marked_stops}
+    for key in ours.keys() & marked.keys():
+        ours[key].stop_op = marked[key].stop_op
     plan.stopped = list(ours.values())
     unexplained = [key for key in unexplained_stops(session, snapshot) if key not in ours]
     pod_of = pods_of_nodes(session)
@@ -247,9 +270,18 @@ def _add_stopped_replicas(session: Session, plan: RecoveryPlan, outside: Outside
     for job, replica in unexplained:
         sizes = [len(pods) for (its_job, _), pods in placed.items() if its_job == job]
         size = max(sizes, default=0) or (len(unexplained) == 1 and (len(out) or len(held)))
+        mark = marked.get((job, replica))
+        if mark and mark.nodes and held:
+            platform = stored_platforms(session)[session.get_one(PodRow, held[0]).platform]
+            size = math.ceil(mark.nodes / platform.trays_needed)
         if size and len(held) >= size:
             origin, held = held[:size], held[size:]
-            plan.stopped.append(StoppedReplica(job=job, replica=replica, origin=origin))
-            plan.assumed.append(f"{job}/{replica}")
+            plan.stopped.append(
+                StoppedReplica(
+                    job=job, replica=replica, origin=origin, stop_op=mark.stop_op if mark else None
+                )
+            )
+            plan.assumed += [f"{job}/{replica}"] * (mark is None)
         else:
-            plan.left.append(f"{job}/{replica} is stopped, and nothing shows that we stopped it.")
+            why = "we hold no pods for it" if mark else "nothing shows that we stopped it"
+            plan.left.append(f"{job}/{replica} is stopped, and {why}. Start it if it should run.")

@@ -6,12 +6,25 @@ from datetime import UTC, datetime
 
 from rollout.clock import Clock
 from rollout.model.interruptions import NodeFailure
-from rollout.model.jobs import Replica, ReplicaState, SchedulerContext, Snapshot, holder_of
+from rollout.model.jobs import (
+    MarkedStop,
+    Replica,
+    ReplicaState,
+    SchedulerContext,
+    Snapshot,
+    holder_of,
+)
 from rollout.model.terms import Terms
 from rollout.schedulers.groups import Member, jobs_of
-from rollout.schedulers.kubernetes.api import Api, Object, condition, instant
+from rollout.schedulers.kubernetes.api import Api, Object, annotations, condition, instant
 from rollout.schedulers.kubernetes.nodes import Node
-from rollout.schedulers.kubernetes.workloads import Workload, Workloads, node_of, uses_gpus
+from rollout.schedulers.kubernetes.workloads import (
+    STOPPED,
+    Workload,
+    Workloads,
+    node_of,
+    uses_gpus,
+)
 
 _LIVE = "status.phase!=Succeeded,status.phase!=Failed"
 
@@ -74,6 +87,11 @@ class Cluster:
                 for node, pods in self.to_evict.items()
             },
             nodes=set(self.nodes),
+            marked_stops=[
+                MarkedStop(job=w.job, replica=w.replica, stop_op=annotations(w.batch)[STOPPED])
+                for w in self.workloads.all.values()
+                if w.batch and w.is_suspended and not w.is_moving
+            ],
         )
 
     def _members(

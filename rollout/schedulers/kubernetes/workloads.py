@@ -236,7 +236,11 @@ class Workloads:
                 workload = self._workload(
                     job["metadata"]["namespace"], owner, job["spec"]["template"]
                 )
-                if workload.is_moving or (workload.terms and workload.terms.group):
+                if (
+                    workload.is_moving
+                    or workload.is_suspended
+                    or (workload.terms and workload.terms.group)
+                ):
                     self.all.setdefault((workload.namespace, workload.replica), workload)
 
     def _root(self, pod: Object) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollout.clock import Clock
-from rollout.model.jobs import Replica, ReplicaState, SchedulerContext
+from rollout.model.jobs import MarkedStop, Replica, ReplicaState, SchedulerContext
 from rollout.model.terms import OPT_IN, Terms, words_of
 from rollout.schedulers.groups import Member
 from rollout.schedulers.slurm.commands import Commands, expand, instant
@@ -23,6 +23,7 @@ _FIELDS += [
     "EndTime",
     "TimeLimit",
     "Priority",
+    "NumNodes",
     "ArrayJobID",
     "ArrayTaskID",
     "Admin_Comment",
@@ -136,6 +137,18 @@ class SlurmJob:
     def is_moving(self) -> bool:
         return (self.name, self.id) in self.scheduler_context.moves
 
+    @property
+    def marked_stop(self) -> MarkedStop | None:
+        """Describe our stop of this job, if its mark is still in force and no move has it."""
+        found = _STOP_MARK.search(self.row["Admin_Comment"])
+        if not found or self.mark or self.has_ended or self._has_restarted_since(int(found[2])):
+            return None
+        nodes = int(wanted) if (wanted := self.row["NumNodes"]).isdecimal() else None
+        return MarkedStop(job=self.name, replica=self.id, stop_op=found[1], nodes=nodes)
+
+    def _has_restarted_since(self, time: int) -> bool:
+        return self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > time
+
     @cached_property
     def mark(self) -> StopMark | None:
         """Return our mark, unless it is from another stop or the job has been restarted since."""
@@ -143,7 +156,7 @@ class SlurmJob:
         move = self.scheduler_context.moves.get((self.name, self.id))
         if not (found and move and move.stop_op == found[1]):
             return None
-        if self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > int(found[2]):
+        if self._has_restarted_since(int(found[2])):
             return None
         return StopMark(found[1], int(found[2]), int(found[3] or 0) or None, bool(found[4]))
 

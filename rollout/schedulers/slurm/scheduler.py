@@ -77,6 +77,7 @@ class SlurmScheduler(Scheduler):
             down={name for name, node in cluster.nodes.items() if node.is_down},
             closed=_closed(cluster),
             nodes=set(cluster.nodes),
+            marked_stops=[stop for job in cluster.jobs.values() if (stop := job.marked_stop)],
         )
 
     def _members(self, cluster: _Cluster) -> list[Member]:
