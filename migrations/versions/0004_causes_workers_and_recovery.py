@@ -21,6 +21,7 @@ _NEW_COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignor
     "rollout_pods": {
         "cause": sa.Text,
         "site_fault": sa.Text,
+        "site_failures": sa.Integer,
         "firmware_seconds": sa.Double,
         "recheck_began_at": sa.DateTime,
         "rechecked_at": sa.DateTime,

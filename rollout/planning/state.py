@@ -80,6 +80,7 @@ class PodView:
     back_at: float | None = None
     attempted_devices: int = 0
     failed_devices: int = 0  # through the firmware's fault
+    site_failures: int = 0  # devices, which are not among those attempted
     cause: Cause = Cause.FIRMWARE  # of its quarantine
     firmware_seconds: float | None = None  # of its time out; None means all of it
     alarm: str | None = None  # why every other pod would refuse the package too

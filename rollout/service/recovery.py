@@ -90,6 +90,8 @@ def _document(plan: RecoveryPlan) -> Recovery:
         halt=plan.orders.halt,
         bans=plan.orders.bans,
         aborts=plan.aborted,
+        exclusions=sorted(plan.orders.excluded),
+        handoffs=sorted(plan.orders.handed_off),
         pods={work.pod: work.goal for work in plan.unfinished if work.tray is None},
         trays={work.tray.name: work.goal for work in plan.unfinished if work.tray},
         reserved=sorted(plan.reserved),

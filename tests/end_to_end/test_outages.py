@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from aiohttp import web
 
 from rollout.emulator.faults import Fault
 
@@ -79,6 +80,7 @@ def test_a_whole_rack_that_is_silent_after_its_upgrade_pauses_and_bans_nothing(m
     site = make_site(2).load_both()
     for name in site.devices_of("pod-01"):
         site.devices[name].add_fault(Fault.NEVER_RETURNS)
+    site.devices["pod-01-c09"].add_fault(Fault.UNREACHABLE)  # which is no control, being dead
     result = site.serve().roll_out(**ONE_AT_A_TIME, on_failure="rollback")
     assert (result.code, states(result)) == (3, {"pod-01": "quarantined", "pod-02": "pending"})
     assert (site.standing(), result.json["rollback"]) == ("candidate", None)
@@ -165,3 +167,37 @@ def test_a_wrong_password_locks_no_account_and_the_right_one_resumes_the_rollout
     (site.path / "secret").write_text(right)
     until(lambda: site.status(result.json["id"])["state"] == "complete")
     site.assert_clean()
+
+
+def test_an_outage_with_no_other_pod_to_ask_bans_nothing(make_site):
+    site = make_site(2, profile=ONE_TRAY).load().serve()
+    with site.restarts_held() as restarts:
+        rollout_id = site.start()
+        until(lambda: len(site.do(lambda: restarts)) == 2)
+        site.do(lambda: site.emulated.cut_off(site.devices))
+    assert (site.wait(rollout_id).code, site.standing()) == (3, "candidate")
+
+
+@pytest.mark.parametrize(("code", "standing"), [(255, "banned"), (127, "candidate")])
+def test_a_health_command_that_stops_working_after_the_write_stops_it(make_site, code, standing):
+    site = make_site(2).load()
+    works_once = f'[ "$0" != pod-01-c03 ] || mkdir "$0" 2>/dev/null || exit {code}'
+    site.configure(health={"gpus": {"command": ["sh", "-c", works_once, "{device}"]}})
+    result = site.serve().roll_out(waves=[1, "100%"], limits={"failed_devices": 0})
+    assert (result.code, states(result)) == (3, {"pod-01": "degraded", "pod-02": "pending"})
+    assert site.standing() == standing
+
+
+def test_a_hold_that_the_scheduler_keeps_refusing_gives_the_replica_back(make_site):
+    site = make_site(2, [job("big", "pod-01", "pod-02", min_replicas=1)], profile=ONE_TRAY)
+    accept = site.scheduler._hold
+
+    def refuse_maintenance(body):
+        if not body["holder"].endswith("/reserved"):
+            raise web.HTTPForbidden
+        accept(body)
+
+    site.scheduler._hold = refuse_maintenance
+    pod = site.load().serve().roll_out("--select", "pod=pod-01").json["pods"]["pod-01"]
+    assert (pod["state"], pod["causes"]) == ("blocked", {"pod-01": "site"})
+    site.assert_as_it_was()

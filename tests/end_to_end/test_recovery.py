@@ -1,5 +1,6 @@
 """Each store restored alone, by the commands in docs/backup.md."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ import pytest
 
 from clusters import CACHE
 from clusters.kubernetes import workload
+from rollout.files.home import Home
+from workflows.client import connect, read_memos
 
 from fleets import job
 from rigs import MOVABLE
@@ -39,6 +42,13 @@ def restore(site, store=None, lose_temporal=False):
     if lose_temporal:
         shutil.rmtree(site.path / "temporal")
     site.serve()
+
+
+def memos(site):
+    async def read():
+        return await read_memos(await connect(Home(site.path)))
+
+    return asyncio.run(read())
 
 
 def after_wave_one(site):
@@ -130,6 +140,7 @@ def test_a_ban_a_halt_and_an_abort_outlast_a_restore(make_site):
     site.ok("halt", "--reason", "a leak")
     site.ok("abort", rollout_id, "--yes")
     until(lambda: site.status(rollout_id)["state"] == "aborted")
+    until(lambda: any(memo.orders.aborting for memo in memos(site)))
     restore(site)
     assert (site.standing(), site("approve", rollout_id, "--yes").code) == ("candidate", 2)
     found = site.ok("recover", "--yes")
@@ -192,3 +203,33 @@ def test_a_job_that_we_suspended_in_kubernetes_is_started_again(make_kubernetes,
     status = cluster.call("GET", "/apis/batch/v1/namespaces/default/jobs/j")["status"]
     assert (status["active"], status.get("failed", 0)) == (1, 0)
     assert cluster.node("pod-01-c01")["spec"] == {}
+
+
+def test_an_excluded_tray_stays_held_and_the_site_goes_on(make_site):
+    site = make_site(2).load().serve()
+    as_documented(site, BACK_UP)
+    site.ok("inventory", "exclude", "pod-01-c02", "--reason", "RMA")
+    assert site.roll_out("--select", "pod=pod-01").code == 4
+    until(lambda: memos(site))
+    restore(site)
+    found = site("recover", "--yes", "--wait", "--json")
+    assert (found.code, found.json["exclusions"], found.json["trays"]) == (0, ["pod-01-c02"], {})
+    assert found.json["left"] == ["pod-01-c02 stays held as it is, since it is excluded."]
+    assert site.roll_out("--select", "pod=pod-02").code == 0
+    site.assert_clean(["pod-01-c02"])
+
+
+def test_a_pod_with_no_bundle_to_go_to_is_quarantined_and_a_later_rollout_takes_it(make_site):
+    site = make_site(1, profile=ONE_TRAY + PATIENT).load().serve()
+    as_documented(site, BACK_UP)
+    with in_a_power_cycle(site, site.start):
+        site.ok("bundle", "ban", site.files.bundle_name)
+        until(lambda: site.ok("list")["rollouts"][0]["state"] == "paused")
+        until(lambda: any(memo.orders.bans for memo in memos(site)))
+        restore(site)
+    found = site("recover", "--yes", "--wait", "--json")
+    assert (found.code, "which it was getting, is banned" in found.json["left"][0]) == (4, True)
+    assert [hold["recorded"] for hold in site.ok("holds")["holds"]] == [True]
+    site.ok("bundle", "ban", "--lift", site.files.bundle_name)
+    assert site("repair", "pod-01-c01", "--power-on", "--yes", "--wait").code == 0
+    site.assert_clean()

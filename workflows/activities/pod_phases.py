@@ -13,6 +13,7 @@ from temporalio.exceptions import ApplicationError
 
 from rollout.control.execution import journal, pod_results
 from rollout.control.execution.journal import JournalBatch, PhaseAttempt
+from rollout.control.state.holds import NodesByLabel
 from rollout.control.state.restores import check_bookmark
 from rollout.devices.transport.read_limiter import is_urgent
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
@@ -139,8 +140,8 @@ class _PhaseWork:
         if attempt.mode is Mode.LIVE:
             return await guard.read_scheduler()
         to_hold = await self._runtime.database.run_write(pod_results.record_drain, attempt)
-        for label, nodes in to_hold.items():
-            await guard.link.to_change.hold(nodes, label)
+        if refusal := await self._hold(guard, attempt, to_hold):
+            return refusal
         held = {device.node for device in attempt.devices if device.node}
         began, deadline = clock.now(), attempt.platform.deadlines.drain
         while True:
@@ -156,6 +157,28 @@ class _PhaseWork:
             await guard.link.advance_pending()
             await guard.flush()
             await clock.rest(began, 0)
+
+    async def _hold(
+        self, guard: PodGuard, attempt: PhaseAttempt, to_hold: NodesByLabel
+    ) -> str | None:
+        """Place the holds, or return why not if the scheduler keeps refusing though it answers."""
+        clock, deadline = attempt.clock, attempt.platform.deadlines.drain
+        began = clock.now()
+        while True:
+            try:
+                for label, nodes in to_hold.items():
+                    await guard.link.to_change.hold(nodes, label)
+                return None
+            except SchedulerError as error:
+                await guard.read_scheduler()  # which waits out an outage
+                is_late = clock.overdue(max(began, guard.heard_again_at), deadline)
+                if is_late or await guard.is_called_off():
+                    return f"its nodes could not be held: {error}"
+                if activity.is_worker_shutdown():
+                    raise worker_stopping_error() from None
+                with guard.site_fault(str(error)):
+                    await guard.flush()
+                    await asyncio.sleep(_RETRY_SITE_FAULT_AFTER.total_seconds())
 
     async def _drive_devices(self, attempt: PhaseAttempt, overall: ProgressSummary) -> PhaseResult:
         """Run the upgrade procedure on the pod's devices, and journal its progress as it goes."""

@@ -89,6 +89,7 @@ def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> P
     view.closed_at, view.idle_gpus = rollout.maybe_t(row.closed_at), row.idle_gpus
     view.out_at, view.back_at = rollout.maybe_t(row.out_at), rollout.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices
+    view.site_failures = row.site_failures or 0
     view.alarm, view.lockout = row.alarm, row.lockout
     view.accepted, view.was_loaded = row.accepted or row.excused, row.was_loaded
     view.lateness_accepted = row.lateness_accepted

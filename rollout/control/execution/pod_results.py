@@ -147,6 +147,7 @@ def record_conclusion(
     judged = [p for p in overall.devices if p.attempted and p.blame in (None, Cause.FIRMWARE)]
     result.attempted_devices = len(judged)
     result.failed_devices = sum(p.error is not None for p in judged)
+    result.site_failures = sum(p.attempted and p.blame is Cause.SITE for p in overall.devices)
     result.cause = conclusion.cause
     was_out = result.step is PodStep.OUT
     if was_out or result.step is PodStep.PATCHING:

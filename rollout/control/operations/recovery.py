@@ -13,7 +13,7 @@ from rollout.control.state.holds import record_holds
 from rollout.control.state.memos import StoppedReplica
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.command_log import Operator
-from rollout.db.tables import DeviceRow, HoldRow, MoveRow, PodRow
+from rollout.db.tables import DeviceRow, HoldRow, MoveRow, PodRow, RolloutPodRow
 from rollout.files.home import Home
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import adopt, catalogue
@@ -81,10 +81,39 @@ def recover(
         started.append(rollout.id)
     for work in (work for work in plan.unfinished if work.tray):
         started.append(_start(session, [work], [work.pod], snapshot, home, operator).id)
+    if plan.kept:
+        if not started:  # a hold's record belongs to a rollout
+            pods_kept = {work.pod for work in plan.kept}
+            started.append(_start(session, [], pods_kept, snapshot, home, operator).id)
+        _keep_held(RolloutRecord(session, started[0]), plan.kept)
     if started:
         marking = update(DeviceRow).where(DeviceRow.name.in_(plan.powered_off))
         session.execute(marking.values(powered_off_by=started[0]))
     return started
+
+
+def _keep_held(rollout: RolloutRecord, kept: Sequence[Unfinished]) -> None:
+    """Record the holds on what can't be finished, and quarantine each such pod."""
+    for work in kept:
+        if work.tray is None:
+            row = RolloutPodRow(
+                rollout=rollout.id, pod=work.pod, wave=1, position=len(rollout.pods())
+            )
+            row.step, row.excused, row.reason = (
+                PodStep.QUARANTINED,
+                True,
+                "it could not be recovered",
+            )
+            rollout.session.add(row)
+        _take_over_holds(rollout, work)
+
+
+def _take_over_holds(rollout: RolloutRecord, work: Unfinished) -> None:
+    record_holds(rollout, work.pod, work.labels, HoldPurpose.UNHEALTHY)
+    for node, label in work.labels.items():
+        rollout.session.get_one(HoldRow, node).label = label
+    if work.tray is None:
+        rollout.session.get_one(PodRow, work.pod).quarantined_by = rollout.id
 
 
 def _is_moving(session: Session, stopped: StoppedReplica) -> bool:
@@ -103,6 +132,10 @@ def _reset(session: Session, plan: RecoveryPlan, operator: Operator) -> None:
     for name, why in plan.orders.bans.items():
         ban(session, name, why)
         operator.record(session, "bundle ban", name)
+    for name, why in plan.orders.excluded.items():
+        session.get_one(DeviceRow, name).excluded = why
+    for name, why in plan.orders.handed_off.items():
+        session.get_one(PodRow, name).handed_off = why
     for rollout in live_rollouts(session):
         row = rollout.row
         row.epoch = (row.epoch or 0) + _PAST_EVERY_EPOCH
@@ -158,11 +191,7 @@ def _start(
     rollout = RolloutRecord(session, plan.id)
     for work in unfinished:
         rollout.pod(work.pod).goal, rollout.pod(work.pod).excused = work.goal, True
-        record_holds(rollout, work.pod, work.labels, HoldPurpose.UNHEALTHY)
-        for node, label in work.labels.items():
-            session.get_one(HoldRow, node).label = label
-        if tray is None:
-            session.get_one(PodRow, work.pod).quarantined_by = rollout.id
+        _take_over_holds(rollout, work)
     return rollout
 
 

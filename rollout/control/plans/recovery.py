@@ -11,7 +11,17 @@ from rollout.control.plans.rollback_targets import Goals
 from rollout.control.state import restores
 from rollout.control.state.holds import unexplained_stops
 from rollout.control.state.memos import Memo, Orders, StoppedReplica
-from rollout.db.tables import BundleRow, ClaimRow, HoldRow, MoveRow, PlanRow, PodRow, RolloutRow
+from rollout.db.tables import (
+    BundleRow,
+    ClaimRow,
+    DeviceRow,
+    HoldRow,
+    MoveRow,
+    PlanRow,
+    PodRow,
+    RolloutRow,
+)
+from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue, find_bundle
 from rollout.inventory.devices import devices_of, pods_of_nodes
 from rollout.inventory.drift import differences
@@ -28,6 +38,7 @@ from rollout.model.jobs import (
     is_our_label,
 )
 from rollout.model.observations import Observation
+from rollout.model.platform import Kind
 from rollout.model.states import BundleStatus, HoldPurpose
 from rollout.model.text import some
 from rollout.telemetry.placement import pods_by_replica
@@ -62,6 +73,7 @@ class RecoveryPlan:
     aborted: list[str] = field(default_factory=list)
     forgotten: dict[str, str] = field(default_factory=dict)  # rollouts' bundles, by id
     unfinished: list[Unfinished] = field(default_factory=list)
+    kept: list[Unfinished] = field(default_factory=list)  # held as unhealthy, and not finished
     reserved: dict[str, str] = field(default_factory=dict)  # labels, by node
     stopped: list[StoppedReplica] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)  # replicas that no record shows we stopped
@@ -125,7 +137,9 @@ def plan_recovery(
             for node, label in outside.snapshot.holds.items()
             if node in known and is_our_label(label) and label != holder_of(label)
         }
-    _add_unfinished(session, plan, outside, seen, bundle and find_bundle(session, bundle).name)
+    if bundle:
+        refuse_if_banned(session, [find_bundle(session, bundle).name])
+    _add_unfinished(session, plan, outside, seen, bundle)
     if plan.evidence:
         _add_stopped_replicas(session, plan, outside)
     return plan
@@ -140,6 +154,12 @@ def _add_forgotten_orders(session: Session, plan: RecoveryPlan, ahead: list[Memo
             plan.aborted.append(row.id)
     orders = ahead[-1].orders if ahead else Orders()
     plan.orders.halt = orders.halt
+    for name, why in orders.excluded.items():
+        if (device := session.get(DeviceRow, name)) and device.excluded is None:
+            plan.orders.excluded[name] = why
+    for name, why in orders.handed_off.items():
+        if (pod := session.get(PodRow, name)) and pod.handed_off is None:
+            plan.orders.handed_off[name] = why
     for name, why in orders.bans.items():
         if name not in statuses:
             plan.left.append(f"{name} was banned ({why}). If you add it again, ban it again.")
@@ -163,32 +183,47 @@ def _add_unfinished(
     for device in devices_to_read(session, outside):
         by_pod.setdefault(device.pod, []).append(device)
     for name, devices in sorted(by_pod.items()):
-        pod = session.get_one(PodRow, name)
-        ours = [d for d in devices if d.node in held and d.excluded is None]
+        pod, ours = session.get_one(PodRow, name), [d for d in devices if d.node in held]
+        unrecorded = [d for d in ours if plan.evidence and d.node not in left_behind]
+        free = [d for d in ours if d.excluded is None and d.name not in plan.orders.excluded]
         off = [
-            d for d in ours if (s := seen.get(d.name)) and s.discovery and not s.discovery.was_on
+            d for d in free if (s := seen.get(d.name)) and s.discovery and not s.discovery.was_on
         ]
-        to_do = [d for d in ours if d in off or (plan.evidence and d.node not in left_behind)]
-        if name in at_work or not to_do:
+        to_do = [d for d in free if d in off or d in unrecorded]
+        if name in at_work or not (to_do or unrecorded):
             continue
-        if pod.handed_off:
-            plan.left.append(f"{name} was {pod.handed_off}, so it is left as it is.")
-            continue
-        goal = _goal(session, plan, pod, held[to_do[0].node or ""], bundle, devices, seen)
-        plan.powered_off += [device.name for device in off]
-        labels = {d.node: held[d.node] for d in devices if d.node and d.node in held}
+        labels = {d.node: held[d.node] for d in ours if d.node}
         # Others' holds hide ours, so a pod is out if none of its nodes is free or reserved.
-        is_out = all(
-            d.node in outside.snapshot.holds and d.node not in plan.reserved
-            for d in devices
-            if d.node
-        )
-        if pod.quarantined_by or (plan.evidence and is_out):
-            plan.unfinished.append(Unfinished(name, None, labels, goal))
-        else:
-            plan.unfinished += [
-                Unfinished(name, d, {d.node: labels[d.node]}, goal) for d in to_do if d.node
-            ]
+        nodes = {device.node for device in devices if device.node}
+        is_out = nodes <= outside.snapshot.holds.keys() - plan.reserved.keys()
+        is_whole = bool(pod.quarantined_by or (plan.evidence and is_out))
+        goal: list[str] | str = "it is excluded"
+        if handed_off := pod.handed_off or plan.orders.handed_off.get(name):
+            goal = f"it was {handed_off}"
+        elif to_do:
+            goal = _goal(session, plan, pod, labels[to_do[0].node or ""], bundle, devices, seen)
+        if isinstance(goal, list):
+            plan.powered_off += [device.name for device in off]
+            plan.unfinished += _work(name, labels, None if is_whole else to_do, goal)
+            unrecorded = [] if is_whole else [d for d in unrecorded if d not in to_do]
+            goal, to_do = "it is excluded", []
+        if stay := [*unrecorded, *(device for device in to_do if device not in unrecorded)]:
+            plan.kept += (
+                _work(name, labels, None if is_whole else unrecorded, []) if unrecorded else []
+            )
+            what = name if is_whole else some([device.name for device in stay])
+            plan.left.append(f"{what} stays held as it is, since {goal}.")
+
+
+def _work(
+    pod: str, labels: dict[str, str], trays: list[Device] | None, goal: list[str]
+) -> list[Unfinished]:
+    """Return one piece of work for each of these trays, or with None, one for the whole pod."""
+    if trays is None:
+        return [Unfinished(pod, None, labels, goal)]
+    return [
+        Unfinished(pod, tray, {tray.node: labels[tray.node]}, goal) for tray in trays if tray.node
+    ]
 
 
 def _goal(
@@ -199,14 +234,19 @@ def _goal(
     named: str | None,
     devices: list[Device],
     seen: Mapping[str, Observation],
-) -> list[str]:
-    """Return the layers to finish a pod with: those it was getting, or the earlier if banned."""
+) -> list[str] | str:
+    """Return the layers to finish a pod with, or else why there are none.
+
+    They are those that it was getting, or the earlier ones if those are banned.
+    """
     known, platform = catalogue(session), stored_platforms(session)[pod.platform]
     banned = {
         *plan.orders.bans,
         *session.scalars(select(BundleRow.name).filter_by(status=BundleStatus.BANNED)),
     }
     below = [layer for layer in pod.layers if layer not in banned]
+    if named and not any(known.release([named]).images_for(platform, kind) for kind in Kind):
+        named = None
     wanted = named or _bundle_of_holder(session, plan, label)
     if wanted and wanted not in known.bundles:
         raise Conflict(
@@ -229,10 +269,8 @@ def _goal(
     others = [name for name in known.bundles if name not in banned]
     if len(others) == 1 and not wanted:
         return known.layers_after(others[0], below, platform)
-    raise Conflict(
-        f"No record says which bundle {pod.name} may be finished with. Name one that is not "
-        f"banned with --bundle: {some(others) or 'add one first'}."
-    )
+    why = f"{wanted}, which it was getting, is banned" if wanted else "its bundle is not known"
+    return f"{why}. Name one with --bundle, or roll one out to it afterwards"
 
 
 def _bundle_of_holder(session: Session, plan: RecoveryPlan, label: str) -> str | None:

@@ -1,16 +1,16 @@
 """Build the memo that a rollout's workflow keeps, from which a restored database is recovered."""
 
 from pydantic import BaseModel
-from sqlalchemy import select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.restores import Bookmark, bookmark_of
-from rollout.db.tables import BundleRow, MoveRow, RolloutRow
+from rollout.db.tables import IN_USE, BundleRow, DeviceRow, MoveRow, PodRow, RolloutRow
 from rollout.model.states import BundleStatus
 
 # Temporal stores a memo with every change, and limits its size.
-_LONGEST_REASON, _MOST_PODS = 200, 2_000
+_LONGEST_REASON, _MOST_REASONS, _MOST_PODS = 200, 500, 2_000
 
 
 class StoppedReplica(BaseModel):
@@ -26,6 +26,8 @@ class Orders(BaseModel):
 
     halt: str | None = None
     bans: dict[str, str] = {}  # reasons, by bundle
+    excluded: dict[str, str] = {}  # likewise, by device
+    handed_off: dict[str, str] = {}  # by pod
     aborting: bool = False
 
 
@@ -41,6 +43,8 @@ class Memo(BaseModel):
 
 def memo_of(session: Session, row: RolloutRow) -> Memo:
     bans = select(BundleRow.name, BundleRow.status_reason).filter_by(status=BundleStatus.BANNED)
+    excluded = select(DeviceRow.name, DeviceRow.excluded)
+    handed_off = select(PodRow.name, PodRow.handed_off)
     halt, stopped, pods = halt_in_force(session), [], 0
     for move in session.scalars(select(MoveRow).filter_by(rollout=row.id).order_by(MoveRow.id)):
         if (pods := pods + len(move.origin)) <= _MOST_PODS:
@@ -51,8 +55,15 @@ def memo_of(session: Session, row: RolloutRow) -> Memo:
         bookmark=bookmark_of(session),
         orders=Orders(
             halt=halt and halt[:_LONGEST_REASON],
-            bans={name: (why or "")[:_LONGEST_REASON] for name, why in session.execute(bans)},
+            bans=_reasons(session, bans),
+            excluded=_reasons(session, excluded.where(IN_USE, DeviceRow.excluded.is_not(None))),
+            handed_off=_reasons(session, handed_off.where(PodRow.handed_off.is_not(None))),
             aborting=row.aborting,
         ),
         stopped=stopped,
     )
+
+
+def _reasons(session: Session, query: Select[str, str | None]) -> dict[str, str]:
+    rows = session.execute(query.limit(_MOST_REASONS))
+    return {name: (why or "")[:_LONGEST_REASON] for name, why in rows}

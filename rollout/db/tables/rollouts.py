@@ -126,6 +126,7 @@ class RolloutPodRow(Base):
     lateness_accepted: Mapped[bool] = mapped_column(default=False)
     cause: Mapped[Cause | None]  # of its quarantine or block
     site_fault: Mapped[str | None]  # that its upgrade is waiting out
+    site_failures: Mapped[int | None]  # devices that failed in its upgrade, for the site's reasons
     firmware_seconds: Mapped[float | None]  # the part of its time out that its devices took
     recheck_began_at: Mapped[datetime | None]
     rechecked_at: Mapped[datetime | None]

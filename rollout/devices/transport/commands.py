@@ -25,6 +25,7 @@ class CommandOutcome:
     output: str  # the end of it
     has_verdict: bool = True  # it ran to its end, so its exit code means pass or fail
     code: int | None = None
+    could_not_run: bool = False  # the program is missing, or may not be run
 
 
 def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -71,7 +72,9 @@ async def run_command(
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
-        return CommandOutcome(f"could not be run: {error}", "", has_verdict=False)
+        return CommandOutcome(
+            f"could not be run: {error}", "", has_verdict=False, could_not_run=True
+        )
     try:
         with suppress(TimeoutError):
             await asyncio.wait_for(listener.exited.wait(), seconds)
@@ -86,5 +89,9 @@ async def run_command(
     if code is None:
         return CommandOutcome("ran past its deadline", output, has_verdict=False)
     return CommandOutcome(
-        f"exited with {code}" if code else None, output, code not in _NEVER_RAN, code
+        f"exited with {code}" if code else None,
+        output,
+        code not in _NEVER_RAN,
+        code,
+        code in (126, 127),
     )

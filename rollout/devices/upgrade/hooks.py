@@ -84,7 +84,9 @@ class SiteCommands:
                 )
             )
             if not ran.has_verdict and not changes_it:
-                raise SiteError(f"the health command {name} {ran.failure}")
+                # Bad firmware can make a command hang or lose its host, but not go missing.
+                error = SiteError if ran.could_not_run else DeviceError
+                raise error(f"the health command {name} {ran.failure}")
             return ran.failure
 
 

@@ -77,25 +77,35 @@ class SilenceWatch:
             return Silence.ALONE
         if controls and not await self._any_answers(controls):
             return await self._wait_out([*controls, *in_rack])
-        if len(in_rack) == 1:
-            return Silence.ALONE
+        # A device that had failed before any write says nothing by being silent now.
+        own = (
+            [u for u in own if u.progress.error is None or u.progress.writes]
+            if self._is_touched()
+            else own
+        )
+        others = [d for d in neighbours if d.rack == rack and d.serial and d.excluded is None]
+        if len(own) + len(others) == 1:
+            return Silence.ALONE if controls or not self._is_touched() else Silence.UPGRADED_RACK
         # With nothing else to ask, only a restart can have put new firmware to work.
-        changed = [u for u in own if (u.progress.writes and controls) or u.was_restarted]
-        if len(changed) == len(in_rack):
+        if not others and all((u.progress.writes and controls) or u.was_restarted for u in own):
             return Silence.UPGRADED_RACK
         if controls and not self._is_touched():
             return Silence.UNTOUCHED_RACK
-        return await self._wait_out(in_rack)
+        return await self._wait_out(in_rack, is_one_rack=True)
 
-    async def _wait_out(self, devices: Sequence[Device]) -> Silence:
-        """Report a site fault until one of these devices answers, and restart the deadlines."""
+    async def _wait_out(self, devices: Sequence[Device], is_one_rack: bool = False) -> Silence:
+        """Report a site fault until one of these devices answers, and restart the deadlines.
+
+        An abort ends the wait if the pod is unchanged, or if one rack may never answer again.
+        """
         context, names = self._context, sorted(device.name for device in devices)
         reason = f"the BMC network seems to be down: none of {some(names, 3)} answers"
         began = min(filter(None, (u.redfish.silent_since for u in self._upgrades)), default=None)
         with context.guard.site_fault(reason, began):
             while not await self._any_answers(devices):
-                if not self._is_touched() and await context.guard.is_called_off():
-                    return Silence.UNTOUCHED_RACK
+                is_touched = self._is_touched()
+                if (is_one_rack or not is_touched) and await context.guard.is_called_off():
+                    return Silence.UPGRADED_RACK if is_touched else Silence.UNTOUCHED_RACK
                 await asyncio.sleep(self._interval)
         for upgrade in self._upgrades:
             upgrade.progress.heard_again_at = context.clock.now()

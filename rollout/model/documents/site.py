@@ -81,10 +81,12 @@ class Recovery(Document):
     """What `recover` has found, and takes over."""
 
     out_of_date: str | None  # the evidence that the database was restored
-    # These three were ordered after the backup, and are ordered again.
+    # These five were ordered after the backup, and are ordered again.
     halt: str | None
     bans: dict[str, str]
     aborts: list[str]
+    exclusions: list[str]  # of devices
+    handoffs: list[str]  # of pods
     # These two give the bundles that each is finished with.
     pods: dict[str, list[str]]
     trays: dict[str, list[str]]

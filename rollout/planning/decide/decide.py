@@ -91,7 +91,7 @@ def _enforce_gates(context: DecisionContext) -> None:
         context.pause(PauseCause.UNTESTED, reason)
     elif failure:
         context.pause(PauseCause.GATE, failure, blames_bundle=True)
-    elif reason := evidence.lost_to_the_site():
+    elif reason := evidence.lost_to_the_site(context.policy):
         context.pause(PauseCause.UNTESTED, reason)
     elif breach := evidence.early_breach(context.now):
         context.pause(PauseCause.BUDGET, *breach)

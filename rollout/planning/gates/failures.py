@@ -57,6 +57,7 @@ class Evidence:
         self._attempted = self._failed = 0
         self._quarantined: dict[str, int] = {}  # by the firmware, with their waves
         self._lost_to_the_site: set[str] = set()
+        self._site_failures: dict[str, int] = {}
         self._not_the_firmware: set[str] = set()  # if these are late, that has another cause
         self._late: set[str] = set()
         self._on_time: set[str] = set()
@@ -82,6 +83,8 @@ class Evidence:
             self._devices[name] = (pod.attempted_devices, pod.failed_devices)
             self._attempted += pod.attempted_devices
             self._failed += pod.failed_devices
+            if pod.site_failures:
+                self._site_failures[name] = pod.site_failures
         if pod.step is PodStep.QUARANTINED and pod.cause is Cause.FIRMWARE:
             self._quarantined[name] = pod.wave
         elif pod.step is PodStep.QUARANTINED and pod.cause is Cause.SITE:
@@ -110,6 +113,7 @@ class Evidence:
         self._quarantined.pop(name, None)
         self._on_the_clock.pop(name, None)
         self._lost_to_the_site.discard(name)
+        self._site_failures.pop(name, None)
         self._not_the_firmware.discard(name)
         self._late.discard(name)
         self._on_time.discard(name)
@@ -125,14 +129,16 @@ class Evidence:
         """Return why devices refuse our login, if any pod has reported that."""
         return self._lockouts[min(self._lockouts)] if self._lockouts else None
 
-    def lost_to_the_site(self) -> str | None:
-        """Return why quarantines that say nothing of the bundle stop the rollout, or None."""
-        if not self._lost_to_the_site:
+    def lost_to_the_site(self, policy: Policy) -> str | None:
+        """Return why failures that say nothing of the bundle stop the rollout, or None."""
+        failed = sum(self._site_failures.values())
+        if self._lost_to_the_site:
+            what = f"{some(sorted(self._lost_to_the_site))} was quarantined"
+        elif failed and failed > policy.limits.failed_devices.of(self._attempted + failed):
+            what = f"{count(failed, 'device')} of {some(sorted(self._site_failures))} failed"
+        else:
             return None
-        return (
-            f"{some(sorted(self._lost_to_the_site))} was quarantined for a cause that may be the "
-            "site's, so the bundle is not banned"
-        )
+        return f"{what} for a cause that may be the site's, so the bundle is not banned"
 
     def failure(self, policy: Policy, canary_wave: int = 1) -> str | None:
         """Return why the failure gate fails, or None. It is checked after every pod."""
