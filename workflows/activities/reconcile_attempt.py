@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import structlog
 from sqlalchemy.orm import Session
 
-from rollout.control.execution import decisions
+from rollout.control.execution import decisions, moves
 from rollout.control.execution.decisions import SchedulerCommands
 from rollout.control.state import holds
 from rollout.db.tables import MoveRow
@@ -81,13 +81,13 @@ class ReconcileAttempt:
         except SchedulerError as error:
             log.warning("a start failed", job=move.job, replica=move.replica, error=str(error))
             refused = isinstance(error, StartRefusedError)
-            await self.write(decisions.start_failed, move.id, str(error), refused)
+            await self.write(moves.start_failed, move.id, str(error), refused)
             return False
         log.info("replica started", job=move.job, replica=move.replica)
-        await self.write(decisions.start_acknowledged, move.id)
+        await self.write(moves.start_acknowledged, move.id)
         return True
 
     async def _stop(self, move: MoveRow) -> None:
         await (await self._scheduler()).stop(move.stop_op, move.job, move.replica)
         log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
-        await self.write(decisions.stop_acknowledged, move.id)
+        await self.write(moves.stop_acknowledged, move.id)

@@ -1,7 +1,6 @@
 """Make a decision and journal it in one transaction, before anything is sent to the scheduler."""
 
 import math
-import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,9 +8,9 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.clock import utc_now
 from rollout.control.execution import gate_results, site_faults
 from rollout.control.execution.journal import SupersededError
+from rollout.control.execution.moves import forget_complaint, record_start, record_stop
 from rollout.control.execution.planner_state import planner_state
 from rollout.control.execution.site_faults import WorkerView
 from rollout.control.operations.rollbacks import pods_to_undo
@@ -37,7 +36,6 @@ from rollout.model.states import (
 )
 from rollout.planning import actions
 from rollout.planning.audit import decision_log
-from rollout.planning.audit.cost import stop_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
 from rollout.planning.decide.rate_limits import power_change_ends
@@ -273,17 +271,17 @@ def _journal(
         case actions.Unreserve(name):
             commands.lift[name] = fleet.nodes[name].reserved
         case actions.StopReplica():
-            commands.stop.append(_record_stop(rollout, fleet, action))
+            commands.stop.append(record_stop(rollout, fleet, action))
         case actions.RepeatStop(move):
             commands.stop.append(rollout.session.get_one(MoveRow, move))
         case actions.StartReplica(move, pods):
-            _record_start(rollout, fleet, rollout.session.get_one(MoveRow, move), pods)
+            record_start(rollout, fleet, rollout.session.get_one(MoveRow, move), pods)
         case actions.EndMove(move, running):
             row = rollout.session.get_one(MoveRow, move)
             rollout.log(
                 "replica_running" if running else "replica_gone", job=row.job, replica=row.replica
             )
-            _forget_complaint(rollout, row, "runs again" if running else "has gone")
+            forget_complaint(rollout, row, "runs again" if running else "has gone")
             rollout.session.delete(row)
             rollout.row.last_progress = rollout.now
         case actions.RecordPowerChange(fabric, megawatts):
@@ -303,13 +301,6 @@ def _journal(
             gate_results.finish(rollout, state)
 
 
-def _forget_complaint(rollout: RolloutRecord, move: MoveRow, now: str) -> None:
-    """Correct the reason for a pause that was about this replica, which is no longer stuck."""
-    row, name = rollout.row, f"{move.job}/{move.replica}"
-    if row.pause_cause is PauseCause.STUCK and row.reason.startswith(f"{name} "):
-        row.reason = f"{name} was stuck, and {now}"
-
-
 def _record_power_change(rollout: RolloutRecord, change: PowerChange) -> None:
     ends = power_change_ends(change, rollout.policy.limits.power_mw_per_minute or change.megawatts)
     rollout.session.execute(
@@ -323,67 +314,6 @@ def _record_power_change(rollout: RolloutRecord, change: PowerChange) -> None:
             matters_until=rollout.instant(ends),
         )
     )
-
-
-def _new_operation_id(rollout: RolloutRecord) -> str:
-    return f"{rollout.id}-{secrets.token_hex(6)}"
-
-
-def _record_stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> MoveRow:
-    move = MoveRow(
-        rollout=rollout.id,
-        job=stop.job,
-        replica=stop.replica,
-        kind=stop.kind,
-        origin=stop.origin,
-        promised=stop.promised,
-        trays=stop.trays,
-        stop_op=_new_operation_id(rollout),
-        stopped_at=rollout.now,
-    )
-    rollout.session.add(move)
-    job = next(job for job in fleet.jobs if job.name == stop.job)
-    rollout.log("replica_stop", **stop_details(stop, job, fleet.platforms[stop.pool[1]]))
-    return move
-
-
-def _record_start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
-    """Choose the nodes that a stopped replica will start on, and store them in its move."""
-    trays = move.trays or fleet.platforms[fleet.pods[pods[0]].pool[1]].trays_needed
-    taken: set[str] = set()
-    if move.trays:
-        taken.update(node for job in fleet.jobs for r in job.replicas for node in r.nodes)
-        others = rollout.session.scalars(select(MoveRow.nodes).where(MoveRow.id != move.id))
-        taken.update(node for nodes in others for node in nodes)
-    free = ([node for node in fleet.nodes[pod].fit if node not in taken] for pod in pods)
-    move.destination, move.nodes = pods, [node for nodes in free for node in nodes[:trays]]
-    move.start_op, move.started_at = _new_operation_id(rollout), None
-
-
-def stop_acknowledged(session: Session, move_id: int) -> None:
-    """Record that the scheduler accepted the request to stop a replica."""
-    session.get_one(MoveRow, move_id).stop_acknowledged = True
-
-
-def start_acknowledged(session: Session, move_id: int) -> None:
-    """Record that the scheduler accepted the request to start a replica."""
-    move = session.get_one(MoveRow, move_id)
-    rollout = RolloutRecord(session, move.rollout)
-    move.started_at = rollout.row.last_progress = rollout.now
-    move.start_failure = move.failing_since = None
-    _forget_complaint(rollout, move, "has been started again")
-    rollout.log("replica_start", job=move.job, replica=move.replica, pods=move.destination)
-
-
-def start_failed(session: Session, move_id: int, failure: str, refused: bool) -> None:
-    """Record that a replica could not be started.
-
-    If the scheduler refused, the next decision picks pods again. Otherwise this start is repeated.
-    """
-    move = session.get_one(MoveRow, move_id)
-    move.start_failure, move.failing_since = failure, move.failing_since or utc_now()
-    if refused:
-        move.destination, move.nodes = [], []
 
 
 def record_scheduler_unreadable(session: Session, rollout_id: str, why: str) -> None:
