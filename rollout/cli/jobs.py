@@ -20,22 +20,36 @@ def _movable(job: "Job") -> str:
     return "yes" if job.movable else f"no: a job which {job.fixed_because or 'is not `movable`'}"
 
 
+def _effect(job: "Job") -> str:
+    """Say what a rollout does when it needs the job's nodes."""
+    from rollout.model.values import format_duration
+
+    if job.movable:
+        return job.on_move or "moves it"
+    if job.end_after is not None:
+        return f"tells its owner, and ends it {format_duration(job.end_after)} later"
+    return "tells its owner, and waits for it to end"
+
+
 @app.command("list")
 def list_(context: typer.Context, as_json: Json = False) -> None:
-    """Show the jobs on the fleet's pods, and whether a rollout may move each."""
+    """Show the jobs on the fleet's pods, the rule for each, and what a rollout would do to it."""
     from rollout.report.text import table
 
     jobs = common.site_of(context).jobs.list()
+    has_terms = any(job.rule or job.on_move for job in jobs)
+    heads = ("Job", "Replicas", "Pods", "Movable", *(("Rule", "A rollout") if has_terms else ()))
     rows = (
         (
             job.name,
             f"{len(job.replicas)}, needs {len(job.replicas) - job.spare_replicas}",
             some(sorted({pod for replica in job.replicas for pod in replica.pods}), 3),
             "; ".join(filter(None, (_movable(job), job.override))),
+            *((job.rule or "none", _effect(job)) if has_terms else ()),
         )
         for job in jobs
     )
-    view = table(("Job", "Replicas", "Pods", "Movable"), rows) if jobs else "No job is running."
+    view = table(heads, rows) if jobs else "No job is running."
     common.report(as_json, {"jobs": common.as_documents(jobs)}, view)
 
 

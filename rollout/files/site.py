@@ -7,7 +7,14 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import (
     BaseSettings,
     PydanticBaseSettingsSource,
@@ -18,6 +25,7 @@ from pydantic_settings import (
 from rollout.files.yaml_file import YamlFile, dotted, explain
 from rollout.model.device import base_url
 from rollout.model.errors import InputError
+from rollout.model.rules import KEYS, Rule
 from rollout.model.values import Duration, FileModel, Name, written
 
 
@@ -45,6 +53,9 @@ class SchedulerSettings(FileModel):
     kind: Literal["http", "slurm", "kubernetes", "none"]
     # Others' reservations or taints that say how nodes are shared out, and hold nothing.
     not_holds: list[str] = written([])
+    rules: list[Rule] = written([])
+    # Kubernetes's alone: labels that a node has while we hold it, for other tools to see.
+    hold_labels: dict[Name, str] = written({})
     command_prefix: list[str] = written([])
     user: Name | None = None
     agent_answers_within: Duration = written("2m")
@@ -58,6 +69,20 @@ class SchedulerSettings(FileModel):
     @classmethod
     def _is_url(cls, url: str | None) -> str | None:
         return url and base_url(url)
+
+    @field_validator("rules")
+    @classmethod
+    def _fit_the_scheduler(cls, rules: list[Rule], info: ValidationInfo) -> list[Rule]:
+        kind = info.data.get("kind")
+        if rules and kind and kind not in KEYS:
+            raise ValueError(f"the scheduler `{kind}` takes no rules. Remove them.")
+        foreign = {key: other for other, keys in KEYS.items() if other != kind for key in keys}
+        for number, rule in enumerate(rules if kind else (), start=1):
+            if key := next((key for key in rule.keys if key in foreign), None):
+                raise ValueError(
+                    f"rule {number} has `{key}`, which is only for {foreign[key]}. Remove it."
+                )
+        return rules
 
     @model_validator(mode="after")
     def _has_url(self) -> Self:

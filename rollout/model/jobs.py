@@ -36,6 +36,7 @@ class Replica(FileModel):
     gpus: PositiveInt | None = None
     state: ReplicaState = ReplicaState.RUNNING
     may_use: frozenset[str] | None = Field(default=None, exclude=True)  # nodes, if not all
+    waits_because: str | None = None  # the scheduler's reason for not placing it after a start
 
     @model_validator(mode="after")
     def _runs_somewhere(self) -> Self:
@@ -56,6 +57,13 @@ class Job(FileModel):
     leave_stall: Duration = written("3m")
     join_stall: Duration = written("100s")
     ends_in: Duration | None = None
+    owner: str | None = None  # a user or a namespace
+    rule: str | None = None  # the site's rule that applies to it
+    on_move: str | None = None  # what a move would do to it
+    end_after: Duration | None = None  # it may be ended this long after its owner is told
+    can_restart: bool = True  # False: no permission makes it movable, so it can only be ended
+    suggested_rule: str | None = None  # in YAML: a rule that would let a rollout have its nodes
+    notice: str | None = None  # what we have written in its record
     replicas: Annotated[list[Replica], Field(min_length=1)]
 
     @model_validator(mode="after")

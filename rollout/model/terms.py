@@ -10,14 +10,18 @@ from rollout.model.values import Duration, Name
 
 OPT_IN = "rollout:movable"
 _SIGNALS = "HUP|INT|QUIT|ABRT|ALRM|TERM|USR1|USR2|URG|XCPU|10|12|15"
+# Seconds that a job has to save, where a rule or its owner allows a move and names no time.
+DEFAULT_WAIT = 600.0
+
+# Slurm's alone. As with `sbatch --signal`, B: is for the batch script and not its steps.
+Signal = Annotated[str, Field(pattern=rf"^(?i:none|(B:)?(SIG)?({_SIGNALS}))$")]
 
 
 class Terms(BaseModel):
     group: Name | None = None
     min_replicas: PositiveInt | None = None
     restart: Duration = Field(default=600.0)
-    # Slurm's alone. As with `sbatch --signal`, B: is for the batch script and not its steps.
-    signal: Annotated[str, Field(pattern=rf"^(?i:none|(B:)?(SIG)?({_SIGNALS}))$")] | None = None
+    signal: Signal | None = None  # by default, the job's own `--signal`, or else TERM
     wait: Duration | None = None  # for its checkpoint; by default, until it says that it is done
 
     @classmethod

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import Protocol
 
+from rollout.model.documents.site import Check
 from rollout.model.interruptions import Interruption, NodeFailure
 from rollout.model.jobs import SchedulerContext, Snapshot
 
@@ -69,6 +70,21 @@ class Scheduler(Protocol):
         holder: str,
     ) -> None:
         """Start a stopped replica on these nodes, and lift the holder's reservations on them."""
+
+    async def tell_owner(self, job: str, notice: str) -> None:
+        """Write one line in a job's own record, in place of our last. An empty one removes it."""
+        return
+
+    async def end(self, job: str) -> None:
+        """End a job for good, giving it the warning that the scheduler usually gives.
+
+        The caller has checked that a rule or the job's owner allows this.
+        """
+        raise SchedulerError(f"this scheduler can't end {job}")
+
+    async def check_settings(self, nodes: Sequence[str]) -> list[Check]:
+        """Check the scheduler's settings and our rights, for `doctor`. `nodes` are the fleet's."""
+        return []
 
     # Schedulers written for the first release override these two names, so the defaults call them.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rollout.model.jobs import Job, Replica
+from rollout.model.rules import MatchedRule
 from rollout.model.terms import Terms
 from rollout.model.values import format_duration
 
@@ -20,6 +21,18 @@ class Member:
     terms: Terms | None  # None: it has not opted in
     fixed_because: str | None = None  # why it can't be moved; completes "a job which ..."
     ends_in: float | None = None
+    # These six are as in `Job`.
+    owner: str | None = None
+    rule: MatchedRule | None = None
+    on_move: str | None = None
+    can_restart: bool = True
+    suggested_rule: str | None = None
+    notice: str | None = None
+    refuses_ending: bool = False  # by its own words, which win over its rule's `end_after`
+
+    @property
+    def end_after(self) -> float | None:
+        return None if self.refuses_ending or not self.rule else self.rule.rule.end_after
 
 
 def jobs_of(members: Iterable[Member]) -> list[Job]:
@@ -34,17 +47,26 @@ def _job(name: str, group: list[Member]) -> Job:
     """Build one job. Where its replicas' terms differ, the most cautious ones apply."""
     terms = [member.terms or Terms() for member in group]
     ends = [member.ends_in for member in group if member.ends_in is not None]
-    fixed_because = next((m.fixed_because for m in group if m.fixed_because), None)
+    notices = [member.end_after for member in group if member.end_after is not None]
+    # The replica that is in the way, if one is, speaks for the job.
+    first = next((member for member in group if member.fixed_because), group[0])
     return Job.model_validate(
         {
             "name": name,
-            "movable": not fixed_because and all(member.terms for member in group),
-            "fixed_because": fixed_because,
+            "movable": not first.fixed_because and all(member.terms for member in group),
+            "fixed_because": first.fixed_because,
             "min_replicas": min(max(t.min_replicas or len(group) for t in terms), len(group)),
             "restart": format_duration(max(t.restart for t in terms)),
             "ends_in": format_duration(min(max(0, *ends), _LATEST_END))
             if len(ends) == len(group)
             else None,
+            "owner": first.owner,
+            "rule": first.rule and str(first.rule),
+            "on_move": first.on_move,
+            "end_after": format_duration(max(notices)) if len(notices) == len(group) else None,
+            "can_restart": all(member.can_restart for member in group),
+            "suggested_rule": first.suggested_rule,
+            "notice": first.notice,
             "replicas": [member.replica for member in group],
         }
     )

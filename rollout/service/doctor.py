@@ -55,6 +55,7 @@ class Doctor:
         if has_database:
             async with open_runtime(self._home, self._database) as runtime:
                 if await self._check("scheduler", lambda: self._scheduler(runtime)):
+                    await self._check_scheduler_settings(runtime)
                     await self._check("holds", self._holds)
                 if await self._check("logins and images", lambda: self._logins_and_images(runtime)):
                     await self._check("devices", lambda: self._devices(runtime))
@@ -155,6 +156,13 @@ class Doctor:
         jobs = f"{count(len(snapshot.jobs), 'job')}, {movable:,} movable"
         nodes = f"{count(len(snapshot.holds), 'node')} held, {len(snapshot.down):,} down"
         return f"{self._home.scheduler.kind}: {jobs}; {nodes}"
+
+    async def _check_scheduler_settings(self, runtime: Runtime) -> None:
+        nodes = list(await self._database.run_read(expected_nodes))
+        try:
+            self._checks += await runtime.scheduler().client.check_settings(nodes)
+        except SchedulerError as error:
+            self._checks.append(Check(check="scheduler settings", ok=False, detail=str(error)))
 
     async def _logins_and_images(self, runtime: Runtime) -> str:
         bundles = (await self._database.run_read(catalogue)).bundles.values()
