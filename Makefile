@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SLURM := slurmctld slurmd slurm-client munge iproute2 libmariadb3
 
 .PHONY: install demo test test-slow lint clusters
 
@@ -29,10 +30,10 @@ lint: install
 
 # The servers and programs that the tests need. All but PostgreSQL and Kubernetes are Debian's, and need root.
 clusters: install
-	$(BIN)/python -m clusters
-	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
-		apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)
+	dpkg -s $(SLURM) >/dev/null 2>&1 || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends $(SLURM))
 	command -v sqlite3 >/dev/null && command -v pgbouncer >/dev/null || (apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends sqlite3 pgbouncer)
 	command -v chromium >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
+	$(BIN)/python -m clusters

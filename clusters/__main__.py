@@ -1,11 +1,11 @@
-"""`python -m clusters` fetches the servers that conda-forge has."""
+"""`python -m clusters` fetches the servers that conda-forge has, and newer releases of Slurm."""
 
 import asyncio
 import os
 
 import rattler
 
-from clusters import CACHE
+from clusters import CACHE, slurm_releases
 
 _PACKAGES = {
     "kubernetes": ["kubernetes-server=1.34", "etcd"],
@@ -23,6 +23,9 @@ async def fetch() -> None:
             (CACHE / name / "fetched").touch()
 
 
+for release in slurm_releases.SUITES:
+    if not slurm_releases.is_fetched(release):
+        slurm_releases.fetch(release)
 asyncio.run(fetch())
 # rattler's threads can outlive their last call, and crash an interpreter that is shutting down.
 os._exit(0)
