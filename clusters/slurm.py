@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import secrets
 import shlex
 import shutil
@@ -187,6 +188,15 @@ class Slurm(ExitStack):
 
     def set_agent(self, node: str, is_up: bool) -> None:
         self.start_agent(node, rebooted=True) if is_up else self.stop_agent(node)
+
+    def clear(self) -> None:
+        """Remove every job, reservation and file of a job's, so that another test can begin."""
+        self.run("scancel", f"--user={OWNER}")
+        wait_for(lambda: not self.run("squeue", "-h"), "the end of Slurm's jobs")
+        for name in re.findall(r"ReservationName=\S+", self.run("scontrol", "show", "reservation")):
+            self.run("scontrol", "delete", name)
+        for path in self.work.iterdir():
+            path.unlink()
 
     def busy_nodes(self) -> set[str]:
         return set(self.run("sinfo", "-h", "-N", "-t", "alloc,mix,comp", "-o", "%N").split())

@@ -61,12 +61,15 @@ def _started(cluster, *arguments, **options):
         pytest.skip(str(error))
 
 
-@pytest.fixture
-def make_slurm():
+def _slurms():
     from clusters.slurm import Slurm
 
     with ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(_started(Slurm, *args, **options))
+
+
+make_slurm = pytest.fixture(_slurms, name="make_slurm")
+start_slurm = pytest.fixture(_slurms, name="start_slurm", scope="module")  # for tests to share
 
 
 @pytest.fixture(scope="module")

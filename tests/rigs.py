@@ -9,8 +9,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import aiohttp
+import pytest
 
 from clusters.kubernetes import workload
+from clusters.slurm_releases import RELEASES
 from rollout.clock import Clock
 from rollout.files.site import SchedulerSettings
 from rollout.model.jobs import Moving, SchedulerContext
@@ -25,6 +27,9 @@ from sites import background_loop, until
 NODES = [f"pod-0{n}-c01" for n in range(1, 7)]
 US, KEPT = "rollout:261225-abc", "rollout:261225-abc/reserved"
 MOVABLE = {"rollout/movable": "true", "rollout/restart": "0s"}
+
+# `make test` uses one release of Slurm, and `make test-slow` the others.
+SLURMS = [pytest.param(each, marks=[pytest.mark.slow] * (each != "24.11")) for each in RELEASES]
 
 
 class Rig(ExitStack):
@@ -107,8 +112,13 @@ class Slurm(Rig):
         "trap save USR1; touch up; while :; do sleep 0.1; done"
     )
 
+    def __init__(self, cluster, **settings):
+        self.settings = settings
+        super().__init__(cluster)
+
     async def connect(self):
         settings = {"command_prefix": self.cluster.prefix, "agent_answers_within": "5s"}
+        settings |= self.settings
         return SlurmScheduler(
             SchedulerSettings(kind="slurm", **settings), Clock(), self.read_context
         )
@@ -131,6 +141,11 @@ class Slurm(Rig):
     def linger(self):
         (self.cluster.work / "linger").touch()
         return (self.cluster.work / "linger").unlink
+
+    def show(self, job, *fields):
+        """Return these fields of squeue for one job, with a space between them."""
+        listed = ",".join(f"{field}: " for field in fields)
+        return self.cluster.run("squeue", "-h", "-t", "all", "-j", job, "-O", listed)
 
     def scontrol(self, command):
         return self.cluster.run("scontrol", *shlex.split(command))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -40,7 +41,7 @@ class Match(FileModel):
             )
         return self
 
-    @property
+    @cached_property
     def _globs(self) -> dict[str, list[str]]:
         return {key: value for key, value in self if isinstance(value, list)}
 

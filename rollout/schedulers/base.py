@@ -82,6 +82,10 @@ class Scheduler(Protocol):
         """
         raise SchedulerError(f"this scheduler can't end {job}")
 
+    async def describe_moves(self, jobs: Sequence[str]) -> dict[str, str]:
+        """Return `Job.on_move` for these jobs, if it is too slow to find out in `state`."""
+        return {}
+
     async def check_settings(self, nodes: Sequence[str]) -> list[Check]:
         """Check the scheduler's settings and our rights, for `doctor`. `nodes` are the fleet's."""
         return []

@@ -5,20 +5,19 @@ import pytest
 from rollout.model.terms import Terms
 from rollout.schedulers.base import StartRefusedError
 
-from rigs import KEPT, NODES, US, Http, Kubernetes, Slurm
+from rigs import KEPT, NODES, SLURMS, US, Http, Kubernetes, Slurm
 from sites import ONE_TRAY, until
 
 A, B = NODES[:2]
 
 
-@pytest.fixture(params=["http", "slurm", "kubernetes"])
+@pytest.fixture(params=["http", "kubernetes", *SLURMS])
 def rig(request, make_site, make_slurm, make_kubernetes):
     rigs = {
         "http": lambda: Http(make_site(6, profile=ONE_TRAY)),
-        "slurm": lambda: Slurm(make_slurm(NODES)),
         "kubernetes": lambda: Kubernetes(make_kubernetes(NODES)),
     }
-    with rigs[request.param]() as made:
+    with rigs.get(request.param, lambda: Slurm(make_slurm(NODES, release=request.param)))() as made:
         yield made
 
 

@@ -8,15 +8,15 @@ import pytest
 
 from rollout.schedulers.base import StartRefusedError
 
-from rigs import KEPT, NODES, US, Slurm
+from rigs import KEPT, NODES, SLURMS, US, Slurm
 from sites import ONE_TRAY, states, until
 
 GANG = Path(__file__).parents[2] / "examples" / "slurm" / "gang.sbatch"
 
 
-@pytest.fixture
-def rig(make_slurm):
-    with Slurm(make_slurm(NODES, timeout=3)) as made:
+@pytest.fixture(params=SLURMS)
+def rig(request, make_slurm):
+    with Slurm(make_slurm(NODES, timeout=3, release=request.param)) as made:
         yield made
 
 

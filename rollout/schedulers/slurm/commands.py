@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
@@ -90,3 +91,13 @@ def instant(text: str) -> float | None:
         return float(text) if text.isdigit() else datetime.fromisoformat(text).timestamp()
     except ValueError:
         return None
+
+
+def seconds_in(text: str) -> float | None:
+    """Convert a duration such as `2-03:00:00` or `10:00` to seconds, or to None if it isn't one."""
+    days, _, clock = text.rpartition("-")
+    if not re.fullmatch(r"\d+(:\d+)+", clock):
+        return None
+    parts = reversed([int(part) for part in clock.split(":")])
+    within_a_day = sum(n * unit for n, unit in zip(parts, (1, 60, 3600), strict=False))
+    return int(days or 0) * 86_400 + within_a_day

@@ -10,9 +10,12 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from rollout.files.site import SchedulerSettings
-from rollout.model.jobs import holder_of, is_our_label
+from rollout.model.jobs import holder_label, holder_of, is_our_label
+from rollout.model.text import some
+from rollout.schedulers.base import SchedulerError
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.nodes import (
+    REBOOTED,
     Node,
     Reservation,
     Use,
@@ -25,7 +28,9 @@ from rollout.schedulers.slurm.nodes import (
 # Linux allows 128 KiB in one argument, which fits this many names of up to 64 characters.
 _NODES_PER_COMMAND = 2000
 _GONE = "Requested reservation is invalid"
-_REBOOTED = "Node unexpectedly rebooted"
+# Slurm says these of a user who has no association, where accounting enforces them.
+_NO_ASSOCIATION = ("Invalid account", "Invalid user")
+_TRIAL_STARTS_IN = 300 * 86_400  # so far off that no job is planned around it
 # Real seconds between polls of resumed nodes. It is short, because a pod's release waits for them.
 _POLL_INTERVAL = 0.5
 
@@ -43,11 +48,15 @@ class Holds:
     def __init__(self, commands: Commands, settings: SchedulerSettings) -> None:
         self._commands = commands
         self._settings = settings
+        self._user = settings.user or getpass.getuser()
         self.lock = asyncio.Lock()
 
     async def read(self) -> tuple[dict[str, Node], list[Reservation]]:
-        reservations = await read_reservations(self._commands, self._settings.not_holds)
+        reservations = await self._reservations()
         return await read_nodes(self._commands), reservations
+
+    async def _reservations(self) -> list[Reservation]:
+        return await read_reservations(self._commands, self._settings.not_holds)
 
     async def hold(self, names: Sequence[str], label: str) -> set[str]:
         """Place or relabel a hold, as `Scheduler.hold` says. The new one goes on first."""
@@ -64,7 +73,14 @@ class Holds:
                 await self._drain({n for n in known - theirs if not nodes[n].drained_for}, label)
                 await self._move_into(Use.HELD, theirs - others, holder, reservations)
                 await self.remove(known - theirs, [r for r in reservations if r.holder == holder])
+            if is_our_label(label):
+                await self._confirm_held(known)
         return await self._resume(known, holder, nodes) if label != holder else set()
+
+    async def _confirm_held(self, names: set[str]) -> None:
+        """Raise SchedulerError unless Slurm now shows a hold on each node, ours or another's."""
+        if free := sorted(names - holds_of(*await self.read()).keys()):
+            raise SchedulerError(f"Slurm accepted our hold on {some(free)}, and doesn't show it")
 
     async def reserve_until(self, names: Sequence[str], label: str, real_seconds: float) -> None:
         """Replace our holds with a maintenance reservation that starts in `real_seconds`."""
@@ -74,14 +90,23 @@ class Holds:
             if known:
                 name = reservation_name(holder, Use.CLOSED)
                 await self.reserve(name, known, "MAINT", starts_in=math.ceil(real_seconds))
+                if name not in {each.name for each in await self._reservations()}:
+                    raise SchedulerError(f"Slurm accepted the reservation {name}, and lacks it")
                 await self.remove(known, [r for r in reservations if r.holder == holder])
 
     async def release(self, names: Sequence[str], label: str) -> set[str]:
+        """Lift our holds, as `Scheduler.release` says, and read back that they have gone."""
+
+        def ours(reservations: list[Reservation]) -> list[Reservation]:
+            return [r for r in reservations if r.holder and r.label == label and r.nodes & wanted]
+
+        wanted = set(names)
         async with self.lock:
             nodes, reservations = await self.read()
-            await self.remove(
-                set(names), [r for r in reservations if r.holder and r.label == label]
-            )
+            if held := ours(reservations):
+                await self.remove(wanted, held)
+                if left := ours(await self._reservations()):
+                    raise SchedulerError(f"Slurm still has our reservation {left[0].name}")
         return await self._resume({name for name in names if name in nodes}, label, nodes)
 
     async def _move_into(
@@ -96,13 +121,26 @@ class Holds:
     async def reserve(
         self, name: str, nodes: Collection[str], flag: str, starts_in: int = 0, user: str = ""
     ) -> None:
-        await self._commands.run(
+        """Make a reservation for a job's `user`, or else one that no job is meant to use."""
+        create = [
             *("scontrol", "create", "reservation", f"ReservationName={name}"),
             f"StartTime=now+{starts_in}" if starts_in > 0 else "StartTime=now",
-            *("Duration=infinite", f"Flags=IGNORE_JOBS,{flag}"),
-            f"Users={user or self._settings.user or getpass.getuser()}",
-            f"Nodes={','.join(sorted(nodes))}",
-        )
+            *("Duration=infinite", f"Flags=IGNORE_JOBS,{flag}", f"Nodes={','.join(sorted(nodes))}"),
+        ]
+        try:
+            await self._commands.run(*create, f"Users={user or self._user}")
+        except SchedulerError as error:
+            if user or not any(words in str(error) for words in _NO_ASSOCIATION):
+                raise
+            await self._commands.run(*create, "Users=root")  # who always has an association
+            self._user = "root"
+
+    async def try_reserving(self, node: str) -> str:
+        """Make a reservation and delete it again, and return the user that it was for."""
+        name = reservation_name(holder_label("doctor"), Use.TRIAL)
+        await self.reserve(name, [node], "OVERLAP", starts_in=_TRIAL_STARTS_IN)
+        await self._commands.run("scontrol", "delete", f"ReservationName={name}")
+        return self._user
 
     async def remove(self, names: set[str], reservations: list[Reservation]) -> None:
         """Take the nodes out of these reservations, and delete any that becomes empty.
@@ -128,15 +166,18 @@ class Holds:
         Slurm resumes a dead node too, but gives it no job until it answers. So this waits for each
         node, and drains it again if it stays silent.
         """
-        ours = {name for name in names if nodes[name].drained_for == reason}
-        away = {name for name in ours if nodes[name].is_silent}
+        ours = {
+            name for name in names if reason in (nodes[name].drained_for, nodes[name].our_drain)
+        }
+        # Resuming a node would cancel someone's request to reboot it.
+        away = {name for name in ours if nodes[name].is_silent or nodes[name].awaits_reboot}
         waiting = ours - away
         gives_up = time.monotonic() + self._settings.agent_answers_within
         while waiting:
             # Slurm may notice our power cycle only now, and take the node down for it.
-            down = {name for name in waiting if nodes[name].drained_for in (reason, _REBOOTED)}
+            down = {name for name in waiting if nodes[name].drained_for in (reason, REBOOTED)}
             if time.monotonic() > gives_up:
-                ours = {n for n in waiting if nodes[n].drained_for in (None, _REBOOTED)}
+                ours = {n for n in waiting if nodes[n].drained_for in (None, REBOOTED)}
                 await self._drain(ours, reason)
                 break
             for batch in _batches(down):
@@ -147,6 +188,6 @@ class Holds:
             waiting = {
                 name
                 for name in waiting & nodes.keys()
-                if nodes[name].is_silent or nodes[name].drained_for in (reason, _REBOOTED)
+                if nodes[name].is_silent or nodes[name].drained_for in (reason, REBOOTED)
             }
         return away | waiting

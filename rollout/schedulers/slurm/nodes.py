@@ -15,7 +15,11 @@ _FIELDS += ["TimeStamp", "Reason"]
 _OUT_OF_SERVICE = {"drain", "down", "fail"}
 _SILENT = {"not_responding", "unknown", "future", "invalid_reg", "inval", "reboot_issued"}
 _SILENT |= {"powered_down", "powering_up", "powering_down"}
-_BUSY = {"allocated", "mixed", "completing"}
+_BUSY = {"allocated", "mixed", "completing", "blocked"}
+_REBOOTING = {"reboot_requested", "reboot_issued"}
+REBOOTED = "Node unexpectedly rebooted"
+# From 23.02, Slurm adds its own remarks to a node's reason. These ones name no fault.
+_REMARKS = ("Not responding", REBOOTED, "reboot issued", "reboot complete", "reboot timed out")
 
 
 @dataclass(slots=True)
@@ -27,12 +31,31 @@ class Node:
     since: str
 
     @property
+    def our_drain(self) -> str | None:
+        """Return the label of our drain on the node, unless someone has added a fault to it."""
+        # Without accounting, 24.11 leaves our reason on a node that we have resumed.
+        if "drain" not in self.flags or not is_our_label(self.reason):
+            return None
+        label, *added = self.reason.split(" : ")
+        return label if set(added).issubset(_REMARKS) else None
+
+    @property
+    def awaits_reboot(self) -> bool:
+        """Return whether someone has asked Slurm to reboot the node, which may lift any drain."""
+        return not self.flags.isdisjoint(_REBOOTING)
+
+    @property
     def drained_for(self) -> str | None:
         """Return why the node is out of service, whoever did it, or None if it is in service.
 
         Slurm's own reasons count too, since our drain would overwrite them.
         """
-        return self.reason or "a drain" if self.flags & _OUT_OF_SERVICE else None
+        if self.awaits_reboot:
+            return "a pending reboot"
+        if self.flags.isdisjoint(_OUT_OF_SERVICE):
+            return None
+        theirs = self.reason.partition(" : ")[2] if is_our_label(self.reason) else self.reason
+        return self.our_drain or theirs or "a drain"
 
     @property
     def is_silent(self) -> bool:
@@ -44,7 +67,7 @@ class Node:
 
         After a reboot that we caused, Slurm shows it as `down` until then.
         """
-        return self.is_silent or ("down" in self.flags and not is_our_label(self.reason))
+        return self.is_silent or ("down" in self.flags and not self.our_drain)
 
     @property
     def is_busy(self) -> bool:
@@ -58,6 +81,7 @@ class Use(StrEnum):
     HELD = "held"  # keeps a node held if someone else lifts their drain on it
     CLOSED = "closed"  # starts when its pod's jobs end
     START = "start"  # gives its nodes to one job
+    TRIAL = "trial"  # lasts for a moment, to see whether we may make one
 
 
 @dataclass(frozen=True)
@@ -74,7 +98,7 @@ class Reservation:
     def label(self) -> str | None:
         if self.holder is None:
             return f"the reservation {self.name}"
-        labels = {Use.HELD: self.holder, Use.START: None}
+        labels = {Use.HELD: self.holder, Use.START: None, Use.TRIAL: None}
         return labels.get(self.use or Use.KEPT, reserved_label(self.holder))
 
 
@@ -123,6 +147,12 @@ async def read_reservations(commands: Commands, not_holds: list[str]) -> list[Re
                 )
             )
     return reservations
+
+
+async def read_blocks(commands: Commands) -> list[frozenset[str]]:
+    """Read the nodes of each block of `topology/block`."""
+    shown = await commands.run("scontrol", "show", "topology")
+    return [expand(nodes) for nodes in re.findall(r"^BlockName=.*? Nodes=(\S+)", shown, re.M)]
 
 
 def holds_of(nodes: dict[str, Node], reservations: list[Reservation]) -> dict[str, str]:

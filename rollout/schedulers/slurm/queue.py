@@ -1,4 +1,4 @@
-"""Read Slurm's jobs, and what their comments say about moving them."""
+"""Read Slurm's jobs, and describe each as a replica."""
 
 import math
 import re
@@ -7,27 +7,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollout.clock import Clock
-from rollout.model.jobs import MarkedStop, Replica, ReplicaState, SchedulerContext
-from rollout.model.terms import OPT_IN, Terms, words_of
+from rollout.model.jobs import MarkedStop, Replica, ReplicaState
+from rollout.model.terms import Terms
 from rollout.schedulers.groups import Member
-from rollout.schedulers.slurm.commands import Commands, expand, instant
+from rollout.schedulers.slurm.commands import Commands, expand, instant, seconds_in
+from rollout.schedulers.slurm.consent import NO_SIGNAL, Consent, SiteTerms
+from rollout.schedulers.slurm.marks import AdminComment, StopMark
 from rollout.schedulers.slurm.nodes import Node, Reservation
 
 CHECKPOINTED = "rollout:checkpointed"  # a job puts it in its own comment
-# This matches a `StopMark` in a job's admin comment.
-_STOP_MARK = re.compile(r" ?rollout:stop@([\w-]+)@(\d+)@(\d*)(@sent)?")
 
-_FIELDS = ["JobID", "State", "UserName", "NodeList", "ReqNodes", "Feature", "Partition"]
-_FIELDS += ["Reservation", "Requeue", "BatchFlag", "HetJobID", "RestartCnt", "StartTime"]
-_FIELDS += [
-    "EndTime",
-    "TimeLimit",
-    "Priority",
-    "NumNodes",
-    "ArrayJobID",
-    "ArrayTaskID",
-    "Admin_Comment",
-    "Comment",
+_FIELDS = [
+    *("JobID", "State", "Reason", "UserName", "Name", "QOS", "Account", "WCKey", "Partition"),
+    *("NodeList", "NumNodes", "ReqNodes", "Feature", "Reservation", "Requeue", "BatchFlag"),
+    *("HetJobID", "ArrayJobID", "ArrayTaskID", "RestartCnt", "PriorityLong", "Dependency"),
+    *("SubmitTime", "StartTime", "EndTime", "TimeLimit", "AllocNodes", "Command"),
+    *("StdOut", "StdErr", "Admin_Comment", "Comment"),
 ]
 _ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED"}
 _ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "LAUNCH_FAILED"}
@@ -38,29 +33,15 @@ _UNLIMITED = ("UNLIMITED", "365-00:00:00")
 Constraints = tuple[str, str, tuple[frozenset[str], ...]]
 
 
-@dataclass(frozen=True)
-class StopMark:
-    """This records a stop in the job's admin comment, so that any worker can finish it.
-
-    It holds its own deadline, since the job's terms may change during the stop.
-    """
-
-    op: str
-    at: int  # when the stop began
-    due: int | None  # when to requeue the job even if it has not checkpointed
-    is_sent: bool = False  # the job has been signalled
-
-    def __str__(self) -> str:
-        return f"rollout:stop@{self.op}@{self.at}@{self.due or ''}" + "@sent" * self.is_sent
-
-
 @dataclass
 class SlurmJob:
     """This wraps one row of squeue. A job in an unknown state is assumed to occupy its nodes."""
 
     row: dict[str, str]
-    scheduler_context: SchedulerContext
+    site: SiteTerms
     excluded: str = ""
+    own_signal: str | None = None  # its `--signal`, read only if its consent depends on that
+    is_succeeded: bool = False  # it has exited, and a successor carries on its work
 
     @property
     def id(self) -> str:
@@ -75,21 +56,19 @@ class SlurmJob:
         task = self.row["ArrayTaskID"]
         return f"{self.row['ArrayJobID']}_{task}" if task.isdigit() else self.id
 
-    @property
-    def site_comment(self) -> str:
-        """Return the admin comment without our mark."""
-        return _STOP_MARK.sub("", self.row["Admin_Comment"])
+    @cached_property
+    def admin_comment(self) -> AdminComment:
+        return AdminComment.parse(self.row["Admin_Comment"])
 
     @property
     def time_limit(self) -> float:
-        """Return the time limit in seconds, or infinity if there is none."""
-        days, _, clock = self.row["TimeLimit"].rpartition("-")
-        if not re.fullmatch(r"\d+(:\d+)+", clock):
-            return math.inf
-        parts = reversed([int(part) for part in clock.split(":")])
-        return int(days or 0) * 86_400 + sum(
-            n * unit for n, unit in zip(parts, (1, 60, 3600), strict=False)
-        )
+        """Return the job's own time limit in seconds, or infinity if there is none."""
+        shortened = self.admin_comment.limit
+        return seconds_in(shortened.limit if shortened else self.row["TimeLimit"]) or math.inf
+
+    @property
+    def is_running(self) -> bool:
+        return self.row["State"] == "RUNNING"
 
     @property
     def is_waiting(self) -> bool:
@@ -100,100 +79,102 @@ class SlurmJob:
         return self.row["State"] in _ENDED
 
     @property
+    def is_held(self) -> bool:
+        return self.row["PriorityLong"] == "0"
+
+    @property
     def nodes(self) -> frozenset[str]:
         return frozenset() if self.is_waiting or self.has_ended else expand(self.row["NodeList"])
 
     @property
+    def started_at(self) -> float:
+        return instant(self.row["StartTime"]) or 0.0
+
+    @property
     def ends_at(self) -> float | None:
+        if self.admin_comment.limit:
+            return self.started_at + self.time_limit
         return None if self.row["TimeLimit"] in _UNLIMITED else instant(self.row["EndTime"])
 
     @cached_property
-    def _terms(self) -> Terms | str | None:
-        """Return its terms for being moved, what is wrong with them, or None if it has none."""
-        comment, own, problem = self.row["Comment"], None, None
-        if OPT_IN in re.split(r"[\s,;]+", comment):
-            try:
-                own = Terms.of(words_of(comment))
-            except ValueError as error:
-                problem = f"has a comment whose {error}"
-        group = [f"{self.row['UserName']}/{own.group}"] if own and own.group else []
-        if override := self.scheduler_context.terms_of(own, self.id, *group):
-            return override
-        # A signal kills a job that doesn't catch it, and a requeue without one loses its work.
-        return "names no `signal=` in its comment" if own and not own.signal else own or problem
+    def consent(self) -> Consent:
+        return Consent(self.row, self.site, self.own_signal)
 
     @property
     def terms(self) -> Terms | None:
-        return self._terms if isinstance(self._terms, Terms) else None
+        return self.consent.terms
 
     @cached_property
     def name(self) -> str:
         """Return its job's name. A stopped replica keeps that even if its comment changes."""
-        moved = (job for job, replica in self.scheduler_context.moves if replica == self.id)
+        moved = (job for job, replica in self.site.context.moves if replica == self.id)
         group = self.terms and self.terms.group
         return next(moved, f"{self.row['UserName']}/{group}" if group else self.id)
 
     @property
     def is_moving(self) -> bool:
-        return (self.name, self.id) in self.scheduler_context.moves
+        return (self.name, self.id) in self.site.context.moves
 
     @property
     def marked_stop(self) -> MarkedStop | None:
         """Describe our stop of this job, if its mark is still in force and no move has it."""
-        found = _STOP_MARK.search(self.row["Admin_Comment"])
-        if not found or self.mark or self.has_ended or self._has_restarted_since(int(found[2])):
+        stop = self.admin_comment.stop
+        if not stop or self.mark or self.has_ended or self.has_restarted_since(stop):
             return None
         nodes = int(wanted) if (wanted := self.row["NumNodes"]).isdecimal() else None
-        return MarkedStop(job=self.name, replica=self.id, stop_op=found[1], nodes=nodes)
+        return MarkedStop(job=self.name, replica=self.id, stop_op=stop.op, nodes=nodes)
 
-    def _has_restarted_since(self, time: int) -> bool:
-        return self.row["State"] == "RUNNING" and (instant(self.row["StartTime"]) or 0) > time
+    def has_restarted_since(self, stop: StopMark) -> bool:
+        return self.is_running and self.started_at > stop.at
 
     @cached_property
     def mark(self) -> StopMark | None:
         """Return our mark, unless it is from another stop or the job has been restarted since."""
-        found = _STOP_MARK.search(self.row["Admin_Comment"])
-        move = self.scheduler_context.moves.get((self.name, self.id))
-        if not (found and move and move.stop_op == found[1]):
-            return None
-        if self._has_restarted_since(int(found[2])):
-            return None
-        return StopMark(found[1], int(found[2]), int(found[3] or 0) or None, bool(found[4]))
+        stop = self.admin_comment.stop
+        move = stop and self.site.context.moves.get((self.name, self.id))
+        is_in_force = stop and move and move.stop_op == stop.op
+        return stop if stop and is_in_force and not self.has_restarted_since(stop) else None
 
     @property
     def has_checkpointed(self) -> bool:
         return CHECKPOINTED in self.row["Comment"]
 
     def is_ready_to_requeue(self) -> bool:
-        """Return whether a job that we are stopping has checkpointed, ended or run out of time.
+        """Return whether a job that we are stopping has checkpointed, exited or run out of time.
 
-        A job that exits on our signal is requeued too, unless it may simply have finished.
+        An exit after our signal is the job's checkpoint. One that had no signal simply finished.
         """
         state, mark = self.row["State"], self.mark
-        if mark is None or state not in ("RUNNING", "COMPLETED", "FAILED"):
+        if mark is None or self.is_succeeded:
             return False
-        if self.has_checkpointed or state == "FAILED":
-            return True
-        if state == "COMPLETED":
-            return mark.due is not None and mark.due > mark.at
-        return mark.is_sent and mark.due is not None and time.time() >= mark.due
+        if state == "RUNNING":
+            is_overdue = mark.is_sent and mark.due is not None and time.time() >= mark.due
+            return self.has_checkpointed or is_overdue
+        if state == "TIMEOUT":
+            return self.admin_comment.limit is not None
+        return state == "FAILED" or (state == "COMPLETED" and not mark.is_unannounced)
 
-    def fixed_because(self) -> str | None:
-        """Say why it can't be moved, in words that follow "a job which", or return None."""
+    def _cannot_restart_because(self) -> str | None:
         row = self.row
-        if not isinstance(self._terms, Terms):
-            return self._terms or f"has no `{OPT_IN}` in its comment"
         obstacles = {
             "is not a batch job": row["BatchFlag"] == "0",
             "is a heterogeneous job": row["HetJobID"],
-            "was submitted with --no-requeue": row["Requeue"] == "0"
-            and not self.scheduler_context.overrides.keys() & {self.id, self.name},
             "names its nodes": row["ReqNodes"],
             "runs in a reservation": row["Reservation"] and not self.is_moving,
             "has a constraint that is not a plain list": re.search(r"[^\w.:&,-]", row["Feature"]),
-            "is suspended": row["State"] in ("SUSPENDED", "STOPPED"),
         }
         return next((reason for reason, applies in obstacles.items() if applies), None)
+
+    def fixed_because(self) -> str | None:
+        """Say why it can't be moved, in words that follow "a job which", or return None."""
+        consent = self.consent
+        if because := consent.lacking or self._cannot_restart_because():
+            return because
+        if self.row["Requeue"] == "0" and not consent.is_overridden:
+            return "was submitted with --no-requeue"
+        if self.row["State"] in ("SUSPENDED", "STOPPED"):
+            return "is suspended"
+        return consent.limit_on_its_rule()
 
     def member(self, start: Reservation | None, clock: Clock) -> Member | None:
         """Describe the job as a replica, or return None if it has ended or is merely queued.
@@ -203,14 +184,32 @@ class SlurmJob:
         state, nodes = self._state(start, clock), self.nodes
         if state is None:
             return None
-        nodes = start.nodes if start and self.is_waiting else nodes
+        is_unplaced = start is not None and self.is_waiting
+        nodes = start.nodes if start and is_unplaced else nodes
+        reason = self.row["Reason"]
         replica = Replica(
-            name=self.id, state=state, nodes=[] if state is ReplicaState.STOPPED else sorted(nodes)
+            name=self.id,
+            state=state,
+            nodes=[] if state is ReplicaState.STOPPED else sorted(nodes),
+            waits_because=f"Slurm's reason is {reason}" if is_unplaced and reason else None,
         )
-        ends_in = clock.until(self.ends_at) if self.ends_at and self.nodes else None
-        if self.is_moving:
-            return Member(self.name, replica, self.terms or Terms(), None, ends_in)
-        return Member(self.name, replica, self.terms, self.fixed_because(), ends_in)
+        member = Member(
+            self.name,
+            replica,
+            self.terms or Terms() if self.is_moving else self.terms,
+            None if self.is_moving else self.fixed_because(),
+            clock.until(self.ends_at) if self.ends_at and self.nodes else None,
+            owner=self.row["UserName"],
+            rule=self.consent.rule,
+            can_restart=not self._cannot_restart_because(),
+            notice=self.admin_comment.notice,
+        )
+        if member.fixed_because and member.end_after is None:
+            lacks_only_consent = (
+                member.can_restart and self.row["Requeue"] != "0" and not self.terms
+            )
+            member.suggested_rule = self.consent.suggested_rule(lacks_only_consent)
+        return member
 
     def _state(self, start: Reservation | None, clock: Clock) -> ReplicaState | None:
         if self.has_ended:
@@ -224,8 +223,7 @@ class SlurmJob:
         if self.row["State"] == "COMPLETING":
             return ReplicaState.STOPPING
         # Slurm can't tell when a job is training again, so the job's `restart` time is trusted.
-        age = clock.since(instant(self.row["StartTime"]) or 0)
-        is_fresh = self.terms is not None and age < self.terms.restart
+        is_fresh = self.terms is not None and clock.since(self.started_at) < self.terms.restart
         return ReplicaState.STARTING if is_fresh else ReplicaState.RUNNING
 
     def constraints(self, reservations: list[Reservation]) -> Constraints:
@@ -254,10 +252,11 @@ def nodes_within(constraints: Constraints, nodes: dict[str, Node]) -> frozenset[
     ).difference(*constraints[2])
 
 
-async def read_jobs(commands: Commands, scheduler_context: SchedulerContext) -> dict[str, SlurmJob]:
+async def read_jobs(commands: Commands, site: SiteTerms) -> dict[str, SlurmJob]:
     rows = await commands.table(["squeue", "--all", "--states=all"], _FIELDS)
-    jobs = {row["JobID"]: SlurmJob(row, scheduler_context) for row in rows}
-    if any(job.terms for job in jobs.values()):  # 22.05 has this field only in the short form
+    jobs = {row["JobID"]: SlurmJob(row, site) for row in rows}
+    # 22.05 has this field only in the short form.
+    if any(job.terms or job.consent.lacking == NO_SIGNAL for job in jobs.values()):
         for line in (await commands.run("squeue", "--all", "-h", "-o", "%A %x")).split("\n"):
             number, _, excluded = line.strip().partition(" ")
             if number in jobs:

@@ -1,38 +1,47 @@
 """Implement the scheduler interface for Slurm."""
 
-import math
-import time
+import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 
 from rollout.clock import Clock
 from rollout.files.site import SchedulerSettings
+from rollout.model.documents.site import Check
 from rollout.model.interruptions import NodeFailure
 from rollout.model.jobs import Replica, Snapshot, reserved_label
 from rollout.model.text import some
 from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 from rollout.schedulers.groups import Member, jobs_of
+from rollout.schedulers.slurm.checks import check_config, check_reservations
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.failures import Failures
 from rollout.schedulers.slurm.holds import Holds
-from rollout.schedulers.slurm.nodes import Node, Reservation, Use, holds_of, reservation_name
-from rollout.schedulers.slurm.queue import (
-    CHECKPOINTED,
-    Constraints,
-    SlurmJob,
-    StopMark,
-    nodes_within,
-    read_jobs,
+from rollout.schedulers.slurm.nodes import (
+    Node,
+    Reservation,
+    Use,
+    holds_of,
+    read_blocks,
+    reservation_name,
+)
+from rollout.schedulers.slurm.queue import Constraints, SlurmJob, nodes_within
+from rollout.schedulers.slurm.reader import JobReader
+from rollout.schedulers.slurm.stops import (
+    TOO_LATE,
+    PendingAction,
+    Stops,
+    comment_without_marker,
+    may_exit,
 )
 
 # Real seconds by which our reservation may start after its pod's last job ends. Beyond this it is
 # made again. Less would remake it needlessly, and more would leave the pod idle.
 _SLACK = 60.0
-# Slurm says these when a job has ended or moved on since we read it.
-_TOO_LATE = ("Invalid job id", "already finished", "already completing", "pending execution")
-
-PendingAction = list[tuple[str, ...]]  # scontrol's arguments, in turn
+# More commands at once would list jobs sooner, but load the controller more.
+_AT_ONCE = 8
 
 
 @dataclass
@@ -40,6 +49,7 @@ class _Cluster:
     nodes: dict[str, Node]
     reservations: list[Reservation]
     jobs: dict[str, SlurmJob]
+    blocks: list[frozenset[str]] = field(default_factory=list)  # read only if a node is blocked
 
     @property
     def starts(self) -> dict[str, Reservation]:
@@ -55,17 +65,20 @@ class SlurmScheduler(Scheduler):
         self._commands = Commands(settings.command_prefix)
         self._holds = Holds(self._commands, settings)
         self._clock = clock
-        self._read_context = read_context
+        self._rules = settings.rules
+        self._reader = JobReader(self._commands, settings.rules, read_context)
+        self._stops = Stops(self._commands, clock)
         self._failures = Failures()
         self._old_nodes: dict[str, frozenset[str]] = {}
         self._has_pending = False
 
-    async def _read(self) -> _Cluster:
+    async def _read(self, with_config: bool = False) -> _Cluster:
         """Read the cluster. Jobs come last, so one placed just before a hold is seen with it."""
         nodes, reservations = await self._holds.read()
-        return _Cluster(
-            nodes, reservations, await read_jobs(self._commands, await self._read_context())
-        )
+        cluster = _Cluster(nodes, reservations, await self._reader.jobs(with_config))
+        if any("blocked" in node.flags for node in nodes.values()):
+            cluster.blocks = await read_blocks(self._commands)
+        return cluster
 
     async def state(self) -> Snapshot:
         cluster = await self._read()
@@ -92,45 +105,51 @@ class SlurmScheduler(Scheduler):
                     if constraints not in allowed:
                         allowed[constraints] = nodes_within(constraints, cluster.nodes)
                     member.replica.may_use = allowed[constraints]
+        _add_blocked_nodes(members, cluster)
         listed = {node for member in members for node in member.replica.nodes}
         if unseen := [n for n, node in cluster.nodes.items() if node.is_busy and n not in listed]:
             replica = Replica(name="unlisted", nodes=unseen)
-            members.append(Member("other work", replica, None, "squeue does not show us"))
+            members.append(
+                Member("other work", replica, None, "squeue does not show us", can_restart=False)
+            )
         return members
 
-    def _pending_actions(self, cluster: _Cluster) -> list[PendingAction]:
-        """List what is still due: jobs to requeue or hold, and used reservations to delete."""
-        actions: list[PendingAction] = []
-        starts = cluster.starts
-        for job in cluster.jobs.values():
-            if job.is_ready_to_requeue():
-                actions.append([("requeuehold", job.address)])
-            elif (
-                job.mark and job.is_waiting and job.row["Priority"] != "0" and job.id not in starts
-            ):
-                actions.append([("hold", job.address)])  # it has requeued itself
+    def _pending_actions(self, cluster: _Cluster) -> list[list[PendingAction]]:
+        """List what is still due: the steps of stops, and used reservations to delete.
+
+        The actions in one list depend on each other, and the lists don't.
+        """
+        scontrol = partial(self._commands.run, "scontrol", ignore=(*TOO_LATE, "reservation is"))
+        lists, starts = [], cluster.starts
+        jobs = list(cluster.jobs.values())
+        marked = [job for job in jobs if "rollout:" in job.row["Admin_Comment"]]
+        exiting = [job for job in marked if may_exit(job)]
+        for job in marked:
+            lists.append(self._stops.pending(job, jobs, exiting))
+            if job.mark and job.is_waiting and not job.is_held and job.id not in starts:
+                lists.append([partial(scontrol, "hold", job.address)])
         for number, start in starts.items():
-            its = cluster.jobs.get(number)
+            its, actions = cluster.jobs.get(number), list[PendingAction]()
             if not (its and its.is_waiting and its.is_moving):
                 # A job that is left in the reservation could never run anywhere else.
-                is_in_it = its and not its.has_ended and its.row["Reservation"] == start.name
-                leave = (
-                    [("update", f"JobId={its.address}", "Reservation=")] if its and is_in_it else []
+                if its and not its.has_ended and its.row["Reservation"] == start.name:
+                    actions.append(
+                        partial(scontrol, "update", f"JobId={its.address}", "Reservation=")
+                    )
+                lists.append(
+                    [*actions, partial(scontrol, "delete", f"ReservationName={start.name}")]
                 )
-                actions.append([*leave, ("delete", f"ReservationName={start.name}")])
-        return actions
+        return [actions for actions in lists if actions]
 
     async def advance_pending(self) -> None:
         """Run the pending actions. All are tried, so one job's failure doesn't hold up another."""
         failure = None
         if self._has_pending:
             async with self._holds.lock:
-                for action in self._pending_actions(await self._read()):
+                for actions in self._pending_actions(await self._read()):
                     try:
-                        for arguments in action:
-                            await self._commands.run(
-                                "scontrol", *arguments, ignore=(*_TOO_LATE, "reservation is")
-                            )
+                        for action in actions:
+                            await action()
                     except SchedulerError as error:
                         failure = error
         if failure:
@@ -150,31 +169,19 @@ class SlurmScheduler(Scheduler):
 
     async def stop(self, op: str, job: str, replica: str) -> None:
         """Mark the job and signal it. `advance_pending` requeues it once it has checkpointed."""
-        scheduler_context = await self._read_context()
-        found = (await read_jobs(self._commands, scheduler_context)).get(replica)
-        if not (found and found.nodes and scheduler_context.wants_stopped(job, replica, op)):
-            return
-        if found.mark and (found.mark.is_sent or found.has_checkpointed):
-            return
-        if found.terms is None:
-            raise SchedulerError(
-                f"rollout will not stop job {replica}, which {found.fixed_because()}"
-            )
-        signal, wait = (found.terms.signal or "none").upper(), found.terms.wait
-        now = int(time.time())
-        due = None if wait is None else now + max(math.ceil(self._clock.to_real(wait)), 1)
-        mark = StopMark(op, now, now if signal == "NONE" else due)
-        # The mark goes first, so that a job that ends on the signal is never forgotten.
-        await self._update(
-            found, _admin_comment(found, mark), _comment_without_marker(found), "Requeue=1"
-        )
-        if signal != "NONE":
-            to_script = ["--batch"] * signal.startswith("B:")
-            named = f"--signal={signal.removeprefix('B:')}"
-            await self._commands.run("scancel", *to_script, named, found.address)
-        await self._update(
-            found, _admin_comment(found, replace(mark, is_sent=True)), ignore=_TOO_LATE
-        )
+        async with self._holds.lock:
+            jobs = await self._reader.jobs(with_config=True)
+            found = jobs.get(replica)
+            if not (found and found.nodes and found.site.context.wants_stopped(job, replica, op)):
+                return
+            if found.mark and (found.mark.is_sent or found.has_checkpointed):
+                return
+            if found.terms is None:
+                raise SchedulerError(
+                    f"rollout will not stop job {replica}, which {found.fixed_because()}"
+                )
+            submission = await self._reader.submission(found)
+            await self._stops.begin(op, found, found.terms, submission, list(jobs.values()))
         self._old_nodes[replica], self._has_pending = found.nodes, True
 
     async def start(
@@ -191,7 +198,7 @@ class SlurmScheduler(Scheduler):
         The nodes are never free in between, so no other job can take them.
         """
         async with self._holds.lock:
-            cluster = await self._read()
+            cluster = await self._read(with_config=True)
             found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
             if found is None or found.has_ended:
                 raise StartRefusedError(f"Slurm no longer has job {replica}")
@@ -211,22 +218,60 @@ class SlurmScheduler(Scheduler):
             now = ["StartTime=now"] * self._old_nodes.pop(replica, frozenset(nodes)).isdisjoint(
                 nodes
             )
-            await self._update(found, f"Reservation={name}", _comment_without_marker(found), *now)
+            limit = [f"TimeLimit={mark.limit}" for mark in [found.admin_comment.limit] if mark]
+            await self._stops.keep_logs(found, await self._reader.submission(found))
+            fields = (f"Reservation={name}", comment_without_marker(found), *now, *limit)
+            await self._stops.update(found, *fields)
             await self._commands.run("scontrol", "release", found.address)
-            await self._update(found, _admin_comment(found, None))
+            await self._stops.update(found, stop=None, limit=None)
 
-    async def _update(self, job: SlurmJob, *fields: str, ignore: Sequence[str] = ()) -> None:
-        which = f"JobId={job.address}"
-        await self._commands.run("scontrol", "update", which, *fields, ignore=ignore)
+    async def _replicas_of(self, job: str) -> list[SlurmJob]:
+        jobs = (await self._reader.jobs()).values()
+        return [each for each in jobs if each.name == job and not each.has_ended]
+
+    async def tell_owner(self, job: str, notice: str) -> None:
+        """Write the notice in the job's admin comment, which `scontrol show job` shows."""
+        async with self._holds.lock:
+            for each in await self._replicas_of(job):
+                if each.admin_comment.notice != (notice or None):
+                    await self._stops.update(each, ignore=TOO_LATE, notice=notice or None)
+
+    async def end(self, job: str) -> None:
+        """Cancel the job. Slurm sends it TERM, and KILL after `KillWait`."""
+        for each in await self._replicas_of(job):
+            if each.nodes:
+                await self._commands.run("scancel", each.address, ignore=TOO_LATE)
+
+    async def describe_moves(self, jobs: Sequence[str]) -> dict[str, str]:
+        wanted, described, slots = set(jobs), dict[str, str](), asyncio.Semaphore(_AT_ONCE)
+
+        async def describe(job: SlurmJob) -> None:
+            async with slots:
+                with suppress(SchedulerError):  # it may have just ended
+                    if job.terms:
+                        submission = await self._reader.submission(job)
+                        described[job.name] = self._stops.describe(job, job.terms, submission)
+
+        found = (await self._reader.jobs(with_config=True)).values()
+        await asyncio.gather(*(describe(job) for job in found if job.nodes and job.name in wanted))
+        return described
+
+    async def check_settings(self, nodes: Sequence[str]) -> list[Check]:
+        checks = [check_config(await self._reader.config(), self._rules)]
+        known = (await self._holds.read())[0]
+        if node := next((name for name in nodes if name in known), None):
+            checks.append(await check_reservations(self._holds, node))
+        return checks
 
 
-def _admin_comment(job: SlurmJob, mark: StopMark | None) -> str:
-    """Return the scontrol argument that sets or removes our mark, and keeps the site's comment."""
-    return "AdminComment=" + f"{job.site_comment} {mark or ''}".strip()
-
-
-def _comment_without_marker(job: SlurmJob) -> str:
-    return f"Comment={job.row['Comment'].replace(CHECKPOINTED, '').strip()}"
+def _add_blocked_nodes(members: list[Member], cluster: _Cluster) -> None:
+    """Count the idle nodes that `--exclusive=topo` blocks as those of the job on their block."""
+    on = {n: member.replica for member in members for n in member.replica.nodes if cluster.blocks}
+    for block in cluster.blocks:
+        if replica := next((on[node] for node in sorted(block) if node in on), None):
+            idle = (block - on.keys()) & cluster.nodes.keys()
+            blocked = {name for name in idle if "blocked" in cluster.nodes[name].flags}
+            replica.nodes = sorted({*replica.nodes, *blocked})
 
 
 def _refuse_unless_free(
