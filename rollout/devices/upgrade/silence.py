@@ -46,10 +46,12 @@ class SilenceWatch:
     async def run(self) -> None:
         """Notice an outage long before any deadline, so that the rollout stops admitting pods."""
         while True:
+            looked_at = self._context.clock.now()
             await asyncio.sleep(self._interval)
             silent = [u for u in self._upgrades if u.redfish.silent_since and not u.progress.error]
             last_heard = max(u.redfish.heard_at for u in self._upgrades)
-            if not any((u.redfish.silent_since or 0) > last_heard for u in silent):
+            # A device that has finished asks nothing more, so its last answer may stay the latest.
+            if not any(max(u.redfish.silent_since or 0, looked_at) > last_heard for u in silent):
                 continue
             async with self._one_at_a_time:
                 _, controls = await self._context.guard.controls()
