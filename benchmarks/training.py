@@ -6,24 +6,17 @@ python -m benchmarks.training VENV    # with what examples/torchft/replica.sbatc
 import asyncio
 import shutil
 import sys
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import yaml
-
 from benchmarks.harness import Bench, Targets
+from benchmarks.slurm_site import SlurmSite, on_slurm
 from clusters import wait_for
-from clusters.coupling import Coupling
 from clusters.slurm import Slurm
-from rollout.emulator.files import write_files
-from rollout.emulator.layout import lay_out
-from rollout.emulator.site import EmulatedSite
-from rollout.files.home import Home
 from rollout.processes import child_process
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "torchft"
-_PROFILE = "extends: clemente\ncompute_trays: 1\nswitch_trays: 1\ngpus_needed: 4\n"
-_POLICY = {"waves": [1, "100%"], "stage_while_running": True, "canary": {"soak": "0s"}}
 # Three replicas, one spare that makes them rotate or swap, and one that someone has drained.
 _PODS, _SPEED, _DRAINED = 5, 60, "pod-05-c01"
 
@@ -57,19 +50,12 @@ def train(bench: Bench, slurm: Slurm, venv: Path) -> list[str]:
     return jobs
 
 
-def roll_out(bench: Bench, slurm: Slurm, site: EmulatedSite, venv: Path) -> Targets:
-    settings = yaml.safe_load((bench.path / "site.yaml").read_text())
-    settings["scheduler"] = {"kind": "slurm", "command_prefix": slurm.prefix}
-    (bench.path / "site.yaml").write_text(yaml.safe_dump(settings))
-    bench.files.policy.write_text(yaml.safe_dump(_POLICY))
+def play(venv: Path, site: SlurmSite) -> Targets:
+    slurm = site.slurm
     slurm.run("scontrol", "update", f"nodename={_DRAINED}", "state=drain", "reason=bad fan")
-    jobs = train(bench, slurm, venv)
+    jobs = train(site.bench, slurm, venv)
     rival = slurm.submit("-N2", "--wrap", "true")
-    bench.serve("serve", "--port=0", "--ui-port=0")
-    bench.run("inventory", "import", bench.files.inventory)
-    bench.run("bundle", "add", bench.files.bundle)
-    plan = bench.run("plan", bench.files.bundle_name, "--policy", bench.files.policy).result
-    run = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 3, 4))
+    targets = site.roll_out({"kind": "slurm"}, ["upgraded"] * 4 + ["blocked"])
 
     logs = [steps_of(slurm, job) for job in jobs]
     reached: dict[int, float] = {}
@@ -79,9 +65,6 @@ def roll_out(bench: Bench, slurm: Slurm, site: EmulatedSite, venv: Path) -> Targ
         weights.setdefault(step, set()).add(digest)
     stalls = sorted(later - earlier for earlier, later in pairwise(reached.values()))
     restarts = slurm.run("squeue", "-h", "-j", ",".join(jobs), "-O", "RestartCnt").split()
-    states = [pod["state"] for pod in run.result["pods"].values()]
-    targets = Targets()
-    targets.holds(f"pods: {states}", states == ["upgraded"] * 4 + ["blocked"])
     targets.holds(f"each replica was moved once: {restarts}", restarts == ["1"] * 3)
     targets.holds(
         f"the step count only rose, to {max(reached):,}", list(reached) == sorted(reached)
@@ -96,28 +79,10 @@ def roll_out(bench: Bench, slurm: Slurm, site: EmulatedSite, venv: Path) -> Targ
     targets.holds(
         "their drain stands", slurm.run("sinfo", "-h", "-R", "-o", "%N %E") == f"{_DRAINED} bad fan"
     )
-    targets.holds("a clean audit", bench.run("audit", plan["id"], codes=(0, 1)).result["clean"])
-    targets.holds("no violation in the emulator's record", not site.world.record.violations)
     usual = stalls[len(stalls) // 2]
-    print(f"       {run.seconds:.0f} s; longest stall {stalls[-1]:.1f} s, usual step {usual:.2f} s")
+    print(f"       longest stall {stalls[-1]:.1f} s, usual step {usual:.2f} s")
     return targets
 
 
-async def main(venv: Path) -> Targets:
-    with Bench() as bench:
-        (bench.path / "platforms").mkdir()
-        (bench.path / "platforms" / "small.yaml").write_text(_PROFILE)
-        home = Home(bench.path)
-        site = EmulatedSite(lay_out(_PODS, [home.platforms["small"]]), _SPEED, 0, False, False)
-        slurm = bench.enter_context(Slurm([pod.trays[0].name for pod in site.pods.values()]))
-        async with site.serving():
-            write_files(site, home, 2048)
-            coupling = asyncio.create_task(Coupling(site, slurm).run())
-            try:
-                return await asyncio.to_thread(roll_out, bench, slurm, site, venv)
-            finally:
-                coupling.cancel()
-
-
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1]).absolute())).exit()
+    asyncio.run(on_slurm(_PODS, _SPEED, partial(play, Path(sys.argv[1]).absolute()))).exit()
