@@ -41,7 +41,7 @@ def main() -> None:
     with Kubernetes([]) as cluster, ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: cluster.add_node(name, 4), _NODES))
         scheduler = KubernetesScheduler(Api(cluster.kubeconfig, None), [], Clock(), _read_context)
-        measure(targets, scheduler, (Api, "call"), len(_NODES) // 500 + 5)
+        measure(targets, scheduler, (Api, "call"), len(_NODES) // 500 + 6)
     targets.exit()
 
 

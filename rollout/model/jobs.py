@@ -36,6 +36,8 @@ class Replica(FileModel):
     gpus: PositiveInt | None = None
     state: ReplicaState = ReplicaState.RUNNING
     may_use: frozenset[str] | None = Field(default=None, exclude=True)  # nodes, if not all
+    # Its nodes that run only a launcher or the like. They need not be in the inventory.
+    without_gpus: frozenset[str] = Field(default=frozenset(), exclude=True)
     waits_because: str | None = None  # the scheduler's reason for not placing it after a start
 
     @model_validator(mode="after")

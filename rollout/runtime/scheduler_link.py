@@ -66,7 +66,9 @@ class SchedulerLink:
         except ImportError:
             raise InputError("Kubernetes needs its extra: pip install '.[kubernetes]'") from None
         api = Api(settings.kubeconfig and home.resolve(settings.kubeconfig), settings.context)
-        return KubernetesScheduler(api, settings.not_holds, home.clock, read_context)
+        return KubernetesScheduler(
+            api, settings.not_holds, home.clock, read_context, settings.rules, settings.hold_labels
+        )
 
     async def _read_context(self) -> SchedulerContext:
         stored = await self._database.run_read(scheduler_context)

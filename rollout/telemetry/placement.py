@@ -57,7 +57,8 @@ class Placing:
 
     def _obstacle(self, replica: Replica, taken: Counter[str]) -> str | None:
         """Return why a replica can't be moved, or None if it can."""
-        if taken and not replica.pods and taken.total() < len(replica.nodes):
+        outside = (n for n in replica.nodes if n not in self._pod_of)
+        if taken and not replica.pods and not replica.without_gpus.issuperset(outside):
             return "also runs on nodes that are not in the inventory"
         if not taken or replica.may_use is None:
             return None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from datetime import datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from lightkube.config import client_adapter
 
 from rollout.model.errors import InputError
 from rollout.schedulers.base import SchedulerError
+from rollout.schedulers.kubernetes.kinds import Kind
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,6 +25,7 @@ _PAGE = 500
 # More calls at once would hold a pod's nodes sooner, but load the API server more.
 _AT_ONCE = 16
 _MERGE = {"Content-Type": "application/merge-patch+json"}
+_METADATA = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}
 
 
 class RefusedError(SchedulerError):
@@ -62,12 +65,14 @@ class Api:
         message = f"Kubernetes answered {method} {path} with {response.status_code}"
         raise RefusedError(f"{message}: {response.text[:300]}", response.status_code)
 
-    async def items(self, path: str, **query: str) -> list[Object]:
+    async def items(self, path: str, metadata_only: bool = False, **query: str) -> list[Object]:
         """List a collection, through all of its pages."""
         found: list[Object] = []
         more: Mapping[str, str] | None = {}
+        headers = _METADATA if metadata_only else None
         while more is not None:
-            page = await self.call("GET", path, params={"limit": _PAGE, **query, **more})
+            params = {"limit": _PAGE, **query, **more}
+            page = await self.call("GET", path, params=params, headers=headers)
             found += page["items"] or ()
             token = page["metadata"].get("continue")
             more = {"continue": token} if token else None
@@ -76,10 +81,30 @@ class Api:
                 item["metadata"].pop("managedFields", None)  # large, and needed only for cordons
         return found
 
-    async def patch(self, path: str, patch: Object, ignore: Collection[int] = ()) -> Object:
-        return await self.call(
-            "PATCH", path, ignore, json=patch, headers=_MERGE, params={"fieldManager": MANAGER}
-        )
+    async def served(self) -> dict[str, list[str]]:
+        """Return the cluster's API groups, each with its versions from the best to the worst."""
+        groups = (await self.call("GET", "/apis"))["groups"]
+        return {group["name"]: [each["version"] for each in group["versions"]] for group in groups}
+
+    async def list_kind(self, kind: Kind, served: dict[str, list[str]]) -> tuple[str, list[Object]]:
+        """Return a kind's base path and its objects. It has neither if it is not installed."""
+        for version in served.get(kind.group, ()):
+            if kind.versions and version not in kind.versions:
+                continue
+            base = f"/apis/{kind.group}/{version}"
+            try:
+                return base, await self.items(f"{base}/{kind.plural}", kind.metadata_only)
+            except RefusedError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+        return "", []
+
+    async def patch(
+        self, path: str, patch: Object, ignore: Collection[int] = (), dry_run: bool = False
+    ) -> Object:
+        """Apply a merge patch, and return the object as it was stored."""
+        params = {"fieldManager": MANAGER} | ({"dryRun": "All"} if dry_run else {})
+        return await self.call("PATCH", path, ignore, json=patch, headers=_MERGE, params=params)
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
@@ -97,11 +122,11 @@ async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]
 
 
 def annotations(item: Object) -> dict[str, str]:
-    return dict(item.get("metadata", {}).get("annotations") or {})
+    return dict((item.get("metadata") or {}).get("annotations") or {})
 
 
 def labels(item: Object) -> dict[str, str]:
-    return item.get("metadata", {}).get("labels") or {}
+    return (item.get("metadata") or {}).get("labels") or {}
 
 
 def condition(item: Object, kind: str) -> Object:

@@ -1,115 +1,80 @@
-"""Sort a cluster's pods into replicas, pods to evict, and pods to leave alone."""
+"""Describe one replica on Kubernetes: its pods, its owners, and how it can be stopped."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
 
-from rollout.clock import Clock
-from rollout.model.jobs import ReplicaState, SchedulerContext
-from rollout.model.terms import Terms
-from rollout.schedulers.kubernetes.api import Object, annotations, instant, is_ready, labels, meets
+from rollout.schedulers.kubernetes.api import Object, annotations, condition, instant, labels
+from rollout.schedulers.kubernetes.batch import pods_wanted, survives_eviction
+from rollout.schedulers.kubernetes.kinds import JOB, KUEUE_WORKLOAD, POD, SLINKY_NODE_SET, Kind
+from rollout.schedulers.kubernetes.owners import ENDED, STOPPED, Owner, Owners
+from rollout.schedulers.kubernetes.pods import can_complete, is_terminating, node_of, uses_gpus
 
-MOVABLE = "rollout/movable"
-STOPPED = "rollout/stopped"  # on a Job that we suspended, or a pod that we are evicting
+# LeaderWorkerSet's labels and annotations on its pods begin with this.
+LWS = "leaderworkerset.sigs.k8s.io/"
 
-_GPUS = ("*/gpu", "*/gpu.*", "nvidia.com/*")
-# This is Kubernetes's default for a Job.
-_DEFAULT_BACKOFF_LIMIT = 6
-
-
-def controller_of(item: Object) -> Object:
-    owners = item["metadata"].get("ownerReferences") or ()
-    return next((owner for owner in owners if owner.get("controller")), {})
+# Each names a node label, which the operator pins in its pods once their leader has a node.
+_EXCLUSIVE = (f"{LWS}exclusive-topology", "alpha.jobset.sigs.k8s.io/exclusive-topology")
+# This is Kubernetes's default for a pod, in seconds.
+_DEFAULT_GRACE = 30
 
 
-def node_of(pod: Object) -> str:
-    return str(pod["spec"].get("nodeName", ""))
+@dataclass(frozen=True)
+class Part:
+    """This is a pod or a pod template, with its owners from the nearest to the top."""
+
+    pod: Object
+    chain: list[Owner]
+
+    @property
+    def former_name(self) -> str:
+        """Return the replica that the first release put a pod in: that of its nearest owner."""
+        return str(self.chain[0]) if self.chain else ""
 
 
-def path_of(item: Object) -> str:
-    group, kind = ("apis/batch", "jobs") if "template" in item["spec"] else ("api", "pods")
-    metadata = item["metadata"]
-    return f"/{group}/v1/namespaces/{metadata['namespace']}/{kind}/{metadata['name']}"
-
-
-def is_terminating(pod: Object) -> bool:
-    """Return whether the object is being deleted."""
-    return "deletionTimestamp" in pod["metadata"]
-
-
-def uses_gpus(spec: Object) -> bool:
-    """Return whether a pod asks for GPUs. Any resource claim counts, since it may be for one."""
-    containers = [*spec["containers"], *(spec.get("initContainers") or ())]
-    return bool(spec.get("resourceClaims")) or any(
-        amount != "0" and any(fnmatchcase(resource, glob) for glob in _GPUS)
-        for container in containers
-        for resource, amount in (container.get("resources", {}).get("limits") or {}).items()
-    )
-
-
-def survives_eviction(job: Object) -> bool:
-    """Return whether a Job would carry on, rather than fail, if all its pods were evicted."""
-    spec, status = job["spec"], job.get("status", {})
-    if rules := (spec.get("podFailurePolicy") or {}).get("rules"):
-        kinds = [each["type"] for each in rules[0].get("onPodConditions") or ()]
-        return rules[0]["action"] == "Ignore" and "DisruptionTarget" in kinds
-    retries = spec.get("backoffLimit", _DEFAULT_BACKOFF_LIMIT) - status.get("failed", 0)
-    return "backoffLimitPerIndex" not in spec and retries >= max(status.get("active", 0), 1)
-
-
-@dataclass
+@dataclass(eq=False)
 class Workload:
-    """A workload is one replica: all of a controller's pods, or a single pod of a ReplicaSet."""
+    """A workload is one replica: the pods that stop and start together."""
 
     namespace: str
-    kind: str
-    name: str
-    owner: str  # the uid of its controller
-    notes: dict[str, str]
-    scheduler_context: SchedulerContext
-    batch: Object | None = None  # its Job
-    pod_name: str = ""  # the pod's name, if it is one of a ReplicaSet's
-    pods: list[Object] = field(default_factory=list)
+    head: Owner  # the object that it is named after
+    owners: Owners
+    member: str = ""  # if its head has other replicas too: its pod's name, or its group's index
+    token: str = ""  # what its pods tolerate, to enter the nodes that are kept for it
+    is_whole: bool = True  # False: it is a piece of a gang, which the first release began to move
+    moving_as: str | None = None  # the job's name in our move of it, if there is one
+    parts: list[Part] = field(default_factory=list)  # its pods
+    templates: list[Part] = field(default_factory=list)
+    jobs: list[Owner] = field(default_factory=list)  # its unfinished Jobs
     awaited_on: list[str] = field(default_factory=list)  # the nodes that are kept for it
 
     @property
     def replica(self) -> str:
-        return "/".join(filter(None, (self.kind, self.name, self.pod_name)))
-
-    @cached_property
-    def _terms(self) -> Terms | str:
-        """Return its terms for being moved, or the reason why it has none."""
-        keys = ("group", "min_replicas", "restart")
-        words = {key: self.notes.get(f"rollout/{key.replace('_', '-')}") for key in keys}
-        own, problem = None, None
-        try:
-            own = Terms.of({key: value for key, value in words.items() if value})
-        except ValueError as error:
-            problem = f"has an annotation whose {error}"
-        names = (f"{self.namespace}/{name}" for name in (self.replica, words["group"]) if name)
-        if override := self.scheduler_context.terms_of(own, *names):
-            return override
-        if self.notes.get(MOVABLE, "").lower() != "true":
-            return f"has no `{MOVABLE}` annotation"
-        return own or problem or ""
-
-    @property
-    def terms(self) -> Terms | None:
-        return self._terms if isinstance(self._terms, Terms) else None
-
-    @cached_property
-    def job(self) -> str:
-        """Return its job's name. A stopped replica keeps that even if its annotations change."""
-        here = f"{self.namespace}/"
-        moved = (
-            j for j, r in self.scheduler_context.moves if r == self.replica and j.startswith(here)
-        )
-        return next(moved, here + ((self.terms and self.terms.group) or self.replica))
+        return "/".join(filter(None, (str(self.head), self.member)))
 
     @property
     def is_moving(self) -> bool:
-        return (self.job, self.replica) in self.scheduler_context.moves
+        return self.moving_as is not None
+
+    @cached_property
+    def chain(self) -> list[Owner]:
+        """List its head, and the owners above that."""
+        return [self.head, *self.owners.chain(self.head.item)]
+
+    @property
+    def pods(self) -> list[Object]:
+        return [part.pod for part in self.parts]
+
+    @cached_property
+    def gpu_parts(self) -> list[Part]:
+        """List its pods that use GPUs, or failing that, its templates that do."""
+        return [part for part in self.parts if uses_gpus(part.pod)] or [
+            part for part in self.templates if uses_gpus(part.pod)
+        ]
+
+    @property
+    def main_parts(self) -> list[Part]:
+        """List the parts that do its work, leaving out a launcher or a leader that has no GPU."""
+        return self.gpu_parts or self.parts or self.templates
 
     @property
     def bound(self) -> list[Object]:
@@ -124,184 +89,136 @@ class Workload:
         """List the pods that we have marked for eviction, and that are still on a node."""
         return [pod for pod in self.bound if self.is_moving and STOPPED in annotations(pod)]
 
-    @property
-    def is_suspendable(self) -> bool:
-        """Return whether we can suspend it.
+    @cached_property
+    def queued(self) -> Owner | None:
+        """Return its Kueue Workload, if it has one."""
+        named = next(filter(None, map(self.owners.queued_by_name, self.pods)), None)
+        own = [] if self.member else [owner.uid for owner in self.chain]
+        return named or self.owners.queued_for([*own, *(p["metadata"]["uid"] for p in self.pods)])
 
-        Kueue or a controller such as JobSet would undo that.
+    @cached_property
+    def unreadable(self) -> Kind | None:
+        """Return a kind of object that it depends on, and that our role may not list."""
+        kinds = [owner.kind for owner in self.chain] if self.is_whole else []
+        if any(key.startswith("kueue.x-k8s.io/") for o in self.chain for key in labels(o.item)):
+            kinds += [KUEUE_WORKLOAD] * self.is_whole
+        return next((kind for kind in kinds if kind in self.owners.forbidden), None)
+
+    @cached_property
+    def switch(self) -> Owner | None:
+        """Return the object to suspend in order to stop it, if there is one.
+
+        Anything lower would be resumed by its own controller, or by Kueue.
         """
-        if self.batch is None:
-            return False
-        is_queued = any(key.startswith("kueue.x-k8s.io/") for key in labels(self.batch))
-        return not is_queued and controller_of(self.batch).get("kind") in (None, "CronJob")
+        if self.unreadable or not self.is_whole:
+            return None
+        if self.queued:
+            return self.queued if self.owners.job_behind(self.queued) else None
+        return self.head if self.head.kind.switch and self.head.item else None
 
     @property
-    def is_suspended(self) -> bool:
-        return bool(
-            self.batch and self.batch["spec"].get("suspend") and STOPPED in annotations(self.batch)
-        )
+    def stop_op(self) -> str | None:
+        """Return the operation by which we suspended it, if it is still suspended."""
+        switch = self.switch
+        return annotations(switch.item).get(STOPPED) if switch and switch.is_suspended else None
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Return whether it is suspended, and is not ours to resume."""
+        return bool(self.switch and self.switch.is_suspended and self.stop_op is None)
+
+    @property
+    def is_ended(self) -> bool:
+        return bool(self.switch and self.is_withdrawn and ENDED in annotations(self.switch.item))
+
+    @property
+    def is_slurm_node(self) -> bool:
+        return self.head.kind == SLINKY_NODE_SET
+
+    @property
+    def is_bare(self) -> bool:
+        """Return whether nothing would replace its pods."""
+        return self.head.kind in (POD, KUEUE_WORKLOAD) and self.head.uid == self.chain[-1].uid
+
+    @property
+    def cannot_restart_because(self) -> str | None:
+        """Say why it would not run again after a stop, in words that follow "a job which"."""
+        if self.is_bare:
+            return "has no controller to start it again"
+        if self.switch or self.unreadable:
+            return None
+        if not self.is_whole:
+            fails = (
+                self.head.kind == JOB and self.head.item and not survives_eviction(self.head.item)
+            )
+            return "would fail if evicted" if fails else None
+        if any(map(can_complete, self.pods)):
+            return "can't be suspended, and would complete or fail if its Pods were evicted"
+        return None
+
+    @property
+    def size(self) -> int | None:
+        """Return how many pods it runs at once, if its owners say."""
+        if roles := self.head.roles:
+            done = (self.head.item.get("status") or {}).get("replicaStatuses") or {}
+            return sum(
+                spec.get("replicas", 1) - (done.get(role) or {}).get("succeeded", 0)
+                for (_, role), spec in roles.items()
+            )
+        if self.jobs:
+            return sum(pods_wanted(job.item) for job in self.jobs)
+        sizes = (annotations(pod).get(f"{LWS}size", "") for pod in self.pods if self.member)
+        return next((int(size) for size in sizes if size.isdecimal()), None)
 
     @property
     def is_all_placed(self) -> bool:
-        """Return whether all its pods exist and have nodes.
+        """Return whether all its pods exist and have nodes. Controllers make a few at a time."""
+        return not self.unbound and len(self.bound) >= max(self.size or 0, 1)
 
-        A Job makes its pods a few at a time.
-        """
-        wanted = 1
-        if self.batch:
-            spec, done = self.batch["spec"], self.batch.get("status", {}).get("succeeded", 0)
-            wanted = min(spec["parallelism"], spec.get("completions", spec["parallelism"]) - done)
-        return not self.unbound and len(self.bound) >= wanted
-
-    def fixed_because(self, budgets: list[Object]) -> str | None:
-        """Say why it can't be moved, in words that follow "a job which", or return None."""
-        if isinstance(self._terms, str):
-            return self._terms
-        if self.kind == "Pod" and self.job not in self.scheduler_context.overrides:
-            return "has no controller to start it again"
-        if self.batch and not self.is_suspendable and not survives_eviction(self.batch):
-            return "would fail if evicted, and can't be suspended since another controller runs it"
-        for budget in budgets:
-            covered = sum(_covers(budget, pod) for pod in self.bound)
-            if covered > budget.get("status", {}).get("disruptionsAllowed", 0):
-                return f"the disruption budget {budget['metadata']['name']} protects"
-        return None
-
-    def state(self, clock: Clock) -> ReplicaState:
-        if self.marked or (
-            self.bound and (self.is_suspended or all(map(is_terminating, self.bound)))
-        ):
-            return ReplicaState.STOPPING
-        if self.is_suspended:
-            return ReplicaState.STOPPED
-        if self.awaited_on:
-            return ReplicaState.STARTING
-        if not self.bound or (
-            self.is_moving
-            and self.unbound
-            and not self.scheduler_context.moves[self.job, self.replica].is_placed
-        ):
-            return ReplicaState.STOPPED
-        if self.terms is None:
-            return ReplicaState.RUNNING
-        began = max(instant(pod.get("status", {}).get("startTime")) for pod in self.bound)
-        is_up = self.is_all_placed and all(map(is_ready, self.bound))
-        is_training = is_up and clock.since(began) >= self.terms.restart
-        return ReplicaState.RUNNING if is_training else ReplicaState.STARTING
+    @property
+    def grace(self) -> int:
+        """Return the seconds that its pods have between SIGTERM and SIGKILL."""
+        specs = [part.pod.get("spec") or {} for part in self.main_parts] or [{}]
+        return int(min(s.get("terminationGracePeriodSeconds", _DEFAULT_GRACE) for s in specs))
 
     @property
     def ends_at(self) -> float | None:
-        batch = self.batch or {}
-        limit = batch.get("spec", {}).get("activeDeadlineSeconds")
-        began = instant(batch.get("status", {}).get("startTime"))
+        spec = self.head.item.get("spec") or {}
+        limit = (spec.get("runPolicy") or spec).get("activeDeadlineSeconds")
+        began = instant((self.head.item.get("status") or {}).get("startTime"))
         return began + limit if limit and began else None
 
+    @property
+    def placement(self) -> list[Object]:
+        """List what its working pods would ask of a node, if they were made again.
 
-def _covers(budget: Object, pod: Object) -> bool:
-    selector = budget["spec"].get("selector")
-    return (
-        selector is not None
-        and budget["metadata"]["namespace"] == pod["metadata"]["namespace"]
-        and (selector.get("matchLabels") or {}).items() <= labels(pod).items()
-        and meets(labels(pod), selector.get("matchExpressions"))
-    )
-
-
-class Workloads:
-    """This sorts every pod in the cluster into a workload, or marks it as evictable."""
-
-    def __init__(
-        self,
-        pods: list[Object],
-        jobs: list[Object],
-        namespaces: list[Object],
-        scheduler_context: SchedulerContext,
-    ) -> None:
-        self.all: dict[tuple[str, str], Workload] = {}
-        self.evictable: dict[str, list[Object]] = defaultdict(list)  # by node
-        self.unbound: dict[str, list[Object]] = defaultdict(list)  # by their controller's uid
-        self._context = scheduler_context
-        self._notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
-        self._jobs = {job["metadata"]["uid"]: job for job in jobs}
-        self._with_gpus = {self._root(pod) for pod in pods if uses_gpus(pod["spec"])}
+        That leaves out what Kueue or an operator wrote to pin them to their present nodes.
+        """
+        pods = [part.pod for part in self.main_parts]
+        tolerations = pods[0]["spec"].get("tolerations")
+        if self.queued:
+            every = [each["template"] for each in self.queued.item["spec"]["podSets"]]
+            pods = list(filter(uses_gpus, every)) or every
+        asked: list[Object] = []
         for pod in pods:
-            self._sort(pod)
-        for job in jobs:
-            is_live = not any(
-                each["type"] in ("Complete", "Failed") and each["status"] == "True"
-                for each in job.get("status", {}).get("conditions") or ()
-            )
-            if is_live and not is_terminating(job):
-                owner = {"kind": "Job", **job["metadata"]}
-                workload = self._workload(
-                    job["metadata"]["namespace"], owner, job["spec"]["template"]
-                )
-                if (
-                    workload.is_moving
-                    or workload.is_suspended
-                    or (workload.terms and workload.terms.group)
-                ):
-                    self.all.setdefault((workload.namespace, workload.replica), workload)
+            spec, pinned = pod["spec"], [annotations(pod).get(key) for key in _EXCLUSIVE]
+            selector = spec.get("nodeSelector") or {}
+            one = {
+                "nodeSelector": {k: v for k, v in selector.items() if k not in pinned},
+                "affinity": {"nodeAffinity": (spec.get("affinity") or {}).get("nodeAffinity")},
+                # A Kueue flavor adds the tolerations that its nodes need.
+                "tolerations": tolerations if self.queued else spec.get("tolerations"),
+            }
+            asked += [one] * (one not in asked)
+        return asked
 
-    def _root(self, pod: Object) -> str | None:
-        """Return the uid of a pod's owner, or for a Job's pod, of the Job's owner if it has one.
-
-        This keeps a launcher or a head node with the GPU pods that share its owner.
-        """
-        uid = controller_of(pod).get("uid")
-        return controller_of(self._jobs[uid]).get("uid", uid) if uid in self._jobs else uid
-
-    def _sort(self, pod: Object) -> None:
-        owner, metadata = controller_of(pod), pod["metadata"]
-        is_mirror = "kubernetes.io/config.mirror" in annotations(pod)
-        if owner.get("kind") in ("DaemonSet", "Node") or is_mirror:
-            return
-        job = self._jobs.get(owner.get("uid"))
-        if not node_of(pod) and not is_terminating(pod):
-            self.unbound[owner.get("uid", "")].append(pod)
-        # If we can't see a pod's Job, evicting the pod might fail that Job.
-        comes_back = survives_eviction(job) if job else owner and owner["kind"] != "Job"
-        if comes_back and self._root(pod) not in self._with_gpus:
-            # One that tolerates everything would only come back, as a DaemonSet's does.
-            if {"operator": "Exists"} not in (pod["spec"].get("tolerations") or ()):
-                self.evictable[node_of(pod)].append(pod)
-            return
-        workload = self._workload(metadata["namespace"], owner or {"kind": "Pod", **metadata}, pod)
-        whole = self.all.setdefault((workload.namespace, workload.replica), workload)
-        whole.pods.append(pod)
-        if workload.notes.get(MOVABLE, "").lower() != "true":
-            whole.notes.pop(MOVABLE, None)
-
-    def _workload(self, namespace: str, owner: Object, pod: Object) -> Workload:
-        job = self._jobs.get(owner["uid"])
-        notes = self._notes.get(namespace, {}) | annotations(job or {}) | annotations(pod)
-        pod_name = pod["metadata"]["name"] if owner["kind"] == "ReplicaSet" else ""
-        return Workload(
-            namespace,
-            owner["kind"],
-            owner["name"],
-            owner["uid"],
-            notes,
-            self._context,
-            job,
-            pod_name,
-        )
-
-    def find(self, job: str, replica: str) -> Workload:
-        """Return a replica's workload.
-
-        If it has no pod left, one is built from its controller's pods that are waiting for a node.
-        """
-        namespace = job.partition("/")[0]
-        if (namespace, replica) in self.all:
-            return self.all[namespace, replica]
-        kind, name, *pod_name = replica.split("/")
-        gone = Workload(namespace, kind, name, "", {}, self._context, pod_name="".join(pod_name))
-        for other in self.all.values():
-            if (other.namespace, other.kind, other.name) == (namespace, kind, name):
-                gone.owner, gone.notes, gone.pods = (
-                    other.owner,
-                    other.notes,
-                    self.unbound[other.owner],
-                )
-        return gone
+    @property
+    def waits_because(self) -> str | None:
+        """Return Kueue's or the scheduler's reason for not placing it."""
+        quota = [condition(self.queued.item, "QuotaReserved")] if self.queued else []
+        for found in (*quota, *(condition(pod, "PodScheduled") for pod in self.unbound)):
+            if found.get("status") == "False" and (
+                why := found.get("message", found.get("reason"))
+            ):
+                return str(why)
+        return None
