@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import ssl
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,12 +28,16 @@ _PATH = f"{CACHE}/kubernetes/bin:{os.environ.get('PATH', '')}"
 _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 _RBAC = Path(__file__).parents[1] / "examples" / "kubernetes-rbac.yaml"
 _CONTROLLERS = "disruption,replicaset,deployment,statefulset,daemonset,job,garbagecollector"
-_PATHS = {
-    "Namespace": "/api/v1/namespaces",
-    "Node": "/api/v1/nodes",
-    "ClusterRole": "/apis/rbac.authorization.k8s.io/v1/clusterroles",
-    "ClusterRoleBinding": "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
-}
+_CLUSTER_WIDE = re.compile("Namespace|Node|ClusterRole.*|CustomResourceDefinition|Mutating.*")
+_ADMISSION = "admissionregistration.k8s.io/v1beta1"
+
+
+def path_of(document: Object) -> str:
+    version, kind, metadata = document["apiVersion"], document["kind"], document["metadata"]
+    group = f"/apis/{version}" if "/" in version else f"/api/{version}"
+    if not _CLUSTER_WIDE.fullmatch(kind):
+        group += f"/namespaces/{metadata.get('namespace', 'default')}"
+    return f"{group}/{re.sub('y$', 'ie', kind.lower())}s/{metadata['name']}"
 
 
 def _now() -> str:
@@ -45,6 +50,9 @@ class Kubernetes(ExitStack):
         if not all(shutil.which(program, path=_PATH) for program in _PROGRAMS):
             raise NotInstalledError("Kubernetes needs its servers: run `make clusters`")
         self.slow_to_end: set[str] = set()  # nodes whose pods stay while they are listed here
+        self.exit_code = 143  # of every pod that gets SIGTERM
+        self.controllers: list[Callable[[], None]] = []  # each runs after the kubelets' turn
+        self.custom_kinds: list[str] = []  # as group/version/plural
         with ExitStack() as stack:
             self.path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kube-")))
             self._start(stack)
@@ -100,6 +108,8 @@ class Kubernetes(ExitStack):
             token_auth_file=path / "tokens.csv",
             authorization_mode="RBAC",
             disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
+            feature_gates="MutatingAdmissionPolicy=true",
+            runtime_config=f"{_ADMISSION}=true",
         )
 
         def answers() -> bool:
@@ -139,10 +149,22 @@ class Kubernetes(ExitStack):
         """rollout gets the role that we ship, and nothing more."""
         for document in yaml.safe_load_all(_RBAC.read_text()):
             self.create(document)
-        granted = self.call(
-            "POST", "/api/v1/namespaces/rollout/serviceaccounts/rollout/token", {"spec": {}}
-        )
-        return self._kubeconfig("rollout", granted["status"]["token"])
+        return self._log_in("rollout")
+
+    def kubeconfig_with(self, user: str, rules: list[Object]) -> Path:
+        """Return a login that has these rules in place of the role that we ship."""
+        if (self.path / user).exists():
+            return self.path / user
+        _, account, role, binding = yaml.safe_load_all(_RBAC.read_text())
+        for named in (binding["roleRef"], binding["subjects"][0]):
+            named["name"] = user
+        for document in (account, role | {"rules": rules}, binding):
+            self.create(document | {"metadata": document["metadata"] | {"name": user}})
+        return self._log_in(user)
+
+    def _log_in(self, user: str) -> Path:
+        path = f"/api/v1/namespaces/rollout/serviceaccounts/{user}/token"
+        return self._kubeconfig(user, self.call("POST", path, {"spec": {}})["status"]["token"])
 
     def call(self, method: str, path: str, body: Object | None = None) -> Object:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -152,11 +174,30 @@ class Kubernetes(ExitStack):
         return dict(reply.json())
 
     def create(self, document: Object) -> Object:
-        version, kind = document["apiVersion"], document["kind"]
-        group = f"/apis/{version}" if "/" in version else f"/api/{version}"
-        namespace = document["metadata"].get("namespace", "default")
-        path = _PATHS.get(kind) or f"{group}/namespaces/{namespace}/{kind.lower()}s"
-        return self.call("POST", path, document)
+        return self.call("POST", path_of(document).rpartition("/")[0], document)
+
+    def mutate(self, name: str, plural: str, verb: str, when: str, values: dict[str, str]) -> None:
+        """Act as a mutating webhook. `when` and each of `values`, by JSON pointer, are in CEL."""
+        changes = (
+            f"JSONPatch{{op: 'add', path: '{at}', value: {to}}}" for at, to in values.items()
+        )
+        rule = {
+            "apiGroups": ["*"],
+            "apiVersions": ["*"],
+            "operations": [verb],
+            "resources": [plural],
+        }
+        policy = {
+            "matchConstraints": {"resourceRules": [rule]},
+            "matchConditions": [{"name": "when", "expression": when}],
+            "reinvocationPolicy": "Never",
+            "mutations": [
+                {"patchType": "JSONPatch", "jsonPatch": {"expression": f"[{', '.join(changes)}]"}}
+            ],
+        }
+        for suffix, spec in (("", policy), ("Binding", {"policyName": name})):
+            kind = {"apiVersion": _ADMISSION, "kind": f"MutatingAdmissionPolicy{suffix}"}
+            self.create(kind | {"metadata": {"name": name}, "spec": spec})
 
     def add_node(self, name: str, gpus: int) -> None:
         capacity = {"cpu": "144", "memory": "900Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
@@ -188,13 +229,16 @@ class Kubernetes(ExitStack):
 
     def start_afresh(self, nodes: Sequence[str], gpus: int = 4) -> None:
         self.slow_to_end.clear()
-        kinds = ["batch/v1/jobs", "policy/v1/poddisruptionbudgets", "apps/v1/deployments"]
-        kinds += ["apps/v1/statefulsets", "apps/v1/daemonsets", "apps/v1/replicasets"]
-        for group, _, kind in (each.rpartition("/") for each in kinds):
-            path = f"/apis/{group}/namespaces/default/{kind}"
-            self.call("DELETE", path, {"propagationPolicy": "Background"})
-        everything = "/api/v1/namespaces/default/pods"
-        wait_for(lambda: not self.call("DELETE", everything)["items"], "the last pods")
+        self.exit_code = 143
+        kinds = [*self.custom_kinds, "batch/v1/jobs", "policy/v1/poddisruptionbudgets"]
+        kinds += [f"apps/v1/{k}s" for k in ("deployment", "statefulset", "daemonset", "replicaset")]
+        paths = [f"/apis/{'/namespaces/default/'.join(kind.rsplit('/', 1))}" for kind in kinds]
+        paths += ["/api/v1/namespaces/default/pods"]
+        at_once = {"propagationPolicy": "Background"}
+        wait_for(
+            lambda: not any([*(self.call("DELETE", p, at_once)["items"] for p in paths)]),
+            "the last pods",
+        )
         self.call("PATCH", "/api/v1/namespaces/default", {"metadata": {"annotations": None}})
         self.call("DELETE", "/api/v1/nodes")
         for node in nodes:
@@ -203,18 +247,27 @@ class Kubernetes(ExitStack):
     def pods(self) -> list[Object]:
         return list(self.call("GET", "/api/v1/pods")["items"])
 
+    def end_pod(self, name: str, exit_code: int, namespace: str = "default") -> None:
+        ended = {"terminated": {"exitCode": exit_code, "finishedAt": _now()}}
+        container = {"name": "main", "image": "none", "state": ended}
+        status = {"phase": "Failed" if exit_code else "Succeeded", "containerStatuses": [container]}
+        self.call("PATCH", f"/api/v1/namespaces/{namespace}/pods/{name}/status", {"status": status})
+
     def _play_kubelets(self, stop: threading.Event) -> None:
         while not stop.wait(0.2):
             for pod in self.pods():
                 with suppress(RuntimeError):  # it has gone meanwhile
                     self._play_kubelet(pod)
+            for controller in self.controllers:
+                controller()
 
     def _play_kubelet(self, pod: Object) -> None:
         metadata, node = pod["metadata"], pod["spec"].get("nodeName")
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         if "deletionTimestamp" in metadata and node not in self.slow_to_end:
-            if pod["status"]["phase"] != "Failed":
-                self.call("PATCH", f"{path}/status", {"status": {"phase": "Failed"}})
+            if node and pod["status"]["phase"] not in ("Succeeded", "Failed"):
+                self.end_pod(metadata["name"], self.exit_code, metadata["namespace"])
+                return  # its controller gets a turn to see how it ended
             self.call(
                 "DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
             )

@@ -48,7 +48,7 @@ SUSPENDABLE = (
         for name in ("PyTorchJob", "TFJob", "XGBoostJob", "PaddleJob", "JAXJob")
     ),
 )
-# These are read only if something names one as its owner.
+# These matter only while they have pods.
 OTHER_OWNERS = (CRON_JOB, STATEFUL_SET, REPLICA_SET, DEPLOYMENT, LEADER_WORKER_SET, NOTEBOOK)
 
 _KNOWN = {(kind.group, kind.name): kind for kind in (POD, *SUSPENDABLE, *OTHER_OWNERS)}

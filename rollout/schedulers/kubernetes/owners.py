@@ -8,6 +8,7 @@ from rollout.schedulers.kubernetes.api import Api, Object, RefusedError, annotat
 from rollout.schedulers.kubernetes.kinds import (
     JOB,
     KUEUE_WORKLOAD,
+    LEADER_WORKER_SET,
     OTHER_OWNERS,
     POD,
     SUSPENDABLE,
@@ -94,7 +95,9 @@ class Owners:
     async def read(cls, api: Api, served: dict[str, list[str]], pods: list[Object]) -> "Owners":
         """Read the kinds that can be suspended, and any other that owns something."""
         owners = cls(api, served, pods)
-        unread, wanted, items = set(OTHER_OWNERS), set(SUSPENDABLE), pods
+        # A LeaderWorkerSet's pods are known by their labels, even if no reference leads to it.
+        wanted, items = {*SUSPENDABLE, LEADER_WORKER_SET}, pods
+        unread = set(OTHER_OWNERS) - wanted
         while wanted:
             found = [owner for some in await each(owners._list, wanted) for owner in some]
             owners._by_uid |= {owner.uid: owner for owner in found}

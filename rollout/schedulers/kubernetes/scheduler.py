@@ -194,13 +194,12 @@ class KubernetesScheduler(Scheduler):
 
     async def end(self, job: str) -> None:
         found = (await self._read()).workloads
-        workloads = [workload for workload in found.of_job(job) if not is_stopping(workload)]
+        workloads = found.of_job(job)
         for workload in workloads:
-            if why := found.permission(workload).out_of_reach or stopping.cannot_end_because(
-                workload
-            ):
+            why = found.permission(workload).out_of_reach or stopping.cannot_end_because(workload)
+            if why and not is_stopping(workload):
                 raise SchedulerError(f"rollout will not end {job}, which {why}")
-        await each(partial(stopping.end, self._api), found.of_job(job))
+        await each(partial(stopping.end, self._api), workloads)
 
 
 def _is_placed_or_gone(workload: Workload, cluster: Cluster) -> bool:

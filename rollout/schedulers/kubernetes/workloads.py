@@ -99,9 +99,12 @@ class Workload:
     @cached_property
     def unreadable(self) -> Kind | None:
         """Return a kind of object that it depends on, and that our role may not list."""
-        kinds = [owner.kind for owner in self.chain] if self.is_whole else []
+        if not (self.is_whole and self.owners.forbidden):
+            return None
+        kinds = [owner.kind for owner in self.chain]
         if any(key.startswith("kueue.x-k8s.io/") for o in self.chain for key in labels(o.item)):
-            kinds += [KUEUE_WORKLOAD] * self.is_whole
+            kinds.append(KUEUE_WORKLOAD)
+        kinds += [owner.kind for part in self.parts for owner in part.chain]
         return next((kind for kind in kinds if kind in self.owners.forbidden), None)
 
     @cached_property
