@@ -13,7 +13,19 @@ PATH = rf"(?:{FOLDERS})/[\w./-]*"
 # These look like paths, but are Kubernetes's annotations, taints and labels.
 KUBERNETES_KEYS = {
     f"rollout/{key}"
-    for key in ("movable", "group", "min-replicas", "restart", "hold", "cordon", "for")
+    for key in (
+        "movable",
+        "group",
+        "min-replicas",
+        "restart",
+        "hold",
+        "cordon",
+        "for",
+        "labels",
+        "stopped",
+        "notice",
+        "ended",
+    )
 }
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

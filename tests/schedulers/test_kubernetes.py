@@ -145,18 +145,26 @@ def test_a_node_that_goes_silent_under_gpu_work_is_an_interruption(rig):
 
 
 def test_gpu_work_that_breaks_off_as_a_health_check_marks_its_node_is_an_interruption(rig):
-    names = ("cordoned", "tainted", "finished", "moved", "unmarked", "running")
+    names = ("cordoned", "tainted", "finished", "moved", "unmarked", "running", "rebooted")
+    rig.cluster.add_node("seventh", 4)
     for name in names:
         rig.cluster.create(workload("Job", name, 1, 4, MOVABLE))
-    until(lambda: len(rig.cluster.busy_nodes()) == 6 and all(map(rig.running, names)))
+    until(lambda: len(rig.cluster.busy_nodes()) == 7 and all(map(rig.running, names)))
     pods, nodes = ({n: next(iter(rig.running(n).items()))[at] for n in names} for at in (0, 1))
     rig.look()
     rig.change(nodes["tainted"], taints=[{"key": "example.org/xid", "effect": "NoSchedule"}])
     rig.ask_to_stop("default/Job/moved")
-    for name, code in {"cordoned": 1, "tainted": 1, "finished": 0, "unmarked": 1}.items():
+    for name, code in {
+        "cordoned": 1,
+        "tainted": 1,
+        "finished": 0,
+        "unmarked": 1,
+        "rebooted": 1,
+    }.items():
         rig.cluster.end_pod(pods[name], code)
     rig.await_replica("default/Job/moved", "stopped")
-    for name in ("cordoned", "finished", "moved", "running"):
+    rig.cluster.set_agent(nodes["rebooted"], True)
+    for name in ("cordoned", "finished", "moved", "running", "rebooted"):
         rig.hold_as_another(nodes[name])
     rig.look()
     found = rig.interruptions(datetime.now(UTC) - timedelta(minutes=5))

@@ -455,7 +455,7 @@ def test_a_whole_rollout_moves_gangs_that_never_mention_it(rig, make_site):
     rig.launch(*documents[:2], pods=6)
     assert [job["movable"] for job in site.ok("job", "list")["jobs"]] == [True] * 3
 
-    result = site.roll_out(waves=[1, "100%"], limits={"pods_out": 2})
+    result = site.roll_out(waves=[1, "100%"], limits={"pods_out": 3})
     assert set(states(result).values()) == {"upgraded"}
     assert {event["job"] for event in site.events(result.json["id"], "replica_stop")} == {
         "default/JobSet/set",

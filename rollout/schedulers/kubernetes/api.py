@@ -65,7 +65,7 @@ class Api:
         message = f"Kubernetes answered {method} {path} with {response.status_code}"
         raise RefusedError(f"{message}: {response.text[:300]}", response.status_code)
 
-    async def items(self, path: str, metadata_only: bool = False, **query: str) -> list[Object]:
+    async def items(self, path: str, metadata_only: bool = False, /, **query: str) -> list[Object]:
         """List a collection, through all of its pages."""
         found: list[Object] = []
         more: Mapping[str, str] | None = {}
@@ -86,14 +86,16 @@ class Api:
         groups = (await self.call("GET", "/apis"))["groups"]
         return {group["name"]: [each["version"] for each in group["versions"]] for group in groups}
 
-    async def list_kind(self, kind: Kind, served: dict[str, list[str]]) -> tuple[str, list[Object]]:
+    async def list_kind(
+        self, kind: Kind, served: dict[str, list[str]], **query: str
+    ) -> tuple[str, list[Object]]:
         """Return a kind's base path and its objects. It has neither if it is not installed."""
         for version in served.get(kind.group, ()):
             if kind.versions and version not in kind.versions:
                 continue
             base = f"/apis/{kind.group}/{version}"
             try:
-                return base, await self.items(f"{base}/{kind.plural}", kind.metadata_only)
+                return base, await self.items(f"{base}/{kind.plural}", kind.metadata_only, **query)
             except RefusedError as error:
                 if error.status != HTTPStatus.NOT_FOUND:
                     raise

@@ -14,6 +14,26 @@ from rollout.schedulers.kubernetes.permission import Policy
 _LIVE = "status.phase!=Succeeded,status.phase!=Failed"
 
 
+async def read_workloads(
+    api: Api,
+    served: dict[str, list[str]],
+    rules: Sequence[Rule],
+    context: SchedulerContext,
+    namespace: str | None = None,
+) -> Workloads:
+    """Read the workloads in one namespace, or in all.
+
+    Owners come after pods, so no pod is seen without them.
+    """
+    here = f"metadata.namespace={namespace}" if namespace else ""
+    pods = await api.items("/api/v1/pods", fieldSelector=",".join(filter(None, (_LIVE, here))))
+    owners = await Owners.read(api, served, pods, here)
+    namespaces = await api.items("/api/v1/namespaces")
+    notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
+    budgets = await api.items("/apis/policy/v1/poddisruptionbudgets", fieldSelector=here)
+    return Workloads(pods, owners, Policy(rules, context, notes, budgets))
+
+
 @dataclass
 class Cluster:
     """This holds one reading of a cluster."""
@@ -28,17 +48,11 @@ class Cluster:
     ) -> "Cluster":
         """Read the cluster.
 
-        Nodes come first, so a pod placed just before a hold is seen with it. Owners come after
-        pods, so no pod is seen without them.
+        Nodes come first, so a pod placed just before a hold is seen with it.
         """
         served = await api.served()
         nodes = await node_store.read(served)
-        pods = await api.items("/api/v1/pods", fieldSelector=_LIVE)
-        owners = await Owners.read(api, served, pods)
-        namespaces = await api.items("/api/v1/namespaces")
-        notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
-        budgets = await api.items("/apis/policy/v1/poddisruptionbudgets")
-        workloads = Workloads(pods, owners, Policy(rules, context, notes, budgets))
+        workloads = await read_workloads(api, served, rules, context)
         for node in nodes:
             if awaited := node.awaits:
                 workload = workloads.find(awaited.job, awaited.replica)

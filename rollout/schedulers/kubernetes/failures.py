@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rollout.model.interruptions import NodeFailure
-from rollout.schedulers.kubernetes.api import Api, Object, condition, instant
+from rollout.schedulers.kubernetes.api import Api, Object
 from rollout.schedulers.kubernetes.cluster import Cluster
+from rollout.schedulers.kubernetes.nodes import Node
 from rollout.schedulers.kubernetes.pods import is_terminating, node_of, uses_gpus
 
 # Real seconds. A health check's mark and a job's failure this close together are one event.
@@ -20,6 +21,7 @@ class _Run:
     """This is one run of a GPU pod's containers. A restart in place begins another."""
 
     node: str
+    node_changed_at: float
     replica: str
     uid: str
     restarts: int
@@ -44,34 +46,40 @@ class Failures:
 
     async def observe(self, cluster: Cluster) -> None:
         """Record the failures that have happened since the last reading."""
-        now, running, ours, busy = time.time(), set(), set(), set()
+        now, nodes = time.time(), cluster.nodes
+        running = set()
+        # These were stopped on purpose.
+        stopped = {f"{j.partition('/')[0]}/{r}" for j, r in cluster.scheduler_context.moves}
         for workload in cluster.workloads.all.values():
             name = f"{workload.namespace}/{workload.replica}"
-            is_suspended = workload.switch and workload.switch.is_suspended
-            if is_suspended or workload.marked:
-                ours.add(name)
+            if workload.is_suspended:
+                stopped.add(name)
             for pod in filter(uses_gpus, workload.bound):
-                busy.add(node_of(pod))
-                if not (name in ours or is_terminating(pod)):
-                    running.add(_Run(node_of(pod), name, pod["metadata"]["uid"], _restarts(pod)))
-        for node in (cluster.nodes[name] for name in busy & cluster.nodes.keys()):
-            at = instant(condition(node.raw, "Ready").get("lastTransitionTime"))
-            if at and not node.is_ready:
-                self._record(f"kubernetes@{at:.0f}", node.name, at)
-
-        ours |= {f"{j.partition('/')[0]}/{r}" for j, r in cluster.scheduler_context.moves}
+                if (node := nodes.get(node_of(pod))) is None:
+                    continue
+                if node.changed_at and not node.is_ready:
+                    self._record(f"kubernetes@{node.changed_at:.0f}", node.name, node.changed_at)
+                elif not is_terminating(pod):
+                    uid = pod["metadata"]["uid"]
+                    running.add(_Run(node.name, node.changed_at, name, uid, _restarts(pod)))
         self._broke_off = {run: at for run, at in self._broke_off.items() if now - at < _TOGETHER}
-        self._broke_off |= {run: now for run in self._running - running if run.replica not in ours}
+        self._broke_off |= {r: now for r in self._running - running if r.replica not in stopped}
         self._running = running
+        await self._match_with_marks(nodes, now)
+
+    async def _match_with_marks(self, nodes: dict[str, Node], now: float) -> None:
+        """Record the work that broke off at about the time when its node was marked."""
         # Marks that were there at the first reading may be of any age.
         before, first_seen = self._marked_at or {}, 0.0 if self._marked_at is None else now
         self._marked_at = marked_at = {
             name: before.get(name, first_seen)
-            for name, node in cluster.nodes.items()
+            for name, node in nodes.items()
             if node.is_marked_faulty
         }
         for run, at in list(self._broke_off.items()):
-            if abs(at - marked_at.get(run.node, 0.0)) < _TOGETHER:
+            is_together = abs(at - marked_at.get(run.node, 0.0)) < _TOGETHER
+            # A node that has restarted since, as in our own upgrade, may be marked while it boots.
+            if is_together and nodes[run.node].changed_at == run.node_changed_at:
                 is_new = not self._has_failed_lately(run.node, at) and not await self._finished(run)
                 if self._broke_off.pop(run, None) and is_new:
                     self._record(f"kubernetes:{run.replica}", run.node, at)

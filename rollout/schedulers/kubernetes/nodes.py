@@ -19,7 +19,9 @@ from rollout.schedulers.kubernetes.api import (
     Object,
     RefusedError,
     annotations,
+    condition,
     each,
+    instant,
     is_ready,
     labels,
     meets,
@@ -73,6 +75,11 @@ class Node:
     def path(self) -> str:
         return _path(self.name)
 
+    @property
+    def changed_at(self) -> float:
+        """Return when it last became ready or stopped being so, or 0."""
+        return instant(condition(self.raw, "Ready").get("lastTransitionTime"))
+
     @cached_property
     def unusable_because(self) -> str | None:
         """Say why a replica could not run here even if nobody held the node."""
@@ -95,7 +102,7 @@ class Node:
     def is_marked_faulty(self) -> bool:
         """Return whether it looks as if a health check has taken it out of service."""
         is_held = self.theirs and not self._maintenance
-        return self.is_ready and bool(is_held or self.unusable_because)
+        return self.is_ready and bool(is_held or (self.unusable_because and not self.ours))
 
     @property
     def ours(self) -> str | None:

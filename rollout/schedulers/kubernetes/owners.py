@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 
 from rollout.schedulers.kubernetes.api import Api, Object, RefusedError, annotations, each, labels
@@ -84,22 +85,24 @@ def controller_of(item: Object) -> Object:
 class Owners:
     """This holds one reading of the owners in a cluster."""
 
-    def __init__(self, api: Api, served: dict[str, list[str]], pods: list[Object]) -> None:
+    def __init__(self, pods: list[Object]) -> None:
         self.forbidden: set[Kind] = set()  # which our role may not list
-        self._api, self._served = api, served
         self._pods = {pod["metadata"]["uid"]: pod for pod in pods}
         self._by_uid: dict[str, Owner] = {}
         self._queued: dict[str, Owner] = {}  # Kueue's, by namespace/name and by each owner's uid
 
     @classmethod
-    async def read(cls, api: Api, served: dict[str, list[str]], pods: list[Object]) -> "Owners":
+    async def read(
+        cls, api: Api, served: dict[str, list[str]], pods: list[Object], selector: str
+    ) -> "Owners":
         """Read the kinds that can be suspended, and any other that owns something."""
-        owners = cls(api, served, pods)
+        owners = cls(pods)
+        read = partial(owners._list, api, served, selector)
         # A LeaderWorkerSet's pods are known by their labels, even if no reference leads to it.
         wanted, items = {*SUSPENDABLE, LEADER_WORKER_SET}, pods
         unread = set(OTHER_OWNERS) - wanted
         while wanted:
-            found = [owner for some in await each(owners._list, wanted) for owner in some]
+            found = [owner for some in await each(read, wanted) for owner in some]
             owners._by_uid |= {owner.uid: owner for owner in found}
             references = filter(None, map(controller_of, [*items, *(o.item for o in found)]))
             wanted = unread & {kind_of(to["apiVersion"], to["kind"]) for to in references}
@@ -111,9 +114,11 @@ class Owners:
                 owners._queued[key] = queued
         return owners
 
-    async def _list(self, kind: Kind) -> list[Owner]:
+    async def _list(
+        self, api: Api, served: dict[str, list[str]], selector: str, kind: Kind
+    ) -> list[Owner]:
         try:
-            base, items = await self._api.list_kind(kind, self._served)
+            base, items = await api.list_kind(kind, served, fieldSelector=selector)
         except RefusedError as error:
             if error.status != HTTPStatus.FORBIDDEN or kind == JOB:
                 raise

@@ -15,11 +15,12 @@ from rollout.model.text import some
 from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, StartRefusedError
 from rollout.schedulers.kubernetes import checks, notices, starting, stopping
 from rollout.schedulers.kubernetes.api import Api, Object, each, is_ready
-from rollout.schedulers.kubernetes.cluster import Cluster
+from rollout.schedulers.kubernetes.cluster import Cluster, read_workloads
 from rollout.schedulers.kubernetes.failures import Failures
+from rollout.schedulers.kubernetes.gangs import Workloads
 from rollout.schedulers.kubernetes.nodes import Awaited, Node, Nodes
 from rollout.schedulers.kubernetes.pods import is_terminating, node_of, uses_gpus
-from rollout.schedulers.kubernetes.snapshot import Describer, is_stopping
+from rollout.schedulers.kubernetes.snapshot import Describer
 from rollout.schedulers.kubernetes.workloads import Workload
 
 PendingAction = Callable[[], Awaitable[object]]
@@ -53,6 +54,11 @@ class KubernetesScheduler(Scheduler):
 
     async def _read(self) -> Cluster:
         return await Cluster.read(self._api, self._nodes, self._rules, await self._read_context())
+
+    async def _read_around(self, job: str) -> Workloads:
+        """Read only the namespace that a job is in."""
+        api, context, namespace = self._api, await self._read_context(), job.partition("/")[0]
+        return await read_workloads(api, await api.served(), self._rules, context, namespace)
 
     async def state(self) -> Snapshot:
         cluster, now = await self._read(), time.monotonic()
@@ -130,8 +136,7 @@ class KubernetesScheduler(Scheduler):
     async def stop(self, op: str, job: str, replica: str) -> None:
         cluster = await self._read()
         workload = cluster.workloads.find(job, replica)
-        is_suspended = workload.switch and workload.switch.is_suspended
-        if is_suspended or not cluster.scheduler_context.wants_stopped(job, replica, op):
+        if workload.is_suspended or not cluster.scheduler_context.wants_stopped(job, replica, op):
             return
         # Check budgets first: suspending ignores them, and evicting could stop only half a gang.
         why = cluster.workloads.permission(workload).fixed_because
@@ -159,7 +164,7 @@ class KubernetesScheduler(Scheduler):
             raise SchedulerError(f"it is a job which {why}")
         if not workload.token or workload.is_withdrawn:
             raise StartRefusedError(f"Kubernetes no longer has {job}/{replica}")
-        if is_stopping(workload):
+        if workload.is_stopping:
             raise StartRefusedError(f"{job}/{replica} is still stopping")
         if workload.is_all_placed:
             return
@@ -189,22 +194,22 @@ class KubernetesScheduler(Scheduler):
             await starting.resume(self._api, workload, workload.switch)
 
     async def tell_owner(self, job: str, notice: str) -> None:
-        workloads = (await self._read()).workloads.of_job(job)
+        workloads = (await self._read_around(job)).of_job(job)
         await each(lambda workload: notices.write_notice(self._api, workload, notice), workloads)
 
     async def end(self, job: str) -> None:
-        found = (await self._read()).workloads
+        found = await self._read_around(job)
         workloads = found.of_job(job)
         for workload in workloads:
             why = found.permission(workload).out_of_reach or stopping.cannot_end_because(workload)
-            if why and not is_stopping(workload):
+            if why and not workload.is_stopping:
                 raise SchedulerError(f"rollout will not end {job}, which {why}")
         await each(partial(stopping.end, self._api), workloads)
 
 
 def _is_placed_or_gone(workload: Workload, cluster: Cluster) -> bool:
     """Return whether a workload is placed or gone for good, so its nodes need not be kept."""
-    if workload.switch and workload.switch.is_suspended:
+    if workload.is_suspended:
         return workload.is_withdrawn
     if workload.switch or workload.size is not None:
         return workload.is_all_placed or not (workload.is_moving or workload.unbound)

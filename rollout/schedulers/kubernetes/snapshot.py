@@ -11,16 +11,11 @@ from rollout.schedulers.groups import Member, jobs_of
 from rollout.schedulers.kubernetes.api import instant, is_ready
 from rollout.schedulers.kubernetes.cluster import Cluster
 from rollout.schedulers.kubernetes.notices import notice_of
-from rollout.schedulers.kubernetes.pods import is_terminating, node_of, uses_gpus
+from rollout.schedulers.kubernetes.pods import node_of, uses_gpus
 from rollout.schedulers.kubernetes.stopping import cannot_end_because, describe_move
 from rollout.schedulers.kubernetes.workloads import Workload
 
 _IS_BEING_MOVED = "is being moved"
-
-
-def is_stopping(workload: Workload) -> bool:
-    bound, is_suspended = workload.bound, workload.switch and workload.switch.is_suspended
-    return bool(workload.marked or (bound and (is_suspended or all(map(is_terminating, bound)))))
 
 
 class Describer:
@@ -112,7 +107,7 @@ class Describer:
         return member
 
     def _state(self, workload: Workload) -> ReplicaState:
-        if is_stopping(workload):
+        if workload.is_stopping:
             return ReplicaState.STOPPING
         if workload.stop_op is not None:
             return ReplicaState.STOPPED

@@ -120,6 +120,10 @@ class Workload:
         return self.head if self.head.kind.switch and self.head.item else None
 
     @property
+    def is_suspended(self) -> bool:
+        return bool(self.switch and self.switch.is_suspended)
+
+    @property
     def stop_op(self) -> str | None:
         """Return the operation by which we suspended it, if it is still suspended."""
         switch = self.switch
@@ -128,7 +132,12 @@ class Workload:
     @property
     def is_withdrawn(self) -> bool:
         """Return whether it is suspended, and is not ours to resume."""
-        return bool(self.switch and self.switch.is_suspended and self.stop_op is None)
+        return self.is_suspended and self.stop_op is None
+
+    @property
+    def is_stopping(self) -> bool:
+        is_going = self.is_suspended or all(map(is_terminating, self.bound))
+        return bool(self.marked or (self.bound and is_going))
 
     @property
     def is_ended(self) -> bool:
@@ -141,7 +150,7 @@ class Workload:
     @property
     def is_bare(self) -> bool:
         """Return whether nothing would replace its pods."""
-        return self.head.kind in (POD, KUEUE_WORKLOAD) and self.head.uid == self.chain[-1].uid
+        return self.head.kind in (POD, KUEUE_WORKLOAD)
 
     @property
     def cannot_restart_because(self) -> str | None:
