@@ -16,13 +16,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 import rollout
 from benchmarks.harness import Bench, Targets
 from benchmarks.mishaps import MISHAPS, Mishaps
-from rollout.db.tables import RolloutPodRow, RolloutRow
+from rollout.db.tables import PhaseResultRow, RolloutPodRow, RolloutRow
 from rollout.emulator.faults import Fault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
@@ -54,8 +54,9 @@ _PODS, _SPEED = 4, 300
 # A write for each image, and a cycle for each device.
 _WRITES, _CYCLES = _PODS * (9 * 2 + 2), _PODS * 11
 _NOTICED_WITHIN, _AT_ONCE = 30.0, 8
-# Real seconds and commands. A run that needs more than this is stuck.
-_LONGEST_RUN, _MOST_COMMANDS = 600.0, 12
+# A run is stuck after this many real seconds with no new phase, this many commands, or this many
+# phases. Its whole time says little, since that depends on what else the machine is doing.
+_LONGEST_LULL, _MOST_COMMANDS, _MOST_PHASES = 400.0, 12, 400
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Run:
         self.outcome = Outcome()
         self._seed, self._bench, self._site = seed, bench, site
         self._dice = random.Random(seed)
-        self._gives_up_at = time.monotonic() + _LONGEST_RUN
+        self._phases, self._gives_up_at = 0, time.monotonic() + _LONGEST_LULL
 
     def play(self) -> None:
         with rollout.connect(self._bench.path) as self._api:
@@ -107,8 +108,16 @@ class Run:
         site.rollouts.start(site.plans.create(spec).id)
 
     def _check_time(self) -> None:
+        if time.monotonic() > self._gives_up_at - _LONGEST_LULL / 2:
+            with suppress(DBAPIError), self._mishaps.database.read() as session:
+                phases = session.scalar(select(func.count()).select_from(PhaseResultRow)) or 0
+                if self._phases != phases < _MOST_PHASES:
+                    self._phases, self._gives_up_at = phases, time.monotonic() + _LONGEST_LULL
         if time.monotonic() > self._gives_up_at or len(self.outcome.story) > _MOST_COMMANDS:
-            raise TimeoutError(f"it is stuck: {[(s.state, s.reason) for s in self._statuses()]}")
+            stuck = [
+                status.model_dump_json() for status in self._statuses() if not status.state.ended
+            ]
+            raise TimeoutError(f"it is stuck: {stuck}")
 
     def _await_phase(self, phase: Phase) -> str | None:
         """Return a pod that is in this phase, or None if the fleet is done first."""
@@ -217,6 +226,8 @@ def main(runs: int = 200, first: int = 0) -> None:
     with ProcessPoolExecutor(_AT_ONCE) as pool:
         for seed, run in enumerate(pool.map(play, range(first, first + runs)), start=first):
             targets.holds("; ".join([f"seed {seed}", *run.story, *run.problems]), not run.problems)
+            for how, seconds in run.take_overs.items():
+                print(f"       taken over {seconds:.0f} s after {how.name}")
             slowest |= {how: max(s, slowest.get(how, 0)) for how, s in run.take_overs.items()}
     for how, seconds in slowest.items():
         targets.at_most(f"seconds to take over on {how.name}", round(seconds, 1), _NOTICED_WITHIN)
