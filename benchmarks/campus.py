@@ -57,18 +57,14 @@ class Busy(Simulation):
             scenario.opening_state(), scenario.request.policy, pod_sampler(scenario, seed)
         )
         self._queue = queue
-        self._ends_at = {job.name: job.ends_in or 0 for job in self.state.jobs}
 
     def decide(self) -> Decision:
         """The queue always looks first, so it takes any pod that we have not held."""
         self.fill()
-        for job in self.state.jobs:
-            job.ends_in = self._ends_at[job.name] - self.now
         return super().decide()
 
     def fill(self) -> None:
         while job := self._queue.next_job(self._room(), _BUSY_PODS - len(self.index.occupants)):
-            self._ends_at[job.name] = self.now + (job.ends_in or 0)
             self.submit(job)
 
     def _room(self) -> dict[str, int]:

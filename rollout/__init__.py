@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rollout.model.documents.events import (
         DeviceEvent,
         GateEvent,
+        JobEvent,
         PodEvent,
         ReplicaEvent,
         RolloutEvent,
@@ -42,6 +43,7 @@ __all__ = [
     "GateEvent",
     "InputError",
     "Invalid",
+    "JobEvent",
     "NotFound",
     "Plan",
     "PlanSpec",

@@ -87,6 +87,7 @@ def random_jobs(rng, free, platform, first):
             movable = rng.random() < 0.8
             ends = rng.random() < (0.2 if movable else 0.9)
             settings = {"movable": movable, "ends_in": f"{rng.randint(1, 600)}m" if ends else None}
+            settings["end_after"] = "3h" if (first + len(jobs)) % 3 == 0 else None
             name = f"j{first + len(jobs)}"
             if shares:
                 on = rng.sample(taken, min(len(taken), rng.choice([1, 1, 2])))

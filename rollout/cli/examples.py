@@ -69,6 +69,7 @@ EXAMPLES = {
     "pod verify": ["pod verify pod-11 --wait"],
     "pod handoff": ["pod handoff pod-11 --reason RMA-88"],
     "job list": ["job list"],
+    "job ready": ["job ready 4182", "job ready notebook --end", "job ready 4182 --lift"],
     "job allow": ["job allow pretrain --for 1d --reason 'its owner agreed'"],
     "schedule create": ["schedule create nightly --cron '0 2 * * *' --timezone Europe/Oslo"],
     "schedule list": ["schedule list"],

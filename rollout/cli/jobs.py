@@ -1,5 +1,6 @@
 """Defines the `rollout job` commands."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,12 @@ from rollout.model.text import some
 if TYPE_CHECKING:
     from rollout.model.jobs import Job
 
-app = typer.Typer(help="List the scheduler's jobs, or allow one to be moved.", no_args_is_help=True)
+app = typer.Typer(
+    help="List the scheduler's jobs, or let one be moved or ended.", no_args_is_help=True
+)
+
+Lasts = Annotated[str, typer.Option("--for", help="How long the permission lasts.")]
+Lift = Annotated[bool, typer.Option("--lift", help="Take the permission back.")]
 
 
 def _movable(job: "Job") -> str:
@@ -26,6 +32,8 @@ def _effect(job: "Job") -> str:
 
     if job.movable:
         return job.on_move or "moves it"
+    if job.ready_to_end:
+        return "ends it"
     if job.end_after is not None:
         return f"tells its owner, and ends it {format_duration(job.end_after)} later"
     return "tells its owner, and waits for it to end"
@@ -37,7 +45,7 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
     from rollout.report.text import table
 
     jobs = common.site_of(context).jobs.list()
-    has_terms = any(job.rule or job.on_move for job in jobs)
+    has_terms = any(job.rule or job.on_move or job.end_after is not None for job in jobs)
     heads = ("Job", "Replicas", "Pods", "Movable", *(("Rule", "A rollout") if has_terms else ()))
     rows = (
         (
@@ -61,8 +69,8 @@ def allow(
         str, typer.Option(help="Slurm: the signal to send first, such as USR1 or B:USR1.")
     ] = "none",
     wait: Annotated[str, typer.Option(help="Slurm: how long it then has to checkpoint.")] = "10m",
-    lasts: Annotated[str, typer.Option("--for", help="How long the permission lasts.")] = "7d",
-    lift: Annotated[bool, typer.Option("--lift", help="Take the permission back.")] = False,
+    lasts: Lasts = "7d",
+    lift: Lift = False,
     yes: Yes = False,
     reason: Reason = None,
     as_json: Json = False,
@@ -78,5 +86,41 @@ def allow(
         return
     call = partial(jobs.allow, job, signal=signal, wait=wait, lasts=lasts, reason=reason)
     override = ask_first(call, yes)
-    now = next((_movable(each) for each in jobs.list() if each.name == job), "yes")
-    common.report(as_json, override, f"{job} movable: {now}")
+    common.report(as_json, override, override.warning or _outcome(jobs.list(), override.job))
+
+
+@app.command()
+def ready(
+    context: typer.Context,
+    job: str,
+    signal: Annotated[
+        str | None,
+        typer.Option(help="Slurm: the signal to send first. By default the job's own, or TERM."),
+    ] = None,
+    wait: Annotated[
+        str | None, typer.Option(help="Slurm: how long it then has to checkpoint. By default 10m.")
+    ] = None,
+    end: Annotated[
+        bool, typer.Option("--end", help="It may be ended for good, since it can't be moved.")
+    ] = False,
+    lasts: Lasts = "7d",
+    lift: Lift = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Say, as its owner, that a job may be moved now."""
+    jobs = common.site_of(context).jobs
+    if lift:
+        override = jobs.not_ready(job, reason=reason)
+        common.report(as_json, override, f"{override.job} is no longer ready.")
+        return
+    override = jobs.ready(job, signal=signal, wait=wait, end=end, lasts=lasts, reason=reason)
+    common.report(as_json, override, _outcome(jobs.list(), override.job))
+
+
+def _outcome(jobs: Sequence["Job"], name: str) -> str:
+    """Say what a permission has made of a job."""
+    job = next((each for each in jobs if each.name == name), None)
+    if job and job.ready_to_end and not job.movable:
+        return f"{name} will be ended as soon as a rollout can take its nodes."
+    return f"{name} movable: {_movable(job) if job else 'yes'}"

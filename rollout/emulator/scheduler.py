@@ -24,6 +24,7 @@ class ReplicaRun:
     pods: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
     stops: int = 0
+    waits_because: str | None = None
 
 
 class Scheduler:
@@ -39,6 +40,10 @@ class Scheduler:
         self.replicas: dict[str, list[ReplicaRun]] = {}
         self.holds: dict[str, str] = {}
         self.queue: list[Job] = []  # each takes the first pod that it finds free
+        self.notices: dict[str, str] = {}  # by job
+        self.ended: list[str] = []  # the jobs that it was asked to end
+        self.cannot_place: str | None = None  # if set, why each replica that is started must wait
+        self.lacks: set[str] = set()  # the optional routes that it doesn't have
         self.answers = True
         # Each stop whose pods have not restarted since, with their counts of restarts at the time.
         self._stops: list[tuple[str, dict[str, int]]] = []
@@ -79,6 +84,8 @@ class Scheduler:
             self._world.timeline.after(job.ends_in, lambda: self.end(job.name))
 
     def end(self, job: str) -> None:
+        self.notices.pop(job, None)
+        self._ends_at.pop(job, None)
         for replica in self.replicas.pop(job, []):
             self._vacate(replica)
 
@@ -89,7 +96,8 @@ class Scheduler:
             return web.json_response(self._state())
         verbs = {"/hold": self._hold, "/release": self._release}
         verbs |= {"/stop": self._stop, "/start": self._start}
-        if request.method != "POST" or path not in verbs:
+        verbs |= {"/notice": self._notice, "/end": self._end}
+        if request.method != "POST" or path not in verbs.keys() - self.lacks:
             raise web.HTTPNotFound
         try:
             body = await request.json()
@@ -108,8 +116,10 @@ class Scheduler:
             job = replicas[0].job.model_dump(mode="json", exclude_none=True)
             if name in self._ends_at:
                 job["ends_in"] = format_duration(self._ends_at[name] - self._world.timeline.now)
+            job["notice"] = self.notices.get(name)
             job["replicas"] = [
                 {"name": r.name, "state": r.state, "pods": r.pods, "nodes": r.nodes, "gpus": r.gpus}
+                | {"waits_because": r.waits_because}
                 for r in replicas
             ]
             jobs.append(job)
@@ -128,6 +138,16 @@ class Scheduler:
                 del self.holds[tray.name]
                 if not tray.is_healthy:
                     tray.violate(Violation.UNVERIFIED_NODE_RELEASED)
+
+    def _notice(self, body: Body) -> None:
+        self.notices.pop(body["job"], None)
+        if body["notice"] and body["job"] in self.replicas:
+            self.notices[body["job"]] = body["notice"]
+
+    def _end(self, body: Body) -> None:
+        if (job := body["job"]) in self.replicas:
+            self.ended.append(job)
+            self._world.timeline.after(CHECKPOINT_SECONDS, lambda: self.end(job))
 
     def _replica(self, body: Body) -> ReplicaRun:
         for replica in self.replicas.get(body["job"], []):
@@ -164,10 +184,13 @@ class Scheduler:
             self._stops.remove(stop)
             self._wasted += [stop[0]] * self._is_unchanged(stop[1])
         self._occupy(replica, body["pods"], body["nodes"])
-        replica.state = "starting"
+        replica.state, replica.waits_because = "starting", self.cannot_place
 
         def running() -> None:
-            if replica.state == "starting":
+            replica.waits_because = self.cannot_place
+            if self.cannot_place:
+                self._world.timeline.after(CHECKPOINT_SECONDS, running)
+            elif replica.state == "starting":
                 replica.state = "running"
 
         self._world.timeline.after(replica.job.restart, running)

@@ -165,7 +165,15 @@ class HealthCommand(Command):
 
 
 Notice = Literal[
-    "paused", "gate", "pod_quarantined", "ended", "stalled", "site_fault", "site_fault_cleared"
+    "paused",
+    "gate",
+    "pod_quarantined",
+    "ended",
+    "stalled",
+    "site_fault",
+    "site_fault_cleared",
+    "job_wanted",
+    "job_ended",
 ]
 
 

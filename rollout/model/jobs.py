@@ -6,10 +6,17 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, model_validator
 
 from rollout.model.terms import Terms
-from rollout.model.values import Duration, FileModel, Name, refuse_repeats, written
+from rollout.model.values import (
+    IGNORE_UNKNOWN_KEYS,
+    Duration,
+    FileModel,
+    Name,
+    refuse_repeats,
+    written,
+)
 
 # The assumed time from asking a replica to stop until its pods are free. It is used only to
 # forecast and to price moves. A real rollout waits until the scheduler shows the stop.
@@ -18,6 +25,14 @@ CHECKPOINT_SECONDS = 60.0
 
 # Whatever a job's owner called it: one odd name must not make the whole state unreadable.
 AnyName = Annotated[str, Field(min_length=1)]
+
+
+def _text_or_nothing(value: object, info: ValidationInfo) -> object:
+    return value if isinstance(value, str) or info.context != IGNORE_UNKNOWN_KEYS else None
+
+
+# Optional words for people. An `http` scheduler may already use the same key for something else.
+Remark = Annotated[str | None, BeforeValidator(_text_or_nothing)]
 
 
 class ReplicaState(StrEnum):
@@ -38,7 +53,7 @@ class Replica(FileModel):
     may_use: frozenset[str] | None = Field(default=None, exclude=True)  # nodes, if not all
     # Its nodes that run only a launcher or the like. They need not be in the inventory.
     without_gpus: frozenset[str] = Field(default=frozenset(), exclude=True)
-    waits_because: str | None = None  # the scheduler's reason for not placing it after a start
+    waits_because: Remark = None  # the scheduler's reason for not placing it after a start
 
     @model_validator(mode="after")
     def _runs_somewhere(self) -> Self:
@@ -59,13 +74,14 @@ class Job(FileModel):
     leave_stall: Duration = written("3m")
     join_stall: Duration = written("100s")
     ends_in: Duration | None = None
-    owner: str | None = None  # a user or a namespace
-    rule: str | None = None  # the site's rule that applies to it
-    on_move: str | None = None  # what a move would do to it
+    owner: Remark = None  # a user or a namespace
+    rule: Remark = None  # the site's rule that applies to it
+    on_move: Remark = None  # what a move would do to it
     end_after: Duration | None = None  # it may be ended this long after its owner is told
     can_restart: bool = True  # False: no permission makes it movable, so it can only be ended
-    suggested_rule: str | None = None  # in YAML: a rule that would let a rollout have its nodes
-    notice: str | None = None  # what we have written in its record
+    ready_to_end: bool = False  # its owner has agreed that it be ended when we need its nodes
+    suggested_rule: Remark = None  # in YAML: a rule that would let a rollout have its nodes
+    notice: Remark = None  # what we have written in its record
     replicas: Annotated[list[Replica], Field(min_length=1)]
 
     @model_validator(mode="after")
@@ -79,6 +95,10 @@ class Job(FileModel):
     def spare_replicas(self) -> int:
         """Return how many replicas the job can run without."""
         return len(self.replicas) - (self.min_replicas or len(self.replicas))
+
+
+class UnknownNode(Job):
+    """Stands for whatever may run on a node that the scheduler doesn't know. It has no owner."""
 
 
 class Jobs(FileModel):

@@ -18,6 +18,21 @@ class BlockedPod(BaseModel):
     reason: str
 
 
+class CostlyJob(BaseModel):
+    """Says what a job that can't be moved costs a plan, and what would free its nodes."""
+
+    job: str
+    owner: str | None
+    pods: list[str]
+    pods_blocked: int
+    idle_gpu_hours: float
+    delay_hours: float  # how long the rollout waits for it
+    is_ended: bool
+    rule: str | None  # to add to `scheduler.rules`, in YAML
+    owner_command: str
+    operator_command: str | None
+
+
 class Reserve(BaseModel):
     """Counts the spares of one fabric and platform: how many it has, keeps free and needs."""
 
@@ -132,6 +147,8 @@ class Plan(BaseModel):
     gpus: int
     waves: list[Wave]
     blocked: list[BlockedPod]
+    costly_jobs: list[CostlyJob] = []  # the costliest first
+    jobs_ended: list[str] = []
     up_to_date: list[str]
     reserves: list[Reserve]
     staging: bool

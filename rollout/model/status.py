@@ -103,6 +103,7 @@ class Status(BaseModel):
     lost_gpu_hours: float
     forecast_lost_gpu_hours: float
     replicas_down: list[str]
+    replicas_not_placed: dict[str, str] = {}  # those that we started, with the scheduler's reason
     gates: list[GateStatus]
     canary: Comparison | None
     probes: list[ProbeResult]

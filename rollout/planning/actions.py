@@ -46,6 +46,36 @@ class RecordIdle:
 
 
 @dataclass(frozen=True)
+class WantPod:
+    """Record that we have begun to wait for the jobs on a pod."""
+
+    pod: str
+
+
+@dataclass(frozen=True)
+class WantJob:
+    """Tell a job's owner that we want these pods."""
+
+    job: str
+    pods: list[str]
+
+
+@dataclass(frozen=True)
+class ReleaseJob:
+    """Withdraw the notice to a job's owner, because the job is no longer in our way."""
+
+    job: str
+
+
+@dataclass(frozen=True)
+class EndJob:
+    """End a job for good, to free these pods."""
+
+    job: str
+    pods: list[str]
+
+
+@dataclass(frozen=True)
 class TakeOut:
     """Take a pod out of service and upgrade it."""
 
@@ -174,6 +204,10 @@ Action = (
     | Close
     | Reopen
     | RecordIdle
+    | WantPod
+    | WantJob
+    | ReleaseJob
+    | EndJob
     | TakeOut
     | Patch
     | Block

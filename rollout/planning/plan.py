@@ -16,6 +16,9 @@ from rollout.planning.forecast.strategies import compare, cost_of_no_staging, me
 from rollout.planning.forecast.waves import count_spares
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 
+# A plan is read for every `status`, so it must not grow with the scheduler's queue.
+_MOST_COSTLY_JOBS = 50
+
 
 def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[Plan, list[Event]]:
     """Return the plan for a request, and the events of one simulated run of it.
@@ -44,6 +47,8 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         gpus=sum(request.platforms[fleet[name].pool[1]].gpus for name in planned),
         waves=[Wave(pods=wave) for wave in scenario.waves],
         blocked=[BlockedPod(pod=p, reason=r) for p, r in (blocked | result.blocked).items()],
+        costly_jobs=result.costly_jobs[:_MOST_COSTLY_JOBS],
+        jobs_ended=sorted(job.job for job in result.costly_jobs if job.is_ended),
         up_to_date=[name for name in request.selected if fleet[name].upgraded],
         reserves=[
             Reserve(

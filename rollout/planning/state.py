@@ -71,6 +71,7 @@ class PodView:
     recheck_began_at: float | None = None
     rechecked_at: float | None = None
 
+    wanted_at: float | None = None  # when we began to wait for jobs on it that can't be moved
     closed_at: float | None = None
     idle_gpus: int = 0
     was_loaded: bool = False  # a replica has been moved just to try it out
@@ -117,6 +118,18 @@ class Move:
 
 
 @dataclass(slots=True)
+class Wanted:
+    """Tracks a job that can't be moved, for as long as we want its nodes."""
+
+    since: float
+    end_after: float | None  # as our notice states it
+    told_at: float | None = None  # when that notice was first seen in the job's own record
+    end_requested_at: float | None = None  # the last time
+    end_requests: int = 0
+    end_failure: str | None = None
+
+
+@dataclass(slots=True)
 class GateInputs:
     """Holds a gate's evidence other than the pods' own results: interruptions and probes."""
 
@@ -157,6 +170,7 @@ class FleetState:
     recheck_lasts: float | None = None
     aborting: bool = False
     moves: list[Move] = field(default_factory=list)
+    wanted: dict[str, Wanted] = field(default_factory=dict)  # by job
     moved_elsewhere: set[tuple[str, str]] = field(default_factory=set)  # (job, replica)
     power_changes: list[PowerChange] = field(
         default_factory=list

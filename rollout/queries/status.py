@@ -62,6 +62,7 @@ def rollout_status(
         status.pause_cause, status.settled = rollback.pause_cause, rollback.settled
         status.aborting, status.replicas_down = rollback.aborting, rollback.replicas_down
         status.hours_left = rollback.hours_left
+        status.replicas_not_placed = rollback.replicas_not_placed
         status.stalled, status.site_fault = rollback.stalled, rollback.site_fault
     if status.state.ended:
         _credit_repairs(RolloutRecord(session, status.rollback or rollout_id), status)
@@ -108,7 +109,7 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
     unchecked = (note for pod in rows for note in pod.progress.get("unchecked", ()))
     finished = [pod.minutes or 0.0 for pod in pods.values() if pod.is_timed]
     gate_inputs = gate_inputs_of(rollout)
-    moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id))
+    moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
     stalled, notes = workers.why_stalled(session, row), [row.reason, row.trouble]
     # A halt or a pause that is still in the inbox already holds.
     asked = [
@@ -151,6 +152,9 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         budget_minutes=rollout.policy.budget.p90 / 60,
         lost_gpu_hours=round(lost_gpu_hours(rollout.events(*COST_EVENTS), elapsed), 1),
         replicas_down=[f"{move.job}/{move.replica}" for move in moves],
+        replicas_not_placed={
+            f"{m.job}/{m.replica}": m.waits_because for m in moves if m.waits_because
+        },
         unchecked=list(dict.fromkeys([*plan.get("unchecked", ()), *unchecked])),
         pods=dict(sorted(pods.items())),
     )

@@ -1,9 +1,10 @@
 """Writes the message that a webhook sends for an event."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
-from rollout.model.text import printable
+from rollout.model.text import printable, some
 
 # A reason may quote a device at any length, so it is cut to keep a chat message readable.
 _LONGEST = 3000
@@ -23,10 +24,26 @@ def notice_text(rollout: str, bundle: str, event: str, details: Mapping[str, Any
             what = "admits nothing until a fault at the site clears"
         case "site_fault_cleared":
             what = "goes on, since this fault at the site has cleared"
+        case "job_wanted":
+            what = _wants(details)
+        case "job_ended":
+            what = f"has ended the job {details['job']}"
         case _:
             what = "is paused"
     why = f": {details['reason']}" if details.get("reason") else ""
     return printable(f"Rollout {rollout} of {bundle} {what}{why}")[:_LONGEST]
+
+
+def _wants(details: Mapping[str, Any]) -> str:
+    whose = f" of {details['owner']}" if details["owner"] else ""
+    ends = ""
+    if details["deadline"]:
+        deadline = datetime.fromisoformat(details["deadline"])
+        ends = f", and may end it from {deadline:%Y-%m-%d %H:%M} UTC"
+    return (
+        f"wants {some(details['pods'])} from the job {details['job']}{whose}{ends}. "
+        f"To let it have them now, run: {details['command']}"
+    )
 
 
 def slack_message(text: str) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Shows a plan in the terminal."""
 
 import math
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rollout.model.documents.rollouts import RepairPreview
-from rollout.model.plan import Forecast, Plan, PodTimes, Strategy
+from rollout.model.plan import CostlyJob, Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
 from rollout.planning.forecast.sampling import ENOUGH_RECORDED
@@ -18,6 +19,7 @@ _WITHOUT_MOVES = {
     Mode.REPAIR: "none: only this tray is cycled",
     Mode.VERIFY: "none: nothing is written or powered",
 }
+_MOST_JOBS = 5
 _TO_ALLOW_ROLLBACK = (
     "A rollback flashes the earlier firmware, so it needs a bundle of that firmware that is not "
     "banned. Add one with `rollout bundle add`, run `rollout inventory scan`, and plan again. "
@@ -113,6 +115,32 @@ def _moves(forecast: Forecast) -> str:
     )
 
 
+def _no_moves(plan: Plan) -> str:
+    if plan.costly_jobs:
+        return "none: the jobs in the way can't be moved"
+    return _WITHOUT_MOVES[plan.mode]
+
+
+def _costly_jobs(jobs: list[CostlyJob]) -> Iterator[tuple[str, object]]:
+    for job in jobs[:_MOST_JOBS]:
+        costs = {
+            f"blocks {count(job.pods_blocked, 'pod')}": job.pods_blocked,
+            f"idles {job.idle_gpu_hours:,.0f} GPU-hours": round(job.idle_gpu_hours),
+            f"is waited for {hours(job.delay_hours)}": True,
+            "and is then ended": job.is_ended,
+        }
+        whose = f" ({job.owner})" if job.owner else ""
+        yield "Job", f"{job.job}{whose} {', '.join(cost for cost, has in costs.items() if has)}"
+        ways = {
+            "a rule in scheduler.rules": job.rule,
+            "its owner": job.owner_command,
+            "an operator": job.operator_command,
+        }
+        yield from (("", f"{who} can free it: {how}") for who, how in ways.items() if how)
+    if len(jobs) > _MOST_JOBS:
+        yield "", "There are more such jobs in --json."
+
+
 def _duration(plan: Plan) -> Text:
     forecast, deadline = plan.forecast, plan.deadline_hours
     text = f"{hours(forecast.hours_p50)} (P50), {hours(forecast.hours_p90)} (P90)"
@@ -191,10 +219,16 @@ def plan_facts(plan: Plan) -> list[tuple[str, object]]:
     ]
     if plan.up_to_date:
         rows.append(("Up to date", f"{count(len(plan.up_to_date), 'pod')}, left alone"))
+    if plan.blocked:
+        blocked = f"{count(len(plan.blocked), 'pod')} will not be upgraded as things stand"
+        rows.append(("Blocked", plain(blocked, "bold red")))
+    if plan.jobs_ended:
+        ended = f"{count(len(plan.jobs_ended), 'job')}, for good: {some(plan.jobs_ended, 8)}"
+        rows.append(("Ends", plain(ended, "bold red")))
     if plan.pods:
         rows += [
             ("Staging", "while jobs run" if plan.staging else "off (stage_while_running)"),
-            ("Moves", _moves(forecast) or _WITHOUT_MOVES[plan.mode]),
+            ("Moves", _moves(forecast) or _no_moves(plan)),
             ("Duration", _duration(plan)),
             ("Pod P90", plain(p90, "bold red" if plan.over_budget else "")),
             ("Cost", f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"),
@@ -217,6 +251,8 @@ def plan_view(plan: Plan) -> RenderableType:
     if plan.blocked:
         blocked = grouped((pod.pod, pod.reason) for pod in plan.blocked)
         parts += ["", table(("Blocked", "Why"), ((some(p), why) for why, p in blocked.items()))]
+    if plan.costly_jobs:
+        parts += ["", facts(_costly_jobs(plan.costly_jobs))]
     for warning in plan.warnings:
         parts += ["", plain(warning, "yellow")]
     return Group(*parts)

@@ -161,6 +161,7 @@ def _notes(status: Status) -> Iterator[Row]:
     earlier = ((n, some(faults, 2)) for _, p in pods for n, faults in p.earlier_faults.items())
     busy = ((name, pod.phase.replace("_", " ")) for name, pod in pods if pod.phase)
     for label, rank, groups in (
+        ("Not placed", 0.5, grouped(status.replicas_not_placed.items())),
         ("Waiting", 0.5, {} if status.state.ended else grouped(waiting)),
         ("Attention", 0.5, grouped(stuck)),
         ("Left behind", 1, grouped(left)),

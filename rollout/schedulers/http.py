@@ -1,5 +1,6 @@
 """Talk to a site's own scheduler through the small JSON interface in docs/schedulers.md."""
 
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -17,6 +18,8 @@ from rollout.schedulers.base import ReadContext, Scheduler, SchedulerError, Star
 # Real seconds. This leaves time for a large fleet's state. Any call that times out is safe to
 # repeat.
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
+# Real seconds before an optional route that was missing is tried again.
+_ASK_AGAIN_AFTER = 600.0
 
 
 M = TypeVar("M", bound=BaseModel)
@@ -39,6 +42,7 @@ class HttpScheduler(Scheduler):
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._last_state: tuple[bytes, Snapshot] | None = None
+        self._takes_no_notices_until = 0.0
 
     async def state(self) -> Snapshot:
         # It is read before every power action, and a large fleet's takes long to parse.
@@ -50,7 +54,9 @@ class HttpScheduler(Scheduler):
             return snapshot
         allowed = (await self._read_context()).overrides
         jobs = [
-            job.model_copy(update={"movable": True}) if job.name in allowed else job
+            job.model_copy(update={"movable": True})
+            if job.name in allowed and job.can_restart
+            else job
             for job in snapshot.jobs
         ]
         return snapshot.model_copy(update={"jobs": jobs})
@@ -96,6 +102,17 @@ class HttpScheduler(Scheduler):
     ) -> None:
         where = {"pods": pods, "nodes": nodes, "holder": holder}
         await self._call("POST", "/start", {"op": op, "job": job, "replica": replica, **where})
+
+    async def tell_owner(self, job: str, notice: str) -> None:
+        if time.monotonic() < self._takes_no_notices_until:
+            return
+        try:
+            await self._call("POST", "/notice", {"job": job, "notice": notice})
+        except _NotOfferedError:
+            self._takes_no_notices_until = time.monotonic() + _ASK_AGAIN_AFTER
+
+    async def end(self, job: str) -> None:
+        await self._call("POST", "/end", {"job": job})
 
     async def _call(self, method: str, path: str, body: object = None) -> bytes:
         request = f"{method} {self._url}{path}"

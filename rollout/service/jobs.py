@@ -1,14 +1,18 @@
-"""Lists the scheduler's jobs, and records operators' permission to move them."""
+"""Lists the scheduler's jobs, and records permission to move or end them."""
+
+from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
 from rollout.control.plans.fleet import Fleet
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.documents.site import JobOverride, ScheduledJob
-from rollout.model.errors import Invalid, NotFound, suggest
-from rollout.model.jobs import Snapshot
-from rollout.model.terms import Terms
-from rollout.model.values import parse_duration
+from rollout.model.errors import Conflict, FailedError, InputError, Invalid, NotFound, suggest
+from rollout.model.jobs import Job, Snapshot
+from rollout.model.notices import job_command
+from rollout.model.terms import DEFAULT_WAIT, Terms
+from rollout.model.text import some
+from rollout.model.values import format_duration, parse_duration
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired
@@ -40,16 +44,15 @@ class Jobs(Resource[Calling]):
         seconds = parsed("--for", lasts, parse_duration)
         if not (reason or "").strip():
             raise Invalid("This overrides the job's owner. Give a --reason, for the record.")
-        names = [each.name for each in await context.read(_our_jobs, await context.snapshot())]
-        if job not in names:
-            raise NotFound(f"No job named {job!r} is on our pods. {suggest(job, names)}")
+        found = _find(job, await context.read(_our_jobs, await context.snapshot()))
+        job, warning = found.name, None if found.can_restart else _only_ending_frees(found)
         if ask_first:
             question = f"{job} will lose its work since its last checkpoint. Allow that?"
-            raise ConfirmationRequired(question)
+            raise ConfirmationRequired(f"{warning} Go on?" if warning else question)
 
         def allow(session: Session) -> JobOverride:
             job_overrides.allow(session, job, terms, seconds, context.operator(reason))
-            return JobOverride(job=job, override=job_overrides.overridden(session).get(job))
+            return _override(session, job, warning)
 
         override = await context.write(allow)
         await context.wake_all()
@@ -58,13 +61,92 @@ class Jobs(Resource[Calling]):
     @use_case
     async def disallow(self, job: str, *, reason: str | None = None) -> JobOverride:
         """Take back the permission that `allow` gave."""
-        await self._context.write(job_overrides.disallow, job, self._context.operator(reason))
+        return await self._lift(job, "allow", reason)
+
+    @use_case
+    async def ready(
+        self,
+        job: str,
+        *,
+        signal: str | None = None,
+        wait: str | None = None,
+        end: bool = False,
+        lasts: str = "7d",
+        reason: str | None = None,
+    ) -> JobOverride:
+        """Say, as a job's owner, that it may be moved now, or with `end` that it may be ended.
+
+        On Slurm a job that is moved gets `signal`, by default its own or else TERM, and then has
+        `wait` to save a checkpoint.
+        """
+        context = self._context
+        if end and (signal or wait):
+            raise Invalid("--signal and --wait are for a job that is moved. Drop them, or --end.")
+        words = {"wait": format_duration(DEFAULT_WAIT) if wait is None else wait}
+        parsed("--wait", words["wait"], parse_duration)
+        words |= {} if signal is None else {"signal": signal}
+        terms = None if end else parsed("--signal", signal or "", lambda _: Terms.of(words))
+        seconds = parsed("--for", lasts, parse_duration)
+        found = _find(job, await context.read(_our_jobs, await context.snapshot()))
+        if not (end or found.can_restart):
+            raise Conflict(_only_ending_frees(found))
+
+        def ready(session: Session) -> JobOverride:
+            job_overrides.ready(session, found.name, terms, seconds, context.operator(reason))
+            return _override(session, found.name)
+
+        override = await context.write(ready)
+        await context.wake_all()
+        return override
+
+    @use_case
+    async def not_ready(self, job: str, *, reason: str | None = None) -> JobOverride:
+        """Take back what `ready` said. A move or an end that has begun goes on."""
+        return await self._lift(job, "ready", reason)
+
+    async def _lift(self, job: str, verb: str, reason: str | None) -> JobOverride:
+        context = self._context
+        # Its exact name needs no scheduler, so consent can be taken back during an outage.
+        if job not in await context.read(job_overrides.overridden):
+            with suppress(InputError, FailedError):
+                job = _find(job, await context.read(_our_jobs, await context.snapshot())).name
+        await context.write(job_overrides.disallow, job, context.operator(reason), verb)
         return JobOverride(job=job, override=None)
 
     @use_case
     async def list(self) -> list[ScheduledJob]:
         """Return the jobs on our pods, and whether each may be moved."""
         return await self._context.read(_our_jobs, await self._context.snapshot())
+
+
+def _find(name: str, jobs: list[ScheduledJob]) -> ScheduledJob:
+    """Return the job that has this name, or else a replica of this name, or it in a namespace."""
+    found = [job for job in jobs if job.name == name] or [
+        job
+        for job in jobs
+        for known in [(job.name, *(replica.name for replica in job.replicas))]
+        if any(f"/{each}".endswith(f"/{name}") for each in known)
+    ]
+    names = [job.name for job in found or jobs]
+    if not found:
+        raise NotFound(f"No job named {name!r} is on our pods. {suggest(name, names)}")
+    if len(found) > 1:
+        raise Invalid(f"{name!r} could mean {some(names)}. Give the job's whole name.")
+    return found[0]
+
+
+def _only_ending_frees(job: Job) -> str:
+    why = f"is a job which {job.fixed_because}" if job.fixed_because else "can't be started again"
+    return (
+        f"{job.name} {why}, so no permission can get it moved. Its owner can let a rollout end "
+        f"it, with `{job_command('ready', job.name, '--end')}`."
+    )
+
+
+def _override(session: Session, job: str, warning: str | None = None) -> JobOverride:
+    return JobOverride(
+        job=job, override=job_overrides.overridden(session).get(job), warning=warning
+    )
 
 
 def _our_jobs(session: Session, snapshot: Snapshot) -> list[ScheduledJob]:

@@ -21,6 +21,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.documents.site import RecordedInterruption
 from rollout.model.interruptions import Interruption, NodeFailure
 from rollout.model.jobs import ReplicaState, Snapshot
+from rollout.telemetry.job_overrides import forget_ended
 
 SCHEDULER = "scheduler"
 # A scheduler may report an interruption late, so each query overlaps the last by this much.
@@ -111,6 +112,7 @@ def record_reading(session: Session, reading: SchedulerReading) -> None:
             add_coverage(session, SCHEDULER, reading.read_at, reading.read_at)
     if reading.snapshot:
         _record_loads(session, reading.snapshot, reading.read_at)
+        forget_ended(session, reading.snapshot)
 
 
 def _record_loads(session: Session, snapshot: Snapshot, at: datetime) -> None:

@@ -10,7 +10,7 @@ from rollout.clock import utc_now
 from rollout.db.command_log import Operator
 from rollout.db.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
 from rollout.model.errors import NotFound
-from rollout.model.jobs import Job, Moving, Replica, SchedulerContext, Snapshot
+from rollout.model.jobs import Job, Moving, Replica, SchedulerContext, Snapshot, UnknownNode
 from rollout.model.terms import Terms
 
 
@@ -21,7 +21,9 @@ def _in_force(session: Session) -> list[OverrideRow]:
 def scheduler_context(session: Session) -> SchedulerContext:
     moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.stop_op, MoveRow.start_op))
     return SchedulerContext(
-        overrides={row.job: Terms.model_validate(row.terms) for row in _in_force(session)},
+        overrides={
+            row.job: Terms.model_validate(row.terms) for row in _in_force(session) if not row.ends
+        },
         moves={
             (job, replica): Moving(stop, start is not None) for job, replica, stop, start in moves
         },
@@ -36,20 +38,47 @@ def overridden(session: Session) -> dict[str, str]:
 
 
 def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Operator) -> None:
-    """Let rollouts move a job. The override expires, because a scheduler reuses job names."""
-    written = terms.model_dump(mode="json", exclude_none=True)
-    until = utc_now() + timedelta(seconds=seconds)
-    session.merge(
-        OverrideRow(job=job, terms=written, reason=operator.describe("allowed"), until=until)
-    )
+    """Let rollouts move a job, on an operator's word."""
+    _store(session, job, terms, seconds, operator.describe("allowed"))
     operator.record(session, "job allow", job)
 
 
-def disallow(session: Session, job: str, operator: Operator) -> None:
+def ready(
+    session: Session, job: str, terms: Terms | None, seconds: float, operator: Operator
+) -> None:
+    """Let rollouts move a job on its owner's word, or end it if there are no `terms`."""
+    said = "declared ready to be " + ("moved" if terms else "ended")
+    _store(session, job, terms, seconds, operator.describe(said))
+    operator.record(session, "job ready" if terms else "job ready --end", job)
+
+
+def _store(session: Session, job: str, terms: Terms | None, seconds: float, reason: str) -> None:
+    """Store an override in place of the job's last. It expires, as a scheduler reuses names."""
+    written = terms.model_dump(mode="json", exclude_none=True) if terms else {}
+    until = utc_now() + timedelta(seconds=seconds)
+    session.merge(OverrideRow(job=job, terms=written, reason=reason, until=until, ends=not terms))
+
+
+def disallow(session: Session, job: str, operator: Operator, verb: str = "allow") -> None:
+    """Take back a job's override. `verb` names the command, for the record."""
     if job not in overridden(session):
         raise NotFound(f"No override is in force for {job!r}. See `rollout job list`.")
     session.execute(delete(OverrideRow).filter_by(job=job))
-    operator.record(session, "job allow --lift", job)
+    operator.record(session, f"job {verb} --lift", job)
+
+
+def mark_ready_to_end(session: Session, jobs: list[Job]) -> list[Job]:
+    """Return the jobs, with `ready_to_end` set on those whose owners have said so."""
+    ready = {row.job for row in _in_force(session) if row.ends}
+    return [j.model_copy(update={"ready_to_end": True}) if j.name in ready else j for j in jobs]
+
+
+def forget_ended(session: Session, snapshot: Snapshot) -> None:
+    """Drop the consent to end each job that has gone, so that it can't pass to a namesake."""
+    present = {job.name for job in snapshot.jobs}
+    for row in _in_force(session):
+        if row.ends and row.job not in present:
+            session.delete(row)
 
 
 def expected_nodes(session: Session) -> dict[str, bool]:
@@ -70,7 +99,9 @@ def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapsh
     holds = dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
     because = "the scheduler doesn't know. Correct its `node`, or `inventory exclude` it"
     jobs = [
-        Job(name=f"node {n}", fixed_because=because, replicas=[Replica(name="unknown", nodes=[n])])
+        UnknownNode(
+            name=f"node {n}", fixed_because=because, replicas=[Replica(name="unknown", nodes=[n])]
+        )
         for n in unknown
         if not expected[n]
     ]

@@ -38,7 +38,7 @@ class Placing:
             }
             obstacles = (self._obstacle(r, trays[id(r)]) for r in job.replicas if job.movable)
             if because := next(filter(None, obstacles), None):
-                changes |= {"movable": False, "fixed_because": because}
+                changes |= {"movable": False, "fixed_because": because, "can_restart": False}
             placed.append(job.model_copy(update=changes))
         return placed
 

@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from alembic.script import ScriptDirectory
-from sqlalchemy import text
+from sqlalchemy import JSON, MetaData, select, text
 
 from rollout.clock import Clock
 from rollout.control.operations import lifecycle
@@ -15,10 +16,11 @@ from rollout.control.state.holds import record_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
-from rollout.db.tables import Base, DeviceResultRow
+from rollout.db.tables import Base, DeviceResultRow, RolloutPodRow
 from rollout.files.home import Home
 from rollout.model.errors import InputError
 from rollout.model.states import HoldPurpose
+from rollout.telemetry.job_overrides import scheduler_context
 
 from sites import rollout
 
@@ -64,6 +66,40 @@ def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):
     for options in ((), ("--as-of", "1d")):
         listed = rollout(tmp_path, "inventory", "list", "--json", *options).json["devices"]
         assert [device["name"] for device in listed] == ["d"]
+
+
+def test_a_closed_pod_and_an_override_keep_their_meaning_through_0005(tmp_path):
+    database, config = Database(Home(tmp_path).database_url), alembic_config()
+    then = "'2026-12-01 00:00:00'"
+    with database.write() as session:
+        connection = config.attributes["connection"] = session.connection()
+        command.upgrade(config, "0004")
+        old = MetaData()
+        old.reflect(connection)
+        blank = {str: "x", int: 0, float: 1.0, bool: False, datetime: datetime.now(UTC)}
+        for name in (
+            "fabrics",
+            "platforms",
+            "bundles",
+            "pods",
+            "plans",
+            "rollouts",
+            "rollout_pods",
+        ):
+            needed = [column for column in old.tables[name].columns if not column.nullable]
+            row = {
+                c.name: {} if isinstance(c.type, JSON) else blank[c.type.python_type]
+                for c in needed
+            }
+            session.execute(old.tables[name].insert(), row)
+        session.execute(text(f"UPDATE rollout_pods SET closed_at = {then}"))
+        session.execute(
+            text("INSERT INTO job_overrides VALUES ('j', '{}', 'r', '2999-01-01 00:00:00')")
+        )
+    assert rollout(tmp_path, "db", "upgrade").code == 0
+    with Database.open(Home(tmp_path).database_url).read() as session:
+        assert session.scalar(select(RolloutPodRow.wanted_at)) == datetime(2026, 12, 1, tzinfo=UTC)
+        assert list(scheduler_context(session).overrides) == ["j"]
 
 
 def test_the_manual_names_every_table_and_its_query_runs(make_site):

@@ -29,7 +29,7 @@ def with_fix(site):
 
 
 def test_a_fix_crosses_the_fleet_under_a_slower_rollout_which_does_not_undo_it(make_site):
-    site = make_site(2, [job("fixed", "pod-02", movable=False)]).load().serve()
+    site = make_site(2, [job("fixed", "pod-02", movable=False, ends_in="90d")]).load().serve()
     slow = site.start()
     until(lambda: list(states(site("status", slow, "--json")).values()) == ["upgraded", "closing"])
     before = site.record["counts"]

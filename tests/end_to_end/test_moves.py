@@ -14,7 +14,7 @@ from sites import Site, states, until
 JOBS = [
     job("gang", "pod-02"),
     job("big", "pod-03 pod-04", "pod-05 pod-06", min_replicas=1),
-    job("fixed", "pod-07", movable=False),
+    job("fixed", "pod-07", movable=False, ends_in="90d"),
 ]
 
 

@@ -33,6 +33,11 @@ def test_keys_that_we_dont_know_are_passed_over():
     assert read_state(f'{{"jobs": {jobs}, "holds": {{}}, "down": [], "x": 1}}').jobs[0].name == "a"
 
 
+def test_a_key_that_a_service_already_used_for_something_else_is_passed_over():
+    job = '{"name": "a", "owner": {"uid": 7}, "replicas": [{"name": "r", "pods": ["p"]}]}'
+    assert read_state(f'{{"jobs": [{job}], "holds": {{}}, "down": []}}').jobs[0].owner is None
+
+
 @pytest.mark.parametrize(
     "reply",
     [

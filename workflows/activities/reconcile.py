@@ -18,7 +18,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 
 from rollout.clock import utc_now
-from rollout.control.execution import decisions
+from rollout.control.execution import decisions, notices
 from rollout.control.execution.decisions import Reading, SchedulerCommands
 from rollout.control.execution.journal import SupersededError
 from rollout.control.execution.site_faults import WorkerView
@@ -35,6 +35,7 @@ from rollout.queries.status import pods_by_state
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import heartbeating
+from workflows.activities.job_records import update_records
 from workflows.activities.reconcile_attempt import ReconcileAttempt
 from workflows.client import is_running
 from workflows.contracts import PodRef, Reconciled, RolloutRef
@@ -111,6 +112,8 @@ class Reconciler:
             launch = [pod for claim in claims if (pod := await self._pod_to_launch(rollout, claim))]
             more = len(claims) == _MOST_LAUNCHES
             result = await self._database.run_read(_report, rollout, commands, launch, more)
+            if result.ended:  # at once, since the worker may be stopped before its next poll
+                await self._withdraw_notices(attempt)
             self._runtime.remember(
                 Memo.model_validate(result.memo).bookmark if result.memo else None
             )
@@ -123,6 +126,11 @@ class Reconciler:
         current = self._runtime.home.site.scheduler
         epoch, bound = decisions.begin_reconcile(session, rollout.id, current)
         return ReconcileAttempt(self._runtime, rollout.id, epoch, bound)
+
+    async def _withdraw_notices(self, attempt: ReconcileAttempt) -> None:
+        if await self._database.run_read(notices.has_any, attempt.rollout):
+            with suppress(SchedulerError, InputError):
+                await update_records(self._database, attempt.link, await attempt.link.snapshot())
 
     async def _hand_over(self, attempt: ReconcileAttempt) -> None:
         """Start the rollout's rollback, or record why it can't be started."""

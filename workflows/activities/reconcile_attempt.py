@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import structlog
 from sqlalchemy.orm import Session
 
-from rollout.control.execution import decisions, moves
+from rollout.control.execution import decisions, moves, notices
 from rollout.control.execution.decisions import SchedulerCommands
 from rollout.control.state import holds
 from rollout.db.tables import MoveRow
@@ -67,7 +67,7 @@ class ReconcileAttempt:
             await (await self._scheduler()).reserve_until(*closing)
         # One job's failure must not hold up another's.
         for failure in await asyncio.gather(
-            *map(self._stop, commands.stop), return_exceptions=True
+            *map(self._stop, commands.stop), *map(self._end, commands.end), return_exceptions=True
         ):
             if failure:
                 raise failure
@@ -91,3 +91,14 @@ class ReconcileAttempt:
         await (await self._scheduler()).stop(move.stop_op, move.job, move.replica)
         log.info("replica stopped", job=move.job, replica=move.replica, move=move.kind)
         await self.write(moves.stop_acknowledged, move.id)
+
+    async def _end(self, job: str) -> None:
+        """Ask the scheduler to end a job. Only the planner may have it asked again."""
+        failure = None
+        try:
+            await (await self._scheduler()).end(job)
+            log.info("job ended", job=job)
+        except SchedulerError as error:
+            log.warning("a job can't be ended", job=job, error=str(error))
+            failure = str(error)
+        await self.write(notices.end_answered, self.rollout, job, failure)

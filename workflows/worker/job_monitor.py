@@ -1,4 +1,7 @@
-"""Record the jobs and their interruptions, whether or not a rollout is under way."""
+"""Follow the scheduler's jobs, whether or not a rollout is under way.
+
+It records them and their interruptions, and keeps our notices in their records up to date.
+"""
 
 import asyncio
 import time
@@ -9,9 +12,11 @@ import structlog
 from rollout.clock import utc_now
 from rollout.control.execution import gate_inputs
 from rollout.model.errors import InputError
+from rollout.model.jobs import Snapshot
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry import interruptions
+from workflows.activities.job_records import update_records
 
 log = structlog.get_logger()
 
@@ -38,15 +43,15 @@ class JobMonitor:
             try:
                 home = self._runtime.home
                 interval = max(home.clock.to_real(_POLL_EVERY), interval)
-                if home.site.scheduler:
-                    await self.poll()
+                if home.site.scheduler and (snapshot := await self.poll()):
+                    await update_records(self._database, self._runtime.scheduler(), snapshot)
                 last_error = None
             except Exception as error:  # keep going after a bad site.yaml or a database restart
                 if last_error != (last_error := str(error)):
                     log.warning("the jobs can't be followed", error=last_error)
             await asyncio.sleep(interval)
 
-    async def poll(self) -> None:
+    async def poll(self) -> Snapshot | None:
         """Read the jobs and any new interruptions from the scheduler, and record them."""
         link, reading = self._runtime.scheduler(), interruptions.SchedulerReading(utc_now())
         if link.settings.kind != "none":
@@ -58,6 +63,7 @@ class JobMonitor:
         except SchedulerError as error:
             reading.unreadable = str(error)
         await self._database.run_write(interruptions.record_reading, reading)
+        return reading.snapshot
 
     async def compare(self, rollout: str) -> None:
         """Update the rollout's canary comparison if it is out of date.

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.control.execution import gate_results, site_faults
+from rollout.control.execution import gate_results, notices, site_faults
 from rollout.control.execution.journal import SupersededError
 from rollout.control.execution.moves import forget_complaint, record_start, record_stop
 from rollout.control.execution.planner_state import planner_state
@@ -59,6 +59,7 @@ class SchedulerCommands:
     lift: NodesByLabel = field(default_factory=dict)  # nodes by pod
     stop: list[MoveRow] = field(default_factory=list)
     start: list[MoveRow] = field(default_factory=list)
+    end: list[str] = field(default_factory=list)  # jobs
     replicas_moving: bool = False
     hand_over: bool = False  # the rollout's rollback should now take over
     run_probes: bool = False
@@ -128,6 +129,7 @@ def make_decision(
         site_faults.retry_refused_logins(rollout, pods, worker.logins)
     fleet = Fleet(session, snapshot, binding.profiles_of(session, rollout_id), rollout.row)
     site_faults.set_site_fault(rollout, site_faults.find_outage(rollout, fleet, pods))
+    notices.read_back(rollout, fleet.jobs)
     state = planner_state(rollout, fleet, pods)
     decision = decide(state, rollout.policy, rollout.t(read_at))
     _record_seen(rollout, state, reading)
@@ -157,7 +159,9 @@ def make_decision(
 
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
     states = {(job.name, r.name): r.state for job in snapshot.jobs for r in job.replicas}
+    whys = {(job.name, r.name): r.waits_because for job in snapshot.jobs for r in job.replicas}
     for move in moves:
+        move.waits_because = whys.get((move.job, move.replica)) if move.started_at else None
         move.seen_stopped |= states.get((move.job, move.replica)) is ReplicaState.STOPPED
     stalled = stalled_since(decision, state.stalled_since, rollout.t(read_at))
     rollout.row.stalled_since = None if stalled is None else rollout.instant(stalled)
@@ -243,6 +247,15 @@ def _journal(
             rollout.log("pod_reopened", pod=name)
         case actions.RecordIdle(name, gpus):
             rollout.record_idle(rollout.pod(name), gpus)
+        case actions.WantPod(name):
+            rollout.pod(name).wanted_at = rollout.now
+        case actions.WantJob(name, pods):
+            notices.want(rollout, fleet.job(name), pods)
+        case actions.ReleaseJob(name):
+            notices.release(rollout, name)
+        case actions.EndJob(name, pods):
+            notices.record_ending(rollout, fleet.job(name), pods)
+            commands.end.append(name)
         case actions.Block(name, reason):
             rollout.step(rollout.pod(name), PodStep.BLOCKED, reason)
             rollout.log("pod_blocked", pod=name, reason=reason)

@@ -29,7 +29,7 @@ def record_stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica)
         stopped_at=rollout.now,
     )
     rollout.session.add(move)
-    job = next(job for job in fleet.jobs if job.name == stop.job)
+    job = fleet.job(stop.job)
     rollout.log("replica_stop", **stop_details(stop, job, fleet.platforms[stop.pool[1]]))
     return move
 

@@ -3,6 +3,7 @@
 from sqlalchemy import select
 
 from rollout.control.execution.gate_inputs import gate_inputs_of
+from rollout.control.execution.notices import wanted_jobs
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import (
@@ -62,6 +63,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
         paused=rollout.row.state is RolloutState.PAUSED,
         aborting=rollout.row.aborting,
         moves=[_move(rollout, fleet, move) for move in moves if move.rollout == rollout.id],
+        wanted=wanted_jobs(rollout),
         moved_elsewhere={(move.job, move.replica) for move in moves if move.rollout != rollout.id},
         power_changes=[
             PowerChange(row.fabric, rollout.t(row.at), row.megawatts)
@@ -86,6 +88,7 @@ def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> P
         view.recheck_began_at = rollout.t(row.recheck_began_at)
         view.rechecked_at = rollout.maybe_t(row.rechecked_at)
     view.cause, view.firmware_seconds = row.cause or Cause.FIRMWARE, row.firmware_seconds
+    view.wanted_at = rollout.maybe_t(row.wanted_at)
     view.closed_at, view.idle_gpus = rollout.maybe_t(row.closed_at), row.idle_gpus
     view.out_at, view.back_at = rollout.maybe_t(row.out_at), rollout.maybe_t(row.back_at)
     view.attempted_devices, view.failed_devices = row.attempted_devices, row.failed_devices

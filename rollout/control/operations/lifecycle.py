@@ -282,7 +282,7 @@ def try_again(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
 
 def clear_results(rollout: RolloutRecord, pod: RolloutPodRow) -> None:
     pod.cause = pod.site_failures = pod.firmware_seconds = pod.recheck_began_at = None
-    pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = None
+    pod.checked_at = pod.out_at = pod.back_at = pod.skip_asked = pod.wanted_at = None
     pod.accepted = pod.lateness_accepted = False
     pod.attempted_devices = pod.failed_devices = 0
     pod.staged, pod.usable_after, pod.progress = False, True, {}

@@ -1,5 +1,6 @@
 """Build the planner's view of the fleet, from the inventory and a snapshot of the scheduler."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -15,11 +16,12 @@ from rollout.db.tables import (
     RolloutPodRow,
     RolloutRow,
 )
-from rollout.model.jobs import Snapshot, reserved_label
+from rollout.model.jobs import Job, Snapshot, reserved_label
 from rollout.model.platform import Kind, Platform
 from rollout.model.states import HoldPurpose, Mode, PodStep
 from rollout.planning.decide.move_groups import ends_in
 from rollout.planning.state import PodView
+from rollout.telemetry.job_overrides import mark_ready_to_end
 from rollout.telemetry.placement import Placing
 
 
@@ -63,12 +65,15 @@ class Fleet:
         columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
         rows = session.execute(select(*columns).order_by(PodRow.name)).all()
         pools = {name: (fabric, platform) for name, fabric, platform, *_ in rows}
-        self.jobs = Placing(trays, pools, platforms, snapshot.nodes).on_pods(snapshot.jobs)
-        # When each pod's jobs that can't be moved will all have ended.
+        placing = Placing(trays, pools, platforms, snapshot.nodes)
+        self.jobs = placing.on_pods(mark_ready_to_end(session, snapshot.jobs))
+        # When each pod's jobs that can't be moved will all have ended. One that we may end could
+        # go at any time, so no other job can be let in to finish before it.
         self.free_in: dict[str, float] = {}
         for job in self.jobs:
+            leaves_in = math.inf if job.ready_to_end or job.end_after is not None else ends_in(job)
             for pod in () if job.movable else (pod for r in job.replicas for pod in r.pods):
-                self.free_in[pod] = max(self.free_in.get(pod, 0.0), ends_in(job))
+                self.free_in[pod] = max(self.free_in.get(pod, 0.0), leaves_in)
 
         claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
         out = select(RolloutPodRow.pod).where(
@@ -88,6 +93,9 @@ class Fleet:
             )
             self.nodes[name] = self._classify_nodes(view, trays[name])
 
+    def job(self, name: str) -> Job:
+        return next(job for job in self.jobs if job.name == name)
+
     def _classify_nodes(self, view: PodView, names: list[str]) -> Nodes:
         """Return which of a pod's nodes are usable or reserved, and update `view` to match."""
         is_unmarked = self._marked.isdisjoint(names)  # as most are, in a large fleet
@@ -96,7 +104,7 @@ class Fleet:
         for node in () if is_unmarked else names:
             owner, purpose = self._recorded_holds.get(node, (self._id, None))
             label = self._snapshot.holds.get(node)
-            if label is None and view.name in self.free_in:
+            if label is None and self.free_in.get(view.name, math.inf) < math.inf:
                 label = self._snapshot.closed.get(node)
             # Our maintenance hold that has no record may be on a half-upgraded tray.
             if purpose is HoldPurpose.UNHEALTHY or (purpose is None and label in self._labels[:1]):

@@ -29,13 +29,14 @@ class HaltRow(Base):
 
 
 class OverrideRow(Base):
-    """Records an operator's permission to move a job whose owner has not opted in."""
+    """Records a permission to move or end a job, from an operator or from the job's owner."""
 
     __tablename__ = "job_overrides"
     job: Mapped[str] = mapped_column(primary_key=True)
     terms: Mapped[dict[str, Any]]
     reason: Mapped[str]
     until: Mapped[datetime]
+    ends: Mapped[bool | None]  # the job may be ended, and not moved
 
 
 class ScheduleRow(Base):

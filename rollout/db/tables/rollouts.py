@@ -110,6 +110,7 @@ class RolloutPodRow(Base):
     usable_after: Mapped[bool] = mapped_column(default=True)
     idle_gpus: Mapped[int] = mapped_column(default=0)
     checked_at: Mapped[datetime | None]
+    wanted_at: Mapped[datetime | None]  # when we began to wait for jobs that can't be moved
     closed_at: Mapped[datetime | None]
     out_at: Mapped[datetime | None]
     back_at: Mapped[datetime | None]
@@ -229,6 +230,22 @@ class MoveRow(Base):
     destination: Mapped[list[str]] = mapped_column(default=list)
     nodes: Mapped[list[str]] = mapped_column(default=list)
     started_at: Mapped[datetime | None]
+    waits_because: Mapped[str | None]  # the scheduler's reason for not placing it after its start
+
+
+class NoticeRow(Base):
+    """Records that a rollout wants, or once wanted, the nodes of a job that can't be moved."""
+
+    __tablename__ = "job_notices"
+    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    job: Mapped[str] = mapped_column(primary_key=True)
+    wanted_at: Mapped[datetime | None]  # None once the notice is withdrawn
+    line: Mapped[str]  # for the job's own record
+    end_after: Mapped[float | None]  # as the line states it
+    told_at: Mapped[datetime | None]  # when the line was first seen in that record
+    end_requested_at: Mapped[datetime | None]
+    end_requests: Mapped[int] = mapped_column(default=0)
+    end_failure: Mapped[str | None]
 
 
 class EventRow(Base):

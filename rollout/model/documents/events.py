@@ -53,12 +53,19 @@ class ReplicaEvent(RolloutEvent):
     replica: str
 
 
+class JobEvent(RolloutEvent):
+    """Any event whose name begins with `job_`. They are about jobs that can't be moved."""
+
+    job: str
+
+
 _STATE_EVENTS = ("started", "paused", "resumed", "approved", "aborted", "ended", "halted", "halt")
 _BY_FIRST_WORD: dict[str, type[RolloutEvent]] = {
     "gate": GateEvent,
     "pod": PodEvent,
     "device": DeviceEvent,
     "replica": ReplicaEvent,
+    "job": JobEvent,
     **dict.fromkeys(_STATE_EVENTS, StateEvent),
 }
 

@@ -16,12 +16,13 @@ class HaltState(Document):
 class ScheduledJob(Job):
     """One of the scheduler's jobs."""
 
-    override: str | None = None  # who allowed it to be moved, why, and until when
+    override: str | None = None  # who allowed it to be moved or ended, why, and until when
 
 
 class JobOverride(Document):
     job: str
     override: str | None
+    warning: str | None = Field(default=None, exclude_if=lambda warning: warning is None)
 
 
 class Schedule(Document):

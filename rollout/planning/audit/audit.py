@@ -15,7 +15,7 @@ from rollout.model.events import RAISE_THE_REVISION, Event
 from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.text import some
-from rollout.model.values import CountOrShare
+from rollout.model.values import CountOrShare, format_duration
 from rollout.model.windows import DAYS, Window
 
 Pool = tuple[str, str]
@@ -23,6 +23,7 @@ ReplicaId = tuple[str, str]
 
 # An event is timed a little after its decision, so a window's edges get a minute's tolerance.
 _LEEWAY = 60.0
+_ROUNDING = 0.2  # of two events' times, to a tenth of a second each
 
 
 class Rule(StrEnum):
@@ -138,6 +139,8 @@ class _Auditor:
         self.rechecked: set[str] = set()
         self.powered_off: set[str] = set()
         self.revision = 0
+
+        self.told: dict[str, Event] = {}  # by job, while our notice stands
 
     def flag(self, rule: Rule | str, subject: str, what: str) -> None:
         self.violations.append(RuleViolation(self.now, str(rule), subject, what))
@@ -501,6 +504,48 @@ class _Auditor:
                 name,
                 f"only {len(ready)} of its {len(seen['pods'])} pods were ready",
             )
+
+    def on_job_told(self, event: Event) -> None:
+        self.told[event["job"]] = event
+
+    def on_job_released(self, event: Event) -> None:
+        self.told.pop(event["job"], None)
+
+    on_job_wanted = on_job_released
+
+    def why_not_to_end(self, seen: Event) -> str | None:
+        """Return why the job of this replica may not be ended now, or None."""
+        if seen.get("ready_to_end"):
+            return None
+        end_after, told = seen.get("end_after"), self.told.get(seen["job"])
+        if end_after is None:
+            return "neither a rule nor its owner allowed that"
+        if told is None or told["end_after"] != end_after:
+            return "its owner had not been told that it would be"
+        if (had := self.now - told["t"]) < end_after - _ROUNDING:
+            return (
+                f"its owner was told only {format_duration(round(had))} before, "
+                f"and end_after is {format_duration(end_after)}"
+            )
+        return None
+
+    def on_job_ending(self, event: Event) -> None:
+        job = event["job"]
+        self.check_admission(job)
+        if self.is_halted:
+            self.flag("halt", job, "it was ended during a halt")
+        seen = next(replica for key, replica in self.replicas.items() if key[0] == job)
+        if why := self.why_not_to_end(seen):
+            self.flag("end_after", job, f"it was ended, and {why}")
+        for pod in event["pods"]:
+            others = [self.replicas[key] for key in sorted(self.on_pod[pod]) if key[0] != job]
+            if staying := [o for o in others if not o["movable"] and self.why_not_to_end(o)]:
+                self.flag("end_after", job, f"it was ended, and {staying[0]['job']} kept {pod}")
+            if pod not in self.marked["reserved"]:
+                self.flag("end_after", job, f"it was ended before {pod} was held")
+            if self.bound_to and pod not in self.rechecked:
+                what = f"{job} was ended for it, and it had not just answered as usable"
+                self.flag(Rule.LOOK_BEFORE_STOPPING, pod, what)
 
     def on_replica_placed(self, event: Event) -> None:
         key, pods = _id(event), event["pods"]

@@ -32,6 +32,8 @@ def observe(state: FleetState) -> Observed:
             "shares": replica.gpus is not None,
             "movable": job.movable,
             "spare_replicas": job.spare_replicas,
+            **({} if job.end_after is None else {"end_after": job.end_after}),
+            **({"ready_to_end": True} if job.ready_to_end else {}),
         }
         for job in state.jobs
         for replica in job.replicas

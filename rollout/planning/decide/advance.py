@@ -79,7 +79,7 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
     if context.too_few_slots:
         context.pause(PauseCause.STUCK, context.too_few_slots)
         return False
-    closing = context.count(PodStep.CLOSING)
+    closing = context.count(PodStep.CLOSING) or context.waits_for_jobs
     waiting = [pod for wave in admitted for pod in wave.old.values()]
     if state.wave < state.waves:
         if admitted[-1].results:
@@ -87,7 +87,8 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
         # With no result of its own, a wave waits for what is sure to come free.
         if not closing and not any(pod.other_rollout for pod in waiting):
             return True
-    if context.index.at[PodStep.CLOSING].keys() & context.index.occupants.keys():
+    index = context.index
+    if context.waits_for_jobs or index.at[PodStep.CLOSING].keys() & index.occupants.keys():
         return False  # each has a max_wait of its own
     waited = format_duration(context.policy.max_wait)
     began = context.now if state.stalled_since is None else state.stalled_since

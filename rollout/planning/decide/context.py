@@ -73,7 +73,15 @@ class Spares:
 class DecisionContext:
     """Collects one decision's actions, and tracks the pods and slots that they have used."""
 
-    def __init__(self, state: FleetState, index: FleetIndex, policy: Policy, now: float) -> None:
+    def __init__(
+        self,
+        state: FleetState,
+        index: FleetIndex,
+        policy: Policy,
+        now: float,
+        explains: bool = True,
+    ) -> None:
+        self.explains = explains  # if not, a reason that is costly to word may be left out
         self.state = state
         self.index = index
         self.policy = policy
@@ -86,6 +94,9 @@ class DecisionContext:
         self.moving = state.moved_elsewhere | {(move.job, move.replica) for move in state.moves}
         self.kept: set[str] = set()  # pods that stay reserved; our other reservations are lifted
         self.going_out: set[str] = set()
+        self.rechecking: set[str] = set()  # closed pods, before their jobs are ended
+        self.being_freed: set[str] = set()  # pods whose jobs this decision ends
+        self.waits_for_jobs = False  # on pods that are left open
         self.tray_claims: set[tuple[str, str, str]] = (
             set()
         )  # (job, replica, pod), for those that share

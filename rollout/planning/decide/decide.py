@@ -12,7 +12,8 @@ first choice of spares and of the slots under `limits.pods_out`.
 2. Restart the replicas that we stopped, even while paused (restarts.py).
 3. Take idle pods out to be upgraded (spares.py).
 4. Move replicas off old pods, in the cheapest way (moves.py, move_costs.py).
-5. Close the pods of jobs that can't be moved, and wait for those jobs (closing.py).
+5. Wait for the jobs that can't be moved: end those that may be ended (ending.py), tell their owners
+   (owners.py), and close their pods when it is time (closing.py).
 6. Check and stage the next pods while they train (in_service.py).
 7. Keep the spares that replicas will need, and lift our other reservations (spares.py).
 8. If there is nothing else to do, pass the wave's gate or finish (advance.py, soak.py).
@@ -28,9 +29,12 @@ from rollout.planning.decide.advance import advance
 from rollout.planning.decide.canary_load import load_canary, needs_load
 from rollout.planning.decide.closing import close_pods, keep_closed
 from rollout.planning.decide.context import DecisionContext
+from rollout.planning.decide.ending import end_jobs
 from rollout.planning.decide.in_service import patch_pods, prepare_pods
 from rollout.planning.decide.index import FleetIndex
+from rollout.planning.decide.job_ends import JobEnds
 from rollout.planning.decide.moves import move_replicas
+from rollout.planning.decide.owners import tell_owners
 from rollout.planning.decide.restarts import restart_replicas
 from rollout.planning.decide.soak import regression
 from rollout.planning.decide.spares import keep_spares, lift_unneeded_holds, take_idle_pods
@@ -50,7 +54,7 @@ def decide(
     """
     index = index or FleetIndex(state, policy.budget.p90)
     index.refresh()
-    context = DecisionContext(state, index, policy, now)
+    context = DecisionContext(state, index, policy, now, explain)
     _enforce_gates(context)
     restart_replicas(context)
     if not state.in_place:
@@ -68,12 +72,15 @@ def decide(
 
 
 def _free_pods(context: DecisionContext) -> None:
+    ends = JobEnds(context)
     if context.admitting:
         take_idle_pods(context)
         move_replicas(context)
-    keep_closed(context)
+        end_jobs(context, ends)
+    tell_owners(context)
+    keep_closed(context, ends)
     if context.admitting:
-        close_pods(context)
+        close_pods(context, ends)
         prepare_pods(context)
         if needs_load(context):
             load_canary(context)  # what is left idle goes to the queue, which may load it too

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rollout.model.jobs import Job, Replica, ReplicaState
+from rollout.model.jobs import Job, Replica, ReplicaState, UnknownNode
 from rollout.model.platform import Platform
 from rollout.model.states import NOT_OUT_YET, PodStep
 from rollout.planning.state import PodView
@@ -25,6 +25,10 @@ class Placed:
     @property
     def name(self) -> str:
         return f"{self.job.name}/{self.replica.name}"
+
+    @property
+    def has_owner_to_tell(self) -> bool:
+        return bool(self.immovable) and not isinstance(self.job, UnknownNode)
 
     def megawatts(self, platform: Platform) -> float:
         return megawatts(platform, len(self.pods), self.trays)

@@ -193,7 +193,7 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
 
     shown = [context.keep(choice.group.pods + choice.destination) for choice in choices]
     to_upgrade = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
-    waits_for = _recheck(context, to_upgrade) or (None if all(shown) else SHOWING_HOLDS)
+    waits_for = recheck(context, to_upgrade) or (None if all(shown) else SHOWING_HOLDS)
     for fabric, megawatts in load.items():
         context.pacing.record_power_change(fabric, megawatts, for_real=not waits_for)
     for pod in going_out:
@@ -215,7 +215,7 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
     return None
 
 
-def _recheck(context: DecisionContext, pods: list[PodView]) -> str | None:
+def recheck(context: DecisionContext, pods: list[PodView]) -> str | None:
     """Have these pods checked again, unless they all just were. Return why they wait, or None."""
     lasts = context.state.recheck_lasts
     if lasts is None or not pods:

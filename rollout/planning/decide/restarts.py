@@ -116,11 +116,12 @@ def _await_start(context: DecisionContext, move: Move, job: Job, replica: Replic
     if replica.state is ReplicaState.RUNNING or context.state.steered_at > started + patience:
         context.do(EndMove(move.id, running=replica.state is ReplicaState.RUNNING))
         return
+    why = f" ({replica.waits_because})" if replica.waits_because else ""
     _wait_until(
         context,
         started + patience,
         f"{job.name}/{move.replica} was started over {format_duration(patience)} ago and is "
-        "not running yet. Look at it in the scheduler.",
+        f"not running yet{why}. Look at it in the scheduler.",
     )
 
 

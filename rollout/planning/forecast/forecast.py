@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rollout.model.events import Event
-from rollout.model.plan import Forecast
+from rollout.model.plan import CostlyJob, Forecast
 from rollout.model.states import RolloutState
 from rollout.planning.audit.cost import lost_gpu_hours
 from rollout.planning.forecast.canary_outlook import Load
+from rollout.planning.forecast.costly_jobs import costly_jobs
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.forecast.simulation import Simulation
@@ -35,6 +36,7 @@ class ForecastResult:
     blocked: dict[str, str]  # even with no fault
     draws_paused: int
     canary_load: Load
+    costly_jobs: list[CostlyJob]  # even with no fault
 
 
 def pod_sampler(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
@@ -96,7 +98,10 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
         draws_needing_repairs=repaired,
         draws_unfinished=unfinished,
     )
-    return ForecastResult(forecast, timeline, fault_free.blocked, paused, fault_free.canary_load)
+    costly = costly_jobs(scenario.request.jobs, fault_free.events, fault_free.now)
+    return ForecastResult(
+        forecast, timeline, fault_free.blocked, paused, fault_free.canary_load, costly
+    )
 
 
 def most_replicas_down(events: list[Event]) -> int:

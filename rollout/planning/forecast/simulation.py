@@ -14,6 +14,7 @@ from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep, RolloutState
 from rollout.planning import actions
 from rollout.planning.audit.cost import stop_details
+from rollout.planning.audit.job_events import ending_details, wanted_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
 from rollout.planning.decide.index import FleetIndex
@@ -23,7 +24,7 @@ from rollout.planning.forecast.canary_outlook import Load, load_of
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import is_late
-from rollout.planning.state import FleetState, GateInputs, Move, PodView, PowerChange
+from rollout.planning.state import FleetState, GateInputs, Move, PodView, PowerChange, Wanted
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 _TICK = 30.0
@@ -51,6 +52,7 @@ class Simulation:
             pods={name: pod.copy() for name, pod in start.pods.items()},
             jobs=[],
             moves=[],
+            wanted={},
             power_changes=[],
             uploads_until={},
             gate_inputs=GateInputs(probed_at=math.inf),
@@ -71,6 +73,7 @@ class Simulation:
         self._draws: dict[str, PodDraw] = {}
         self._scheduled: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
+        self._ends_at: dict[str, float] = {}
         for job in start.jobs:
             self.submit(job.model_copy(update={"replicas": [copy(r) for r in job.replicas]}))
 
@@ -116,6 +119,7 @@ class Simulation:
         self.state.jobs.append(job)
         self.index.add_job(job)
         if job.ends_in is not None:
+            self._ends_at[job.name] = self.now + job.ends_in
             self.after(job.ends_in, lambda: self.end(job))
         for replica in job.replicas:
             if replica.state is ReplicaState.STARTING:
@@ -127,6 +131,7 @@ class Simulation:
         if job.name in self.index.jobs:
             self.state.jobs = [other for other in self.state.jobs if other is not job]
             self.index.remove_job(job)
+            self._ends_at.pop(job.name, None)
 
     def _pass_time(self, until: float) -> None:
         while self._scheduled and self._scheduled[0][0] <= until:
@@ -134,6 +139,8 @@ class Simulation:
             self.state.last_progress = self.now
             happen()
         self.now = until
+        for name, ends_at in self._ends_at.items():
+            self.index.jobs[name].ends_in = ends_at - until
 
     def _repair(self, seconds: float) -> None:
         """Simulate an operator who repairs the damaged pods and resumes the rollout."""
@@ -187,6 +194,15 @@ class Simulation:
                 self.log("pod_reopened", pod=name)
             case actions.RecordIdle(name, gpus):
                 self._record_idle(self.pod(name), gpus)
+            case actions.WantPod(name):
+                state.pods[name].wanted_at = self.now
+            case actions.WantJob(name, pods):
+                self._tell_owner(self.index.jobs[name], pods)
+            case actions.ReleaseJob(name):
+                del state.wanted[name]
+                self.log("job_released", job=name)
+            case actions.EndJob(name, pods):
+                self._end_job(self.index.jobs[name], pods)
             case actions.Block(name, reason):
                 self._leave_closing(self.pod(name), PodStep.BLOCKED)
                 self.blocked[name] = reason
@@ -228,6 +244,19 @@ class Simulation:
             case actions.Finish(outcome):
                 self.outcome = outcome
                 self.log("ended", state=outcome)
+
+    def _tell_owner(self, job: Job, pods: list[str]) -> None:
+        wanted = self.state.wanted.setdefault(job.name, Wanted(self.now, job.end_after))
+        wanted.end_after, wanted.told_at = job.end_after, self.now
+        self.log("job_wanted", **wanted_details(job, pods))
+        self.log("job_told", job=job.name, end_after=job.end_after)
+
+    def _end_job(self, job: Job, pods: list[str]) -> None:
+        wanted = self.state.wanted[job.name]
+        wanted.end_requested_at, wanted.end_requests = self.now, wanted.end_requests + 1
+        self.log("job_ending", **ending_details(job, pods))
+        self.log("job_ended", job=job.name)
+        self.after(CHECKPOINT_SECONDS, lambda: self.end(job))
 
     def _rule_out_in_time(self) -> None:
         """Schedule the canary's verdict, assuming that the canary is never interrupted."""
