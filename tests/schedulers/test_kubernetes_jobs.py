@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from clusters import operators
-from clusters.gangs import custom, gang, owned_by, pod, queued
+from clusters.gangs import KUEUE_WORKLOAD, custom, gang, owned_by, pod, queued
 from clusters.kubernetes import path_of, workload
 from clusters.operators import outcome
 from rollout.clock import Clock
@@ -158,6 +158,41 @@ def test_a_leader_with_no_gpu_is_not_evicted_from_under_its_workers(rig):
     assert sorted(jobs) == ["LeaderWorkerSet/g/0", "LeaderWorkerSet/g/1", "Pod/driver"]
     assert not any(job.movable for job in jobs.values())
     assert (rig.look().leaving, rig.uids()) == ({}, before)
+
+
+def test_kueues_workload_joins_pods_whose_owners_we_do_not_read(rig):
+    ray_job, ray_cluster = rig.launch(custom("RayJob", "r"), custom("RayJob", "its-pods"), pods=0)
+    sets = [{"count": 2, "template": {"spec": pod("any", 4)["spec"]}}]
+    queue = custom("Workload", "ray", queueName="main", active=True, podSets=sets)
+    pods = [
+        owned_by(ray_cluster, pod(name, gpus, MOVABLE | {KUEUE_WORKLOAD: "ray"}))
+        for name, gpus in (("head", 0), ("worker", 4))
+    ]
+    for name in ("one", "two"):
+        pods.append(pod(name, 4, MOVABLE))
+        pods[-1]["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"] = "plain"
+    plain = queue | {"metadata": {"name": "plain"}}
+    rig.launch(owned_by(ray_job, queue), plain, *pods, pods=4)
+    jobs = rig.jobs()
+    assert {name: job.movable for name, job in jobs.items()} == {
+        "RayJob/r": True,
+        "Workload/plain": False,
+    }
+    rig.ask_to_stop("default/RayJob/r")
+    assert [rig.get(each)["spec"]["active"] for each in (queue, plain)] == [False, True]
+    rig.end("default/Workload/plain")
+    until(lambda: not rig.running("one") and not rig.running("two"))
+
+
+def test_a_suspension_that_kubernetes_does_not_store_is_an_error(rig):
+    (job,) = rig.launch(gang("TFJob", "old-operator", 1, MOVABLE), pods=2)
+    is_old = "object.metadata.name == 'old-operator'"
+    rig.cluster.mutate("prune", "tfjobs", "UPDATE", is_old, {"/spec/runPolicy": "{'old': true}"})
+    until(lambda: "runPolicy" in rig.cluster.call("PATCH", path_of(job), {})["spec"])
+    with pytest.raises(SchedulerError, match=r"drops its `spec\.runPolicy\.suspend`"):
+        rig.ask_to_stop("default/TFJob/old-operator")
+    assert rig.find("default/TFJob/old-operator").replicas[0].state == "running"
+    assert rig.get(job)["metadata"]["annotations"] == MOVABLE
 
 
 def test_a_gang_is_steered_to_its_new_nodes_though_others_are_free(rig):

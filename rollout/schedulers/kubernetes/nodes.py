@@ -150,6 +150,11 @@ class Node:
         except (KeyError, TypeError, ValueError):
             return None
 
+    @property
+    def keeps_others_off(self) -> bool:
+        """Return whether only the pods of the replica that it awaits may enter it."""
+        return any(taint["key"] == FOR for taint in self.taints)
+
     def suits(self, spec: Object) -> bool:
         """Return whether a pod's selector, affinity and tolerations would let it run here."""
         have = labels(self.raw)

@@ -97,7 +97,7 @@ class KubernetesScheduler(Scheduler):
                 )
             if workload.awaited_on and _is_placed_or_gone(workload, cluster):
                 actions.append(partial(self._stop_awaiting, workload.awaited_on))
-            elif workload.awaited_on:
+            elif any(cluster.nodes[name].keeps_others_off for name in workload.awaited_on):
                 pending = starting.to_admit(workload)
                 actions += [partial(starting.admit, api, workload, pod) for pod in pending]
         return actions + [
@@ -185,7 +185,8 @@ class KubernetesScheduler(Scheduler):
             await self._stop_awaiting(workload.awaited_on)
             raise StartRefusedError(f"{some(unfit)} is busy, down or held")
         await self._stop_awaiting([name for name in workload.awaited_on if name not in nodes])
-        await each(partial(starting.admit, self._api, workload), starting.to_admit(workload))
+        if not workload.queued:
+            await each(partial(starting.admit, self._api, workload), starting.to_admit(workload))
         await self._nodes.change(
             nodes,
             lambda now: now.await_patch(awaited, not workload.queued) if is_free(now) else None,

@@ -20,7 +20,7 @@ def to_admit(workload: Workload) -> list[Object]:
     """List the pending pods that can't yet enter the nodes that are kept for their workload."""
     return [
         pod
-        for pod in ([] if workload.queued else workload.unbound)
+        for pod in workload.unbound
         if _toleration(workload) not in (pod["spec"].get("tolerations") or ())
     ]
 
