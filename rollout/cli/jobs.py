@@ -86,7 +86,9 @@ def allow(
         return
     call = partial(jobs.allow, job, signal=signal, wait=wait, lasts=lasts, reason=reason)
     override = ask_first(call, yes)
-    common.report(as_json, override, override.warning or _outcome(jobs.list(), override.job))
+    common.report(
+        as_json, override, override.warning or _outcome(jobs.list(override.job), override.job)
+    )
 
 
 @app.command()
@@ -115,12 +117,15 @@ def ready(
         common.report(as_json, override, f"{override.job} is no longer ready.")
         return
     override = jobs.ready(job, signal=signal, wait=wait, end=end, lasts=lasts, reason=reason)
-    common.report(as_json, override, _outcome(jobs.list(), override.job))
+    common.report(as_json, override, _outcome(jobs.list(override.job), override.job))
 
 
 def _outcome(jobs: Sequence["Job"], name: str) -> str:
     """Say what a permission has made of a job."""
-    job = next((each for each in jobs if each.name == name), None)
-    if job and job.ready_to_end and not job.movable:
+    if not jobs:
+        return f"{name} has already gone."
+    (job,) = jobs
+    if job.ready_to_end and not job.movable:
         return f"{name} will be ended as soon as a rollout can take its nodes."
-    return f"{name} movable: {_movable(job) if job else 'yes'}"
+    move = f"\nA rollout {job.on_move}." if job.movable and job.on_move else ""
+    return f"{name} movable: {_movable(job)}{move}"

@@ -12,6 +12,10 @@
   # token_env: SCHEDULER_TOKEN
   ## For kubernetes, where it is not the usual one.
   # context: training
+  ## For slurm or kubernetes, the jobs that may be moved. `rollout job list` shows the effect.
+  # rules:
+  #   - match: {qos: preempt*}
+  #     movable: true
 
 ## How to log in to the BMCs. The password itself never goes here.
 bmc:

@@ -240,7 +240,7 @@ def load_site(path: Path) -> Site:
     if file and (private := [key for key in data if key.startswith("_")]):
         raise file.error((private[0],), "unknown key. Remove it.")
     try:
-        return Site(**data)
+        site = Site(**data)
     except SettingsError as error:
         raise InputError(
             f"A ROLLOUT_* variable: {error}. Set one key at a time, like ROLLOUT_SCHEDULER__URL."
@@ -253,3 +253,7 @@ def load_site(path: Path) -> Site:
         if file:
             raise file.error(location, problem) from None
         raise InputError(f"The ROLLOUT_* variables: {dotted(location)}: {problem}") from None
+    if file and site.scheduler and site.scheduler.rules:
+        for number, rule in enumerate((data.get("scheduler") or {}).get("rules") or ()):
+            file.refuse_empty_values(("scheduler", "rules", number, "match"), rule.get("match"))
+    return site

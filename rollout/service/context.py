@@ -5,8 +5,8 @@ longer to load than most commands take to run.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy.exc import OperationalError
@@ -25,6 +25,7 @@ from rollout.model.jobs import Moving, Snapshot
 from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
+    from rollout.runtime.scheduler_link import SchedulerLink
     from workflows.client import Temporal
 
 P = ParamSpec("P")
@@ -133,21 +134,27 @@ class Context:
             for rollout in await self.read(live_rollouts):
                 await self.wake(rollout.id)
 
-    async def snapshot(
-        self, otherwise: str = "", forgotten_moves: Mapping[tuple[str, str], Moving] | None = None
-    ) -> Snapshot:
-        """Read the scheduler's state. If that fails, `otherwise` is added to the error's advice."""
+    @asynccontextmanager
+    async def scheduler(self, otherwise: str = "") -> AsyncIterator["SchedulerLink"]:
+        """Connect to the scheduler. If a call fails, `otherwise` is added to the error's advice."""
         from rollout.runtime.connections import open_runtime
         from rollout.schedulers.base import SchedulerError
 
         try:
             async with open_runtime(self.home, self.database) as runtime:
-                runtime.scheduler().forgotten_moves.update(forgotten_moves or {})
-                return await runtime.scheduler().snapshot()
+                yield runtime.scheduler()
         except SchedulerError as error:
             raise Unavailable(
                 f"{self.home.site_file}: scheduler: {error}. Check that it is running{otherwise}."
             ) from None
+
+    async def snapshot(
+        self, otherwise: str = "", forgotten_moves: Mapping[tuple[str, str], Moving] | None = None
+    ) -> Snapshot:
+        """Read the scheduler's state."""
+        async with self.scheduler(otherwise) as scheduler:
+            scheduler.forgotten_moves.update(forgotten_moves or {})
+            return await scheduler.snapshot()
 
     async def snapshot_and_unknown_holds(self) -> tuple[Snapshot, dict[str, str]]:
         """Read the scheduler, and find the holds of ours that the database can't account for."""

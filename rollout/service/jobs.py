@@ -114,9 +114,15 @@ class Jobs(Resource[Calling]):
         return JobOverride(job=job, override=None)
 
     @use_case
-    async def list(self) -> list[ScheduledJob]:
-        """Return the jobs on our pods, and whether each may be moved."""
-        return await self._context.read(_our_jobs, await self._context.snapshot())
+    async def list(self, name: str | None = None) -> list[ScheduledJob]:
+        """Return the jobs on our pods, or the one with this name, and what a move would do."""
+        async with self._context.scheduler() as scheduler:
+            found = await self._context.read(_our_jobs, await scheduler.snapshot())
+            jobs = [job for job in found if name in (None, job.name)]
+            moves = await scheduler.client.describe_moves([job.name for job in jobs if job.movable])
+        return [
+            job.model_copy(update={"on_move": moves.get(job.name, job.on_move)}) for job in jobs
+        ]
 
 
 def _find(name: str, jobs: list[ScheduledJob]) -> ScheduledJob:

@@ -243,6 +243,8 @@ class SlurmScheduler(Scheduler):
                 await self._commands.run("scancel", each.address, ignore=TOO_LATE)
 
     async def describe_moves(self, jobs: Sequence[str]) -> dict[str, str]:
+        if not jobs:
+            return {}
         wanted, described, slots = set(jobs), dict[str, str](), asyncio.Semaphore(_AT_ONCE)
 
         async def describe(job: SlurmJob) -> None:
