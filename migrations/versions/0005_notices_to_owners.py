@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.add_column("rollout_pods", sa.Column("wanted_at", sa.DateTime()))
     op.add_column("moves", sa.Column("waits_because", sa.Text()))
     op.add_column("job_overrides", sa.Column("ends", sa.Boolean()))
+    op.add_column("job_overrides", sa.Column("uids", sa.JSON()))
     op.create_table(
         "job_notices",
         sa.Column("rollout", sa.Text(), nullable=False),

@@ -1,6 +1,6 @@
 """Defines the jobs that run on the fleet, as a scheduler or a jobs file reports them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -46,6 +46,7 @@ class Replica(FileModel):
     """Describes a part of a job that stops and starts as a whole."""
 
     name: AnyName
+    uid: Remark = Field(default=None, exclude=True)  # tells it from a later one of the same name
     pods: list[Name] = Field(default_factory=list)
     nodes: list[AnyName] = Field(default_factory=list)
     gpus: PositiveInt | None = None
@@ -79,6 +80,7 @@ class Job(FileModel):
     on_move: Remark = None  # what a move would do to it
     end_after: Duration | None = None  # it may be ended this long after its owner is told
     can_restart: bool = True  # False: no permission makes it movable, so it can only be ended
+    cannot_end_because: Remark = Field(default=None, exclude=True)  # whatever anyone permits
     ready_to_end: bool = False  # its owner has agreed that it be ended when we need its nodes
     suggested_rule: Remark = None  # in YAML: a rule that would let a rollout have its nodes
     notice: Remark = None  # what we have written in its record
@@ -161,18 +163,21 @@ class SchedulerContext:
 
     overrides: Mapping[str, Terms] = field(default_factory=dict)  # by job
     moves: Mapping[tuple[str, str], Moving] = field(default_factory=dict)  # by job and replica
+    # By job: the only replicas that its override is for, if its owner gave it.
+    uids: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def wants_stopped(self, job: str, replica: str, op: str) -> bool:
         """Return whether this stop still applies. A late repeat must not stop a replica again."""
         return self.moves.get((job, replica)) == Moving(op)
 
-    def terms_of(self, own: Terms | None, *names: str) -> Terms | None:
+    def terms_of(self, own: Terms | None, uid: str, names: Sequence[str]) -> Terms | None:
         """Merge a job's own terms with an operator's override.
 
         Return None if there is no override. The override only fills in what the job's owner has not
         set.
         """
-        override = next(filter(None, map(self.overrides.get, names)), None)
+        its = (name for name in names if uid in self.uids.get(name, [uid]))
+        override = next(filter(None, map(self.overrides.get, its)), None)
         if override and own:
             said = {"signal": own.signal, "wait": own.wait} if own.signal else {}
             return own.model_copy(update={"signal": override.signal, "wait": override.wait} | said)

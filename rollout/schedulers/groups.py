@@ -21,18 +21,20 @@ class Member:
     terms: Terms | None  # None: it has not opted in
     fixed_because: str | None = None  # why it can't be moved; completes "a job which ..."
     ends_in: float | None = None
-    # These six are as in `Job`.
+    # These seven are as in `Job`.
     owner: str | None = None
     rule: MatchedRule | None = None
     on_move: str | None = None
     can_restart: bool = True
     suggested_rule: str | None = None
     notice: str | None = None
+    cannot_end_because: str | None = None
     refuses_ending: bool = False  # by its own words, which win over its rule's `end_after`
 
     @property
     def end_after(self) -> float | None:
-        return None if self.refuses_ending or not self.rule else self.rule.rule.end_after
+        may_end = not (self.refuses_ending or self.cannot_end_because)
+        return self.rule.rule.end_after if self.rule and may_end else None
 
 
 def jobs_of(members: Iterable[Member]) -> list[Job]:
@@ -67,6 +69,7 @@ def _job(name: str, group: list[Member]) -> Job:
             "can_restart": all(member.can_restart for member in group),
             "suggested_rule": first.suggested_rule,
             "notice": first.notice,
+            "cannot_end_because": next(filter(None, (m.cannot_end_because for m in group)), None),
             "replicas": [member.replica for member in group],
         }
     )

@@ -88,11 +88,16 @@ class Jobs(Resource[Calling]):
         terms = None if end else parsed("--signal", signal or "", lambda _: Terms.of(words))
         seconds = parsed("--for", lasts, parse_duration)
         found = _find(job, await context.read(_our_jobs, await context.snapshot()))
+        if end and found.cannot_end_because:
+            raise Conflict(
+                f"rollout will not end {found.name}, a job which {found.cannot_end_because}. "
+                "Stop it yourself when you are ready."
+            )
         if not (end or found.can_restart):
             raise Conflict(_only_ending_frees(found))
 
         def ready(session: Session) -> JobOverride:
-            job_overrides.ready(session, found.name, terms, seconds, context.operator(reason))
+            job_overrides.ready(session, found, terms, seconds, context.operator(reason))
             return _override(session, found.name)
 
         override = await context.write(ready)
@@ -156,7 +161,7 @@ def _override(session: Session, job: str, warning: str | None = None) -> JobOver
 
 
 def _our_jobs(session: Session, snapshot: Snapshot) -> list[ScheduledJob]:
-    overrides = job_overrides.overridden(session)
+    overrides = job_overrides.overridden(session, snapshot.jobs)
     return [
         # Validating again would refuse durations that are already seconds.
         ScheduledJob.model_construct(**dict(job), override=overrides.get(job.name))

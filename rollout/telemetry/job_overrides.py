@@ -18,45 +18,60 @@ def _in_force(session: Session) -> list[OverrideRow]:
     return list(session.scalars(select(OverrideRow).where(OverrideRow.until > utc_now())))
 
 
+def _in_force_for(session: Session, jobs: list[Job]) -> dict[str, OverrideRow]:
+    """Return each job's override, but not one that the owner of an earlier namesake gave."""
+    rows = {row.job: row for row in _in_force(session)}
+    return {
+        job.name: row
+        for job in jobs
+        if (row := rows.get(job.name))
+        if not row.uids or all(replica.uid in row.uids for replica in job.replicas)
+    }
+
+
 def scheduler_context(session: Session) -> SchedulerContext:
     moves = session.execute(select(MoveRow.job, MoveRow.replica, MoveRow.stop_op, MoveRow.start_op))
+    rows = [row for row in _in_force(session) if not row.ends]
     return SchedulerContext(
-        overrides={
-            row.job: Terms.model_validate(row.terms) for row in _in_force(session) if not row.ends
-        },
+        overrides={row.job: Terms.model_validate(row.terms) for row in rows},
+        uids={row.job: row.uids for row in rows if row.uids},
         moves={
             (job, replica): Moving(stop, start is not None) for job, replica, stop, start in moves
         },
     )
 
 
-def overridden(session: Session) -> dict[str, str]:
+def overridden(session: Session, jobs: list[Job] | None = None) -> dict[str, str]:
     """Return a note for each job that has an override in force, saying why and until when."""
-    return {
-        row.job: f"{row.reason}, until {row.until:%Y-%m-%d %H:%M} UTC" for row in _in_force(session)
-    }
+    rows = _in_force(session) if jobs is None else _in_force_for(session, jobs).values()
+    return {row.job: f"{row.reason}, until {row.until:%Y-%m-%d %H:%M} UTC" for row in rows}
 
 
 def allow(session: Session, job: str, terms: Terms, seconds: float, operator: Operator) -> None:
     """Let rollouts move a job, on an operator's word."""
-    _store(session, job, terms, seconds, operator.describe("allowed"))
+    _store(session, job, terms, seconds, operator.describe("allowed"), uids=[])
     operator.record(session, "job allow", job)
 
 
 def ready(
-    session: Session, job: str, terms: Terms | None, seconds: float, operator: Operator
+    session: Session, job: Job, terms: Terms | None, seconds: float, operator: Operator
 ) -> None:
     """Let rollouts move a job on its owner's word, or end it if there are no `terms`."""
     said = "declared ready to be " + ("moved" if terms else "ended")
-    _store(session, job, terms, seconds, operator.describe(said))
-    operator.record(session, "job ready" if terms else "job ready --end", job)
+    uids = [replica.uid for replica in job.replicas if replica.uid]
+    _store(session, job.name, terms, seconds, operator.describe(said), uids)
+    operator.record(session, "job ready" if terms else "job ready --end", job.name)
 
 
-def _store(session: Session, job: str, terms: Terms | None, seconds: float, reason: str) -> None:
+def _store(
+    session: Session, job: str, terms: Terms | None, seconds: float, reason: str, uids: list[str]
+) -> None:
     """Store an override in place of the job's last. It expires, as a scheduler reuses names."""
     written = terms.model_dump(mode="json", exclude_none=True) if terms else {}
     until = utc_now() + timedelta(seconds=seconds)
-    session.merge(OverrideRow(job=job, terms=written, reason=reason, until=until, ends=not terms))
+    session.merge(
+        OverrideRow(job=job, terms=written, reason=reason, until=until, ends=not terms, uids=uids)
+    )
 
 
 def disallow(session: Session, job: str, operator: Operator, verb: str = "allow") -> None:
@@ -69,12 +84,16 @@ def disallow(session: Session, job: str, operator: Operator, verb: str = "allow"
 
 def mark_ready_to_end(session: Session, jobs: list[Job]) -> list[Job]:
     """Return the jobs, with `ready_to_end` set on those whose owners have said so."""
-    ready = {row.job for row in _in_force(session) if row.ends}
+    can_end = [job for job in jobs if not job.cannot_end_because]
+    ready = {name for name, row in _in_force_for(session, can_end).items() if row.ends}
     return [j.model_copy(update={"ready_to_end": True}) if j.name in ready else j for j in jobs]
 
 
 def forget_ended(session: Session, snapshot: Snapshot) -> None:
-    """Drop the consent to end each job that has gone, so that it can't pass to a namesake."""
+    """Drop the consent to end each job that has gone, so that it can't pass to a namesake.
+
+    This is the only guard where the scheduler gives its replicas no `uid`.
+    """
     present = {job.name for job in snapshot.jobs}
     for row in _in_force(session):
         if row.ends and row.job not in present:

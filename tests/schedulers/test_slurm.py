@@ -8,7 +8,7 @@ import pytest
 
 from rollout.schedulers.base import StartRefusedError
 
-from rigs import KEPT, NODES, SLURMS, US, Slurm
+from rigs import KEPT, NODES, SLURMD_TIMEOUT, SLURMS, US, Slurm
 from sites import ONE_TRAY, states, until
 
 GANG = Path(__file__).parents[2] / "examples" / "slurm" / "gang.sbatch"
@@ -16,7 +16,7 @@ GANG = Path(__file__).parents[2] / "examples" / "slurm" / "gang.sbatch"
 
 @pytest.fixture(params=SLURMS)
 def rig(request, make_slurm):
-    with Slurm(make_slurm(NODES, timeout=3, release=request.param)) as made:
+    with Slurm(make_slurm(NODES, timeout=SLURMD_TIMEOUT, release=request.param)) as made:
         yield made
 
 

@@ -250,3 +250,32 @@ def test_a_stop_that_the_first_release_began_is_finished(rig):
 def test_a_jobs_options_are_read_as_sbatch_reads_them(script, line, signal, appends):
     found = Submission.parse(f"#!/bin/sh\n{script}", line)
     assert (found.signal, found.appends) == (signal, appends)
+
+
+def test_a_stopped_task_is_not_lost_among_the_queued_tasks_of_its_array(rig):
+    body = f"trap 'echo saved >> saves; exit 0' TERM; {LOOP}"
+    array = submit(rig, body, "--array=0-4", "--hold")
+    rig.scontrol(f"release {array}_[0-1]")
+    until(lambda: len(lines(rig, "runs")) == 2)
+    tasks = [line.split()[1] for line in lines(rig, "runs")]
+    if rig.cluster.release == "22.05":
+        assert "would repeat our signal" in rig.find(tasks[0]).fixed_because
+        rig.cluster.run("scancel", f"{array}_[2-4]")
+    for task in tasks:
+        rig.ask_to_stop(task)
+        rig.await_replica(task, "stopped")
+    for task, node in zip(tasks, NODES[4:], strict=True):
+        rig.replica = task
+        rig.ask_to_start(task, [node])
+        assert rig.await_replica(task, "running").nodes == [node]
+    until(lambda: len(lines(rig, "runs")) == 4)
+    assert {line.split()[1] for line in lines(rig, "runs")} == set(tasks)
+    assert lines(rig, "saves") == ["saved"] * 2
+
+
+def test_a_task_is_not_moved_while_its_array_has_another_ready_to_take_its_turn(rig):
+    array = submit(rig, LOOP, "--array=0-2%1")
+    (job,) = until(lambda: [j for j in rig.look().jobs if "its turn" in (j.fixed_because or "")])
+    assert not job.movable
+    rig.cluster.run("scancel", f"{array}_[1-2]")
+    until(lambda: rig.find(job.name).movable)

@@ -8,7 +8,7 @@ import pytest
 from clusters.slurm import OWNER, as_user
 from rollout.schedulers.base import SchedulerError, StartRefusedError
 
-from rigs import KEPT, NODES, SLURMS, US, Slurm
+from rigs import KEPT, NODES, SLURMD_TIMEOUT, SLURMS, US, Slurm
 from sites import ONE_TRAY, states, until
 
 A, B = NODES[:2]
@@ -24,7 +24,9 @@ TWO_TRAYS = ONE_TRAY.replace("compute_trays: 1", "compute_trays: 2").replace(
 @pytest.fixture(params=SLURMS)
 def rig(request, make_slurm):
     settings = ["RebootProgram=/bin/true"]
-    with Slurm(make_slurm(NODES, timeout=3, release=request.param, settings=settings)) as made:
+    with Slurm(
+        make_slurm(NODES, timeout=SLURMD_TIMEOUT, release=request.param, settings=settings)
+    ) as made:
         yield made
 
 
@@ -152,8 +154,10 @@ def test_doctor_names_the_settings_and_rights_that_a_rollout_lacks(make_slurm, m
 def test_a_whole_rollout_whose_power_cycles_outlast_slurmd_timeout(make_slurm, make_site, release):
     blocks = [[f"pod-0{pod}-c0{tray}" for tray in (1, 2)] for pod in (1, 2, 3)]
     nodes = [node for block in blocks for node in block]
-    slurm = make_slurm(nodes, timeout=2, release=release, blocks=blocks, accounting=True)
-    site = make_site(3, profile=TWO_TRAYS, speed=60, has_scheduler=False)
+    slurm = make_slurm(
+        nodes, timeout=SLURMD_TIMEOUT, release=release, blocks=blocks, accounting=True
+    )
+    site = make_site(3, profile=TWO_TRAYS, speed=40, has_scheduler=False)
     rules = [{"match": {"account": "research"}, "movable": True, "restart": "0s"}]
     site.couple(slurm, kind="slurm", command_prefix=slurm.prefix, user=OPERATOR, rules=rules)
     site.load().serve()

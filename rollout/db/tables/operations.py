@@ -37,6 +37,7 @@ class OverrideRow(Base):
     reason: Mapped[str]
     until: Mapped[datetime]
     ends: Mapped[bool | None]  # the job may be ended, and not moved
+    uids: Mapped[list[str] | None]  # of the replicas that its owner spoke for, if they have any
 
 
 class ScheduleRow(Base):

@@ -124,7 +124,8 @@ class Permission:
         names = [workload.replica, self._notes.get("rollout/group")]
         names += [part.former_name for part in workload.main_parts]
         own = self._own_terms if isinstance(self._own_terms, Terms) else None
-        return context.terms_of(own, *(f"{workload.namespace}/{name}" for name in names if name))
+        jobs = [f"{workload.namespace}/{name}" for name in names if name]
+        return context.terms_of(own, workload.head.uid, jobs)
 
     @cached_property
     def _terms(self) -> Terms | str:

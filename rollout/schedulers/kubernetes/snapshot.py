@@ -69,6 +69,7 @@ class Describer:
         if not (nodes or workload.is_moving or is_in_group):
             return []  # it is merely in the queue
         replica = Replica(name=workload.replica, state=state, nodes=[] if is_stopped else nodes)
+        replica.uid = workload.head.uid
         if terms and workload.bound:
             replica.may_use = self._may_use(workload)
         if working := {node_of(pod) for pod in workload.bound if uses_gpus(pod)}:
@@ -100,7 +101,8 @@ class Describer:
             on_move=None if fixed_because else describe_move(workload),
             can_restart=workload.is_moving or not workload.cannot_restart_because,
             notice=notice_of(workload),
-            refuses_ending=permission.is_refused or bool(cannot_end_because(workload)),
+            refuses_ending=permission.is_refused,
+            cannot_end_because=permission.out_of_reach or cannot_end_because(workload),
         )
         if fixed_because and not permission.is_refused:
             member.suggested_rule = _suggested_rule(workload, member)

@@ -22,6 +22,10 @@ class Config:
     def is_on(self, key: str) -> bool:
         return self[key].lower() in ("1", "yes")
 
+    def is_before(self, release: str) -> bool:
+        """Return whether this Slurm is older than a release such as `24.11`."""
+        return self["SLURM_VERSION"] < release
+
     @property
     def has_accounting(self) -> bool:
         return "slurmdbd" in self["AccountingStorageType"]

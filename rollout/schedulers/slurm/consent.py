@@ -49,7 +49,7 @@ class Consent:
             except ValueError as error:
                 self.lacking = f"has a comment whose {error}"
         group = [f"{row['UserName']}/{own.group}"] if own and own.group else []
-        override = site.context.terms_of(own, row["JobID"], *group)
+        override = site.context.terms_of(own, row["JobID"], [row["JobID"], *group])
         self.is_overridden = override is not None
         self.is_by_rule = not (override or own)
         self.has_rules_signal = not (override or (own and own.signal))

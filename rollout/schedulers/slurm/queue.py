@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +28,7 @@ _FIELDS = [
 _ENDED = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED"}
 _ENDED |= {"DEADLINE", "OUT_OF_MEMORY", "REVOKED", "LAUNCH_FAILED"}
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_THROTTLED = "JobArrayTaskLimit"
 _UNLIMITED = ("UNLIMITED", "365-00:00:00")
 
 # Where a job may run: its partitions, its features, and the sets of nodes that it can't use.
@@ -42,6 +44,7 @@ class SlurmJob:
     excluded: str = ""
     own_signal: str | None = None  # its `--signal`, read only if its consent depends on that
     is_succeeded: bool = False  # it has exited, and a successor carries on its work
+    queued_tasks: Set[str] = frozenset()  # Slurm's reasons for the tasks of its array that wait
 
     @property
     def id(self) -> str:
@@ -159,6 +162,10 @@ class SlurmJob:
         obstacles = {
             "is not a batch job": row["BatchFlag"] == "0",
             "is a heterogeneous job": row["HetJobID"],
+            "would lose its turn to a queued task of its array": _THROTTLED in self.queued_tasks,
+            "has queued tasks in its array, so Slurm before 24.11 would repeat our signal": (
+                self.queued_tasks and self.site.config.is_before("24.11")
+            ),
             "names its nodes": row["ReqNodes"],
             "runs in a reservation": row["Reservation"] and not self.is_moving,
             "has a constraint that is not a plain list": re.search(r"[^\w.:&,-]", row["Feature"]),
@@ -189,6 +196,7 @@ class SlurmJob:
         reason = self.row["Reason"]
         replica = Replica(
             name=self.id,
+            uid=self.id,
             state=state,
             nodes=[] if state is ReplicaState.STOPPED else sorted(nodes),
             waits_because=f"Slurm's reason is {reason}" if is_unplaced and reason else None,
@@ -253,11 +261,23 @@ def nodes_within(constraints: Constraints, nodes: dict[str, Node]) -> frozenset[
 
 
 async def read_jobs(commands: Commands, site: SiteTerms) -> dict[str, SlurmJob]:
-    rows = await commands.table(["squeue", "--all", "--states=all"], _FIELDS)
-    jobs = {row["JobID"]: SlurmJob(row, site) for row in rows}
+    # Without --array, squeue may fold a task that we have stopped into its array's queued tasks.
+    squeue = ["squeue", "--all", "--array"]
+    rows = await commands.table([*squeue, "--states=all"], _FIELDS)
+    jobs: dict[str, SlurmJob] = {}
+    queued: dict[str, set[str]] = {}  # by array
+    for row in rows:
+        reasons = queued.setdefault(row["ArrayJobID"], set())
+        if first := jobs.get(row["JobID"]):
+            first.row["ArrayTaskID"] = ""  # tasks that have never run are one job, with one id
+        else:
+            jobs[row["JobID"]] = SlurmJob(row, site, queued_tasks=reasons)
+        is_queued_task = row["ArrayTaskID"] and row["State"] == "PENDING"
+        if is_queued_task and not jobs[row["JobID"]].is_moving:
+            reasons.add(row["Reason"])
     # 22.05 has this field only in the short form.
     if any(job.terms or job.consent.lacking == NO_SIGNAL for job in jobs.values()):
-        for line in (await commands.run("squeue", "--all", "-h", "-o", "%A %x")).split("\n"):
+        for line in (await commands.run(*squeue, "-h", "-o", "%A %x")).split("\n"):
             number, _, excluded = line.strip().partition(" ")
             if number in jobs:
                 jobs[number].excluded = excluded

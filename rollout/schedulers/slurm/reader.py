@@ -41,9 +41,8 @@ class JobReader:
         self._submissions[job.id] = found
         return found
 
-    async def jobs(self, with_config: bool = False) -> dict[str, SlurmJob]:
-        """Read every job. Slurm's settings are read too if asked for, or if there are rules."""
-        config = await self.config() if with_config or self._rules else Config()
+    async def jobs(self) -> dict[str, SlurmJob]:
+        config = await self.config()
         site = SiteTerms(await self._read_context(), self._rules, config)
         jobs = await read_jobs(self._commands, site)
         self._submissions = {k: v for k, v in self._submissions.items() if k in jobs}

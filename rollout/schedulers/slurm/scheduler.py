@@ -72,10 +72,10 @@ class SlurmScheduler(Scheduler):
         self._old_nodes: dict[str, frozenset[str]] = {}
         self._has_pending = False
 
-    async def _read(self, with_config: bool = False) -> _Cluster:
+    async def _read(self) -> _Cluster:
         """Read the cluster. Jobs come last, so one placed just before a hold is seen with it."""
         nodes, reservations = await self._holds.read()
-        cluster = _Cluster(nodes, reservations, await self._reader.jobs(with_config))
+        cluster = _Cluster(nodes, reservations, await self._reader.jobs())
         if any("blocked" in node.flags for node in nodes.values()):
             cluster.blocks = await read_blocks(self._commands)
         return cluster
@@ -170,7 +170,7 @@ class SlurmScheduler(Scheduler):
     async def stop(self, op: str, job: str, replica: str) -> None:
         """Mark the job and signal it. `advance_pending` requeues it once it has checkpointed."""
         async with self._holds.lock:
-            jobs = await self._reader.jobs(with_config=True)
+            jobs = await self._reader.jobs()
             found = jobs.get(replica)
             if not (found and found.nodes and found.site.context.wants_stopped(job, replica, op)):
                 return
@@ -198,7 +198,7 @@ class SlurmScheduler(Scheduler):
         The nodes are never free in between, so no other job can take them.
         """
         async with self._holds.lock:
-            cluster = await self._read(with_config=True)
+            cluster = await self._read()
             found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
             if found is None or found.has_ended:
                 raise StartRefusedError(f"Slurm no longer has job {replica}")
@@ -254,7 +254,7 @@ class SlurmScheduler(Scheduler):
                         submission = await self._reader.submission(job)
                         described[job.name] = self._stops.describe(job, job.terms, submission)
 
-        found = (await self._reader.jobs(with_config=True)).values()
+        found = (await self._reader.jobs()).values()
         await asyncio.gather(*(describe(job) for job in found if job.nodes and job.name in wanted))
         return described
 

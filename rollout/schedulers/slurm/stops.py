@@ -58,7 +58,7 @@ class Stops:
             stop = "requeues it with no warning"
         if not (logs := logs_to_keep(job, submission)):
             return stop
-        if "StdErr" in logs and job.site.config["SLURM_VERSION"].startswith("22."):
+        if "StdErr" in logs and job.site.config.is_before("23"):
             return f"{stop}; its log goes on in a new file, but Slurm truncates its error log"
         return f"{stop}; its log is kept, and goes on in a new file"
 
@@ -87,14 +87,19 @@ class Stops:
             await self._terminate(job)
         elif signal != "NONE":
             to_script, name = ["--batch"] * signal.startswith("B:"), signal.removeprefix("B:")
-            await self._commands.run("scancel", *to_script, f"--signal={name}", job.address)
+            await self._send(job, name, *to_script)
         await self.update(job, ignore=TOO_LATE, stop=replace(mark, is_sent=True))
 
     async def _terminate(self, job: SlurmJob) -> None:
         """Send TERM to the job's steps, as preemption does, or to its script if it has none."""
         steps = await self._commands.run("squeue", "--steps", "-h", "-o", "%i", "-j", job.address)
         to_all = [] if re.search(r"\.\d+\s*$", steps, re.M) else ["--full"]
-        await self._commands.run("scancel", *to_all, "--signal=TERM", job.address)
+        await self._send(job, "TERM", *to_all)
+
+    async def _send(self, job: SlurmJob, signal: str, *options: str) -> None:
+        # Without --ctld, scancel signals a task again and again while its array has queued tasks.
+        once = ["--ctld"] * (job.address != job.id)
+        await self._commands.run("scancel", *once, *options, f"--signal={signal}", job.address)
 
     def pending(
         self, job: SlurmJob, jobs: list[SlurmJob], exiting: list[SlurmJob]
@@ -173,7 +178,7 @@ def logs_to_keep(job: SlurmJob, submission: Submission) -> list[str]:
     if job.site.config.is_on("JobFileAppend") if appends is None else appends:
         return []
     # 22.05 shows the output file as StdErr too when the job has not named one.
-    has_one = row["StdErr"] == row["StdOut"] and job.site.config["SLURM_VERSION"].startswith("22.")
+    has_one = row["StdErr"] == row["StdOut"] and job.site.config.is_before("23")
     fields = ["StdOut"] if has_one else ["StdOut", "StdErr"]
     return [field for field in fields if row[field] and not row[field].startswith("/dev/")]
 
