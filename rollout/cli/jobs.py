@@ -97,10 +97,13 @@ def ready(
     job: str,
     signal: Annotated[
         str | None,
-        typer.Option(help="Slurm: the signal to send first. By default the job's own, or TERM."),
+        typer.Option(
+            help="Slurm: the signal to send first. By default its own, its rule's or TERM."
+        ),
     ] = None,
     wait: Annotated[
-        str | None, typer.Option(help="Slurm: how long it then has to checkpoint. By default 10m.")
+        str | None,
+        typer.Option(help="Slurm: how long it then has to save. By default its rule's, or 10m."),
     ] = None,
     end: Annotated[
         bool, typer.Option("--end", help="It may be ended for good, since it can't be moved.")

@@ -29,7 +29,7 @@ class Member:
     suggested_rule: str | None = None
     notice: str | None = None
     cannot_end_because: str | None = None
-    refuses_ending: bool = False  # by its own words, which win over its rule's `end_after`
+    refuses_ending: bool = False  # its own words, or a promise to it, win over `end_after`
 
     @property
     def end_after(self) -> float | None:

@@ -10,9 +10,9 @@ from rollout.model.documents.site import JobOverride, ScheduledJob
 from rollout.model.errors import Conflict, FailedError, InputError, Invalid, NotFound, suggest
 from rollout.model.jobs import Job, Snapshot
 from rollout.model.notices import job_command
-from rollout.model.terms import DEFAULT_WAIT, Terms
+from rollout.model.terms import Terms
 from rollout.model.text import some
-from rollout.model.values import format_duration, parse_duration
+from rollout.model.values import parse_duration
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired
@@ -76,15 +76,15 @@ class Jobs(Resource[Calling]):
     ) -> JobOverride:
         """Say, as a job's owner, that it may be moved now, or with `end` that it may be ended.
 
-        On Slurm a job that is moved gets `signal`, by default its own or else TERM, and then has
-        `wait` to save a checkpoint.
+        On Slurm a job that is moved gets `signal`, and then has `wait` to save a checkpoint. By
+        default those are its own or its rule's, or else TERM and ten minutes.
         """
         context = self._context
         if end and (signal or wait):
             raise Invalid("--signal and --wait are for a job that is moved. Drop them, or --end.")
-        words = {"wait": format_duration(DEFAULT_WAIT) if wait is None else wait}
-        parsed("--wait", words["wait"], parse_duration)
-        words |= {} if signal is None else {"signal": signal}
+        if wait is not None:
+            parsed("--wait", wait, parse_duration)
+        words = {k: v for k, v in {"signal": signal, "wait": wait}.items() if v is not None}
         terms = None if end else parsed("--signal", signal or "", lambda _: Terms.of(words))
         seconds = parsed("--for", lasts, parse_duration)
         found = _find(job, await context.read(_our_jobs, await context.snapshot()))

@@ -23,6 +23,7 @@ class Placing:
         self._unknown = set() if known is None else self._pod_of.keys() - known
         self._lacking: dict[tuple[int, Pool], str | None] = {}
         self._replicas_on: Counter[str] = Counter()
+        self._trays_wanted: Counter[str] = Counter()  # by pod, for its replicas to start again
 
     def on_pods(self, jobs: list[Job]) -> list[Job]:
         """Return the jobs with their pods filled in, and marked as fixed if they can't be moved.
@@ -31,6 +32,9 @@ class Placing:
         """
         trays = {id(r): self._trays_taken(r) for job in jobs for r in job.replicas}
         self._replicas_on = Counter(pod for taken in trays.values() for pod in taken)
+        self._trays_wanted = Counter()
+        for taken in trays.values():
+            self._trays_wanted.update(dict.fromkeys(taken, max(taken.values(), default=0)))
         placed = []
         for job in jobs:
             changes: dict[str, object] = {
@@ -60,6 +64,10 @@ class Placing:
         outside = (n for n in replica.nodes if n not in self._pod_of)
         if taken and not replica.pods and not replica.without_gpus.issuperset(outside):
             return "also runs on nodes that are not in the inventory"
+        for node in sorted(n for n in replica.without_gpus if n in self._pod_of):
+            pod = self._pod_of[node]
+            if self._trays_wanted[pod] > self._platforms[self._pools[pod][1]].compute_trays:
+                return f"has a launcher or leader on {node}, in a pod that other jobs use"
         if not taken or replica.may_use is None:
             return None
         key = id(replica.may_use), self._pools[next(iter(taken))]

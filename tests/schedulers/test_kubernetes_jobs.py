@@ -364,6 +364,50 @@ def test_a_job_is_not_ended_if_that_would_lose_its_volumes_or_not_last(rig):
     assert rig.uids() == before
 
 
+def test_an_owners_answer_is_only_for_the_job_that_was_there_and_could_be_ended(rig, make_site):
+    site = make_site(6, profile=ONE_TRAY, has_scheduler=False)
+    site.configure(scheduler={"kind": "kubernetes", "kubeconfig": str(rig.cluster.kubeconfig)})
+    site.load()
+    policy = {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}}
+    jobs = [workload("Job", name, 1, 4) for name in ("ended", "moved")]
+    rig.launch(*jobs, workload("StatefulSet", "s", 1, 4, **policy), pods=3)
+
+    def answers():
+        listed = {each["name"].split("/")[-1]: each for each in site.ok("job", "list")["jobs"]}
+        keys = ("movable", "ready_to_end", "override")
+        return {name: [key for key in keys if job[key]] for name, job in listed.items()}
+
+    site.ok("job", "ready", "ended", "--end")
+    site.ok("job", "ready", "moved")
+    refused = site("job", "ready", "s", "--end")
+    assert refused.code != 0
+    assert "would lose its volumes" in refused.err
+    assert answers() == {
+        "ended": ["ready_to_end", "override"],
+        "moved": ["movable", "override"],
+        "s": [],
+    }
+    for job in jobs:
+        rig.cluster.call("DELETE", f"{path_of(job)}?propagationPolicy=Background")
+    until(lambda: len(rig.cluster.pods()) == 1)
+    rig.launch(*jobs, pods=3)
+    assert answers() == {"ended": [], "moved": [], "s": []}
+
+
+def test_a_gang_whose_leader_is_on_another_jobs_tray_is_listed_as_in_the_way(rig, make_site):
+    site = make_site(6, profile=ONE_TRAY, has_scheduler=False)
+    site.configure(scheduler={"kind": "kubernetes", "kubeconfig": str(rig.cluster.kubeconfig)})
+    rig.launch(workload("Job", "host", 1, 4, MOVABLE), pods=1)
+    (node,) = rig.gpu_nodes()
+    guest = gang("PyTorchJob", "guest", 1, MOVABLE)
+    leader = guest["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]
+    leader["nodeSelector"] = {"kubernetes.io/hostname": node}
+    rig.launch(guest, pods=3)
+    listed = {job["name"]: job["fixed_because"] for job in site.load().ok("job", "list")["jobs"]}
+    assert listed["default/Job/host"] is None
+    assert f"leader on {node}" in listed["default/PyTorchJob/guest"]
+
+
 def test_a_job_that_its_owner_suspends_is_not_ours_to_resume(rig):
     (job,) = rig.launch(gang("PyTorchJob", "g", 1, MOVABLE), pods=2)
     rig.linger()

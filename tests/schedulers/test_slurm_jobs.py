@@ -161,6 +161,33 @@ def test_the_jobs_that_follow_one_that_exits_wait_until_it_has_run_again(rig):
     assert rig.show(theirs, "State", "Reason") == "PENDING JobHeldUser"
 
 
+def test_a_follower_of_several_jobs_waits_for_each_and_only_for_as_long_as_it_should(rig):
+    body = LOOP.replace("while :", "until [ -e done$SLURM_JOB_ID ]")
+    first, second, other = (run(rig, f"trap 'exit 0' TERM; {body}") for _ in range(3))
+    after = submit(rig, LOOP, "-d", f"afterok:{first}:{second}:{other}", name="evaluate")
+    doomed = submit(rig, LOOP, "-d", f"afterok:{first},afternotok:{other}", name="evaluate")
+    rig.ask_to_stop(first)
+    rig.moves[second, second] = rig.moves[first, first]
+    rig.stop("stop-1", second, second)
+    assert rig.show(after, "Dependency") == f"afterok:{other}(unfulfilled)"
+    (rig.cluster.work / f"done{other}").touch()
+    until(lambda: "afterok" not in rig.show(after, "Dependency"))
+    until(lambda: "failed" in rig.show(doomed, "Dependency"))
+    until(lambda: rig.look() and "0" not in [rig.show(j, "PriorityLong") for j in (after, doomed)])
+    waits_for = rig.show(after, "Dependency")
+    assert waits_for == f"afterok:{first}(unfulfilled),afterok:{second}(unfulfilled)"
+    assert "failed" in rig.show(doomed, "Dependency")
+
+
+def test_an_owners_answer_keeps_what_it_leaves_out_from_the_rule(rig):
+    hup, brief, other = (run(rig, LOOP, name=name) for name in ("hup", "brief", "other"))
+    rig.overrides |= {hup: Terms(), brief: Terms(signal="USR2"), other: Terms()}
+    moves = rig.describe_moves([hup, brief, other])
+    assert moves[hup].startswith("sends B:HUP, waits up to 10m")
+    assert moves[brief].startswith("sends USR2, waits up to 1s")
+    assert moves[other].startswith("sends TERM, waits up to 10m")
+
+
 def test_a_job_is_not_run_beside_a_link_of_its_chain_that_came_too_late_to_be_held(rig):
     link = {"head": "#SBATCH --dependency=singleton", "name": "chain"}
     job = run(rig, f"trap 'exit 0' TERM; {LOOP}", **link)

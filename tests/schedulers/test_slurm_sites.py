@@ -116,7 +116,7 @@ def test_with_accounting_holds_need_no_association_and_preemptions_terms_are_kep
     cluster.run("sacctmgr", "-i", "modify", "user", OWNER, "set", f"qos+={','.join(kinds)}")
     until(lambda: cluster.run(*as_user(OWNER), "sh", "-c", MAY_USE_QOS, check=False))
     rules = [{"match": {"qos": "preempt*", "account": "research"}, "movable": True}]
-    with Slurm(cluster, user=OPERATOR, rules=rules) as rig:
+    with Slurm(cluster, user=OPERATOR, rules=[rules[0] | {"end_after": "1m"}]) as rig:
         options = ("--signal=B:USR2", "-t", "60", "--wrap", "sleep 99")
         ids = [cluster.submit("-q", qos, *options) for qos in (*kinds, "normal")]
         until(lambda: len(cluster.busy_nodes()) == 4)
@@ -124,6 +124,7 @@ def test_with_accounting_holds_need_no_association_and_preemptions_terms_are_kep
         assert [job.movable for job in jobs] == [True, False, False, False]
         assert "CANCEL" in jobs[1].fixed_because
         assert "Exempt" in jobs[2].fixed_because
+        assert [job.end_after for job in jobs[1:3]] == [60, None]
         until(lambda: ids[0] in cluster.run("sacct", "-aXn", "-o", "JobID").split())
         assert rig.describe_moves(ids)[ids[0]].startswith("sends B:USR2,")
         assert [(check.ok, check.detail) for check in rig.check_settings(NODES)][1] == (

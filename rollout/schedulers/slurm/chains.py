@@ -7,22 +7,38 @@ from rollout.schedulers.slurm.commands import expand, instant
 from rollout.schedulers.slurm.queue import SlurmJob
 
 
-def dependency_of(job: SlurmJob) -> str:
-    """Return what a job still waits for, in the form that `scontrol update` takes."""
-    return re.sub(r"\(\w+\)|_\*", "", job.row["Dependency"])
+def conditions_of(job: SlurmJob) -> list[str]:
+    """Return what a job still waits for, in the form that `scontrol update` takes.
+
+    All of them must be met. Alternatives, which are joined by `?`, count as one.
+    """
+    return re.findall(r"[^,]+", re.sub(r"\(\w+\)|_\*", "", job.row["Dependency"]))
+
+
+def can_never_start(job: SlurmJob) -> bool:
+    return "(failed)" in job.row["Dependency"] and "?" not in job.row["Dependency"]
 
 
 def _has_same_name(one: SlurmJob, other: SlurmJob) -> bool:
     return all(one.row[key] == other.row[key] for key in ("UserName", "Name"))
 
 
-def follows(queued: SlurmJob, job: SlurmJob) -> bool:
-    """Return whether Slurm might start a queued job once this job exits."""
-    dependency = queued.admin_comment.follows or dependency_of(queued)
-    if "singleton" in dependency and _has_same_name(job, queued):
+def waits_for(queued: SlurmJob, conditions: str, job: SlurmJob) -> bool:
+    """Return whether a job's exit might meet one of these conditions of a queued job."""
+    if "singleton" in conditions and _has_same_name(job, queued):
         return True
     names = {job.id, job.address, job.row["ArrayJobID"]}
-    return not names.isdisjoint(re.findall(r":([\d_]+)", dependency))
+    return not names.isdisjoint(re.findall(r":([\d_]+)", conditions))
+
+
+def followers_to_hold(job: SlurmJob, jobs: Iterable[SlurmJob]) -> list[SlurmJob]:
+    """List the queued jobs that Slurm might start once this job exits."""
+    return [
+        each
+        for each in jobs
+        if each.is_waiting and (each.admin_comment.follows or not each.is_held)
+        if waits_for(each, each.row["Dependency"], job) and not can_never_start(each)
+    ]
 
 
 def later_namesakes(job: SlurmJob, others: Iterable[SlurmJob], since: int) -> list[SlurmJob]:

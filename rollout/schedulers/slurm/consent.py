@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rollout.model.jobs import SchedulerContext
 from rollout.model.rules import MatchedRule, Rule, first_match
-from rollout.model.terms import OPT_IN, Terms, words_of
+from rollout.model.terms import DEFAULT_WAIT, OPT_IN, Terms, words_of
 from rollout.schedulers.slurm.commands import instant, seconds_in
 from rollout.schedulers.slurm.config import Config
 
@@ -52,10 +52,10 @@ class Consent:
         override = site.context.terms_of(own, row["JobID"], [row["JobID"], *group])
         self.is_overridden = override is not None
         self.is_by_rule = not (override or own)
-        self.has_rules_signal = not (override or (own and own.signal))
+        self.has_rules_signal = not any(terms and terms.signal for terms in (override, own))
         by_rule = self.rule.terms if self.rule else None
         if override:
-            self.terms, self.lacking = override, None
+            self.terms, self.lacking = self._filled_in(override, own), None
         elif own and (own.signal or (own_signal and not by_rule)):
             self.terms = own
         elif own and by_rule:
@@ -72,19 +72,23 @@ class Consent:
         else:
             self.lacking = self.lacking or f"has no `{OPT_IN}` in its comment, and matches no rule"
 
-    def limit_on_its_rule(self) -> str | None:
-        """Say why a job that only a rule makes movable must be left alone, or return None."""
+    def _filled_in(self, override: Terms, own: Terms | None) -> Terms:
+        """Take the signal and the wait that an owner's answer leaves out from the job's rule."""
+        if own and own.signal:
+            return override
+        sources = [each for each in (override, own, self.rule and self.rule.rule) if each]
+        signal = next((each.signal for each in sources if each.signal), None)
+        wait = next((each.wait for each in sources if each.wait is not None), DEFAULT_WAIT)
+        return override.model_copy(update={"signal": signal, "wait": wait})
+
+    def not_yet_because(self) -> str | None:
+        """Say why, for now, a rule lets us neither move the job nor end it, or return None."""
         if not (self.is_by_rule and self.rule):
             return None
-        row, match = self._row, self.rule.rule.match
+        row = self._row
         age = time.time() - (instant(row["StartTime"]) or 0)
         if age < self._config.exempt_time(row["QOS"]):
             return "is still within its PreemptExemptTime"
-        # Such a rule relies on the owner's consent to preemption, which was not to run again.
-        if (match.qos or match.partition) and self._config.cancels_to_preempt(
-            row["Partition"], row["QOS"]
-        ):
-            return "has agreed only to be cancelled (PreemptMode=CANCEL)"
         limit = seconds_in(row["TimeLimit"])
         # From then on submitit spends one of the job's time-outs on our signal, or fails it.
         if (
@@ -94,6 +98,15 @@ class Consent:
         ):
             return "is so near its time limit that submitit would take a signal for a time-out"
         return None
+
+    def limit_on_its_rule(self) -> str | None:
+        """Say why a job that only a rule makes movable must not be moved, or return None."""
+        match = self.rule.rule.match if self.is_by_rule and self.rule else None
+        # Such a rule relies on the owner's consent to preemption, which was not to run again.
+        cancels = self._config.cancels_to_preempt(self._row["Partition"], self._row["QOS"])
+        if match and (match.qos or match.partition) and cancels:
+            return self.not_yet_because() or "has agreed only to be cancelled (PreemptMode=CANCEL)"
+        return self.not_yet_because()
 
     def suggested_rule(self, is_restartable: bool) -> str:
         """Write a rule that would cover this job, by the narrowest thing that the site controls."""

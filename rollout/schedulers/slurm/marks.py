@@ -49,7 +49,7 @@ class AdminComment:
     site: str
     stop: StopMark | None
     limit: LimitMark | None
-    follows: str | None  # the dependency of a queued job that we hold while the one before it stops
+    follows: str | None  # what we took off a queued job's dependency, while the one before it stops
     notice: str | None
 
     @classmethod

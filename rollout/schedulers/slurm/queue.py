@@ -211,8 +211,9 @@ class SlurmJob:
             rule=self.consent.rule,
             can_restart=not self._cannot_restart_because(),
             notice=self.admin_comment.notice,
+            refuses_ending=bool(self.consent.not_yet_because()),
         )
-        if member.fixed_because and member.end_after is None:
+        if member.fixed_because and member.end_after is None and not member.refuses_ending:
             lacks_only_consent = (
                 member.can_restart and self.row["Requeue"] != "0" and not self.terms
             )

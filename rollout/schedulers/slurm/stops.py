@@ -16,7 +16,12 @@ from rollout.clock import Clock
 from rollout.model.terms import Terms
 from rollout.model.values import format_duration
 from rollout.schedulers.base import SchedulerError
-from rollout.schedulers.slurm.chains import dependency_of, follows
+from rollout.schedulers.slurm.chains import (
+    can_never_start,
+    conditions_of,
+    followers_to_hold,
+    waits_for,
+)
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.marks import LimitMark, StopMark
 from rollout.schedulers.slurm.queue import CHECKPOINTED, SlurmJob
@@ -79,8 +84,8 @@ class Stops:
         await self.update(job, *fields, stop=mark, limit=job.admin_comment.limit or limit)
         # A running job that is held runs on, and stays in the queue if it requeues itself.
         await self._commands.run("scontrol", "hold", job.address, ignore=TOO_LATE)
-        for follower in _unheld_followers(job, jobs):
-            await self._hold_follower(follower)
+        for follower in followers_to_hold(job, jobs):
+            await self._hold_follower(follower, job)
         if limit:
             await self.update(job, f"EndTime=now+{_NEAR_END}", ignore=TOO_LATE)
         elif signal is None:
@@ -119,11 +124,12 @@ class Stops:
         ):
             restore = f"TimeLimit={marks.limit.limit}"
             actions.append(partial(self.update, job, restore, ignore=TOO_LATE, limit=None))
-        if marks.follows and job.is_waiting and not any(follows(job, each) for each in exiting):
-            actions.append(partial(self._release_follower, job, marks.follows))
+        taken = marks.follows
+        if taken and job.is_waiting and not any(waits_for(job, taken, each) for each in exiting):
+            actions.append(partial(self._release_follower, job))
         if may_exit(job):
-            held = _unheld_followers(job, jobs)
-            actions += [partial(self._hold_follower, follower) for follower in held]
+            held = followers_to_hold(job, jobs)
+            actions += [partial(self._hold_follower, follower, job) for follower in held]
         if job.is_ready_to_requeue():
             actions.append(partial(scontrol, "requeuehold", job.address))
         elif mark and mark.term_at and job.is_running and now >= mark.term_at:
@@ -137,14 +143,23 @@ class Stops:
             actions.append(partial(self.update, job, ignore=TOO_LATE, stop=lifted))
         return actions
 
-    async def _hold_follower(self, follower: SlurmJob) -> None:
-        """Hold a follower, and take off its dependency, which Slurm tests even during a hold."""
-        mark = dependency_of(follower)
-        await self.update(follower, "Priority=0", "Dependency=", ignore=TOO_LATE, follows=mark)
+    async def _hold_follower(self, follower: SlurmJob, job: SlurmJob) -> None:
+        """Hold a follower, and take off its conditions on a job, which Slurm tests even then.
 
-    async def _release_follower(self, job: SlurmJob, dependency: str) -> None:
+        Its other conditions stay, since Slurm may meet one and forget that job meanwhile.
+        """
+        conditions = conditions_of(follower)
+        on_job = [each for each in conditions if waits_for(follower, each, job)]
+        rest = ",".join(each for each in conditions if each not in on_job)
+        fields, mark = ("Priority=0", f"Dependency={rest}"), _with_those_taken(follower, on_job)
+        await self.update(follower, *fields, ignore=TOO_LATE, follows=mark)
+        follower.row["Dependency"] = rest
+
+    async def _release_follower(self, job: SlurmJob) -> None:
+        dependency = _with_those_taken(job, conditions_of(job))
         try:
-            await self.update(job, f"Dependency={dependency}")
+            if not can_never_start(job):
+                await self.update(job, f"Dependency={dependency}")
         except SchedulerError as error:
             if "dependency problem" not in str(error):
                 raise
@@ -204,6 +219,7 @@ def may_exit(job: SlurmJob) -> bool:
     return job.is_ready_to_requeue() or not job.has_ended
 
 
-def _unheld_followers(job: SlurmJob, jobs: list[SlurmJob]) -> list[SlurmJob]:
-    """List its followers, but for those that are held already, by us or by anyone else."""
-    return [each for each in jobs if each.is_waiting and not each.is_held and follows(each, job)]
+def _with_those_taken(follower: SlurmJob, conditions: list[str]) -> str:
+    """Join conditions to those that we have taken off a follower."""
+    taken = (follower.admin_comment.follows or "").split(",")
+    return ",".join(dict.fromkeys(filter(None, (*taken, *conditions))))
