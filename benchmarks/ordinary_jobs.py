@@ -27,7 +27,7 @@ _SUBMISSIONS = {
 # At this speed a job has 20 real seconds to save, and its steps last for longer than the rollout.
 _PODS, _SPEED, _STEPS = 5, 30, 500
 # Real seconds. It is shorter than a power cycle, as at a real site.
-_SLURMD_TIMEOUT = 10
+_SLURMD_TIMEOUT = 15
 
 
 def submit(slurm: Slurm, venv: Path, run: str, pace: float) -> dict[str, Path]:

@@ -41,6 +41,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1,sched_min_interval=0
 ReturnToService=1
 SlurmdTimeout={timeout}
+MessageTimeout={message_timeout}
 KillWait=2
 """
 _ACCOUNTING = """\
@@ -116,7 +117,10 @@ class Slurm(ExitStack):
             for n, node in enumerate(nodes)
         ]
         lines += ["PartitionName=train Nodes=ALL Default=YES MaxTime=INFINITE State=UP", ""]
-        settings = (_CONFIGURATION + more).format(path=self.path, timeout=timeout)
+        # A ping to a dead node holds up all the others for MessageTimeout. If that is near
+        # SlurmdTimeout, Slurm takes healthy nodes down too.
+        timeouts = {"timeout": timeout, "message_timeout": min(timeout // 3, 10)}
+        settings = (_CONFIGURATION + more).format(path=self.path, **timeouts)
         (self.path / "slurm.conf").write_text("\n".join([settings, *lines]))
         if self.release != INSTALLED:
             (self.path / "cgroup.conf").write_text("CgroupPlugin=disabled\n")

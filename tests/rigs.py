@@ -29,8 +29,8 @@ US, KEPT = "rollout:261225-abc", "rollout:261225-abc/reserved"
 MOVABLE = {"rollout/movable": "true", "rollout/restart": "0s"}
 
 # `make test` uses one release of Slurm, and `make test-slow` the others.
-# Seconds. Under about six, Slurm takes healthy nodes down before it has first pinged them.
-SLURMD_TIMEOUT = 8
+# Seconds. With much less, Slurm takes healthy nodes down on a busy machine.
+SLURMD_TIMEOUT = 15
 SLURMS = [pytest.param(each, marks=[pytest.mark.slow] * (each != "24.11")) for each in RELEASES]
 
 

@@ -84,6 +84,7 @@ def test_one_that_kills_two_trays_in_every_pod_cannot_hide_behind_spare_trays(ma
 
 
 @pytest.mark.timeout(480)
+@pytest.mark.timeout(480)  # it takes 200 s at the speed that it needs
 def test_one_three_times_as_slow_breaches_the_budget_and_is_resumed_only_with_a_reason(make_site):
     # Three more minutes in the flash phase would shift the blame to it: here, over two seconds.
     site = make_site(2, profile=ONE_TRAY, speed=75, bad_bundle=BadBundle.SLOW).load().serve()

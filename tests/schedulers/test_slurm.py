@@ -153,7 +153,7 @@ def test_a_job_that_has_not_opted_in_is_waited_for_until_an_operator_allows_it(
     slurm = make_slurm(NODES[:2])
     site = make_site(2, profile=ONE_TRAY, speed=300, has_scheduler=False)
     site.couple(slurm, kind="slurm", command_prefix=slurm.prefix).load().serve()
-    job = slurm.submit("-t", "600", "--no-requeue", "--wrap", "sleep 999")
+    job = slurm.submit("-t", "20", "--no-requeue", "--wrap", "sleep 999")
     rollout = site.start()
     until(lambda: "MAINT" in slurm.run("scontrol", "show", "reservation"))
     until(lambda: "upgraded" in states(site("status", rollout, "--json")).values())

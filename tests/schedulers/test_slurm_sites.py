@@ -158,8 +158,9 @@ def test_a_whole_rollout_whose_power_cycles_outlast_slurmd_timeout(make_slurm, m
     slurm = make_slurm(
         nodes, timeout=SLURMD_TIMEOUT, release=release, blocks=blocks, accounting=True
     )
-    site = make_site(3, profile=TWO_TRAYS, speed=40, has_scheduler=False)
-    rules = [{"match": {"account": "research"}, "movable": True, "restart": "0s"}]
+    boots_in_30_s = "times: {host_boot: 100m}\ndeadlines: {boot: 1d, drain: 1d}\n"
+    site = make_site(3, profile=TWO_TRAYS + boots_in_30_s, speed=200, has_scheduler=False)
+    rules = [{"match": {"account": "research"}, "movable": True, "wait": "2h", "restart": "0s"}]
     site.couple(slurm, kind="slurm", command_prefix=slurm.prefix, user=OPERATOR, rules=rules)
     site.load().serve()
     script = "trap 'echo saved >> log; exit 0' TERM; echo run >> log; while :; do sleep 0.1; done"
