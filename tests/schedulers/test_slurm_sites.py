@@ -152,6 +152,7 @@ def test_doctor_names_the_settings_and_rights_that_a_rollout_lacks(make_slurm, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["24.11", "26.05"])
+@pytest.mark.timeout(480)  # each of its three boots must take half a minute
 def test_a_whole_rollout_whose_power_cycles_outlast_slurmd_timeout(make_slurm, make_site, release):
     blocks = [[f"pod-0{pod}-c0{tray}" for tray in (1, 2)] for pod in (1, 2, 3)]
     nodes = [node for block in blocks for node in block]
