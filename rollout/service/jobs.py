@@ -130,13 +130,16 @@ class Jobs(Resource[Calling]):
         ]
 
 
+def _other_names(job: Job) -> list[str]:
+    return [name for replica in job.replicas for name in (replica.name, replica.uid) if name]
+
+
 def _find(name: str, jobs: list[ScheduledJob]) -> ScheduledJob:
     """Return the job that has this name, or else a replica of this name, or it in a namespace."""
     found = [job for job in jobs if job.name == name] or [
         job
         for job in jobs
-        for known in [(job.name, *(replica.name for replica in job.replicas))]
-        if any(f"/{each}".endswith(f"/{name}") for each in known)
+        if any(f"/{each}".endswith(f"/{name}") for each in (job.name, *_other_names(job)))
     ]
     names = [job.name for job in found or jobs]
     if not found:

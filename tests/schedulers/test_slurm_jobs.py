@@ -11,7 +11,7 @@ from rollout.model.terms import Terms
 from rollout.schedulers.slurm.submissions import Submission
 
 from rigs import NODES, SLURMS, Slurm
-from sites import until
+from sites import ONE_TRAY, until
 
 RULES = [
     {"match": {"name": "precious*"}},
@@ -306,3 +306,14 @@ def test_a_task_is_not_moved_while_its_array_has_another_ready_to_take_its_turn(
     assert not job.movable
     rig.cluster.run("scancel", f"{array}_[1-2]")
     until(lambda: rig.find(job.name).movable)
+
+
+def test_an_owner_may_name_a_task_as_squeue_does_and_answers_for_it_alone(rig, make_site):
+    site = make_site(6, profile=ONE_TRAY, has_scheduler=False)
+    site.configure(scheduler={"kind": "slurm", "command_prefix": rig.cluster.prefix})
+    array = submit(rig, LOOP, "--array=0-1")
+    until(lambda: len(lines(rig, "runs")) == 2)
+    answered = site.load().ok("job", "ready", f"{array}_0")["job"]
+    assert rig.show(answered, "ArrayTaskID") == "0"
+    movable = {job["name"]: job["movable"] for job in site.ok("job", "list")["jobs"]}
+    assert movable == {answered: True, array: False}

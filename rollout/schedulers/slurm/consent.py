@@ -35,7 +35,9 @@ class SiteTerms:
 class Consent:
     """This holds one job's terms, or else why it has none, in words that follow "a job which"."""
 
-    def __init__(self, row: dict[str, str], site: SiteTerms, own_signal: str | None) -> None:
+    def __init__(
+        self, row: dict[str, str], uid: str, site: SiteTerms, own_signal: str | None
+    ) -> None:
         self._row, self._config = row, site.config
         # Slurm stars a WCKey that is the user's default.
         self._facts = {k: v for k, name in _FACTS.items() if (v := row[name].removeprefix("*"))}
@@ -49,7 +51,7 @@ class Consent:
             except ValueError as error:
                 self.lacking = f"has a comment whose {error}"
         group = [f"{row['UserName']}/{own.group}"] if own and own.group else []
-        override = site.context.terms_of(own, row["JobID"], [row["JobID"], *group])
+        override = site.context.terms_of(own, uid, [row["JobID"], *group])
         self.is_overridden = override is not None
         self.is_by_rule = not (override or own)
         self.has_rules_signal = not any(terms and terms.signal for terms in (override, own))

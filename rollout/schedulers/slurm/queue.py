@@ -101,7 +101,7 @@ class SlurmJob:
 
     @cached_property
     def consent(self) -> Consent:
-        return Consent(self.row, self.site, self.own_signal)
+        return Consent(self.row, self.address, self.site, self.own_signal)
 
     @property
     def terms(self) -> Terms | None:
@@ -196,7 +196,7 @@ class SlurmJob:
         reason = self.row["Reason"]
         replica = Replica(
             name=self.id,
-            uid=self.id,
+            uid=self.address,
             state=state,
             nodes=[] if state is ReplicaState.STOPPED else sorted(nodes),
             waits_because=f"Slurm's reason is {reason}" if is_unplaced and reason else None,
