@@ -1,7 +1,10 @@
 """PostgreSQL, a Temporal of its own behind mutual TLS, and a worker for each fabric."""
 
 import asyncio
+import os
 import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.request import urlopen
 
@@ -12,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import histories
 from clusters.temporal import Temporal
+from rollout.db.database import Database
 from rollout.emulator.certificates import Authority
 from rollout.files.home import Home
 from rollout.processes import free_port
@@ -128,3 +132,27 @@ def test_histories_and_payloads_stay_small_with_many_pods_at_once(make_site):
     assert largest.events < 4000
     # A hundred pods are launched at a time, and all 150 would take 20,000 bytes.
     assert 1000 < largest.payload_bytes < 16_000
+
+
+@pytest.mark.usefixtures("on_postgres")
+def test_a_worker_starts_although_the_last_one_froze_part_way_through_a_write(make_site):
+    site = make_site(1, profile=ONE_TRAY).load()
+    frozen = Database.open(os.environ["ROLLOUT_DATABASE"])
+    is_frozen, may_wake = threading.Event(), threading.Event()
+
+    def batch(session):
+        driver = session.connection().connection.driver_connection
+        with driver.pipeline():  # which PostgreSQL's own timeout doesn't cover
+            driver.execute("SELECT 1").fetchone()
+            is_frozen.set()
+            may_wake.wait()
+
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(asyncio.run, frozen.run_write(batch))
+        try:
+            assert is_frozen.wait(30)
+            site.serve()
+        finally:
+            may_wake.set()
+        assert late.exception()
+    frozen.engine.dispose()

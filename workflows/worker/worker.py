@@ -7,11 +7,12 @@ from datetime import timedelta
 from typing import Any
 
 import structlog
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
+from rollout.db.database import Database
 from rollout.inventory.devices import fabric_names
 from rollout.model.states import Phase
 from rollout.runtime.connections import Runtime
@@ -42,6 +43,8 @@ _OPTIONS: dict[str, Any] = {
 }
 # Seconds. The query is cheap, and a newly imported fabric's pods wait until it is served.
 _NEW_FABRICS_EVERY = 1.0
+# Seconds. This query is cheap too, and every writer waits for a worker that is frozen in a write.
+_FROZEN_WRITERS_EVERY = 1.0
 
 
 def workflow_runner() -> SandboxedWorkflowRunner:
@@ -51,6 +54,13 @@ def workflow_runner() -> SandboxedWorkflowRunner:
     """
     passed = ("rollout", "workflows.contracts", "workflows.markdown")
     return SandboxedWorkflowRunner(SandboxRestrictions.default.with_passthrough_modules(*passed))
+
+
+async def _end_frozen_writers(database: Database) -> None:
+    while True:
+        with suppress(SQLAlchemyError):  # the worker's other loops report an outage
+            await database.end_frozen_writers()
+        await asyncio.sleep(_FROZEN_WRITERS_EVERY)
 
 
 async def run_worker(
@@ -97,6 +107,8 @@ async def run_worker(
                 running.append(await workers.enter_async_context(worker))
                 log.info("serving a fabric", fabric=fabric)
 
+        # This begins first and ends last, since our own first or last write may be kept waiting.
+        workers.callback(asyncio.create_task(_end_frozen_writers(runtime.database)).cancel)
         # It begins before any activity can run, to find out whether the database can be trusted.
         await workers.enter_async_context(Supervisor(runtime, client, fabrics).running(stop))
         for background_loop in (monitor.run_forever(), WebhookSender(runtime).run_forever()):
@@ -109,7 +121,6 @@ async def run_worker(
                 await asyncio.wait_for(stop.wait(), _NEW_FABRICS_EVERY)
             try:
                 await serve_new_fabrics()
-                await runtime.database.end_frozen_writers()
             except OperationalError as error:
                 log.warning("the database can't be read", error=str(error.orig))
         await asyncio.gather(*(worker.shutdown() for worker in running))
