@@ -96,7 +96,8 @@ def listed(site, key):
 def test_ready_is_recorded_under_the_jobs_name_and_can_be_taken_back(site):
     said = site.ok("job", "ready", "42", "--reason", "saved")
     assert (said["job"], "saved" in said["override"]) == ("group", True)
-    assert (terms(site), listed(site, "movable")) == ({"group": (None, 600)}, ["group"])
+    # What the owner leaves out stays unset, so that the job's rule can supply it.
+    assert (terms(site), listed(site, "movable")) == ({"group": (None, None)}, ["group"])
     site.ok("job", "ready", "group", "--signal", "B:USR1", "--wait", "2m")
     assert terms(site) == {"group": ("B:USR1", 120)}
     site.ok("job", "ready", "41", "--lift")
