@@ -229,14 +229,20 @@ def _kueue(now: _Reading, item: Object) -> None:
         for p in now.all("Pod")
         if p["metadata"].get("annotations", {}).get(KUEUE_WORKLOAD) == name
     ]
-    is_active = queued["spec"]["active"]
-    now.set_suspended(item, not (nodes and is_active))
-    if nodes and is_active:
+    is_active, evicted = queued["spec"]["active"], {"type": "Evicted", "status": "True"}
+    conditions = queued.get("status", {}).get("conditions", [])
+    # An eviction lasts until the pods have gone, even if the Workload is made active again.
+    may_run = nodes and is_active and evicted not in conditions
+    now.set_suspended(item, not may_run)
+    if may_run:
         _pin(now, pods, nodes)
-    elif is_active:
-        _admit(now, queued, sum(each["count"] for each in sets if _has_gpus(each["template"])))
-    elif nodes and not pods:
+    elif not nodes:
+        if is_active:
+            _admit(now, queued, sum(each["count"] for each in sets if _has_gpus(each["template"])))
+    elif not pods:
         now.patch(queued, status={"admission": None, "conditions": None})
+    elif evicted not in conditions:
+        now.patch(queued, status={"conditions": [*conditions, evicted]})
 
 
 def _has_gpus(item: Object) -> bool:

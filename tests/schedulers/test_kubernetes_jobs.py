@@ -136,6 +136,20 @@ def test_a_gang_whose_pods_exit_0_moves_as_one_job_and_neither_completes_nor_fai
 
 
 @pytest.mark.slow
+def test_a_queued_job_started_before_kueue_has_freed_its_quota_leaves_its_old_nodes(rig):
+    rig.launch(queued(gang("Job", "g", 2, MOVABLE)), pods=2)
+    (job,) = rig.look().jobs
+    # Kueue keeps the quota until it sees no pod of the Workload.
+    last = rig.cluster.create(pod("last", 0, {KUEUE_WORKLOAD: "job-g"}, schedulerName="none"))
+    rig.hold(NODES, KEPT)
+    rig.ask_to_stop(job.name)
+    rig.await_replica(job.name, "stopped")
+    rig.ask_to_start(job.name, NODES[-2:])
+    rig.cluster.call("DELETE", path_of(last))
+    assert rig.await_replica(job.name, "running").nodes == NODES[-2:]
+
+
+@pytest.mark.slow
 def test_an_eviction_would_have_completed_the_jobs_whose_pods_exit_0(rig):
     ignoring = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
     documents = [workload("Job", "j", 1, 4, podFailurePolicy=ignoring), gang("PyTorchJob", "g", 1)]
