@@ -15,7 +15,6 @@ from workflows.client import connect
 class Largest:
     events: int = 0
     payload_bytes: int = 0
-    rollout_runs: int = 0  # each continue-as-new is another
 
 
 def largest(home: Home) -> Largest:
@@ -29,7 +28,6 @@ async def _largest(home: Home) -> Largest:
         sizes = (size for event in history.events for size in _payload_sizes(event))
         found.events = max(found.events, len(history.events))
         found.payload_bytes = max(found.payload_bytes, *sizes)
-        found.rollout_runs += run.workflow_type == "Rollout"
     return found
 
 

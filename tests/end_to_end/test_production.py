@@ -128,7 +128,6 @@ def test_histories_and_payloads_stay_small_with_many_pods_at_once(make_site):
     site = make_site(150, profile=ONE_TRAY, speed=100).load().serve()
     assert site.roll_out().code == 0
     largest = histories.largest(Home(site.path))
-    assert largest.rollout_runs > 1
     assert largest.events < 4000
     # A hundred pods are launched at a time, and all 150 would take 20,000 bytes.
     assert 1000 < largest.payload_bytes < 16_000

@@ -14,6 +14,7 @@ from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
 
+from benchmarks import histories
 from clusters.temporal import Temporal
 from rollout.clock import Clock
 from rollout.control.operations import lifecycle
@@ -195,6 +196,7 @@ def test_a_probe_outlasts_the_rollouts_continue_as_new(make_site):
             await wake(client, ref)
 
     with_temporal(site, wake_until_it_continues)
+    assert 2000 < histories.largest(Home(site.path)).events < 4000
     assert (site.path / "runs").read_text() == "run\n"
     (site.path / "go").touch()
     assert site.wait(ref.id).code == 0
