@@ -59,7 +59,8 @@ Sheet = Annotated[str | None, typer.Option(help="The sheet to read, if an .xlsx 
 Select = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="K=V", help="Select pods by fabric, platform, pod or rack. Globs work. Repeatable."
+        metavar="K=V",
+        help="Select by fabric, platform, pod, rack or device. K!=V excludes. Globs work.",
     ),
 ]
 

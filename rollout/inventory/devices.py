@@ -1,10 +1,8 @@
 """Looks up devices and pods."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
-from fnmatch import fnmatchcase
-from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -14,10 +12,8 @@ from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.documents.inventory import InventoryDevice
-from rollout.model.errors import Conflict, Invalid, NotFound, suggest
+from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.states import PodStep
-
-_SELECT_KEYS = ("fabric", "platform", "pod", "rack")
 
 
 def fabric_names(session: Session) -> Sequence[str]:
@@ -35,44 +31,6 @@ def gpus_of_pods(session: Session) -> dict[str, int]:
 def pods_of_nodes(session: Session) -> dict[str, str]:
     nodes = session.execute(select(DeviceRow.node, DeviceRow.pod).where(IN_USE))
     return {node: pod for node, pod in nodes if node}
-
-
-def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
-    places = select(PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack).join(PodRow)
-    found = session.execute(places.where(IN_USE).distinct())
-    return matching_pods([dict(zip(_SELECT_KEYS, r, strict=True)) for r in found], selectors)
-
-
-def matching_pods(rows: Sequence[Mapping[str, Any]], selectors: Sequence[str]) -> list[str]:
-    """Return the pods that match selectors of the form `key=glob`.
-
-    Selectors with the same key are alternatives. Selectors with different keys must all match.
-    """
-    globs: dict[str, list[str]] = defaultdict(list)
-    for selector in [selectors] if isinstance(selectors, str) else selectors:
-        key, equals, glob = selector.partition("=")
-        if not equals or not glob:
-            raise Invalid(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
-        if key not in _SELECT_KEYS:
-            raise Invalid(f"--select {selector}: unknown key. {suggest(key, _SELECT_KEYS)}")
-        globs[key].append(glob)
-    for key, patterns in globs.items():
-        values = {row[key] for row in rows}
-        for glob in patterns:
-            if not any(_matches(value, glob) for value in values):
-                raise Invalid(f"--select {key}={glob} matches nothing. {suggest(glob, values)}")
-    pods = {
-        row["pod"]
-        for row in rows
-        if all(any(_matches(row[key], glob) for glob in globs[key]) for key in globs)
-    }
-    if globs and not pods:
-        raise Invalid("No pod matches all the --select options together. Drop one.")
-    return sorted(pods)
-
-
-def _matches(value: str, glob: str) -> bool:
-    return value == glob or fnmatchcase(value, glob)
 
 
 def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:

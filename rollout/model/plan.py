@@ -142,7 +142,9 @@ class Plan(BaseModel):
     bundle: str
     mode: Mode
     purpose: Purpose = Purpose.UPGRADE
-    repairs: str | None = None  # the device
+    repairs: str | None = None  # the devices, as text for people
+    devices: dict[str, list[str]] = {}  # by pod: those to repair, or the only ones that get a fix
+    downgrade: str | None = None  # why `start` needs --allow-downgrade
     pods: int
     gpus: int
     waves: list[Wave]

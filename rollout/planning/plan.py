@@ -40,6 +40,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         bundle=request.bundle,
         mode=request.mode,
         purpose=request.purpose,
+        devices={pod: names for pod, names in request.devices.items() if pod in planned},
         basis=request.basis,
         checks=request.checks,
         unchecked=request.unchecked,

@@ -18,6 +18,7 @@ from rollout.inventory.drift import find_drift
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
 from rollout.inventory.in_use import sent_in_flight
+from rollout.inventory.selectors import matching, select_pods
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
     Drift,
@@ -87,7 +88,7 @@ class Inventory(Resource[Calling]):
         """Return the devices with the columns that `import_file` reads."""
 
         def export(session: Session) -> list[ListedDevice]:
-            pods, entries = set(devices.select_pods(session, select)), stored_entries(session)
+            pods, entries = set(select_pods(session, select)), stored_entries(session)
             in_order = sorted(entries.values(), key=lambda e: (e.fabric, e.pod, e.name))
             return [ListedDevice(**entry._asdict()) for entry in in_order if entry.pod in pods]
 
@@ -114,7 +115,7 @@ class Inventory(Resource[Calling]):
         def retire(session: Session) -> Retired:
             going = [devices.find_device(session, name).name for name in names]
             if select:
-                pods = devices.select_pods(session, select)
+                pods = select_pods(session, select)
                 going += [device.name for device in devices.devices_of(session, pods)]
             confirm(f"Retire {some(going)}?", None, going, ask_first, if_revision)
             retired = retiring.retire(session, going, operator)
@@ -194,7 +195,7 @@ class Inventory(Resource[Calling]):
             self._context.principal.authorize("inventory.scan(repin)")
         operator = self._context.operator(reason)
         if retry_logins:
-            pods = await self._context.read(devices.select_pods, select)
+            pods = await self._context.read(select_pods, select)
             await self._context.write(allow_one_more_try, pods)
         return await scan_fleet(self._context, select, operator, repin, on_progress)
 
@@ -227,14 +228,15 @@ class Inventory(Resource[Calling]):
         """Return the devices and their versions as they were at a moment, by default now."""
         require_time_zones(moment=moment)
         found = await self._context.read(devices_as_of, moment or utc_now(), serial)
-        pods = set(devices.matching_pods(found, select))
-        return [PastDevice(**device) for device in found if device["pod"] in pods]
+        chosen = matching([device | {"device": device["name"]} for device in found], select)
+        pods = set(chosen.pods)
+        return [PastDevice(**d) for d in found if d["pod"] in pods and chosen.has(d["name"])]
 
     @use_case
     async def drift(self, bundle: str | None = None, *, select: Sequence[str] = ()) -> Drift:
         """Compare the last scan with a bundle, or by default with each pod's baseline."""
         return await self._context.read(
-            lambda session: find_drift(session, devices.select_pods(session, select), bundle)
+            lambda session: find_drift(session, select_pods(session, select), bundle)
         )
 
     @use_case
@@ -247,5 +249,5 @@ class Inventory(Resource[Calling]):
     async def list(self, *, select: Sequence[str] = ()) -> list[InventoryDevice]:
         """Return the devices, with the versions that they were last seen with."""
         return await self._context.read(
-            lambda session: devices.list_devices(session, devices.select_pods(session, select))
+            lambda session: devices.list_devices(session, select_pods(session, select))
         )

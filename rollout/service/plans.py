@@ -9,8 +9,9 @@ from sqlalchemy.orm import Session
 from rollout.control.plans import plans
 from rollout.files.jobs import read_jobs
 from rollout.inventory.bundles import find_bundle
-from rollout.inventory.devices import gpus_of_pods, pods_of_nodes, select_pods
+from rollout.inventory.devices import gpus_of_pods, pods_of_nodes
 from rollout.inventory.platforms import store_platforms
+from rollout.inventory.selectors import select_pods
 from rollout.model.documents.rollouts import Capacity
 from rollout.model.errors import Invalid, NotFound, suggest
 from rollout.model.events import Event

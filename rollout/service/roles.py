@@ -22,7 +22,7 @@ class Role(IntEnum):
 _ALLOWS = {
     Role.VIEWER: (
         *("inventory.list", "inventory.export", "inventory.as_of"),
-        *("inventory.drift", "inventory.history"),
+        *("inventory.drift", "inventory.history", "inventory.versions", "system.status"),
         *("bundles.list", "bundles.get", "plans.get", "plans.capacity"),
         *("rollouts.list", "rollouts.status", "rollouts.wait", "rollouts.pod", "rollouts.events"),
         *("rollouts.audit", "rollouts.outputs", "rollouts.report"),
@@ -31,7 +31,7 @@ _ALLOWS = {
     ),
     Role.OPERATOR: (
         *("inventory.scan", "inventory.exclude", "inventory.include", "inventory.retire"),
-        *("bundles.add", "bundles.ban", "plans.create"),
+        *("bundles.add", "bundles.ban", "bundles.remove", "plans.create"),
         *("rollouts.start", "rollouts.pause", "rollouts.resume"),
         *("rollouts.abort", "rollouts.rollback", "halt.place"),
         *("pods.retry", "pods.skip", "pods.verify", "pods.handoff", "pods.repair"),

@@ -11,9 +11,10 @@ from rollout.db.command_log import Operator
 from rollout.db.tables import PodRow, RolloutPodRow
 from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError, LoginError
-from rollout.inventory.devices import devices_of, select_pods
+from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import record_observations
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.selectors import select_pods
 from rollout.model.device import Device
 from rollout.model.documents.inventory import Scanned
 from rollout.model.errors import Conflict

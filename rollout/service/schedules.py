@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.control.operations import canary_runs
 from rollout.db.tables import ScheduleRow
-from rollout.inventory.devices import select_pods
+from rollout.inventory.selectors import select_pods
 from rollout.model.documents.site import Schedule, Triggered
 from rollout.model.errors import Conflict, FailedError, Invalid, suggest
 from rollout.model.policy import Policy

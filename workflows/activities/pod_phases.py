@@ -228,7 +228,7 @@ class _PhaseWork:
                     device,
                     progress,
                     release,
-                    force=attempt.forced or device.name == attempt.repairs,
+                    force=attempt.forced or device.name in attempt.repairs,
                 )
             )
         working = asyncio.create_task(Procedure(runner, context, upgrades, left_out).run())

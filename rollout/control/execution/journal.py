@@ -113,7 +113,8 @@ class PhaseAttempt:
     clock: Clock
     step: PodStep
     mode: Mode
-    repairs: str | None
+    repairs: list[str]  # the devices
+    is_partial: bool  # a fix goes to only some of the devices
     forced: bool
     purpose: Purpose
     blames_suspects: bool  # this same rollout quarantined the pod
@@ -137,7 +138,7 @@ class PhaseAttempt:
     @property
     def keeps_power(self) -> bool:
         """Return whether this upgrade needs no power cycle. A repair always needs one."""
-        return self.wanted.keeps_power and self.repairs is None
+        return self.wanted.keeps_power and not self.repairs
 
     def other_holder(self, node: str | None, holds: Mapping[str, str]) -> str | None:
         """Return the label of someone else's hold on the node, if there is one."""
@@ -214,7 +215,8 @@ def begin_attempt(
         session.flush()
 
     platform, known = profiles_of(session, rollout_id)[pod.platform], catalogue(session)
-    bundle, repairs = rollout.row.bundle, rollout.row.repairs
+    bundle, named = rollout.row.bundle, result.devices or []
+    repairs = named if rollout.row.repairs else []
     if rollout.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
         undone = session.get_one(RolloutRow, rollout.row.undoes).bundle
         result.goal = goal_as_of_now(pod, result.goal, undone, known)
@@ -224,8 +226,8 @@ def begin_attempt(
         wanted = known.wanted(bundle, pod.layers)
         whole = known.release(known.layers_after(bundle, pod.layers, platform))
     devices = members = devices_of(session, [pod_name])
-    if rollout.row.mode is Mode.REPAIR:
-        devices = [device for device in devices if device.name == repairs]
+    if named and rollout.row.mode is not Mode.OUTAGE:
+        devices = [device for device in devices if device.name in named]
     elif not wanted.images_for(platform, Kind.POWER):
         devices = [device for device in devices if device.kind is not Kind.POWER]
 
@@ -240,7 +242,7 @@ def begin_attempt(
     quarantined = pod.quarantined_by is not None
     fresh = {
         d.name: Progress(
-            kind=d.kind, suspect=quarantined or d.node in unhealthy or d.name == repairs
+            kind=d.kind, suspect=quarantined or d.node in unhealthy or d.name in repairs
         )
         for d in devices
         if d.name not in progress
@@ -265,6 +267,7 @@ def begin_attempt(
         step=result.step,
         mode=rollout.row.mode,
         repairs=repairs,
+        is_partial=bool(named and not repairs),
         forced=rollout.row.purpose in (Purpose.ROLLBACK, Purpose.RECOVERY),
         purpose=rollout.row.purpose,
         blames_suspects=pod.quarantined_by == rollout_id,

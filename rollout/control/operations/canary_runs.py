@@ -16,7 +16,7 @@ from rollout.db.tables import BundleRow, PodRow, ScheduleRow
 from rollout.files.home import Home
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
-from rollout.inventory.devices import select_pods
+from rollout.inventory.selectors import select_pods
 from rollout.model.cron import is_repeat
 from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.jobs import Snapshot

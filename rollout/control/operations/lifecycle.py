@@ -89,7 +89,7 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
         if b.pod not in waves
     ]
     for position, row in enumerate(rows):
-        row.rollout, row.position = plan.id, position
+        row.rollout, row.position, row.devices = plan.id, position, plan.devices.get(row.pod)
     session.add_all(rows)
     up_to_date = set(plan.up_to_date)
     known_bundles, platforms = catalogue(session), stored_platforms(session)

@@ -186,7 +186,8 @@ def _start(
     request.mode = Mode.REPAIR if tray else Mode.OUTAGE
     request.selected, request.unfit = [work.pod for work in unfinished], {}
     plan, _ = make_plan(plans.new_plan_id(), request)
-    plan.repairs = tray.name if tray else None
+    if tray:
+        plan.repairs, plan.devices = tray.name, {tray.pod: [tray.name]}
     lifecycle.store_and_start(session, plan, policy, home.clock, operator)
     rollout = RolloutRecord(session, plan.id)
     for work in unfinished:

@@ -108,7 +108,7 @@ def plan_repair(
     if alone:
         request.unfit = {}
     plan, _ = make_plan(plans.new_plan_id(), request)
-    plan.repairs = device.name
+    plan.repairs, plan.devices = device.name, {pod.name: [device.name]}
     found = replace(device, **asdict(observation.hardware), discovery=observation.discovery)
     platform = request.platforms[pod.platform]
     changes = differences(request.release, platform, [found], {device.name: observation.versions})

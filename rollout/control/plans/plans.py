@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from sqlalchemy import select
@@ -12,6 +12,7 @@ from rollout.clock import utc_now
 from rollout.control.plans.fleet import Fleet
 from rollout.control.plans.past_durations import recorded_upgrades
 from rollout.control.plans.reliability import recent_gpu_hours_between
+from rollout.control.plans.restrictions import apply_restrictions
 from rollout.control.plans.rollback_targets import Goals
 from rollout.control.plans.scan_findings import ScanFindings
 from rollout.db.command_log import Operator
@@ -49,10 +50,12 @@ def gather(
     home: Home,
     purpose: Purpose = Purpose.UPGRADE,
     layers_wanted: Sequence[str] = (),
+    only: Collection[str] | None = None,
 ) -> Request:
     """Collect everything that `make_plan` needs in order to plan a rollout to the selected pods.
 
     If `layers_wanted` is given, every selected pod is assumed to need all of those layers.
+    If `only` is given, no other device is upgraded.
     """
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
@@ -73,6 +76,12 @@ def gather(
             )
 
     is_live = release.keeps_power and policy.reset_controllers_while_running
+    if only is not None and not is_live:
+        raise Invalid(
+            f"--select device=…: {bundle} would take its pod out of service, and leave it mixed. "
+            "Only a fix can go to single devices, with reset_controllers_while_running in the "
+            "policy. Select whole pods, or bring a device to its pod's firmware with `repair`."
+        )
     request = Request(
         bundle, release, policy, fleet.platforms, fleet.pods, fleet.jobs, list(selected), {}
     )
@@ -96,14 +105,17 @@ def gather(
     unverified = set() if release.keeps_power else set(session.scalars(unhealthy))
     wanted_on = cache(lambda below: known.wanted(bundle, below))
     findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
-    for name, own in members.items():
+    for name, every in members.items():
         pod = fleet.pods[name]
+        own = [device for device in every if only is None or device.name in only]
+        if len(own) < len(every):
+            request.devices[name] = [device.name for device in own]
         platform = fleet.platforms[pod.pool[1]]
         wanted = wanted_on(tuple(layers[name]))
         lacking = needs.of_pod(wanted, platform, own)
         request.needed[platform.name] = lacking.union(request.needed.get(platform.name, ()))
         pod.upgraded = not lacking and name not in unverified and not pod.quarantined
-        if reason := _why_unfit(platform, own) or _why_unreachable(
+        if reason := _why_unfit(platform, every) or _why_unreachable(
             wanted, platform, own, home.site
         ):
             request.unfit[name] = reason
@@ -122,6 +134,8 @@ def gather(
         request.needed, request.recorded = {}, {}
         for name in selected:
             fleet.pods[name].upgraded = False
+    if purpose is Purpose.ROLLBACK or not layers_wanted:  # the rest keep a pod on what it runs
+        apply_restrictions(session, request)
     if purpose.judges_its_bundle:
         refuse_if_banned(session, [bundle])
         # A rollback or a repair is never held up by an old scan. Its own check decides.

@@ -1,6 +1,7 @@
 """Defines the schema. Every change needs a migration, and a test checks that the two agree."""
 
 from rollout.db.tables.base import Base, UtcDateTime
+from rollout.db.tables.directives import DirectiveRow, FreezeRow, PinRow, TargetRow
 from rollout.db.tables.fleet import (
     IN_USE,
     OUT_FOR_REPAIR,
@@ -58,10 +59,12 @@ __all__ = [
     "DeviceChangeRow",
     "DeviceResultRow",
     "DeviceRow",
+    "DirectiveRow",
     "DiscoveryRow",
     "EventRow",
     "FabricRow",
     "FirmwareChangeRow",
+    "FreezeRow",
     "HaltRow",
     "HoldRow",
     "InboxRow",
@@ -73,6 +76,7 @@ __all__ = [
     "OutputRow",
     "OverrideRow",
     "PhaseResultRow",
+    "PinRow",
     "PlanRow",
     "PlatformRow",
     "PodRow",
@@ -84,6 +88,7 @@ __all__ = [
     "RolloutRow",
     "ScheduleRow",
     "SeenRow",
+    "TargetRow",
     "UtcDateTime",
     "WatchRow",
     "WebhookRow",

@@ -89,6 +89,8 @@ class DeviceRow(Base):
     retired_at: Mapped[datetime | None]
     discovery: Mapped[str | None]  # the digest of a row of `discoveries`
     powered_off_by: Mapped[str | None]  # the rollout, until the tray is seen to be on again
+    other_hardware: Mapped[str | None]  # what a scan found here in place of the listed hardware
+    replaced_at: Mapped[datetime | None]  # until the new hardware has been verified
 
 
 class DiscoveryRow(Base):

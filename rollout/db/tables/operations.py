@@ -41,19 +41,21 @@ class OverrideRow(Base):
 
 
 class ScheduleRow(Base):
-    """Holds a canary schedule. Temporal keeps its timing and whether it is paused."""
+    """Holds a schedule. Temporal keeps its timing and whether it is paused."""
 
     __tablename__ = "schedules"
     name: Mapped[str] = mapped_column(primary_key=True)
     cron: Mapped[str]
     timezone: Mapped[str]
     window: Mapped[float]  # real seconds
-    policy: Mapped[dict[str, Any]]
+    policy: Mapped[dict[str, Any]]  # empty if it uses the site's
     selectors: Mapped[list[str]]
     canary_pods: Mapped[list[str]] = mapped_column(default=list)
     last_run_at: Mapped[datetime | None]
     last_outcome: Mapped[str | None]
     last_rollout: Mapped[str | None]
+    converges: Mapped[bool | None]  # otherwise it runs canary waves
+    moves_target: Mapped[bool | None]
 
 
 class WebhookRow(Base):

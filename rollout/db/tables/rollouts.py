@@ -42,7 +42,7 @@ class RolloutRow(Base):
     policy: Mapped[dict[str, Any]]  # the plan's policy, with any changes made by `resume`
     mode: Mapped[Mode]
     purpose: Mapped[Purpose]
-    repairs: Mapped[str | None]  # the device that it repairs
+    repairs: Mapped[str | None]  # the devices that it repairs, as text for people
     undoes: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
     # The ended rollout whose pod this one retries.
     retry_in: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))
@@ -87,6 +87,8 @@ class RolloutRow(Base):
     stalled: Mapped[str | None]  # why a worker found that nothing drives it
     site_fault: Mapped[str | None]  # why it admits nothing for now
     refused_logins: Mapped[str | None]  # a digest of the site's logins, while devices refuse them
+    converges: Mapped[bool | None]  # `converge` started it
+    overrides_freezes: Mapped[bool | None]
 
 
 class SeenRow(Base):
@@ -132,6 +134,7 @@ class RolloutPodRow(Base):
     recheck_began_at: Mapped[datetime | None]
     rechecked_at: Mapped[datetime | None]
     bound_at: Mapped[datetime | None]  # when `pod retry` accepted the firmware that it had
+    devices: Mapped[list[str] | None]  # those to repair, or the only ones that get a fix
 
 
 class PhaseResultRow(Base):
@@ -199,7 +202,7 @@ class HoldRow(Base):
     __tablename__ = "holds"
     node: Mapped[str] = mapped_column(primary_key=True)
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
-    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"))
+    rollout: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"))  # null: a scan's
     label: Mapped[str]
     purpose: Mapped[HoldPurpose]
     drained: Mapped[bool] = mapped_column(default=False)  # seen with no job since it was placed

@@ -62,7 +62,7 @@ class Hold(Document):
     pod: str
     purpose: HoldPurpose
     label: str
-    rollout: str
+    rollout: str | None  # None if a scan placed it
     since: Timestamp | None  # None if it is not recorded
     reason: str
     handed_off: str | None

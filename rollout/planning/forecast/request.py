@@ -34,6 +34,7 @@ class Request:
     jobs: list[Job]
     selected: list[str]  # those not `upgraded` need the bundle
     unfit: dict[str, str]  # pods that the inventory already shows can't be upgraded, and why
+    devices: dict[str, list[str]] = field(default_factory=dict)  # see `Plan.devices`
     mode: Mode = Mode.OUTAGE
     purpose: Purpose = Purpose.UPGRADE
     rollback_targets: RollbackTargets | None = None

@@ -1,0 +1,108 @@
+"""Finds the pods and devices that selectors such as `fabric=hall-a` and `pod!=pod-01` mean.
+
+Selectors with the same key are alternatives, and selectors with different keys must all match.
+`K!=V` then takes away whatever matches it. A pod in two racks matches by either of them.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import IN_USE, DeviceRow, PodRow
+from rollout.model.errors import Invalid, suggest
+
+_KEYS = ("fabric", "platform", "pod", "rack", "device")
+
+Place = Mapping[str, Any]  # a value for each key
+
+
+class _Selector(NamedTuple):
+    key: str
+    excludes: bool
+    glob: str
+
+    def among(self, values: Iterable[str]) -> set[str]:
+        return {value for value in values if value == self.glob or fnmatchcase(value, self.glob)}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Lists the selected pods. `devices` is None unless a selector names devices."""
+
+    pods: list[str]
+    devices: frozenset[str] | None = None
+
+    def has(self, device: str) -> bool:
+        """Return whether a device of one of the selected pods is selected."""
+        return self.devices is None or device in self.devices
+
+
+def select_devices(session: Session, selectors: Sequence[str] = ()) -> Selection:
+    """Return what the selectors mean. Raise Invalid if one is malformed or matches nothing."""
+    return matching(places(session, selectors), selectors)
+
+
+def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
+    """Return the selected pods, for a command that can't take a part of one."""
+    selection = select_devices(session, selectors)
+    if selection.devices is not None:
+        raise Invalid("--select device=…: this command takes whole pods. Select by pod instead.")
+    return selection.pods
+
+
+def places(session: Session, selectors: Iterable[str]) -> list[Place]:
+    """Return where each rack of each pod is, or each device if one of the selectors needs that."""
+    columns = [PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack]
+    if any(selector.key == "device" for selector in _parse(selectors)):
+        columns.append(DeviceRow.name)
+    query = select(*columns).select_from(DeviceRow).join(PodRow).where(IN_USE).distinct()
+    return [dict(zip(_KEYS, row, strict=False)) for row in session.execute(query)]
+
+
+def matching(rows: Sequence[Place], selectors: Sequence[str], strict: bool = True) -> Selection:
+    """Return what the selectors mean among these places.
+
+    Only a `strict` call refuses a selector that matches nothing. A stored one may have outlived
+    its pods.
+    """
+    parsed = _parse(selectors)
+    wanted: dict[str, set[str]] = defaultdict(set)
+    unwanted: dict[str, set[str]] = defaultdict(set)
+    for selector in parsed:
+        values = {row[selector.key] for row in rows}
+        found = selector.among(values)
+        if strict and not found:
+            written = f"{selector.key}{'!' * selector.excludes}={selector.glob}"
+            raise Invalid(f"--select {written} matches nothing. {suggest(selector.glob, values)}")
+        (unwanted if selector.excludes else wanted)[selector.key] |= found
+    spared = unwanted.pop("device", set())
+    left_out = {row["pod"] for key in unwanted for row in rows if row[key] in unwanted[key]}
+    chosen = [
+        row
+        for row in rows
+        if row["pod"] not in left_out and row.get("device") not in spared
+        if all(row[key] in values for key, values in wanted.items())
+    ]
+    if strict and parsed and not chosen:
+        raise Invalid("No pod matches all the --select options together. Drop one.")
+    names_devices = any(selector.key == "device" for selector in parsed)
+    devices = frozenset(row["device"] for row in chosen) if names_devices else None
+    return Selection(sorted({row["pod"] for row in chosen}), devices)
+
+
+def _parse(selectors: Iterable[str]) -> list[_Selector]:
+    parsed = []
+    for selector in [selectors] if isinstance(selectors, str) else selectors:
+        parts = re.fullmatch(r"([^=]*?)(!?)=(.+)", selector, re.DOTALL)
+        if not parts:
+            raise Invalid(f"--select {selector}: write KEY=VALUE, such as fabric=hall-a.")
+        if parts[1] not in _KEYS:
+            raise Invalid(f"--select {selector}: unknown key. {suggest(parts[1], _KEYS)}")
+        parsed.append(_Selector(parts[1], bool(parts[2]), parts[3]))
+    return parsed
