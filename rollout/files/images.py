@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollout.files.fwpkg import is_package, read_package
+from rollout.files.parts import stamps_of
 from rollout.model.bundle import Image
 from rollout.model.errors import InputError
 
@@ -36,6 +38,18 @@ class ImageStore:
         """Return the size of each of these images that is in the store, by SHA-256."""
         paths = (self._folder / image.sha256 for image in images)
         return {path.name: path.stat().st_size for path in paths if path.is_file()}
+
+    def stamps(self, images: Iterable[Image]) -> dict[str, dict[str, int]] | None:
+        """Read these images' comparison stamps, by SHA-256. Return None if one can't be read."""
+        table: dict[str, dict[str, int]] = {}
+        for image in images:
+            path = self._folder / image.sha256
+            try:
+                own = stamps_of(image, read_package(path)) if is_package(path) else {}
+            except (OSError, InputError):
+                return None
+            table[image.sha256] = table.get(image.sha256, {}) | own
+        return table
 
     def path_of(self, image: Image) -> Path:
         """Return an image's file, after checking its hash.

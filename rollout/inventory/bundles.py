@@ -1,6 +1,9 @@
 """Registers bundles, and records which ones each pod runs."""
 
+import json
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
@@ -15,6 +18,12 @@ from rollout.model.documents.bundles import StoredBundle
 from rollout.model.errors import Invalid, NotFound, suggest
 from rollout.model.platform import Platform
 from rollout.model.release import Catalogue
+from rollout.model.stamps import StampTable
+from rollout.model.states import BundleStatus
+from rollout.model.text import some
+
+# A stored manifest has its packages' comparison stamps under this key, once they have been read.
+_STAMPS = "stamps"
 
 
 def is_new(session: Session, manifest: Manifest) -> bool:
@@ -24,11 +33,13 @@ def is_new(session: Session, manifest: Manifest) -> bool:
     """
     bundle = manifest.bundle
     names = list(session.scalars(select(BundleRow.name)))
-    for key, other in (("rollback_to", bundle.rollback_to), ("extends", bundle.extends)):
+    for key, other in _references(bundle).items():
         if other and other not in names:
             raise manifest.file.error(
                 (key,), f"no bundle is named {other!r}. Add that one first, or remove this line."
             )
+    if bundle.requires and bundle.name not in names:
+        _check_stone(manifest, catalogue(session).release([bundle.requires]).bundles)
     if bundle.name in names and find_bundle(session, bundle.name) != bundle:
         raise manifest.file.error(
             ("name",),
@@ -36,6 +47,20 @@ def is_new(session: Session, manifest: Manifest) -> bool:
             "Give this one a new name.",
         )
     return bundle.name not in names
+
+
+def _references(bundle: Bundle) -> dict[str, str | None]:
+    return {key: getattr(bundle, key) for key in ("rollback_to", "extends", "requires")}
+
+
+def _check_stone(manifest: Manifest, stone: Sequence[Bundle]) -> None:
+    theirs = {platform for bundle in stone for platform in bundle.platforms}
+    if theirs.isdisjoint(manifest.bundle.platforms):
+        raise manifest.file.error(
+            ("requires",),
+            f"{stone[-1].name} has images only for {some(sorted(theirs))}, so no pod could run "
+            "both. Name another bundle, or remove this line.",
+        )
 
 
 def store_images(manifest: Manifest, store: ImageStore) -> None:
@@ -69,17 +94,44 @@ def bundle_row(session: Session, name: str) -> BundleRow:
 
 
 def find_bundle(session: Session, name: str) -> Bundle:
-    return Bundle.model_validate(bundle_row(session, name).manifest)
+    return Bundle.model_validate(_as_written(bundle_row(session, name).manifest))
 
 
-def catalogue(session: Session) -> Catalogue:
-    manifests = select(cast(BundleRow.manifest, Text)).order_by(BundleRow.added_at)
-    return Catalogue([_parse(manifest) for manifest in session.scalars(manifests)])
+def _as_written(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stored.items() if key != _STAMPS}
+
+
+def catalogue(session: Session, store: ImageStore | None = None) -> Catalogue:
+    """Return every bundle. Stamps that `record_stamps` has not stored yet are read from `store`."""
+    bundles, banned = [], set()
+    table: dict[str, dict[str, int]] = {}
+    for bundle, stamps, status in _stored(session):
+        bundles.append(bundle)
+        banned |= {bundle.name} if status is BundleStatus.BANNED else set()
+        found = store.stamps(bundle.images) if store and stamps is None else stamps
+        for sha256, own in (found or {}).items():
+            table.setdefault(sha256, {}).update(own)
+    return Catalogue(bundles, table, banned)
+
+
+def record_stamps(session: Session, store: ImageStore) -> None:
+    """Store the comparison stamps of the bundles that lack them, such as an earlier release's."""
+    for bundle, stamps, _ in _stored(session):
+        if stamps is None and (found := store.stamps(bundle.images)) is not None:
+            row = bundle_row(session, bundle.name)
+            row.manifest = row.manifest | {_STAMPS: found}
+            session.flush()
+
+
+def _stored(session: Session) -> list[tuple[Bundle, StampTable | None, BundleStatus]]:
+    query = select(cast(BundleRow.manifest, Text), BundleRow.status).order_by(BundleRow.added_at)
+    return [(*_parse(manifest), status) for manifest, status in session.execute(query)]
 
 
 @lru_cache(maxsize=1024)
-def _parse(manifest: str) -> Bundle:
-    return Bundle.model_validate_json(manifest)
+def _parse(manifest: str) -> tuple[Bundle, StampTable | None]:
+    stored = json.loads(manifest)
+    return Bundle.model_validate(_as_written(stored)), stored.get(_STAMPS)
 
 
 def adopt(session: Session, pod: PodRow, name: str, known: Catalogue, platform: Platform) -> None:
@@ -111,7 +163,7 @@ def set_layers(session: Session, pod: PodRow, layers: list[str]) -> None:
 def describe_bundle(session: Session, name: str) -> StoredBundle:
     row = bundle_row(session, name)
     return StoredBundle(
-        **row.manifest,
+        **_as_written(row.manifest),
         status=row.status,
         status_reason=row.status_reason,
         added_at=row.added_at,

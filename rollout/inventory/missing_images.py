@@ -1,15 +1,19 @@
 """Works out which images each pod lacks, according to the last scan."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import ComponentRow
-from rollout.inventory.drift import images_to_compare
+from rollout.files.images import ImageStore
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.security_versions import security_versions
 from rollout.model.device import Device
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
+from rollout.model.upgrade_path import Start, UpgradePath
 
 Lacking = set[tuple[Kind, str]]  # each is a kind of device and an image's key
 
@@ -21,9 +25,11 @@ class Needs:
     for each distinct device.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, store: ImageStore | None = None) -> None:
         self._session = session
-        self._cache: dict[object, Lacking] = {}
+        self.known = catalogue(session, store)
+        self._security = security_versions(session)
+        self._paths: dict[object, UpgradePath] = {}
         entry = ComponentRow.name + "=" + func.coalesce(ComponentRow.version, "")
         query = select(ComponentRow.device, func.aggregate_strings(entry, "\x1f"))
         version_sets: dict[str, int] = {}
@@ -39,20 +45,30 @@ class Needs:
 
     def of_pod(self, release: Release, platform: Platform, devices: Sequence[Device]) -> Lacking:
         """Return the images of a release that any of these devices lacks."""
-        lacking: Lacking = set()
-        wanted = _names(release, platform)
+        paths = self.paths(release, platform, devices)
+        return {(path.start.kind, image.key) for path, _ in paths for image in path.needed}
+
+    def paths(
+        self, release: Release, platform: Platform, devices: Sequence[Device]
+    ) -> list[tuple[UpgradePath, list[Device]]]:
+        """Group devices that are identical, each group with its path to a release."""
+        alike: dict[object, list[Device]] = defaultdict(list)
         for device in devices:
-            key = (wanted, self._fingerprint(device))
-            if key not in self._cache:
-                images = images_to_compare(release, platform, device)
-                versions = self.versions(device)
-                self._cache[key] = {(device.kind, i.key) for i in images if i.off_target(versions)}
-            lacking |= self._cache[key]
-        return lacking
+            alike[self._fingerprint(device)].append(device)
+        return [(self.path(release, platform, group[0]), group) for group in alike.values()]
+
+    def path(self, release: Release, platform: Platform, device: Device) -> UpgradePath:
+        """Return a device's path to a release. Identical devices get the very same object."""
+        key = (platform.name, *(b.name for b in release.bundles), self._fingerprint(device))
+        if key not in self._paths:
+            versions = self.versions(device)
+            start = Start(platform, device.kind, device.hardware, versions, device.discovery)
+            self._paths[key] = UpgradePath(self.known, release, start, self._security)
+        return self._paths[key]
 
     def key(self, release: Release, platform: Platform, device: Device) -> object:
         """Return a cache key that is equal for identical devices with the same target."""
-        return _names(release, platform), self._fingerprint(device)
+        return self.path(release, platform, device)
 
     def _fingerprint(self, device: Device) -> object:
         hardware = (device.kind, device.serial is None, device.manufacturer, device.part_number)
@@ -61,7 +77,3 @@ class Needs:
     def versions(self, device: Device) -> dict[str, str | None]:
         query = select(ComponentRow.name, ComponentRow.version).filter_by(device=device.name)
         return device.with_aliases(dict(self._session.execute(query).all()))
-
-
-def _names(release: Release, platform: Platform) -> tuple[str, ...]:
-    return platform.name, *(bundle.name for bundle in release.bundles)

@@ -110,6 +110,7 @@ class Bundle(FileModel):
     name: Name
     rollback_to: Name | None = None
     extends: Name | None = None
+    requires: Name | None = None  # a stepping stone: the bundle that a pod must run first
     order: dict[Kind, list[Name]] = Field(default_factory=dict)
     images: Annotated[list[Image], Field(min_length=1)]
 

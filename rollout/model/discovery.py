@@ -1,6 +1,6 @@
 """Records what a controller offers, as found by following links from its service root.
 
-It holds no serial numbers and no versions, so identical devices share one stored copy.
+It holds no serial numbers, so devices with the same hardware and firmware share one stored copy.
 """
 
 from pydantic import BaseModel, ConfigDict
@@ -87,6 +87,11 @@ class Discovery(_Facts):
     stageable: tuple[str, ...] = ()  # components
     aliases: dict[str, str] = {}  # stable names that are not listed, with the ids they stand for
     aliases_are_whole: bool = False  # no stable name has a version of its own
+
+    # These three are by component, and two of them then by the version that they were shown for.
+    stamps: dict[str, dict[str, int]] = {}  # the comparison stamp of the running firmware
+    floors: dict[str, int] = {}  # the lowest security version that it accepts
+    security_versions: dict[str, dict[str, int]] = {}
 
     def has(self, uri: str) -> bool | None:
         """Return whether the device has this resource, or None if that is not known."""

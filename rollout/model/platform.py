@@ -76,6 +76,7 @@ class DeviceProfile(FileModel):
     targets: dict[Name, Target]
     order: list[Name] = Field(default_factory=list)  # targets, with POWER_CYCLE between them
     overlap_writes: bool = False  # images for different controllers are written side by side
+    allows_downgrades: bool | None = None  # by default, only switch trays do
     identity: Uri | None = None
     write_protect: Uri | None = None  # not needed: every chassis is read
     roots_of_trust: str = "*"  # a glob of the chassis whose background copies count
@@ -255,6 +256,12 @@ class Platform(FileModel):
 
     def trays(self, kind: Kind) -> int:
         return self.compute_trays if kind is Kind.COMPUTE else self.switch_trays
+
+    def allows_downgrades(self, kind: Kind) -> bool:
+        """Return whether these devices go back to older firmware without an operator's say-so."""
+        profile = self.profile_of(kind)
+        said = profile.allows_downgrades if profile else None
+        return kind is Kind.SWITCH if said is None else said
 
     def profile_of(self, kind: Kind) -> DeviceProfile | None:
         return {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch, Kind.POWER: self.power}[kind]

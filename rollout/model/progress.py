@@ -82,6 +82,13 @@ class Route(BaseModel):
     components: list[str] = Field(default_factory=list)
 
 
+class Stone(BaseModel):
+    """Names a stepping stone that a device needs, and the images that it takes from it."""
+
+    bundle: str
+    images: dict[str, list[str]]  # by key: its components that are past the stone, and left alone
+
+
 class Checked(BaseModel):
     """Holds the progress that devices and pods both have: commands run, and faults found."""
 
@@ -125,7 +132,10 @@ class Progress(Checked):
     needs_power_cycle: bool = False
     absent: list[str] = Field(default_factory=list)  # expected, and not there before the upgrade
     tainted: bool = False  # a banned image may be staged, under a version that we now want
-    needed: list[str] = Field(default_factory=list)
+    goes_down: bool = False  # its images are forced, since it would refuse them as older
+    kept_fixes: list[str] = Field(default_factory=list)  # that it has, and its pod doesn't list
+    stones: list[Stone] = Field(default_factory=list)
+    needed: list[str] = Field(default_factory=list)  # with those of its stones
     routes: dict[str, Route] = Field(default_factory=dict)
     stageable: list[str] = Field(default_factory=list)
     staged: list[str] = Field(default_factory=list)
@@ -134,7 +144,7 @@ class Progress(Checked):
     finished_tasks: list[TaskRef] = Field(default_factory=list)  # though they say Running
     hung_tasks: list[TaskRef] = Field(default_factory=list)  # a repair resets their controller
 
-    round: int = 0  # of writes, where the profile puts a power cycle between two images
+    round: int = 0  # of writes, where a stepping stone or the profile asks for several restarts
     writes: dict[str, Write] = Field(default_factory=dict)
     power: dict[str, PowerAction] = Field(default_factory=dict)
     activated_at: float | None = None

@@ -21,10 +21,12 @@ class Bundles(Resource[Calling]):
         context = self._context
         read = await context.run(read_manifest, Path(manifest), context.home.platforms)
         await context.read(bundles.is_new, read)  # a refusal must come before the store is touched
-        await context.run(bundles.store_images, read, ImageStore(context.home.images))
+        store = ImageStore(context.home.images)
+        await context.run(bundles.store_images, read, store)
 
         def add(session: Session) -> AddedBundle:
             is_new = bundles.add_bundle(session, read, context.operator(reason))
+            bundles.record_stamps(session, store)
             stored = bundles.describe_bundle(session, read.bundle.name)
             return AddedBundle(**dict(stored), is_new=is_new, packages_checked=len(read.packages))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from rollout.devices.drivers.redfish import Reader, id_of, link_at, links_at, uri_of
+from rollout.devices.drivers.redfish import Reader, id_of, link_at, links_at, number_at, uri_of
 from rollout.devices.transport.http import Resource, dig, text_at
 from rollout.model.bundle import is_one_of
 from rollout.model.controller import Controller
@@ -28,6 +28,7 @@ class Component(NamedTuple):
     uris: tuple[str, ...] = ()  # how Redfish's Targets name it
     related: tuple[str, ...] = ()  # the hardware that it runs on
     ids: tuple[str, ...] = ()  # for a stable name: the inventory's members that it stands for
+    stamp: int | None = None  # the comparison stamp of what it runs
 
     def inactive_slot_holds(self, state: str, spellings: list[str]) -> bool:
         """Return whether the inactive slot is in this state and holds one of these versions.
@@ -42,6 +43,14 @@ Components = dict[str, Component]
 
 def versions_of(components: Components) -> dict[str, str | None]:
     return {name: component.version for name, component in components.items()}
+
+
+def stamps_of(components: Components) -> dict[str, dict[str, int]]:
+    return {
+        name: {part.version: part.stamp}
+        for name, part in components.items()
+        if part.version and part.stamp is not None
+    }
 
 
 def aliases_of(components: Components) -> dict[str, tuple[str, ...]]:
@@ -151,8 +160,12 @@ def _is_running(member: Resource, dialect: Dialect) -> bool:
 
 def _component(member: Resource) -> Component:
     nvidia = dig(member, "Oem", "Nvidia")
+    version, active = text_at(member, "Version"), dig(nvidia, "ActiveFirmwareSlot")
+    # Old firmware fills its slots with junk, such as the version "NA" with the stamp 0.
+    is_sound = is_one_of(text_at(active, "Version"), [version or ""])
     return Component(
-        version=text_at(member, "Version"),
+        version=version,
+        stamp=number_at(active, "FirmwareComparisonNumber") if is_sound else None,
         write_protected=member.get("WriteProtected") is True,
         stageable=dig(nvidia, "StageOnlyUpdateOptionSupported") is True,
         inactive_state=text_at(nvidia, "InactiveFirmwareSlot", "FirmwareState"),

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from rollout.devices.drivers.components import Components, name_components
+from rollout.devices.drivers.components import Components, name_components, stamps_of
+from rollout.devices.drivers.floors import read_floors
 from rollout.devices.drivers.leaks import find_leaks
 from rollout.devices.drivers.redfish import ROOT, Reader, field_at, id_of, link_at, links_at, uri_of
 from rollout.devices.errors import RefusedError
@@ -101,6 +102,8 @@ async def discover(
         leaks=await find_leaks(reader, chassis, tray.leak_detectors),
         update=service and update_service_of(service),
         stageable=tuple(name for name, c in components.items() if c.stageable and not c.ids),
+        stamps=stamps_of(components),
+        **await read_floors(reader, chassis, components),
         **(_aliases(components) if dialect.stable_ids else {}),
     )
     unknown = [uri for uri in (profile.resources if profile else ()) if found.has(uri) is None]

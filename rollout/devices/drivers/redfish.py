@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
-from rollout.devices.transport.http import JsonApi, Resource, objects_at, text_at
+from rollout.devices.transport.http import JsonApi, Resource, dig, objects_at, text_at
 from rollout.model.discovery import last_segment
 
 ROOT = "/redfish/v1"
@@ -83,6 +83,11 @@ def link_at(resource: object, *keys: str) -> str | None:
 
 def links_at(resource: object, *keys: str) -> list[str]:
     return [link for each in objects_at(resource, *keys) if (link := link_at(each))]
+
+
+def number_at(resource: object, key: str) -> int | None:
+    number = dig(resource, key)
+    return number if type(number) is int else None
 
 
 def uri_of(resource: Resource) -> str:

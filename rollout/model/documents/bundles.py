@@ -14,6 +14,7 @@ class StoredBundle(Document):
     name: str
     rollback_to: str | None = None
     extends: str | None = None
+    requires: str | None = None
     order: dict[Kind, list[str]] = Field(default_factory=dict)
     images: list[Image]
     status: BundleStatus
