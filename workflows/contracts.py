@@ -25,6 +25,7 @@ KEYWORD_ATTRIBUTES = (ROLLOUT, BUNDLE, FABRIC, POD, PHASE)
 
 ROLLOUT_WORKFLOW = "Rollout"
 CANARY_WORKFLOW = "Canary"
+CONVERGE_WORKFLOW = "Converge"
 WAKE_SIGNAL = "wake"
 SITE_FAULT = "SiteFault"  # the type of an activity's error that says nothing of the pod
 
@@ -87,7 +88,7 @@ class Reconciled:
 
 @dataclass(frozen=True)
 class CanaryRunRequest:
-    """This asks for a schedule's canary run to begin."""
+    """This asks for a run of a schedule to begin."""
 
     schedule: str
     due_at: float  # epoch seconds
@@ -99,6 +100,14 @@ class CanaryRunBegun:
 
     outcome: str
     rollout: RolloutRef | None = None
+
+
+@dataclass(frozen=True)
+class Converged:
+    """This says what a schedule's converge run did, and names the rollouts to start."""
+
+    outcome: str
+    rollouts: list[RolloutRef] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

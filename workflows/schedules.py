@@ -1,4 +1,4 @@
-"""Manage the Temporal schedules that start canary runs."""
+"""Manage the Temporal schedules that start canary runs and converge runs."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -49,11 +49,13 @@ async def create(client: Client, row: ScheduleRow) -> None:
         raise Invalid(f"--cron {row.cron!r}: {error}") from None
     schedule = Schedule(
         action=ScheduleActionStartWorkflow(
-            contracts.CANARY_WORKFLOW,
+            contracts.CONVERGE_WORKFLOW if row.converges else contracts.CANARY_WORKFLOW,
             row.name,
             id=_id(row.name),
             task_queue=contracts.CONTROL_QUEUE,
-            static_summary=markdown.summary(f"the canary wave {row.name}"),
+            static_summary=markdown.summary(
+                f"{'converge' if row.converges else 'the canary wave'} {row.name}"
+            ),
         ),
         spec=ScheduleSpec(cron_expressions=expressions, time_zone_name=row.timezone),
         # Without this window, Temporal would catch up on runs missed up to a year ago.

@@ -46,6 +46,9 @@ Wait = Annotated[
         "--wait", help="Wait until the rollout ends, or is paused with nothing in progress."
     ),
 ]
+OverrideFreeze = Annotated[
+    bool, typer.Option("--override-freeze", help="Work during a freeze. It needs a --reason.")
+]
 RolloutId = Annotated[
     str,
     typer.Argument(

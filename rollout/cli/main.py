@@ -12,7 +12,9 @@ import typer
 
 from rollout.cli import (
     bundles,
+    converge,
     demo,
+    directives,
     inventory,
     jobs,
     planning,
@@ -36,10 +38,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, setup, planning, rollouts, pods, status, reliability, servers):
+for module in (demo, setup, planning, rollouts, converge, pods, status, reliability, servers):
     app.add_typer(module.app)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")
+app.add_typer(directives.target_app, name="target")
+app.add_typer(directives.pin_app, name="pin")
+app.add_typer(directives.freeze_app, name="freeze")
 app.add_typer(pods.pod_app, name="pod")
 app.add_typer(jobs.app, name="job")
 app.add_typer(schedules.app, name="schedule")

@@ -21,7 +21,8 @@ def plan(
     context: typer.Context,
     bundle: BundleName,
     policy: Annotated[
-        Path | None, typer.Option(help="A YAML file of waves, budget and limits.")
+        Path | None,
+        typer.Option(help="A YAML file of waves and limits. [default: the site's]"),
     ] = None,
     select: Select = None,
     jobs: Annotated[
@@ -44,7 +45,7 @@ def plan(
     from rollout.service.plans import PlanSpec
 
     collect_garbage_rarely()
-    loaded = load(policy, Policy) if policy else Policy()
+    loaded = load(policy, Policy) if policy else None
     spec = PlanSpec(bundle=bundle, policy=loaded, select=select or [], compare=compare)
     on_timeline = partial(_write_timeline, timeline) if timeline else None
     site = common.site_of(context)

@@ -6,10 +6,17 @@ from typing import Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import DeviceName, Json, PodName, Reason, Wait, Yes
-from rollout.cli.completion import BUNDLES, ROLLOUTS
+from rollout.cli.common import Json, OverrideFreeze, PodName, Reason, Wait, Yes
+from rollout.cli.completion import BUNDLES, DEVICES, ROLLOUTS
 from rollout.cli.questions import ask_first, show_plan, show_repair
-from rollout.cli.wait import exit_code, finish, progress_display, report_status
+from rollout.cli.wait import (
+    exit_code,
+    finish,
+    progress_display,
+    report_status,
+    wait_for_all,
+    worst_exit_code,
+)
 
 app = typer.Typer()
 pod_app = typer.Typer(help="Retry, skip, verify or hand off one pod.", no_args_is_help=True)
@@ -121,7 +128,7 @@ def holds(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def repair(
     context: typer.Context,
-    device: DeviceName,
+    devices: Annotated[list[str], typer.Argument(metavar="DEVICE...", autocompletion=DEVICES)],
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Lift someone else's hold once it is verified.")
     ] = False,
@@ -131,20 +138,37 @@ def repair(
     allow_mixed: Annotated[
         bool, typer.Option("--allow-mixed", help="Go ahead even if it can't fully match its pod.")
     ] = False,
+    override_freeze: OverrideFreeze = False,
     yes: Yes = False,
     wait: Wait = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Flash a replaced or left-behind device to match its pod, whether that is newer or older."""
+    """Flash replaced or left-behind devices to match their pods, whether that is newer or older.
+
+    A job on one of them is moved, or waited for if it can't be.
+    """
+    from rollout.report.status import status_view
+
     site = common.site_of(context)
     call = partial(
-        site.pods.repair,
-        device,
+        site.pods.repair_many,
+        devices,
         take_over=take_over,
         power_on=power_on,
         allow_mixed=allow_mixed,
+        override_freeze=override_freeze,
         on_preview=show_repair if yes else None,  # otherwise the question has shown it
         reason=reason,
     )
-    finish(site, ask_first(call, yes), wait, as_json)
+    statuses = ask_first(call, yes)
+    ids, code = [status.id for status in statuses], common.ExitCode.DONE
+    if wait:
+        statuses = wait_for_all(site, ids)
+        code = worst_exit_code(statuses)
+    if as_json:  # a script that reads one status must see the worst
+        worst = next(status for status in statuses if not wait or exit_code(status) == code)
+        common.print_json(worst.model_dump(mode="json") | {"rollouts": ids})
+    for status in () if as_json else statuses:
+        common.show(status_view(status))
+    raise typer.Exit(code)

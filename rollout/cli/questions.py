@@ -56,8 +56,10 @@ def show_repair(repair: "RepairPreview") -> None:
 
 
 def _show_evidence(asked: ConfirmationRequired) -> None:
+    from rollout.model.documents.directives import Convergence
     from rollout.model.documents.site import Recovery
     from rollout.model.plan import Plan
+    from rollout.report.directives import convergence_view
     from rollout.report.recovery import recovery_view
 
     if isinstance(asked.evidence, str):
@@ -66,6 +68,11 @@ def _show_evidence(asked: ConfirmationRequired) -> None:
         show_plan(asked.evidence)
     elif isinstance(asked.evidence, Recovery):
         common.show(recovery_view(asked.evidence), stderr=True)
+    elif isinstance(asked.evidence, Convergence):
+        common.show(convergence_view(asked.evidence), stderr=True)
+    elif isinstance(asked.evidence, list):
+        for repair in asked.evidence:
+            show_repair(repair)
     elif asked.evidence:
         show_repair(asked.evidence)
 

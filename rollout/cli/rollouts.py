@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from rollout.cli import common
-from rollout.cli.common import Json, Reason, RolloutId, Wait, Yes
+from rollout.cli.common import Json, OverrideFreeze, Reason, RolloutId, Wait, Yes
 from rollout.cli.completion import BUNDLES, PLANS
 from rollout.cli.questions import ask_about_gate, ask_first, show_plan
-from rollout.cli.wait import exit_code, finish, progress_display
+from rollout.cli.wait import finish, wait_for_all, worst_exit_code
 
 app = typer.Typer()
 
@@ -28,12 +28,23 @@ def start(
     over_budget: Annotated[
         bool, typer.Option("--over-budget", help="Start even if the forecast P90 is over budget.")
     ] = False,
+    allow_downgrade: Annotated[
+        bool, typer.Option("--allow-downgrade", help="Force older firmware on, or undo a fix.")
+    ] = False,
+    override_freeze: OverrideFreeze = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
     """Show a plan, ask for confirmation, and run it. Starting it again changes nothing."""
     site = common.site_of(context)
-    call = partial(site.rollouts.start, plan_id, allow_over_budget=over_budget, reason=reason)
+    call = partial(
+        site.rollouts.start,
+        plan_id,
+        allow_over_budget=over_budget,
+        allow_downgrade=allow_downgrade,
+        override_freeze=override_freeze,
+        reason=reason,
+    )
     finish(site, ask_first(call, yes, shows_evidence=True), wait, as_json)
 
 
@@ -183,7 +194,6 @@ def recover(
 
     site = common.site_of(context)
     found = ask_first(partial(site.system.recover, bundle=bundle, reason=reason), yes)
-    with progress_display() as show:
-        ended = [site.rollouts.wait(each, on_status=show) for each in found.rollouts if wait]
+    ended = wait_for_all(site, found.rollouts if wait else ())
     common.report(as_json, found, recovery_view(found))
-    raise typer.Exit(next(filter(None, map(exit_code, ended)), common.ExitCode.DONE))
+    raise typer.Exit(worst_exit_code(ended))

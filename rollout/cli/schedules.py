@@ -13,7 +13,7 @@ from rollout.cli.wait import follow_and_report
 if TYPE_CHECKING:
     from rollout.model.documents.site import Schedule
 
-app = typer.Typer(help="Try new bundles on a few pods, on a schedule.", no_args_is_help=True)
+app = typer.Typer(help="Try new bundles, or converge, on a schedule.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(autocompletion=SCHEDULES)]
 
@@ -29,17 +29,23 @@ def create(
         str, typer.Option(help="The zone of --cron, such as America/New_York.")
     ] = "UTC",
     policy: Annotated[
-        Path | None, typer.Option(help="A policy file. Its first wave and canary are used.")
+        Path | None, typer.Option(help="A policy file. [default: the site's]")
     ] = None,
     select: Select = None,
     window: Annotated[str, typer.Option(help="How late a run may still begin.")] = "30m",
+    converge: Annotated[
+        bool, typer.Option("--converge", help="Bring the fleet to its targets on each run.")
+    ] = False,
+    move_target: Annotated[
+        bool, typer.Option("--move-target", help="Make a bundle that meets rule_out the target.")
+    ] = False,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Schedule a canary wave.
+    """Schedule a canary wave, or `converge`.
 
-    Each run tries the newest candidate bundle on a few pods. It then promotes the bundle, or bans
-    it and rolls it back.
+    Each canary run tries the newest candidate bundle on a few pods. It then promotes the bundle,
+    or bans it and rolls it back.
     """
     from rollout.files.yaml_file import load
     from rollout.model.policy import Policy
@@ -52,6 +58,8 @@ def create(
         policy=rules,
         select=select or (),
         window=window,
+        converge=converge,
+        move_target=move_target,
         reason=reason,
     )
     _report(schedule, as_json)

@@ -1,6 +1,6 @@
 """Shows a rollout's status, and its progress while a command waits for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
@@ -27,6 +27,16 @@ _EXIT_CODES = {
 
 def exit_code(status: "Status") -> ExitCode:
     return _EXIT_CODES[status.state]
+
+
+def worst_exit_code(statuses: "Sequence[Status]") -> ExitCode:
+    """Return the code of the worst outcome: a failure, then a pause, then pods left behind."""
+    return min(filter(None, map(exit_code, statuses)), default=ExitCode.DONE)
+
+
+def wait_for_all(site: "Site[Blocking]", rollout_ids: Sequence[str]) -> "list[Status]":
+    with progress_display() as show:
+        return [site.rollouts.wait(each, on_status=show) for each in rollout_ids]
 
 
 def report_status(status: "Status", as_json: bool) -> None:

@@ -21,6 +21,10 @@ class RefusedError(DeviceError):
         self.message_ids = message_ids
 
 
+class IdentityError(DeviceError):
+    """The serial number or certificate at the device's address is not the one on record."""
+
+
 class SiteError(DeviceError):
     """The device is left behind for something around it, and its firmware is not to blame."""
 

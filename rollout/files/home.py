@@ -5,6 +5,7 @@ import re
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
@@ -14,6 +15,9 @@ from rollout.files.site import SchedulerSettings, Site, load_site
 from rollout.files.text import read_text
 from rollout.model.errors import InputError, suggest
 from rollout.model.platform import Platform
+
+if TYPE_CHECKING:
+    from rollout.model.policy import Policy
 
 
 class Home:
@@ -65,6 +69,19 @@ class Home:
                 raise InputError(f"{place}: set gpus_needed to {platforms[name].gpus} or less.")
             platforms[name] = platforms[name].model_copy(update=changes.model_dump())
         return platforms
+
+    @property
+    def policy(self) -> "Policy":
+        """Read the site's default policy. A worker runs for months, so it is not cached."""
+        from rollout.files.yaml_file import load
+        from rollout.model.policy import Policy
+
+        if self.site.policy is None:
+            return Policy()
+        try:
+            return load(self.resolve(self.site.policy), Policy)
+        except InputError as error:
+            raise InputError(f"{self.site_file}: policy: {error}") from None
 
     @property
     def scheduler(self) -> SchedulerSettings:

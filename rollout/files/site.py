@@ -214,6 +214,8 @@ class Site(FileModel, BaseSettings):
     health: dict[Name, HealthCommand] = written({})
     webhooks: dict[Name, Webhook] = written({})
     platforms: dict[Name, PlatformSettings] = written({})
+    policy: Path | None = None  # the default, whose windows and approvals always apply
+    accept_new_serials: bool = False
     speed: Annotated[float, Field(gt=0, le=100_000)] = 1.0
 
     @property

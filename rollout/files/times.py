@@ -41,10 +41,12 @@ def parse_time(text: str, zone: tzinfo = UTC, day_ends: bool = False) -> datetim
         raise InputError(f"{text[:_LONGEST]!r} is not a date and time. {_LIKE_THIS}") from None
 
 
-def parse_moment(text: str, now: datetime, zone: tzinfo = UTC, day_ends: bool = False) -> datetime:
-    """Parse a time, or a duration such as `2h` that means that long ago."""
+def parse_moment(
+    text: str, now: datetime, zone: tzinfo = UTC, day_ends: bool = False, ahead: bool = False
+) -> datetime:
+    """Parse a time, or a duration such as `2h` that means that long ago, or that far `ahead`."""
     with suppress(ValueError):
-        return now - timedelta(seconds=parse_duration(text))
+        return now + timedelta(seconds=parse_duration(text)) * (1 if ahead else -1)
     return parse_time(text, zone, day_ends)
 
 

@@ -70,7 +70,7 @@ def record_observations(
             session.connection().execute(insert(table), rows)
     digests = store_discoveries(session, (s.discovery for s in latest.values() if s.discovery))
     seen = [
-        {"name": s.device, "pins": dict(s.pins), "scanned_at": now}
+        {"name": s.device, "pins": dict(s.pins), "scanned_at": now, "other_hardware": None}
         | {"discovery": digests.get(id(s.discovery))}
         | asdict(s.hardware)
         for s in latest.values()
@@ -103,8 +103,8 @@ def firmware_history(session: Session, device: str) -> list[FirmwareChange]:
     ]
 
 
-def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
-    """Record that hardware has left its slot. Its history stays, under its serial number."""
+def forget_versions(session: Session, device: DeviceRow, by: str) -> None:
+    """Record that the slot's versions are no longer known."""
     in_slot = ComponentRow.device == device.name
     gone = {"device": device.name, "serial": device.serial, "seen_at": utc_now(), "changed_by": by}
     session.add_all(
@@ -113,7 +113,17 @@ def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
         if row.version
     )
     session.execute(delete(ComponentRow).where(in_slot))
-    device.serial = device.manufacturer = device.part_number = device.scanned_at = None
+    device.scanned_at = None
+
+
+def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
+    """Record that hardware has left its slot. Its history stays, under its serial number."""
+    if device.retired_at:
+        device.replaced_at = None
+    elif device.scanned_at or device.other_hardware:
+        device.replaced_at = utc_now()
+    forget_versions(session, device, by)
+    device.serial = device.manufacturer = device.part_number = device.other_hardware = None
     device.pins, device.has_faults, device.discovery = {}, False, None
     device.powered_off_by = None
     session.flush()

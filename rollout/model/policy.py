@@ -4,6 +4,7 @@ from itertools import count, pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from rollout.model.probes import Probe
 from rollout.model.values import (
@@ -16,7 +17,7 @@ from rollout.model.values import (
     refuse_repeats,
     written,
 )
-from rollout.model.windows import Window
+from rollout.model.windows import Window, next_start
 
 # The rises in interruptions that the canary test looks for.
 RATIOS = (2, 3, 5, 10)
@@ -120,10 +121,16 @@ class Policy(FileModel):
     deadline: Duration | None = None
     max_wait: Duration = written("7d")
     windows: list[Window] = written([])
+    # The site's windows, where the plan has others. Work must fit in both.
+    site_windows: SkipJsonSchema[list[Window]] = Field(default=[], exclude_if=lambda w: not w)
     budget: Budget = written({})
     training: Training = written({})
     limits: Limits = written({})
     canary: Canary = written({})
+
+    def next_start(self, now: float, seconds: float) -> float | None:
+        """Return the first instant from `now` at which the windows allow work this long."""
+        return next_start(self.windows, now, seconds, self.site_windows) if self.windows else now
 
     def without_a_canary(self, **changes: object) -> "Policy":
         """Return a policy for fixing pods: the same limits, but one wave and no soak."""

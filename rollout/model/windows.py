@@ -1,9 +1,11 @@
 """Defines maintenance windows in local time, and works out when they are open."""
 
+import math
 import re
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
+from itertools import product
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -114,9 +116,16 @@ def _spans(windows: tuple[Window, ...], today: date) -> list[Span]:
     return joined
 
 
-def next_start(windows: Sequence[Window], now: float, seconds: float) -> float | None:
-    """Return the first instant from `now` at which work this long fits in a window, or None."""
-    for opens, closes in _spans(tuple(windows), datetime.fromtimestamp(now, UTC).date()):
-        if max(opens, now) + seconds <= closes:
-            return max(opens, now)
+def next_start(
+    windows: Sequence[Window], now: float, seconds: float, within: Sequence[Window] = ()
+) -> float | None:
+    """Return the first instant from `now` at which work this long fits in a window, or None.
+
+    If `within` is given, one of those windows must be open too.
+    """
+    today = datetime.fromtimestamp(now, UTC).date()
+    bounds = _spans(tuple(within), today) if within else [(now, math.inf)]
+    for (opens, closes), (earliest, latest) in product(_spans(tuple(windows), today), bounds):
+        if (start := max(opens, earliest, now)) + seconds <= min(closes, latest):
+            return start
     return None

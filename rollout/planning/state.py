@@ -64,6 +64,8 @@ class PodView:
     quarantined: bool = False
     out_elsewhere: bool = False
     other_rollout: str | None = None  # has a claim or a hold on it
+    frozen: str | None = None  # the freeze that keeps new work off it
+    job_on_tray: str | None = None  # that a repair of single trays must wait for
 
     holding: bool = False  # we reserve some of its nodes
     reserved: bool = False  # the scheduler shows that we reserve all that we can

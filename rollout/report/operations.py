@@ -21,7 +21,7 @@ def holds_view(holds: Sequence[Record]) -> RenderableType:
             why = f"{why}; {note}"
         if hold["in_scheduler"] is False:
             why = f"{why}; the scheduler doesn't show this hold"
-        alike.setdefault((hold["pod"], hold["rollout"], why), []).append(hold)
+        alike.setdefault((hold["pod"], hold["rollout"] or "(a scan)", why), []).append(hold)
     rows = (
         (
             pod,
@@ -45,13 +45,20 @@ def schedules_view(schedules: Sequence[Record]) -> RenderableType:
             ("When", f"{each['cron']} in {each['timezone']}, up to {each['window']} late"),
             ("Next (UTC)", each.get("trouble") or ("paused" if each["paused"] else upcoming)),
             *([("Next (local)", _local_times(each))] if upcoming and not each["paused"] else []),
-            ("Canary pods", some(each["canary_pods"], 6) or "chosen at its first run"),
+            *_work(each),
             ("Last run", last or "none yet"),
         ]
         if each["last_rollout"]:
             rows.append(("Rollout", each["last_rollout"]))
         parts += [facts(rows), ""]
     return Group(*parts[:-1])
+
+
+def _work(schedule: Record) -> list[tuple[str, str]]:
+    if schedule["converge"]:
+        return [("Converges", " ".join(schedule["selectors"]) or "every pod")]
+    pods = ("Canary pods", some(schedule["canary_pods"], 6) or "chosen at its first run")
+    return [pods, *[("If it passes", "the bundle becomes the target")] * schedule["move_target"]]
 
 
 def _local_times(schedule: Record) -> str:

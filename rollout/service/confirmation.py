@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 from rollout.model.errors import Conflict
 
 if TYPE_CHECKING:
+    from rollout.model.documents.directives import Convergence
     from rollout.model.documents.rollouts import RepairPreview
     from rollout.model.documents.site import Recovery
     from rollout.model.plan import Plan
 
-    Evidence = str | Plan | RepairPreview | Recovery | None
+    Evidence = str | Plan | RepairPreview | list[RepairPreview] | Recovery | Convergence | None
 
 
 class ConfirmationRequired(Conflict):

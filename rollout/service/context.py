@@ -6,7 +6,7 @@ longer to load than most commands take to run.
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy.exc import OperationalError
@@ -25,6 +25,7 @@ from rollout.model.jobs import Moving, Snapshot
 from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
+    from rollout.runtime.connections import Runtime
     from rollout.runtime.scheduler_link import SchedulerLink
     from workflows.client import Temporal
 
@@ -134,14 +135,19 @@ class Context:
             for rollout in await self.read(live_rollouts):
                 await self.wake(rollout.id)
 
+    def runtime(self) -> AbstractAsyncContextManager["Runtime"]:
+        """Open the connections to the devices and the scheduler, for the length of a block."""
+        from rollout.runtime.connections import open_runtime
+
+        return open_runtime(self.home, self.database)
+
     @asynccontextmanager
     async def scheduler(self, otherwise: str = "") -> AsyncIterator["SchedulerLink"]:
         """Connect to the scheduler. If a call fails, `otherwise` is added to the error's advice."""
-        from rollout.runtime.connections import open_runtime
         from rollout.schedulers.base import SchedulerError
 
         try:
-            async with open_runtime(self.home, self.database) as runtime:
+            async with self.runtime() as runtime:
                 yield runtime.scheduler()
         except SchedulerError as error:
             raise Unavailable(

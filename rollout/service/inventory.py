@@ -18,7 +18,7 @@ from rollout.inventory.drift import find_drift
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
 from rollout.inventory.in_use import sent_in_flight
-from rollout.inventory.selectors import matching, select_pods
+from rollout.inventory.selectors import matching, select_devices, select_pods
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
     Drift,
@@ -186,18 +186,19 @@ class Inventory(Resource[Calling]):
 
         `repin` trusts the certificates and host keys seen now. `on_progress` is given how many
         devices have been read, and the total. `retry_logins` sends logins that devices have
-        refused.
+        refused. A tray that was replaced, or that differs from the rest of its pod, is held.
         """
         from rollout.runtime.refused_logins import allow_one_more_try
-        from rollout.service.scan import scan_fleet  # which loads the device drivers
+        from rollout.runtime.scan import scan_fleet  # which loads the device drivers
 
         if repin:
             self._context.principal.authorize("inventory.scan(repin)")
         operator = self._context.operator(reason)
         if retry_logins:
-            pods = await self._context.read(select_pods, select)
-            await self._context.write(allow_one_more_try, pods)
-        return await scan_fleet(self._context, select, operator, repin, on_progress)
+            selection = await self._context.read(select_devices, select)
+            await self._context.write(allow_one_more_try, selection.pods)
+        async with self._context.runtime() as runtime:
+            return await scan_fleet(runtime, select, operator, repin, on_progress)
 
     @use_case
     async def probe(

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 from sqlalchemy.orm import Session
 
 from rollout.control.plans import plans
+from rollout.control.plans.site_policy import has_own_probes, policy_for
 from rollout.files.jobs import read_jobs
 from rollout.inventory.bundles import find_bundle
 from rollout.inventory.devices import gpus_of_pods, pods_of_nodes
 from rollout.inventory.platforms import store_platforms
-from rollout.inventory.selectors import select_pods
+from rollout.inventory.selectors import select_devices
 from rollout.model.documents.rollouts import Capacity
 from rollout.model.errors import Invalid, NotFound, suggest
 from rollout.model.events import Event
@@ -32,7 +33,7 @@ class PlanSpec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     bundle: str
-    policy: Policy = Field(default_factory=Policy)
+    policy: Policy | None = None  # by default, the site's
     select: list[str] = []  # such as "fabric=hall-a"; none selects every pod
     compare: bool = False  # also forecast other strategies
 
@@ -55,15 +56,19 @@ class Plans(Resource[Calling]):
         of one draw of the forecast, before the plan is stored.
         """
         context, home = self._context, self._context.home
-        if spec.policy.canary.probes:
+        site_policy = home.policy
+        if spec.policy and has_own_probes(spec.policy, site_policy):
             context.principal.authorize("plans.create(probes)")
         await context.read(find_bundle, spec.bundle)
-        pods = await context.read(select_pods, spec.select)
+        chosen = await context.read(select_devices, spec.select)
+        policy = policy_for(spec.policy, site_policy, chosen.pods)
         if jobs_file:
             snapshot = await context.read(_snapshot_from_file, Path(jobs_file))
         else:
             snapshot = await context.snapshot(", or plan with --jobs")
-        request = await context.read(plans.gather, spec.bundle, spec.policy, pods, snapshot, home)
+        request = await context.read(
+            plans.gather, spec.bundle, policy, chosen.pods, snapshot, home, only=chosen.devices
+        )
         plan, timeline = await context.run(make_plan, plans.new_plan_id(), request, spec.compare)
         if on_timeline:
             on_timeline(timeline)

@@ -1,12 +1,11 @@
 """Retries, skips, verifies, hands off or repairs one pod or device, during or after a rollout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sqlalchemy.orm import Session
 
 from rollout.control.operations import pods
 from rollout.control.operations.pods import SinglePodPlan
-from rollout.control.operations.repairs import Allowances, Repair, start_repair
 from rollout.control.state.holds import compare_holds, list_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
@@ -18,6 +17,7 @@ from rollout.model.status import Status
 from rollout.queries.status import rollout_status
 from rollout.service.calling import Calling
 from rollout.service.confirmation import confirm
+from rollout.service.repair import RepairRequest, as_preview, repair_devices
 from rollout.service.resource import Resource, use_case
 from rollout.service.rollout_records import OnStatus, wait_until_at_rest
 
@@ -59,7 +59,7 @@ class Pods(Resource[Calling]):
         planned = await context.read(pods.plan_retry, rollout.id, pod, snapshot, context.home)
         question, plan = f"{rollout.id} has ended. Start this rollout of {pod} alone?", planned.plan
         agreed = (rollout.id, plan.mode, sorted(plan.forecast.restarts))
-        confirm(question, _as_preview(plan), agreed, ask_first, if_revision)
+        confirm(question, as_preview(plan), agreed, ask_first, if_revision)
         if on_plan:
             on_plan(planned.plan)
         return await self._start(planned, operator)
@@ -95,13 +95,14 @@ class Pods(Resource[Calling]):
         By default it is checked against the new bundle or the old, whichever it runs. `on_plan` is
         shown the plan and those bundles. If the pod fails the check, its state is `blocked`.
         """
-        from rollout.service.scan import scan_fleet  # which loads the device drivers
+        from rollout.runtime.scan import read_fleet  # which loads the device drivers
 
         context, operator = self._context, self._context.operator(reason)
         may_run_either = await context.read(pods.is_quarantined, pod) and not bundle
         await context.temporal()
         if may_run_either:
-            await scan_fleet(context, [f"pod={pod}"], operator)
+            async with context.runtime() as runtime:
+                await read_fleet(runtime, [f"pod={pod}"], operator)
         snapshot = await context.snapshot()
         planned = await context.read(pods.plan_verify, pod, bundle, snapshot, context.home)
         if on_plan:
@@ -133,6 +134,7 @@ class Pods(Resource[Calling]):
         take_over: bool = False,
         power_on: bool = False,
         allow_mixed: bool = False,
+        override_freeze: bool = False,
         ask_first: bool = False,
         if_revision: int | None = None,
         on_preview: Callable[[RepairPreview], None] | None = None,
@@ -142,28 +144,26 @@ class Pods(Resource[Calling]):
 
         With `if_revision`, it refuses if the device or the work differs from what was confirmed.
         """
-        from rollout.service.repair import prepare_repair  # which loads the device drivers
+        request = RepairRequest([device], take_over, power_on, allow_mixed, override_freeze, reason)
+        return (await repair_devices(self._context, request, ask_first, if_revision, on_preview))[0]
 
-        context = self._context
-        repair = await prepare_repair(context, device, Allowances(take_over, power_on, allow_mixed))
-        await context.temporal()
-        preview = _preview(repair, _as_preview(repair.plan))
-        if preview.has_new_identity:
-            context.principal.authorize("pods.repair(new identity)")
-        seen = repair.observation
-        agreed = (seen.hardware, sorted(seen.pins.items()), sorted(repair.changes.items()))
-        confirm(
-            f"Repair {device}?",
-            preview,
-            (agreed, repair.takes_over, repair.plan.mode),
-            ask_first,
-            if_revision,
-        )
-        if on_preview:
-            on_preview(_preview(repair, repair.plan))
-        await context.write(start_repair, repair, context.home.clock, context.operator(reason))
-        await context.wake(repair.plan.id)
-        return await context.read(rollout_status, repair.plan.id)
+    @use_case
+    async def repair_many(
+        self,
+        devices: Sequence[str],
+        *,
+        take_over: bool = False,
+        power_on: bool = False,
+        allow_mixed: bool = False,
+        override_freeze: bool = False,
+        ask_first: bool = False,
+        if_revision: int | None = None,
+        on_preview: Callable[[RepairPreview], None] | None = None,
+        reason: str | None = None,
+    ) -> list[Status]:
+        """Repair several devices, all of them or none. It may take more than one rollout."""
+        request = RepairRequest(devices, take_over, power_on, allow_mixed, override_freeze, reason)
+        return await repair_devices(self._context, request, ask_first, if_revision, on_preview)
 
     @use_case
     async def holds(self, *, on_warning: Callable[[str], None] | None = None) -> list[Hold]:
@@ -181,21 +181,3 @@ class Pods(Resource[Calling]):
                 )
             return await context.read(list_holds)
         return await context.read(compare_holds, snapshot, unknown)
-
-
-def _as_preview(plan: Plan) -> Plan:
-    """Take the id off a plan that won't be stored. The confirmed call makes a fresh one."""
-    return plan.model_copy(update={"id": "preview"})
-
-
-def _preview(repair: Repair, plan: Plan) -> RepairPreview:
-    seen, trusted = repair.observation, repair.device.pins
-    return RepairPreview(
-        plan=plan,
-        device=repair.device,
-        serial=seen.hardware.serial,
-        versions=dict(seen.versions),
-        has_new_identity=any(trusted.get(name, pin) != pin for name, pin in seen.pins.items()),
-        changes=repair.changes,
-        takes_over=repair.takes_over,
-    )

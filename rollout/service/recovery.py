@@ -23,9 +23,9 @@ from rollout.model.device import Device
 from rollout.model.documents.site import Recovery
 from rollout.model.observations import Observation
 from rollout.runtime.connections import open_runtime
+from rollout.runtime.scan import read_fleet
 from rollout.service.confirmation import confirm
 from rollout.service.context import Context
-from rollout.service.scan import scan_fleet
 from workflows.client import read_memos, terminate_workflows
 
 _AT_ONCE = 128  # as in a scan
@@ -59,7 +59,8 @@ async def run_recovery(
         await terminate_workflows(client, forgotten, operator.describe("recovered"))
     await context.wake_all()
     if plan.evidence:
-        await scan_fleet(context, (), operator)
+        async with context.runtime() as runtime:
+            await read_fleet(runtime, (), operator)
         live = await context.read(lambda session: [r.row.bundle for r in live_rollouts(session)])
         await context.write(adopt_scanned_baselines, {*plan.forgotten.values(), *live})
     return found

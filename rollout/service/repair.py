@@ -1,38 +1,111 @@
-"""Reads a device and plans its repair, without changing anything."""
+"""Checks, confirms and starts the repair of one device or of many."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from rollout.control.operations.repairs import Allowances, Repair, device_to_repair, plan_repair
-from rollout.devices.drivers.scanning import scan
-from rollout.devices.errors import DeviceError
-from rollout.inventory.platforms import stored_platforms
-from rollout.model.device import Source
-from rollout.model.errors import Unavailable
-from rollout.runtime.connections import open_runtime
-from rollout.schedulers.base import SchedulerError
+from sqlalchemy.orm import Session
+
+from rollout.control.operations import lifecycle
+from rollout.control.operations.repairs import (
+    Allowances,
+    DeviceRepair,
+    plan_repairs,
+    start_repair,
+)
+from rollout.model.documents.rollouts import RepairPreview
+from rollout.model.errors import Invalid
+from rollout.model.plan import Plan
+from rollout.model.status import Status
+from rollout.model.text import some
+from rollout.queries.status import rollout_status
+from rollout.service.confirmation import confirm
 from rollout.service.context import Context
 
 
-async def prepare_repair(context: Context, name: str, allow: Allowances) -> Repair:
-    """Read what is in a device's slot now, and plan its repair."""
-    home, database = context.home, context.database
-    with database.read() as session:
-        device, platform_name = device_to_repair(session, name)
-        platform = stored_platforms(session)[platform_name]
-    async with open_runtime(home, database) as runtime:
-        runtime.check(())
-        try:
-            # It may be other hardware, with a certificate of its own.
-            unknown = replace(device, serial=None, pins={})
-            observation, os_trouble = await scan(runtime.access, unknown, platform)
-            snapshot = await runtime.scheduler().snapshot()
-        except (DeviceError, SchedulerError) as error:
-            raise Unavailable(f"{name} can't be repaired until this is fixed: {error}") from None
-        repair = await database.run_read(plan_repair, device, observation, snapshot, home, allow)
-        runtime.check(repair.images)
-    if os_trouble and any(image.sources != {Source.REDFISH} for image in repair.images):
-        raise Unavailable(
-            f"Some of {name}'s images go through its operating system, so that must be up "
-            f"first: {os_trouble}"
-        )
-    return repair
+@dataclass(frozen=True)
+class RepairRequest:
+    devices: Sequence[str]
+    take_over: bool
+    power_on: bool
+    allow_mixed: bool
+    override_freeze: bool
+    reason: str | None
+
+
+async def repair_devices(
+    context: Context,
+    request: RepairRequest,
+    ask_first: bool,
+    if_revision: int | None,
+    on_preview: Callable[[RepairPreview], None] | None,
+) -> list[Status]:
+    """Start the repairs, and return each one's status. If any device is refused, start none."""
+    from rollout.runtime.repair import check_repairs  # which loads the device drivers
+
+    names = [request.devices] if isinstance(request.devices, str) else request.devices
+    if not names:
+        raise Invalid("Name the devices to repair.")
+    operator, home = context.operator(request.reason), context.home
+    if request.override_freeze:
+        context.principal.authorize("rollouts.start(override_freeze)")
+    allow = Allowances(request.take_over, request.allow_mixed, other_hardware=True)
+    snapshot = await context.snapshot()
+    async with context.runtime() as runtime:
+        checked, refused = await check_repairs(runtime, names, snapshot, allow)
+    if errors := list(refused.values()):
+        raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
+    devices = [each.device for each in checked]
+    repairs = await context.read(plan_repairs, devices, snapshot, home, request.power_on)
+    for repair in repairs:
+        await context.read(lifecycle.check_freezes, repair.plan, request.override_freeze, operator)
+    await context.temporal()
+
+    plan_of = {pod: repair.plan for repair in repairs for pod in repair.plan.devices}
+    previews = [_preview(each, as_preview(plan_of[each.device.pod])) for each in checked]
+    if any(preview.has_new_identity for preview in previews):
+        context.principal.authorize("pods.repair(new identity)")
+    agreed = [(_identity(each), plan_of[each.device.pod].mode) for each in checked]
+    question = f"Repair {some([device.name for device in devices])}?"
+    confirm(question, previews if previews[1:] else previews[0], agreed, ask_first, if_revision)
+    for each in checked:
+        if on_preview:
+            on_preview(_preview(each, plan_of[each.device.pod]))
+
+    def start(session: Session) -> None:
+        for repair in repairs:
+            start_repair(session, repair, checked, home.clock, operator)
+            if request.override_freeze:
+                lifecycle.override_freezes(session, repair.plan.id, operator)
+
+    await context.write(start)
+    for repair in repairs:
+        await context.wake(repair.plan.id)
+    return [await context.read(rollout_status, repair.plan.id) for repair in repairs]
+
+
+def as_preview(plan: Plan) -> Plan:
+    """Take the id off a plan that won't be stored. The confirmed call makes a fresh one."""
+    return plan.model_copy(update={"id": "preview"})
+
+
+def _identity(repair: DeviceRepair) -> object:
+    seen = repair.observation
+    return (
+        seen.hardware,
+        sorted(seen.pins.items()),
+        sorted(repair.changes.items()),
+        repair.takes_over,
+    )
+
+
+def _preview(repair: DeviceRepair, plan: Plan) -> RepairPreview:
+    seen, trusted = repair.observation, repair.device.pins
+    return RepairPreview(
+        plan=plan,
+        device=repair.device,
+        serial=seen.hardware.serial,
+        versions=dict(seen.versions),
+        has_new_identity=any(trusted.get(name, pin) != pin for name, pin in seen.pins.items()),
+        changes=repair.changes,
+        takes_over=repair.takes_over,
+    )

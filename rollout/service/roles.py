@@ -28,6 +28,7 @@ _ALLOWS = {
         *("rollouts.audit", "rollouts.outputs", "rollouts.report"),
         *("pods.holds", "jobs.list", "schedules.list", "schedules.get"),
         *("interruptions.list", "interruptions.reliability", "system.log"),
+        *("targets.list", "pins.list", "freezes.list"),
     ),
     Role.OPERATOR: (
         *("inventory.scan", "inventory.exclude", "inventory.include", "inventory.retire"),
@@ -39,12 +40,15 @@ _ALLOWS = {
         *("interruptions.import_file", "system.doctor"),
         *("schedules.create", "schedules.pause", "schedules.resume"),
         *("schedules.trigger", "schedules.delete"),
+        *("pins.add", "freezes.add", "fleet.preview", "fleet.converge", "pods.repair_many"),
     ),
     # These override a safeguard.
     Role.APPROVER: (
         *("rollouts.approve", "rollouts.resume(override_gate)", "rollouts.resume(rebind)"),
         "system.recover",
         *("bundles.promote", "bundles.lift_ban", "halt.lift"),
+        *("targets.set", "targets.clear", "pins.lift", "freezes.lift"),
+        *("rollouts.start(override_freeze)", "schedules.create(move_target)"),
     ),
     # These run a command on the workers, or choose where the BMC password is sent.
     Role.ADMIN: (

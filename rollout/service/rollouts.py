@@ -11,15 +11,17 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle, rollbacks
 from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.plans import find_plan
+from rollout.control.plans.site_policy import refuse_if_outdated
 from rollout.control.state import binding
 from rollout.control.state.rollout import RolloutRecord, revision_of
 from rollout.db.command_log import Operator
 from rollout.db.inbox import Request
+from rollout.db.tables import PlanRow
 from rollout.files.images import ImageStore
 from rollout.inventory.bundles import catalogue
 from rollout.model.errors import Conflict, FailedError, InputError
 from rollout.model.plan import Plan
-from rollout.model.policy import Budget, Limits
+from rollout.model.policy import Budget, Limits, Policy
 from rollout.model.status import Status
 from rollout.model.text import count, some
 from rollout.model.values import CountOrShare
@@ -37,28 +39,52 @@ class Rollouts(RolloutRecords[Calling]):
         plan_id: str,
         *,
         allow_over_budget: bool = False,
+        allow_downgrade: bool = False,
+        override_freeze: bool = False,
         ask_first: bool = False,
         reason: str | None = None,
     ) -> Status:
-        """Run a plan. The rollout's id is the plan's, and starting it again changes nothing."""
-        context = self._context
+        """Run a plan. The rollout's id is the plan's, and starting it again changes nothing.
+
+        `override_freeze` needs a reason, and can also be given for a rollout that is under way.
+        """
+        context, operator = self._context, self._context.operator(reason)
+        if override_freeze:
+            context.principal.authorize("rollouts.start(override_freeze)")
         plan = await context.read(find_plan, plan_id)
         is_new = not await context.read(lifecycle.is_started, plan_id)
         if is_new:
-            await self._check_start(plan, allow_over_budget)
+            await self._check_start(plan, allow_over_budget, allow_downgrade)
+        if is_new or override_freeze:
+            await context.read(lifecycle.check_freezes, plan, override_freeze, operator)
         await context.temporal()
         if is_new and ask_first:
             raise ConfirmationRequired("Start this rollout?", plan)
-        await context.write(lifecycle.start, plan, context.home.clock, context.operator(reason))
+
+        def start(session: Session) -> None:
+            lifecycle.start(session, plan, context.home.clock, operator)
+            if override_freeze:
+                lifecycle.override_freezes(session, plan_id, operator)
+
+        await context.write(start)
         return await self._wake(plan_id)
 
-    async def _check_start(self, plan: Plan, allow_over_budget: bool) -> None:
+    async def _check_start(
+        self, plan: Plan, allow_over_budget: bool, allow_downgrade: bool
+    ) -> None:
         context = self._context
         home = context.home
         await context.read(
             binding.refuse_if_settings_changed, plan.id, home.scheduler, home.platforms
         )
         await context.read(lifecycle.check_start, plan)
+        planned = await context.read(lambda session: session.get_one(PlanRow, plan.id).policy)
+        refuse_if_outdated(plan.id, Policy.model_validate(planned), home.policy)
+        if plan.downgrade and not allow_downgrade:
+            raise Conflict(
+                f"Plan {plan.id} is a downgrade: {plan.downgrade.rstrip('.')}. "
+                "If you mean that, pass --allow-downgrade."
+            )
         store = ImageStore(context.home.images)
         for image in (await context.read(catalogue)).release([plan.bundle]).images:
             await context.run(store.path_of, image)

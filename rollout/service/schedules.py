@@ -1,4 +1,4 @@
-"""Manages scheduled canary waves. Temporal keeps their timing, and the database keeps the rest."""
+"""Manages schedules. Temporal keeps their timing, and the database keeps the rest."""
 
 import asyncio
 import time
@@ -8,6 +8,8 @@ from datetime import datetime
 from sqlalchemy.orm import Session
 
 from rollout.control.operations import canary_runs
+from rollout.control.operations.converging import NOTHING_STARTED
+from rollout.control.plans.site_policy import has_own_probes
 from rollout.db.tables import ScheduleRow
 from rollout.inventory.selectors import select_pods
 from rollout.model.documents.site import Schedule, Triggered
@@ -37,15 +39,24 @@ class Schedules(Resource[Calling]):
         policy: Policy | None = None,
         select: Sequence[str] = (),
         window: str = "30m",
+        converge: bool = False,
+        move_target: bool = False,
         reason: str | None = None,
     ) -> Schedule:
         """Create a schedule. Each run tries the newest candidate bundle on a few pods.
 
-        `window` is how late a run may still begin.
+        With `move_target`, a bundle that meets the policy's `rule_out` becomes the target. With
+        `converge`, each run converges instead. `window` is how late a run may still begin.
         """
-        context, policy = self._context, policy or Policy()
-        if policy.canary.probes:
+        context, site_policy = self._context, self._context.home.policy
+        if policy and has_own_probes(policy, site_policy):
             context.principal.authorize("schedules.create(probes)")
+        if move_target:
+            context.principal.authorize("schedules.create(move_target)")
+            if converge:
+                raise Invalid("--move-target is for a canary. Make a second schedule for it.")
+            if not (policy or site_policy).canary.rule_out:
+                raise Invalid("--move-target needs evidence. Set canary.rule_out in the policy.")
         parsed("NAME", name, check_name)
         zone = parsed("--timezone", timezone, check_zone)
         seconds = parsed("--window", window, parse_duration)
@@ -53,12 +64,13 @@ class Schedules(Resource[Calling]):
             raise Invalid(f"--window {window}: no run could begin so soon. Give it 10s or more.")
         pods = await context.read(select_pods, select)
         await context.read(_refuse_if_taken, name)
-        for pod in set(policy.canary.pods) - set(pods):
+        for pod in set(policy.canary.pods if policy else ()) - set(pods):
             raise Invalid(
                 f"The policy's canary.pods: {pod!r} is not selected. {suggest(pod, pods)}"
             )
         row = ScheduleRow(name=name, cron=cron, timezone=zone, window=seconds, selectors=[*select])
-        row.policy = policy.model_dump(mode="json")
+        row.policy = policy.model_dump(mode="json") if policy else {}
+        row.converges, row.moves_target = converge, move_target
         await schedules.create(await context.temporal(), row)
 
         def store(session: Session) -> None:
@@ -108,7 +120,8 @@ class Schedules(Resource[Calling]):
                     f"The run of {name} has not begun. Check that a worker is running."
                 )
             await asyncio.sleep(0.2)
-        if not (row.last_rollout or (row.last_outcome or "").startswith(canary_runs.NOTHING_TRIED)):
+        is_idle = (row.last_outcome or "").startswith((canary_runs.NOTHING_TRIED, NOTHING_STARTED))
+        if not (row.last_rollout or is_idle):
             raise FailedError(f"{name}: {row.last_outcome}")
         return row.last_rollout
 
@@ -143,6 +156,7 @@ class Schedules(Resource[Calling]):
         stored = {
             k: getattr(row, k) for k in (*keys, "last_run_at", "last_outcome", "last_rollout")
         }
+        stored |= {"converge": bool(row.converges), "move_target": bool(row.moves_target)}
         timing = await schedules.describe(await self._context.temporal(), row)
         return Schedule.model_validate(stored | timing | {"window": format_duration(row.window)})
 

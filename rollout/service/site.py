@@ -14,6 +14,8 @@ from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
     from rollout.service.bundles import Bundles
+    from rollout.service.directives import Freezes, Pins, Targets
+    from rollout.service.fleet import Fleet
     from rollout.service.halt import Halt
     from rollout.service.interruptions import Interruptions
     from rollout.service.inventory import Inventory
@@ -54,6 +56,30 @@ class Site(Generic[Calling]):
         from rollout.service.rollouts import Rollouts
 
         return Rollouts(self._context)
+
+    @property
+    def targets(self) -> "Targets[Calling]":
+        from rollout.service.directives import Targets
+
+        return Targets(self._context)
+
+    @property
+    def pins(self) -> "Pins[Calling]":
+        from rollout.service.directives import Pins
+
+        return Pins(self._context)
+
+    @property
+    def freezes(self) -> "Freezes[Calling]":
+        from rollout.service.directives import Freezes
+
+        return Freezes(self._context)
+
+    @property
+    def fleet(self) -> "Fleet[Calling]":
+        from rollout.service.fleet import Fleet
+
+        return Fleet(self._context)
 
     @property
     def pods(self) -> "Pods[Calling]":

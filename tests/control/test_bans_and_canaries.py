@@ -12,6 +12,7 @@ from rollout.db.tables import ScheduleRow
 from rollout.files.home import Home
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
+from rollout.model.policy import Policy
 
 from driving import drive_each_pod
 from sites import ONE_TRAY
@@ -118,7 +119,7 @@ def session(site):
 def test_a_schedule_takes_the_newest_candidate_and_none_that_a_promoted_one_replaced(site, session):
     def choice():
         with session() as each:
-            return canary_runs.bundle_to_try(each, "s", utc_now())
+            return canary_runs.bundle_to_try(each, "s", utc_now(), Policy())
 
     like(site, site.files.bundle, "newer")
     assert choice() == "newer"
@@ -134,26 +135,26 @@ def test_a_schedule_does_not_run_again_when_the_clocks_go_back(session):
     with session() as each:
         row = canary_runs.find_schedule(each, "s")
         row.cron, row.timezone = "30 1 * * *", "America/New_York"
-        assert canary_runs.bundle_to_try(each, "s", first)
+        assert canary_runs.bundle_to_try(each, "s", first, Policy())
         with pytest.raises(canary_runs.NoCanaryRunError, match="clocks went back"):
-            canary_runs.bundle_to_try(each, "s", first + timedelta(hours=1))
+            canary_runs.bundle_to_try(each, "s", first + timedelta(hours=1), Policy())
 
 
 def test_a_schedule_never_goes_back_to_a_bundle_older_than_what_pods_run(site, session):
     drive_each_pod(site)
     with session() as each, pytest.raises(canary_runs.NoCanaryRunError, match="no candidate"):
-        canary_runs.bundle_to_try(each, "s", utc_now())
+        canary_runs.bundle_to_try(each, "s", utc_now(), Policy())
 
 
 def test_a_run_that_is_late_or_outside_its_windows_does_not_begin(session):
     with session() as each:
         with pytest.raises(canary_runs.NoCanaryRunError, match="over 1m late"):
-            canary_runs.bundle_to_try(each, "s", utc_now() - timedelta(seconds=61))
+            canary_runs.bundle_to_try(each, "s", utc_now() - timedelta(seconds=61), Policy())
         hour = (utc_now().hour + 6) % 23
         window = {"from": f"{hour}:00", "to": f"{hour + 1}:00"}
         canary_runs.find_schedule(each, "s").policy = {"windows": [window]}
         with pytest.raises(canary_runs.NoCanaryRunError, match="windows"):
-            canary_runs.bundle_to_try(each, "s", utc_now())
+            canary_runs.bundle_to_try(each, "s", utc_now(), Policy())
 
 
 def test_a_schedule_keeps_its_pods_and_leaves_them_to_a_rollout_that_has_them(site, session):

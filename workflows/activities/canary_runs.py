@@ -58,7 +58,7 @@ class CanaryRuns:
     async def _begin(self, request: CanaryRunRequest) -> CanaryRunBegun:
         name, home = request.schedule, self._runtime.home
         due_at = datetime.fromtimestamp(request.due_at, UTC)
-        bundle = await self._database.run_read(canary_runs.bundle_to_try, name, due_at)
+        bundle = await self._database.run_read(canary_runs.bundle_to_try, name, due_at, home.policy)
         snapshot = await self._runtime.scheduler().snapshot()
         canary_run = await self._database.run_read(
             canary_runs.plan_canary_run, name, bundle, snapshot, home

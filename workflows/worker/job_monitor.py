@@ -1,6 +1,7 @@
 """Follow the scheduler's jobs, whether or not a rollout is under way.
 
-It records them and their interruptions, and keeps our notices in their records up to date.
+It records them and their interruptions, and keeps our notices in their records up to date. It also
+places any hold that a scan has recorded and the scheduler lacks.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from rollout.control.execution import gate_inputs
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot
 from rollout.runtime.connections import Runtime
+from rollout.runtime.scan import place_holds
 from rollout.schedulers.base import SchedulerError
 from rollout.telemetry import interruptions
 from workflows.activities.job_records import update_records
@@ -45,6 +47,7 @@ class JobMonitor:
                 interval = max(home.clock.to_real(_POLL_EVERY), interval)
                 if home.site.scheduler and (snapshot := await self.poll()):
                     await update_records(self._database, self._runtime.scheduler(), snapshot)
+                    await place_holds(self._runtime, snapshot)
                 last_error = None
             except Exception as error:  # keep going after a bad site.yaml or a database restart
                 if last_error != (last_error := str(error)):

@@ -18,11 +18,13 @@ from rollout.model.states import Phase
 from rollout.runtime.connections import Runtime
 from workflows.activities import heartbeat
 from workflows.activities.canary_runs import CanaryRuns
+from workflows.activities.converge import Converger
 from workflows.activities.pod_phases import pod_activity
 from workflows.activities.probes import Prober
 from workflows.activities.reconcile import Reconciler
 from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
 from workflows.definitions.canary_workflow import CanaryWorkflow
+from workflows.definitions.converge_workflow import ConvergeWorkflow
 from workflows.definitions.pod_workflow import PodWorkflow
 from workflows.definitions.probe_workflow import ProbeWorkflow
 from workflows.definitions.rollout_workflow import RolloutWorkflow
@@ -32,7 +34,7 @@ from workflows.worker.webhooks import WebhookSender
 
 log = structlog.get_logger()
 
-WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow, ProbeWorkflow]
+WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow, ConvergeWorkflow, ProbeWorkflow]
 # This is high because activities mostly wait, and a pod with no slot would sit idle while out.
 _SLOTS = 10_000
 _OPTIONS: dict[str, Any] = {
@@ -83,6 +85,7 @@ async def run_worker(
             Reconciler(runtime, client, monitor.compare).reconcile,
             Prober(runtime).probe,
             CanaryRuns(runtime).begin_canary_run,
+            Converger(runtime).converge,
             *(pod_activity(runtime, phase) for phase in CONTROL_PHASES),
         ],
         workflow_runner=workflow_runner(),

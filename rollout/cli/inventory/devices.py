@@ -59,6 +59,11 @@ def scan(
     if done.problems and not as_json:
         rows = ((some(names), why) for why, names in grouped(done.problems.items()).items())
         common.show(table(("Can't be upgraded", "Why"), rows))
+    if done.held and not as_json:
+        rows = ((some(names), why) for why, names in grouped(done.held.items()).items())
+        common.show(table(("Held until verified", "Why"), rows))
+    for warning in done.warnings:
+        common.show(warning, stderr=True)
     if done.failed:
         if not as_json:
             rows = ((some(names), why) for why, names in grouped(done.failed.items()).items())

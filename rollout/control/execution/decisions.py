@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from rollout.control.execution import gate_results, notices, site_faults
+from rollout.control.execution import admission, gate_results, notices, site_faults
 from rollout.control.execution.journal import SupersededError
 from rollout.control.execution.moves import forget_complaint, record_start, record_stop
 from rollout.control.execution.planner_state import planner_state
@@ -125,10 +125,12 @@ def make_decision(
     _pause_if_banned(rollout)
     pods = rollout.pods()
     site_faults.block_changed_pods(rollout, pods)
+    admission.follow_directives(rollout, pods)
     if not halted:
         site_faults.retry_refused_logins(rollout, pods, worker.logins)
     fleet = Fleet(session, snapshot, binding.profiles_of(session, rollout_id), rollout.row)
     site_faults.set_site_fault(rollout, site_faults.find_outage(rollout, fleet, pods))
+    admission.mark_waits(rollout, fleet, pods, snapshot)
     notices.read_back(rollout, fleet.jobs)
     state = planner_state(rollout, fleet, pods)
     decision = decide(state, rollout.policy, rollout.t(read_at))

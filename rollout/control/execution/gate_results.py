@@ -1,12 +1,15 @@
 """Apply a gate's answer, or a rollout's end, to the rollout and its bundle."""
 
 from rollout.control.execution.delay_causes import explain_delay, explain_site_delay
+from rollout.control.operations.canary_runs import conclude_canary_run, record_conclusion
 from rollout.control.operations.rollbacks import goals_for, still_on
 from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord
-from rollout.inventory.bans import ban, ban_on, promote
+from rollout.inventory.bans import ban
+from rollout.inventory.baselines import find_baselines
+from rollout.inventory.bundles import catalogue
 from rollout.model.errors import InputError
-from rollout.model.states import ON_BUNDLE, Answer, PauseCause, PodStep, Purpose, RolloutState
+from rollout.model.states import Answer, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
 from rollout.planning.actions import PassGate, Pause
 
@@ -56,6 +59,8 @@ def fail(rollout: RolloutRecord, reason: str) -> None:
                 rollout.id,
             )
             rollout.log("bundle_banned", bundle=row.bundle)
+        if row.purpose is Purpose.TRIAL:
+            record_conclusion(rollout, f"{row.bundle} was banned, since it failed: {reason}")
 
 
 def stop(rollout: RolloutRecord, pause: Pause) -> None:
@@ -94,18 +99,8 @@ def finish(rollout: RolloutRecord, state: RolloutState) -> None:
         undone = RolloutRecord(rollout.session, row.undoes or rollout.id).row.bundle
         if left := still_on(rollout.session, undone):
             row.reason = "; ".join(filter(None, (row.reason, f"{undone} is still on {some(left)}")))
-    has_passed = state in (RolloutState.COMPLETE, RolloutState.PARTIAL)
-    was_tried = any(pod.step in ON_BUNDLE and pod.out_at for pod in pods)
-    if (
-        row.purpose is Purpose.TRIAL
-        and has_passed
-        and was_tried
-        and not ban_on(rollout.session, [row.bundle])
-    ):
-        promote(
-            rollout.session,
-            row.bundle,
-            f"it passed {rollout.id}: {rollout.events('gate')[-1]['reason']}",
-        )
-        rollout.log("bundle_promoted", bundle=row.bundle)
+    if catalogue(rollout.session).bundles[row.bundle].is_fix:
+        find_baselines(rollout.session, [pod.pod for pod in pods])  # it has just read them
+    if row.purpose is Purpose.TRIAL:
+        conclude_canary_run(rollout, state)
     transitions.end(rollout, state)

@@ -215,9 +215,9 @@ def _log_return(rollout: RolloutRecord, attempt: PhaseAttempt, was_out: bool) ->
 
 def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
     """Update the pod's baseline, clear its quarantine, and record which devices have had faults."""
-    if not attempt.goal:
+    if not (attempt.goal or attempt.is_partial):
         adopt(session, pod, attempt.bundle, catalogue(session), attempt.platform)
-    elif attempt.goal != pod.layers:
+    elif attempt.goal and attempt.goal != pod.layers:
         restore(session, pod, attempt.goal, catalogue(session))
     pod.quarantined_by = pod.handed_off = None
     checked = [
@@ -227,6 +227,10 @@ def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> 
     ]
     if checked:
         session.execute(update(DeviceRow), checked)
+    verified = [n for n, p in attempt.progress.items() if p.step is DeviceStep.VERIFIED]
+    if not attempt.keeps_power:
+        replacements = DeviceRow.name.in_(verified) & DeviceRow.replaced_at.is_not(None)
+        session.execute(update(DeviceRow).where(replacements).values(replaced_at=None))
 
 
 def _update_other_rollouts(rollout: RolloutRecord, attempt: PhaseAttempt, pod: PodRow) -> None:

@@ -8,23 +8,34 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
 from rollout.control.operations import lifecycle
+from rollout.control.operations.directives import set_target
 from rollout.control.plans import plans
+from rollout.control.plans.site_policy import policy_for
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.command_log import Operator
-from rollout.db.tables import BundleRow, PodRow, ScheduleRow
+from rollout.db.tables import BundleRow, PodRow, ScheduleRow, TargetRow
 from rollout.files.home import Home
-from rollout.inventory.bans import ban_on
+from rollout.inventory.bans import ban_on, promote
 from rollout.inventory.bundles import catalogue
+from rollout.inventory.directives import current, frozen_pods
 from rollout.inventory.selectors import select_pods
 from rollout.model.cron import is_repeat
-from rollout.model.errors import Conflict, NotFound, suggest
+from rollout.model.errors import Conflict, InputError, NotFound, suggest
+from rollout.model.interruptions import Comparison
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, BundleStatus, PodStep, Purpose
+from rollout.model.states import (
+    IN_FLIGHT,
+    NOT_OUT_YET,
+    ON_BUNDLE,
+    BundleStatus,
+    PodStep,
+    Purpose,
+    RolloutState,
+)
 from rollout.model.values import format_duration
-from rollout.model.windows import next_start
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.plan import make_plan
 
@@ -65,23 +76,32 @@ def unfinished_canary_run(session: Session, name: str) -> RolloutRecord | None:
     )
 
 
-def bundle_to_try(session: Session, name: str, due_at: datetime) -> str:
+def check_due(session: Session, name: str, due_at: datetime) -> ScheduleRow:
+    """Return a schedule. Raise NoCanaryRunError if its run for `due_at` may not begin."""
+    schedule = find_schedule(session, name)
+    if (utc_now() - due_at).total_seconds() > schedule.window:
+        raise NoCanaryRunError(f"it was over {format_duration(schedule.window)} late")
+    if is_repeat(schedule.cron, schedule.timezone, due_at):
+        raise NoCanaryRunError("the clocks went back, and its time had already come once")
+    return schedule
+
+
+def own_policy(schedule: ScheduleRow) -> Policy | None:
+    return Policy.model_validate(schedule.policy) if schedule.policy else None
+
+
+def bundle_to_try(session: Session, name: str, due_at: datetime, site_policy: Policy) -> str:
     """Return the newest candidate bundle that the schedule should try.
 
     Raises NoCanaryRunError if there is none, or if the run may not start now.
     """
-    schedule, now = find_schedule(session, name), utc_now()
-    if (now - due_at).total_seconds() > schedule.window:
-        raise NoCanaryRunError(f"it was over {format_duration(schedule.window)} late")
-    if is_repeat(schedule.cron, schedule.timezone, due_at):
-        raise NoCanaryRunError("the clocks went back, and its time had already come once")
-    windows = Policy.model_validate(schedule.policy).windows
-    if windows and next_start(windows, now.timestamp(), 0) != now.timestamp():
+    schedule, now = check_due(session, name, due_at), utc_now().timestamp()
+    selected = set(select_pods(session, schedule.selectors))
+    if policy_for(own_policy(schedule), site_policy, selected).next_start(now, 0) != now:
         raise NoCanaryRunError("it is outside its policy's windows")
     if halted := halt_in_force(session):
         raise NoCanaryRunError(f"everything is {halted}")
 
-    selected = set(select_pods(session, schedule.selectors))
     pods = session.execute(select(PodRow.name, PodRow.platform, PodRow.layers)).all()
     platforms = {platform for pod, platform, _ in pods if pod in selected}
     known = catalogue(session)
@@ -107,9 +127,9 @@ def plan_canary_run(
 ) -> CanaryRun:
     """Plan a one-wave rollout to the schedule's canary pods, which rolls back if it fails."""
     schedule = find_schedule(session, name)
-    policy = Policy.model_validate(schedule.policy)
-    named, policy.canary.pods = schedule.canary_pods or policy.canary.pods, []
     selected = select_pods(session, schedule.selectors)
+    policy = policy_for(own_policy(schedule), home.policy, selected)
+    named, policy.canary.pods = schedule.canary_pods or policy.canary.pods, []
     full_request = plans.gather(session, bundle, policy, selected, snapshot, home, Purpose.TRIAL)
     fleet = full_request.fleet
     if not full_request.pods_to_upgrade:
@@ -126,6 +146,7 @@ def plan_canary_run(
         if pod.step in _UNFINISHED
     }
     taken |= {pod.name for pod in fleet.values() if pod.other_rollout}
+    frozen = frozen_pods(session)
 
     # A platform that has no canary pods yet is given the planner's first wave.
     covered_platforms = {fleet[pod].pool[1] for pod in kept}
@@ -134,9 +155,12 @@ def plan_canary_run(
         pod
         for pod in full_request.pods_to_upgrade
         if fleet[pod].pool[1] not in covered_platforms and fleet[pod].usable and pod not in taken
+        if pod not in frozen
     ]
     kept += next(iter(Scenario(full_request).waves), [])
     pods = [pod for pod in kept if pod in wanted and pod not in taken]
+    if why_frozen := next((frozen[pod] for pod in pods or sorted(wanted) if pod in frozen), None):
+        raise NoCanaryRunError(why_frozen)
     if not pods:
         why = "another rollout has" if taken else f"{bundle} can't be tried on"
         raise NoCanaryRunError(f"{why} its canary pods")
@@ -145,6 +169,13 @@ def plan_canary_run(
     policy = Policy.model_validate(policy.model_dump(mode="json") | overrides)
     request = plans.gather(session, bundle, policy, pods, snapshot, home, Purpose.TRIAL)
     plan, _ = make_plan(plans.new_plan_id(), request)
+    if plan.rollback and not plan.rollback.possible:
+        raise Conflict(
+            f"{bundle} could not be rolled back if it failed: {plan.rollback.reason}. Add the "
+            "bundle that the pods run, and scan them"
+        )
+    if plan.downgrade:
+        raise Conflict(f"{bundle} is a downgrade: {plan.downgrade.rstrip('.')}. Ban or remove it")
     if plan.over_budget:
         raise Conflict(
             f"{bundle} is forecast at a pod P90 of {plan.forecast.pod_p90_minutes:g} min, over the "
@@ -165,6 +196,60 @@ def start_canary_run(session: Session, name: str, canary_run: CanaryRun, clock: 
     RolloutRecord(session, canary_run.plan.id).row.schedule = name
     find_schedule(session, name).canary_pods = canary_run.canary_pods
     record_outcome(session, name, f"began a trial of {canary_run.plan.bundle}", canary_run.plan.id)
+
+
+def conclude_canary_run(rollout: RolloutRecord, state: RolloutState) -> None:
+    """Promote the bundle of a run that has the evidence that its policy names, and say so.
+
+    If the schedule asks for it, the bundle also becomes the target of the schedule's pods.
+    """
+    session, row = rollout.session, rollout.row
+    schedule = session.get(ScheduleRow, row.schedule or "")
+    if lacking := _evidence_lacking(rollout, state):
+        outcome = f"{row.bundle} was not promoted: {lacking}"
+    else:
+        evidence = f"it passed {rollout.id}: {rollout.events('gate')[-1]['reason']}"
+        promote(session, row.bundle, evidence)
+        rollout.log("bundle_promoted", bundle=row.bundle)
+        outcome = f"{row.bundle} was promoted, since {evidence}"
+        if schedule and schedule.moves_target:
+            outcome += _move_target(rollout, schedule, evidence)
+    record_conclusion(rollout, outcome)
+
+
+def record_conclusion(rollout: RolloutRecord, outcome: str) -> None:
+    """Put a canary run's verdict in its schedule's listing, and keep the time that it began."""
+    if schedule := rollout.session.get(ScheduleRow, rollout.row.schedule or ""):
+        schedule.last_outcome, schedule.last_rollout = outcome, rollout.row.undoes or rollout.id
+
+
+def _evidence_lacking(rollout: RolloutRecord, state: RolloutState) -> str | None:
+    if state not in (RolloutState.COMPLETE, RolloutState.PARTIAL):
+        return rollout.row.reason or f"its run was {state}"
+    if not any(pod.step in ON_BUNDLE and pod.out_at for pod in rollout.pods()):
+        return "no pod was upgraded"
+    wanted = rollout.policy.canary.rule_out
+    found = Comparison.model_validate(rollout.row.comparison)
+    if wanted and not (found.ruled_out and found.ruled_out <= wanted):
+        return f"the policy asks to rule out a {wanted}-fold rise, and it had {found.figures}"
+    return ban_on(rollout.session, [rollout.row.bundle])
+
+
+def _move_target(rollout: RolloutRecord, schedule: ScheduleRow, evidence: str) -> str:
+    """Make the bundle the target, unless someone has set one since the run began."""
+    session, row = rollout.session, rollout.row
+    if not rollout.policy.canary.rule_out:
+        return ". The target stays, since the policy has no canary.rule_out"
+    if any(target.created_at > row.started_at for target in current(session, TargetRow)):
+        return ". The target stays, since someone has set one meanwhile"
+    try:
+        with session.begin_nested():
+            operator = Operator(f"schedule {schedule.name}", evidence)
+            set_target(session, row.bundle, schedule.selectors, None, operator)
+    except InputError as error:
+        return f". The target stays: {error}"
+    rollout.log("target_set", bundle=row.bundle)
+    return ". It is now the target"
 
 
 def record_outcome(session: Session, name: str, outcome: str, rollout: str | None = None) -> None:

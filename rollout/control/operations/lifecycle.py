@@ -23,6 +23,7 @@ from rollout.db.tables import (
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import lift_ban, refuse_if_banned
 from rollout.inventory.bundles import adopt, bundle_row, catalogue
+from rollout.inventory.directives import frozen_pods
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import holder_label
@@ -52,6 +53,27 @@ def check_start(session: Session, plan: Plan) -> None:
     refuse_if_restored(session)
     if plan.purpose.judges_its_bundle:
         binding.refuse_if_firmware_changed(session, plan, [*planned, *plan.up_to_date])
+
+
+def check_freezes(session: Session, plan: Plan, override: bool, operator: Operator) -> None:
+    """Refuse a plan that has frozen pods, unless the operator overrides that with a reason."""
+    if override and not (operator.reason or "").strip():
+        raise Invalid("--override-freeze needs a --reason, which is kept in the log.")
+    frozen = {} if override else frozen_pods(session)
+    if pods := [pod for wave in plan.waves for pod in wave.pods if pod in frozen]:
+        raise Conflict(
+            f"Nothing can start on {some(pods)}, since {frozen[pods[0]]}. Wait, select other "
+            "pods, or pass --override-freeze with a --reason."
+        )
+
+
+def override_freezes(session: Session, rollout_id: str, operator: Operator) -> None:
+    """Let a rollout, or the rollback that has taken over from it, work during freezes."""
+    rollout = in_charge(session, rollout_id)
+    if not (rollout.row.overrides_freezes or rollout.row.state.ended):
+        rollout.row.overrides_freezes = True
+        operator.record(session, "start --override-freeze", rollout.id)
+        rollout.log("freeze_overridden", by=operator.name, reason=operator.describe("overridden"))
 
 
 def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> None:
@@ -91,7 +113,8 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
     for position, row in enumerate(rows):
         row.rollout, row.position, row.devices = plan.id, position, plan.devices.get(row.pod)
     session.add_all(rows)
-    up_to_date = set(plan.up_to_date)
+    # Only some devices of a pod were looked at if the plan selected devices.
+    up_to_date = set(plan.up_to_date) - plan.devices.keys()
     known_bundles, platforms = catalogue(session), stored_platforms(session)
     for pod in session.scalars(select(PodRow)):
         if pod.name in up_to_date:

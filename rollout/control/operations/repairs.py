@@ -1,6 +1,7 @@
-"""Plan and start a repair, which is a rollout that forces a pod's own baseline onto one device."""
+"""Plan and start repairs. A repair is a rollout that forces pods' own baselines onto devices."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from sqlalchemy import select
@@ -10,7 +11,7 @@ from rollout.clock import Clock
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.state.holds import holds_on, record_holds
-from rollout.control.state.rollout import RolloutRecord
+from rollout.control.state.rollout import RolloutRecord, being_repaired
 from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
 from rollout.files.home import Home
@@ -27,7 +28,7 @@ from rollout.model.errors import Conflict
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
 from rollout.model.observations import Observation
 from rollout.model.plan import Plan
-from rollout.model.platform import Kind
+from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.states import HoldPurpose, Mode, Purpose
 from rollout.model.text import some
@@ -36,51 +37,59 @@ from rollout.planning.plan import make_plan
 
 @dataclass(frozen=True)
 class Allowances:
-    """These are the refusals that the operator has overridden for one repair."""
+    """These are the refusals that the operator has overridden for a repair."""
 
-    take_over: bool
-    power_on: bool
-    mixed: bool
+    take_over: bool = False
+    mixed: bool = False
+    other_hardware: bool = False  # than the inventory lists
 
 
 @dataclass(frozen=True)
-class Repair:
-    """This holds a repair that has been planned but not started."""
+class DeviceRepair:
+    """This holds what one device needs, by what was just read from it."""
 
     device: Device
     observation: Observation  # of the hardware that is in its slot now
     changes: dict[str, list[str]]
     images: list[Image]
     takes_over: str | None  # someone else's label
-    policy: Policy
+
+
+@dataclass(frozen=True)
+class Repair:
+    """This holds a repair that has been planned but not started."""
+
     plan: Plan
+    policy: Policy
 
 
-def device_to_repair(session: Session, name: str) -> tuple[Device, str]:
-    """Return the device and its platform's name. Raise Conflict if it can't be repaired now."""
+def device_to_repair(session: Session, name: str) -> tuple[Device, Platform]:
+    """Return the device and its platform. Raise Conflict if it can't be repaired now."""
     pod = session.get_one(PodRow, find_device(session, name).pod)
     device = next(device for device in devices_of(session, [pod.name]) if device.name == name)
     if device.excluded is not None:
         fix = "replace" if device.excluded == EMPTY_SLOT else "exclude --lift"
         raise Conflict(f"{name} is excluded. Run `rollout inventory {fix}` on it first.")
     refuse_if_claimed(session, pod.name)
-    _bundle_of(session, pod)
-    return device, pod.platform
+    refuse_if_being_repaired(session, [name])
+    refuse_if_banned(session, intended_layers(session, pod))
+    return device, stored_platforms(session)[pod.platform]
 
 
-def plan_repair(
+def refuse_if_being_repaired(session: Session, names: Sequence[str]) -> None:
+    under_way = being_repaired(session)
+    if name := next((name for name in names if name in under_way), None):
+        raise Conflict(f"Rollout {under_way[name]} is already repairing {name}. Wait, or abort it.")
+
+
+def check_repair(
     session: Session,
     device: Device,
     observation: Observation,
     snapshot: Snapshot,
-    home: Home,
     allow: Allowances,
-) -> Repair:
-    """Plan a repair from what was just read from the device.
-
-    A compute tray is repaired alone, unless its pod is quarantined. Any other repair takes the
-    whole pod out of service.
-    """
+) -> DeviceRepair:
+    """Work out what a device needs. Raise Conflict if something stands in the way."""
     serial = observation.hardware.serial
     same_serial = select(DeviceRow.name).where(
         DeviceRow.serial == serial, DeviceRow.name != device.name
@@ -90,52 +99,101 @@ def plan_repair(
             f"The device at {device.bmc} has the serial number of {other}. Correct the addresses; "
             f"or if it was moved, import {other}'s new serial number first."
         )
-    pod = session.get_one(PodRow, device.pod)
-    alone = device.kind is Kind.COMPUTE and pod.quarantined_by is None
     label = _label_to_take_over(session, device, snapshot, allow.take_over)
-    if alone:
-        _refuse_if_busy(session, device, snapshot)
-
-    policy = Policy.model_validate({"waves": ["100%"], "power_on_if_found_off": allow.power_on})
-    bundle = _bundle_of(session, pod)
-    layers = intended_layers(session, pod)
-    refuse_if_banned(session, layers)
-    request = plans.gather(session, bundle, policy, [pod.name], snapshot, home, Purpose.FIX, layers)
-    request.mode = Mode.REPAIR if alone else Mode.OUTAGE
-    request.checks = plans.checks_in_force(
-        home.site, [device] if alone else devices_of(session, [pod.name]), False, alone
-    )
-    if alone:
-        request.unfit = {}
-    plan, _ = make_plan(plans.new_plan_id(), request)
-    plan.repairs, plan.devices = device.name, {pod.name: [device.name]}
+    pod = session.get_one(PodRow, device.pod)
+    release = catalogue(session).release(intended_layers(session, pod))
     found = replace(device, **asdict(observation.hardware), discovery=observation.discovery)
-    platform = request.platforms[pod.platform]
-    changes = differences(request.release, platform, [found], {device.name: observation.versions})
-    images = request.release.images_for(platform, device.kind, observation.hardware)
+    platform = stored_platforms(session)[pod.platform]
+    changes = differences(release, platform, [found], {device.name: observation.versions})
+    images = release.images_for(platform, device.kind, observation.hardware)
     if not allow.mixed:
         _refuse_if_left_mixed(session, device, observation, images)
-    return Repair(device, observation, changes[device.name], images, label, policy, plan)
+    return DeviceRepair(device, observation, changes[device.name], images, label)
 
 
-def start_repair(session: Session, repair: Repair, clock: Clock, operator: Operator) -> None:
-    """Record the hardware that was found, start the repair, and record a hold on its node."""
-    device = repair.device
-    refuse_if_claimed(session, device.pod)
-    if repair.observation.hardware.serial != device.serial:
-        forget_hardware(session, session.get_one(DeviceRow, device.name), operator.name)
-    record_observations(session, [repair.observation])
-    lifecycle.store_and_start(session, repair.plan, repair.policy, clock, operator)
-    goal = intended_layers(session, session.get_one(PodRow, device.pod))
-    RolloutRecord(session, repair.plan.id).pod(device.pod).goal = goal
-    operator.record(session, "repair --take-over" if repair.takes_over else "repair", device.name)
-    if device.node:
-        # Someone else's hold stays until the tray is verified, so that it is never free earlier.
-        record_holds(
-            RolloutRecord(session, repair.plan.id), device.pod, [device.node], HoldPurpose.UNHEALTHY
+def plan_repairs(
+    session: Session,
+    devices: Sequence[Device],
+    snapshot: Snapshot,
+    home: Home,
+    power_on: bool = False,
+) -> list[Repair]:
+    """Plan the repair of these devices, as one rollout for each mode and set of bundles."""
+    by_pod: dict[str, list[Device]] = defaultdict(list)
+    for device in devices:
+        by_pod[device.pod].append(device)
+    alike: dict[tuple[Mode, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name, own in sorted(by_pod.items()):
+        pod = session.get_one(PodRow, name)
+        mode = _mode_for(session, pod, own, snapshot)
+        alike[mode, _bundle_of(session, pod), tuple(intended_layers(session, pod))].append(name)
+
+    site_policy, planned = home.policy, []
+    for (mode, bundle, layers), pods in alike.items():
+        policy = site_policy.without_a_canary(
+            power_on_if_found_off=power_on or site_policy.power_on_if_found_off,
+            stage_while_running=False,
         )
-        if repair.takes_over:
-            session.get_one(HoldRow, device.node).label = repair.takes_over
+        request = plans.gather(session, bundle, policy, pods, snapshot, home, Purpose.FIX, layers)
+        repaired, alone = [device for pod in pods for device in by_pod[pod]], mode is Mode.REPAIR
+        request.mode = mode
+        request.checks = plans.checks_in_force(
+            home.site, repaired if alone else devices_of(session, pods), False, alone
+        )
+        if alone:
+            request.unfit = {}
+        plan, _ = make_plan(plans.new_plan_id(), request)
+        plan.repairs = " ".join(device.name for device in repaired)
+        plan.devices = {pod: [device.name for device in by_pod[pod]] for pod in pods}
+        planned.append(Repair(plan, policy))
+    return planned
+
+
+def _mode_for(session: Session, pod: PodRow, devices: list[Device], snapshot: Snapshot) -> Mode:
+    """Return whether these devices are repaired while the rest of their pod trains.
+
+    Compute trays are, once any job that can't be moved has left them. The whole pod goes out for
+    any other device, if it is quarantined, or to move a job off the trays.
+    """
+    if pod.quarantined_by or any(device.kind is not Kind.COMPUTE for device in devices):
+        return Mode.OUTAGE
+    drained = {node for node, hold in holds_on(session, pod.name).items() if hold.drained}
+    nodes = {device.node or "" for device in devices}
+    if not jobs_that_may_be_on(snapshot, pod.name, nodes, drained):
+        return Mode.REPAIR
+    every_node = {device.node for device in devices_of(session, [pod.name])}
+    fixed = (replica for job in snapshot.jobs if not job.movable for replica in job.replicas)
+    is_fixed = any(pod.name in r.pods or every_node.intersection(r.nodes or ()) for r in fixed)
+    return Mode.REPAIR if is_fixed else Mode.OUTAGE
+
+
+def start_repair(
+    session: Session,
+    repair: Repair,
+    checked: Sequence[DeviceRepair],
+    clock: Clock,
+    operator: Operator,
+) -> RolloutRecord:
+    """Record the hardware that was found, start the repair, and record holds on its nodes."""
+    own = [c for c in checked if c.device.name in repair.plan.devices.get(c.device.pod, ())]
+    refuse_if_being_repaired(session, [each.device.name for each in own])
+    for each in own:
+        refuse_if_claimed(session, each.device.pod)
+        if each.observation.hardware.serial != each.device.serial:
+            forget_hardware(session, session.get_one(DeviceRow, each.device.name), operator.name)
+    record_observations(session, [each.observation for each in own])
+    lifecycle.store_and_start(session, repair.plan, repair.policy, clock, operator)
+    rollout = RolloutRecord(session, repair.plan.id)
+    for each in own:
+        device = each.device
+        rollout.pod(device.pod).goal = intended_layers(session, session.get_one(PodRow, device.pod))
+        operator.record(session, "repair --take-over" if each.takes_over else "repair", device.name)
+        if device.node:
+            record_holds(rollout, device.pod, [device.node], HoldPurpose.UNHEALTHY)
+            # Someone else's hold stays until the tray is verified, so it is never free earlier.
+            if each.takes_over:
+                session.get_one(HoldRow, device.node).label = each.takes_over
+    return rollout
 
 
 def _bundle_of(session: Session, pod: PodRow) -> str:
@@ -143,7 +201,10 @@ def _bundle_of(session: Session, pod: PodRow) -> str:
     if pod.quarantined_by:
         return session.get_one(RolloutRow, pod.quarantined_by).bundle
     if not pod.layers:
-        raise Conflict(f"{pod.name} has no baseline yet. Roll a bundle out to it first.")
+        raise Conflict(
+            f"{pod.name} has no baseline yet. Add the bundle that it runs and scan it, or roll "
+            "one out to it."
+        )
     return pod.baseline if pod.baseline in pod.layers and pod.baseline else pod.layers[-1]
 
 
@@ -200,9 +261,3 @@ def _label_to_take_over(
             f"{device.name} is held by {label}. Pass --take-over if they are done with it."
         )
     return label
-
-
-def _refuse_if_busy(session: Session, device: Device, snapshot: Snapshot) -> None:
-    drained = {node for node, hold in holds_on(session, device.pod).items() if hold.drained}
-    if jobs := jobs_that_may_be_on(snapshot, device.pod, {device.node or ""}, drained):
-        raise Conflict(f"{jobs[0]} may be running on {device.name}. Drain that node first.")

@@ -10,6 +10,7 @@ from datetime import datetime
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from rollout.clock import utc_now
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.tables import (
     IN_USE,
@@ -36,6 +37,8 @@ from rollout.model.states import HoldPurpose
 NodesByLabel = dict[str, list[str]]
 ON_NODES_IN_USE = HoldRow.node.in_(select(DeviceRow.node).where(IN_USE))
 
+_SCAN_LABEL = holder_label("scan")
+_SCAN_REASON = "a scan found it, or a switch of its pod, replaced or on other firmware"
 _WHY = {
     HoldPurpose.RESERVED: "healthy, and kept from queued jobs",
     HoldPurpose.WORK: "being upgraded",
@@ -84,6 +87,28 @@ def record_holds(
     return by_label(recorded)
 
 
+def record_scan_holds(session: Session, pod: str, nodes: Iterable[str]) -> None:
+    """Record that a scan holds these nodes until they are verified.
+
+    A node that a rollout has reserved is taken from it under that rollout's label, because a
+    scheduler can change between a holder's two labels in one step.
+    """
+    existing, now = holds_on(session, pod), utc_now()
+    for node in nodes:
+        hold = existing.get(node)
+        if hold is None:
+            session.add(hold := HoldRow(node=node, pod=pod, placed_at=now, label=_SCAN_LABEL))
+        elif hold.purpose is not HoldPurpose.RESERVED:
+            continue
+        hold.rollout, hold.label = None, holder_of(hold.label)
+        hold.purpose, hold.changed_at = HoldPurpose.UNHEALTHY, now
+
+
+def holds_of_scans(session: Session) -> NodesByLabel:
+    """Return the holds that scans have recorded, and that no repair or rollout has taken over."""
+    return by_label(session.scalars(select(HoldRow).filter_by(rollout=None).where(ON_NODES_IN_USE)))
+
+
 def list_holds(session: Session) -> list[Hold]:
     """Return our holds, each with its reason. An unhealthy node shows its most recent error."""
     errors = (
@@ -96,6 +121,8 @@ def list_holds(session: Session) -> list[Hold]:
     failed = dict(session.execute(errors.order_by(RolloutRow.started_at)).all())
     is_off = DeviceRow.powered_off_by.is_not(None)
     off = set(session.scalars(select(DeviceRow.node).where(IN_USE, is_off)))
+    other = select(DeviceRow.node, DeviceRow.other_hardware)
+    unlisted = dict(session.execute(other.where(DeviceRow.other_hardware.is_not(None))).all())
     holds = []
     for hold, pod in session.execute(
         select(HoldRow, PodRow)
@@ -104,6 +131,8 @@ def list_holds(session: Session) -> list[Hold]:
         .order_by(HoldRow.pod, HoldRow.node)
     ):
         reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
+        if hold.rollout is None:
+            reason = unlisted.get(hold.node) or _SCAN_REASON
         if pod.quarantined_by and hold.purpose is HoldPurpose.UNHEALTHY:
             result = session.get(RolloutPodRow, (pod.quarantined_by, pod.name))
             reason = f"quarantined: {(result and result.reason) or reason}"

@@ -11,7 +11,7 @@ from rollout.db.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow, Rollou
 from rollout.model.errors import NotFound, suggest
 from rollout.model.events import RAISE_THE_REVISION, Event, event
 from rollout.model.policy import Policy
-from rollout.model.states import IN_FLIGHT, POD_TRANSITIONS, PodStep, RolloutState
+from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, POD_TRANSITIONS, PodStep, RolloutState
 
 
 class RolloutRecord:
@@ -101,6 +101,18 @@ def live_rollouts(session: Session) -> list[RolloutRecord]:
     live = RolloutRow.state.in_((RolloutState.RUNNING, RolloutState.PAUSED))
     query = select(RolloutRow.id).where(live).order_by(RolloutRow.started_at)
     return [RolloutRecord(session, rollout) for rollout in session.scalars(query).all()]
+
+
+def being_repaired(session: Session) -> dict[str, str]:
+    """Return the devices that a live repair has yet to finish, each with that repair's id."""
+    return {
+        device: rollout.id
+        for rollout in live_rollouts(session)
+        if rollout.row.repairs
+        for pod in rollout.pods()
+        if pod.step in NOT_OUT_YET | IN_FLIGHT
+        for device in pod.devices or ()
+    }
 
 
 def rollbacks_of(session: Session, rollout_id: str) -> list[RolloutRow]:

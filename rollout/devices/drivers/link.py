@@ -8,7 +8,7 @@ from rollout.devices.drivers import nics, nvos
 from rollout.devices.drivers.components import Components, aliases_of, read_components, versions_of
 from rollout.devices.drivers.discovery import SHARED_BY_A_RACK, discover, serial_of
 from rollout.devices.drivers.redfish import Reader, field_at, id_of, is_expanded, uri_of
-from rollout.devices.errors import DeviceError
+from rollout.devices.errors import DeviceError, IdentityError
 from rollout.devices.transport.access import DeviceConnections
 from rollout.devices.transport.http import Resource, quote, text_at
 from rollout.model.bundle import Image
@@ -58,7 +58,7 @@ class Link:
         if serial is None:
             raise DeviceError(f"{uri} has no SerialNumber, so it can't be identified")
         if expected not in (None, serial):
-            raise DeviceError(
+            raise IdentityError(
                 f"its serial number is {serial}, and the inventory says {expected}. "
                 "Correct its address, or run `rollout repair` if it was replaced."
             )

@@ -23,6 +23,7 @@ from yarl import URL
 
 from rollout.devices.errors import (
     DeviceError,
+    IdentityError,
     LeaseExpiredError,
     LoginError,
     NoAnswerError,
@@ -305,7 +306,9 @@ class JsonApi:
             ) as response:
                 raw = await _read(request, response)
         except aiohttp.ServerFingerprintMismatch:
-            raise DeviceError(f"its certificate is not the one that was pinned. {REPIN}") from None
+            raise IdentityError(
+                f"its certificate is not the one that was pinned. {REPIN}"
+            ) from None
         except aiohttp.ClientConnectorCertificateError as error:
             why = error.certificate_error
             raise DeviceError(f"its certificate is not trusted: {why}. Check ca_file.") from None

@@ -105,6 +105,8 @@ class Scanned(Document):
     changes: int = 0
     failed: dict[str, str] = Field(default_factory=dict)
     problems: dict[str, str] = Field(default_factory=dict)  # read, but it can't be upgraded
+    held: dict[str, str] = Field(default_factory=dict)  # until they are verified, and why
+    warnings: list[str] = Field(default_factory=list)
 
 
 class OffBaseline(Document):

@@ -31,6 +31,8 @@ class Schedule(Document):
     timezone: str
     window: str
     selectors: list[str]
+    converge: bool = False  # otherwise it runs canary waves
+    move_target: bool = False
     canary_pods: list[str]
     last_run_at: Timestamp | None
     last_outcome: str | None

@@ -81,13 +81,17 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
         return False
     closing = context.count(PodStep.CLOSING) or context.waits_for_jobs
     waiting = [pod for wave in admitted for pod in wave.old.values()]
+    index = context.index
+    groups = (its for its in index.with_work.values() if its.due)
+    is_frozen = any(pod.frozen for pod in waiting) or any(its.frozen for its in groups)
     if state.wave < state.waves:
         if admitted[-1].results:
             return True
         # With no result of its own, a wave waits for what is sure to come free.
-        if not closing and not any(pod.other_rollout for pod in waiting):
+        if not (closing or is_frozen or any(pod.other_rollout for pod in waiting)):
             return True
-    index = context.index
+    if is_frozen:
+        return False  # every freeze has an end, so max_wait doesn't run
     if context.waits_for_jobs or index.at[PodStep.CLOSING].keys() & index.occupants.keys():
         return False  # each has a max_wait of its own
     waited = format_duration(context.policy.max_wait)

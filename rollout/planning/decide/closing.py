@@ -39,7 +39,8 @@ def keep_closed(context: DecisionContext, ends: JobEnds) -> None:
             continue
         group = index.group_on.get(pod.name)
         is_overdue = context.now >= pod.closed_at + context.policy.max_wait
-        if context.state.aborting or (not context.admitting and not group):
+        is_frozen = index.with_work[group].frozen if group else pod.frozen
+        if context.state.aborting or is_frozen or (not context.admitting and not group):
             context.do(Reopen(pod.name))
         elif group and is_overdue and pod.name not in context.being_freed:
             _block(context, ends, pod)
@@ -70,8 +71,10 @@ def close_pods(context: DecisionContext, ends: JobEnds) -> None:
     A job's pods are closed together, and the job that ends soonest goes first.
     """
     groups: dict[str, dict[str, PodView]] = {}
-    for group in context.index.with_work:
-        for placed in waited_for(group, group.members):
+    for group, progress in context.index.with_work.items():
+        if progress.frozen:
+            context.wait(progress.due, progress.frozen)
+        for placed in () if progress.frozen else waited_for(group, group.members):
             groups.setdefault(placed.job.name, {}).update((pod.name, pod) for pod in placed.pods)
     if not groups:
         return

@@ -20,7 +20,8 @@ def end_jobs(context: DecisionContext, ends: JobEnds) -> None:
     endings = {id(e): e for job in jobs if job and (e := ends.ending(job)) and e.jobs}
     # Those that are already being ended keep their places under `limits.pods_out`.
     for ending in sorted(endings.values(), key=lambda e: not any(map(ends.is_being_ended, e.jobs))):
-        if ending.obstacle:
+        groups = (context.index.group_on[pod.name] for pod in ending.pods)
+        if ending.obstacle or any(pod.frozen for group in groups for pod in group.pods):
             continue
         if ending.due_in > 0:
             context.wake_at(context.now + ending.due_in + 1)

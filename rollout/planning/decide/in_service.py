@@ -32,8 +32,8 @@ def prepare_pods(context: DecisionContext) -> None:
         if room <= 0:
             context.wait(filter(context.is_due, _from(pod, pending)), queued)
             return
-        if pod.other_rollout:
-            context.wait([pod], f"waits for rollout {pod.other_rollout}")
+        if reason := _obstacle(pod):
+            context.wait([pod], reason)
         elif staging and (reason := busy_fabrics.get(fabric) or context.pacing.uploads(fabric)):
             busy_fabrics[fabric] = reason
             context.wait([pod], reason)
@@ -42,6 +42,12 @@ def prepare_pods(context: DecisionContext) -> None:
             if staging:
                 context.pacing.book_uploads(pod, staging=True)
             context.do(Prepare(pod.name))
+
+
+def _obstacle(pod: PodView) -> str | None:
+    if pod.other_rollout:
+        return f"waits for rollout {pod.other_rollout}"
+    return pod.frozen or (pod.job_on_tray and f"waits for {pod.job_on_tray} to leave its tray")
 
 
 def _from(first: PodView, pods: Iterable[PodView]) -> Iterable[PodView]:
@@ -61,9 +67,7 @@ def patch_pods(context: DecisionContext) -> None:
             context.wait(_from(pod, due), f"waits its turn (limits.pods_staging is {limit})")
             return
         takes = context.state.times[pod.pool[1]].p90 + pacing.upload_time(pod, 1)
-        if pod.other_rollout:
-            context.wait([pod], f"waits for rollout {pod.other_rollout}")
-        elif reason := pacing.window(takes) or pacing.uploads(pod.pool[0]):
+        if reason := _obstacle(pod) or pacing.window(takes) or pacing.uploads(pod.pool[0]):
             context.wait([pod], reason)
         else:
             room -= 1

@@ -116,11 +116,11 @@ class FleetIndex:
             if progress.old:
                 self.with_work[group] = progress
                 group.position = self.position[progress.old[0].name]
-                self.pools[group.pool].backlog += 0 if group.immovable else len(progress.old)
+                self.pools[group.pool].backlog += _backlog(group, progress)
 
     def _forget(self, group: MoveGroup) -> None:
-        if (progress := self.with_work.pop(group, None)) and not group.immovable:
-            self.pools[group.pool].backlog -= len(progress.old)
+        if progress := self.with_work.pop(group, None):
+            self.pools[group.pool].backlog -= _backlog(group, progress)
 
     def _regroup(self) -> list[MoveGroup]:
         """Rebuild and return the move groups on pods whose replicas have changed."""
@@ -175,3 +175,8 @@ class FleetIndex:
             if not pod.holding:
                 buckets.append(pool.unheld)
         return buckets
+
+
+def _backlog(group: MoveGroup, progress: GroupProgress) -> int:
+    """Return how many old pods the group will free. Spares are not kept through a freeze."""
+    return 0 if group.immovable or progress.frozen else len(progress.old)

@@ -60,7 +60,7 @@ def place(
 class GroupProgress:
     """Summarizes how far a move group's pods have come in the rollout."""
 
-    __slots__ = ("due", "holding", "old", "other_rollout", "prepared", "unfit")
+    __slots__ = ("due", "frozen", "holding", "old", "other_rollout", "prepared", "unfit")
 
     def __init__(self, pods: list[PodView], wave: int) -> None:
         self.old = [pod for pod in pods if pod.step in NOT_OUT_YET]
@@ -68,6 +68,7 @@ class GroupProgress:
         self.prepared = all(pod.step in (*PREPARED, PodStep.RECHECKING) for pod in self.due)
         self.holding = bool(self.due) and self.due[0].holding
         self.unfit = [pod for pod in pods if not pod.usable]
+        self.frozen = next((pod.frozen for pod in pods if pod.frozen), None)
         self.other_rollout = next((pod.other_rollout for pod in pods if pod.other_rollout), None)
 
 

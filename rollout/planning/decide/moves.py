@@ -80,6 +80,8 @@ def _block_unusable(
 
 def obstacle(context: DecisionContext, group: MoveGroup, progress: GroupProgress) -> str | None:
     """Return why a group can't be stopped yet by any kind of move, or None."""
+    if progress.frozen:
+        return progress.frozen
     for placed in group.members:
         job = placed.job
         if not (down := context.down(job)):

@@ -9,11 +9,12 @@ from rollout.planning.state import PodView
 def tell_owners(context: DecisionContext) -> None:
     """Want each job that can't be moved off a due pod, and release the ones no longer in the way.
 
-    A pause changes neither. A job is wanted afresh if its `end_after` changes, because its owner
-    must have the whole of that time after hearing of it.
+    A pause changes neither, but a freeze releases the job. It is wanted afresh if its
+    `end_after` changes, because its owner must have the whole of that time after hearing of it.
     """
     state, index = context.state, context.index
     due = [pod for group, its in index.with_work.items() if group.immovable for pod in its.due]
+    due = [pod for pod in due if not index.with_work[index.group_on[pod.name]].frozen]
     in_the_way: dict[str, list[PodView]] = {}
     for pod in () if state.aborting else due:
         for job in {p.job.name for p in index.occupants[pod.name] if p.has_owner_to_tell}:

@@ -4,7 +4,6 @@ from datetime import UTC, datetime
 
 from rollout.model.policy import Policy
 from rollout.model.values import format_duration
-from rollout.model.windows import next_start
 from rollout.planning.actions import Action, BookUploads, RecordPowerChange
 from rollout.planning.state import FleetState, PodView, PowerChange
 
@@ -33,7 +32,7 @@ class Pacing:
         self, state: FleetState, policy: Policy, now: float, actions: list[Action]
     ) -> None:
         self._state = state
-        self._windows, self._limits = policy.windows, policy.limits
+        self._policy, self._limits = policy, policy.limits
         self._now = now
         self._actions = actions
         self._power_changes: list[PowerChange] = []  # this decision's
@@ -51,17 +50,15 @@ class Pacing:
     def delay(self, seconds: float, ready_in: float) -> float | None:
         """Return how long work that is ready in `ready_in` waits for a window. None is for ever."""
         ready = self._state.began + self._now + ready_in
-        start = next_start(self._windows, ready, seconds) if self._windows else ready
+        start = self._policy.next_start(ready, seconds)
         return None if start is None else start - ready
 
     def look_again_in(self, seconds: float) -> None:
         self._until(self._now + seconds)
 
     def window(self, seconds: float) -> str | None:
-        if not self._windows:
-            return None
         now = self._state.began + self._now
-        start = next_start(self._windows, now, seconds)
+        start = self._policy.next_start(now, seconds)
         if start is None:
             needs = format_duration(-(-seconds // 60) * 60)
             return f"no window is as long as the {needs} that it needs. Lengthen `windows`"

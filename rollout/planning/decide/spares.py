@@ -43,7 +43,7 @@ def take_idle_pods(context: DecisionContext) -> None:
 def _obstacle(context: DecisionContext, pod: PodView) -> str | None:
     if pod.other_rollout:
         return f"waits for rollout {pod.other_rollout}"
-    return "is kept for a stopped replica" if pod.name in context.kept else None
+    return "is kept for a stopped replica" if pod.name in context.kept else pod.frozen
 
 
 def _too_soon(context: DecisionContext, pod: PodView) -> str | None:

@@ -1,0 +1,307 @@
+"""Compare the last scan with the targets, and sort each pod and device by what it needs.
+
+Converging acts with nobody watching. So whatever is in doubt is left alone, and listed with its
+reason: a downgrade, an unknown direction, a banned bundle, and anything that failed before.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from rollout.control.state.halts import halt_in_force
+from rollout.control.state.restores import needs_recovery
+from rollout.control.state.rollout import being_repaired, live_rollouts
+from rollout.db.tables import (
+    BaselineChangeRow,
+    ClaimRow,
+    CommandRow,
+    DeviceResultRow,
+    DeviceRow,
+    FirmwareChangeRow,
+    HoldRow,
+    PodRow,
+    RolloutPodRow,
+    RolloutRow,
+    TargetRow,
+)
+from rollout.files.images import ImageStore
+from rollout.inventory.bans import ban_on
+from rollout.inventory.baselines import mismatched_devices
+from rollout.inventory.bundles import catalogue
+from rollout.inventory.changes import Changes
+from rollout.inventory.devices import devices_of
+from rollout.inventory.directives import frozen_pods, pinned_pods, pod_targets
+from rollout.inventory.missing_images import Needs
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.bundle import is_one_of
+from rollout.model.device import Device
+from rollout.model.documents.directives import Convergence
+from rollout.model.errors import Conflict
+from rollout.model.platform import Kind
+from rollout.model.release import Release
+from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, HoldPurpose, PodStep, Purpose
+from rollout.model.text import command
+
+
+@dataclass
+class Gaps:
+    """Holds the work that converging should start, and what it leaves alone."""
+
+    found: Convergence = field(default_factory=Convergence)
+    to_upgrade: dict[str, list[str]] = field(default_factory=dict)  # pods, by bundle
+    to_repair: list[str] = field(default_factory=list)
+    live: set[str] = field(default_factory=set)  # the rollouts that it has allowed for
+
+
+def find_gaps(
+    session: Session, pods: Sequence[str], store: ImageStore, unread: Mapping[str, str]
+) -> Gaps:
+    """Return what these pods need. `unread` has the devices that the scan failed on."""
+    if reason := needs_recovery(session):
+        raise Conflict(f"Nothing can start, because {reason}.")
+    survey = _Survey(session, pods, store, unread)
+    for pod in session.scalars(select(PodRow).order_by(PodRow.name)):
+        if pod.name in survey.members:
+            survey.add(pod)
+    survey.gaps.found.under_way = sorted(set(survey.gaps.found.under_way))
+    return survey.gaps
+
+
+def being_upgraded(session: Session) -> dict[str, list[RolloutRow]]:
+    """Return the live rollouts, other than repairs, that may still change each pod."""
+    # `resume` tries a blocked pod again, and a rollback would take an upgraded one.
+    to_do, upgrades = NOT_OUT_YET | IN_FLIGHT | {PodStep.BLOCKED}, defaultdict(list)
+    for rollout in live_rollouts(session):
+        for pod in () if rollout.row.repairs else rollout.pods():
+            if pod.step in to_do or rollout.row.rolling_back:
+                upgrades[pod.pod].append(rollout.row)
+    return upgrades
+
+
+class _Survey:
+    def __init__(
+        self, session: Session, pods: Sequence[str], store: ImageStore, unread: Mapping[str, str]
+    ) -> None:
+        self.gaps = Gaps(live={rollout.id for rollout in live_rollouts(session)})
+        self.members: dict[str, list[Device]] = defaultdict(list)
+        for device in devices_of(session, pods):
+            self.members[device.pod] += [device] if device.excluded is None else []
+        self._waiting, self._for_a_person = self.gaps.found.waiting, self.gaps.found.needs_a_person
+        self._unread = unread
+        self._known, self._platforms = catalogue(session), stored_platforms(session)
+        self._needs, self._changes = Needs(session), Changes(session, store)
+        self._targets, self._pinned = pod_targets(session), pinned_pods(session)
+        self._frozen, self._halt = frozen_pods(session), halt_in_force(session)
+        self._mismatched = mismatched_devices(session, pods)
+        self._upgrading, self._repairing = being_upgraded(session), being_repaired(session)
+        self._claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
+        unhealthy = select(HoldRow.node, HoldRow.rollout).filter_by(purpose=HoldPurpose.UNHEALTHY)
+        self._held = dict(session.execute(unhealthy).all())
+        unlisted = select(DeviceRow.name).where(DeviceRow.other_hardware.is_not(None))
+        self._unlisted = set(session.scalars(unlisted))
+        self._failed, self._called_off = _failures(session), _called_off(session)
+        self._earlier = self._known.release(sorted(_bundles_once_wanted(session))).images
+        self._ban_on = cache(lambda *layers: ban_on(session, layers))
+        self._wanted = cache(self._known.wanted)
+
+    def add(self, pod: PodRow) -> None:
+        """Sort a pod and its devices."""
+        if pod.name in self._claims:
+            self.gaps.found.under_way.append(self._claims[pod.name])
+        elif pod.handed_off:
+            self._waiting[pod.name] = f"it was {pod.handed_off}"
+        elif pod.quarantined_by:
+            see = command("status", pod.quarantined_by, "--pod", pod.name)
+            self._for_a_person[pod.name] = f"it is quarantined. See `{see}`"
+        else:
+            sound = [d for d in self.members[pod.name] if self._add_device(pod, d)]
+            self._add_held_nodes(pod, sound)
+            self._add_upgrade(pod, sound)
+
+    def _add_device(self, pod: PodRow, device: Device) -> bool:
+        """List a device that needs something of its own. Return True if it needs nothing."""
+        name = device.name
+        is_left_behind = bool(self._held.get(device.node or ""))
+        if name in self._repairing:
+            self.gaps.found.under_way.append(self._repairing[name])
+        elif name in self._unlisted:
+            self._for_a_person[name] = self._mismatched[name].why
+        elif name in self._unread or not self._needs.is_scanned(device):
+            self._for_a_person[name] = self._unread.get(name, "no scan has read it")
+        elif name not in self._mismatched and not is_left_behind:
+            return True
+        elif why := self._why_not_repaired(pod, device):
+            self._for_a_person[name] = why
+        elif why := self._why_not_now(pod):
+            self._waiting[name] = why
+        else:
+            self.gaps.to_repair.append(name)
+        return False
+
+    def _why_not_repaired(self, pod: PodRow, device: Device) -> str | None:
+        if device.name in self._failed:
+            return self._failed[device.name][1]
+        if not pod.layers:
+            return "its pod has no baseline to bring it to. Add the bundle that the pod runs"
+        if (stopped := self._called_off.get((pod.name, None))) and device.name in stopped.devices:
+            return f"{stopped.why}. Run `rollout repair` when it should go ahead"
+        return self._ban_on(*pod.layers) or self._why_in_doubt(
+            pod, self._known.release(pod.layers), [device], "`rollout repair` would force it"
+        )
+
+    def _add_held_nodes(self, pod: PodRow, sound: list[Device]) -> None:
+        """List a pod that a scan holds, although nothing in it is replaced or differs any more."""
+        is_explained = any(d.kind is Kind.SWITCH and d not in sound for d in self.members[pod.name])
+        if not is_explained and any(device.node in self._held for device in sound):
+            verify = command("pod", "verify", pod.name)
+            self._for_a_person[pod.name] = f"a scan has held it. Run `{verify}`"
+
+    def _add_upgrade(self, pod: PodRow, sound: list[Device]) -> None:
+        targets, platform = self._targets.get(pod.name, []), self._platforms[pod.platform]
+        lacking = [
+            target
+            for target in targets
+            if self._needs.of_pod(self._wanted(target.bundle, tuple(pod.layers)), platform, sound)
+        ]
+        if not lacking:
+            self.gaps.found.on_target += bool(targets and sound == self.members[pod.name])
+        elif pod.name in self._pinned:
+            self._waiting[pod.name] = self._pinned[pod.name]
+        # A fix is urgent, so it goes first, and it doesn't wait for a rollout that may take days.
+        for target in () if pod.name in self._pinned else reversed(lacking):
+            if self._add_step(pod, target):
+                return
+
+    def _add_step(self, pod: PodRow, target: TargetRow) -> bool:
+        """List a pod for one of its targets. Return True unless that needs a person."""
+        bundle, is_fix = target.bundle, self._known.bundles[target.bundle].is_fix
+        busy = [
+            row.id
+            for row in self._upgrading.get(pod.name, ())
+            if row.bundle == bundle or row.purpose is Purpose.ROLLBACK or not is_fix
+        ]
+        if busy:
+            self.gaps.found.under_way += busy
+        elif why := self._why_not_upgraded(pod, target):
+            self._for_a_person[pod.name] = why
+            return False
+        elif why := self._why_not_now(pod):
+            self._waiting[pod.name] = why
+        else:
+            self.gaps.to_upgrade.setdefault(bundle, []).append(pod.name)
+        return True
+
+    def _why_not_upgraded(self, pod: PodRow, target: TargetRow) -> str | None:
+        devices, bundle = self.members[pod.name], target.bundle
+        stopped = self._called_off.get((pod.name, bundle))
+        if stopped and stopped.at > target.created_at:
+            return f"{stopped.why}. Set the target again when it should go ahead"
+        for device in devices:
+            failed_with, why = self._failed.get(device.name, (None, ""))
+            is_unknown = device.name in self._unread or not self._needs.is_scanned(device)
+            if failed_with == bundle:
+                return f"{device.name}: {why}"
+            if is_unknown and device.kind is Kind.SWITCH:
+                return f"its switch {device.name} has not been read"
+        return self._ban_on(bundle) or self._why_in_doubt(
+            pod,
+            self._wanted(bundle, tuple(pod.layers)),
+            filter(self._needs.is_scanned, devices),
+            "`rollout plan` and `start` would do it",
+        )
+
+    def _why_in_doubt(
+        self, pod: PodRow, release: Release, devices: Iterable[Device], otherwise: str
+    ) -> str | None:
+        """Return why a change might be a downgrade, or None if none can be."""
+        for device in devices:
+            for change in self._changes.of_device(release, self._platforms[pod.platform], device):
+                what = f"{change.component} {change.old}"
+                if change.direction == "down":
+                    return f"{what} is newer than {change.new}. {otherwise}"
+                is_ours = not change.old or any(
+                    is_one_of(change.old, spellings)
+                    for image in self._earlier
+                    if image.kind is device.kind
+                    for spellings in image.expect.values()
+                )
+                if change.direction == "unknown" and not is_ours:
+                    return (
+                        f"{what} is in no earlier target or baseline, so it may be newer than "
+                        f"{change.new}. {otherwise}"
+                    )
+        return None
+
+    def _why_not_now(self, pod: PodRow) -> str | None:
+        return f"everything is {self._halt}" if self._halt else self._frozen.get(pod.name)
+
+
+def _bundles_once_wanted(session: Session) -> set[str]:
+    """Return the bundles that have ever been a target or a baseline."""
+    layers = session.scalars(select(BaselineChangeRow.layers))
+    return {*session.scalars(select(TargetRow.bundle)), *(n for each in layers for n in each)}
+
+
+def _failures(session: Session) -> dict[str, tuple[str, str]]:
+    """Return the devices that converging has failed on, each with the bundle and a sentence.
+
+    A failure is forgotten once other hardware is in the slot, or any later rollout has tried it.
+    """
+    result, failed = DeviceResultRow, dict[str, tuple[str, str]]()
+    by_converge = select(result.device).join(RolloutRow).where(RolloutRow.converges.is_(True))
+    suspects = by_converge.where(result.error.is_not(None))
+    history = FirmwareChangeRow
+    first_seen = select(history.device, func.min(history.seen_at)).where(
+        history.device.in_(suspects), history.serial == DeviceRow.serial
+    )
+    arrived = dict(session.execute(first_seen.join(DeviceRow).group_by(history.device)).all())
+    tried_at = func.coalesce(RolloutPodRow.out_at, RolloutPodRow.checked_at, RolloutRow.started_at)
+    its_pod = (RolloutPodRow.rollout == result.rollout) & (RolloutPodRow.pod == result.pod)
+    query = select(result.device, result.error, RolloutRow, tried_at).select_from(result)
+    query = query.join(RolloutRow).join(RolloutPodRow, its_pod).where(result.device.in_(suspects))
+    for device, error, rollout, at in session.execute(query.order_by(tried_at)):
+        if not error:
+            failed.pop(device, None)
+        elif rollout.converges and arrived.get(device, at) <= at:
+            why = f"it failed in {rollout.id}, and converge doesn't try again: {error}"
+            failed[device] = rollout.bundle, why
+    return failed
+
+
+@dataclass(frozen=True)
+class _Stop:
+    at: datetime
+    why: str
+    devices: Sequence[str]
+
+
+def _called_off(session: Session) -> dict[tuple[str, str | None], _Stop]:
+    """Return the work that an operator aborted or skipped, by pod and bundle. A repair has none.
+
+    Otherwise the next scheduled run would begin it again.
+    """
+    is_abort = (CommandRow.command == "abort") & (CommandRow.subject == RolloutRow.id)
+    is_skip = (
+        (CommandRow.command == "pod skip")
+        & (CommandRow.subject == RolloutPodRow.pod)
+        & (RolloutPodRow.step == PodStep.SKIPPED)
+        & (CommandRow.at > RolloutRow.started_at)
+    )
+    row = RolloutPodRow
+    query = select(row.pod, row.devices, RolloutRow, CommandRow).select_from(row).join(RolloutRow)
+    query = query.join(CommandRow, is_abort | is_skip).where(row.step != PodStep.UPGRADED)
+    replaced = select(DeviceRow.name, DeviceRow.replaced_at).where(
+        DeviceRow.replaced_at.is_not(None)
+    )
+    replaced_at, stops = dict(session.execute(replaced).all()), {}
+    for pod, devices, rollout, logged in session.execute(query.order_by(CommandRow.id)):
+        verb = "aborted" if logged.command == "abort" else "skipped it in"
+        same = [name for name in devices or () if (replaced_at.get(name) or logged.at) <= logged.at]
+        stop = _Stop(logged.at, f"{logged.actor} {verb} {rollout.id}", same)
+        stops[pod, None if rollout.repairs else rollout.bundle] = stop
+    return stops

@@ -1,0 +1,143 @@
+"""Finds which known bundle each pod runs, and which of its devices differ from the rest."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import IN_USE, ClaimRow, DeviceRow, PodRow, RolloutPodRow
+from rollout.inventory.bundles import catalogue, restore
+from rollout.inventory.devices import devices_of
+from rollout.inventory.drift import differences
+from rollout.inventory.missing_images import Needs
+from rollout.inventory.platforms import stored_platforms
+from rollout.model.device import Device
+from rollout.model.platform import Kind
+from rollout.model.states import PodStep
+
+Layers = tuple[str, ...]
+
+
+class Mismatch(NamedTuple):
+    device: Device
+    why: str
+
+
+def pods_being_changed(session: Session) -> set[str]:
+    """Return the pods whose devices a rollout is writing or restarting now."""
+    steps = (PodStep.OUT, PodStep.PATCHING, PodStep.FINISHING)
+    return set(session.scalars(select(RolloutPodRow.pod).where(RolloutPodRow.step.in_(steps))))
+
+
+class _Comparison:
+    """Compares pods' last scans with layers of bundles. A quarantined pod is left out."""
+
+    def __init__(self, session: Session, pods: Collection[str]) -> None:
+        self.known, self.needs = catalogue(session), Needs(session)
+        self.platforms = stored_platforms(session)
+        self.release = cache(self.known.release)
+        self.fixes = [name for name, bundle in self.known.bundles.items() if bundle.is_fix]
+        self.members: dict[str, list[Device]] = defaultdict(list)
+        for device in devices_of(session, list(pods)):
+            self.members[device.pod] += [device] if device.excluded is None else []
+        rows = session.scalars(select(PodRow).filter_by(quarantined_by=None).order_by(PodRow.name))
+        self.pods = [pod for pod in rows if pod.name in self.members]
+        replaced = select(DeviceRow.name).where(IN_USE, DeviceRow.replaced_at.is_not(None))
+        self.replaced = set(session.scalars(replaced))
+
+    def scanned(self, pod: PodRow) -> list[Device]:
+        return list(filter(self.needs.is_scanned, self.members[pod.name]))
+
+    def off(self, pod: PodRow, layers: Layers, devices: Sequence[Device]) -> list[Device]:
+        """Return the devices that lack any image of these layers."""
+        release, platform = self.release(layers), self.platforms[pod.platform]
+        if not self.needs.of_pod(release, platform, devices):
+            return []
+        return [device for device in devices if self.needs.of_pod(release, platform, [device])]
+
+    def runs(self, pod: PodRow, layers: Layers, devices: Sequence[Device]) -> bool:
+        """Return whether the layers have images for the devices, and most of each kind has them."""
+        off, platform = self.off(pod, layers, devices), self.platforms[pod.platform]
+        kinds = {d.kind for d in devices if self.release(layers).images_for(platform, d.kind)}
+        return bool(kinds) and all(2 * _count(off, kind) < _count(devices, kind) for kind in kinds)
+
+
+def _count(devices: Sequence[Device], kind: Kind) -> int:
+    return sum(device.kind is kind for device in devices)
+
+
+def find_baselines(session: Session, pods: Collection[str] | None = None) -> None:
+    """Give each pod that the last scan shows to run a known bundle that bundle as its baseline.
+
+    A pod with no baseline needs only most of its devices to match. To change a baseline, every
+    device must, and none may be a replacement that has not been verified.
+    """
+    names = set(session.scalars(select(PodRow.name)) if pods is None else pods)
+    compare = _Comparison(session, names - set(session.scalars(select(ClaimRow.pod))))
+    for pod in compare.pods:
+        devices = compare.scanned(pod)
+        has_one = any(name not in compare.fixes for name in pod.layers)
+        if has_one and not (
+            len(devices) == len(compare.members[pod.name])
+            and compare.replaced.isdisjoint(device.name for device in devices)
+            and not compare.runs(pod, tuple(pod.layers), devices)
+        ):
+            continue
+        for layers in _candidates(compare, pod, devices):
+            if not (has_one and compare.off(pod, layers, devices)):
+                restore(session, pod, list(layers), compare.known)
+                break
+
+
+def _candidates(compare: _Comparison, pod: PodRow, devices: list[Device]) -> Iterator[Layers]:
+    """Yield the layers that most of the devices run, those that cover the most images first."""
+    fixes = tuple(name for name in compare.fixes if compare.runs(pod, (name,), devices))
+    whole = [name for name in reversed(compare.known.bundles) if name not in compare.fixes]
+    platform = compare.platforms[pod.platform]
+
+    def images(name: str) -> int:
+        return sum(len(compare.release((name,)).images_for(platform, kind)) for kind in Kind)
+
+    for name in sorted(filter(images, whole), key=images, reverse=True):
+        if compare.runs(pod, (name, *fixes), devices):
+            yield (name, *fixes)
+
+
+def mismatched_devices(session: Session, pods: Collection[str]) -> dict[str, Mismatch]:
+    """Return the devices that must be verified before they run jobs, by name.
+
+    They are unlisted hardware, replacements, and those on other firmware than most of their pod.
+    """
+    compare = _Comparison(session, set(pods) - pods_being_changed(session))
+    unlisted = select(DeviceRow.name, DeviceRow.other_hardware)
+    other = dict(session.execute(unlisted.where(DeviceRow.other_hardware.is_not(None))).all())
+    found = {}
+    for pod in compare.pods:
+        for device in _minority(compare, pod) if pod.layers else ():
+            found[device.name] = Mismatch(device, "its firmware differs from the rest of its pod")
+        for device in compare.members[pod.name]:
+            if why := other.get(device.name):
+                found[device.name] = Mismatch(device, why)
+            elif device.name in compare.replaced:
+                found[device.name] = Mismatch(device, "it was replaced, and has not been verified")
+    return found
+
+
+def _minority(compare: _Comparison, pod: PodRow) -> list[Device]:
+    """Return the few devices that report other versions than the pod's layers.
+
+    A pod may be mixed in its fixes, so having one more or fewer is no difference.
+    """
+    devices, layers = compare.scanned(pod), tuple(pod.layers)
+    off = compare.off(pod, layers, devices)
+    base = tuple(name for name in layers if name not in compare.fixes)
+    for variant in [base, *((*below, fix) for fix in compare.fixes for below in (base, layers))]:
+        off = off and compare.off(pod, variant, off)
+    off = [device for device in off if 2 * _count(off, device.kind) < _count(devices, device.kind)]
+    firmware = {device.name: compare.needs.versions(device) for device in off}
+    wrong = differences(compare.release(layers), compare.platforms[pod.platform], off, firmware)
+    # A host that is off lists fewer components, which is not other firmware.
+    return [d for d in off if any(firmware[d.name].get(name) for name in wrong[d.name])]
