@@ -10,7 +10,7 @@ from rollout.cli.common import BundleName, Json, Reason, Yes
 from rollout.model.text import count
 
 app = typer.Typer(
-    help="Register firmware bundles, show them, promote and ban them.", no_args_is_help=True
+    help="Register firmware bundles, and show, promote, ban or remove them.", no_args_is_help=True
 )
 
 
@@ -23,6 +23,20 @@ def add(
     images = f"{count(len(bundle.images), 'image')}, {bundle.packages_checked} checked"
     added = f"Added {bundle.name}: {images} as PLDM packages."
     common.report(as_json, bundle, added if bundle.is_new else f"{bundle.name} was already added.")
+
+
+@app.command()
+def remove(
+    context: typer.Context,
+    name: BundleName,
+    yes: Yes = False,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Remove a bundle that was never used, with its plans and the images that only it has."""
+    removed = common.site_of(context).bundles.remove(name, reason=reason)
+    gone = f"{count(len(removed.images), 'image')} and {count(len(removed.plans), 'plan')}"
+    common.report(as_json, removed, f"Removed {name}, with {gone}.")
 
 
 @app.command("list")
@@ -38,10 +52,10 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def show(context: typer.Context, name: BundleName, as_json: Json = False) -> None:
     """Show a bundle's images, and the versions that it expects."""
-    from rollout.report.inventory import bundle_view
+    from rollout.report.bundles import bundle_with_references
 
     bundle = common.site_of(context).bundles.get(name).model_dump(mode="json")
-    common.report(as_json, bundle, bundle_view(bundle))
+    common.report(as_json, bundle, bundle_with_references(bundle))
 
 
 @app.command()

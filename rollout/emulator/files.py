@@ -60,8 +60,9 @@ def _is_ours(site_file: Path) -> bool:
 def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
     """Write the bundles, policy, inventory and site.yaml for a site that is being served."""
     files = SiteFiles.of(home)
-    for manifest, release in ((files.bundle, NEW), (files.earlier_bundle, OLD), (files.fix, FIX)):
-        _write_bundle(site, manifest, release, image_bytes)
+    for release, name in enumerate(RELEASE_NAMES):
+        fixes = RELEASE_NAMES[OLD] if release == FIX else None
+        write_bundle(site, home, name, release, fixes=fixes, image_bytes=image_bytes)
     # Power shelves are written one at a time, which takes hours.
     budget = {"budget": {"p90": "12h"}} if site.world.whole_rack else {}
     files.policy.write_text(yaml.safe_dump(POLICY | budget, sort_keys=False))
@@ -93,30 +94,48 @@ def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
     return files
 
 
-def _write_bundle(site: EmulatedSite, manifest: Path, release: int, image_bytes: int) -> None:
+def write_bundle(
+    site: EmulatedSite,
+    home: Home,
+    name: str,
+    release: int,
+    *,
+    requires: tuple[str, int] | None = None,
+    fixes: str | None = None,
+    image_bytes: int = 2048,
+) -> Path:
+    """Write a bundle of a release, and return its manifest. A higher number is a later release.
+
+    `requires` is the name and the release of a stepping stone, which the devices then insist on.
+    With `fixes`, the bundle is a fix for compute trays' BMCs that extends the bundle of that name.
+    """
+    manifest = home.path / "emulated" / name / "bundle.yaml"
     manifest.parent.mkdir(parents=True, exist_ok=True)
     sorts = {(d.pod.platform.name, d.kind): d for d in site.devices.values()}
     images = []
     for (_, kind), device in sorts.items():
         platform, carried = device.pod.platform, [f for f in device.families if f.target]
-        if release == FIX:
+        if fixes:
             carried = [family for family in carried if family.name == FIXED_FAMILY]
         for target in dict.fromkeys(family.target for family in carried):
             parts = [family for family in carried if family.target == target]
-            name = re.sub(r"[^\w.-]", "_", f"{platform.name}-{kind}-{target}")
+            stem = manifest.with_name(re.sub(r"[^\w.-]", "_", f"{platform.name}-{kind}-{target}"))
             image = {
-                "file": _write_image(
-                    manifest.with_name(name), platform, parts, release, image_bytes
-                ),
+                "file": _write_image(stem, platform, parts, release, image_bytes),
                 "platforms": [platform.name],
                 "kind": kind.value,
                 "target": target,
                 "expect": {_pattern(family): family.version(release) for family in parts},
             }
-            images.append(image | ({"activation": "controller_reset"} if release == FIX else {}))
-    extends = {"extends": RELEASE_NAMES[OLD]} if release == FIX else {}
-    document = {"name": RELEASE_NAMES[release], **extends, "images": images}
-    manifest.write_text(yaml.safe_dump(document, sort_keys=False))
+            images.append(image | ({"activation": "controller_reset"} if fixes else {}))
+    document: dict[str, object] = {"name": name}
+    if fixes:
+        document["extends"] = fixes
+        site.world.fixes.add(release)
+    if requires:
+        document["requires"], site.world.stones[release] = requires
+    manifest.write_text(yaml.safe_dump(document | {"images": images}, sort_keys=False))
+    return manifest
 
 
 def _write_image(
@@ -129,7 +148,7 @@ def _write_image(
         path, content = stem.with_name(f"{stem.name}.bin"), build_image(entries[0], size)
     else:
         path = stem.with_name(f"{stem.name}.fwpkg")
-        content = build(Package(platform.gpu, entries), RELEASE_NAMES[release], size)
+        content = build(Package(platform.gpu, entries), stem.parent.name, size)
     path.write_bytes(content)
     if parts[0].target == "hgx":  # NVIDIA's own tool sends it to the HMC only under such a name
         link = path.with_name("nvfwupd") / f"{stem.name.removesuffix('hgx')}HGX.fwpkg"

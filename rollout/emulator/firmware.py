@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from rollout.model.platform import Kind, Platform
 
+# A release is a number, which is also its comparison stamp and its security version. Any number
+# above these three is a later release.
 OLD, NEW, FIX = 0, 1, 2
 RELEASE_NAMES = ("emulated-2026.09", "emulated-2026.12", "emulated-2026.09-bmc-fix")
 # The fix is for compute trays' BMCs alone.
@@ -28,7 +30,12 @@ class Family:
     def version(self, release: int) -> str:
         if release == FIX and self.name == FIXED_FAMILY:
             return FIXED_VERSION
+        if release > FIX and len(self.versions) > 1:
+            return f"{self.versions[-1]}-r{release}"
         return self.versions[-1 if release == NEW else 0]
+
+    def stamp(self, release: int) -> int:
+        return OLD if release == FIX and self.name != FIXED_FAMILY else release
 
     @property
     def ids(self) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rollout.emulator.faults import BadBundle, Fault
-from rollout.emulator.firmware import NEW, OLD, Family
+from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, Family
 from rollout.emulator.record import Record, Violation
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind, Platform
@@ -48,6 +48,8 @@ class World:
     whole_rack: bool
     password: str
     bad_bundle: BadBundle | None = None
+    fixes: set[int] = field(default_factory=lambda: {FIX})  # releases that may go in under a job
+    stones: dict[int, int] = field(default_factory=dict)  # what a part must run first, by release
     workload: Workload = field(init=False)
 
 
@@ -119,12 +121,13 @@ class Tray:
         self.parts = {
             name: Part(
                 family,
-                Slot(family.version(release), release, "Activated"),
-                Slot(family.version(release), release, "Inactive"),
+                Slot(family.version(release), family.stamp(release), "Activated"),
+                Slot(family.version(release), family.stamp(release), "Inactive"),
             )
             for family in self.families
             for name in family.ids
         }
+        self.security_floor: int | None = None  # of its BMCs; None if it doesn't report one
         self.tasks: dict[str, Task] = {}
         self.sessions: dict[str, float] = {}
         self.tasks_made = self.bad_logins = 0
@@ -177,6 +180,9 @@ class Tray:
         return self.world.bad_bundle is defect and any(
             part.active.stamp == NEW for part in self.parts.values()
         )
+
+    def runs_fix(self, part: Part) -> bool:
+        return part.family.name == FIXED_FAMILY and part.active.stamp in self.world.fixes
 
     @property
     def uuid(self) -> str:
@@ -412,6 +418,10 @@ class Tray:
     def _activate(self, armed: list[Part], controller: str) -> None:
         for part in armed:
             new = part.inactive
+            if new.stamp < part.active.stamp and new.version != part.active.version:
+                self.world.record.counts["downgrades"] += 1
+                if self.runs_fix(part):
+                    self.world.record.counts["fixes_undone"] += 1
             part.active = Slot(new.version, new.stamp, "Activated")
             part.inactive = Slot(new.version, new.stamp, "Inactive")
         now = self.restarted_at[controller] = self.world.timeline.now

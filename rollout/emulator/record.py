@@ -22,6 +22,7 @@ class Violation(StrEnum):
     TWO_SHELVES_AT_ONCE = "two_shelves_at_once"
     SHELF_POWER_CONTROL_USED = "shelf_power_control_used"
     ACCOUNT_LOCKED = "account_locked"
+    STEPPING_STONE_SKIPPED = "stepping_stone_skipped"
     TOO_MANY_REPLICAS_DOWN = "too_many_replicas_down"
 
 

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from rollout.emulator import roots_of_trust
 from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.hardware import Part, Slot, Task, Tray
 from rollout.model.platform import Kind
@@ -103,6 +104,9 @@ def _members(tray: Tray, path: str) -> list[str] | None:
 
 def _single(tray: Tray, path: str) -> Body | None:
     parent, _, name = path.rpartition("/")
+    if roots_of_trust.PROTECTED in path:
+        chassis = ROOT + path.partition(roots_of_trust.PROTECTED)[0]
+        return roots_of_trust.resources(tray, chassis).get(ROOT + path)
     if path == "":
         return _service_root(tray)
     if path == "/UpdateService":
@@ -279,6 +283,8 @@ def _chassis(tray: Tray, name: str) -> Body:
     body: Body = {"ChassisType": "Component"} | _identity(tray)
     if "RoT" in name:
         oem["BackgroundCopyStatus"] = background_copy(tray)
+        if tray.security_floor is not None:
+            oem["RoTProtectedComponents"] = _link(f"/Chassis/{name}{roots_of_trust.PROTECTED}")
     elif name == "Chassis_0":
         oem["HardwareWriteProtectEnable"] = Fault.WRITE_PROTECTED in tray.faults
         body |= {"ChassisType": "Shelf", "ThermalSubsystem": _link(_THERMAL)}

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rollout.emulator import bmc, nvos
 from rollout.emulator.faults import BadBundle, Fault
-from rollout.emulator.firmware import FIXED_VERSION, NEW, OLD, Family, families
+from rollout.emulator.firmware import NEW, OLD, Family, families
 from rollout.emulator.hardware import Pod, Tray, World
 from rollout.emulator.interruptions import USUAL_GPU_HOURS_BETWEEN, Interruptions
 from rollout.emulator.layout import PodSpec
@@ -53,6 +53,7 @@ class EmulatedSite:
         self.bmc_addresses: dict[str, str] = {}
         self.os_addresses: dict[str, str] = {}
         self.speed = speed
+        self.target = NEW  # the release that `off_target` compares with
         self.has_scheduler = has_scheduler
         self.password = secrets.token_urlsafe(12)
         self.url = ""
@@ -106,14 +107,15 @@ class EmulatedSite:
             (faults.add if is_cut_off else faults.discard)(Fault.UNREACHABLE)
 
     def off_target(self) -> list[str]:
-        """Name the devices that are not up and running the new release."""
+        """Name the devices that are not up and running the target release, or a later fix."""
         return [
             name
             for name, device in self.devices.items()
             if not device.booted
             or any(
-                p.active.version not in (p.family.version(NEW), FIXED_VERSION)
+                p.active.version != p.family.version(self.target)
                 for p in device.parts.values()
+                if not (device.runs_fix(p) and p.active.stamp > self.target)
             )
         ]
 

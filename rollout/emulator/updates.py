@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 
 from rollout.emulator.faults import BadBundle, Fault
-from rollout.emulator.firmware import FIX, NEW
+from rollout.emulator.firmware import NEW
 from rollout.emulator.hardware import Part, Slot, Task, Tray
 from rollout.emulator.packages import Entry, Package
 from rollout.emulator.record import Violation
+from rollout.emulator.roots_of_trust import floor_of
 from rollout.model.platform import Kind
 
 Changes = dict[str, tuple[Part, Entry]]
 
 # A failing task runs for a moment first, so that its upload is accepted before it fails.
 _REFUSES_AFTER = 5.0
+_NO_STAMP = 0xFFFFFFFF  # it is above every release's
 _SERVICE = "Firmware Update Service"
 _TRANSIENT_REASONS = {
     Fault.EROT_BUSY: "ERoT is busy",
@@ -105,6 +107,11 @@ class _Update:
                 self._add_message("NvidiaUpdate.1.0.ComponentUpdateSkipped", name, identical)
             elif entry.stamp < part.active.stamp and not (upload.force or upload.any_version):
                 return self._fail(name, _PERMANENT_REASONS[Fault.STAMP_IS_LOWER])
+            elif entry.stamp < floor_of(tray, name):
+                return self._fail(name, _PERMANENT_REASONS[Fault.SECURITY_VERSION])
+            elif _skips_a_stone(tray, part, entry):
+                tray.violate(Violation.STEPPING_STONE_SKIPPED)
+                return self._fail(name, "The running version is too old for this image")
             else:
                 changes[name] = (part, entry)
                 self._add_message("Update.1.0.TargetDetermined", name, entry.version)
@@ -148,7 +155,7 @@ class _Update:
         goal = "Staged" if upload.stage_only else "PendingActivation"
         if not upload.force and states <= {goal, "PendingActivation"}:
             tray.violate(Violation.NEEDLESS_REFLASH)
-        if not upload.stage_only and not _is_fix(changes):
+        if not upload.stage_only and not _is_fix(tray, changes):
             tray.disturb(Violation.ARMED_UNDER_JOB)
         neighbours = [s for s in tray.pod.shelves if s.rack == tray.rack and s is not tray]
         if tray.kind is Kind.POWER and any(s.is_writing() or not s.bmc_up for s in neighbours):
@@ -199,7 +206,7 @@ class _Update:
             if goal == "Staged":
                 self._add_message("NvidiaUpdate.1.0.StageSuccessful", name, entry.version)
             else:
-                tray.unverified |= not _is_fix(changes)
+                tray.unverified |= not _is_fix(tray, changes)
                 self._add_message("Update.1.0.UpdateSuccessful", name, entry.version)
                 self._add_message("Update.1.0.AwaitToActivate", entry.version, name)
         task.state, task.says_running = state, tray.has(Fault.TASK_STAYS_AT_100)
@@ -234,9 +241,16 @@ def owner_of(tray: Tray, package: Package | None) -> str:
     return next(owners, "bmc")
 
 
-def _is_fix(changes: Changes) -> bool:
-    """Return whether this is the BMC fix, the one release that may be installed under a job."""
-    return bool(changes) and all(entry.stamp == FIX for _, entry in changes.values())
+def _is_fix(tray: Tray, changes: Changes) -> bool:
+    """Return whether this is a BMC fix, the one kind of release that may go in under a job."""
+    return bool(changes) and all(entry.stamp in tray.world.fixes for _, entry in changes.values())
+
+
+def _skips_a_stone(tray: Tray, part: Part, entry: Entry) -> bool:
+    stone = tray.world.stones.get(entry.stamp)
+    if stone is None or part.active.version == part.family.version(stone):
+        return False
+    return part.active.stamp < stone
 
 
 def _abandon(changes: Changes) -> None:
@@ -247,7 +261,7 @@ def _abandon(changes: Changes) -> None:
 
 def unsigned(tray: Tray, entry: Entry, controller: str, only: str | None = None) -> Upload:
     """Make an upload for NVOS or flint, which install anything, even an older version."""
-    newest = replace(entry, stamp=FIX + 1)
+    newest = replace(entry, stamp=_NO_STAMP)
     return Upload(
         Package(tray.sku, (newest,)), controller, frozenset([only] if only else []), False, False
     )

@@ -11,16 +11,14 @@ import yaml
 
 from rollout.files.fwpkg import Package
 from rollout.files.images import sha256_of
+from rollout.files.parts import guess_target, usual_id
 from rollout.model.errors import InputError
 
 _PREFACE = """\
 # A draft. Check each kind and target, and correct `expect` to the component ids and the version
-# spellings that your devices report: `rollout inventory list --json` shows them.
+# spellings that your devices report: `rollout inventory list --json` shows them. Every part of
+# each package is listed. One named `component 0x...` needs the id that your devices give it.
 """
-# The PLDM identifiers that tell which of NVIDIA's packages this is, and their inventory ids.
-_ON_SWITCHES = {0x1B: "MGX_FW_BMC_0", 0x5C: "MGX_FW_FPGA_0", 0xDA: "MGX_FW_CPU_0"}
-_ON_THE_HGX = {0x38: "HGX_FW_CPU_*", 0x50: "HGX_FW_FPGA_*", 0xC000: "HGX_FW_GPU_*"}
-_BMC, _SWITCH_BIOS = 0x10, 0xDA
 
 
 def write_draft(out: Path, packages: dict[Path, Package], platforms: Sequence[str]) -> None:
@@ -36,24 +34,16 @@ def write_draft(out: Path, packages: dict[Path, Package], platforms: Sequence[st
 
 
 def _image(out: Path, path: Path, package: Package, platforms: Sequence[str]) -> dict[str, object]:
-    identifiers = {component.identifier for component in package.components}
-    if identifiers & _ON_SWITCHES.keys():
-        kind, target = "switch", "bios" if _SWITCH_BIOS in identifiers else "bmc"
-        ids = _ON_SWITCHES
-    elif identifiers & _ON_THE_HGX.keys():
-        kind, target, ids = "compute", "hgx", _ON_THE_HGX | {_BMC: "HGX_FW_BMC_0"}
-    else:
-        kind, target, ids = "compute", "bmc", {_BMC: "FW_BMC_0"}
-    known = [c for c in package.components if c.identifier in ids]
+    kind, target = guess_target(package)
     expect: dict[str, list[str]] = {}
-    for component in known or package.components:
-        name = ids.get(component.identifier, f"component 0x{component.identifier:04X}")
-        expect.setdefault(name, []).append(component.version)
+    for part in package.components:
+        name = usual_id(kind, target, part) or f"component 0x{part.identifier:04X}"
+        expect[name] = list(dict.fromkeys([*expect.get(name, []), part.version]))
     return {
         "file": os.path.relpath(path.absolute(), out.absolute().parent),
         "sha256": sha256_of(path),
         "platforms": list(platforms),
-        "kind": kind,
+        "kind": kind.value,
         "target": target,
         "expect": expect,
     }

@@ -34,6 +34,9 @@ class ImageStore:
                 os.fsync(file.fileno())
             copy.replace(self._folder / sha256)
 
+    def remove(self, sha256: str) -> None:
+        (self._folder / sha256).unlink(missing_ok=True)
+
     def sizes(self, images: Iterable[Image]) -> dict[str, int]:
         """Return the size of each of these images that is in the store, by SHA-256."""
         paths = (self._folder / image.sha256 for image in images)

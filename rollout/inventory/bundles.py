@@ -33,7 +33,7 @@ def is_new(session: Session, manifest: Manifest) -> bool:
     """
     bundle = manifest.bundle
     names = list(session.scalars(select(BundleRow.name)))
-    for key, other in _references(bundle).items():
+    for key, other in bundle.references.items():
         if other and other not in names:
             raise manifest.file.error(
                 (key,), f"no bundle is named {other!r}. Add that one first, or remove this line."
@@ -47,10 +47,6 @@ def is_new(session: Session, manifest: Manifest) -> bool:
             "Give this one a new name.",
         )
     return bundle.name not in names
-
-
-def _references(bundle: Bundle) -> dict[str, str | None]:
-    return {key: getattr(bundle, key) for key in ("rollback_to", "extends", "requires")}
 
 
 def _check_stone(manifest: Manifest, stone: Sequence[Bundle]) -> None:

@@ -66,10 +66,6 @@ class Needs:
             self._paths[key] = UpgradePath(self.known, release, start, self._security)
         return self._paths[key]
 
-    def key(self, release: Release, platform: Platform, device: Device) -> object:
-        """Return a cache key that is equal for identical devices with the same target."""
-        return self.path(release, platform, device)
-
     def _fingerprint(self, device: Device) -> object:
         hardware = (device.kind, device.serial is None, device.manufacturer, device.part_number)
         return hardware, self._version_set_of.get(device.name), id(device.discovery)

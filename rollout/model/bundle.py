@@ -119,6 +119,11 @@ class Bundle(FileModel):
         return {name for image in self.images for name in image.platforms}
 
     @property
+    def references(self) -> dict[str, str | None]:
+        """Return the other bundles that its manifest names, by key."""
+        return {"rollback_to": self.rollback_to, "extends": self.extends, "requires": self.requires}
+
+    @property
     def needs_no_power_cycle(self) -> bool:
         return all(image.activation is Activation.CONTROLLER_RESET for image in self.images)
 

@@ -2,10 +2,11 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from rollout.model.events import Event
 from rollout.model.platform import Platform
+from rollout.model.stamps import Direction
 from rollout.model.states import Mode, Phase, Purpose
 
 
@@ -16,6 +17,25 @@ class Wave(BaseModel):
 class BlockedPod(BaseModel):
     pod: str
     reason: str
+
+
+class PlannedChange(BaseModel):
+    """Counts the devices on which one component goes from one version to another."""
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    component: str
+    old: str | None = Field(validation_alias="from", serialization_alias="from")  # None: not read
+    to: str
+    devices: int
+    direction: Direction
+
+
+class PlannedPath(BaseModel):
+    """Lists the pods that go through the same stepping stones."""
+
+    via: list[str]  # empty if they go straight to the bundle
+    pods: list[str]
 
 
 class CostlyJob(BaseModel):
@@ -108,6 +128,7 @@ class RollbackTargets(BaseModel):
     possible: bool
     to: list[str]
     reason: str | None = None  # why not
+    below_floor: bool = False  # the earlier firmware is known, but devices would refuse it
     by_scan: dict[str, list[str]] = {}  # pods with no baseline, by the bundle that they match
 
 
@@ -149,6 +170,8 @@ class Plan(BaseModel):
     gpus: int
     waves: list[Wave]
     blocked: list[BlockedPod]
+    changes: list[PlannedChange] = []
+    paths: list[PlannedPath] = []  # only if the bundle has stepping stones
     costly_jobs: list[CostlyJob] = []  # the costliest first
     jobs_ended: list[str] = []
     up_to_date: list[str]

@@ -28,9 +28,6 @@ class Release:
     def keeps_power(self) -> bool:
         return all(bundle.needs_no_power_cycle for bundle in self.bundles)
 
-    def bundle_of(self, image: Image) -> str:
-        return next(b.name for b in self.bundles if any(i.key == image.key for i in b.images))
-
     def order(self, kind: Kind) -> list[str]:
         """Return the bundle's own order of targets.
 
@@ -166,6 +163,15 @@ class Catalogue:
         for stone in filter(None, (bundle.requires for bundle in release.bundles)):
             path += [*self.stones(self.release([stone])), stone]
         return list(dict.fromkeys(path))
+
+    def with_stones(self, release: Release) -> list[Release]:
+        """Return a release, followed by each of its stepping stones."""
+        return [release, *(self.release([stone]) for stone in self.stones(release))]
+
+    def bundle_of(self, image: Image, release: Release) -> str:
+        """Return the bundle that an image of a release, or of its stepping stones, comes from."""
+        bundles = (bundle for each in self.with_stones(release) for bundle in each.bundles)
+        return next(b.name for b in bundles if any(i.key == image.key for i in b.images))
 
     def follows(self, bundle: Bundle, earlier: str) -> bool:
         """Return whether a bundle extends or requires another, directly or through others."""

@@ -92,6 +92,12 @@ class UpgradePath:
         return self.known.with_fixes(self.asked, self.kept_fixes)
 
     @property
+    def fixes(self) -> list[str]:
+        """Return the fixes that the device ends with."""
+        bundles = (self.known.bundle_of(image, self.release) for image in self._images)
+        return [name for name in bundles if self.known.bundles[name].is_fix]
+
+    @property
     def stones(self) -> list[Stone]:
         """Return the stepping stones that the device needs, in order."""
         return self._walk[0]
@@ -118,6 +124,10 @@ class UpgradePath:
     @property
     def goes_down(self) -> bool:
         return any(change.direction == "down" for change in self.changes)
+
+    @property
+    def only_goes_up(self) -> bool:
+        return all(change.direction == "up" for change in self.changes)
 
     @cached_property
     def downgrade(self) -> str | None:
@@ -147,17 +157,29 @@ class UpgradePath:
 
     def below_floor(self, components: Iterable[str]) -> str | None:
         """Describe one of these components that the release would take below its security floor."""
-        found = self._found
         for name in components:
-            own_id, image = found.aliases.get(name, name), self._image_for(name)
-            shown = {**self.security.get(own_id, {}), **found.security_versions.get(own_id, {})}
-            for version, level in shown.items():
-                if image and expects(image, name, version) and level < found.floors.get(own_id, 0):
+            floor, levels = self._floor(name)
+            for version, level in levels.items():
+                if level < floor:
                     return (
-                        f"{name} takes nothing below security version {found.floors[own_id]}, "
+                        f"{name} takes nothing below security version {floor}, "
                         f"and {version} has {level}"
                     )
         return None
+
+    @property
+    def may_meet_floor(self) -> bool:
+        """Return whether a component with a floor goes down to an unknown security version."""
+        floors = (self._floor(c.component) for c in self.changes if c.direction == "down")
+        return any(floor and not levels for floor, levels in floors)
+
+    def _floor(self, component: str) -> tuple[int, dict[str, int]]:
+        """Return a component's floor, and the security versions seen of what it is to run."""
+        found, image = self._found, self._image_for(component)
+        own_id = found.aliases.get(component, component)
+        shown = {**self.security.get(own_id, {}), **found.security_versions.get(own_id, {})}
+        levels = {v: level for v, level in shown.items() if image and expects(image, component, v)}
+        return found.floors.get(own_id, 0), levels
 
     @property
     def _found(self) -> Discovery:

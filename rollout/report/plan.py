@@ -25,6 +25,8 @@ _TO_ALLOW_ROLLBACK = (
     "banned. Add one with `rollout bundle add`, run `rollout inventory scan`, and plan again. "
     "A new bundle's manifest can also name one in `rollback_to`."
 )
+_BELOW_FLOOR = "A device refuses firmware below its security floor, even when it is forced."
+_MOST_CHANGES = 30
 
 
 def _checks(plan: Plan) -> list[tuple[str, object]]:
@@ -102,10 +104,33 @@ def _rollback(plan: Plan) -> list[tuple[str, object]]:
         return []
     if not plan.rollback.possible:
         why = f"not possible: {plan.rollback.reason}."
-        return [("Rollback", plain(why, "yellow")), ("", plain(_TO_ALLOW_ROLLBACK, "yellow"))]
+        advice = _BELOW_FLOOR if plan.rollback.below_floor else _TO_ALLOW_ROLLBACK
+        return [("Rollback", plain(why, "yellow")), ("", plain(advice, "yellow"))]
     is_automatic = plan.on_failure == "rollback"
     when = "automatically if a gate fails" if is_automatic else "with `rollout rollback`"
     return [("Rollback", f"possible, to {some(plan.rollback.to)}, {when}")]
+
+
+def _paths(plan: Plan) -> list[tuple[str, object]]:
+    def way(via: list[str]) -> str:
+        return f"through {', then '.join(via)}, in one outage" if via else "straight to the bundle"
+
+    return [
+        ("" if index else "Paths", f"{some(path.pods, 3)}: {way(path.via)}")
+        for index, path in enumerate(plan.paths)
+    ]
+
+
+def changes_view(plan: Plan) -> RenderableType:
+    """Show each component's change. Downgrades come first, so that none is cut off."""
+    changes = sorted(plan.changes, key=lambda change: change.direction != "down")
+    rows = (
+        (c.component, c.old or "not known", c.to, f"{c.devices:,}", c.direction)
+        for c in changes[:_MOST_CHANGES]
+    )
+    shown = table(("Component", "From", "To", "Devices", "Direction"), rows)
+    more = len(changes) - _MOST_CHANGES
+    return Group(shown, f"There are {more:,} more in --json.") if more > 0 else shown
 
 
 def _moves(forecast: Forecast) -> str:
@@ -222,6 +247,10 @@ def plan_facts(plan: Plan) -> list[tuple[str, object]]:
     if plan.blocked:
         blocked = f"{count(len(plan.blocked), 'pod')} will not be upgraded as things stand"
         rows.append(("Blocked", plain(blocked, "bold red")))
+    if plan.downgrade:
+        why = f"{plan.downgrade}. `start` needs --allow-downgrade."
+        rows.append(("Downgrade", plain(why, "bold red")))
+    rows += _paths(plan)
     if plan.jobs_ended:
         ended = f"{count(len(plan.jobs_ended), 'job')}, for good: {some(plan.jobs_ended, 8)}"
         rows.append(("Ends", plain(ended, "bold red")))
@@ -240,6 +269,8 @@ def plan_facts(plan: Plan) -> list[tuple[str, object]]:
 
 def plan_view(plan: Plan) -> RenderableType:
     parts: list[RenderableType] = [facts(plan_facts(plan))]
+    if plan.changes:
+        parts += ["", changes_view(plan)]
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))
         parts += ["", table(("Wave", "Pods", "Which"), waves)]

@@ -1,4 +1,4 @@
-"""Registers, promotes and bans bundles."""
+"""Registers, promotes, bans and removes bundles."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from sqlalchemy.orm import Session
 from rollout.files.images import ImageStore
 from rollout.files.manifest import read_manifest
 from rollout.inventory import bans, bundles
-from rollout.model.documents.bundles import AddedBundle, StoredBundle
+from rollout.inventory.bundle_removal import remove_bundle
+from rollout.model.documents.bundles import AddedBundle, RemovedBundle, StoredBundle
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
 
@@ -31,6 +32,15 @@ class Bundles(Resource[Calling]):
             return AddedBundle(**dict(stored), is_new=is_new, packages_checked=len(read.packages))
 
         return await context.write(add)
+
+    @use_case
+    async def remove(self, name: str, *, reason: str | None = None) -> RemovedBundle:
+        """Remove a bundle that was never used, with its plans and the images that only it has."""
+        context = self._context
+        removed = await context.write(remove_bundle, name, context.operator(reason))
+        for sha256 in removed.images:
+            await context.run(ImageStore(context.home.images).remove, sha256)
+        return removed
 
     @use_case
     async def promote(self, name: str, *, reason: str | None = None) -> StoredBundle:

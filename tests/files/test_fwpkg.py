@@ -103,6 +103,11 @@ def test_a_draft_manifest_can_be_added_and_expects_what_the_packages_hold(make_s
         ("switch", "bmc"),
     ]
     assert images[1]["expect"]["HGX_FW_GPU_*"] == ["97.10.4A.00.01"]
+    assert [[name for name in image["expect"] if "ERoT" in name] for image in images] == [
+        ["FW_ERoT_BMC_0"],
+        ["HGX_FW_ERoT_*"],
+        ["MGX_FW_ERoT_*"],
+    ]
     assert "File exists" in site("bundle", "inspect", *files, "--manifest", draft).err
     assert yaml.safe_load(draft.read_text())["images"][0]["platforms"] == ["small"]
 

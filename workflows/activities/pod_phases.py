@@ -20,6 +20,7 @@ from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
 from rollout.devices.upgrade.verifying import AGENT_DOWN
+from rollout.inventory.bundles import record_stamps
 from rollout.model.errors import InputError, Unavailable
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
@@ -95,6 +96,7 @@ class _PhaseWork:
         request = self._request
 
         def begin(session: Session) -> PhaseAttempt | str:
+            record_stamps(session, self._runtime.images)
             return check_bookmark(session, self._runtime.bookmark) or journal.begin_attempt(
                 session, request.rollout, request.pod, self._phase, request.going_out
             )
@@ -195,6 +197,9 @@ class _PhaseWork:
             platform=attempt.platform,
             access=runtime.access,
             store=runtime.images,
+            known=attempt.known,
+            security_versions=attempt.security_versions,
+            allows_downgrade=attempt.allows_downgrade,
             clock=attempt.clock,
             guard=guard,
             upload_slots=runtime.urgent_upload_slots if is_out else runtime.upload_slots,

@@ -41,6 +41,7 @@ from rollout.db.tables import (
     IntentRow,
     OutputRow,
     PhaseResultRow,
+    PlanRow,
     PodRow,
     RolloutPodRow,
     RolloutRow,
@@ -50,14 +51,16 @@ from rollout.inventory.bans import ban_on, staged_from_banned
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import record_observations
+from rollout.inventory.security_versions import security_versions
 from rollout.model.device import Device
 from rollout.model.jobs import reserved_label
 from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
-from rollout.model.progress import PodProgress, Progress, ProgressSummary
-from rollout.model.release import Release
+from rollout.model.progress import DeviceStep, PodProgress, Progress, ProgressSummary
+from rollout.model.release import Catalogue, Release
 from rollout.model.states import IN_FLIGHT, HoldPurpose, Mode, Phase, PodStep, Purpose
+from rollout.model.upgrade_path import SecurityVersions
 
 # An intent must be sent within this many real seconds of being journalled. It is short because the
 # next attempt has to wait it out.
@@ -116,6 +119,7 @@ class PhaseAttempt:
     repairs: list[str]  # the devices
     is_partial: bool  # a fix goes to only some of the devices
     forced: bool
+    allows_downgrade: bool
     purpose: Purpose
     blames_suspects: bool  # this same rollout quarantined the pod
     powered_off: set[str]  # the devices that we have left off
@@ -123,6 +127,8 @@ class PhaseAttempt:
     tainted: dict[str, set[str]]
     policy: Policy
     bundle: str
+    known: Catalogue
+    security_versions: SecurityVersions
     wanted: Release
     whole: Release  # includes the layers below, for a device that has missed some
     platform: Platform
@@ -253,6 +259,7 @@ def begin_attempt(
         session.connection().execute(insert(DeviceResultRow), rows)
     progress |= fresh
     holder, lease_until = rollout.row.holder, pod.lease_until
+    may_check = any(each.step is DeviceStep.NEW and not each.error for each in progress.values())
     is_off = DeviceRow.powered_off_by.is_not(None)
     return PhaseAttempt(
         rollout=rollout_id,
@@ -269,6 +276,7 @@ def begin_attempt(
         repairs=repairs,
         is_partial=bool(named and not repairs),
         forced=rollout.row.purpose in (Purpose.ROLLBACK, Purpose.RECOVERY),
+        allows_downgrade=may_check and _allows_downgrade(session, rollout.row, pod),
         purpose=rollout.row.purpose,
         blames_suspects=pod.quarantined_by == rollout_id,
         powered_off=set(
@@ -278,6 +286,8 @@ def begin_attempt(
         tainted=staged_from_banned(session, pod_name),
         policy=rollout.policy,
         bundle=bundle,
+        known=known,
+        security_versions=security_versions(session) if may_check else {},
         wanted=wanted,
         whole=whole,
         platform=platform.within(rollout.policy.budget.p90),
@@ -292,6 +302,16 @@ def begin_attempt(
         drained_nodes={node for node, hold in holds.items() if hold.drained},
         shared_racks=_shared_racks(session, pod, devices),
     )
+
+
+def _allows_downgrade(session: Session, row: RolloutRow, pod: PodRow) -> bool:
+    """Return whether this rollout, or the one whose pod it mends, was started as a downgrade.
+
+    `start` refuses a plan that has a `downgrade` unless it is given --allow-downgrade.
+    """
+    mended = (row.retry_in, pod.quarantined_by) if row.purpose is Purpose.FIX else ()
+    plans = PlanRow.id.in_([row.id, *filter(None, mended)])
+    return any(session.scalars(select(PlanRow.document["downgrade"].as_string()).where(plans)))
 
 
 def _shared_racks(session: Session, pod: PodRow, devices: list[Device]) -> set[str]:

@@ -91,6 +91,11 @@ def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
         raise Invalid(f"--to {to}: that is the bundle to undo. Name the earlier one.")
     goals = Goals(rollout.session, rollout.row.bundle, to or rollout.row.rollback_to)
     goals.find(pods_to_undo(rollout), plans.find_plan(rollout.session, rollout.id).matched_by_scan)
+    if goals.below_floor:
+        raise Conflict(
+            f"{rollout.id} can't be rolled back: {goals.why_not}. Name a later bundle with "
+            "`rollout rollback --to BUNDLE`, or leave such devices out with `inventory exclude`."
+        )
     if goals.why_not:
         other = "Or choose another bundle" if goals.ban else "Add a bundle of the earlier firmware"
         raise Conflict(

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from rollout.clock import utc_now
 from rollout.control.plans.fleet import Fleet
 from rollout.control.plans.past_durations import recorded_upgrades
+from rollout.control.plans.planned_changes import PlannedChanges
 from rollout.control.plans.reliability import recent_gpu_hours_between
 from rollout.control.plans.restrictions import apply_restrictions
 from rollout.control.plans.rollback_targets import Goals
@@ -21,7 +22,6 @@ from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.files.site import Site
 from rollout.inventory.bans import refuse_if_banned
-from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
@@ -60,7 +60,9 @@ def gather(
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
     if not fleet.pods:
         raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
-    known = catalogue(session)
+    store = ImageStore(home.images)
+    needs = Needs(session, store)
+    known = needs.known
     release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}
     selected = [p for p in selected if p in fleet.pods and fleet.pods[p].pool[1] in platforms]
@@ -93,18 +95,21 @@ def gather(
         profiles={p: fleet.platforms[p] for p in {fleet.pods[name].pool[1] for name in selected}},
     )
     request.now = utc_now().timestamp()
-    request.image_sizes = ImageStore(home.images).sizes(release.images)
+    every_image = (image for each in known.bundles.values() for image in each.images)
+    request.image_sizes = store.sizes(every_image)
     request.recorded = recorded_upgrades(session, fleet.platforms, home.clock)
     devices = devices_of(session, selected)
     members: dict[str, list[Device]] = defaultdict(list)
     for device in devices:
         members[device.pod].append(device)
-    needs = Needs(session)
     layers = dict(session.execute(select(PodRow.name, PodRow.layers)).all())
     unhealthy = select(HoldRow.pod).where(HoldRow.purpose == HoldPurpose.UNHEALTHY)
     unverified = set() if release.keeps_power else set(session.scalars(unhealthy))
-    wanted_on = cache(lambda below: known.wanted(bundle, below))
-    findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url))
+    wanted_on = cache(lambda below: release if layers_wanted else known.wanted(bundle, below))
+    # Nobody is there to allow a schedule's canary wave to downgrade.
+    may_downgrade = purpose is not Purpose.TRIAL
+    findings = ScanFindings(needs, request.image_sizes, bool(home.site.image_url), may_downgrade)
+    chosen: dict[str, tuple[Release, Platform, list[Device]]] = {}
     for name, every in members.items():
         pod = fleet.pods[name]
         own = [device for device in every if only is None or device.name in only]
@@ -112,11 +117,15 @@ def gather(
             request.devices[name] = [device.name for device in own]
         platform = fleet.platforms[pod.pool[1]]
         wanted = wanted_on(tuple(layers[name]))
-        lacking = needs.of_pod(wanted, platform, own)
-        request.needed[platform.name] = lacking.union(request.needed.get(platform.name, ()))
+        chosen[name] = wanted, platform, own
+        request.stones |= {stone: known.release([stone]) for stone in known.stones(wanted)}
+        paths = [path for path, _ in needs.paths(wanted, platform, own)]
+        lacking = any(path.needed for path in paths)
+        last = {(path.start.kind, image.key) for path in paths for image in path.steps[-1]}
+        request.needed[platform.name] = last.union(request.needed.get(platform.name, ()))
         pod.upgraded = not lacking and name not in unverified and not pod.quarantined
         if reason := _why_unfit(platform, every) or _why_unreachable(
-            wanted, platform, own, home.site
+            known.with_stones(wanted), platform, own, home.site
         ):
             request.unfit[name] = reason
         elif lacking:
@@ -129,7 +138,7 @@ def gather(
                 "Some pods have no power shelves in the inventory, so none is updated."
             ]
     request.checks = checks_in_force(home.site, devices, release.keeps_power)
-    request.unchecked, request.unstaged = list(findings.unchecked), dict(findings.unstaged)
+    request.unchecked, request.variants = list(findings.unchecked), dict(findings.variants)
     if layers_wanted:
         request.needed, request.recorded = {}, {}
         for name in selected:
@@ -145,14 +154,31 @@ def gather(
             request.policy = policy.with_one_pod_first(len(request.pods_to_upgrade))
         out_for_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
         request.unfit |= {n: f"it was {why}" for n, why in session.execute(out_for_repair)}
-        goals = Goals(session, bundle)
+        goals = Goals(session, bundle, store=store)
         planned = {
             name: members[name] for name in request.pods_to_upgrade if name not in request.unfit
         }
         by_scan = goals.match_by_scan(needs, planned)
         request.rollback_targets = goals.find(planned, by_scan).summary(by_scan)
         request.gpu_hours_between = recent_gpu_hours_between(session, home.clock)
+    if not layers_wanted or purpose is Purpose.ROLLBACK:
+        _describe_changes(request, PlannedChanges(needs, bundle), chosen)
     return request
+
+
+def _describe_changes(
+    request: Request,
+    planned: PlannedChanges,
+    chosen: dict[str, tuple[Release, Platform, list[Device]]],
+) -> None:
+    """Fill in the changes to the pods that are not blocked."""
+    for name, (wanted, platform, devices) in chosen.items():
+        if name not in request.unfit:
+            planned.add_pod(name, wanted, platform, devices)
+    request.changes, request.paths = planned.changes, planned.paths
+    request.warnings += planned.warnings()
+    if request.purpose is Purpose.UPGRADE:
+        request.downgrade = planned.downgrade
 
 
 def _why_unfit(platform: Platform, devices: list[Device]) -> str | None:
@@ -171,11 +197,11 @@ def _why_unfit(platform: Platform, devices: list[Device]) -> str | None:
 
 
 def _why_unreachable(
-    release: Release, platform: Platform, devices: list[Device], site: Site
+    releases: list[Release], platform: Platform, devices: list[Device], site: Site
 ) -> str | None:
     """Return the address or setting that one of the images needs and lacks, or None."""
     for kind, section in ((Kind.SWITCH, "nvos"), (Kind.COMPUTE, "ssh")):
-        for image in release.images_for(platform, kind):
+        for image in (i for release in releases for i in release.images_for(platform, kind)):
             if image.sources == {Source.REDFISH}:
                 continue
             lacking = [device.name for device in devices if device.kind is kind and not device.os]

@@ -6,16 +6,20 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import BaselineChangeRow, BundleRow, PodRow
+from rollout.files.images import ImageStore
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
+from rollout.inventory.devices import devices_of
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.security_versions import security_versions
 from rollout.model.device import Device
 from rollout.model.plan import RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Catalogue
 from rollout.model.states import BundleStatus
 from rollout.model.text import some
+from rollout.model.upgrade_path import UpgradePath
 
 Layers = tuple[str, ...]
 
@@ -38,16 +42,19 @@ class Goals:
     pod ran before.
     """
 
-    def __init__(self, session: Session, bundle: str, to: str | None = None) -> None:
+    def __init__(
+        self, session: Session, bundle: str, to: str | None = None, store: ImageStore | None = None
+    ) -> None:
         self._session = session
         self._bundle = bundle
-        self._known = catalogue(session)
+        self._known = catalogue(session, store)
         self._to = to or self._known.bundles[bundle].rollback_to
         self._platforms = stored_platforms(session)
         banned = select(BundleRow.name).filter_by(status=BundleStatus.BANNED)
         self._banned = {bundle, *session.scalars(banned)}
         self._pods = {pod.name: pod for pod in session.execute(_PODS)}
         self.ban: str | None = None  # that stands in the way
+        self.below_floor = False  # a device's security floor does
         self.of: dict[str, list[str]] = {}
         self.obstacles: dict[str, list[str]] = {}  # pods with no goal, by reason
 
@@ -74,7 +81,8 @@ class Goals:
 
     def find(self, pods: Iterable[str], by_scan: Mapping[str, list[str]]) -> "Goals":
         """Put each pod's goal in `of`, or the reason that it has none in `obstacles`."""
-        scanned_as = {pod: bundle for bundle, names in by_scan.items() for pod in names}
+        known = self._known.bundles  # one may have been removed since the plan was made
+        scanned_as = {pod: to for to, names in by_scan.items() if to in known for pod in names}
         judged: dict[object, list[str] | str] = {}
         for name in pods:
             platform, earlier = self._pods[name].platform, self._earlier(name)
@@ -85,7 +93,29 @@ class Goals:
                 self.obstacles.setdefault(goal, []).append(name)
             else:
                 self.of[name] = goal
+        if security_versions(self._session):
+            self._drop_those_below_a_floor()
         return self
+
+    def _drop_those_below_a_floor(self) -> None:
+        """Move the pods with a device that would refuse its goal from `of` to `obstacles`."""
+        needs, undone = Needs(self._session), self._known.release([self._bundle])
+        needs.known.banned = self._banned  # a fix that is undone is not kept
+        judged: dict[UpgradePath, str | None] = {}
+        for device in devices_of(self._session, list(self.of)):
+            has_floors = device.discovery and device.discovery.floors
+            if has_floors and device.excluded is None and device.pod in self.of:
+                platform = self._platforms[self._pods[device.pod].platform]
+                path = needs.path(self._known.release(self.of[device.pod]), platform, device)
+                if path not in judged:
+                    images = undone.images_for(platform, device.kind, device.hardware)
+                    written = (n for n in path.start.versions if any(i.covers(n) for i in images))
+                    floor = path.below_floor(written)
+                    judged[path] = floor and f"on devices such as {device.name}, {floor}"
+                if why := judged[path]:
+                    self.obstacles.setdefault(why, []).append(device.pod)
+                    self.below_floor = True
+                    del self.of[device.pod]
 
     @property
     def why_not(self) -> str | None:
@@ -96,7 +126,11 @@ class Goals:
     def summary(self, by_scan: dict[str, list[str]]) -> RollbackTargets:
         to = sorted({self._known.main_bundle(layers) for layers in self.of.values()})
         return RollbackTargets(
-            possible=not self.obstacles, to=to, reason=self.why_not, by_scan=by_scan
+            possible=not self.obstacles,
+            to=to,
+            reason=self.why_not,
+            below_floor=self.below_floor,
+            by_scan=by_scan,
         )
 
     def _earlier(self, pod: str) -> Layers:

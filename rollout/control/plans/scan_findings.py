@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rollout.control.plans.planned_changes import stones_for
 from rollout.inventory.missing_images import Lacking, Needs
 from rollout.model import readiness
 from rollout.model.bundle import Activation, Image
@@ -13,6 +14,8 @@ from rollout.model.errors import UnsupportedError, suggest
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
 from rollout.model.text import count, some
+from rollout.model.upgrade_path import UpgradePath
+from rollout.planning.forecast.work import Variant
 
 # More warnings of one kind than this would bury the rest of the plan.
 _MOST_REASONS_SHOWN = 5
@@ -31,16 +34,18 @@ class _Verdict:
 class ScanFindings:
     """This collects a plan's findings. Like `Needs`, it judges identical devices once."""
 
-    def __init__(self, needs: Needs, sizes: Mapping[str, int], has_image_url: bool) -> None:
+    def __init__(
+        self, needs: Needs, sizes: Mapping[str, int], has_image_url: bool, may_downgrade: bool
+    ) -> None:
         self._needs, self._sizes, self._has_image_url = needs, sizes, has_image_url
-        self._verdicts: dict[object, _Verdict] = {}
+        self._may_downgrade = may_downgrade
+        self._verdicts: dict[tuple[UpgradePath, bool], _Verdict] = {}
         self._left_behind: dict[str, list[str]] = defaultdict(list)
         self._absent: Counter[str] = Counter()
         self._undiscovered = 0
         self.blocked: dict[str, str] = {}
         self.unchecked: dict[str, None] = {}
-        # By platform: how many pods can't stage each set of images.
-        self.unstaged: dict[str, Counter[frozenset[tuple[Kind, str]]]] = defaultdict(Counter)
+        self.variants: dict[str, Counter[Variant]] = defaultdict(Counter)  # pods, by platform
 
     def add_pod(
         self, name: str, release: Release, platform: Platform, devices: Sequence[Device]
@@ -49,7 +54,8 @@ class ScanFindings:
         lacking = self._needs.of_pod(release, platform, devices)
         restarts = not release.keeps_power and any(kind is Kind.SWITCH for kind, _ in lacking)
         in_use = [device for device in devices if device.excluded is None]
-        verdicts = [(d, self._judge(release, platform, d, restarts)) for d in in_use]
+        paths = self._needs.paths(release, platform, in_use)
+        verdicts = [(d, self._judge(path, restarts)) for path, alike in paths for d in alike]
         self._undiscovered += sum(device.discovery is None for device in in_use)
         failing = {device.name: v.problem for device, v in verdicts if v.problem}
         if reason := _why_blocked(platform, in_use, failing):
@@ -62,7 +68,13 @@ class ScanFindings:
                 self._left_behind[verdict.problem].append(device.name)
             self._absent.update(verdict.absent)
             self.unchecked |= dict.fromkeys(verdict.unchecked)
-        self.unstaged[platform.name][frozenset().union(*(v.unstaged for _, v in verdicts))] += 1
+        passing = [path for path, alike in paths if alike[0].name not in failing]
+        variant = Variant(
+            unstaged=frozenset().union(*(v.unstaged for _, v in verdicts)),
+            stones=stones_for(self._needs.known.stones(release), passing),
+            goes_down=any(path.goes_down for path in passing),
+        )
+        self.variants[platform.name][variant] += 1
 
     @property
     def expects_what_is_absent(self) -> bool:
@@ -80,33 +92,26 @@ class ScanFindings:
                 "this plan can't say what they lack. Run `rollout inventory scan`."
             )
 
-    def _judge(
-        self, release: Release, platform: Platform, device: Device, with_switches: bool
-    ) -> _Verdict:
-        key = (self._needs.key(release, platform, device), with_switches)
+    def _judge(self, path: UpgradePath, with_switches: bool) -> _Verdict:
+        key = (path, with_switches)
         if key not in self._verdicts:
             verdict = self._verdicts[key] = _Verdict()
             try:
-                self._fill_in(verdict, release, platform, device, with_switches)
+                self._fill_in(verdict, path, with_switches)
             except UnsupportedError as error:
                 verdict.problem = str(error)
         return self._verdicts[key]
 
-    def _fill_in(
-        self,
-        verdict: _Verdict,
-        release: Release,
-        platform: Platform,
-        device: Device,
-        with_switches: bool,
-    ) -> None:
+    def _fill_in(self, verdict: _Verdict, path: UpgradePath, with_switches: bool) -> None:
         """Fill in the verdict. Raise UnsupportedError if the device would fail its check."""
-        if device.discovery is None:
+        if problem := path.obstacle or (None if self._may_downgrade else path.downgrade):
+            raise UnsupportedError(problem)
+        found, kind, versions = path.start.discovery, path.start.kind, path.start.versions
+        if found is None:
             return
-        controller, kind = Controller(device.discovery, platform, device.kind), device.kind
-        versions = self._needs.versions(device)
-        images = release.images_for(platform, kind, device.hardware)
-        needed = [image for image in images if image.off_target(versions)]
+        controller = Controller(found, path.start.platform, kind)
+        # Hardware that no image fits is refused by its check, and is sent nothing.
+        needed = path.needed if path.hardware == path.start.hardware else []
         cycles = kind is not Kind.POWER and (
             any(image.activation is Activation.POWER_CYCLE for image in needed)
             or (with_switches and kind is Kind.COMPUTE)
@@ -115,22 +120,23 @@ class ScanFindings:
             return
         _ = controller.identity
         readiness.resets_for(controller, needed, cycles)
-        if cycles and device.discovery.leaks.alarms:
-            raise UnsupportedError(readiness.leak_warning(device.discovery.leaks.alarms))
+        if cycles and found.leaks.alarms:
+            raise UnsupportedError(readiness.leak_warning(found.leaks.alarms))
         for image in needed:
             size = self._sizes.get(image.sha256, 0)
             route = readiness.find_route(controller, image, versions, size, self._has_image_url)
             if not readiness.can_stage(controller, image, route, versions):
                 verdict.unstaged.add((kind, image.key))
-            if route.via.is_redfish and device.discovery.was_on:
-                verdict.absent += _describe_absent(release, image, versions)
+            if route.via.is_redfish and found.was_on:
+                verdict.absent += _describe_absent(path, image)
         verdict.unchecked = readiness.unchecked_on(controller)
 
 
-def _describe_absent(release: Release, image: Image, versions: readiness.Versions) -> list[str]:
+def _describe_absent(path: UpgradePath, image: Image) -> list[str]:
+    bundle, versions = path.known.bundle_of(image, path.release), path.start.versions
     return [
         f"The last scan found DEVICES without {name}, which the manifest of "
-        f"{release.bundle_of(image)} expects of {image.file}. It may be new with this firmware, so "
+        f"{bundle} expects of {image.file}. It may be new with this firmware, so "
         f"the first pod tries it. If it stays absent, the rollout pauses. {suggest(name, versions)}"
         for name in readiness.absent([image], versions)
     ]

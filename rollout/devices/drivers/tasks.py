@@ -13,6 +13,7 @@ from rollout.devices.errors import (
     DeviceError,
     NeedsResetError,
     RefusedError,
+    SiteError,
     TryAgainError,
     UnsupportedDeviceError,
 )
@@ -49,11 +50,12 @@ _NO_SUCH_REQUEST = (
 )
 
 # Reason texts of NVIDIA's PLDM updater, in lower case.
+_OLDER, _BELOW_FLOOR = "comparison stamp is lower", "security version check failed"
 _BAD_PACKAGE = (
     "no matching devices",
     "invalid fw package",
     "sku mismatch",
-    "security version check failed",
+    _BELOW_FLOOR,
     "authentication",
     "revoked",
 )
@@ -111,7 +113,7 @@ def task_in(reply: Reply, tasks: str | None) -> TaskRef | None:
     return None
 
 
-def outcome_of(task: Resource) -> Outcome:
+def outcome_of(task: Resource, is_forced: bool = False) -> Outcome:
     """Decide from a finished task's messages whether it failed, and whether it wrote anything.
 
     The state is not enough: `Completed` can hide a failure, and `Exception` can hide written parts.
@@ -132,6 +134,12 @@ def outcome_of(task: Resource) -> Outcome:
     said = "; ".join(dict.fromkeys(map(_words, complaints)))
     reason = quote(f"its update ended {state}/{status}" + (f": {said}" if said else ""))
     wrote = bool(ids & _WRITTEN)
+    # Firmware that is refused for its age may be perfectly good, so these two blame no bundle.
+    if "UpdateSkippedVersionTooLow" in ids or _OLDER in said.lower():
+        hint = "It runs later firmware. Add a bundle of that, so that `plan` can show the downgrade"
+        return Outcome(SiteError(reason if is_forced else f"{reason}. {hint}"), wrote)
+    if is_forced and _BELOW_FLOOR in said.lower():
+        return Outcome(UnsupportedDeviceError(f"{reason}. It is below a security floor"), wrote)
     if ids & _MATCHES_NOTHING or any(text in said.lower() for text in _BAD_PACKAGE):
         return Outcome(BadPackageError(reason), wrote)
     if state in ("Cancelled", "Interrupted") or any(text in said.lower() for text in _TRANSIENT):

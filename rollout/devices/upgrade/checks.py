@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from rollout.devices.drivers.components import Components, versions_of
+from rollout.devices.drivers.floors import read_floors
 from rollout.devices.drivers.write_protection import write_protection
 from rollout.devices.errors import DeviceError, NoAnswerError, RefusedError
 from rollout.devices.transport.http import text_at
@@ -16,6 +17,7 @@ from rollout.model.device import Source
 from rollout.model.dialect import Via
 from rollout.model.platform import Kind
 from rollout.model.text import some
+from rollout.model.upgrade_path import UpgradePath
 
 
 async def check(upgrade: DeviceUpgrade) -> None:
@@ -61,9 +63,15 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
     await upgrade.confirm_os()
     components = await upgrade.with_retries(upgrade.components)
     upgrade.observe(hardware, components, by=())
+    path = upgrade.find_path(components)
     if upgrade.context.only_inspects:
         return  # verification says what is off target
-    needed = _needed(upgrade, components)
+    if not (is_fresh or path.only_goes_up):
+        await _refresh_floors(upgrade, components)
+        upgrade.observe(hardware, components, by=())
+        path = upgrade.find_path(components)
+    _refuse_if_barred(upgrade, path)
+    needed = _needed(upgrade, path, components)
     progress.tainted = any(is_tainted(upgrade, image, components) for image in needed)
     progress.needed = [image.key for image in needed]
     # A host that is off may list fewer components than it has.
@@ -94,12 +102,31 @@ async def _check(upgrade: DeviceUpgrade, is_fresh: bool) -> None:
         progress.staged, progress.armed = [], []
 
 
-def _needed(upgrade: DeviceUpgrade, components: Components) -> list[Image]:
+async def _refresh_floors(upgrade: DeviceUpgrade, components: Components) -> None:
+    """Read the security floors again, since they may have been raised since the last scan."""
+    found, chassis = upgrade.controller.found, await upgrade.with_retries(upgrade.link.chassis)
+    now = await read_floors(upgrade.reader, chassis, components)
+    upgrade.update_discovery(**{name: getattr(found, name) | new for name, new in now.items()})
+
+
+def _refuse_if_barred(upgrade: DeviceUpgrade, path: UpgradePath) -> None:
+    """Raise if the device can't take its path, or if that is a downgrade which nobody allowed."""
+    if path.obstacle:
+        raise DeviceError(path.obstacle)
+    if path.downgrade and not upgrade.may_downgrade:
+        raise DeviceError(
+            f"{path.downgrade}. If you mean that, plan again and start with --allow-downgrade."
+        )
+
+
+def _needed(upgrade: DeviceUpgrade, path: UpgradePath, components: Components) -> list[Image]:
     """Return the images that must be written to bring the device on target."""
-    needed = []
+    needed = path.needed
     for image in upgrade.images:
         stray = stray_images([image], components)
-        if image.off_target(versions_of(components)) or (stray and upgrade.force):
+        if any(image.key == other.key for other in needed):
+            continue
+        if stray and upgrade.force:
             needed.append(image)
         elif stray:
             raise DeviceError(f"{stray}. `rollout repair` writes over it.")

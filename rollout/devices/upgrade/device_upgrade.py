@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 import structlog
 
 from rollout.clock import SHORTEST_DEADLINE, Clock
-from rollout.devices.drivers.components import Components
+from rollout.devices.drivers.components import Components, stamps_of, versions_of
 from rollout.devices.drivers.link import Link
 from rollout.devices.errors import ExcludedError, HaltedError, LeaseExpiredError, NoAnswerError
 from rollout.devices.transport.access import Access, DeviceConnections
@@ -24,7 +24,8 @@ from rollout.model.device import Device, Hardware, Source
 from rollout.model.observations import CommandResult, Observation
 from rollout.model.platform import DeviceProfile, Kind, Platform, Target
 from rollout.model.progress import PowerAction, Progress, Write
-from rollout.model.release import Release
+from rollout.model.release import Catalogue, Release
+from rollout.model.upgrade_path import SecurityVersions, Start, UpgradePath, stone_images
 
 T = TypeVar("T")
 R = TypeVar("R", Write, PowerAction)
@@ -113,6 +114,9 @@ class PhaseContext:
     platform: Platform
     access: Access
     store: ImageStore
+    known: Catalogue
+    security_versions: SecurityVersions
+    allows_downgrade: bool  # the rollout was started with --allow-downgrade
     clock: Clock
     guard: Guard
     upload_slots: asyncio.Semaphore
@@ -161,7 +165,7 @@ class DeviceUpgrade:
         self.context = context
         self.device = device
         self.progress = progress
-        self.release = release
+        self._asked = release
         self._force = force
         self._expired_leases = 0
         self.platform, self.site = context.platform, context.access.site
@@ -177,12 +181,33 @@ class DeviceUpgrade:
     def identify(self, hardware: Hardware | None) -> None:
         """Record which hardware is in the slot, and select the images that match it."""
         self.progress.hardware = hardware
-        self.images = self.release.images_for(self.platform, self.device.kind, hardware)
-        self.sources = {Source.REDFISH}.union(*(image.sources for image in self.images))
+        known, place = self.context.known, (self.platform, self.device.kind, hardware)
+        self.release = known.with_fixes(self._asked, self.progress.kept_fixes)
+        self.images = self.release.images_for(*place)
+        self._stones = [stone_images(known, stone, *place) for stone in self.progress.stones]
+        every = (i for each in known.with_stones(self.release) for i in each.images_for(*place))
+        self.sources = {Source.REDFISH}.union(*(image.sources for image in every))
+
+    def find_path(self, components: Components) -> UpgradePath:
+        """Work out the device's way from these versions, and select the images for it."""
+        context, progress = self.context, self.progress
+        versions, found = versions_of(components), self.controller.found
+        start = Start(self.platform, self.device.kind, progress.hardware, versions, found)
+        path = UpgradePath(context.known, self._asked, start, context.security_versions)
+        progress.kept_fixes, progress.stones = path.kept_fixes, path.stones
+        # Once a downgrade is allowed, a change of unknown direction may well be one too.
+        doubtful = context.allows_downgrade and not path.only_goes_up
+        progress.goes_down = path.goes_down or doubtful
+        self.identify(progress.hardware)
+        return path
+
+    @property
+    def may_downgrade(self) -> bool:
+        return self._force or self.context.allows_downgrade
 
     @property
     def force(self) -> bool:
-        return self._force or self.progress.tainted
+        return self._force or self.progress.tainted or self.progress.goes_down
 
     @property
     def was_restarted(self) -> bool:
@@ -195,13 +220,18 @@ class DeviceUpgrade:
 
     @property
     def needed(self) -> list[Image]:
-        return [image for image in self.images if image.key in self.progress.needed]
+        """Return the images to write, with those of its stepping stones first."""
+        return [image for images in self.rounds for image in images]
 
     @property
     def rounds(self) -> list[list[Image]]:
-        """Group the needed images, split wherever the profile puts a power cycle between two."""
-        together = groupby(self.needed, lambda image: self.profile.round_of(image.target))
-        return [list(images) for _, images in together] or [[]]
+        """Group the needed images, split after each stepping stone and at the profile's cycles."""
+        own = set(self.progress.needed) - {image.key for step in self._stones for image in step}
+        return [
+            list(images)
+            for step in [*self._stones, [image for image in self.images if image.key in own]]
+            for _, images in groupby(step, lambda image: self.profile.round_of(image.target))
+        ] or [[]]
 
     @property
     def due(self) -> list[Image]:
@@ -252,7 +282,12 @@ class DeviceUpgrade:
 
     def observe(self, hardware: Hardware, components: Components, by: Sequence[Image]) -> None:
         """Record the versions that were read. `by` lists the images that put them there."""
+        self.update_discovery(stamps=stamps_of(components))
         self.context.guard.observe(self.link.observation(hardware, components, self.sources, by))
+
+    def update_discovery(self, **facts: object) -> None:
+        """Replace some facts of the discovery. They are stored with the next observation."""
+        self.link.learn(self.controller.found.model_copy(update=facts))
 
     def changed(self) -> None:
         """Mark this device's progress to be saved."""

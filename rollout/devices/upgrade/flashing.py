@@ -102,7 +102,7 @@ class _Flasher:
         upgrade = self._upgrade
         in_turn = not upgrade.release.overlaps_writes(upgrade.platform, upgrade.device.kind)
         queues: dict[str, list[Image]] = defaultdict(list)
-        for image in upgrade.images:
+        for image in upgrade.needed:
             if image.key in keys:
                 queues["" if in_turn else upgrade.target(image).controller].append(image)
         # An earlier attempt may have died between journalling an upload and hearing back.

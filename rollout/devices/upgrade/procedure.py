@@ -10,6 +10,8 @@ through the same steps (`Procedure._run_steps`):
 - Activate: power cycle it. Compute trays boot only after their switches are up (`power`).
 - Verify: read every version back, and check its health (`verifying`).
 
+A stepping stone, or a power cycle in the profile's order, repeats the last three in one outage.
+
 Once the pod is out of service, a phase ends as soon as the switches and enough trays are through it
 (`phase_runner`). Slower trays carry on in the next phase. A device that raises `DeviceError` is
 marked as failed, and the others go on unless the pod can no longer be upgraded. Each failure gets a
@@ -51,7 +53,7 @@ from rollout.model.states import Cause, Phase
 log = structlog.get_logger()
 
 _NOT_TRIED = "it was not tried"
-# These hooks run again for each power cycle, where a profile asks for more than one.
+# These hooks run again for each power cycle, where a device needs more than one.
 _BOOT_HOOKS = ("before_power_on", "after_boot")
 
 
@@ -272,6 +274,10 @@ class Procedure:
         if progress.drained and progress.step < DeviceStep.ARMED:
             await self._await_turn(upgrade)
             await flashing.arm(upgrade)
+            while is_shelf and not upgrade.is_in_last_round:  # it activates each image itself
+                progress.begin_next_round(())
+                await flashing.refresh_slots(upgrade)
+                await flashing.arm(upgrade)
             self._record_step(upgrade, DeviceStep.ARMED)
         if self._phase is Phase.FLASH and not is_shelf:
             return  # no power is cut until the pod is known to be able to come back

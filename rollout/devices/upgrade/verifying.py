@@ -47,7 +47,7 @@ async def verify(upgrade: DeviceUpgrade, only: list[Image] | None = None) -> Non
         if not problem or upgrade.context.only_inspects:
             break
     if components is not None:
-        activated = [image for image in upgrade.images if image.key in progress.writes]
+        activated = [image for image in upgrade.needed[::-1] if image.key in progress.writes]
         upgrade.observe(await upgrade.confirm_identity(), components, by=activated)
         _raise_if_manifest_is_wrong(upgrade, images, components)
     if problem:
@@ -62,9 +62,10 @@ def _raise_if_manifest_is_wrong(
     wrong = {name: image for image in images for name in image.off_target(versions)}
     if wrong and all(name in upgrade.progress.absent and name not in versions for name in wrong):
         name, image = next(iter(wrong.items()))
+        bundle = upgrade.context.known.bundle_of(image, upgrade.release)
         raise UnsupportedDeviceError(
             f"no component matches {some(list(wrong))}, before the upgrade or after it. The "
-            f"manifest of {upgrade.release.bundle_of(image)} expects that of {image.file}, so "
+            f"manifest of {bundle} expects that of {image.file}, so "
             f"correct its `expect`. {suggest(name, versions)}"
         )
 

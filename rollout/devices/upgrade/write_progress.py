@@ -78,7 +78,7 @@ class WriteMonitor:
             if is_running(task):
                 self._saw_it_running = True
                 return await self._still_running(task)
-            outcome = outcome_of(task)
+            outcome = outcome_of(task, upgrade.force)
             write.may_have_written |= outcome.may_have_written
             if outcome.error:
                 write.sent_at = None

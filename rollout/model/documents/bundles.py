@@ -26,3 +26,11 @@ class StoredBundle(Document):
 class AddedBundle(StoredBundle):
     is_new: bool = Field(exclude=True)  # False: the same bundle had been added before
     packages_checked: int = Field(exclude=True)  # the images that are PLDM packages
+
+
+class RemovedBundle(Document):
+    """A bundle that was removed, and what went with it."""
+
+    name: str
+    plans: list[str]  # which were never started
+    images: list[str]  # the SHA-256 of each that no other bundle has

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rollout.model.jobs import Job
-from rollout.model.plan import PlanBasis, RollbackTargets
+from rollout.model.plan import PlanBasis, PlannedChange, PlannedPath, RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
@@ -14,7 +14,7 @@ from rollout.model.states import Mode, PodStep, Purpose
 from rollout.planning.decide.index import FleetIndex
 from rollout.planning.forecast.sampling import PodSamples, Recorded
 from rollout.planning.forecast.waves import count_spares, cut_waves
-from rollout.planning.forecast.work import Work, work_for
+from rollout.planning.forecast.work import Variant, Work, work_for
 from rollout.planning.state import FleetState, PodView, Tactics
 
 # The fewest and the most pod upgrades to sample for a platform. A replica of 128 pods waits for its
@@ -38,6 +38,10 @@ class Request:
     mode: Mode = Mode.OUTAGE
     purpose: Purpose = Purpose.UPGRADE
     rollback_targets: RollbackTargets | None = None
+    changes: list[PlannedChange] = field(default_factory=list)
+    paths: list[PlannedPath] = field(default_factory=list)
+    downgrade: str | None = None
+    stones: dict[str, Release] = field(default_factory=dict)  # by name
     basis: PlanBasis | None = None
     gpu_hours_between: float | None = None  # interruptions, where enough are on record
     now: float = 0.0  # epoch seconds
@@ -48,8 +52,8 @@ class Request:
     # These four are by platform.
     shelves_in_a_rack: dict[str, int] = field(default_factory=dict)  # the most
     needed: dict[str, Collection[tuple[Kind, str]]] = field(default_factory=dict)
-    # How many pods can't stage each set of images. A pod that was never scanned can stage them all.
-    unstaged: dict[str, Counter[frozenset[tuple[Kind, str]]]] = field(default_factory=dict)
+    # How many pods do each variant. One that was never scanned can stage, and needs every stone.
+    variants: dict[str, Counter[Variant]] = field(default_factory=dict)
     recorded: dict[str, list[Recorded]] = field(default_factory=dict)
 
     @property
@@ -61,6 +65,14 @@ class Request:
         """Return the selected pods that don't have the bundle yet."""
         return [name for name in self.selected if not self.fleet[name].upgraded]
 
+    def able_to_stage(self) -> "Request":
+        """Return this request as it would be if every device could stage its images."""
+        variants: dict[str, Counter[Variant]] = {platform: Counter() for platform in self.variants}
+        for platform, counts in self.variants.items():
+            for variant, pods in counts.items():
+                variants[platform][replace(variant, unstaged=frozenset())] += pods
+        return replace(self, variants=variants)
+
     def work(self, platform: str) -> Work:
         """Return the work that most of the platform's pods have to do."""
         return self.works(platform).most_common(1)[0][0]
@@ -70,9 +82,11 @@ class Request:
         shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
         profile = self.platforms[platform].within(self.policy.budget.p90)
         works: Counter[Work] = Counter()
-        for unstaged, pods in (self.unstaged.get(platform) or {frozenset(): 1}).items():
-            work = work_for(self.release, profile, shelves, self.image_sizes, needed, unstaged)
-            works[replace(work, staging=self.staging)] += pods
+        for variant, pods in (self.variants.get(platform) or {Variant(): 1}).items():
+            stones = [(self.stones[name], images) for name, images in variant.stones]
+            steps = [*stones, (self.release, needed)]
+            work = work_for(steps, profile, shelves, self.image_sizes, variant.unstaged)
+            works[replace(work, staging=self.staging and not variant.goes_down)] += pods
         return works
 
 

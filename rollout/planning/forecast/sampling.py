@@ -68,7 +68,10 @@ class PodSamples:
         size = len(self.draws)
         fault_free = _PodSampler(work, faults=False)
         self.typical = sorted((fault_free.pod() for _ in range(9)), key=_out)[4]
-        alike = [pod for pod in recorded if pod.work == work.name]
+        # Recorded times would hide what a longer path costs, and must not be recorded as one work.
+        is_uneven = len({each.restarts for each in mix}) > 1
+        name = " or ".join(sorted({each.name for each in mix})) if is_uneven else work.name
+        alike = [pod for pod in recorded if pod.work == name and not is_uneven]
         if is_enough := len(alike) >= ENOUGH_RECORDED:
             by_profile = self.typical.out
             self._take_times_from(alike)
@@ -83,7 +86,7 @@ class PodSamples:
         self.times = PodTimes(
             source="recorded" if is_enough else "profile",
             recorded_pods=len(alike),
-            work=work.name,
+            work=name,
             out_percentiles=[round(out[(2 * n + 1) * size // 200]) for n in range(100)],
             staging_bytes=work.bytes_to_send(stageable_only=True) if work.staging else 0,
             out_bytes=work.bytes_to_send(),

@@ -79,7 +79,7 @@ def cost_of_no_staging(scenario: Scenario, own: ForecastResult) -> Iterator[str]
                 )
     if not refusals:
         return
-    able = Scenario(replace(request, unstaged={}), scenario.tactics)
+    able = Scenario(request.able_to_stage(), scenario.tactics)
     able.paces = {platform: sample.pace for platform, sample in scenario.samples.items()}
     ours, theirs = own.forecast, run_forecast(able, _DRAWS_TO_COMPARE).forecast
     figures = [

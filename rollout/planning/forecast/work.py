@@ -1,11 +1,22 @@
 """Describes the writes and restarts that a bundle needs on one platform's pods."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rollout.model.dialect import Via
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Release
+
+Images = frozenset[tuple[Kind, str]]  # each is a kind of device and an image's key
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Says how one pod's work differs from simply writing the bundle."""
+
+    unstaged: Images = frozenset()  # those that its devices can't stage
+    stones: tuple[tuple[str, Images], ...] = ()  # each stepping stone, and what it needs of it
+    goes_down: bool = False  # forced images are never staged
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,11 @@ class Work:
         flags = {"staged": self.staging, "live": self.keeps_power, "serial": self.one_at_a_time}
         return " ".join(words + [flag for flag, is_set in flags.items() if is_set])
 
+    @property
+    def restarts(self) -> int:
+        """Return the most restarts that one of the pod's devices needs."""
+        return max((image.round + 1 for image in self.tray + self.switch), default=0)
+
     def bytes_to_send(self, stageable_only: bool = False) -> int:
         """Return the bytes uploaded to one pod. Arming a staged image uploads it again."""
         platform = self.platform
@@ -71,17 +87,16 @@ class Work:
 
 
 def work_for(
-    release: Release,
+    steps: Sequence[tuple[Release, Collection[tuple[Kind, str]] | None]],
     platform: Platform,
-    shelves_in_a_rack: int = 0,
-    sizes: Mapping[str, int] | None = None,
-    needed: Collection[tuple[Kind, str]] | None = None,
-    unstaged: Collection[tuple[Kind, str]] = (),
+    shelves_in_a_rack: int,
+    sizes: Mapping[str, int],
+    unstaged: Images,
 ) -> Work:
     """Return the work that a release needs on one of this platform's pods.
 
-    `sizes` is keyed by SHA-256. `needed` lists the images that some pod lacks, and `unstaged` those
-    that these pods can't stage. Both hold pairs of a device kind and an image key.
+    `steps` has the stepping stones and then the release, each with the images that are needed of
+    it, or None for all. `sizes` is keyed by SHA-256.
     """
 
     def images(kind: Kind) -> tuple[ImageWork, ...]:
@@ -90,25 +105,24 @@ def work_for(
             return ()
         # A device gets only one of the variants that `match` chooses between.
         variants = {
-            (image.target, *image.expect): image
+            ((step, profile.round_of(image.target)), (image.target, *image.expect)): image
+            for step, (release, needed) in enumerate(steps)
             for image in release.images_for(platform, kind)
             if needed is None or (kind, image.key) in needed
         }
-        rounds = sorted({profile.round_of(image.target) for image in variants.values()})
+        rounds = sorted({key[0] for key in variants})
+        overlaps = steps[-1][0].overlaps_writes(platform, kind)
         work = []
-        for image in variants.values():
-            target, number = (
-                profile.targets[image.target],
-                rounds.index(profile.round_of(image.target)),
-            )
+        for key, image in variants.items():
+            target, number = profile.targets[image.target], rounds.index(key[0])
             may_stage = target.first_via is Via.MULTIPART and not number
             is_refused = may_stage and (kind, image.key) in unstaged
             work.append(
                 ImageWork(
                     target=image.target,
-                    lane=target.controller if release.overlaps_writes(platform, kind) else "",
+                    lane=target.controller if overlaps else "",
                     seconds=platform.times.write(kind, target),
-                    size=(sizes or {}).get(image.sha256, 0),
+                    size=sizes.get(image.sha256, 0),
                     stageable=may_stage and not is_refused,
                     is_refused_staging=is_refused,
                     round=number,
@@ -117,4 +131,4 @@ def work_for(
         return tuple(work)
 
     trays, switches, shelves = images(Kind.COMPUTE), images(Kind.SWITCH), images(Kind.POWER)
-    return Work(platform, trays, switches, shelves, shelves_in_a_rack, release.keeps_power)
+    return Work(platform, trays, switches, shelves, shelves_in_a_rack, steps[-1][0].keeps_power)
