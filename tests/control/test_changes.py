@@ -1,7 +1,5 @@
 """What a plan says that it changes, and which bundles can be removed."""
 
-from collections import Counter
-
 import pytest
 from sqlalchemy import select
 from upgrade_paths import add_bundle, install
@@ -187,15 +185,15 @@ def test_a_bundle_that_anything_refers_to_cannot_be_removed(make_site):
         for layer in ("then", "now"):
             set_layers(session, session.get(PodRow, "pod-01"), [layer])
         session.add(TargetRow(bundle="aim", selectors=[], author="ana", created_at=utc_now()))
-    stored = Counter((site.path / "images").iterdir())
+    stored = set((site.path / "images").iterdir())
     for name, why in {
         LATER: f"rollout {plan} used it",
-        EARLIER: f"rollout {plan}|firmware of pod-01",
+        EARLIER: f"the way back for rollout {plan}",
         "then": "was once the firmware of pod-01",
         "now": "is the firmware of pod-01",
         "aim": "a target, set by ana",
         "stone": "the manifest of beyond names it",
     }.items():
         refused = site("bundle", "remove", name)
-        assert (refused.code, any(w in refused.err for w in why.split("|"))) == (2, True), name
-    assert Counter((site.path / "images").iterdir()) == stored
+        assert (refused.code, why in refused.err) == (2, True), name
+    assert set((site.path / "images").iterdir()) == stored

@@ -4,6 +4,7 @@ import pytest
 
 from rollout.emulator import bmc, packages, sessions, updates
 from rollout.emulator.faults import Fault
+from rollout.emulator.firmware import FIX
 from rollout.emulator.layout import lay_out
 from rollout.emulator.record import Violation
 from rollout.emulator.site import EmulatedSite
@@ -12,6 +13,7 @@ from rollout.emulator.timeline import Timeline
 from fleets import PLATFORMS, job
 
 NEW_BMC = packages.Package("GB300", (packages.Entry("FW_BMC", 0x10, 1, "GB3-2612-01.0"),))
+LATER_BMC = packages.Package("GB300", (packages.Entry("FW_BMC", 0x10, 3, "GB3-2612-01.0-r3"),))
 NEW_PMC = packages.Package("GB300", (packages.Entry("FW_PMC", 0x10, 1, "3.3.0"),))
 
 
@@ -80,6 +82,10 @@ PROVOCATIONS = {
     Violation.ACCOUNT_LOCKED: lambda b: [
         sessions.accepts(b.idle, "admin", "no") for _ in range(10)
     ],
+    Violation.STEPPING_STONE_SKIPPED: lambda b: (
+        b.site.world.stones.update({3: 1}),
+        b.upload(b.idle, package=LATER_BMC),
+    ),
     Violation.TOO_MANY_REPLICAS_DOWN: lambda b: (b.stop("r0"), b.stop("r1")),
 }
 
@@ -89,6 +95,18 @@ def test_each_violation_is_caught(violation):
     bench = Bench()
     PROVOCATIONS[violation](bench)
     assert bench.violations == {violation}
+
+
+def test_a_skipped_stepping_stone_is_refused_and_an_undone_fix_is_counted():
+    bench = Bench()
+    bench.site.world.stones[3] = 1
+    assert bench.upload(bench.idle, package=LATER_BMC).state == "Exception"
+    bench.idle.install_hardware(FIX)
+    updates.begin(bench.idle, updates.Upload(NEW_BMC, "bmc", frozenset(), False, True))
+    bench.wait(20)
+    bench.idle.reset_controller("bmc")
+    bench.wait(10)
+    assert bench.site.report()["counts"]["fixes_undone"] == 1
 
 
 def test_a_staged_image_is_harmless_under_a_job_and_is_armed_in_a_minute_or_so():

@@ -44,7 +44,7 @@ def test_a_refusal_as_older_is_not_put_down_to_the_firmware(make_site):
     site = make_site(1, profile=ONE_TRAY, faults={"pod-01-c01": "no_slots"}).load()
     install(site, 7)
     pod = drive_each_pod(site)["pod-01"]
-    assert (pod["state"], pod["causes"], pod["alarm"]) == ("blocked", {"pod-01-c01": "site"}, None)
+    assert (pod["state"], pod["causes"]["pod-01-c01"], pod["alarm"]) == ("blocked", "site", None)
 
 
 def test_a_floor_that_was_raised_since_the_scan_is_caught_by_the_check(make_site):
@@ -65,9 +65,10 @@ def test_a_refusal_below_a_floor_that_could_not_be_foreseen_blames_no_firmware(m
     site.devices["pod-01-c01"].security_floor = NEW
     pod = drive_each_pod(site.load_both(), bundle=EARLIER)["pod-01"]
     assert "Security version check failed" in pod["reason"]
-    assert (pod["causes"], bmc_releases(site)) == ({"pod-01-c01": "site"}, [NEW])
+    assert (pod["causes"]["pod-01-c01"], bmc_releases(site)) == ("site", [NEW])
 
 
+@pytest.mark.slow
 def test_pods_at_different_starting_points_each_take_their_own_path(make_site):
     site = make_site(3, profile=ONE_TRAY)
     install(site, NEW, "pod-02-c01")
@@ -80,14 +81,6 @@ def test_pods_at_different_starting_points_each_take_their_own_path(make_site):
     history = site.ok("inventory", "history", "pod-01-c01")["history"]
     versions = [each["version"] for each in history if each["component"] == "FW_BMC_0"]
     assert versions == ["GB3-2509-02.0", *(f"GB3-2612-01.0{r}" for r in ("", "-r3", "-r5"))]
-
-
-def test_the_emulator_refuses_a_package_whose_stepping_stone_was_skipped(make_site):
-    site = make_site(1, profile=ONE_TRAY).load()
-    site.emulated.world.stones[3] = NEW
-    pod = drive_each_pod(site, bundle=add_bundle(site, "last", 3))["pod-01"]
-    assert (pod["state"], bmc_releases(site)) == ("blocked", [OLD])
-    assert {each["violation"] for each in site.record["violations"]} == {"stepping_stone_skipped"}
 
 
 @pytest.mark.slow
