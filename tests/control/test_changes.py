@@ -9,7 +9,7 @@ from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
-from rollout.db.tables import BundleRow, PodRow, TargetRow
+from rollout.db.tables import BundleRow, PodRow, RolloutRow, TargetRow
 from rollout.emulator.firmware import FIX, NEW, OLD, RELEASE_NAMES
 from rollout.files.home import Home
 from rollout.inventory.bundles import catalogue, set_layers
@@ -177,18 +177,19 @@ def test_a_bundle_that_was_never_used_can_be_removed_with_its_plans_and_own_imag
 def test_a_bundle_that_anything_refers_to_cannot_be_removed(make_site):
     site = make_site(1, profile=ONE_TRAY).load_both()
     plan = site.plan()["id"]
-    for release, name in enumerate(("then", "now", "aim", "stone"), start=3):
+    for release, name in enumerate(("then", "now", "aim", "stone", "back"), start=3):
         add_bundle(site, name, release)
     add_bundle(site, "beyond", 9, requires=("stone", 6))
     with writing(site) as session:
         lifecycle.start(session, plans.find_plan(session, plan), Clock(), Operator("test"))
+        session.get(RolloutRow, plan).rollback_to = "back"
         for layer in ("then", "now"):
             set_layers(session, session.get(PodRow, "pod-01"), [layer])
         session.add(TargetRow(bundle="aim", selectors=[], author="ana", created_at=utc_now()))
     stored = set((site.path / "images").iterdir())
     for name, why in {
         LATER: f"rollout {plan} used it",
-        EARLIER: f"the way back for rollout {plan}",
+        "back": f"the way back for rollout {plan}",
         "then": "was once the firmware of pod-01",
         "now": "is the firmware of pod-01",
         "aim": "a target, set by ana",

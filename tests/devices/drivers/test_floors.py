@@ -1,0 +1,44 @@
+"""Comparison stamps and security floors, as real devices report them."""
+
+import pytest
+
+from rollout.db.database import Database
+from rollout.files.home import Home
+from rollout.inventory.devices import devices_of
+
+from captures import dried, served
+
+BMC = "/redfish/v1/Chassis/MGX_ERoT_BMC_0/Oem/NvidiaRoT/RoTProtectedComponents/MGX_BMC_0"
+
+
+@pytest.fixture
+def scanned(make_site):
+    def scan(bodies, kind):
+        site = make_site(1)
+        with served(bodies) as url:
+            rows = f"fabric,pod,rack,name,kind,platform,bmc\nf,p,r,real,{kind},small,{url}\n"
+            site.files.inventory.write_text(rows)
+            site.ok("inventory", "import", site.files.inventory)
+            site("inventory", "scan")
+        with Database.open(Home(site.path).database_url).read() as session:
+            return devices_of(session, ["p"])[0].discovery
+
+    return scan
+
+
+def test_a_real_switch_shows_its_stamps_floors_and_security_versions(scanned, capture):
+    found = scanned(capture("nvlink-switch-bmc"), "switch")
+    assert found.stamps["MGX_FW_BMC_0"] == {"88.0002.1950": 133022}
+    assert (found.floors["MGX_FW_BMC_0"], "MGX_FW_ERoT_BMC_0" in found.floors) == (1, False)
+    assert found.security_versions["MGX_FW_BMC_0"] == {"88.0002.1950": 1}
+    assert found.security_versions["MGX_FW_ERoT_BMC_0"] == {"01.04.0026.0000_n04": 8}
+
+
+def test_a_floor_that_is_not_a_number_is_left_out(scanned, capture):
+    bodies = capture("nvlink-switch-bmc")
+    bodies[BMC]["MinimumSecurityVersion"] = "NA"
+    assert "MGX_FW_BMC_0" not in scanned(bodies, "switch").floors
+
+
+def test_the_junk_in_an_old_trays_slots_is_no_stamp(scanned, capture):
+    assert scanned(dried(capture("gb200-compute-tray")), "compute").stamps == {}
