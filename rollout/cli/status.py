@@ -3,6 +3,7 @@
 All of them read only the database.
 """
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,8 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import Json, RolloutId, Wait
-from rollout.cli.completion import PLANS, PODS
+from rollout.cli.completion import PLANS, PODS, ROLLOUTS
+from rollout.cli.moments import past_moment
 from rollout.cli.wait import follow_and_report, report_status
 from rollout.model.errors import InputError
 
@@ -23,7 +25,14 @@ app = typer.Typer()
 @app.command()
 def status(
     context: typer.Context,
-    rollout_id: RolloutId,
+    rollout_id: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ID]",
+            help="A rollout's id. With none, it shows the whole fleet.",
+            autocompletion=ROLLOUTS,
+        ),
+    ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
     wait: Wait = False,
     pod: Annotated[
@@ -32,7 +41,16 @@ def status(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a rollout or one pod. With --wait or --watch, the exit code says how it went."""
+    """Show the fleet, a rollout or one pod.
+
+    With --wait or --watch, the exit code says how the rollout went.
+    """
+    if rollout_id is None:
+        given = {"--watch": watch, "--wait": wait, "--pod": pod is not None}
+        for flag in filter(given.get, given):
+            raise InputError(f"{flag} needs a rollout's id. `rollout list` shows them.")
+        _report_fleet(context, as_json)
+        return
     if pod is not None and (watch or wait):
         raise InputError("--pod shows one pod as it is now. Leave out --watch and --wait.")
     site = common.site_of(context)
@@ -42,6 +60,13 @@ def status(
         follow_and_report(site, rollout_id, as_json, watching=not wait)
     else:
         report_status(site.rollouts.status(rollout_id, with_phases=as_json), as_json)
+
+
+def _report_fleet(context: typer.Context, as_json: bool) -> None:
+    from rollout.report.fleet import fleet_view
+
+    fleet = common.site_of(context).system.status()
+    common.report(as_json, fleet, fleet_view(fleet, fits_screen=sys.stdout.isatty()))
 
 
 def _report_pod(details: "list[PodDetail]", as_json: bool) -> None:
@@ -135,11 +160,34 @@ def output(
 
 
 @app.command()
-def log(context: typer.Context, as_json: Json = False) -> None:
+def log(
+    context: typer.Context,
+    by: Annotated[str | None, typer.Option(metavar="GLOB", help="Who ran it.")] = None,
+    command: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="The command, or its first words.")
+    ] = None,
+    subject: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="What it was run on, such as a device.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="In ISO 8601, or as an age (30d).")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Likewise. A date means its end, UTC.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Show only the latest N.")] = None,
+    as_json: Json = False,
+) -> None:
     """Show who changed what, when and why."""
     from rollout.report.text import table
 
-    commands = common.as_documents(common.site_of(context).system.log())
+    begins, ends = past_moment("--since", since), past_moment("--until", until, day_ends=True)
+    found = common.site_of(context).system.log(
+        by=by, command=command, subject=subject, since=begins, until=ends, limit=limit
+    )
+    commands = common.as_documents(found)
     rows = ((c["at"][:19], c["by"], c["command"], c["subject"], c["reason"]) for c in commands)
     view = table(("When (UTC)", "Who", "Command", "Subject", "Reason"), rows)
-    common.report(as_json, {"commands": commands}, view)
+    common.report(
+        as_json, {"commands": commands}, view if commands else "No such command is logged."
+    )

@@ -1,6 +1,9 @@
 """Keeps the log of who changed what, which `rollout log` shows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -29,7 +32,40 @@ class Operator:
         )
 
 
-def list_commands(session: Session) -> list[LoggedCommand]:
+@dataclass(frozen=True)
+class LogFilter:
+    """Says which commands to list. The first three are globs."""
+
+    by: str | None = None
+    command: str | None = None
+    subject: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    limit: int | None = None  # the latest so many
+
+    def keeps(self, row: CommandRow) -> bool:
+        """Return whether the globs match. A command's first words do, and any word of a subject."""
+        words = row.command.split()
+        beginnings = (" ".join(words[: n + 1]) for n in range(len(words)))
+        return (
+            _matches(self.by, [row.actor])
+            and _matches(self.command, beginnings)
+            and _matches(self.subject, [row.subject, *row.subject.split()])
+        )
+
+
+def _matches(glob: str | None, texts: Iterable[str]) -> bool:
+    return glob is None or any(text == glob or fnmatchcase(text, glob) for text in texts)
+
+
+def list_commands(session: Session, wanted: LogFilter) -> list[LoggedCommand]:
+    """Return the commands that pass a filter, oldest first."""
+    query = select(CommandRow).order_by(CommandRow.id)
+    if wanted.since:
+        query = query.where(CommandRow.at >= wanted.since)
+    if wanted.until:
+        query = query.where(CommandRow.at <= wanted.until)
+    rows = list(filter(wanted.keeps, session.scalars(query)))
     return [
         LoggedCommand(
             at=row.at,
@@ -38,5 +74,5 @@ def list_commands(session: Session) -> list[LoggedCommand]:
             subject=row.subject,
             reason=row.reason,
         )
-        for row in session.scalars(select(CommandRow).order_by(CommandRow.id))
+        for row in rows[-(wanted.limit or len(rows)) :]
     ]

@@ -2,18 +2,21 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rollout.files import ranges
 from rollout.files.limits import LARGEST_TABLE, MOST_ROWS
 from rollout.files.problems import Problems
 from rollout.files.table import Columns, Row, read_rows
 from rollout.files.text import read_bytes
+from rollout.files.version_columns import HEADINGS, VersionColumns
 from rollout.files.workbook import is_workbook
 from rollout.model.errors import InputError
+
+Devices = Sequence[Mapping[str, Any]]
 
 REQUIRED = ("fabric", "pod", "rack", "name", "kind", "platform", "bmc")
 OPTIONAL = ("node", "os", "serial")
@@ -56,7 +59,9 @@ class Listing:
 
 def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) -> Listing:
     required = [name for name in REQUIRED if needs_pods or name != "pod"]
-    columns = Columns(required, ["pod", *OPTIONAL], OTHER_HEADINGS, repeating=REPEATING)
+    columns = Columns(
+        required, ["pod", *OPTIONAL], OTHER_HEADINGS, repeating=REPEATING, passed_over=HEADINGS
+    )
     raw, problems = read_bytes(path), Problems(path)
     rows = read_rows(path, raw, columns, problems, sheet)
     if b"'" in raw and not is_workbook(raw):
@@ -130,26 +135,25 @@ def _with_fabrics_unescaped(rows: Iterable[Row], problems: Problems) -> Iterator
         yield line, cells
 
 
-def _table(devices: Iterable[Mapping[str, object]]) -> Iterator[list[str]]:
-    yield [*REQUIRED, *OPTIONAL]
+def _table(devices: Devices) -> Iterator[list[str]]:
+    versions = VersionColumns(devices)
+    yield [*REQUIRED, *OPTIONAL, *versions.headings]
     for device in devices:
         cells = [str(device[name] or "") for name in (*REQUIRED, *OPTIONAL)]
         if _LIKE_A_COMMENT.match(cells[0]):
             cells[0] = f"'{cells[0]}"
         # Only a device's own serial number can be unprintable, and an empty one is kept.
-        yield [cell if cell.isprintable() else "" for cell in cells]
+        yield [cell if cell.isprintable() else "" for cell in cells] + versions.cells(device)
 
 
-def write_text(
-    devices: Iterable[Mapping[str, object]], file: IO[str], separator: str = ","
-) -> None:
+def write_text(devices: Devices, file: IO[str], separator: str = ",") -> None:
     # Always quoted, so that a spreadsheet that expects semicolons starts no cell in mid-text.
     writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL, lineterminator="\n")
     for row in _table(devices):
         writer.writerow(f"'{cell}" if _LIKE_A_FORMULA.match(cell) else cell for cell in row)
 
 
-def write_file(devices: Iterable[Mapping[str, object]], path: Path, kind: str) -> None:
+def write_file(devices: Devices, path: Path, kind: str) -> None:
     """Write devices in the format that `kind` names: `.xlsx`, `.tsv`, or anything else for CSV."""
     if kind != ".xlsx":
         # Without a byte order mark, Excel takes UTF-8 for the local code page.

@@ -43,6 +43,7 @@ class Columns:
     repeating: Sequence[str] = ()  # those with few values, which the rows share to save memory
     comment: str = "#"  # what a row that is a comment begins with
     if_lacking: str = ""
+    passed_over: tuple[str, ...] = ()  # how the headings begin that are left out with no warning
 
     def named(self, cells: list[str]) -> list[str]:
         """Return the column that each heading stands for. Separators in a heading don't count."""
@@ -137,7 +138,8 @@ def read_rows(
             for name in repeating:
                 row[name] = sys.intern(row[name])
             yield line, row
-    problems.warnings += _left_out(path, [*filter(None, unread.values())], comments, columns)
+    unexpected = [h for h in unread.values() if h and not h.lower().startswith(columns.passed_over)]
+    problems.warnings += _left_out(path, unexpected, comments, columns)
 
 
 def _positions(

@@ -1,14 +1,16 @@
 """Rebuilds the inventory as it was at an earlier time, from its append-only histories."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import DeviceChangeRow, DeviceRow, FirmwareChangeRow
 from rollout.inventory.entries import stored_entries
+from rollout.inventory.selectors import matching
 from rollout.model.errors import NotFound
 
 Record = dict[str, Any]
@@ -16,24 +18,19 @@ Record = dict[str, Any]
 
 def devices_as_of(session: Session, moment: datetime, serial: str | None = None) -> list[Record]:
     """Return the devices at `moment`, each with its last known versions and their origins."""
-    listed: dict[str, Record | None] = {n: e._asdict() for n, e in stored_entries(session).items()}
-    later = select(DeviceChangeRow).where(DeviceChangeRow.until > moment)
-    for change in session.scalars(later.order_by(DeviceChangeRow.id.desc())):
-        listed[change.device] = change.was
-    for name in session.scalars(select(DeviceRow.name).where(DeviceRow.added_at > moment)):
-        listed[name] = None
     unread = select(DeviceRow.name, DeviceRow.serial).where(DeviceRow.scanned_at.is_(None))
     only_listed = dict(session.execute(unread).all())
-    seen = _last_seen(session, moment, serial, serial in only_listed.values())
+    history, slots = FirmwareChangeRow, None
+    if serial is not None:
+        slots = session.scalars(select(history.device).filter_by(serial=serial).distinct()).all()
+        if not (slots or serial in only_listed.values()):
+            raise NotFound(f"--serial {serial}: no import, scan or rollout has seen it. Check it.")
     devices = []
-    for name, entry in listed.items():
-        changes = seen.get(name, [])
-        # Hardware that has left a slot ends its history there with no versions.
-        running = [c for c in changes if c.version and c.serial == changes[-1].serial]
+    for entry, running in _running(session, moment, select(history), slots):
         its_serial = running[0].serial if running else None
-        if entry and not running and entry["serial"] == only_listed.get(name):
+        if not running and entry["serial"] == only_listed.get(entry["name"]):
             its_serial = entry["serial"]
-        if entry and serial in (None, its_serial):
+        if serial in (None, its_serial):
             running.sort(key=lambda change: change.component)
             firmware = {change.component: change.version for change in running}
             origins = {change.component: _origin(change) for change in running}
@@ -41,24 +38,51 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
     return sorted(devices, key=lambda device: (device["pod"], device["name"]))
 
 
-def _last_seen(
-    session: Session, moment: datetime, serial: str | None, is_listed: bool
-) -> dict[str, list[Any]]:
-    """Return the latest change to each component up to `moment`, by device."""
+def versions_as_of(session: Session, moment: datetime) -> list[Record]:
+    """Return the devices at `moment` with their versions alone, which is several times quicker."""
+    history = FirmwareChangeRow
+    columns = select(history.id, history.device, history.serial, history.component, history.version)
+    return [
+        entry | {"firmware": {part: version for _, _, _, part, version in running}}
+        for entry, running in _running(session, moment, columns)
+    ]
+
+
+def select_listed(devices: Sequence[Record], selectors: Sequence[str]) -> list[Record]:
+    """Return those of an earlier time's devices that the selectors mean."""
+    chosen = matching([device | {"device": device["name"]} for device in devices], selectors)
+    pods = set(chosen.pods)
+    return [device for device in devices if device["pod"] in pods and chosen.has(device["name"])]
+
+
+def listed_as_of(session: Session, moment: datetime) -> dict[str, Record]:
+    """Return each device's row of the inventory at `moment`."""
+    listed: dict[str, Record | None] = {n: e._asdict() for n, e in stored_entries(session).items()}
+    later = select(DeviceChangeRow).where(DeviceChangeRow.until > moment)
+    for change in session.scalars(later.order_by(DeviceChangeRow.id.desc())):
+        listed[change.device] = change.was
+    for name in session.scalars(select(DeviceRow.name).where(DeviceRow.added_at > moment)):
+        listed[name] = None
+    return {name: entry for name, entry in listed.items() if entry}
+
+
+def _running(
+    session: Session, moment: datetime, columns: Select[Any], slots: Sequence[str] | None = None
+) -> Iterator[tuple[Record, list[Any]]]:
+    """Yield each device at `moment`, with the change that gave each component its version."""
     history = FirmwareChangeRow
     latest = select(func.max(history.id)).where(history.seen_at <= moment)
-    if serial is not None:
-        slots = session.scalars(select(history.device).filter_by(serial=serial).distinct()).all()
-        if not (slots or is_listed):
-            raise NotFound(f"--serial {serial}: no import, scan or rollout has seen it. Check it.")
+    if slots is not None:
         latest = latest.where(history.device.in_(slots))
-    query = select(history).where(
-        history.id.in_(latest.group_by(history.device, history.component))
-    )
+    query = columns.where(history.id.in_(latest.group_by(history.device, history.component)))
     seen = defaultdict(list)
-    for change in session.connection().execute(query.order_by(history.id)):
+    for change in session.connection().execute(query.order_by(history.id)).all():
         seen[change.device].append(change)
-    return seen
+    for name, entry in listed_as_of(session, moment).items():
+        changes = seen.get(name, [])
+        # Hardware that has left a slot ends its history there with no versions.
+        serial = changes[-1].serial if changes else None
+        yield entry, [change for change in changes if change.version and change.serial == serial]
 
 
 def _origin(change: Any) -> Record:

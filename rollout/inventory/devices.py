@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields
+from operator import attrgetter
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow, RolloutPodRow
 from rollout.inventory.discoveries import load_discoveries
+from rollout.inventory.entries import stored_entries
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.selectors import Selection
 from rollout.model.device import Device
-from rollout.model.documents.inventory import InventoryDevice
+from rollout.model.documents.inventory import ExportedDevice, InventoryDevice
 from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.states import PodStep
 
@@ -50,13 +53,14 @@ def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
 def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
     firmware: dict[str, dict[str, str | None]] = defaultdict(dict)
     query = select(ComponentRow.device, ComponentRow.name, ComponentRow.version)
-    for device, component, version in session.execute(query):
+    session.flush()
+    for device, component, version in session.connection().execute(query).all():
         firmware[device][component] = version
     return firmware
 
 
-def list_devices(session: Session, pods: Sequence[str]) -> list[InventoryDevice]:
-    firmware, wanted = all_firmware(session), set(pods)
+def list_devices(session: Session, selection: Selection) -> list[InventoryDevice]:
+    firmware, wanted = all_firmware(session), set(selection.pods)
     query = (
         select(DeviceRow, PodRow).join(PodRow).where(IN_USE).order_by(DeviceRow.pod, DeviceRow.name)
     )
@@ -81,7 +85,23 @@ def list_devices(session: Session, pods: Sequence[str]) -> list[InventoryDevice]
             firmware=dict(sorted(firmware[device.name].items())),
         )
         for device, pod in session.execute(query)
-        if pod.name in wanted
+        if pod.name in wanted and selection.has(device.name)
+    ]
+
+
+def export_devices(session: Session, selection: Selection) -> list[ExportedDevice]:
+    firmware, wanted = all_firmware(session), set(selection.pods)
+    read_at = dict(session.execute(select(DeviceRow.name, DeviceRow.scanned_at)).all())
+    return [
+        ExportedDevice(
+            **entry._asdict(),
+            scanned_at=read_at[entry.name],
+            firmware=dict(sorted(firmware[entry.name].items())),
+        )
+        for entry in sorted(
+            stored_entries(session).values(), key=attrgetter("fabric", "pod", "name")
+        )
+        if entry.pod in wanted and selection.has(entry.name)
     ]
 
 

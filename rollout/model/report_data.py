@@ -24,6 +24,16 @@ class Repair(BaseModel):
     handed_off: str | None
 
 
+class VersionChange(BaseModel):
+    """Counts the devices on which a rollout, or its rollback, made one change."""
+
+    component: str
+    previous: str | None
+    version: str | None
+    devices: int
+    undoing: bool
+
+
 class RolloutHistory(BaseModel):
     """Records how a plan has run so far."""
 
@@ -32,6 +42,7 @@ class RolloutHistory(BaseModel):
     events: list[Event]  # of them all, on the first one's clock
     end: float  # or now
     repairs: list[Repair]
+    changes: list[VersionChange] = []
 
     @property
     def pods_back(self) -> dict[str, PodStatus]:

@@ -11,7 +11,9 @@ from rollout.clock import utc_now
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.holds import ON_NODES_IN_USE
 from rollout.db.tables import HoldRow, RolloutRow
+from rollout.model.documents.fleet import DeviceCounts
 from rollout.model.status import Status
+from rollout.queries.standing import Standing
 from rollout.queries.status import own_status
 
 # An ended rollout is still reported for a while, so that an alert can see how it ended.
@@ -40,3 +42,9 @@ def figures(session: Session) -> Figures:
             for each in session.scalars(select(RolloutRow.id).where(recent)).all()
         ],
     )
+
+
+def devices_by_fabric(session: Session) -> dict[str, DeviceCounts]:
+    standing = Standing(session)
+    fabrics = sorted({pod.row.fabric for pod in standing.survey.pods})
+    return {fabric: standing.counts(fabric) for fabric in fabrics}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sqlalchemy import select
+from sqlalchemy import distinct, func, select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
@@ -14,13 +14,14 @@ from rollout.db.tables import (
     DeviceResultRow,
     DeviceRow,
     EventRow,
+    FirmwareChangeRow,
     HoldRow,
     PlanRow,
     PodRow,
     RolloutRow,
 )
 from rollout.model.plan import Draw
-from rollout.model.report_data import Repair, ReportData, RolloutHistory
+from rollout.model.report_data import Repair, ReportData, RolloutHistory, VersionChange
 from rollout.model.states import HoldPurpose
 from rollout.model.status import Status
 from rollout.planning.audit.decision_log import BOOKKEEPING
@@ -71,7 +72,20 @@ def _history(session: Session, rollout_id: str) -> RolloutHistory:
         events=events,
         end=first.t(rollouts[-1].row.ended_at or rollouts[-1].now),
         repairs=[repairs[key] for key in sorted(repairs)],
+        changes=[each for r in rollouts for each in _changes(r, undoing=r is not first)],
     )
+
+
+def _changes(rollout: RolloutRecord, undoing: bool) -> list[VersionChange]:
+    """Return the changes that were read back from devices after this rollout's writes."""
+    history = FirmwareChangeRow
+    change = (history.component, history.previous, history.version)
+    query = select(*change, func.count(distinct(history.device))).filter_by(rollout=rollout.id)
+    found = [
+        VersionChange(component=name, previous=old, version=new, devices=count, undoing=undoing)
+        for name, old, new, count in rollout.session.execute(query.group_by(*change))
+    ]
+    return sorted(found, key=lambda c: (c.component, c.previous or "", c.version or ""))
 
 
 def _repairs(rollout: RolloutRecord, status: Status) -> Iterator[Repair]:

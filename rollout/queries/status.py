@@ -250,23 +250,25 @@ def pods_by_state(session: Session, rollout_id: str) -> Counter[str]:
     return states
 
 
+def summary_of(session: Session, row: RolloutRow) -> RolloutSummary:
+    return RolloutSummary(
+        id=row.id,
+        bundle=row.bundle,
+        state=[row, *rollbacks_of(session, row.id)][-1].state,
+        purpose=row.purpose,
+        reason=row.reason,
+        wave=row.wave,
+        waves=row.waves,
+        pods=dict(pods_by_state(session, row.id)),
+        started_at=row.started_at,
+        started_by=row.started_by,
+        stalled=workers.why_stalled(session, row),
+    )
+
+
 def list_rollouts(session: Session) -> list[RolloutSummary]:
-    return [
-        RolloutSummary(
-            id=row.id,
-            bundle=row.bundle,
-            state=[row, *rollbacks_of(session, row.id)][-1].state,
-            purpose=row.purpose,
-            reason=row.reason,
-            wave=row.wave,
-            waves=row.waves,
-            pods=dict(pods_by_state(session, row.id)),
-            started_at=row.started_at,
-            started_by=row.started_by,
-            stalled=workers.why_stalled(session, row),
-        )
-        for row in session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
-    ]
+    rows = session.scalars(select(RolloutRow).order_by(RolloutRow.started_at)).all()
+    return [summary_of(session, row) for row in rows]
 
 
 def refuse_unless_in(rollout: RolloutRecord, pod: str | None) -> None:

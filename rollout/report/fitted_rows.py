@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
+
+from rollout.report.text import facts
 
 _GAP = 2
 
@@ -15,6 +17,14 @@ class Row:
     text: Text
     rank: float = 0  # rows with a higher rank are dropped first
     ticks: bool = False  # it changes with the clock alone
+
+
+def all_rows(rows: Sequence[Row]) -> RenderableType:
+    """Return every row, with a label only where it differs from the one above."""
+    above = [None, *(row.label for row in rows)]
+    return facts(
+        ("" if row.label == above[n] else row.label, row.text) for n, row in enumerate(rows)
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from rollout.files.fwpkg import Package
 from rollout.model.text import count, printable, some
-from rollout.report.text import facts, grouped, plain, table
+from rollout.report.text import facts, plain, table
 
 Record = Mapping[str, Any]
 
@@ -148,35 +148,3 @@ def packages_view(packages: Mapping[Path, Package]) -> RenderableType:
         )
         parts += ["", facts(rows), "", table(("Component", "Part", "Version", "Bytes"), components)]
     return Group(*parts[1:])
-
-
-def drift_view(drift: Record, bundle: str | None = None) -> RenderableType:
-    """Show how devices differ from `bundle`, or from their baselines if it is None."""
-    off = grouped(
-        (d["device"], f"{d['component']} is {d['version'] or 'missing'}, not {d['expected'][0]}")
-        for d in drift["off_baseline"]
-    )
-    changed = grouped(
-        (
-            c["device"],
-            f"{c['component']} went from {c['previous']} to {c['version']}",
-        )
-        for c in drift["unexplained_changes"]
-    )
-    mixed = grouped(
-        (m["pod"], f"{m['component']}: {', '.join(m['versions'])}") for m in drift["mixed_pods"]
-    )
-    unknown = grouped(
-        [(name, "never scanned") for name in drift["not_scanned"]]
-        + [(name, "no rollout has given it a baseline") for name in drift["no_baseline"]]
-    )
-    parts: list[RenderableType] = []
-    for heading, groups in (
-        (f"Differs from {printable(bundle) if bundle else 'the baseline'}", off),
-        ("Changed outside a rollout", changed),
-        ("Mixed firmware", mixed),
-        ("Not known", unknown),
-    ):
-        if groups:
-            parts += ["", table((heading, ""), ((some(n, 3), what) for what, n in groups.items()))]
-    return Group(*parts[1:]) if parts else "No drift, as of the last scan."

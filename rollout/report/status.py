@@ -10,8 +10,8 @@ from rich.text import Text
 from rollout.model.states import PauseCause, Phase, RolloutState
 from rollout.model.status import Status
 from rollout.model.text import command, some
-from rollout.report.fitted_rows import FittedRows, Row
-from rollout.report.text import facts, grouped, hours, minutes, plain, table
+from rollout.report.fitted_rows import FittedRows, Row, all_rows
+from rollout.report.text import grouped, hours, minutes, plain, table
 
 # Each state has a mark of its own, so the picture reads without colour too.
 POD_STYLES = {
@@ -32,11 +32,7 @@ _MOST_ROWS = 8  # under one label, so that one kind of note doesn't crowd out th
 
 
 def status_view(status: Status) -> RenderableType:
-    rows = _rows(status)
-    above = [None, *(row.label for row in rows)]
-    return facts(
-        ("" if row.label == above[n] else row.label, row.text) for n, row in enumerate(rows)
-    )
+    return all_rows(_rows(status))
 
 
 def watch_view(status: Status) -> RenderableType:
@@ -68,7 +64,7 @@ def _summary(status: Status) -> Iterator[Row]:
     if status.state is RolloutState.PAUSED:
         yield Row("Revision", plain(str(status.revision)), rank=4)
     yield Row("Time", plain(_time(status)), ticks=True)
-    yield Row("Pods", plain(_state_counts(status.pods_by_state())))
+    yield Row("Pods", plain(state_counts(status.pods_by_state())))
     if phases := Counter(pod.phase for pod in status.pods.values() if pod.phase):
         busy = (f"{phases[p]:,} {p.replace('_', ' ')}" for p in Phase if phases[p])
         yield Row("Phases", plain(", ".join(busy)))
@@ -127,7 +123,7 @@ def _waves(status: Status) -> Iterator[Row]:
     bars = {wave: _bar(states) for wave, states in by_wave.items()}
     widest = max(map(len, bars.values()), default=0)
     for wave, bar in sorted(bars.items()):
-        bar.append(" " * (widest - len(bar)) + f"  {_state_counts(by_wave[wave])}")
+        bar.append(" " * (widest - len(bar)) + f"  {state_counts(by_wave[wave])}")
         yield Row(f"Wave {wave}", bar, rank=abs(wave - status.wave) / 2)
 
 
@@ -191,7 +187,7 @@ def _next(status: Status) -> Iterator[Row]:
 
 def progress_line(status: Status) -> str:
     """Return one line of status for a log or a pipe. It changes only when the rollout does."""
-    pods = _state_counts(status.pods_by_state())
+    pods = state_counts(status.pods_by_state())
     reason = f" ({status.reason})" if status.reason else ""
     return f"{status.state}{reason}, {_stage(status)}: {pods}"
 
@@ -203,14 +199,14 @@ def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
             r["bundle"],
             r["state"] + ", stalled" * bool(r["stalled"]),
             r["started_at"][:16],
-            _state_counts(Counter(r["pods"])),
+            state_counts(Counter(r["pods"])),
         )
         for r in rollouts
     )
     return table(("Rollout", "Bundle", "State", "Started (UTC)", "Pods"), rows)
 
 
-def _state_counts(states: Counter[str]) -> str:
+def state_counts(states: Counter[str]) -> str:
     return (
         ", ".join(f"{states[state]:,} {state}" for state in POD_STYLES if states[state])
         or "no pods"

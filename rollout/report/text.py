@@ -1,6 +1,7 @@
 """Builds the pieces that all terminal views use. Names and messages are never read as markup."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich.table import Table
 from rich.text import Text
@@ -21,7 +22,7 @@ def _cell(value: object) -> Text:
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        result.add_column(heading, overflow="fold")
+        result.add_column(plain(heading), overflow="fold")
     for row in rows:
         result.add_row(*map(_cell, row))
     return result
@@ -43,6 +44,13 @@ def minutes(value: float) -> str:
 
 def hours(value: float) -> str:
     return minutes(value * 60)
+
+
+def age(then: datetime, now: datetime) -> str:
+    """Return the time since an instant, in its largest whole unit."""
+    seconds = max((now - then).total_seconds(), 0)
+    unit = next((unit for unit in (86_400, 3600, 60) if seconds >= unit), 1)
+    return format_duration(seconds // unit * unit)
 
 
 def grouped(reasons: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

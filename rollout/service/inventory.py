@@ -13,25 +13,27 @@ from rollout.files.listing import Listing
 from rollout.files.problems import Problems
 from rollout.files.sources import is_address, read_devices
 from rollout.inventory import devices, importer, retiring
-from rollout.inventory.as_of import devices_as_of
+from rollout.inventory.as_of import devices_as_of, select_listed
 from rollout.inventory.drift import find_drift
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
 from rollout.inventory.in_use import sent_in_flight
-from rollout.inventory.selectors import matching, select_devices, select_pods
+from rollout.inventory.selectors import select_devices, select_pods
+from rollout.inventory.versions import find_versions
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
     Drift,
     Exclusion,
+    ExportedDevice,
     FirmwareChange,
     Imported,
     ImportPreview,
     InventoryDevice,
-    ListedDevice,
     PastDevice,
     Replaced,
     Retired,
     Scanned,
+    Versions,
 )
 from rollout.model.errors import Conflict, Invalid
 from rollout.model.platform import Kind
@@ -84,15 +86,11 @@ class Inventory(Resource[Calling]):
         return await (context.read if dry_run else context.write)(compare_and_apply)
 
     @use_case
-    async def export(self, *, select: Sequence[str] = ()) -> list[ListedDevice]:
-        """Return the devices with the columns that `import_file` reads."""
-
-        def export(session: Session) -> list[ListedDevice]:
-            pods, entries = set(select_pods(session, select)), stored_entries(session)
-            in_order = sorted(entries.values(), key=lambda e: (e.fabric, e.pod, e.name))
-            return [ListedDevice(**entry._asdict()) for entry in in_order if entry.pod in pods]
-
-        return await self._context.read(export)
+    async def export(self, *, select: Sequence[str] = ()) -> list[ExportedDevice]:
+        """Return the devices with the columns that `import_file` reads, and their versions."""
+        return await self._context.read(
+            lambda session: devices.export_devices(session, select_devices(session, select))
+        )
 
     @use_case
     async def retire(
@@ -104,7 +102,7 @@ class Inventory(Resource[Calling]):
         if_revision: int | None = None,
         reason: str | None = None,
     ) -> Retired:
-        """Take the named devices, or the selected pods, out of the inventory."""
+        """Take the named or the selected devices out of the inventory."""
         names = [names] if isinstance(names, str) else names
         if bool(names) == bool(select):
             raise Invalid(
@@ -115,8 +113,9 @@ class Inventory(Resource[Calling]):
         def retire(session: Session) -> Retired:
             going = [devices.find_device(session, name).name for name in names]
             if select:
-                pods = select_pods(session, select)
-                going += [device.name for device in devices.devices_of(session, pods)]
+                chosen = select_devices(session, select)
+                in_pods = devices.devices_of(session, chosen.pods)
+                going += [device.name for device in in_pods if chosen.has(device.name)]
             confirm(f"Retire {some(going)}?", None, going, ask_first, if_revision)
             retired = retiring.retire(session, going, operator)
             operator.record(session, "inventory retire", " ".join([*names, *select]))
@@ -229,15 +228,32 @@ class Inventory(Resource[Calling]):
         """Return the devices and their versions as they were at a moment, by default now."""
         require_time_zones(moment=moment)
         found = await self._context.read(devices_as_of, moment or utc_now(), serial)
-        chosen = matching([device | {"device": device["name"]} for device in found], select)
-        pods = set(chosen.pods)
-        return [PastDevice(**d) for d in found if d["pod"] in pods and chosen.has(d["name"])]
+        return [PastDevice(**device) for device in select_listed(found, select)]
+
+    @use_case
+    async def versions(
+        self,
+        *,
+        component: str | None = None,
+        version: str | None = None,
+        as_of: datetime | None = None,
+        select: Sequence[str] = (),
+    ) -> Versions:
+        """Return which devices run which versions, by the last scan or as of an earlier moment.
+
+        `component` is a glob. Devices that may run `version` unseen are returned as `unknown`.
+        """
+        require_time_zones(as_of=as_of)
+        for option, given in (("--component", component), ("--version", version)):
+            if given is not None and not given.strip():
+                raise Invalid(f"{option} is empty. Give it a value, or leave it out.")
+        return await self._context.read(find_versions, select, component, version, as_of)
 
     @use_case
     async def drift(self, bundle: str | None = None, *, select: Sequence[str] = ()) -> Drift:
-        """Compare the last scan with a bundle, or by default with each pod's baseline."""
+        """Compare the last scan with a bundle, or else with each pod's baseline and targets."""
         return await self._context.read(
-            lambda session: find_drift(session, select_pods(session, select), bundle)
+            lambda session: find_drift(session, select_devices(session, select), bundle)
         )
 
     @use_case
@@ -250,5 +266,5 @@ class Inventory(Resource[Calling]):
     async def list(self, *, select: Sequence[str] = ()) -> list[InventoryDevice]:
         """Return the devices, with the versions that they were last seen with."""
         return await self._context.read(
-            lambda session: devices.list_devices(session, select_pods(session, select))
+            lambda session: devices.list_devices(session, select_devices(session, select))
         )

@@ -1,9 +1,13 @@
-"""Checks the site's health, upgrades or recovers its database, and lists the command log."""
+"""Shows the site's status, health and command log, and upgrades or recovers its database."""
 
-from rollout.db.command_log import list_commands
+from datetime import datetime
+
+from rollout.db.command_log import LogFilter, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database
+from rollout.model.documents.fleet import FleetStatus
 from rollout.model.documents.site import Health, LoggedCommand, Recovery
 from rollout.model.errors import Conflict, Invalid
+from rollout.service.arguments import require_time_zones
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
 
@@ -62,6 +66,32 @@ class System(Resource[Calling]):
             database.engine.dispose()
 
     @use_case
-    async def log(self) -> list[LoggedCommand]:
-        """Return who changed what, when and why, oldest first."""
-        return await self._context.read(list_commands)
+    async def log(
+        self,
+        *,
+        by: str | None = None,
+        command: str | None = None,
+        subject: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> list[LoggedCommand]:
+        """Return who changed what, when and why, oldest first.
+
+        `by`, `command` and `subject` are globs. `limit` keeps only the latest so many.
+        """
+        require_time_zones(since=since, until=until)
+        if since and until and since > until:
+            raise Invalid("--since is later than --until. Swap them.")
+        if limit is not None and limit < 1:
+            raise Invalid(f"--limit {limit}: give 1 or more.")
+        wanted = LogFilter(by, command, subject, since, until, limit)
+        return await self._context.read(list_commands, wanted)
+
+    @use_case
+    async def status(self) -> FleetStatus:
+        """Return what the whole fleet runs and should run, and what needs a person."""
+        from rollout.queries.fleet import fleet_status  # which loads the planner
+        from rollout.service.rollout_records import _has_no_server
+
+        return await self._context.read(fleet_status, _has_no_server(self._context.home))

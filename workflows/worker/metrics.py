@@ -1,5 +1,6 @@
 """Serve Prometheus metrics, which are read from SQL at each scrape."""
 
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from rollout.clock import utc_now
 from rollout.db.database import Database
+from rollout.model.documents.fleet import DeviceCounts
 from rollout.model.errors import InputError
 from rollout.model.states import POD_STATES, HoldPurpose, PauseCause, RolloutState
 from rollout.model.status import Status
-from rollout.queries.metrics import figures
+from rollout.queries.metrics import devices_by_fabric, figures
 
 # Histogram buckets for a phase, in seconds. They end at the default budget for a whole pod.
 _BOUNDS = (30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200)
@@ -29,6 +32,15 @@ _GAUGES = {
     "site_fault": ("1 while a fault at the site stops it from admitting pods.", []),
     "powered_off_trays": ("Trays of its pods that we have left powered off.", []),
 }
+_DEVICE_GAUGES = {
+    "devices": ("total", "Devices in the inventory."),
+    "devices_off_target": ("off_target", "Devices that differ from their pod's targets."),
+    "devices_off_baseline": ("off_baseline", "Devices that differ from their pod's baseline."),
+    "devices_unknown": ("unknown", "Devices whose versions are not known."),
+}
+# The device counts are kept for this many times as long as they took to work out, so that scrapes
+# of a large fleet leave the worker's time to its rollouts.
+_KEPT_FOR = 20
 
 
 def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
@@ -53,6 +65,25 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
 class _FromSql(Collector):
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._devices: dict[str, DeviceCounts] = {}
+        self._stale_at = 0.0
+
+    def _device_gauges(self) -> Iterator[Metric]:
+        if (began := time.monotonic()) >= self._stale_at:
+            with self._database.read() as session:
+                self._devices = devices_by_fabric(session)
+            self._stale_at = began + (time.monotonic() - began) * _KEPT_FOR
+        for name, (field, about) in _DEVICE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"rollout_{name}", about, labels=["fabric"])
+            for fabric, counts in self._devices.items():
+                gauge.add_metric([fabric], getattr(counts, field))
+            yield gauge
+        about = "The time since the device that has gone unread for longest was read."
+        age = GaugeMetricFamily("rollout_scan_age_seconds", about, labels=["fabric"])
+        for fabric, counts in self._devices.items():
+            if counts.oldest_read:
+                age.add_metric([fabric], (utc_now() - counts.oldest_read.at).total_seconds())
+        yield age
 
     def collect(self) -> Iterator[Metric]:
         with self._database.read() as session:
@@ -77,7 +108,7 @@ class _FromSql(Collector):
                 phases.add_metric(
                     [status.id, status.bundle, phase], [*buckets, ("+Inf", len(times))], sum(times)
                 )
-        yield from (holds, phases, *gauges.values())
+        yield from (holds, phases, *gauges.values(), *self._device_gauges())
 
 
 def _phase_times(status: Status) -> dict[str, list[float]]:

@@ -9,7 +9,8 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import DeviceName, ExitCode, Json, Reason, Select
-from rollout.cli.completion import BUNDLES, DEVICES
+from rollout.cli.completion import DEVICES
+from rollout.cli.moments import AsOf, past_moment
 from rollout.model.text import count, some
 
 app = typer.Typer()
@@ -114,13 +115,7 @@ def list_(
     each_device: Annotated[
         bool, typer.Option("--devices", help="Show a row for each device.")
     ] = False,
-    as_of: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME",
-            help="A past time, in ISO 8601 or as an age (30d). A date means its end, UTC.",
-        ),
-    ] = None,
+    as_of: AsOf = None,
     serial: Annotated[
         str | None, typer.Option(help="Show only the device with this serial number.")
     ] = None,
@@ -145,42 +140,15 @@ def _list_as_of(
     context: typer.Context, as_of: str | None, serial: str | None, select: list[str], as_json: bool
 ) -> None:
     from rollout.clock import utc_now
-    from rollout.files.times import parse_moment
     from rollout.report.inventory import as_of_view
-    from rollout.service.arguments import parsed
 
-    moment = now = utc_now()
-    if as_of is not None:
-        moment = parsed("--as-of", as_of, lambda text: parse_moment(text, now, day_ends=True))
+    moment = past_moment("--as-of", as_of, day_ends=True) or utc_now()
     found = common.site_of(context).inventory.as_of(moment, serial=serial, select=select)
     devices = common.as_documents(found)
     if as_json:
         common.print_json({"as_of": moment.isoformat(), "devices": devices})
     else:
         common.show(as_of_view(devices, moment, serial))
-
-
-@app.command()
-def drift(
-    context: typer.Context,
-    bundle: Annotated[
-        str | None,
-        typer.Argument(
-            help="The bundle to compare with. By default, each pod's baseline.",
-            autocompletion=BUNDLES,
-        ),
-    ] = None,
-    select: Select = None,
-    as_json: Json = False,
-) -> None:
-    """Show firmware that differs from the baseline or changed outside a rollout, and mixed pods.
-
-    It uses the last scan, and reads no device.
-    """
-    from rollout.report.inventory import drift_view
-
-    found = common.site_of(context).inventory.drift(bundle, select=select or ())
-    common.report(as_json, found, drift_view(found.model_dump(mode="json"), bundle))
 
 
 @app.command()

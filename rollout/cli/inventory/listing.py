@@ -105,15 +105,20 @@ def export(
         Path | None, typer.Argument(help="A .csv, .tsv or .xlsx. By default, CSV on stdout.")
     ] = None,
     select: Select = None,
+    no_versions: Annotated[
+        bool, typer.Option("--no-versions", help="Write only the columns that `import` reads.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write the devices in the form that `import` reads."""
+    """Write the devices and their versions, in a form that `import` reads."""
     from rollout.files import listing
     from rollout.files.saving import replacing
 
     if file and file.suffix.lower() not in ("", ".csv", ".tsv", ".xlsx"):
         raise InputError(f"{file}: that format can't be written. End it in .csv, .tsv or .xlsx.")
-    devices = common.as_documents(common.site_of(context).inventory.export(select=select or ()))
+    left_out = {"scanned_at", "firmware"} if no_versions else None
+    found = common.site_of(context).inventory.export(select=select or ())
+    devices = [device.model_dump(mode="json", exclude=left_out) for device in found]
     if file:
         with replacing(file) as draft:
             listing.write_file(devices, draft, file.suffix.lower())
@@ -136,7 +141,7 @@ def retire(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Take devices, or the selected pods, out of the inventory. Their history stays.
+    """Take the named or the selected devices out of the inventory. Their history stays.
 
     A pod that stays keeps each retired tray's slot, excluded, until you `replace` it.
     """

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from rollout.model.documents.base import Document, Timestamp
 from rollout.model.platform import Kind
+from rollout.model.stamps import Direction
 
 
 class ListedDevice(Document):
@@ -19,6 +20,13 @@ class ListedDevice(Document):
     os: str | None
     serial: str | None
     platform: str
+
+
+class ExportedDevice(ListedDevice):
+    """A device as a row of an export gives it. An import reads neither of these fields."""
+
+    scanned_at: Timestamp | None
+    firmware: dict[str, str | None]
 
 
 class InventoryDevice(ListedDevice):
@@ -117,6 +125,11 @@ class OffBaseline(Document):
     expected: list[str]
 
 
+class OffTarget(OffBaseline):
+    target: str  # the bundle
+    direction: Direction  # of the change that would bring it there
+
+
 class MixedPod(Document):
     pod: str
     component: str
@@ -131,9 +144,46 @@ class UnexplainedChange(Document):
     seen_at: Timestamp
 
 
+class DeviceRead(Document):
+    device: str
+    at: Timestamp
+
+
 class Drift(Document):
-    off_baseline: list[OffBaseline]
-    mixed_pods: list[MixedPod]
-    not_scanned: list[str]
-    no_baseline: list[str]
+    """How the last scan differs from what should run. With no findings, every field is empty."""
+
+    off_baseline: list[OffBaseline] = Field(default_factory=list)
+    mixed_pods: list[MixedPod] = Field(default_factory=list)
+    not_scanned: list[str] = Field(default_factory=list)
+    no_baseline: list[str] = Field(default_factory=list)
     unexplained_changes: list[UnexplainedChange]
+    off_target: list[OffTarget] = Field(default_factory=list)
+    not_compared: list[str] = Field(default_factory=list)  # pods with no baseline and no target
+    unknown: dict[str, str]  # devices with no versions, and why
+    replaced: list[str]  # and not verified since
+    oldest_read: DeviceRead | None = Field(default=None, exclude=True)
+
+    @property
+    def is_clean(self) -> bool:
+        """Return whether every device is known to run what it should."""
+        wrong = self.off_baseline or self.off_target or self.mixed_pods
+        return not (wrong or self.unknown or self.not_compared)
+
+
+class RunningVersion(Document):
+    component: str
+    version: str
+    count: int
+    devices: list[str]
+
+
+class Versions(Document):
+    """Which devices run which versions."""
+
+    as_of: Timestamp | None  # None: now
+    component: str | None  # these two are the filters that were asked for
+    version: str | None
+    devices: int = 0  # how many were looked at
+    versions: list[RunningVersion] = Field(default_factory=list)
+    unknown: dict[str, str] = Field(default_factory=dict)  # devices that may run anything, and why
+    oldest_read: DeviceRead | None = None  # not known for an earlier time
