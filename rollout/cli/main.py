@@ -59,6 +59,14 @@ class LogLevel(StrEnum):
     WARNING = "warning"
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"rollout {version('rollout')}")
+        raise typer.Exit
+
+
 @app.callback()
 def _before_any_command(
     context: typer.Context,
@@ -67,6 +75,12 @@ def _before_any_command(
         typer.Option(envvar="ROLLOUT_HOME", help="Where the site's settings and state live."),
     ] = None,
     log_level: Annotated[LogLevel, typer.Option(help="How much to log to stderr.")] = LogLevel.INFO,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show rollout's version."
+        ),
+    ] = False,
 ) -> None:
     from rollout import logs
 

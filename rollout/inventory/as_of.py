@@ -67,7 +67,10 @@ def listed_as_of(session: Session, moment: datetime) -> dict[str, Record]:
 
 
 def _running(
-    session: Session, moment: datetime, columns: Select[Any], slots: Sequence[str] | None = None
+    session: Session,
+    moment: datetime,
+    columns: Select[*tuple[Any, ...]],
+    slots: Sequence[str] | None = None,
 ) -> Iterator[tuple[Record, list[Any]]]:
     """Yield each device at `moment`, with the change that gave each component its version."""
     history = FirmwareChangeRow

@@ -31,6 +31,12 @@ def gpus_of_pods(session: Session) -> dict[str, int]:
     return {name: platforms[platform].gpus for name, platform in pods}
 
 
+def pods_in_inventory(session: Session) -> set[str]:
+    """Return the pods that have devices. A pod's row stays once they have all gone."""
+    has_devices = select(DeviceRow.name).where(IN_USE, DeviceRow.pod == PodRow.name).exists()
+    return set(session.scalars(select(PodRow.name).where(has_devices)))
+
+
 def pods_of_nodes(session: Session) -> dict[str, str]:
     nodes = session.execute(select(DeviceRow.node, DeviceRow.pod).where(IN_USE))
     return {node: pod for node, pod in nodes if node}

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import ClaimRow, FirmwareChangeRow, HoldRow, RolloutRow
+from rollout.db.tables import ClaimRow, FirmwareChangeRow, HoldRow
 from rollout.inventory.entries import DeviceListing
+from rollout.inventory.in_use import LATER, pods_in_use
 from rollout.model.device import base_url
 from rollout.model.platform import Kind, Platform
 from rollout.model.text import count
@@ -134,20 +135,35 @@ def inconsistent_pods(
 _IF_REPLACED = "Pass --retire-unlisted if one has taken another's place"
 
 
-def live_rollout(session: Session) -> str | None:
-    return session.scalar(select(RolloutRow.id).where(RolloutRow.ended_at.is_(None)))
+def reshaping(old: DeviceListing | None, new: DeviceListing | None) -> str | None:
+    """Say how a change to one device changes what its pod is, or return None if it doesn't."""
+    if old and new and old.pod == new.pod:
+        changed = (c for c in ("fabric", "platform", "kind") if getattr(old, c) != getattr(new, c))
+        return {
+            "fabric": f"it moved to {new.fabric}",
+            "platform": f"its platform became {new.platform}",
+            "kind": "its devices changed",
+        }.get(next(changed, ""))
+    is_a_new_shelf = old is None and new is not None and new.kind is Kind.POWER
+    return None if is_a_new_shelf else "its devices changed"
 
 
-def in_use(session: Session, changed: list[DeviceListing], before: Entries) -> Found:
-    """Yield a problem for each change that a rollout or one of its holds forbids for now."""
-    claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
-    held, live = set(session.scalars(select(HoldRow.node))), live_rollout(session)
-    for new in changed if claims or held or live else ():
-        name, old = new.name, before.get(new.name, new)
-        if rollout := claims.get(new.pod) or claims.get(old.pod):
-            yield name, f"rollout {rollout} is working on the pod of {name}. Pause it first."
-        elif live and (old.pod, old.fabric, old.platform) != (new.pod, new.fabric, new.platform):
-            yield name, f"{name} can't change pod, fabric or platform until rollout {live} ends."
-        elif old.node in held and (old.node, old.pod) != (new.node, new.pod):
+def in_use(
+    session: Session, changed: list[DeviceListing], retired: list[DeviceListing], before: Entries
+) -> Found:
+    """Yield a problem for each change that a rollout or one of its holds forbids for now.
+
+    A claimed pod takes no change. Any other that is in use takes new addresses and serial numbers.
+    """
+    busy, claimed = pods_in_use(session), set(session.scalars(select(ClaimRow.pod)))
+    held = set(session.scalars(select(HoldRow.node)))
+    for new in changed if busy or held else ():
+        name, old = new.name, before.get(new.name)
+        pods = {new.pod, (old or new).pod}
+        if blocking := pods & (busy.keys() if reshaping(old, new) else claimed):
+            yield name, f"{name} can't be changed while {busy[min(blocking)]}. {LATER}"
+        elif old and old.node in held and (old.node, old.pod) != (new.node, new.pod):
             text = f"rollout holds the node {old.node}, so its name and pod can't change"
             yield name, f"{text} until it is free."
+    for old in (entry for entry in retired if entry.pod in busy):
+        yield old.name, f"{old.name} can't be retired while {busy[old.pod]}. {LATER}"

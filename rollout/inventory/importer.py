@@ -24,7 +24,7 @@ from rollout.inventory import import_checks
 from rollout.inventory.entries import BATCH, DEVICE_COLUMNS, DeviceListing, entry_of, stored_entries
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.platforms import store_platforms
-from rollout.inventory.retiring import remove
+from rollout.inventory.retiring import forget_empty_pods, remove
 from rollout.model.documents.inventory import ListedDevice, ListingChange
 from rollout.model.errors import InputError
 from rollout.model.platform import Platform
@@ -53,6 +53,22 @@ class Difference:
         """Return the slots whose serial number changes."""
         return [old.name for old, new in self.updated if old.serial not in (None, new.serial)]
 
+    @property
+    def reshaped(self) -> dict[str, str]:
+        """Return the pods that are no longer what a plan took them for, each with the change."""
+        return {
+            entry.pod: change
+            for old, new in self._pairs()
+            if (change := import_checks.reshaping(old, new))
+            for entry in (old, new)
+            if entry
+        }
+
+    def _pairs(self) -> Iterator[tuple[DeviceListing | None, DeviceListing | None]]:
+        yield from ((None, new) for new in self.added)
+        yield from self.updated
+        yield from ((old, None) for old in self.retired)
+
     def changes(self) -> list[ListingChange]:
         """Return each device that is added, updated or retired."""
         # Validating would give each document a set of its own, which doubles the memory needed.
@@ -61,14 +77,11 @@ class Difference:
         def listed(entry: DeviceListing | None) -> ListedDevice | None:
             return ListedDevice.model_construct(of_device, **entry._asdict()) if entry else None
 
-        pairs: Iterable[tuple[DeviceListing | None, DeviceListing | None]] = chain(
-            ((None, new) for new in self.added), self.updated, ((o, None) for o in self.retired)
-        )
         return [
             ListingChange.model_construct(
                 of_change, name=entry.name, before=listed(old), after=listed(new)
             )
-            for old, new in pairs
+            for old, new in self._pairs()
             if (entry := old or new)
         ]
 
@@ -126,12 +139,10 @@ def compare(
         import_checks.renumbered_blocks(before, after) if listing.has_pods_from_blocks else (),
         import_checks.wrong_serials(session, changed, before, after),
         import_checks.inconsistent_pods(after, checkable, platforms),
-        import_checks.in_use(session, changed, before),
+        import_checks.in_use(session, changed, retired, before),
     ):
-        problems.add(lines.get(name) or lines.get(first_device.get(after[name].pod, ""), 1), text)
-    if retired and (live := import_checks.live_rollout(session)):
-        text = f"{retired[0].name} can't be retired until rollout {live} ends."
-        problems.add(lines[first_device[retired[0].pod]], text)
+        pod = (after.get(name) or before[name]).pod
+        problems.add(lines.get(name) or lines.get(first_device.get(pod, ""), 1), text)
     problems.refuse_if_any()
     return Difference(
         added=[entry for entry in changed if entry.name not in before],
@@ -165,6 +176,7 @@ def apply(
     pod_of |= {new.node: new.pod for _, new in difference.updated}
     for hold in session.scalars(select(HoldRow)):  # a retired node may return to another pod
         hold.pod = pod_of.get(hold.node, hold.pod)
+    forget_empty_pods(session, {old.pod for old, new in difference.updated if old.pod != new.pod})
     return remove(session, difference.retired, operator)
 
 

@@ -7,13 +7,12 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.db.command_log import Operator
-from rollout.db.tables import IN_USE, DeviceChangeRow, DeviceRow, PodRow
+from rollout.db.tables import DeviceChangeRow, DeviceRow, PodRow
 from rollout.inventory.bundles import set_layers
-from rollout.inventory.devices import find_device, pods_of_nodes
+from rollout.inventory.devices import find_device, pods_in_inventory, pods_of_nodes
 from rollout.inventory.entries import DeviceListing, stored_entries
 from rollout.inventory.firmware import forget_hardware
-from rollout.inventory.import_checks import live_rollout
-from rollout.inventory.in_use import all_labels, refuse_if_claimed
+from rollout.inventory.in_use import LATER, all_labels, pods_in_use, refuse_if_claimed
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import Retired
 from rollout.model.errors import Conflict
@@ -30,13 +29,13 @@ def retire(session: Session, names: Sequence[str], operator: Operator) -> Retire
     going |= {name: entries[name] for name in sorted(empty) if entries[name].pod in ending}
     emptied = [n for n, e in going.items() if e.pod in staying and e.kind is not Kind.POWER]
     removed = [entry for name, entry in going.items() if name not in emptied]
-    if removed and (live := live_rollout(session)):
+    busy = pods_in_use(session)
+    for entry in (entry for entry in going.values() if entry.pod in busy):
         raise Conflict(
-            f"{removed[0].name} can't be retired until rollout {live} ends. "
+            f"{entry.name} can't be retired while {busy[entry.pod]}. {LATER} "
             "Until then, `inventory exclude` keeps rollouts off it."
         )
     for name in emptied:
-        refuse_if_claimed(session, going[name].pod)
         row = session.get_one(DeviceRow, name)
         forget_hardware(session, row, operator.name)
         row.excluded = EMPTY_SLOT
@@ -63,13 +62,17 @@ def remove(
         session.add(DeviceChangeRow(device=entry.name, until=now, was=entry._asdict()))
         row.retired_at, row.excluded = now, None
         forget_hardware(session, row, operator.name)
-    in_use = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
-    for name in {entry.pod for entry in entries} - in_use:
+    forget_empty_pods(session, {entry.pod for entry in entries})
+    gone = {entry.node for entry in entries} - pods_of_nodes(session).keys()
+    return {node: label for node, label in all_labels(session).items() if node in gone}
+
+
+def forget_empty_pods(session: Session, pods: set[str]) -> None:
+    """Clear the baseline and the quarantine of those of these pods that have no devices left."""
+    for name in pods - pods_in_inventory(session):
         pod = session.get_one(PodRow, name)
         set_layers(session, pod, [])
         pod.baseline = pod.quarantined_by = pod.handed_off = None
-    gone = {entry.node for entry in entries} - pods_of_nodes(session).keys()
-    return {node: label for node, label in all_labels(session).items() if node in gone}
 
 
 def replace_hardware(session: Session, name: str, operator: Operator) -> None:

@@ -54,7 +54,7 @@ def find_versions(
         times = survey.read_times()
         found.oldest_read = oldest_read({n: at for n, at in times.items() if n in selected})
     groups = _narrowed(groups, component or "*")
-    expected, running = _Expected(groups), defaultdict(list)
+    expected, running = _Expected(groups), defaultdict[tuple[str, str], list[str]](list)
     found.devices = sum(name in selected for name in unknown)
     for group in groups:
         names = [name for name in group.names if name in selected]

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from rollout.control.plans.plans import find_plan
 from rollout.control.state.binding import profiles_of
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import DeviceRow, IntentRow, PlanRow, PodRow
+from rollout.db.tables import DeviceChangeRow, DeviceRow, IntentRow, PlanRow, PodRow
 from rollout.model.events import Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
@@ -51,12 +51,11 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
 
 def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
     rollout, plan = RolloutRecord(session, rollout_id), find_plan(session, rollout_id)
-    pods = select(PodRow.name, PodRow.fabric, PodRow.platform)
     nodes = select(DeviceRow.node, DeviceRow.name).where(DeviceRow.node != DeviceRow.name)
     return AuditInput(
         policy=Policy.model_validate(session.get_one(PlanRow, rollout_id).policy),
         platforms=profiles_of(session, rollout_id),
-        pools={name: (fabric, platform) for name, fabric, platform in session.execute(pods)},
+        pools=_pools_at(session, rollout.row.started_at),
         waves={row.pod: row.wave for row in rollout.pods()},
         reserves={(pool.fabric, pool.platform): pool.reserve for pool in plan.reserves},
         began=rollout.row.started_at.timestamp(),
@@ -64,3 +63,13 @@ def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
         p90={platform: times.p90 for platform, times in plan.step_times.items()},
         device_of={node or "": name for node, name in session.execute(nodes)},
     )
+
+
+def _pools_at(session: Session, moment: datetime) -> dict[str, tuple[str, str]]:
+    """Return each pod's fabric and platform as they were then, or when it was imported since."""
+    pods = session.execute(select(PodRow.name, PodRow.fabric, PodRow.platform))
+    pools = {name: (fabric, platform) for name, fabric, platform in pods}
+    later = select(DeviceChangeRow.was).where(DeviceChangeRow.until > moment)
+    for was in filter(None, session.scalars(later.order_by(DeviceChangeRow.id.desc()))):
+        pools[was["pod"]] = was["fabric"], was["platform"]
+    return pools

@@ -10,7 +10,6 @@ from rollout.clock import utc_now
 from rollout.control.plans.plans import find_plan
 from rollout.control.state.rollout import RolloutRecord, rollbacks_of
 from rollout.db.tables import (
-    IN_USE,
     DeviceResultRow,
     DeviceRow,
     EventRow,
@@ -20,6 +19,7 @@ from rollout.db.tables import (
     PodRow,
     RolloutRow,
 )
+from rollout.inventory.devices import pods_in_inventory
 from rollout.model.plan import Draw
 from rollout.model.report_data import Repair, ReportData, RolloutHistory, VersionChange
 from rollout.model.states import HoldPurpose
@@ -32,7 +32,7 @@ from rollout.queries.status import own_status, rollout_status
 def read_report_data(session: Session, plan_id: str) -> ReportData:
     plan, row = find_plan(session, plan_id), session.get_one(PlanRow, plan_id)
     plan.draw = Draw.model_validate(row.draw) if row.draw else None
-    in_use = set(session.scalars(select(DeviceRow.pod).where(IN_USE).distinct()))
+    in_use = pods_in_inventory(session)
     in_use.update(name for wave in plan.waves for name in wave.pods)
     fabrics = defaultdict(list)
     for name, fabric in sorted(session.execute(select(PodRow.name, PodRow.fabric))):

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from rollout.files.fwpkg import Package
 from rollout.model.text import count, printable, some
-from rollout.report.text import facts, plain, table
+from rollout.report.text import facts, grouped, plain, table
 
 Record = Mapping[str, Any]
 
@@ -106,6 +106,13 @@ def change_line(change: Record) -> str:
 def holds_left_line(holds: Mapping[str, str]) -> list[str]:
     text = f"The scheduler still has our hold on {some(sorted(holds))}. Remove those nodes from it."
     return [text] if holds else []
+
+
+def skipped_lines(skipped: Mapping[str, str]) -> list[str]:
+    return [
+        f"Rollout {rollout} now skips {printable(some(pods))}."
+        for rollout, pods in grouped(skipped.items()).items()
+    ]
 
 
 def bundles_view(bundles: Sequence[Record]) -> RenderableType:

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
+from rollout.control.operations.inventory_edits import follow_edit
 from rollout.files.listing import Listing
 from rollout.files.problems import Problems
 from rollout.files.sources import is_address, read_devices
@@ -18,7 +19,7 @@ from rollout.inventory.drift import find_drift
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
 from rollout.inventory.in_use import sent_in_flight
-from rollout.inventory.selectors import select_devices, select_pods
+from rollout.inventory.selectors import select_devices
 from rollout.inventory.versions import find_versions
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
@@ -81,7 +82,8 @@ class Inventory(Resource[Calling]):
             holds = importer.apply(session, found, platforms, operator)
             subject = str(listing.problems.source) if is_address(place) else Path(place).name
             operator.record(session, "inventory import", subject)
-            return Imported.model_validate(summary | {"holds_left": holds})
+            skipped = follow_edit(session, found.reshaped, operator)
+            return Imported.model_validate(summary | {"holds_left": holds, "skipped": skipped})
 
         return await (context.read if dry_run else context.write)(compare_and_apply)
 
@@ -108,6 +110,12 @@ class Inventory(Resource[Calling]):
             raise Invalid(
                 "Either name the devices to retire, or whole pods with --select pod=NAME."
             )
+        select = [select] if isinstance(select, str) else select
+        if select and all(each.partition("=")[0].endswith("!") for each in select):
+            raise Invalid(
+                f"--select {select[0]} alone would retire everything else. "
+                "Add a --select that says what to retire."
+            )
         operator = self._context.operator(reason)
 
         def retire(session: Session) -> Retired:
@@ -118,6 +126,12 @@ class Inventory(Resource[Calling]):
                 going += [device.name for device in in_pods if chosen.has(device.name)]
             confirm(f"Retire {some(going)}?", None, going, ask_first, if_revision)
             retired = retiring.retire(session, going, operator)
+            pods = {
+                devices.find_device(session, n, even_if_retired=True).pod for n in retired.removed
+            }
+            retired.skipped = follow_edit(
+                session, dict.fromkeys(pods, "its devices changed"), operator
+            )
             operator.record(session, "inventory retire", " ".join([*names, *select]))
             return retired
 

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import update
 
 from rollout.db.database import Database
-from rollout.db.tables import DeviceRow
+from rollout.db.tables import ComponentRow, DeviceRow
 from rollout.files import ranges
 from rollout.files.home import Home
 
@@ -140,6 +140,34 @@ def test_export_then_import_changes_nothing_and_makes_no_formula(tmp_path, load,
     else:
         table = csv.reader(path.read_text().splitlines(), delimiter=",\t"[suffix == ".tsv"])
         assert not [cell for row in table for cell in row if cell.startswith(tuple("=+-@"))]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
+def test_an_export_has_versions_as_text_and_imports_again(tmp_path, load, run, suffix):
+    versions = {"BMC": "1.10", "=A1": "=1+1", "serial": "#N/A", "odd": 'a\n"b";\x1b', "none": None}
+    many = {f"part-{n:03}": "v" * 5000 for n in range(300)}
+    assert load(ONE + OTHER).code == 0
+    with Database.open(Home(tmp_path / "home").database_url).write() as session:
+        rows = [("h1", versions), ("h2", versions | many)]
+        session.add_all(
+            ComponentRow(device=d, name=n, version=v) for d, own in rows for n, v in own.items()
+        )
+    path = tmp_path / f"out{suffix}"
+    assert run("export", path).code == 0
+    again = run("import", path, "--json")
+    assert (again.json["unchanged"], again.err) == (2, "")
+    if suffix == ".xlsx":
+        sheet = openpyxl.load_workbook(path).active
+        assert {cell.data_type for row in sheet for cell in row if cell.value} == {"s"}
+        table = list(sheet.values)
+    else:
+        table = list(csv.reader(path.read_text().splitlines(), delimiter=",\t"[suffix == ".tsv"]))
+    first, second = (dict(zip(table[0], row, strict=True)) for row in table[1:])
+    assert (first["firmware:BMC"], first["firmware:odd"]) == ("1.10", 'a\\n"b";\\x1b')
+    assert first["firmware:=A1"] == ("=1+1" if suffix == ".xlsx" else "'=1+1")
+    assert second["firmware_others"].startswith("part-195=vvv")
+    assert run("export", "--json").json["devices"][0]["firmware"] == versions
+    assert "firmware" not in run("export", "--no-versions").out
 
 
 CONF = """# blocks

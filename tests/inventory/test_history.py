@@ -74,13 +74,6 @@ def test_a_retired_tray_leaves_a_slot_that_rollouts_keep_off(make_site):
     assert (listed(site)["pod-01-s01"]["serial"], site.plan()["blocked"]) == ("NEW1", [])
 
 
-def test_no_pod_is_retired_under_a_rollout(make_site):
-    site = make_site(2, profile=ONE_TRAY).load().serve()
-    paused = site.roll_out(waves=[1, "100%"], approve_after=[1]).json["id"]
-    refused = site("inventory", "retire", "pod-02-c01", "--yes")
-    assert (refused.code, paused in refused.err) == (2, True)
-
-
 def test_a_sheet_from_before_a_replacement_does_not_undo_it(make_site):
     site = make_site(2, profile=ONE_TRAY).load()
     site.ok("inventory", "scan")

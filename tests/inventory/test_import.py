@@ -98,7 +98,7 @@ def test_an_excluded_switch_blocks_its_pod_until_it_is_taken_back(site):
     assert site.plan()["pods"] == 2
 
 
-def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
+def test_a_renamed_pod_makes_a_plan_stale_and_is_skipped_by_a_rollout(site):
     stale = Plan.model_validate(site.load().plan())
     assert edited(site, lambda text: text.replace(",pod-02,", ",pod-99,")).code == 0
     fresh = Plan.model_validate(site.plan())
@@ -106,7 +106,7 @@ def test_a_pod_is_not_renamed_under_a_plan_or_a_rollout(site):
         with pytest.raises(InputError, match="pod-02, which the inventory has lost"):
             lifecycle.start(session, stale, Clock(), Operator("ada"))
         lifecycle.start(session, fresh, Clock(), Operator("ada"))
-    assert "can't change pod" in edited(site, str).err
+    assert edited(site, str).json["skipped"] == {"pod-99": fresh.id}
 
 
 def test_every_bad_row_is_listed_in_one_run(site):

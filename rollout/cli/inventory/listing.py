@@ -50,7 +50,7 @@ def import_(
     """Add or update devices from CSV, TSV, .xlsx or NetBox: all of them, or none."""
     from rollout.model.documents.inventory import ImportPreview
     from rollout.processes import collect_garbage_rarely
-    from rollout.report.inventory import change_line, holds_left_line
+    from rollout.report.inventory import change_line, holds_left_line, skipped_lines
 
     collect_garbage_rarely()
     done = common.site_of(context).inventory.import_file(
@@ -72,7 +72,7 @@ def import_(
         for change in done.changes:
             print(change_line(change.model_dump(mode="json")))
     else:
-        lines = holds_left_line(done.holds_left)
+        lines = holds_left_line(done.holds_left) + skipped_lines(done.skipped)
     if done.moved:
         lines.append(
             f"{count(done.moved, 'device')} {'would move' if dry_run else 'moved'} to another pod."
@@ -145,7 +145,7 @@ def retire(
 
     A pod that stays keeps each retired tray's slot, excluded, until you `replace` it.
     """
-    from rollout.report.inventory import holds_left_line
+    from rollout.report.inventory import holds_left_line, skipped_lines
 
     inventory = common.site_of(context).inventory
     done = ask_first(
@@ -154,7 +154,8 @@ def retire(
     lines = [f"Retired {count(len(done.removed) + len(done.emptied), 'device')}."]
     if done.emptied:
         lines.append(f"Until `inventory replace`, these slots are excluded: {some(done.emptied)}.")
-    common.report(as_json, done, "\n".join([*lines, *holds_left_line(done.holds_left)]))
+    lines += holds_left_line(done.holds_left) + skipped_lines(done.skipped)
+    common.report(as_json, done, "\n".join(lines))
 
 
 @app.command()
@@ -170,5 +171,5 @@ def replace(
 ) -> None:
     """Record that a device was replaced by other hardware. The old hardware's history stays."""
     done = common.site_of(context).inventory.replace(device, serial=serial, bmc=bmc, reason=reason)
-    then = "Once its pod has had a rollout, `rollout repair` flashes it."
+    then = "`rollout repair` brings it to its pod's firmware."
     common.report(as_json, done, f"{device} has new hardware. {then}")

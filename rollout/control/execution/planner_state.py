@@ -1,5 +1,7 @@
 """Load one rollout's state for `decide`."""
 
+from collections.abc import Container
+
 from sqlalchemy import select
 
 from rollout.control.execution.gate_inputs import gate_inputs_of
@@ -11,9 +13,11 @@ from rollout.db.tables import (
     FabricRow,
     MoveRow,
     PlanRow,
+    PodRow,
     PowerChangeRow,
     RolloutPodRow,
 )
+from rollout.model.jobs import Job
 from rollout.model.plan import PodTimes
 from rollout.model.states import ON_BUNDLE, Cause, Mode, PauseCause, PodStep, RolloutState
 from rollout.model.text import some
@@ -28,7 +32,8 @@ _RECHECK_LASTS, _RECHECK_LASTS_AT_LEAST = 120.0, 10.0
 
 def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow]) -> FleetState:
     """Return the planner's input: the fleet, combined with this rollout's stored progress."""
-    views = {row.pod: _with_result(rollout, fleet.pods[row.pod], row) for row in pods}
+    gone = {row.pod: _gone(rollout, row.pod) for row in pods if row.pod not in fleet.pods}
+    views = {r.pod: _with_result(rollout, gone.get(r.pod) or fleet.pods[r.pod], r) for r in pods}
     views |= {name: view for name, view in fleet.pods.items() if name not in views}
     moves = rollout.session.scalars(select(MoveRow).order_by(MoveRow.id)).all()
     frozen = (PlanRow.document[key] for key in ("reserves", "step_times", "aim_hours"))
@@ -39,7 +44,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
     return FleetState(
         pods=views,
         platforms=fleet.platforms,
-        jobs=fleet.jobs,
+        jobs=[_outside(job, gone) for job in fleet.jobs] if gone else fleet.jobs,
         reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves},
         waves=rollout.row.waves,
         times={platform: PodTimes.model_validate(each) for platform, each in times.items()},
@@ -71,6 +76,21 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
         ],
         uploads_until={fabric: rollout.t(until) for fabric, until in booked if until},
     )
+
+
+def _gone(rollout: RolloutRecord, pod: str) -> PodView:
+    """Return a view of a pod that has left the inventory. Its result still counts at the gates."""
+    row = rollout.session.get_one(PodRow, pod)
+    return PodView(pod, (row.fabric, row.platform), usable=False)
+
+
+def _outside(job: Job, gone: Container[str]) -> Job:
+    """Rename a job's pods that have left, so that the planner treats them as outside the fleet."""
+    replicas = [
+        r.model_copy(update={"pods": [f"{p} (retired)" if p in gone else p for p in r.pods]})
+        for r in job.replicas
+    ]
+    return job.model_copy(update={"replicas": replicas})
 
 
 def _with_result(rollout: RolloutRecord, view: PodView, row: RolloutPodRow) -> PodView:

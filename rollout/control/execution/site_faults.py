@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from sqlalchemy import select
 
+from rollout.control.operations.inventory_edits import skip
 from rollout.control.operations.lifecycle import try_again
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state import binding, transitions, workers
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import MoveRow, PlanRow, RolloutPodRow
+from rollout.db.tables import MoveRow, PlanRow, PodRow, RolloutPodRow
 from rollout.files.site import SchedulerSettings
+from rollout.inventory.devices import pods_in_inventory
 from rollout.model.progress import LOGIN_REFUSED
 from rollout.model.states import (
     BEING_CHECKED,
@@ -102,7 +104,11 @@ def _resume(rollout: RolloutRecord, why: str) -> None:
 
 
 def block_changed_pods(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None:
-    """Block the pods that another rollout has given other firmware since this one was planned."""
+    """Leave out the pods that are not what this rollout planned for.
+
+    A pod that another rollout has given other firmware since is blocked.
+    """
+    _skip_unplanned_pods(rollout, pods)
     if not rollout.row.purpose.judges_its_bundle:
         return
     session = rollout.session
@@ -117,3 +123,23 @@ def block_changed_pods(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> Non
             )
             rollout.step(pod, PodStep.BLOCKED, reason)
             rollout.log("pod_blocked", pod=pod.pod, reason=reason)
+
+
+def _skip_unplanned_pods(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None:
+    """Skip the pods that have left the inventory, or whose platform the plan has no times for.
+
+    An edit skips its pods itself. This catches one that was made before the rollout started, and a
+    pod that has been retried since.
+    """
+    session = rollout.session
+    waiting = [pod for pod in pods if pod.step in NOT_OUT_YET - BEING_CHECKED]
+    if not waiting:
+        return
+    planned = session.scalars(select(PlanRow.document["step_times"]).filter_by(id=rollout.id)).one()
+    others = select(PodRow.name, PodRow.platform).where(PodRow.platform.not_in(list(planned)))
+    unplanned, present = dict(session.execute(others).all()), pods_in_inventory(session)
+    for pod in waiting:
+        if pod.pod not in present:
+            skip(rollout, pod, "it left the inventory after this was planned")
+        elif platform := unplanned.get(pod.pod):
+            skip(rollout, pod, f"the plan did not expect the platform {platform}. Plan again")

@@ -88,12 +88,14 @@ class ImportPreview(ImportCounts):
 
 class Imported(ImportCounts):
     holds_left: dict[str, str]  # our labels on retired nodes, which stay in the scheduler
+    skipped: dict[str, str] = Field(default_factory=dict)  # pods, with the rollout that skips each
 
 
 class Retired(Document):
     removed: list[str]
     emptied: list[str]  # trays of a pod that stays: it keeps their slots
     holds_left: dict[str, str]
+    skipped: dict[str, str] = Field(default_factory=dict)
 
 
 class Replaced(Document):
