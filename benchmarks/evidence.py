@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, Targets
 from benchmarks.planning import load
 from rollout.clock import utc_now
 from rollout.db.database import Database
-from rollout.db.tables import ComponentRow, DeviceRow, FirmwareChangeRow, PodRow
+from rollout.db.tables import ComponentRow, DeviceRow, FirmwareChangeRow
 from rollout.files.home import Home
 from rollout.queries.metrics import devices_by_fabric
 
@@ -40,8 +40,6 @@ def main() -> None:
         measure("versions --as-of", 10, "inventory", "versions", "--as-of", "0s")
         bench.run("target", "set", "reference")
         measure("drift, with every device off target", 10, "inventory", "drift")
-        with database.write() as session:
-            session.execute(update(PodRow).values(layers=["reference"]))
         measure("status", 5, "status")
         began = time.monotonic()
         with database.read() as session:

@@ -77,7 +77,7 @@ class Comparer:
     def off(self, release: Release, pod: SurveyedPod, alike: Alike) -> dict[str, list[str]]:
         """Return the components that differ from a release, with the versions that it accepts."""
         device = alike.devices[0]
-        if (key := self._needs.key(release, pod.platform, device)) not in self._wrong:
+        if (key := self._needs.path(release, pod.platform, device)) not in self._wrong:
             firmware = {device.name: alike.versions}
             self._wrong[key] = differences(release, pod.platform, [device], firmware)[device.name]
         return self._wrong[key]

@@ -7,7 +7,7 @@ from rollout.db.tables import ClaimRow, HoldRow, IntentRow, MoveRow, RolloutPodR
 from rollout.model.errors import Conflict
 from rollout.model.states import IN_FLIGHT, HoldPurpose, PodStep
 
-LATER = "Try again when it has finished with the pod, or pause it first."
+LATER = "Try again when it has finished with the pod."
 
 
 def all_labels(session: Session) -> dict[str, str]:
