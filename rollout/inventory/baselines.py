@@ -9,7 +9,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import IN_USE, ClaimRow, DeviceRow, PodRow, RolloutPodRow
-from rollout.inventory.bundles import catalogue, restore
+from rollout.inventory.bundles import restore
 from rollout.inventory.devices import devices_of
 from rollout.inventory.drift import differences
 from rollout.inventory.missing_images import Needs
@@ -36,8 +36,8 @@ class _Comparison:
     """Compares pods' last scans with layers of bundles. A quarantined pod is left out."""
 
     def __init__(self, session: Session, pods: Collection[str]) -> None:
-        self.known, self.needs = catalogue(session), Needs(session)
-        self.platforms = stored_platforms(session)
+        self.needs, self.platforms = Needs(session), stored_platforms(session)
+        self.known = self.needs.known
         self.release = cache(self.known.release)
         self.fixes = [name for name, bundle in self.known.bundles.items() if bundle.is_fix]
         self.members: dict[str, list[Device]] = defaultdict(list)
@@ -134,8 +134,7 @@ def _minority(compare: _Comparison, pod: PodRow) -> list[Device]:
     devices, layers = compare.scanned(pod), tuple(pod.layers)
     off = compare.off(pod, layers, devices)
     base = tuple(name for name in layers if name not in compare.fixes)
-    for variant in [base, *((*below, fix) for fix in compare.fixes for below in (base, layers))]:
-        off = off and compare.off(pod, variant, off)
+    off = compare.off(pod, base, off)
     off = [device for device in off if 2 * _count(off, device.kind) < _count(devices, device.kind)]
     firmware = {device.name: compare.needs.versions(device) for device in off}
     wrong = differences(compare.release(layers), compare.platforms[pod.platform], off, firmware)

@@ -122,6 +122,9 @@ def test_a_schedule_bans_a_bad_candidate_promotes_a_good_one_and_then_has_nothin
     assert "still under way" in passed.err
     assert (passed.code, states(passed), site.standing()) == (0, {"pod-01": "upgraded"}, "promoted")
     site.assert_clean(site.devices_of("pod-02", "pod-03", "pod-04"), held=[])
+    listed = site.ok("schedule", "list")["schedules"][0]["last_outcome"]
+    assert "was promoted" in listed
+    assert "too little to rule out a rise" in listed
 
     assert site.ok("schedule", "pause", "leap")["paused"]
     assert not site.ok("schedule", "resume", "leap")["paused"]
@@ -132,3 +135,32 @@ def test_a_schedule_bans_a_bad_candidate_promotes_a_good_one_and_then_has_nothin
         "nothing was tried: there is no candidate to try",
         3,
     )
+
+
+def test_a_scheduled_canary_needs_a_way_back_and_evidence_to_move_the_target(make_site):
+    site = make_site(4, BUSY, profile=ONE_TRAY).load().serve()
+    policy = site.policy(waves=[1], approve_after=[1], canary={"rule_out": 10, "max_soak": "99d"})
+    site.ok("schedule", "create", "s", "--cron", "0 0 29 2 *", "--policy", policy, "--move-target")
+    assert "could not be rolled back" in site("schedule", "trigger", "s", "--wait").err
+    assert site.ok("list")["rollouts"] == []
+
+    site.load_both().ok("schedule", "trigger", "s")
+    rollout = until(lambda: site.ok("list")["rollouts"])[0]["id"]
+    until(lambda: (site.status(rollout)["canary"] or {}).get("canary_gpu_hours"))
+    report(site, "pod-04", 2)
+    assert site.wait(rollout).json["pause_cause"] == "approval"
+    assert site.ok("target", "list")["targets"] == []
+    assert site("approve", rollout, "--wait").code == 0
+    (target,) = site.ok("target", "list")["targets"]
+    assert (target["bundle"], target["by"]) == (site.files.bundle_name, "schedule s")
+    assert "rules out a" in target["reason"]
+
+
+def test_a_scheduled_canary_that_is_approved_without_its_evidence_promotes_nothing(make_site):
+    site = make_site(1, profile=ONE_TRAY).load_both().serve()
+    policy = site.policy(canary={"rule_out": 10, "max_soak": "1m"})
+    site.ok("schedule", "create", "s", "--cron", "0 0 29 2 *", "--policy", policy, "--move-target")
+    rollout = site("schedule", "trigger", "s", "--wait", "--json").json["id"]
+    assert site("approve", rollout, "--yes", "--wait").code == 0
+    assert (site.standing(), site.ok("target", "list")["targets"]) == ("candidate", [])
+    assert "was not promoted" in site.ok("schedule", "list")["schedules"][0]["last_outcome"]

@@ -32,8 +32,6 @@ from rollout.db.tables import (
 from rollout.files.images import ImageStore
 from rollout.inventory.bans import ban_on
 from rollout.inventory.baselines import mismatched_devices
-from rollout.inventory.bundles import catalogue
-from rollout.inventory.changes import Changes
 from rollout.inventory.devices import devices_of
 from rollout.inventory.directives import frozen_pods, pinned_pods, pod_targets
 from rollout.inventory.missing_images import Needs
@@ -93,8 +91,8 @@ class _Survey:
             self.members[device.pod] += [device] if device.excluded is None else []
         self._waiting, self._for_a_person = self.gaps.found.waiting, self.gaps.found.needs_a_person
         self._unread = unread
-        self._known, self._platforms = catalogue(session), stored_platforms(session)
-        self._needs, self._changes = Needs(session), Changes(session, store)
+        self._needs, self._platforms = Needs(session, store), stored_platforms(session)
+        self._known = self._needs.known
         self._targets, self._pinned = pod_targets(session), pinned_pods(session)
         self._frozen, self._halt = frozen_pods(session), halt_in_force(session)
         self._mismatched = mismatched_devices(session, pods)
@@ -220,7 +218,7 @@ class _Survey:
     ) -> str | None:
         """Return why a change might be a downgrade, or None if none can be."""
         for device in devices:
-            for change in self._changes.of_device(release, self._platforms[pod.platform], device):
+            for change in self._needs.path(release, self._platforms[pod.platform], device).changes:
                 what = f"{change.component} {change.old}"
                 if change.direction == "down":
                     return f"{what} is newer than {change.new}. {otherwise}"
