@@ -16,6 +16,8 @@ from rollout.db.tables import (
     RolloutRow,
     ScheduleRow,
 )
+from rollout.inventory.bans import ban_on
+from rollout.inventory.directives import frozen_pods
 from rollout.inventory.survey import Survey
 from rollout.model.documents.directives import Target
 from rollout.model.documents.fleet import Attention, AttentionKind, Baseline
@@ -26,6 +28,7 @@ from rollout.queries.standing import Standing
 
 # How a schedule's last outcome begins if the run could not do its job.
 _FAILED_RUNS = ("it could not", "it is waiting")
+_LEFT_WORK = "; for a person: "
 
 
 def needs_a_person(
@@ -44,6 +47,7 @@ def needs_a_person(
         *_schedules(session),
         *_quarantines(standing.survey, busy),
         *_devices(session, standing, busy),
+        *_off_target(session, standing, rollouts),
     ]
     return [item for item in found if item.subjects]
 
@@ -118,6 +122,9 @@ def _schedules(session: Session) -> Iterator[Attention]:
         elif (row.last_outcome or "").startswith(_FAILED_RUNS):
             what = f"this schedule's last run failed: {row.last_outcome}"
             yield _item("schedule", [row.name], what, "schedule", "trigger", row.name)
+        elif row.converges and _LEFT_WORK in (row.last_outcome or ""):
+            what = f"this schedule's last run left work: {row.last_outcome}"
+            yield _item("schedule", [row.name], what, "converge", "--dry-run")
 
 
 def _quarantines(survey: Survey, busy: set[str]) -> Iterator[Attention]:
@@ -161,6 +168,19 @@ def _devices(session: Session, standing: Standing, busy: set[str]) -> Iterator[A
     yield _item("unknown", new(list(survey.unknown)), "never scanned", "inventory", "scan")
     drifted = new(standing.off_baseline)
     yield _item("off_baseline", drifted, "off its pod's baseline", "inventory", "drift")
+
+
+def _off_target(
+    session: Session, standing: Standing, rollouts: Sequence[Status]
+) -> Iterator[Attention]:
+    """Yield the pods that are off target, unless a freeze, a rollout or a schedule explains it."""
+    if session.scalar(select(ScheduleRow.name).where(ScheduleRow.converges.is_(True))):
+        return
+    lacking = standing.pods_off.items()
+    off = {pod for bundle, pods in lacking if not ban_on(session, [bundle]) for pod in pods}
+    off -= {name for status in rollouts for name, pod in status.pods.items() if not pod.is_final}
+    off -= frozen_pods(session).keys()
+    yield _item("off_target", sorted(off), "off target, and no rollout has it", "converge")
 
 
 def _waiting_for_repair(session: Session) -> set[str]:

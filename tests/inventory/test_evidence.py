@@ -155,3 +155,12 @@ def test_selectors_narrow_to_devices(site):
     assert (refused.code, "would retire everything else" in refused.err) == (2, True)
     retired = site.ok("inventory", "retire", *chosen, "--yes")
     assert (retired["emptied"], retired["removed"]) == (["pod-01-c01"], [])
+
+
+def test_a_plans_report_has_its_versions_as_text(site):
+    site.devices["pod-02-c01"].parts["FW_BMC_0"].active.version = "<b>1.10"
+    site("inventory", "scan")
+    site.ok("report", site.plan()["id"], "--html", site.path / "plan.html")
+    page = (site.path / "plan.html").read_text()
+    assert f"FW_BMC_0</td><td>{OLD_BMC}</td><td>GB3-2612-01.0</td>" in page
+    assert "<td>&lt;b&gt;1.10</td>" in page

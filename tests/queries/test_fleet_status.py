@@ -12,6 +12,7 @@ from sqlalchemy import update
 
 from rollout.clock import Clock, utc_now
 from rollout.control.operations import lifecycle
+from rollout.control.operations.converging import outcome_of
 from rollout.control.state import transitions, workers
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
@@ -19,6 +20,7 @@ from rollout.db.database import Database
 from rollout.db.tables import CommandRow, DeviceRow, PodRow, ScheduleRow
 from rollout.emulator.firmware import NEW, OLD, RELEASE_NAMES
 from rollout.files.home import Home
+from rollout.model.documents.directives import Convergence
 from rollout.model.documents.fleet import FleetStatus
 from rollout.model.plan import Plan
 from rollout.model.states import PauseCause
@@ -29,6 +31,7 @@ from workflows.worker.metrics import _FromSql
 from sites import ONE_TRAY, rollout
 
 NASTY = '[red]"x"\n\x1b[2J'
+SCHEDULE = {"cron": "0 2 * * *", "timezone": "UTC", "window": 60, "policy": {}, "selectors": []}
 
 
 @pytest.fixture
@@ -79,6 +82,7 @@ def test_targets_pins_and_freezes_in_the_status_and_the_metrics(site):
         [["pod-03"], [], ["pod-04"], []],
         [[], ["pod-01"], [], ["pod-02"]],
     ]
+    assert attention(site)["off_target"] == (["pod-01"], "rollout converge")
     text = site("status").out
     assert "0 of 2 pods on it, 1 off, 1 pinned" in text
     assert "1h old (pod-03-c01)" in text
@@ -106,11 +110,8 @@ def test_what_needs_a_person_comes_with_a_command_that_runs(site):
     site("halt")
     with writing(site) as session:
         session.get_one(PodRow, "pod-01").quarantined_by = rollout_id
-        timing = {"cron": "0 2 * * *", "timezone": "UTC", "window": 60}
         for name, outcome in (("bad", "it could not begin: no"), ("good", "nothing was tried: x")):
-            session.add(
-                ScheduleRow(name=name, **timing, policy={}, selectors=[], last_outcome=outcome)
-            )
+            session.add(ScheduleRow(name=name, **SCHEDULE, last_outcome=outcome))
     pods = [f"pod-0{n}" for n in range(1, 5)]
     found = attention(site)
     assert found == {
@@ -141,6 +142,18 @@ def test_a_paused_rollout_and_one_that_waits_for_approval(site):
         ("approval", f"rollout approve {ids[0]}"),
         ("paused", f"rollout status {ids[1]}"),
     ]
+
+
+def test_a_pod_off_target_needs_nobody_while_a_rollout_or_a_schedule_has_it(site):
+    site.ok("target", "set", RELEASE_NAMES[NEW])
+    begin(site, "--select", "pod=pod-01")
+    site.ok("freeze", "add", "now", "--until", "1d", "--select", "pod=pod-02", "--reason", "why")
+    assert attention(site)["off_target"][0] == ["pod-03", "pod-04"]
+    outcome = outcome_of(Convergence(needs_a_person={"pod-03": "it would be a downgrade"}))
+    with writing(site) as session:
+        session.add(ScheduleRow(name="hourly", **SCHEDULE, converges=True, last_outcome=outcome))
+    assert "off_target" not in attention(site)
+    assert attention(site)["schedule"] == (["hourly"], "rollout converge --dry-run")
 
 
 def test_a_crowded_status_fits_one_screen(site):

@@ -51,6 +51,7 @@ AttentionKind = Literal[
     "held",
     "unknown",
     "off_baseline",
+    "off_target",
 ]
 
 
