@@ -48,7 +48,7 @@ def test_a_plan_counts_each_change_and_takes_its_direction_from_devices_or_packa
     }
     later = [("GB3-2612-01.0-r7", 1, "down"), ("GB3-2612-01.0-r8", 1, "unknown")]
     assert bmc_changes(plan)[1:] == later
-    assert "1 device: on pod-03-c01, FW_BMC_0 would go back" in plan["downgrade"]
+    assert "on pod-03-c01, FW_BMC_0 would go back" in plan["downgrade"]
     assert site.plan("--select", "pod=pod-04")["downgrade"] is None
 
     add_bundle(site, "eight", 8)

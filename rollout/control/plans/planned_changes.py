@@ -73,7 +73,7 @@ class PlannedChanges:
         if not reasons:
             return None
         names = [name for path in reasons for name in self._devices[path]]
-        return f"It downgrades {count(len(names), 'device')}: on {names[0]}, {reasons[0].downgrade}"
+        return f"on {some(names, 1)}, {reasons[0].downgrade}"
 
     def warnings(self) -> Iterator[str]:
         kept: Counter[str] = Counter()
