@@ -50,6 +50,9 @@ def test_a_plan_counts_each_change_and_takes_its_direction_from_devices_or_packa
     assert bmc_changes(plan)[1:] == later
     assert "on pod-03-c01, FW_BMC_0 would go back" in plan["downgrade"]
     assert site.plan("--select", "pod=pod-04")["downgrade"] is None
+    site.scheduler.holds["pod-03-c01"] = "technician"
+    assert site.plan()["downgrade"] is None
+    site.scheduler.holds.clear()
 
     add_bundle(site, "eight", 8)
     assert bmc_changes(site.plan())[2] == ("GB3-2612-01.0-r8", 1, "down")

@@ -1,7 +1,7 @@
 """Sum up what a plan changes: each component's versions, the downgrades, and the pods' paths."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from rollout.inventory.missing_images import Needs
 from rollout.model.device import Device
@@ -27,15 +27,16 @@ def stones_for(
 class PlannedChanges:
     """This counts a plan's devices by their paths, and describes the paths."""
 
-    def __init__(self, needs: Needs, bundle: str) -> None:
-        self._needs, self._bundle = needs, bundle
+    def __init__(self, needs: Needs, bundle: str, held_by_others: Collection[str]) -> None:
+        self._needs, self._bundle, self._held_by_others = needs, bundle, held_by_others
         self._devices: dict[UpgradePath, list[str]] = defaultdict(list)
         self._pods_via: dict[tuple[str, ...], list[str]] = defaultdict(list)
 
     def add_pod(
         self, name: str, release: Release, platform: Platform, devices: Sequence[Device]
     ) -> None:
-        in_use = [device for device in devices if device.excluded is None]
+        """Count a pod's devices, except those that the rollout will leave behind."""
+        in_use = [d for d in devices if d.excluded is None and d.node not in self._held_by_others]
         paths = []
         for path, alike in self._needs.paths(release, platform, in_use):
             if not path.obstacle:

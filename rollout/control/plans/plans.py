@@ -27,7 +27,7 @@ from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import EMPTY_SLOT, Device, Source
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
-from rollout.model.jobs import Snapshot
+from rollout.model.jobs import Snapshot, is_our_label
 from rollout.model.plan import Plan, PlanBasis
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
@@ -162,7 +162,8 @@ def gather(
         request.rollback_targets = goals.find(planned, by_scan).summary(by_scan)
         request.gpu_hours_between = recent_gpu_hours_between(session, home.clock)
     if not layers_wanted or purpose is Purpose.ROLLBACK:
-        _describe_changes(request, PlannedChanges(needs, bundle), chosen)
+        theirs = {node for node, label in snapshot.holds.items() if not is_our_label(label)}
+        _describe_changes(request, PlannedChanges(needs, bundle, theirs), chosen)
     return request
 
 
