@@ -105,10 +105,10 @@ class RolloutRecords(Resource[Calling]):
 
 
 async def current_status(context: Context, rollout_id: str, with_phases: bool = True) -> Status:
-    return await context.read(rollout_status, rollout_id, with_phases, _has_no_server(context.home))
+    return await context.read(rollout_status, rollout_id, with_phases, has_no_server(context.home))
 
 
-def _has_no_server(home: Home) -> bool:
+def has_no_server(home: Home) -> bool:
     """Return whether the home relies on its own Temporal server, and that is not running."""
     try:
         return not (home.site.temporal.address or running_server(home))
@@ -131,7 +131,7 @@ async def wait_until_at_rest(
         status = await _status_with_retries(context, rollout_id)
         if status.state.ended or (status.at_rest and not through_pauses):
             return status
-        if not _has_no_server(home):
+        if not has_no_server(home):
             gives_up = began + _SERVER_MAY_RESTART_FOR
         elif gives_up is None or began >= gives_up:
             raise (Unavailable if gives_up is None else FailedError)(

@@ -92,6 +92,6 @@ class System(Resource[Calling]):
     async def status(self) -> FleetStatus:
         """Return what the whole fleet runs and should run, and what needs a person."""
         from rollout.queries.fleet import fleet_status  # which loads the planner
-        from rollout.service.rollout_records import _has_no_server
+        from rollout.service.rollout_records import has_no_server
 
-        return await self._context.read(fleet_status, _has_no_server(self._context.home))
+        return await self._context.read(fleet_status, has_no_server(self._context.home))

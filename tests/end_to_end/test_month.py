@@ -12,40 +12,28 @@ pytestmark = pytest.mark.slow
 
 DAY = 24 * 3600
 STONE, SPRING, FIX = 3, 4, 5  # releases; the fix's BMC is newer than the later bundle's
-PROFILE = "extends: clemente\ncompute_trays: 3\nswitch_trays: 1\ngpus_needed: 8\n"
 PINNED = "pod-03"
 
 
 class Witness:
-    """Follows the emulator from inside: each job's start, and each device's BMC."""
+    """Replaces trays, and checks each job's start from inside the emulator's scheduler."""
 
     def __init__(self, site):
-        self.site, self.wrongs, self.fixed = site, [], set()
+        self.site, self.wrongs = site, []
         self.unverified = {}  # the trays that a scan has seen replaced, with their power changes
-        self.started_on = set()
         occupy = site.scheduler._occupy
 
         def start(replica, pods, nodes):
-            self.started_on.update(site.devices[node].serial for node in nodes)
             self.wrongs += [f"a job started on {n}" for n in nodes if not self.is_verified(n)]
             occupy(replica, pods, nodes)
 
         site.scheduler._occupy = start
-        site.do(self.watch_the_fix)
 
     def is_verified(self, name):
         tray = self.site.devices[name]
         was_restarted = tray.power_changes > self.unverified.get(name, -1)
         peers = [other for other in tray.pod.trays if other.name not in self.unverified]
         return was_restarted and all(firmware(tray) == firmware(other) for other in peers)
-
-    def watch_the_fix(self):
-        for device in self.site.devices.values():
-            if "FW_BMC_0" in device.parts and device.parts["FW_BMC_0"].active.stamp == FIX:
-                self.fixed.add(device.serial)
-            elif device.serial in self.fixed:
-                self.wrongs.append(f"the fix was undone on {device.name}")
-        self.site.emulated.world.timeline.after(240, self.watch_the_fix)  # under a write's time
 
     def replace(self, name):
         """Swap a tray for one on the oldest firmware, and wait until a scan has seen it."""
@@ -64,7 +52,7 @@ def firmware(device):
 @pytest.mark.timeout(900)
 def test_a_month_under_a_converge_schedule(make_site):
     jobs = [job(f"j{n}", f"pod-0{n}") for n in (1, 2, 3)]
-    site = make_site(5, jobs, profile=PROFILE, speed=20_000).load_both()
+    site = make_site(4, jobs, speed=20_000).load_both()
     witness, devices, winter = Witness(site), site.devices, site.files.bundle_name
     unpinned = [name for name, device in devices.items() if device.pod.name != PINNED]
     policy = site.policy(
@@ -88,6 +76,10 @@ def test_a_month_under_a_converge_schedule(make_site):
         site.emulated.target = release
         until(is_settled, timeout=300)
 
+    def without_the_fix():
+        trays = (name for name in unpinned if "FW_BMC_0" in devices[name].parts)
+        return [name for name in trays if devices[name].parts["FW_BMC_0"].active.stamp != FIX]
+
     def work_done():
         return site.do(lambda: {n: (d.power_changes, firmware(d)) for n, d in devices.items()})
 
@@ -95,38 +87,35 @@ def test_a_month_under_a_converge_schedule(make_site):
     site.ok("target", "set", winter)
     settle(NEW)
     day(5)
-    witness.replace("pod-01-c03")
-    witness.replace(f"{PINNED}-c03")
+    witness.replace("pod-01-c09")
+    witness.replace(f"{PINNED}-c09")
     settle(NEW)
 
     day(10)
     site.ok("freeze", "add", "launch", "--until", "30d")
     add_bundle(site, "stone", STONE)
     site.ok("target", "set", add_bundle(site, "spring", SPRING, requires=("stone", STONE)))
-    witness.replace("pod-04-c01")
+    witness.replace("pod-04-c09")
     before, stops = work_done(), site.record["counts"].get("replica_stops")
     fix = site.ok("plan", add_bundle(site, "urgent", FIX, fixes=winter))["id"]
     assert site("start", fix, "--yes").code == 2
     site("start", fix, "--yes", "--wait", "--override-freeze", "--reason", "CVE-2027-0001")
-    assert len(witness.fixed) == 11  # four pods' trays, less the one that is held
+    assert without_the_fix() == ["pod-04-c09"]  # which is held
     last_run = site.ok("schedule", "list")["schedules"][0]["last_run_at"]
     until(lambda: site.ok("schedule", "list")["schedules"][0]["last_run_at"] != last_run)
     day(17)
     assert (work_done(), site.record["counts"].get("replica_stops")) == (before, stops)
-    assert list(site.record["holds"]) == ["pod-04-c01"]
+    assert list(site.record["holds"]) == ["pod-04-c09"]
 
     site.ok("freeze", "lift", "launch")
     settle(SPRING)
     day(25)
     busy = next(node for node in site.scheduler._busy if not node.startswith(PINNED))
-    idle = next(
-        n
-        for n, pod in site.emulated.pods.items()
-        if not site.scheduler.has_job(f"{n}-c01") and not site.scheduler.has_job(f"{n}-c02")
-    )
+    taken = {devices[node].pod.name for node in site.scheduler._busy}
+    (idle,) = site.emulated.pods.keys() - taken
     witness.replace(f"{idle}-c01")
-    # This job takes the first pod with two free trays, so it would take that tray if it could.
-    site.do(lambda: site.scheduler.submit(job("late", idle)))
+    site.do(lambda: site.scheduler.submit(job("late", idle)))  # on its first free trays
+    site.do(lambda: site.scheduler.end("late"))  # which leaves a spare to move the next job to
     witness.replace(busy)
     settle(SPRING)
     day(30)
@@ -136,6 +125,6 @@ def test_a_month_under_a_converge_schedule(make_site):
     site.assert_clean(site.devices_of(PINNED), held=[])
     pinned = (p for n in site.devices_of(PINNED) for p in devices[n].parts.values())
     assert {part.active.stamp for part in pinned} == {OLD}
-    assert {devices[n].serial for n in unpinned if "-c" in n} <= witness.fixed
+    assert (without_the_fix(), site.record["counts"].get("fixes_undone", 0)) == ([], 0)
     assert site("inventory", "drift", "--check").code == 0
     assert site.ok("converge", "--yes")["rollouts"] == []

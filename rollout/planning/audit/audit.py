@@ -447,6 +447,9 @@ class _Auditor:
         self.powered_off -= set(event["devices"])
         self.ours_to_disturb.get(event["pod"], set()).difference_update(event["devices"])
 
+    def on_pod_relisted(self, event: Event) -> None:
+        self.ground.pools[event["pod"]] = (event["fabric"], event["platform"])
+
     def on_pod_mended(self, event: Event) -> None:
         self.on_pod_back(event)
 
