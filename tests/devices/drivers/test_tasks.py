@@ -1,7 +1,13 @@
 import pytest
 
 from rollout.devices.drivers.tasks import is_running, outcome_of, task_in
-from rollout.devices.errors import BadPackageError, DeviceError, NeedsResetError, TryAgainError
+from rollout.devices.errors import (
+    BadPackageError,
+    DeviceError,
+    NeedsResetError,
+    SiteError,
+    TryAgainError,
+)
 from rollout.devices.transport.http import Reply
 
 
@@ -25,7 +31,7 @@ def detected(reason):
         (task("Completed", said("Update.1.3.NoTargetsDetermined")), BadPackageError),
         (task("Completed", status="Critical"), NeedsResetError),
         (task("Completed", said("Update.1.1.ApplyFailed")), DeviceError),
-        (task("Completed", said("Update.1.3.UpdateSkippedVersionTooLow")), DeviceError),
+        (task("Completed", said("Update.1.3.UpdateSkippedVersionTooLow")), SiteError),
         (task("Cancelled"), TryAgainError),
         (task("Exception", detected("ERoT is busy")), TryAgainError),
         (task("Exception", detected("Transfer timed out")), TryAgainError),
