@@ -43,6 +43,12 @@ bmc:
 # hooks:
 #   before_power_on: {command: [./set-boot-image, "{node}", "{bundle}"], deadline: 5m}
 
+## The default policy. Its windows and approvals apply to every plan.
+# policy: policy.yaml
+
+## Let scans accept replaced trays, so that `rollout converge` can repair them unattended.
+# accept_new_serials: true
+
 ## Who hears of pauses, gates, quarantines and the end.
 # webhooks:
 #   oncall: {url_env: SLACK_WEBHOOK, format: slack}

@@ -38,7 +38,7 @@ class _Comparison:
     def __init__(self, session: Session, pods: Collection[str]) -> None:
         self.needs, self.platforms = Needs(session), stored_platforms(session)
         self.known = self.needs.known
-        self.release = cache(self.known.release)
+        self.release, self.images = cache(self.known.release), cache(self._count_images)
         self.fixes = [name for name, bundle in self.known.bundles.items() if bundle.is_fix]
         self.members: dict[str, list[Device]] = defaultdict(list)
         for device in devices_of(session, list(pods)):
@@ -47,6 +47,10 @@ class _Comparison:
         self.pods = [pod for pod in rows if pod.name in self.members]
         replaced = select(DeviceRow.name).where(IN_USE, DeviceRow.replaced_at.is_not(None))
         self.replaced = set(session.scalars(replaced))
+
+    def _count_images(self, layers: Layers, platform: str) -> int:
+        release = self.release(layers)
+        return sum(len(release.images_for(self.platforms[platform], kind)) for kind in Kind)
 
     def scanned(self, pod: PodRow) -> list[Device]:
         return list(filter(self.needs.is_scanned, self.members[pod.name]))
@@ -79,31 +83,29 @@ def find_baselines(session: Session, pods: Collection[str] | None = None) -> Non
     compare = _Comparison(session, names - set(session.scalars(select(ClaimRow.pod))))
     for pod in compare.pods:
         devices = compare.scanned(pod)
-        has_one = any(name not in compare.fixes for name in pod.layers)
-        if has_one and not (
-            len(devices) == len(compare.members[pod.name])
-            and compare.replaced.isdisjoint(device.name for device in devices)
-            and not compare.runs(pod, tuple(pod.layers), devices)
-        ):
-            continue
-        for layers in _candidates(compare, pod, devices):
+        has_one, least = any(name not in compare.fixes for name in pod.layers), 1
+        if has_one:
+            is_unsure = any(device.name in compare.replaced for device in devices)
+            if is_unsure or len(devices) < len(compare.members[pod.name]):
+                continue
+            if compare.runs(pod, tuple(pod.layers), devices):  # but another may say more
+                least += compare.images(tuple(pod.layers), pod.platform)
+        for layers in _candidates(compare, pod, devices, least):
             if not (has_one and compare.off(pod, layers, devices)):
                 restore(session, pod, list(layers), compare.known)
                 break
 
 
-def _candidates(compare: _Comparison, pod: PodRow, devices: list[Device]) -> Iterator[Layers]:
-    """Yield the layers that most of the devices run, those that cover the most images first."""
-    fixes = tuple(name for name in compare.fixes if compare.runs(pod, (name,), devices))
-    whole = [name for name in reversed(compare.known.bundles) if name not in compare.fixes]
-    platform = compare.platforms[pod.platform]
-
-    def images(name: str) -> int:
-        return sum(len(compare.release((name,)).images_for(platform, kind)) for kind in Kind)
-
-    for name in sorted(filter(images, whole), key=images, reverse=True):
-        if compare.runs(pod, (name, *fixes), devices):
-            yield (name, *fixes)
+def _candidates(
+    compare: _Comparison, pod: PodRow, devices: list[Device], least: int
+) -> Iterator[Layers]:
+    """Yield the layers that most of the devices run, from the most images down to `least`."""
+    whole = (name for name in reversed(compare.known.bundles) if name not in compare.fixes)
+    images = {name: compare.images((name,), pod.platform) for name in whole}
+    for name in sorted((n for n in images if images[n] >= least), key=lambda n: -images[n]):
+        fixes = (fix for fix in compare.fixes if compare.runs(pod, (fix,), devices))
+        if compare.runs(pod, layers := (name, *fixes), devices):
+            yield layers
 
 
 def mismatched_devices(session: Session, pods: Collection[str]) -> dict[str, Mismatch]:

@@ -141,7 +141,10 @@ async def _read_device(
     except IdentityError:
         if not access.site.accept_new_serials:
             raise
-        seen, os_trouble = await scan(access, replace(device, serial=None, pins={}), platform)
+        try:
+            seen, os_trouble = await scan(access, replace(device, serial=None, pins={}), platform)
+        except DeviceError as error:  # such as a factory password; it must still be held
+            raise IdentityError(f"it seems to be replaced, and can't be read: {error}") from None
         if seen.hardware.serial == device.serial:
             raise  # only its certificate is new, which the opt-in doesn't cover
         return seen, os_trouble

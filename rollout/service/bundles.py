@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 from rollout.files.images import ImageStore
 from rollout.files.manifest import read_manifest
 from rollout.inventory import bans, bundles
+from rollout.inventory.baselines import find_baselines
 from rollout.inventory.bundle_removal import remove_bundle
 from rollout.model.documents.bundles import AddedBundle, RemovedBundle, StoredBundle
 from rollout.service.calling import Calling
@@ -28,6 +29,7 @@ class Bundles(Resource[Calling]):
         def add(session: Session) -> AddedBundle:
             is_new = bundles.add_bundle(session, read, context.operator(reason))
             bundles.record_stamps(session, store)
+            find_baselines(session)
             stored = bundles.describe_bundle(session, read.bundle.name)
             return AddedBundle(**dict(stored), is_new=is_new, packages_checked=len(read.packages))
 

@@ -4,6 +4,8 @@ from datetime import datetime
 
 from rollout.db.command_log import LogFilter, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database
+from rollout.files.images import ImageStore
+from rollout.inventory.bundles import record_stamps
 from rollout.model.documents.fleet import FleetStatus
 from rollout.model.documents.site import Health, LoggedCommand, Recovery
 from rollout.model.errors import Conflict, Invalid
@@ -61,6 +63,7 @@ class System(Resource[Calling]):
             if before != SCHEMA_REVISION:
                 database.upgrade()
                 with database.write() as session:
+                    record_stamps(session, ImageStore(self._context.home.images))
                     self._context.operator(None).record(session, "db upgrade", SCHEMA_REVISION)
         finally:
             database.engine.dispose()

@@ -67,6 +67,14 @@ def test_an_accepted_tray_never_changes_its_pods_baseline(make_site):
     assert "is newer than" in would["needs_a_person"]["pod-01-c01"]
 
 
+def test_a_new_tray_that_refuses_our_login_is_held_too(make_site):
+    site = make_site(1, profile=ONE_TRAY, tls=True).load_both()
+    site.configure(accept_new_serials=True)
+    replace(site, "pod-01-c01")
+    site.devices["pod-01-c01"].add_fault(Fault.OTHER_PASSWORD)
+    assert "seems to be replaced" in scan(site)["held"]["pod-01-c01"]
+
+
 def test_swapped_addresses_are_not_taken_for_replacements(make_site):
     site = make_site(1).load_both()
     site.configure(accept_new_serials=True)

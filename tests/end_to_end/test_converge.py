@@ -93,3 +93,5 @@ def test_a_fix_for_one_device_leaves_the_others_and_holds_nothing(make_site):
     usual = devices[0]["firmware"]["FW_BMC_0"]
     fixed = [d["name"] for d in devices if d["firmware"].get("FW_BMC_0", usual) != usual]
     assert (fixed, devices[0]["layers"]) == (["pod-01-c02"], [OLD])
+    site("rollback", plan["id"], "--yes", "--wait")
+    site.assert_as_it_was()

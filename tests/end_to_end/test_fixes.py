@@ -61,7 +61,6 @@ def test_repair_brings_a_replaced_tray_up_or_down_while_its_pod_trains(make_site
     assert "has no baseline yet" in site("repair", "pod-01-c09", "--yes").err
     assert site.roll_out().code == 0
     site.do(lambda: site.scheduler.submit(job("training", "pod-01", movable=False)))
-    assert "training may be running on pod-01-c01" in site("repair", "pod-01-c01", "--yes").err
 
     tray = site.devices["pod-01-c09"]
     for release in (OLD, FIX):

@@ -174,8 +174,10 @@ def plan_canary_run(
             f"{bundle} could not be rolled back if it failed: {plan.rollback.reason}. Add the "
             "bundle that the pods run, and scan them"
         )
-    if plan.downgrade:
-        raise Conflict(f"{bundle} is a downgrade: {plan.downgrade.rstrip('.')}. Ban or remove it")
+    if plan.blocked and not plan.waves:
+        raise Conflict(
+            f"{bundle} can't be tried on {plan.blocked[0].pod}: {plan.blocked[0].reason}"
+        )
     if plan.over_budget:
         raise Conflict(
             f"{bundle} is forecast at a pod P90 of {plan.forecast.pod_p90_minutes:g} min, over the "

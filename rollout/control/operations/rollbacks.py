@@ -19,6 +19,7 @@ from rollout.db.tables import (
     HoldRow,
     MoveRow,
     PodRow,
+    RolloutPodRow,
     RolloutRow,
 )
 from rollout.files.home import Home
@@ -29,7 +30,7 @@ from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import Mode, Purpose
+from rollout.model.states import Mode, PodStep, Purpose
 from rollout.planning.plan import make_plan
 
 # A rollback's budget is at least twice its forecast, because nothing can be staged and each device
@@ -65,12 +66,20 @@ def pods_to_undo(rollout: RolloutRecord) -> list[str]:
     )
     touched = {details["pod"] for details in session.scalars(outs)}
     in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(related_ids))))
+    # A fix for single devices is in no pod's layers.
+    undone = select(RolloutPodRow.pod).join(RolloutRow).where(RolloutRow.undoes == rollout.id)
+    partly = {pod.pod for pod in rollout.pods() if pod.devices}
+    partly -= set(session.scalars(undone.where(RolloutPodRow.step == PodStep.UPGRADED)))
     query = select(PodRow.name, PodRow.layers, PodRow.quarantined_by).where(~OUT_FOR_REPAIR)
     return [
         name
         for name, layers, quarantined_by in session.execute(query.order_by(PodRow.name))
         if name in touched
-        and (rollout.row.bundle in layers or quarantined_by in related_ids or name in in_flight)
+        and (
+            rollout.row.bundle in layers
+            or quarantined_by in related_ids
+            or name in in_flight | partly
+        )
     ]
 
 
