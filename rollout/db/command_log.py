@@ -54,11 +54,14 @@ class LogFilter:
         )
 
 
+_EVERYTHING = LogFilter()
+
+
 def _matches(glob: str | None, texts: Iterable[str]) -> bool:
     return glob is None or any(text == glob or fnmatchcase(text, glob) for text in texts)
 
 
-def list_commands(session: Session, wanted: LogFilter) -> list[LoggedCommand]:
+def list_commands(session: Session, wanted: LogFilter = _EVERYTHING) -> list[LoggedCommand]:
     """Return the commands that pass a filter, oldest first."""
     query = select(CommandRow).order_by(CommandRow.id)
     if wanted.since:

@@ -80,8 +80,9 @@ def test_a_ban_stops_plans_starts_and_bundles_that_extend_it_until_it_is_lifted(
     assert site.plan(bundle="patched")["pods"] == 3
 
 
-def test_the_plan_says_why_there_is_no_way_back(site):
-    assert site.plan()["rollback"]["to"] == [OLD]
+def test_the_plan_says_why_there_is_no_way_back(make_site):
+    site = make_site(1, profile=ONE_TRAY).load()
+    site.ok("inventory", "scan")
     like(site, site.files.earlier_bundle, "half", lambda document: document["images"].pop())
     like(site, site.files.bundle, "next", lambda document: document.update(rollback_to="half"))
     plan = site.plan(bundle="next", on_failure="rollback")

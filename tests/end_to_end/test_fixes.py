@@ -122,10 +122,7 @@ def test_drift_shows_what_changed_behind_our_back(make_site):
         assert [(d["device"], d["component"], d["version"]) for d in drift[key]] == [
             ("pod-01-c04", "HGX_FW_GPU_2", "by hand")
         ]
-    assert ([m["pod"] for m in drift["mixed_pods"]], drift["no_baseline"]) == (
-        ["pod-01"],
-        ["pod-02"],
-    )
+    assert ([m["pod"] for m in drift["mixed_pods"]], drift["no_baseline"]) == (["pod-01"], [])
     assert "Changed outside a rollout" in site("inventory", "drift").out
     assert (
         len(

@@ -41,6 +41,16 @@ def canary(folder):
         return histories_of(site)
 
 
+def converge(folder):
+    """A scheduled converge run that starts a rollout."""
+    with Site(folder, 1, profile=ONE_TRAY) as site:
+        site.load_both().serve().ok("target", "set", site.files.bundle_name)
+        when = ("--cron", "0 0 1 1 *")
+        site.ok("schedule", "create", "s", *when, "--converge", "--policy", site.policy())
+        assert site("schedule", "trigger", "s", "--wait").code == 0
+        return histories_of(site)
+
+
 def continued(folder):
     """A rollout that is woken until it continues as new, while its pod is out."""
 
@@ -95,7 +105,8 @@ def late_trays(folder):
 
 
 SCENARIOS = {
-    each.__name__: each for each in (canary, continued, failed_phase, failed_probe, late_trays)
+    each.__name__: each
+    for each in (canary, converge, continued, failed_phase, failed_probe, late_trays)
 }
 
 
