@@ -41,6 +41,8 @@ def main() -> None:
         bench.run("target", "set", "reference")
         measure("drift, with every device off target", 10, "inventory", "drift")
         measure("status", 5, "status")
+        (bench.path / "site.yaml").write_text("scheduler: {kind: none}\n")
+        measure("converge --dry-run", 30, "converge", "--dry-run")
         began = time.monotonic()
         with database.read() as session:
             devices_by_fabric(session)

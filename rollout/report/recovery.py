@@ -28,6 +28,8 @@ def _rows(found: Recovery) -> Iterator[tuple[str, str]]:
     yield from (("Abort again", rollout) for rollout in found.aborts)
     yield from (("Exclude again", device) for device in found.exclusions)
     yield from (("Hand off again", pod) for pod in found.handoffs)
+    yield from (("Pin again", selectors) for selectors in found.pins)
+    yield from (("Freeze again", name) for name in found.freezes)
     goals = grouped((name, " + ".join(goal)) for name, goal in (found.pods | found.trays).items())
     yield from (("Finish", f"{some(names, 8)}, with {goal}") for goal, names in goals.items())
     if found.powered_off:

@@ -93,6 +93,8 @@ def _document(plan: RecoveryPlan) -> Recovery:
         aborts=plan.aborted,
         exclusions=sorted(plan.orders.excluded),
         handoffs=sorted(plan.orders.handed_off),
+        pins=[" ".join(each.selectors) for each in plan.orders.restrictions if not each.name],
+        freezes=[each.name for each in plan.orders.restrictions if each.name],
         pods={work.pod: work.goal for work in plan.unfinished if work.tray is None},
         trays={work.tray.name: work.goal for work in plan.unfinished if work.tray},
         reserved=sorted(plan.reserved),

@@ -209,12 +209,19 @@ def test_an_excluded_tray_stays_held_and_the_site_goes_on(make_site):
     site = make_site(2).load().serve()
     as_documented(site, BACK_UP)
     site.ok("inventory", "exclude", "pod-01-c02", "--reason", "RMA")
+    later = site.ok("freeze", "add", "launch", "--from", "5d", "--until", "6d")
+    pin = site.ok("pin", "add", "--select", "pod=pod-02")
     assert site.roll_out("--select", "pod=pod-01").code == 4
     until(lambda: memos(site))
     restore(site)
     found = site("recover", "--yes", "--wait", "--json")
     assert (found.code, found.json["exclusions"], found.json["trays"]) == (0, ["pod-01-c02"], {})
     assert found.json["left"] == ["pod-01-c02 stays held as it is, since it is excluded."]
+    assert (site.ok("freeze", "list")["freezes"], site.ok("pin", "list")["pins"]) == (
+        [later],
+        [pin],
+    )
+    site.ok("pin", "lift", "1")
     assert site.roll_out("--select", "pod=pod-02").code == 0
     site.assert_clean(["pod-01-c02"])
 

@@ -13,7 +13,7 @@ from rollout.control.state.holds import record_holds
 from rollout.control.state.memos import StoppedReplica
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db.command_log import Operator
-from rollout.db.tables import DeviceRow, HoldRow, MoveRow, PodRow, RolloutPodRow
+from rollout.db.tables import DeviceRow, FreezeRow, HoldRow, MoveRow, PinRow, PodRow, RolloutPodRow
 from rollout.files.home import Home
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import adopt, catalogue
@@ -136,6 +136,8 @@ def _reset(session: Session, plan: RecoveryPlan, operator: Operator) -> None:
         session.get_one(DeviceRow, name).excluded = why
     for name, why in plan.orders.handed_off.items():
         session.get_one(PodRow, name).handed_off = why
+    for each in plan.orders.restrictions:
+        session.add((FreezeRow if each.name else PinRow)(**each.model_dump(exclude_none=True)))
     for rollout in live_rollouts(session):
         row = rollout.row
         row.epoch = (row.epoch or 0) + _PAST_EVERY_EPOCH

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from rollout.control.plans.rollback_targets import Goals
 from rollout.control.state import restores
 from rollout.control.state.holds import unexplained_stops
-from rollout.control.state.memos import Memo, Orders, StoppedReplica
+from rollout.control.state.memos import Memo, Orders, StoppedReplica, restrictions_of
 from rollout.db.tables import (
     BundleRow,
     ClaimRow,
@@ -154,6 +154,8 @@ def _add_forgotten_orders(session: Session, plan: RecoveryPlan, ahead: list[Memo
             plan.aborted.append(row.id)
     orders = ahead[-1].orders if ahead else Orders()
     plan.orders.halt = orders.halt
+    kept = restrictions_of(session)
+    plan.orders.restrictions = [each for each in orders.restrictions if each not in kept]
     for name, why in orders.excluded.items():
         if (device := session.get(DeviceRow, name)) and device.excluded is None:
             plan.orders.excluded[name] = why

@@ -1,16 +1,28 @@
 """Build the memo that a rollout's workflow keeps, from which a restored database is recovered."""
 
+from datetime import datetime
+
 from pydantic import BaseModel
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.restores import Bookmark, bookmark_of
-from rollout.db.tables import IN_USE, BundleRow, DeviceRow, MoveRow, PodRow, RolloutRow
+from rollout.db.tables import (
+    IN_USE,
+    BundleRow,
+    DeviceRow,
+    FreezeRow,
+    MoveRow,
+    PinRow,
+    PodRow,
+    RolloutRow,
+)
+from rollout.inventory.directives import current
 from rollout.model.states import BundleStatus
 
 # Temporal stores a memo with every change, and limits its size.
-_LONGEST_REASON, _MOST_REASONS, _MOST_PODS = 200, 500, 2_000
+_LONGEST_REASON, _MOST_REASONS, _MOST_PODS, _MOST_RESTRICTIONS = 200, 500, 2_000, 100
 
 
 class StoppedReplica(BaseModel):
@@ -21,6 +33,18 @@ class StoppedReplica(BaseModel):
     stop_op: str | None = None
 
 
+class Restriction(BaseModel):
+    """Holds a pin, or a freeze if it has a name."""
+
+    selectors: list[str]
+    author: str
+    reason: str | None
+    created_at: datetime
+    until: datetime | None
+    name: str | None = None
+    starts_at: datetime | None = None
+
+
 class Orders(BaseModel):
     """Holds what operators and gates have forbidden, which a restore must not undo."""
 
@@ -28,6 +52,7 @@ class Orders(BaseModel):
     bans: dict[str, str] = {}  # reasons, by bundle
     excluded: dict[str, str] = {}  # likewise, by device
     handed_off: dict[str, str] = {}  # by pod
+    restrictions: list[Restriction] = []
     aborting: bool = False
 
 
@@ -58,10 +83,19 @@ def memo_of(session: Session, row: RolloutRow) -> Memo:
             bans=_reasons(session, bans),
             excluded=_reasons(session, excluded.where(IN_USE, DeviceRow.excluded.is_not(None))),
             handed_off=_reasons(session, handed_off.where(PodRow.handed_off.is_not(None))),
+            restrictions=restrictions_of(session)[-_MOST_RESTRICTIONS:],
             aborting=row.aborting,
         ),
         stopped=stopped,
     )
+
+
+def restrictions_of(session: Session) -> list[Restriction]:
+    rows = (*current(session, PinRow), *current(session, FreezeRow))
+    found = [Restriction.model_validate(row, from_attributes=True) for row in rows]
+    for each in found:
+        each.reason = each.reason and each.reason[:_LONGEST_REASON]
+    return found
 
 
 def _reasons(session: Session, query: Select[str, str | None]) -> dict[str, str]:

@@ -84,12 +84,14 @@ class Recovery(Document):
     """What `recover` has found, and takes over."""
 
     out_of_date: str | None  # the evidence that the database was restored
-    # These five were ordered after the backup, and are ordered again.
+    # These seven were ordered after the backup, and are ordered again.
     halt: str | None
     bans: dict[str, str]
     aborts: list[str]
     exclusions: list[str]  # of devices
     handoffs: list[str]  # of pods
+    pins: list[str]  # each one's selectors
+    freezes: list[str]
     # These two give the bundles that each is finished with.
     pods: dict[str, list[str]]
     trays: dict[str, list[str]]
