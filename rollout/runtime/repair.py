@@ -24,7 +24,8 @@ async def check_repairs(
     runtime: Runtime, names: Sequence[str], snapshot: Snapshot, allow: Allowances
 ) -> tuple[list[DeviceRepair], dict[str, InputError]]:
     """Read what is in each slot now. Return the repairs that can be made, and why others can't."""
-    runtime.check(())
+    if names:
+        runtime.check(())
     turns, checked, refused = asyncio.Semaphore(_AT_ONCE), {}, {}
 
     async def check(name: str) -> None:

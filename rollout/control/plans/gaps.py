@@ -36,14 +36,15 @@ from rollout.inventory.devices import devices_of
 from rollout.inventory.directives import frozen_pods, pinned_pods, pod_targets
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
-from rollout.model.bundle import is_one_of
 from rollout.model.device import Device
 from rollout.model.documents.directives import Convergence
 from rollout.model.errors import Conflict
 from rollout.model.platform import Kind
 from rollout.model.release import Release
+from rollout.model.stamps import expects
 from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, HoldPurpose, PodStep, Purpose
 from rollout.model.text import command
+from rollout.model.upgrade_path import UpgradePath
 
 
 @dataclass
@@ -105,7 +106,7 @@ class _Survey:
         self._failed, self._called_off = _failures(session), _called_off(session)
         self._earlier = self._known.release(sorted(_bundles_once_wanted(session))).images
         self._ban_on = cache(lambda *layers: ban_on(session, layers))
-        self._wanted = cache(self._known.wanted)
+        self._wanted, self._doubt = cache(self._known.wanted), cache(self._find_doubt)
 
     def add(self, pod: PodRow) -> None:
         """Sort a pod and its devices."""
@@ -217,22 +218,23 @@ class _Survey:
         self, pod: PodRow, release: Release, devices: Iterable[Device], otherwise: str
     ) -> str | None:
         """Return why a change might be a downgrade, or None if none can be."""
-        for device in devices:
-            for change in self._needs.path(release, self._platforms[pod.platform], device).changes:
-                what = f"{change.component} {change.old}"
-                if change.direction == "down":
-                    return f"{what} is newer than {change.new}. {otherwise}"
-                is_ours = not change.old or any(
-                    is_one_of(change.old, spellings)
-                    for image in self._earlier
-                    if image.kind is device.kind
-                    for spellings in image.expect.values()
-                )
-                if change.direction == "unknown" and not is_ours:
-                    return (
-                        f"{what} is in no earlier target or baseline, so it may be newer than "
-                        f"{change.new}. {otherwise}"
-                    )
+        paths = self._needs.paths(release, self._platforms[pod.platform], list(devices))
+        return next(
+            (f"{why}. {otherwise}" for path, _ in paths if (why := self._doubt(path))), None
+        )
+
+    def _find_doubt(self, path: UpgradePath) -> str | None:
+        for change in path.changes:
+            what = f"{change.component} {change.old}"
+            if change.direction == "down":
+                return f"{what} is newer than {change.new}"
+            is_ours = not change.old or any(
+                expects(image, change.component, change.old)
+                for image in self._earlier
+                if image.kind is path.start.kind
+            )
+            if change.direction == "unknown" and not is_ours:
+                return f"{what} is in no earlier target or baseline, so it may be the newer one"
         return None
 
     def _why_not_now(self, pod: PodRow) -> str | None:
