@@ -24,6 +24,7 @@ Layers = tuple[str, ...]
 class Mismatch(NamedTuple):
     device: Device
     why: str
+    is_new: bool = True  # other hardware, and not only other firmware
 
 
 def pods_being_changed(session: Session) -> set[str]:
@@ -119,13 +120,24 @@ def mismatched_devices(session: Session, pods: Collection[str]) -> dict[str, Mis
     found = {}
     for pod in compare.pods:
         for device in _minority(compare, pod) if pod.layers else ():
-            found[device.name] = Mismatch(device, "its firmware differs from the rest of its pod")
+            found[device.name] = Mismatch(
+                device, "its firmware differs from the rest of its pod", False
+            )
         for device in compare.members[pod.name]:
             if why := other.get(device.name):
                 found[device.name] = Mismatch(device, why)
             elif device.name in compare.replaced:
                 found[device.name] = Mismatch(device, "it was replaced, and has not been verified")
     return found
+
+
+def switches_to_verify(session: Session, pods: Collection[str]) -> dict[str, set[str]]:
+    """Return the mismatched switches of each pod that has any. None of its trays may be freed."""
+    switches = defaultdict(set)
+    for name, each in mismatched_devices(session, pods).items() if pods else ():
+        if each.device.kind is Kind.SWITCH:
+            switches[each.device.pod].add(name)
+    return switches
 
 
 def _minority(compare: _Comparison, pod: PodRow) -> list[Device]:

@@ -5,6 +5,7 @@ Selectors are stored, and not their pods, so a pod that is imported later is cov
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any, TypeVar
 
 from sqlalchemy import select
@@ -32,23 +33,33 @@ def _with_pods(session: Session, rows: Sequence[Row]) -> list[tuple[Row, list[st
 
 
 def pod_targets(session: Session) -> dict[str, list[TargetRow]]:
-    """Return the targets of each pod that has any: its main one, and then the fixes set since.
+    """Return the targets of each pod that has any: its main one, and then its fixes.
 
     The target that was set last wins, among those with images for the pod's platform. A fix goes
-    on top of whatever a pod runs, so it doesn't displace the target below it.
+    on top of whatever a pod runs, so it displaces no target, and stays one until a bundle has
+    something newer.
     """
     rows = current(session, TargetRow)
     if not rows:
         return {}
     known, found = catalogue(session), dict[str, list[TargetRow]]()
     platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
+
+    @cache
+    def stays(earlier: str, later: str) -> bool:
+        bundle = known.bundles[earlier]
+        return bundle.is_fix and bundle in known.wanted(later, [earlier]).bundles
+
     for row, pods in _with_pods(session, rows):
         platforms = {
             name for each in known.release([row.bundle]).bundles for name in each.platforms
         }
         for pod in (pod for pod in pods if platform_of[pod] in platforms):
-            below = found.get(pod, []) if known.bundles[row.bundle].is_fix else []
-            found[pod] = [*(each for each in below if each.bundle != row.bundle), row]
+            others = [each for each in found.get(pod, ()) if each.bundle != row.bundle]
+            if known.bundles[row.bundle].is_fix:
+                found[pod] = [*others, row]
+            else:
+                found[pod] = [row, *(each for each in others if stays(each.bundle, row.bundle))]
     return found
 
 

@@ -149,7 +149,7 @@ class Catalogue:
         # A stepping stone is a layer only where the bundle has no image to replace it.
         stepped = layers
         for stone in self.stones(self.release([name])):
-            stepped = stepped if self._is_past(stepped, stone) else given(stone, stepped)
+            stepped = stepped if self.is_past(stepped, stone) else given(stone, stepped)
         direct, by_stones = given(name, layers), given(name, stepped)
         return direct if direct == by_stones or images(direct) == images(by_stones) else by_stones
 
@@ -223,7 +223,7 @@ class Catalogue:
                 staying += [fix.name] * any(self.outlasts(fix, i, release) for i in in_force)
         return staying
 
-    def _is_past(self, layers: Sequence[str], stone: str) -> bool:
+    def is_past(self, layers: Sequence[str], stone: str) -> bool:
         """Return whether a pod with these layers has had a stepping stone, or something newer."""
         bundles = self.release(layers).bundles
         if any(bundle.name == stone or self.follows(bundle, stone) for bundle in bundles):

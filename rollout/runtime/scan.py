@@ -51,7 +51,7 @@ async def scan_fleet(
     if runtime.home.site.scheduler:
         result.held, result.warnings = await database.run_write(scans.hold_mismatched, pods)
         try:
-            await place_holds(runtime)
+            await place_holds(runtime, devices=list(result.held))
         except (SchedulerError, InputError) as error:
             result.warnings.append(
                 f"The scheduler has not taken the holds: {error}. A worker keeps trying."
@@ -59,9 +59,11 @@ async def scan_fleet(
     return result
 
 
-async def place_holds(runtime: Runtime, snapshot: Snapshot | None = None) -> None:
+async def place_holds(
+    runtime: Runtime, snapshot: Snapshot | None = None, devices: Sequence[str] = ()
+) -> None:
     """Place the holds that scans have recorded, except those that `snapshot` shows."""
-    for label, nodes in (await runtime.database.run_read(holds_of_scans)).items():
+    for label, nodes in (await runtime.database.run_read(holds_of_scans, devices)).items():
         if missing := [n for n in nodes if snapshot is None or n not in snapshot.holds]:
             await runtime.scheduler().client.hold(missing, label)
 

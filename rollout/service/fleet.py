@@ -31,19 +31,16 @@ class Fleet(Resource[Calling]):
         if_revision: int | None = None,
         reason: str | None = None,
     ) -> Convergence:
-        """Scan, and start the rollouts and repairs that bring the selected pods to their targets.
-
-        A call with `if_revision` uses the scan that the question was based on.
-        """
+        """Scan, and start the rollouts and repairs that bring pods to their targets."""
         from rollout.runtime.converge import plan_convergence, scan_for_convergence
 
         context, operator = self._context, self._context.operator(reason)
         await context.temporal()
         async with context.runtime() as runtime:
-            unread = {}
-            if if_revision is None:
-                unread = await scan_for_convergence(runtime, select, operator)
-            work = await plan_convergence(runtime, select, await context.snapshot(), unread=unread)
+            scanned = await scan_for_convergence(runtime, select, operator)
+            work = await plan_convergence(
+                runtime, select, await context.snapshot(), scanned=scanned
+            )
         found = work.summary()
         if steps := [(s.bundle, s.pods, s.devices) for s in (*found.rollouts, *found.repairs)]:
             confirm("Start these?", found, steps, ask_first, if_revision)

@@ -172,3 +172,10 @@ def test_a_schedule_keeps_its_pods_and_leaves_them_to_a_rollout_that_has_them(si
         lifecycle.start(each, other, Clock(), Operator("test"))
     with pytest.raises(canary_runs.NoCanaryRunError, match="another rollout has"):
         trial()
+
+
+def test_a_candidate_is_tried_although_the_fleets_older_bundle_was_added_after_it(make_site):
+    site = make_site(1, profile=ONE_TRAY).load().load_both()
+    with Database.open(Home(site.path).database_url).write() as each:
+        each.add(ScheduleRow(name="s", cron="", timezone="UTC", window=60, policy={}, selectors=[]))
+        assert canary_runs.bundle_to_try(each, "s", utc_now(), Policy()) == NEW

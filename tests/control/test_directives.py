@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from upgrade_paths import add_bundle
 
 from rollout.control.plans.site_policy import policy_for
 from rollout.model.policy import Policy
@@ -151,3 +152,16 @@ def test_a_plans_own_approvals_stay_with_their_waves():
     merged = policy_for(Policy(waves=["50%", "100%"], approve_after=[1]), site, range(100))
     assert list(map(str, merged.waves)) == ["1", "10%", "50%", "100%"]
     assert merged.approve_after == [2, 3]
+
+
+def test_an_approval_never_slips_behind_a_larger_wave_when_one_is_dropped(site):
+    plan = site.plan(waves=[1, "10%", "100%"], approve_after=[2])
+    assert ([len(wave["pods"]) for wave in plan["waves"]], plan["approve_after"]) == ([1, 2], [1])
+
+
+def test_a_fix_stays_a_target_until_a_bundle_has_something_newer(site):
+    site.ok("target", "set", FIX)
+    site.ok("target", "set", NEW)
+    assert [bundle for bundle, pods in targets(site) if pods] == [FIX, NEW]
+    site.ok("target", "set", add_bundle(site, "spring", 3))
+    assert [bundle for bundle, pods in targets(site) if pods] == ["spring"]

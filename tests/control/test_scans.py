@@ -129,3 +129,21 @@ def test_a_version_of_unknown_direction_is_replaced_only_if_it_was_ours(make_sit
     would = site.ok("converge", "--dry-run")
     assert [step["pods"] for step in would["rollouts"]] == [["pod-01"]]
     assert "from-the-factory is in no earlier target" in would["needs_a_person"]["pod-02"]
+
+
+def test_no_tray_is_repaired_past_a_switch_that_is_unverified_or_newer(make_site):
+    site = make_site(2).load_both()
+    replace(site, TRAY)
+    replace(site, "pod-01-s01", NEW_RELEASE)
+    scan(site)
+    assert "until its switch pod-01-s01 is verified" in site("repair", TRAY, "--yes").err
+
+    site.configure(accept_new_serials=True)
+    replace(site, "pod-02-c01")
+    for switch in ("pod-02-s01", "pod-02-s02"):
+        flash_by_hand(site, switch, NEW_RELEASE)
+    scan(site)
+    would = site.ok("converge", "--dry-run")
+    assert would["repairs"] == []
+    assert "waits for its pod's switch" in would["waiting"][TRAY]
+    assert "is newer than" in would["needs_a_person"]["pod-02-c01"]

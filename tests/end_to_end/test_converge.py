@@ -1,12 +1,13 @@
 """Converging, freezes, pins and repairs, with a real Temporal."""
 
 import pytest
+from upgrade_paths import add_bundle
 
-from rollout.emulator.faults import Fault
+from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.firmware import OLD as OLD_RELEASE
 
 from fleets import job
-from sites import ONE_TRAY, until
+from sites import ONE_TRAY, PATIENT, SMALL_PLATFORM, states, until
 
 pytestmark = pytest.mark.slow
 
@@ -94,4 +95,46 @@ def test_a_fix_for_one_device_leaves_the_others_and_holds_nothing(make_site):
     fixed = [d["name"] for d in devices if d["firmware"].get("FW_BMC_0", usual) != usual]
     assert (fixed, devices[0]["layers"]) == (["pod-01-c02"], [OLD])
     site("rollback", plan["id"], "--yes", "--wait")
+    site.assert_as_it_was()
+
+
+def test_a_tray_that_was_away_or_held_by_others_is_held_and_then_repaired(make_site):
+    site, tray = managed(make_site(1)), "pod-01-c01"
+    site.configure(accept_new_serials=True)
+    site.scheduler.holds[tray] = "technician"
+    site.ok("target", "set", NEW)
+    assert converge(site, "--wait").code == 4
+    site.do(lambda: site.scheduler.holds.pop(tray))
+    site.ok("inventory", "scan")
+    assert list(site.record["holds"]) == [tray]
+    assert converge(site, "--wait").code == 0
+    site.assert_clean()
+
+
+def test_a_newer_switch_is_never_downgraded_and_its_trays_get_a_fix_and_stay_held(make_site):
+    site = make_site(2)
+    managed(site, waves=[1, "100%"], approve_after=[1], reset_controllers_while_running=True)
+    site.configure(accept_new_serials=True)
+    add_bundle(site, "spring", 3)
+    site.ok("target", "set", NEW)
+    live = converge(site, "--wait").json["rollouts"][0]["id"]
+    site.do(lambda: site.emulated.replace("pod-02-s01", 3))
+    site.ok("inventory", "scan")
+    assert states(site("approve", live, "--wait", "--json"))["pod-02"] == "blocked"
+    assert "downgrades" not in site.record["counts"]
+
+    plan = site.ok("plan", add_bundle(site, "urgent", 4, fixes=NEW), "--select", "pod=pod-02")
+    assert states(site("start", plan["id"], "--yes", "--wait", "--json")) == {"pod-02": "upgraded"}
+    assert len(site.record["holds"]) == 9
+
+
+def test_a_rollback_in_a_freeze_restores_the_pod_that_a_stopped_replica_waits_for(make_site):
+    jobs = [job("j", "pod-01", "pod-02", min_replicas=1)]
+    site = make_site(2, jobs, profile=SMALL_PLATFORM + PATIENT, bad_bundle=BadBundle.KILLS_SWITCHES)
+    managed(site, waves=[1, "100%"], on_failure="rollback")
+    with site.restarts_held() as due:
+        rollout = site.ok("start", site.ok("plan", NEW)["id"], "--yes")["id"]
+        until(lambda: site.do(lambda: due))
+        site.ok("freeze", "add", "launch", "--until", "14d")
+    assert site.wait(rollout).json["state"] == "rolled_back"
     site.assert_as_it_was()

@@ -50,9 +50,9 @@ class Converger:
         runtime, due_at = self._runtime, datetime.fromtimestamp(request.due_at, UTC)
         schedule = await self._database.run_read(canary_runs.check_due, request.schedule, due_at)
         operator, selectors = Operator(f"schedule {schedule.name}"), schedule.selectors
-        unread = await scan_for_convergence(runtime, selectors, operator)
+        scanned = await scan_for_convergence(runtime, selectors, operator)
         snapshot, policy = await runtime.scheduler().snapshot(), canary_runs.own_policy(schedule)
-        work = await plan_convergence(runtime, selectors, snapshot, policy, unread)
+        work = await plan_convergence(runtime, selectors, snapshot, policy, scanned)
         found = await self._database.run_write(
             converging.start_steps, work, runtime.home.clock, operator
         )

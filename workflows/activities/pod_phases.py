@@ -200,6 +200,7 @@ class _PhaseWork:
             known=attempt.known,
             security_versions=attempt.security_versions,
             allows_downgrade=attempt.allows_downgrade,
+            converges=attempt.converges,
             clock=attempt.clock,
             guard=guard,
             upload_slots=runtime.urgent_upload_slots if is_out else runtime.upload_slots,

@@ -13,6 +13,7 @@ from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import DeviceRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.inventory.directives import frozen_pods, pinned_pods, pod_targets
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
+from rollout.model.platform import Kind
 from rollout.model.states import BEING_CHECKED, NOT_OUT_YET, HoldPurpose, Mode, PodStep, Purpose
 
 _WAITING = NOT_OUT_YET - BEING_CHECKED
@@ -59,6 +60,9 @@ def _follow_targets(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None:
 def _update_repairs(rollout: RolloutRecord, waiting: list[RolloutPodRow]) -> None:
     """Keep a waiting repair from undoing what another rollout does to its pod meanwhile."""
     session = rollout.session
+    is_new = DeviceRow.replaced_at.is_not(None) | DeviceRow.other_hardware.is_not(None)
+    switches = select(DeviceRow.pod).filter_by(kind=Kind.SWITCH, excluded=None).where(is_new)
+    new_switches = set(session.scalars(switches))
     for pod in waiting:
         row, holds = session.get_one(PodRow, pod.pod), holds_on(session, pod.pod)
         if row.quarantined_by or row.layers:
@@ -67,8 +71,8 @@ def _update_repairs(rollout: RolloutRecord, waiting: list[RolloutPodRow]) -> Non
         held = [n for n in nodes if n in holds and holds[n].purpose is not HoldPurpose.RESERVED]
         if len(nodes) == len(pod.devices or ()) and not held:
             _leave_out(rollout, pod, PodStep.SKIPPED, "another rollout has verified its trays")
-        elif row.quarantined_by and rollout.row.mode is Mode.REPAIR:
-            reason = "it has been quarantined since. Run `rollout repair` again"
+        elif rollout.row.mode is Mode.REPAIR and (row.quarantined_by or pod.pod in new_switches):
+            reason = "it has been quarantined or had a switch replaced since. Repair it again"
             _leave_out(rollout, pod, PodStep.BLOCKED, reason)
 
 
@@ -85,6 +89,10 @@ def mark_waits(
     if _only_finishes_work(row):
         return
     frozen = {} if overrides_freezes(rollout) else frozen_pods(rollout.session)
+    if row.purpose is Purpose.ROLLBACK:
+        # A quarantined pod is out already, and a stopped replica may be waiting for it.
+        out = {name for name, pod in fleet.pods.items() if pod.quarantined}
+        frozen = {name: why for name, why in frozen.items() if name not in out}
     for name in frozen.keys() & fleet.pods.keys():
         fleet.pods[name].frozen = frozen[name]
     for pod in (pod for pod in pods if pod.step in NOT_OUT_YET and pod.pod in fleet.pods):

@@ -120,6 +120,7 @@ class PhaseAttempt:
     is_partial: bool  # a fix goes to only some of the devices
     forced: bool
     allows_downgrade: bool
+    converges: bool
     purpose: Purpose
     blames_suspects: bool  # this same rollout quarantined the pod
     powered_off: set[str]  # the devices that we have left off
@@ -245,6 +246,11 @@ def begin_attempt(
         _save_devices(session, rollout_id, pod_name, _dump(progress))
     holds = holds_on(session, pod_name)
     unhealthy = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
+    if wanted.keeps_power and not repairs:
+        # A tray that a scan holds only for its switch still runs jobs, and needs the fix too.
+        replaced = select(DeviceRow.node).where(DeviceRow.replaced_at.is_not(None))
+        of_scans = {node for node, hold in holds.items() if hold.rollout is None}
+        unhealthy -= of_scans - set(session.scalars(replaced.filter_by(pod=pod_name)))
     quarantined = pod.quarantined_by is not None
     fresh = {
         d.name: Progress(
@@ -276,6 +282,7 @@ def begin_attempt(
         repairs=repairs,
         is_partial=bool(named and not repairs),
         forced=rollout.row.purpose in (Purpose.ROLLBACK, Purpose.RECOVERY),
+        converges=bool(rollout.row.converges),
         allows_downgrade=may_check and _allows_downgrade(session, rollout.row, pod),
         purpose=rollout.row.purpose,
         blames_suspects=pod.quarantined_by == rollout_id,

@@ -90,6 +90,7 @@ def conclude(session: Session, attempt: PhaseAttempt, failure: str | None) -> Co
             node
             for node, p in nodes.items()
             if node in holds and holds[node].purpose is HoldPurpose.UNHEALTHY and not p.error
+            if not attempt.keeps_power  # a fix doesn't verify the rest of a tray
         ]
         healthy = [
             node

@@ -20,6 +20,7 @@ from rollout.inventory.bans import ban_on, promote
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.directives import current, frozen_pods
 from rollout.inventory.selectors import select_pods
+from rollout.model.bundle import Bundle
 from rollout.model.cron import is_repeat
 from rollout.model.errors import Conflict, InputError, NotFound, suggest
 from rollout.model.interruptions import Comparison
@@ -112,12 +113,15 @@ def bundle_to_try(session: Session, name: str, due_at: datetime, site_policy: Po
     old |= {bundle.rollback_to for bundle in known.bundles.values()}
     old |= {bundle.extends for bundle in known.bundles.values() if bundle.is_fix}
     statuses = dict(session.execute(select(BundleRow.name, BundleRow.status)).all())
+    trusted: list[Bundle] = []  # that were added later
     for bundle in reversed(known.bundles.values()):
-        is_trusted = bundle.name in in_use and statuses[bundle.name] is not BundleStatus.BANNED
-        if (is_trusted or statuses[bundle.name] is BundleStatus.PROMOTED) and not bundle.is_fix:
-            platforms -= bundle.platforms
+        is_in_use = bundle.name in in_use and statuses[bundle.name] is not BundleStatus.BANNED
+        if (is_in_use or statuses[bundle.name] is BundleStatus.PROMOTED) and not bundle.is_fix:
+            trusted.append(bundle)
+        newer = (each for each in trusted if not known.is_past([bundle.name], each.name))
+        wanted_on = platforms.difference(*(each.platforms for each in newer))
         is_new = statuses[bundle.name] is BundleStatus.CANDIDATE and bundle.name not in old
-        if is_new and bundle.platforms & platforms and not ban_on(session, [bundle.name]):
+        if is_new and bundle.platforms & wanted_on and not ban_on(session, [bundle.name]):
             return bundle.name
     raise NoCanaryRunError("there is no candidate to try")
 
@@ -165,7 +169,9 @@ def plan_canary_run(
         why = "another rollout has" if taken else f"{bundle} can't be tried on"
         raise NoCanaryRunError(f"{why} its canary pods")
 
-    overrides = {"waves": ["100%"], "on_failure": "rollback", "deadline": None}
+    overrides: dict[str, object] = {"waves": ["100%"], "on_failure": "rollback", "deadline": None}
+    if schedule.moves_target and policy.approve_after:
+        overrides["approve_after"] = [1]  # a trial has no other wave
     policy = Policy.model_validate(policy.model_dump(mode="json") | overrides)
     request = plans.gather(session, bundle, policy, pods, snapshot, home, Purpose.TRIAL)
     plan, _ = make_plan(plans.new_plan_id(), request)

@@ -23,12 +23,17 @@ def set_target(
     until: datetime | None,
     operator: Operator,
 ) -> TargetRow:
-    """Set a target. It replaces one with the same selectors, unless it is a fix or will expire."""
+    """Set a target. It replaces one with the same selectors, unless it will expire.
+
+    A fix replaces no other bundle, and no other bundle replaces it.
+    """
     is_fix = find_bundle(session, bundle).is_fix
     refuse_if_banned(session, [bundle])
     pods = select_pods(session, selectors)
     for row in _with_selectors(current(session, TargetRow), selectors):
-        if not until and (row.bundle == bundle or not is_fix):
+        if not until and (
+            row.bundle == bundle or not (is_fix or find_bundle(session, row.bundle).is_fix)
+        ):
             row.lifted_at, row.lifted_by = utc_now(), operator.name
     target = _add(session, TargetRow(bundle=bundle), selectors, until, operator)
     if pods and not any(target in rows for rows in pod_targets(session).values()):

@@ -16,6 +16,7 @@ from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, HoldRow, PodRow, RolloutRow
 from rollout.files.home import Home
 from rollout.inventory.bans import refuse_if_banned
+from rollout.inventory.baselines import switches_to_verify
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of, find_device
 from rollout.inventory.drift import differences
@@ -123,6 +124,12 @@ def plan_repairs(
     for device in devices:
         by_pod[device.pod].append(device)
     alike: dict[tuple[Mode, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for name, switch in switches_to_verify(session, by_pod).items():
+        if not switch.issubset(device.name for device in by_pod[name]):
+            raise Conflict(
+                f"{name} can't run jobs until its switch {some(sorted(switch))} is verified. "
+                "Repair that first, or name it too."
+            )
     for name, own in sorted(by_pod.items()):
         pod = session.get_one(PodRow, name)
         mode = _mode_for(session, pod, own, snapshot)

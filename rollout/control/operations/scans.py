@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from rollout.control.state.holds import record_scan_holds
 from rollout.control.state.restores import needs_recovery
 from rollout.db.command_log import Operator
-from rollout.db.tables import IN_USE, DeviceRow
+from rollout.db.tables import IN_USE, DeviceRow, HoldRow
 from rollout.inventory.baselines import mismatched_devices, pods_being_changed
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import forget_hardware, forget_versions, record_observations
@@ -18,10 +18,11 @@ from rollout.model.device import Device
 from rollout.model.documents.inventory import Scanned
 from rollout.model.observations import Observation
 from rollout.model.platform import Kind
+from rollout.model.states import HoldPurpose
 from rollout.model.text import count
 
-# When more devices than both of these differ at once, the cause is the site's, such as renewed
-# certificates or renumbered addresses. Holding them all would starve every job.
+# When more than this many devices, on more than this share of the nodes, differ at once, the cause
+# is the site's, such as renewed certificates. Holding them all would starve every job.
 _MOST_HELD, _LARGEST_SHARE_HELD = 5, 0.25
 
 
@@ -93,16 +94,27 @@ def hold_mismatched(session: Session, pods: Sequence[str]) -> tuple[dict[str, st
     A switch tray affects every GPU of its pod, so all of that pod's nodes are held.
     """
     found = {} if needs_recovery(session) else mismatched_devices(session, pods)
-    fleet = session.scalar(select(func.count()).where(IN_USE)) or 0
-    if len(found) > max(_MOST_HELD, fleet * _LARGEST_SHARE_HELD):
-        return {}, [
-            f"{count(len(found), 'device')} differ from the inventory or from their pods. That is "
-            "too many to be replacements, so none was held. Check their addresses and certificates."
-        ]
-    held = {}
-    for device, why in found.values():
-        if device.kind is not Kind.POWER:
-            affected = [device] if device.node else devices_of(session, [device.pod])
-            record_scan_holds(session, device.pod, [each.node for each in affected if each.node])
-            held[device.name] = why
-    return held, []
+    affected = {
+        name: _nodes_affected(session, each.device)
+        for name, each in found.items()
+        if each.device.kind is not Kind.POWER
+    }
+    already = set(session.scalars(select(HoldRow.node).filter_by(purpose=HoldPurpose.UNHEALTHY)))
+    more = {name: nodes - already for name, nodes in affected.items() if nodes - already}
+    fleet = session.scalar(select(func.count(DeviceRow.node)).where(IN_USE)) or 0
+    warnings = []
+    if len(more) > _MOST_HELD and len(set().union(*more.values())) > fleet * _LARGEST_SHARE_HELD:
+        affected = {name: nodes for name, nodes in affected.items() if name not in more}
+        warnings.append(
+            f"{count(len(more), 'device')} differ from the inventory or from their pods, such as "
+            f"{min(more)}. That is too many to be replacements, so none was held. Check their "
+            "addresses and certificates."
+        )
+    for name, its_nodes in affected.items():
+        record_scan_holds(session, found[name].device.pod, its_nodes, found[name].is_new)
+    return {name: found[name].why for name in affected}, warnings
+
+
+def _nodes_affected(session: Session, device: Device) -> set[str]:
+    trays = [device] if device.node else devices_of(session, [device.pod])
+    return {tray.node for tray in trays if tray.node}

@@ -7,25 +7,21 @@ reason: a downgrade, an unknown direction, a banned bundle, and anything that fa
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cache
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.control.plans.given_up import called_off, failed_devices
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import being_repaired, live_rollouts
 from rollout.db.tables import (
     BaselineChangeRow,
     ClaimRow,
-    CommandRow,
-    DeviceResultRow,
     DeviceRow,
-    FirmwareChangeRow,
     HoldRow,
     PodRow,
-    RolloutPodRow,
     RolloutRow,
     TargetRow,
 )
@@ -46,6 +42,8 @@ from rollout.model.states import IN_FLIGHT, NOT_OUT_YET, HoldPurpose, PodStep, P
 from rollout.model.text import command
 from rollout.model.upgrade_path import UpgradePath
 
+_FORCE = "`rollout repair` would force it"
+
 
 @dataclass
 class Gaps:
@@ -54,6 +52,7 @@ class Gaps:
     found: Convergence = field(default_factory=Convergence)
     to_upgrade: dict[str, list[str]] = field(default_factory=dict)  # pods, by bundle
     to_repair: list[str] = field(default_factory=list)
+    pod_of_switch: dict[str, str] = field(default_factory=dict)  # for those to repair
     live: set[str] = field(default_factory=set)  # the rollouts that it has allowed for
 
 
@@ -103,7 +102,7 @@ class _Survey:
         self._held = dict(session.execute(unhealthy).all())
         unlisted = select(DeviceRow.name).where(DeviceRow.other_hardware.is_not(None))
         self._unlisted = set(session.scalars(unlisted))
-        self._failed, self._called_off = _failures(session), _called_off(session)
+        self._failed, self._called_off = failed_devices(session), called_off(session)
         self._earlier = self._known.release(sorted(_bundles_once_wanted(session))).images
         self._ban_on = cache(lambda *layers: ban_on(session, layers))
         self._wanted, self._doubt = cache(self._known.wanted), cache(self._find_doubt)
@@ -119,6 +118,7 @@ class _Survey:
             self._for_a_person[pod.name] = f"it is quarantined. See `{see}`"
         else:
             sound = [d for d in self.members[pod.name] if self._add_device(pod, d)]
+            self._repair_only_with_switches(pod, sound)
             self._add_held_nodes(pod, sound)
             self._add_upgrade(pod, sound)
 
@@ -150,8 +150,27 @@ class _Survey:
         if (stopped := self._called_off.get((pod.name, None))) and device.name in stopped.devices:
             return f"{stopped.why}. Run `rollout repair` when it should go ahead"
         return self._ban_on(*pod.layers) or self._why_in_doubt(
-            pod, self._known.release(pod.layers), [device], "`rollout repair` would force it"
+            pod, self._known.release(pod.layers), [device], _FORCE
         )
+
+    def _repair_only_with_switches(self, pod: PodRow, sound: list[Device]) -> None:
+        """Take back a pod's repairs unless each of its switches is sound or is repaired too.
+
+        A repair may take the whole pod out, and then brings every device to the baseline.
+        """
+        devices, to_repair = self.members[pod.name], self.gaps.to_repair
+        repaired = [d.name for d in devices if d not in sound and d.name in to_repair]
+        switches = [device for device in devices if repaired and device.kind is Kind.SWITCH]
+        self.gaps.pod_of_switch |= {d.name: pod.name for d in switches if d.name in repaired}
+        if unsound := [d.name for d in switches if d not in sound and d.name not in repaired]:
+            listed, why = self._waiting, f"waits for its pod's switch {unsound[0]}"
+        elif doubt := self._why_in_doubt(pod, self._known.release(pod.layers), switches, _FORCE):
+            listed, why = self._for_a_person, f"on its pod's switches, {doubt}"
+        else:
+            return
+        for name in repaired:
+            to_repair.remove(name)
+            listed[name] = why
 
     def _add_held_nodes(self, pod: PodRow, sound: list[Device]) -> None:
         """List a pod that a scan holds, although nothing in it is replaced or differs any more."""
@@ -245,63 +264,3 @@ def _bundles_once_wanted(session: Session) -> set[str]:
     """Return the bundles that have ever been a target or a baseline."""
     layers = session.scalars(select(BaselineChangeRow.layers))
     return {*session.scalars(select(TargetRow.bundle)), *(n for each in layers for n in each)}
-
-
-def _failures(session: Session) -> dict[str, tuple[str, str]]:
-    """Return the devices that converging has failed on, each with the bundle and a sentence.
-
-    A failure is forgotten once other hardware is in the slot, or any later rollout has tried it.
-    """
-    result, failed = DeviceResultRow, dict[str, tuple[str, str]]()
-    by_converge = select(result.device).join(RolloutRow).where(RolloutRow.converges.is_(True))
-    suspects = by_converge.where(result.error.is_not(None))
-    history = FirmwareChangeRow
-    first_seen = select(history.device, func.min(history.seen_at)).where(
-        history.device.in_(suspects), history.serial == DeviceRow.serial
-    )
-    arrived = dict(session.execute(first_seen.join(DeviceRow).group_by(history.device)).all())
-    tried_at = func.coalesce(RolloutPodRow.out_at, RolloutPodRow.checked_at, RolloutRow.started_at)
-    its_pod = (RolloutPodRow.rollout == result.rollout) & (RolloutPodRow.pod == result.pod)
-    query = select(result.device, result.error, RolloutRow, tried_at).select_from(result)
-    query = query.join(RolloutRow).join(RolloutPodRow, its_pod).where(result.device.in_(suspects))
-    for device, error, rollout, at in session.execute(query.order_by(tried_at)):
-        if not error:
-            failed.pop(device, None)
-        elif rollout.converges and arrived.get(device, at) <= at:
-            why = f"it failed in {rollout.id}, and converge doesn't try again: {error}"
-            failed[device] = rollout.bundle, why
-    return failed
-
-
-@dataclass(frozen=True)
-class _Stop:
-    at: datetime
-    why: str
-    devices: Sequence[str]
-
-
-def _called_off(session: Session) -> dict[tuple[str, str | None], _Stop]:
-    """Return the work that an operator aborted or skipped, by pod and bundle. A repair has none.
-
-    Otherwise the next scheduled run would begin it again.
-    """
-    is_abort = (CommandRow.command == "abort") & (CommandRow.subject == RolloutRow.id)
-    is_skip = (
-        (CommandRow.command == "pod skip")
-        & (CommandRow.subject == RolloutPodRow.pod)
-        & (RolloutPodRow.step == PodStep.SKIPPED)
-        & (CommandRow.at > RolloutRow.started_at)
-    )
-    row = RolloutPodRow
-    query = select(row.pod, row.devices, RolloutRow, CommandRow).select_from(row).join(RolloutRow)
-    query = query.join(CommandRow, is_abort | is_skip).where(row.step != PodStep.UPGRADED)
-    replaced = select(DeviceRow.name, DeviceRow.replaced_at).where(
-        DeviceRow.replaced_at.is_not(None)
-    )
-    replaced_at, stops = dict(session.execute(replaced).all()), {}
-    for pod, devices, rollout, logged in session.execute(query.order_by(CommandRow.id)):
-        verb = "aborted" if logged.command == "abort" else "skipped it in"
-        same = [name for name in devices or () if (replaced_at.get(name) or logged.at) <= logged.at]
-        stop = _Stop(logged.at, f"{logged.actor} {verb} {rollout.id}", same)
-        stops[pod, None if rollout.repairs else rollout.bundle] = stop
-    return stops

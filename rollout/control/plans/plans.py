@@ -34,7 +34,7 @@ from rollout.model.policy import Policy
 from rollout.model.release import Release
 from rollout.model.states import HoldPurpose, Mode, Purpose
 from rollout.model.text import count, some
-from rollout.planning.forecast.request import Request
+from rollout.planning.forecast.request import Request, Scenario
 
 
 def new_plan_id() -> str:
@@ -164,6 +164,9 @@ def gather(
     if not layers_wanted or purpose is Purpose.ROLLBACK:
         theirs = {node for node, label in snapshot.holds.items() if not is_our_label(label)}
         _describe_changes(request, PlannedChanges(needs, bundle, theirs), chosen)
+    if request.policy.approve_after:
+        approvals = Scenario(request).approvals()
+        request.policy = request.policy.model_copy(update={"approve_after": approvals})
     return request
 
 

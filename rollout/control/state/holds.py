@@ -4,7 +4,7 @@ The "own holds only" rule depends on it: a hold that isn't recorded here is not 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
 from sqlalchemy import delete, select
@@ -87,26 +87,31 @@ def record_holds(
     return by_label(recorded)
 
 
-def record_scan_holds(session: Session, pod: str, nodes: Iterable[str]) -> None:
+def record_scan_holds(session: Session, pod: str, nodes: Iterable[str], is_new: bool) -> None:
     """Record that a scan holds these nodes until they are verified.
 
     A node that a rollout has reserved is taken from it under that rollout's label, because a
-    scheduler can change between a holder's two labels in one step.
+    scheduler can change between a holder's two labels in one step. So is one that an ended rollout
+    left behind, if the hardware `is_new`.
     """
     existing, now = holds_on(session, pod), utc_now()
+    live = {rollout.id for rollout in live_rollouts(session)}
     for node in nodes:
         hold = existing.get(node)
         if hold is None:
             session.add(hold := HoldRow(node=node, pod=pod, placed_at=now, label=_SCAN_LABEL))
-        elif hold.purpose is not HoldPurpose.RESERVED:
+        elif hold.purpose is not HoldPurpose.RESERVED and (hold.rollout in live or not is_new):
             continue
         hold.rollout, hold.label = None, holder_of(hold.label)
         hold.purpose, hold.changed_at = HoldPurpose.UNHEALTHY, now
 
 
-def holds_of_scans(session: Session) -> NodesByLabel:
-    """Return the holds that scans have recorded, and that no repair or rollout has taken over."""
-    return by_label(session.scalars(select(HoldRow).filter_by(rollout=None).where(ON_NODES_IN_USE)))
+def holds_of_scans(session: Session, devices: Collection[str] = ()) -> NodesByLabel:
+    """Return the holds that scans own, and those on these devices if they were left behind."""
+    named = HoldRow.node.in_(select(DeviceRow.node).where(DeviceRow.name.in_(devices)))
+    ended = HoldRow.rollout.in_(select(RolloutRow.id).where(RolloutRow.ended_at.is_not(None)))
+    query = select(HoldRow).where(ON_NODES_IN_USE, HoldRow.rollout.is_(None) | (named & ended))
+    return by_label(session.scalars(query.filter_by(purpose=HoldPurpose.UNHEALTHY)))
 
 
 def list_holds(session: Session) -> list[Hold]:

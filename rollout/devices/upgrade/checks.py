@@ -113,6 +113,8 @@ def _refuse_if_barred(upgrade: DeviceUpgrade, path: UpgradePath) -> None:
     """Raise if the device can't take its path, or if that is a downgrade which nobody allowed."""
     if path.obstacle:
         raise DeviceError(path.obstacle)
+    if upgrade.context.converges and path.goes_down:
+        raise DeviceError("it runs newer firmware than this would give it, so converge leaves it")
     if path.downgrade and not upgrade.may_downgrade:
         raise DeviceError(
             f"{path.downgrade}. If you mean that, plan again and start with --allow-downgrade."

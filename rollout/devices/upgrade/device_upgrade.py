@@ -117,6 +117,7 @@ class PhaseContext:
     known: Catalogue
     security_versions: SecurityVersions
     allows_downgrade: bool  # the rollout was started with --allow-downgrade
+    converges: bool  # nobody chose this work, so not even a switch may go down
     clock: Clock
     guard: Guard
     upload_slots: asyncio.Semaphore

@@ -108,6 +108,19 @@ class Scenario:
 
     @cached_property
     def waves(self) -> list[list[str]]:
+        return list(filter(None, self._waves_as_written))
+
+    def approvals(self) -> list[int]:
+        """Return `approve_after` in the numbers that the waves have once empty ones are dropped.
+
+        Otherwise a later and larger wave would take a dropped one's number, and go unapproved.
+        """
+        written = self._waves_as_written
+        numbers = self.request.policy.approve_after
+        return sorted({max(n - written[:n].count([]), 1) for n in numbers})
+
+    @cached_property
+    def _waves_as_written(self) -> list[list[str]]:
         request = self.request
         fit = [name for name in request.pods_to_upgrade if name not in request.unfit]
         return cut_waves(request.fleet, fit, self.index, request.policy)

@@ -19,7 +19,10 @@ def count_spares(fleet: dict[str, PodView], index: FleetIndex) -> Counter[Pool]:
 def cut_waves(
     fleet: dict[str, PodView], selected: list[str], index: FleetIndex, policy: Policy
 ) -> list[list[str]]:
-    """Return the pods of each wave. A wave grows past its size rather than split a replica."""
+    """Return the pods of each of the policy's waves, of which some may be empty.
+
+    A wave grows past its size rather than split a replica.
+    """
     named = [name for name in dict.fromkeys(policy.canary.pods) if name in selected]
     batches = _batches(fleet, [name for name in selected if name not in named], index, policy)
     waves = [named] if named else []
@@ -36,8 +39,7 @@ def cut_waves(
             else:
                 later.append(batch)
         batches = later
-        if wave:
-            waves.append(wave)
+        waves.append(wave)
     return waves
 
 
