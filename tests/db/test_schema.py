@@ -16,12 +16,13 @@ from rollout.control.state.holds import record_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
-from rollout.db.tables import Base, DeviceResultRow, RolloutPodRow
+from rollout.db.tables import Base, DeviceResultRow, HoldRow, RolloutPodRow
 from rollout.files.home import Home
 from rollout.model.errors import InputError
 from rollout.model.states import HoldPurpose
 from rollout.telemetry.job_overrides import scheduler_context
 
+from fleets import REFERENCE_BUNDLE
 from sites import rollout
 
 pytestmark = pytest.mark.usefixtures("each_database")
@@ -68,7 +69,7 @@ def test_a_database_of_the_first_schema_is_migrated_whole(tmp_path):
         assert [device["name"] for device in listed] == ["d"]
 
 
-def test_a_closed_pod_and_an_override_keep_their_meaning_through_0005(tmp_path):
+def test_a_closed_pod_an_override_a_repair_and_a_hold_keep_their_meaning_since_0004(tmp_path):
     database, config = Database(Home(tmp_path).database_url), alembic_config()
     then = "'2026-12-01 00:00:00'"
     with database.write() as session:
@@ -85,6 +86,7 @@ def test_a_closed_pod_and_an_override_keep_their_meaning_through_0005(tmp_path):
             "plans",
             "rollouts",
             "rollout_pods",
+            "holds",
         ):
             needed = [column for column in old.tables[name].columns if not column.nullable]
             row = {
@@ -92,6 +94,9 @@ def test_a_closed_pod_and_an_override_keep_their_meaning_through_0005(tmp_path):
                 for c in needed
             }
             session.execute(old.tables[name].insert(), row)
+        manifest = REFERENCE_BUNDLE.model_dump(mode="json") | {"name": "x"}
+        session.execute(old.tables["bundles"].update(), {"manifest": manifest, "status": "banned"})
+        session.execute(text("UPDATE rollouts SET repairs = 'tray 7'"))
         session.execute(text(f"UPDATE rollout_pods SET closed_at = {then}"))
         session.execute(
             text("INSERT INTO job_overrides VALUES ('j', '{}', 'r', '2999-01-01 00:00:00')")
@@ -100,6 +105,8 @@ def test_a_closed_pod_and_an_override_keep_their_meaning_through_0005(tmp_path):
     with Database.open(Home(tmp_path).database_url).read() as session:
         assert session.scalar(select(RolloutPodRow.wanted_at)) == datetime(2026, 12, 1, tzinfo=UTC)
         assert list(scheduler_context(session).overrides) == ["j"]
+        assert session.scalar(select(RolloutPodRow.devices)) == ["tray 7"]
+        assert session.execute(select(HoldRow.node, HoldRow.rollout)).all() == [("x", "x")]
 
 
 def test_the_manual_names_every_table_and_its_query_runs(make_site):

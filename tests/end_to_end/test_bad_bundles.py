@@ -83,7 +83,6 @@ def test_one_that_kills_two_trays_in_every_pod_cannot_hide_behind_spare_trays(ma
     site.assert_as_it_was(but=dead)
 
 
-@pytest.mark.timeout(480)
 @pytest.mark.timeout(480)  # it takes 200 s at the speed that it needs
 def test_one_three_times_as_slow_breaches_the_budget_and_is_resumed_only_with_a_reason(make_site):
     # Three more minutes in the flash phase would shift the blame to it: here, over two seconds.

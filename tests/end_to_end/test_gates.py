@@ -1,11 +1,14 @@
 """A rollout that is stopped, and an operator who goes on or gives up."""
 
+import pytest
 from aiohttp import web
 
 from rollout.emulator.faults import Fault
 
 from fleets import job
 from sites import states, until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_quarantined_canary_fails_the_gate_and_stays_held_through_an_abort(make_site):
