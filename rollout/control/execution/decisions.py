@@ -141,8 +141,7 @@ def make_decision(
     if should_hand_over:  # the rollback will start any replica that is short of pods
         decision.actions = [a for a in decision.actions if not isinstance(a, _ENDING)]
         commands.hand_over = all(isinstance(a, _STARTING) for a in decision.actions)
-    if decision.inconclusive:
-        gate_results.record_inconclusive(rollout, decision.inconclusive)
+    gate_results.record_inconclusive(rollout, decision)
     for action in decision.actions:
         if logged := decision_log.choice(state, action):
             lifts = isinstance(action, actions.Unreserve)

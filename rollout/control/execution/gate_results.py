@@ -11,7 +11,7 @@ from rollout.inventory.bundles import catalogue
 from rollout.model.errors import InputError
 from rollout.model.states import Answer, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
-from rollout.planning.actions import PassGate, Pause
+from rollout.planning.actions import Decision, PassGate, Pause
 
 
 def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
@@ -34,11 +34,17 @@ def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
         )
 
 
-def record_inconclusive(rollout: RolloutRecord, why: str) -> None:
-    """Store why the gate is inconclusive. Only the first reason is logged as an event."""
-    if rollout.row.inconclusive is None:
+def record_inconclusive(rollout: RolloutRecord, decision: Decision) -> None:
+    """Store why the gate is inconclusive, or forget it once only an approval is missing.
+
+    Only the first reason is logged as an event.
+    """
+    why = decision.inconclusive
+    if why and rollout.row.inconclusive is None:
         rollout.log("gate", wave=rollout.row.wave, verdict=Answer.INCONCLUSIVE, reason=why)
-    rollout.row.inconclusive = why
+    causes = {action.cause for action in decision.actions if isinstance(action, Pause)}
+    if why or PauseCause.APPROVAL in causes:
+        rollout.row.inconclusive = why
 
 
 def fail(rollout: RolloutRecord, reason: str) -> None:
