@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rollout.connection import connect
     from rollout.model.documents.events import (
         DeviceEvent,
         GateEvent,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         InputError,
         Invalid,
         NotFound,
+        Unauthenticated,
         Unavailable,
     )
     from rollout.model.plan import Plan
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from rollout.service.confirmation import ConfirmationRequired
     from rollout.service.plans import PlanSpec
     from rollout.service.roles import Principal, Role
-    from rollout.service.site import Site, connect
+    from rollout.service.site import Site
 
 __all__ = [
     "Async",
@@ -57,6 +59,7 @@ __all__ = [
     "Site",
     "StateEvent",
     "Status",
+    "Unauthenticated",
     "Unavailable",
     "connect",
 ]
@@ -73,6 +76,7 @@ _MODULES = (
     "model.policy",
     "model.status",
     "service.site",
+    "connection",
     "service.plans",
 )
 

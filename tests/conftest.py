@@ -31,6 +31,27 @@ def _no_settings_from_outside():
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--through-api", action="store_true", help="Send every command over HTTP.")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_ways"):
+        ways = ["local", pytest.param("http", marks=pytest.mark.slow)]
+        metafunc.parametrize("_way", ways, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _way(request, monkeypatch):
+    """Sends a test's commands through `rollout api`, in the second run of a `both_ways` test."""
+    from apis import Detour
+
+    with Detour() as detour:
+        if getattr(request, "param", None) == "http" or request.config.getoption("--through-api"):
+            monkeypatch.setattr(Detour, "current", detour)
+        yield
+
+
 @pytest.fixture
 def make_site(tmp_path):
     from sites import Site

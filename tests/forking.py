@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["rollout.cli.main", "workflows.worker.run", "workflows.worker.metrics"]
+    ["rollout.cli.main", "workflows.worker.run", "workflows.worker.metrics", "rollout.http.server"]
 )
 
 

@@ -6,8 +6,9 @@ import json
 import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import yaml
@@ -22,6 +23,7 @@ from rollout.emulator.site import EmulatedSite
 from rollout.files.home import Home
 from workflows.discovery import running_server
 
+from apis import Detour
 from forking import forked
 
 # Nine trays, of which it can spare one, and two switches: a real pod's logic at a third the cost.
@@ -71,7 +73,15 @@ def rollout(home, *arguments, typed="", on_err=lambda: None):
     """`on_err` is called whenever the command writes to stderr."""
     out, err = io.StringIO(), _Watched(on_err)
     code = 0
-    with redirect_stdout(out), redirect_stderr(err), mock.patch("sys.stdin", io.StringIO(typed)):
+    where = (
+        Detour.current.for_command(Path(home), arguments) if Detour.current else nullcontext(home)
+    )
+    with (
+        where as home,
+        redirect_stdout(out),
+        redirect_stderr(err),
+        mock.patch("sys.stdin", io.StringIO(typed)),
+    ):
         try:
             main([*map(str, arguments), "--home", str(home)])
         except SystemExit as stopped:

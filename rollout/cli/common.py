@@ -76,9 +76,9 @@ def home_of(context: typer.Context) -> "Home":
 
 def site_of(context: typer.Context) -> "Site[Blocking]":
     """Open the site until the command ends."""
-    from rollout.service.site import connect
+    from rollout.connection import connect_as_a_command
 
-    return context.with_resource(connect(context.find_root().obj))
+    return context.with_resource(connect_as_a_command(context.find_root().obj))
 
 
 def console(stderr: bool = False) -> "Console":

@@ -2,30 +2,37 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
+
+from rollout.model.errors import FailedError, InputError
+
+if TYPE_CHECKING:
+    from rollout.service.system import NameKind
 
 # The shell inserts a completion unquoted, so only names that need no quotes are offered.
 _IS_ONE_WORD = re.compile(r"\w[\w.:@+/-]*")
 
 
-def names_in(table: str, column: str) -> Callable[[typer.Context, str], list[str]]:
+def names_in(kind: "NameKind") -> Callable[[typer.Context, str], list[str]]:
     def complete(context: typer.Context, incomplete: str) -> list[str]:
-        from rollout.files.home import Home
-        from rollout.service.names import names_beginning
+        from rollout.connection import connect_as_a_command
 
-        named = context.find_root().params.get("home")
-        names = names_beginning(Home(named and Path(named)), table, column, incomplete)
+        try:
+            with connect_as_a_command(context.find_root().params.get("home")) as site:
+                names = site.system.names(kind, beginning=incomplete)
+        except (InputError, FailedError):
+            return []  # the command itself will say what is wrong
         return list(filter(_IS_ONE_WORD.fullmatch, names))
 
     return complete
 
 
-PLANS = names_in("plans", "id")
-ROLLOUTS = names_in("rollouts", "id")
-BUNDLES = names_in("bundles", "name")
-PODS = names_in("pods", "name")
-DEVICES = names_in("devices", "name")
-SCHEDULES = names_in("schedules", "name")
-FREEZES = names_in("freezes", "name")
+PLANS = names_in("plans")
+ROLLOUTS = names_in("rollouts")
+BUNDLES = names_in("bundles")
+PODS = names_in("pods")
+DEVICES = names_in("devices")
+SCHEDULES = names_in("schedules")
+FREEZES = names_in("freezes")

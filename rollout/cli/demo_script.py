@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from rollout.cli import common
 from rollout.cli.wait import progress_display
+from rollout.connection import connect
 from rollout.emulator.files import SiteFiles
 from rollout.files.home import Home
 from rollout.model.errors import InputError
@@ -27,7 +28,6 @@ from rollout.model.status import Status
 from rollout.model.text import count
 from rollout.processes import child_process
 from rollout.report.status import status_view
-from rollout.service.site import connect
 from workflows.links import rollout_link
 from workflows.worker.binary import temporal_binary
 

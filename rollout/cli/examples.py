@@ -97,6 +97,13 @@ EXAMPLES = {
     "schedule delete": ["schedule delete nightly"],
     "interruptions import": ["interruptions import december.csv --timezone America/Chicago"],
     "interruptions list": ["interruptions list --since 7d"],
+    "api": ["api", "api --host 0.0.0.0 --tls-cert server.pem --tls-key server.key"],
+    "token create": [
+        "token create ada --role operator",
+        "token create bo --role approver --fabric hall-a --expires 30d",
+    ],
+    "token list": ["token list --all"],
+    "token revoke": ["token revoke ada --reason 'her laptop was lost'"],
     "db upgrade": ["db upgrade"],
 }
 

@@ -51,7 +51,7 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
         (
             job.name,
             f"{len(job.replicas)}, needs {len(job.replicas) - job.spare_replicas}",
-            some(sorted({pod for replica in job.replicas for pod in replica.pods}), 3),
+            some(job.pods, 3),
             "; ".join(filter(None, (_movable(job), job.override))),
             *((job.rule or "none", _effect(job)) if has_terms else ()),
         )

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from rollout.cli import (
+    api,
     bundles,
     converge,
     demo,
@@ -38,7 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, setup, planning, rollouts, converge, pods, status, reliability, servers):
+for module in (demo, setup, planning, rollouts, converge, pods, status, reliability, servers, api):
     app.add_typer(module.app)
 app.add_typer(inventory.app, name="inventory")
 app.add_typer(bundles.app, name="bundle")
@@ -49,6 +50,7 @@ app.add_typer(pods.pod_app, name="pod")
 app.add_typer(jobs.app, name="job")
 app.add_typer(schedules.app, name="schedule")
 app.add_typer(reliability.interruptions_app, name="interruptions")
+app.add_typer(api.token_app, name="token")
 app.add_typer(servers.db_app, name="db")
 add_examples(app)
 

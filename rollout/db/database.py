@@ -24,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Naming it saves each command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0006"
+SCHEMA_REVISION = "0007"
 _WRITE_LOCK_KEY = 0x726F6C6C  # "roll" in ASCII; every version must use the same key
 # Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"
@@ -159,15 +159,24 @@ class Database:
         """Open a write transaction under the write lock, and commit it if the block succeeds.
 
         With `by_worker`, PostgreSQL ends the transaction if it stalls. With `wait`, it raises
-        OperationalError if another process holds the lock for that many seconds.
+        OperationalError or Unavailable if another writer holds the lock for that many seconds.
         """
-        with self._writer, Session(self.engine, expire_on_commit=False) as session:
+        with self._turn_to_write(wait), Session(self.engine, expire_on_commit=False) as session:
             if by_worker and not self._is_sqlite:
                 # Set the timeout first: a worker that froze holding the lock would block the rest.
                 session.execute(_AS_A_WORKER, {"after": _FROZEN_AFTER})
             self._take_write_lock(session.connection(), wait)
             yield session
             session.commit()
+
+    @contextmanager
+    def _turn_to_write(self, wait: float | None) -> Iterator[None]:
+        if not self._writer.acquire(timeout=wait or -1):
+            raise Unavailable("Another command holds the write lock.")
+        try:
+            yield
+        finally:
+            self._writer.release()
 
     def _take_write_lock(self, connection: Connection, wait: float | None) -> None:
         if self._is_sqlite:

@@ -46,6 +46,19 @@ bmc:
 ## The default policy. Its windows and approvals apply to every plan.
 # policy: policy.yaml
 
+## Whoever planned or started a rollout may not approve it.
+# approvals:
+#   two_person: true
+
+## Single sign-on for `rollout api`, beside its own tokens.
+# api:
+#   oidc:
+#     issuer: https://login.example
+#     audience: rollout
+#     groups:
+#       fleet-sre: operator
+#       hall-a-leads: {role: approver, fabrics: [hall-a]}
+
 ## Let scans accept replaced trays, so that `rollout converge` can repair them unattended.
 # accept_new_serials: true
 

@@ -55,6 +55,11 @@ class Home:
     def database_url(self) -> str:
         return self._url_of(self.site.database)
 
+    @property
+    def has_database(self) -> bool:
+        """Return whether there is a database to open, without creating one."""
+        return (self.path / "inventory.db").exists() or bool(self.site.database)
+
     def _url_of(self, named: str | None) -> str:
         return named or f"sqlite:///{self.path / 'inventory.db'}"
 

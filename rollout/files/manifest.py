@@ -1,5 +1,6 @@
 """Reads a bundle manifest, and checks it against its files and the platform profiles."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -21,7 +22,19 @@ class Manifest:
     packages: dict[str, Package]  # those that are PLDM packages
 
 
-def read_manifest(path: Path, platforms: dict[str, Platform]) -> Manifest:
+def image_files(path: Path, files: Mapping[str, Path] | None) -> dict[str, tuple[Path, str]]:
+    """Return the path and SHA-256 of each file that a manifest names, by that name."""
+    file, found = YamlFile(path), {}
+    for index, image in enumerate(file.parse(Bundle).images):
+        source = _source(file, index, image, files)
+        found[image.file] = source, _hash(file, ("images", index), image, source)
+    return found
+
+
+def read_manifest(
+    path: Path, platforms: dict[str, Platform], files: Mapping[str, Path] | None = None
+) -> Manifest:
+    """Read a manifest. With `files`, its images are those, and it can name no other file."""
     file = YamlFile(path)
     bundle = file.parse(Bundle)
     sources, packages = {}, {}
@@ -38,7 +51,7 @@ def read_manifest(path: Path, platforms: dict[str, Platform]) -> Manifest:
                     f"images[{expected_by[key]}] expects it too, on {key[0]}. "
                     "Keep one, or give each a `match`.",
                 )
-        source = path.parent / image.file
+        source = _source(file, index, image, files)
         image.sha256 = _hash(file, here, image, source)
         if is_package(source):
             packages[image.sha256] = _read_package(file, here, image, source, platforms)
@@ -46,6 +59,14 @@ def read_manifest(path: Path, platforms: dict[str, Platform]) -> Manifest:
         sources[image.sha256] = source
     _check_order(file, bundle, platforms)
     return Manifest(file, bundle, sources, packages)
+
+
+def _source(file: YamlFile, index: int, image: Image, files: Mapping[str, Path] | None) -> Path:
+    if files is None:
+        return file.path.parent / image.file
+    if image.file not in files:
+        raise file.error(("images", index, "file"), f"`images` lacks {image.file}. Add it there.")
+    return Path(files[image.file])
 
 
 def _check_target(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+from pydantic import TypeAdapter
 from yarl import URL
 
 from rollout.files.limits import LARGEST_PAGE, MOST_ROWS
@@ -18,6 +19,7 @@ from rollout.files.netbox import HEADINGS, NetBoxMapping, Several, translate
 from rollout.files.problems import Problems
 from rollout.files.proxies import proxy_for
 from rollout.files.table import column_name
+from rollout.files.text import Lines, read_bytes
 from rollout.model.device import is_loopback
 from rollout.model.errors import InputError, suggest
 
@@ -30,15 +32,52 @@ _REPEATING = ("site", "rack", "role", "role_slug", "device_type", "status")
 _CHANGED = "its devices changed while they were being read. Run the import again."
 
 Fields = dict[str, str]
+_FETCHED_LINE = TypeAdapter(tuple[int, Fields, list[str]])  # with the fields that are lists
 
 
 def fetch(address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool) -> Listing:
     """Fetch the devices at `address`: NetBox's base URL, or its device list with a filter."""
+    server, devices = asyncio.run(_devices(address, mapping, folder, needs_pods))
+    return _listing(server, devices, mapping, needs_pods)
+
+
+async def fetch_to_send(
+    address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool
+) -> tuple[str, bytes]:
+    """Fetch the devices as `fetch` does. Return NetBox's address, and a file for `read_fetched`."""
+    server, devices = await _devices(address, mapping, folder, needs_pods)
+    lines = (
+        json.dumps([number, fields, [k for k, text in fields.items() if isinstance(text, Several)]])
+        for number, fields in devices.items()
+    )
+    return server, "\n".join(lines).encode()
+
+
+def read_fetched(path: Path, server: str, mapping: NetBoxMapping, needs_pods: bool) -> Listing:
+    """Read what `fetch_to_send` made. So NetBox's token never reaches the HTTP API's server."""
+    devices, wanted = {}, mapping.fields(needs_pods)
+    for line in Lines(path, read_bytes(path)):
+        try:
+            number, fields, lists = _FETCHED_LINE.validate_json(line)
+        except ValueError:
+            raise InputError(f"{path}: it is not what `rollout inventory import` sends.") from None
+        fields |= {name: Several(fields[name]) for name in lists if name in fields}
+        devices[number] = _wanted_of(server, fields, wanted)
+    return _listing(server, devices, mapping, needs_pods)
+
+
+async def _devices(
+    address: str, mapping: NetBoxMapping, folder: Path, needs_pods: bool
+) -> tuple[str, dict[int, Fields]]:
     url = _first_page(address, mapping)
-    server = str(url.with_query(None))
-    wanted = mapping.fields(needs_pods)
     trust, proxy = _trust(mapping, folder), _proxy(url, mapping)
-    devices = asyncio.run(_pages(url, _login(mapping), trust, proxy, wanted))
+    devices = await _pages(url, _login(mapping), trust, proxy, mapping.fields(needs_pods))
+    return str(url.with_query(None)), devices
+
+
+def _listing(
+    server: str, devices: dict[int, Fields], mapping: NetBoxMapping, needs_pods: bool
+) -> Listing:
     problems = Problems(server, lambda number: f"{server}{number}/")
     # Each device is let go once it is translated, so that the fleet is not in memory twice.
     rows = ((number, devices.pop(number)) for number in list(devices))
@@ -192,7 +231,7 @@ def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _wanted_of(server: URL, fields: Fields, wanted: list[str]) -> Fields:
+def _wanted_of(server: URL | str, fields: Fields, wanted: list[str]) -> Fields:
     for name in wanted:
         if name not in fields:
             raise InputError(f"{server}: a device has no field {name!r}. {suggest(name, fields)}")

@@ -23,7 +23,8 @@ from pydantic_settings import (
 )
 
 from rollout.files.yaml_file import YamlFile, dotted, explain
-from rollout.model.device import base_url
+from rollout.model.device import base_url, is_secure
+from rollout.model.documents.tokens import RoleName
 from rollout.model.errors import InputError
 from rollout.model.rules import KEYS, Rule
 from rollout.model.values import Duration, FileModel, Name, written
@@ -197,6 +198,43 @@ class PlatformSettings(FileModel):
     gpus_needed: PositiveInt
 
 
+class Approvals(FileModel):
+    two_person: bool = False  # whoever planned or started a rollout may not approve it
+
+
+class GroupAccess(FileModel):
+    role: RoleName
+    fabrics: list[Name] = written([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _or_only_a_role(cls, data: object) -> object:
+        return {"role": data} if isinstance(data, str) else data
+
+
+class OidcSettings(FileModel):
+    """Says whose tokens the HTTP API accepts besides its own, and what each group may do."""
+
+    issuer: str
+    audience: Name
+    groups: Annotated[dict[Name, GroupAccess], Field(min_length=1)]
+    name_claim: Name = "email"
+    groups_claim: Name = "groups"
+    ca_file: Path | None = None
+
+    @field_validator("issuer")
+    @classmethod
+    def _is_secure(cls, url: str) -> str:
+        if not is_secure(url):
+            raise ValueError("it must begin with https://, or anyone on the way could forge keys.")
+        return url
+
+
+class ApiSettings(FileModel):
+    oidc: OidcSettings | None = None
+    requests_per_minute: PositiveInt = 1200  # for each caller
+
+
 class Site(FileModel, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="ROLLOUT_", env_nested_delimiter="__", env_ignore_empty=True
@@ -215,6 +253,8 @@ class Site(FileModel, BaseSettings):
     webhooks: dict[Name, Webhook] = written({})
     platforms: dict[Name, PlatformSettings] = written({})
     policy: Path | None = None  # the default, whose windows and approvals always apply
+    approvals: Approvals = written({})
+    api: ApiSettings = written({})
     accept_new_serials: bool = False
     speed: Annotated[float, Field(gt=0, le=100_000)] = 1.0
 

@@ -14,7 +14,11 @@ def is_address(source: str) -> bool:
 
 
 def read_devices(
-    source: str, mapping_file: Path | None, topology: Path | None, sheet: str | None
+    source: str,
+    mapping_file: Path | None,
+    topology: Path | None,
+    sheet: str | None,
+    fetched_from: str | None = None,
 ) -> Listing:
     block_of = read_topology(topology) if topology else None
     if mapping_file:
@@ -23,9 +27,13 @@ def read_devices(
             from rollout.files.netbox_api import fetch
 
             listing = fetch(source, mapping, mapping_file.parent, not block_of)
+        elif fetched_from:
+            from rollout.files.netbox_api import read_fetched
+
+            listing = read_fetched(Path(source), fetched_from, mapping, not block_of)
         else:
             listing = netbox.read_export(Path(source), mapping, sheet, not block_of)
-    elif is_address(source):
+    elif is_address(source) or fetched_from:
         raise InputError("Only NetBox can be imported from a URL. Add --netbox with a mapping.")
     else:
         listing = read_listing(Path(source), sheet, not block_of)

@@ -1,7 +1,7 @@
 """Looks up devices and pods."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from operator import attrgetter
 
@@ -109,6 +109,15 @@ def export_devices(session: Session, selection: Selection) -> list[ExportedDevic
         )
         if entry.pod in wanted and selection.has(entry.name)
     ]
+
+
+def check_fabrics(session: Session, names: Iterable[str]) -> None:
+    """Raise NotFound for a `--fabric` that the inventory lacks."""
+    known = fabric_names(session)
+    for name in names:
+        if name not in known:
+            hint = suggest(name, known)
+            raise NotFound(f"--fabric {name}: the inventory has no such fabric. {hint}")
 
 
 def find_device(session: Session, name: str, even_if_retired: bool = False) -> DeviceRow:

@@ -96,6 +96,13 @@ def matching(rows: Sequence[Place], selectors: Sequence[str], strict: bool = Tru
     return Selection(sorted({row["pod"] for row in chosen}), devices)
 
 
+def stays_fixed(selectors: Sequence[str]) -> bool:
+    """Return whether the selectors name their places outright, so that no new fabric can match."""
+    wanted = [each for each in _parse(selectors) if not each.excludes and each.key != "platform"]
+    with_globs = {each.key for each in wanted if set(each.glob) & set("*?[")}
+    return any(each.key not in with_globs for each in wanted)
+
+
 def _parse(selectors: Iterable[str]) -> list[_Selector]:
     parsed = []
     for selector in [selectors] if isinstance(selectors, str) else selectors:

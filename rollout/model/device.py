@@ -181,6 +181,11 @@ def check_address(address: str) -> str:
     return url
 
 
+def is_secure(url: str) -> bool:
+    """Return whether a URL is HTTPS, or is plain HTTP that never leaves this machine."""
+    return url.startswith("https://") or (url.startswith("http://") and is_loopback(url))
+
+
 def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:

@@ -26,6 +26,10 @@ class Forbidden(InputError):
     """The caller's role doesn't allow it."""
 
 
+class Unauthenticated(Forbidden):
+    """The token is missing, unknown, expired or revoked."""
+
+
 class Unavailable(InputError):
     """The database, Temporal, the scheduler or a device can't be reached."""
 

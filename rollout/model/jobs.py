@@ -94,6 +94,10 @@ class Job(FileModel):
         return self
 
     @property
+    def pods(self) -> list[str]:
+        return sorted({pod for replica in self.replicas for pod in replica.pods})
+
+    @property
     def spare_replicas(self) -> int:
         """Return how many replicas the job can run without."""
         return len(self.replicas) - (self.min_replicas or len(self.replicas))

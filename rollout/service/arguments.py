@@ -1,8 +1,9 @@
-"""Checks the arguments that callers give as text or as times."""
+"""Checks and describes the arguments that callers give."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -10,6 +11,7 @@ from rollout.files.yaml_file import explain
 from rollout.model.errors import InputError, Invalid
 
 T = TypeVar("T")
+Method = Callable[..., Coroutine[Any, Any, Any]]
 
 
 def parsed(name: str, given: str, parse: Callable[[str], T]) -> T:
@@ -26,3 +28,22 @@ def require_time_zones(**moments: datetime | None) -> None:
     for name, moment in moments.items():
         if moment and moment.utcoffset() is None:
             raise Invalid(f"{name}: {moment} has no time zone. Give it one, such as datetime.UTC.")
+
+
+def bound_arguments(
+    method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return every argument of a call by name, including those left at their defaults."""
+    bound = inspect.signature(method).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def subject_of(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Say what a call was about, for the log: its first argument, and its selectors."""
+    given = inspect.signature(method).bind_partial(*args, **kwargs).arguments
+    first = given.get(next(iter(inspect.signature(method).parameters), ""))
+    parts = [first.bundle, first.select] if hasattr(first, "select") and first else [first]
+    parts += [] if first is given.get("select") else [given.get("select")]
+    words = [w for p in parts if p for w in (p if isinstance(p, list | tuple) else [p])]
+    return " ".join(word for word in words if isinstance(word, str))

@@ -1,5 +1,6 @@
 """Registers, promotes, bans and removes bundles."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from sqlalchemy.orm import Session
@@ -18,10 +19,19 @@ class Bundles(Resource[Calling]):
     name = "bundles"
 
     @use_case
-    async def add(self, manifest: str | Path, *, reason: str | None = None) -> AddedBundle:
-        """Check a manifest, copy its images into the store, and register it as a candidate."""
+    async def add(
+        self,
+        manifest: str | Path,
+        *,
+        images: Mapping[str, Path] | None = None,
+        reason: str | None = None,
+    ) -> AddedBundle:
+        """Check a manifest, copy its images into the store, and register it as a candidate.
+
+        `images` gives the file for each `file` in the manifest, if they are not where it says.
+        """
         context = self._context
-        read = await context.run(read_manifest, Path(manifest), context.home.platforms)
+        read = await context.run(read_manifest, Path(manifest), context.home.platforms, images)
         await context.read(bundles.is_new, read)  # a refusal must come before the store is touched
         store = ImageStore(context.home.images)
         await context.run(bundles.store_images, read, store)

@@ -5,9 +5,13 @@ longer to load than most commands take to run.
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
@@ -20,8 +24,9 @@ from rollout.db.command_log import Operator
 from rollout.db.database import Database
 from rollout.db.inbox import Request
 from rollout.files.home import Home
-from rollout.model.errors import FailedError, InputError, Unavailable
+from rollout.model.errors import FailedError, Forbidden, InputError, Unavailable
 from rollout.model.jobs import Moving, Snapshot
+from rollout.service.arguments import Method, bound_arguments, subject_of
 from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
@@ -35,16 +40,27 @@ T = TypeVar("T")
 # Seconds for `halt` and `pause` to wait for the write lock. A worker's write takes a fraction of
 # it.
 _URGENT_WAIT = 0.5
+_REFUSAL_WAIT = 5.0  # seconds; a refusal should be quick, even during an import
+_LONGEST_SUBJECT = 200  # characters; a refused caller must not be able to fill the log
 
 
 class Context:
     """Holds one caller's connections to one site. Each is opened when it is first used."""
 
-    def __init__(self, home: Home, principal: Principal, runner: asyncio.Runner | None) -> None:
+    def __init__(
+        self,
+        home: Home,
+        principal: Principal,
+        runner: asyncio.Runner | None = None,
+        database: Database | None = None,
+        threads: Executor | None = None,
+    ) -> None:
         self.home = home
         self.principal = principal
         self.runner = runner  # only a blocking caller has one
-        self._database: Database | None = None
+        self.records_refusals = True
+        self._threads = threads
+        self._database = database
         self._temporal: Temporal | None = None
 
     @property
@@ -59,6 +75,38 @@ class Context:
         if self._database:
             self._database.engine.dispose()
 
+    async def call(self, action: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a use case if the caller's role and fabrics allow it. Record it if it is refused."""
+        try:
+            self.principal.authorize(action)
+            if not self.principal.fabrics:
+                return await method(*args, **kwargs)
+            from rollout.service import scopes  # which loads the planner
+
+            arguments = bound_arguments(method, args, kwargs)
+            await self.read(scopes.admit, self.principal, action, arguments)
+            result = await method(**arguments)
+            return await self.read(scopes.visible, self.principal, action, result)
+        except Forbidden as error:
+            if self.records_refusals and (self._database or self.home.has_database):
+                await self.record_refusal(action, subject_of(method, args, kwargs), error)
+            raise
+
+    async def record_refusal(self, action: str, subject: str, error: InputError) -> None:
+        """Put a refusal in the command log, or in the process's log if the database is busy."""
+        subject = subject[:_LONGEST_SUBJECT]
+
+        def write() -> None:
+            with self.database.write(wait=_REFUSAL_WAIT) as session:
+                self.operator(str(error)).record(session, f"refused {action}", subject)
+
+        try:
+            await self.run(write)
+        except (OperationalError, Unavailable):
+            logging.getLogger(__name__).warning(
+                "refused %s %r to %r: %r", action, subject, self.principal.name, str(error)
+            )
+
     def operator(self, reason: str | None) -> Operator:
         """Return the caller's name and reason, for the command log."""
         # A byte that is not UTF-8 can't be stored.
@@ -69,7 +117,8 @@ class Context:
         """Do blocking work without holding up an async caller's event loop."""
         if self.runner:  # in this thread, so that Ctrl-C stops it and rolls it back
             return work(*args, **kwargs)
-        return await asyncio.to_thread(work, *args, **kwargs)
+        in_context = partial(copy_context().run, partial(work, *args, **kwargs))
+        return await asyncio.get_running_loop().run_in_executor(self._threads, in_context)
 
     async def read(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs

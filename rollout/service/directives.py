@@ -16,6 +16,7 @@ from rollout.service.arguments import parsed, require_time_zones
 from rollout.service.calling import Calling
 from rollout.service.context import Context
 from rollout.service.resource import Resource, use_case
+from rollout.service.scopes import check_stored_selectors
 
 D = TypeVar("D", bound=Directive)
 
@@ -29,7 +30,10 @@ async def _change(
 
     def write(session: Session) -> list[D]:
         ids = change(session)
-        return [each for each in listing(session, True) if each.id in ids]
+        touched = [each for each in listing(session, True) if each.id in ids]
+        for each in touched:
+            check_stored_selectors(session, context.principal, each.selectors)
+        return touched
 
     changed = await context.write(write)
     await context.wake_all()

@@ -57,6 +57,7 @@ class Inventory(Resource[Calling]):
         netbox: str | Path | None = None,
         topology: str | Path | None = None,
         sheet: str | None = None,
+        fetched_from: str | None = None,
         retire_unlisted: bool = False,
         dry_run: bool = False,
         reason: str | None = None,
@@ -65,12 +66,13 @@ class Inventory(Resource[Calling]):
 
         With a `netbox` mapping, `source` is NetBox's address or its export. `topology` is Slurm's
         file, from which the pods are taken. A dry run returns the changes and makes none.
+        `fetched_from` says that `source` holds what a remote caller has read from that NetBox.
         """
         context, platforms, place = self._context, self._context.home.platforms, str(source)
         mapping, blocks = (Path(file) if file else None for file in (netbox, topology))
         # Fetching from NetBox runs an event loop of its own, and so needs its own thread.
         run = asyncio.to_thread if is_address(place) else context.run
-        listing = await run(read_devices, place, mapping, blocks, sheet)
+        listing = await run(read_devices, place, mapping, blocks, sheet, fetched_from)
 
         def compare_and_apply(session: Session) -> Imported | ImportPreview:
             found = importer.compare(session, listing, platforms, retire_unlisted)
@@ -80,7 +82,8 @@ class Inventory(Resource[Calling]):
                 return ImportPreview.model_validate(summary | {"changes": found.changes()})
             operator = context.operator(reason)
             holds = importer.apply(session, found, platforms, operator)
-            subject = str(listing.problems.source) if is_address(place) else Path(place).name
+            is_file = not (fetched_from or is_address(place))
+            subject = Path(place).name if is_file else str(listing.problems.source)
             operator.record(session, "inventory import", subject)
             skipped = follow_edit(session, found.reshaped, operator)
             return Imported.model_validate(summary | {"holds_left": holds, "skipped": skipped})
@@ -147,6 +150,8 @@ class Inventory(Resource[Calling]):
         reason: str | None = None,
     ) -> Replaced:
         """Record that a slot has other hardware. By default, the next scan reads its serial."""
+        if bmc:
+            self._context.principal.authorize("inventory.replace(address)")
         platforms, operator = self._context.home.platforms, self._context.operator(reason)
 
         def replace(session: Session) -> Replaced:

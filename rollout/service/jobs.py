@@ -17,6 +17,7 @@ from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired
 from rollout.service.resource import Resource, use_case
+from rollout.service.scopes import check_pods
 from rollout.telemetry import job_overrides
 
 
@@ -44,7 +45,7 @@ class Jobs(Resource[Calling]):
         seconds = parsed("--for", lasts, parse_duration)
         if not (reason or "").strip():
             raise Invalid("This overrides the job's owner. Give a --reason, for the record.")
-        found = _find(job, await context.read(_our_jobs, await context.snapshot()))
+        found = await self._own_job(job)
         job, warning = found.name, None if found.can_restart else _only_ending_frees(found)
         if ask_first:
             question = f"{job} will lose its work since its last checkpoint. Allow that?"
@@ -87,7 +88,7 @@ class Jobs(Resource[Calling]):
         words = {k: v for k, v in {"signal": signal, "wait": wait}.items() if v is not None}
         terms = None if end else parsed("--signal", signal or "", lambda _: Terms.of(words))
         seconds = parsed("--for", lasts, parse_duration)
-        found = _find(job, await context.read(_our_jobs, await context.snapshot()))
+        found = await self._own_job(job)
         if end and found.cannot_end_because:
             raise Conflict(
                 f"rollout will not end {found.name}, a job which {found.cannot_end_because}. "
@@ -109,12 +110,23 @@ class Jobs(Resource[Calling]):
         """Take back what `ready` said. A move or an end that has begun goes on."""
         return await self._lift(job, "ready", reason)
 
+    async def _own_job(self, name: str) -> ScheduledJob:
+        """Find a job, and check that it is within the caller's fabrics."""
+        context = self._context
+        job = _find(name, await context.read(_our_jobs, await context.snapshot()))
+        if not job.pods:  # it is stopped, and could start again anywhere
+            context.principal.require_whole_site(f"{job.name}, which has no pods now,")
+        await context.read(check_pods, context.principal, job.pods)
+        return job
+
     async def _lift(self, job: str, verb: str, reason: str | None) -> JobOverride:
         context = self._context
         # Its exact name needs no scheduler, so consent can be taken back during an outage.
-        if job not in await context.read(job_overrides.overridden):
+        if context.principal.fabrics:
+            job = (await self._own_job(job)).name
+        elif job not in await context.read(job_overrides.overridden):
             with suppress(InputError, FailedError):
-                job = _find(job, await context.read(_our_jobs, await context.snapshot())).name
+                job = (await self._own_job(job)).name
         await context.write(job_overrides.disallow, job, context.operator(reason), verb)
         return JobOverride(job=job, override=None)
 

@@ -25,6 +25,7 @@ from rollout.planning.plan import make_plan
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
+from rollout.service.safeguards import authorize_policy
 
 
 class PlanSpec(BaseModel):
@@ -69,6 +70,8 @@ class Plans(Resource[Calling]):
         request = await context.read(
             plans.gather, spec.bundle, policy, chosen.pods, snapshot, home, only=chosen.devices
         )
+        if spec.policy:
+            authorize_policy(context, "plans.create", policy, len(request.pods_to_upgrade))
         plan, timeline = await context.run(make_plan, plans.new_plan_id(), request, spec.compare)
         if on_timeline:
             on_timeline(timeline)
@@ -94,8 +97,8 @@ class Plans(Resource[Calling]):
         if platform not in platforms:
             hint = suggest(platform, platforms)
             raise NotFound(f"--platform {platform}: unknown platform. {hint}")
-        if active_gpus < 1:
-            raise Invalid(f"--active-gpus {active_gpus}: give 1 or more.")
+        if not 1 <= active_gpus <= 10**9:
+            raise Invalid(f"--active-gpus {active_gpus}: give from 1 to 1,000,000,000.")
         profile = platforms[platform]
         share = parsed("--spare-pods", spare_pods, CountOrShare.parse)
         active, spare = pods_for(active_gpus, profile, share)

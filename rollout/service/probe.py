@@ -44,13 +44,13 @@ async def probe_device(
         hint = suggest(platform_name, home.platforms)
         raise InputError(f"--platform {platform_name}: unknown platform. {hint}")
     listed, its_platform = _in_inventory(home, what)
+    if listed is None or listed.name != what:
+        context.principal.authorize("inventory.probe(address)")
     device = listed or Device(what, "", Kind.COMPUTE, _address(what))
     device = replace(device, kind=kind or device.kind, discovery=None)
     platform = home.platforms[platform_name] if platform_name else its_platform
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as http:
-        access = Access(
-            home, http, StoredRefusals(context.database) if _has_database(home) else None
-        )
+        access = Access(home, http, StoredRefusals(context.database) if home.has_database else None)
         access.check()
         try:
             link, components = await probe.connect(
@@ -88,7 +88,7 @@ def _address(text: str) -> str:
 
 def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None]:
     """Return the device with this name or address, and its platform. Never create a database."""
-    if not _has_database(home):
+    if not home.has_database:
         return None, None
     database = Database.open(home.database_url)
     try:
@@ -105,10 +105,6 @@ def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None
             return device, (stored_platforms(session) | home.platforms)[pod.platform]
     finally:
         database.engine.dispose()
-
-
-def _has_database(home: Home) -> bool:
-    return bool(home.site.database) or (home.path / "inventory.db").exists()
 
 
 def _with_address(what: str, places: dict[str, tuple[str, str]]) -> str | None:

@@ -13,7 +13,7 @@ from rollout.control.operations.repairs import (
     start_repair,
 )
 from rollout.model.documents.rollouts import RepairPreview
-from rollout.model.errors import Invalid
+from rollout.model.errors import Forbidden, Invalid
 from rollout.model.plan import Plan
 from rollout.model.status import Status
 from rollout.model.text import some
@@ -48,6 +48,11 @@ async def repair_devices(
     operator, home = context.operator(request.reason), context.home
     if request.override_freeze:
         context.principal.authorize("rollouts.start(override_freeze)")
+        if home.site.approvals.two_person:
+            raise Forbidden(
+                "The site has approvals.two_person, so whoever starts a repair can't override a "
+                "freeze for it. Ask an approver to lift the freeze."
+            )
     allow = Allowances(request.take_over, request.allow_mixed, other_hardware=True)
     snapshot = await context.snapshot()
     async with context.runtime() as runtime:

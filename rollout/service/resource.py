@@ -27,12 +27,12 @@ class Resource(Generic[Calling]):
 class use_case(Generic[P, T]):
     """Decorates a resource's public method.
 
-    The call is refused unless the caller's role allows it, and its errors get their public types.
+    The call is refused unless the caller may make it, and its errors get their public types.
     On a site opened with a plain `with`, it blocks and returns its result.
     """
 
     def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
-        self._method = method
+        self.method = method
         self.__doc__ = method.__doc__
 
     @overload
@@ -46,14 +46,13 @@ class use_case(Generic[P, T]):
     def __get__(self, resource: Resource[Any] | None, owner: type) -> Any:
         if resource is None:
             return self
-        context, method = resource._context, self._method.__get__(resource)
+        context, method = resource._context, self.method.__get__(resource)
         action = f"{resource.name}.{method.__name__}"
 
         @wraps(method)
         async def call(*args: Any, **kwargs: Any) -> Any:
-            context.principal.authorize(action)
             with public_errors():
-                return await method(*args, **kwargs)
+                return await context.call(action, method, *args, **kwargs)
 
         if context.runner is None:
             return call

@@ -1,7 +1,7 @@
 """Identifies the caller, and lists the lowest role that each use case needs."""
 
-import getpass
 import os
+import pwd
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
@@ -28,7 +28,8 @@ _ALLOWS = {
         *("rollouts.audit", "rollouts.outputs", "rollouts.report"),
         *("pods.holds", "jobs.list", "schedules.list", "schedules.get"),
         *("interruptions.list", "interruptions.reliability", "system.log"),
-        *("targets.list", "pins.list", "freezes.list"),
+        *("targets.list", "pins.list", "freezes.list", "system.names"),
+        *("pages.fleet", "pages.rollout"),
     ),
     Role.OPERATOR: (
         *("inventory.scan", "inventory.exclude", "inventory.include", "inventory.retire"),
@@ -41,23 +42,31 @@ _ALLOWS = {
         *("schedules.create", "schedules.pause", "schedules.resume"),
         *("schedules.trigger", "schedules.delete"),
         *("pins.add", "freezes.add", "fleet.preview", "fleet.converge", "pods.repair_many"),
+        *("inventory.probe", "files.upload"),
     ),
     # These override a safeguard.
     Role.APPROVER: (
-        *("rollouts.approve", "rollouts.resume(override_gate)", "rollouts.resume(rebind)"),
-        "system.recover",
+        *("rollouts.approve", "rollouts.resume(override_gate)", "system.recover"),
+        *("plans.create(looser)", "schedules.create(looser)", "rollouts.resume(looser)"),
         *("bundles.promote", "bundles.lift_ban", "halt.lift"),
         *("targets.set", "targets.clear", "pins.lift", "freezes.lift"),
         *("rollouts.start(override_freeze)", "schedules.create(move_target)"),
     ),
-    # These run a command on the workers, or choose where the BMC password is sent.
+    # These give access, run a command on the workers, or choose where a password is sent.
     Role.ADMIN: (
-        *("inventory.import_file", "inventory.replace", "inventory.probe", "inventory.scan(repin)"),
+        *("inventory.import_file", "inventory.replace", "inventory.scan(repin)"),
         *("plans.create(probes)", "schedules.create(probes)", "system.upgrade_database"),
-        "pods.repair(new identity)",
+        *("pods.repair(new identity)", "inventory.probe(address)", "rollouts.resume(rebind)"),
+        *("tokens.create", "tokens.list", "tokens.revoke", "inventory.replace(address)"),
     ),
 }
 LEAST_ROLE = {action: role for role, actions in _ALLOWS.items() for action in actions}
+
+# What runs on a worker, or is sent a password, is not held in by the pods that it was given for.
+_REACH_PAST_A_FABRIC = {
+    *("plans.create(probes)", "schedules.create(probes)", "inventory.probe(address)"),
+    *("inventory.replace(address)", "rollouts.resume(rebind)"),
+}
 
 
 @dataclass(frozen=True)
@@ -66,20 +75,39 @@ class Principal:
 
     name: str
     role: Role
+    fabrics: tuple[str, ...] = ()  # that the caller is limited to, if any; see `scopes.py`
 
     @classmethod
     def local(cls) -> Self:
         """Return this process's user as an admin, since they can reach the database anyway."""
         try:
-            name = os.environ.get("SUDO_USER") or getpass.getuser()
-        except (KeyError, OSError):  # a container's user may have no name
+            name = pwd.getpwuid(os.getuid()).pw_name  # anyone can set $USER
+        except KeyError:  # a container's user may have no name
             name = f"uid {os.getuid()}"
         return cls(name, Role.ADMIN)
 
-    def authorize(self, action: str) -> None:
-        """Raise Forbidden unless this caller's role allows the action."""
-        if self.role < (needed := LEAST_ROLE[action]):
+    @property
+    def limit(self) -> str:
+        return f"{self.name} is limited to {', '.join(self.fabrics)}"
+
+    def may(self, action: str) -> bool:
+        return action in LEAST_ROLE and self.role >= LEAST_ROLE[action]
+
+    def authorize(self, action: str, why: str = "") -> None:
+        """Raise Forbidden unless this caller's role allows the action. `why` opens the message."""
+        if action not in LEAST_ROLE:
+            raise Forbidden(f"No role allows {action}.")
+        if not self.may(action):
             raise Forbidden(
-                f"{action} needs the role {needed.name.lower()}, and {self.name} has "
-                f"{self.role.name.lower()}. Ask someone who has that role."
+                f"{why}{action} needs the role {LEAST_ROLE[action].name.lower()}, and {self.name} "
+                f"has {self.role.name.lower()}. Ask someone who has that role."
+            )
+        if action in _REACH_PAST_A_FABRIC:
+            self.require_whole_site(action)
+
+    def require_whole_site(self, action: str) -> None:
+        if self.fabrics:
+            raise Forbidden(
+                f"{action} concerns the whole site, and {self.limit}. Ask someone whose token "
+                "isn't limited to fabrics."
             )

@@ -30,6 +30,7 @@ from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired, confirm
 from rollout.service.resource import use_case
 from rollout.service.rollout_records import RolloutRecords, current_status
+from rollout.service.safeguards import authorize_policy, require_second_person
 
 
 class Rollouts(RolloutRecords[Calling]):
@@ -53,6 +54,8 @@ class Rollouts(RolloutRecords[Calling]):
             context.principal.authorize("rollouts.start(override_freeze)")
         plan = await context.read(find_plan, plan_id)
         is_new = not await context.read(lifecycle.is_started, plan_id)
+        if override_freeze and not await context.read(lifecycle.overrides_freezes, plan_id):
+            await context.read(require_second_person, context, plan_id, "override a freeze for it")
         if is_new:
             await self._check_start(plan, allow_over_budget, allow_downgrade)
         if is_new or override_freeze:
@@ -101,6 +104,7 @@ class Rollouts(RolloutRecords[Calling]):
         rollout_id: str,
         *,
         require_temporal: bool = False,
+        if_revision: int | None = None,
         on_warning: Callable[[str], None] | None = None,
         reason: str | None = None,
     ) -> Status:
@@ -110,7 +114,7 @@ class Rollouts(RolloutRecords[Calling]):
         `on_warning` is then told what stood in the way.
         """
         context = self._context
-        await context.read(lifecycle.find_live_rollout, rollout_id)
+        await context.read(_live_rollout, rollout_id, if_revision)
         if require_temporal:
             await context.temporal()
         operator = context.operator(reason)
@@ -151,9 +155,14 @@ class Rollouts(RolloutRecords[Calling]):
         slots = None if pods_out is None else parsed("--pods-out", pods_out, _pods_out)
 
         def check(session: Session) -> RolloutRecord:
-            rollout = lifecycle.find_live_rollout(session, rollout_id)
-            _refuse_if_changed(session, rollout_id, if_revision)
+            rollout = _live_rollout(session, rollout_id, if_revision)
             lifecycle.check_resume(rollout, operator, p90)
+            if p90 or slots:
+                asked = rollout.policy.model_copy(deep=True)
+                asked.budget.p90 = p90 or asked.budget.p90
+                asked.limits.pods_out = slots or asked.limits.pods_out
+                pods = len(rollout.pods())
+                authorize_policy(context, "rollouts.resume", asked, pods, rollout.policy)
             return rollout
 
         def resume(session: Session) -> None:
@@ -167,6 +176,7 @@ class Rollouts(RolloutRecords[Calling]):
                 raise Conflict(f"{why}. Put it back, or pass --rebind if the scheduler has moved.")
             if row.pause_cause and row.pause_cause.has_evidence:
                 context.principal.authorize("rollouts.resume(override_gate)")
+                require_second_person(session, context, rollout_id, "set its failed gate aside")
                 if not override_gate or if_revision is None:
                     raise ConfirmationRequired(
                         "Set that evidence aside, lift any ban that it caused, and go on?",
@@ -197,8 +207,8 @@ class Rollouts(RolloutRecords[Calling]):
         context = self._context
 
         def check(session: Session) -> tuple[RolloutRecord, str]:
-            rollout = lifecycle.find_live_rollout(session, rollout_id)
-            _refuse_if_changed(session, rollout_id, if_revision)
+            rollout = _live_rollout(session, rollout_id, if_revision)
+            require_second_person(session, context, rollout_id, "approve it")
             return rollout, lifecycle.check_approve(rollout)
 
         def approve(session: Session) -> None:
@@ -216,11 +226,16 @@ class Rollouts(RolloutRecords[Calling]):
 
     @use_case
     async def abort(
-        self, rollout_id: str, *, ask_first: bool = False, reason: str | None = None
+        self,
+        rollout_id: str,
+        *,
+        ask_first: bool = False,
+        if_revision: int | None = None,
+        reason: str | None = None,
     ) -> Status:
         """End a rollout early. Pods in flight finish, and healthy nodes are freed."""
         context = self._context
-        await context.read(lifecycle.find_live_rollout, rollout_id)
+        await context.read(_live_rollout, rollout_id, if_revision)
         await context.temporal()
         if ask_first:
             raise ConfirmationRequired(f"Abort {rollout_id}? It can't be resumed.")
@@ -247,6 +262,10 @@ class Rollouts(RolloutRecords[Calling]):
         row = await context.read(lambda session: RolloutRecord(session, rollout_id).row)
         if await context.read(rollbacks.is_being_undone, rollout_id):
             return await self._wake(rollout_id)
+        if not row.state.ended:
+            await context.read(_live_rollout, rollout_id, if_revision)
+        elif if_revision == await context.read(revision_of, rollout_id):
+            if_revision = None  # it is the status's, and not that of a plan that was shown
         targets = await context.read(
             lambda session: rollbacks.goals_for(RolloutRecord(session, rollout_id), to)
         )
@@ -303,12 +322,15 @@ def _pods_out(text: str) -> CountOrShare:
     return Limits.model_validate({"pods_out": text}).pods_out
 
 
-def _refuse_if_changed(session: Session, rollout_id: str, if_revision: int | None) -> None:
+def _live_rollout(session: Session, rollout_id: str, if_revision: int | None) -> RolloutRecord:
+    """Return the rollout or its rollback. Raise Conflict if it has ended, or has changed."""
+    rollout = lifecycle.find_live_rollout(session, rollout_id)
     if if_revision is not None and if_revision != (revision := revision_of(session, rollout_id)):
         raise Conflict(
             f"{rollout_id} has changed since you looked, from revision {if_revision} to "
             f"{revision}. Read its status, and decide again."
         )
+    return rollout
 
 
 def _ask_live_rollout_to_roll_back(

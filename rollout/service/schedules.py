@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.control.operations import canary_runs
 from rollout.control.operations.converging import NOTHING_STARTED
-from rollout.control.plans.site_policy import has_own_probes
+from rollout.control.plans.site_policy import has_own_probes, policy_for
 from rollout.db.tables import ScheduleRow
 from rollout.inventory.selectors import select_pods
 from rollout.model.documents.site import Schedule, Triggered
@@ -20,6 +20,7 @@ from rollout.model.windows import check_zone
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
+from rollout.service.safeguards import authorize_policy
 from workflows import schedules
 
 _SHORTEST_WINDOW = 10.0  # seconds; Temporal accepts no less
@@ -63,6 +64,9 @@ class Schedules(Resource[Calling]):
         if seconds < _SHORTEST_WINDOW:
             raise Invalid(f"--window {window}: no run could begin so soon. Give it 10s or more.")
         pods = await context.read(select_pods, select)
+        if policy and not context.principal.may("schedules.create(looser)"):
+            combined = policy_for(policy, site_policy, pods)
+            authorize_policy(context, "schedules.create", combined, len(pods))
         await context.read(_refuse_if_taken, name)
         for pod in set(policy.canary.pods if policy else ()) - set(pods):
             raise Invalid(

@@ -7,8 +7,8 @@ import uvloop
 
 from rollout.db.database import Database
 from rollout.files.home import Home
-from rollout.inventory.devices import fabric_names
-from rollout.model.errors import FailedError, Invalid, NotFound, suggest
+from rollout.inventory.devices import check_fabrics
+from rollout.model.errors import FailedError, Invalid
 from rollout.service.context import Context
 from rollout.service.resource import public_errors
 from rollout.service.roles import Principal
@@ -41,16 +41,12 @@ def work(
     """Run a worker for the Temporal that `site.yaml` names. With no `fabrics`, it serves all."""
     with _database_of(home) as database:
         with database.read() as session:
-            known = fabric_names(session)
-        for name in fabrics:
-            if name not in known:
-                hint = suggest(name, known)
-                raise NotFound(f"--fabric {name}: the inventory has no such fabric. {hint}")
+            check_fabrics(session, fabrics)
         with serving_metrics(database, metrics):
             uvloop.run(serve_worker(home, database, fabrics, on_ready))
 
 
 @contextmanager
 def _database_of(home: Home) -> Iterator[Database]:
-    with public_errors(), closing(Context(home, Principal.local(), runner=None)) as context:
+    with public_errors(), closing(Context(home, Principal.local())) as context:
         yield context.database

@@ -1,16 +1,9 @@
-"""Defines `rollout.connect`, and the site that it opens."""
+"""Defines `Site`, which has an attribute for each resource."""
 
-import asyncio
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
-from rollout.files.home import Home
-from rollout.model.errors import Invalid
-from rollout.service.calling import Async, Blocking, Calling
+from rollout.service.calling import Calling
 from rollout.service.context import Context
-from rollout.service.roles import Principal
 
 if TYPE_CHECKING:
     from rollout.service.bundles import Bundles
@@ -20,11 +13,13 @@ if TYPE_CHECKING:
     from rollout.service.interruptions import Interruptions
     from rollout.service.inventory import Inventory
     from rollout.service.jobs import Jobs
+    from rollout.service.pages import Pages
     from rollout.service.plans import Plans
     from rollout.service.pods import Pods
     from rollout.service.rollouts import Rollouts
     from rollout.service.schedules import Schedules
     from rollout.service.system import System
+    from rollout.service.tokens import Tokens
 
 
 class Site(Generic[Calling]):
@@ -117,40 +112,14 @@ class Site(Generic[Calling]):
 
         return System(self._context)
 
+    @property
+    def tokens(self) -> "Tokens[Calling]":
+        from rollout.service.tokens import Tokens
 
-class Connection:
-    """Opens a site: `async with` gives coroutines, and a plain `with` gives calls that block."""
+        return Tokens(self._context)
 
-    def __init__(self, home: Home, principal: Principal) -> None:
-        self._home = home
-        self._principal = principal
+    @property
+    def pages(self) -> "Pages[Calling]":
+        from rollout.service.pages import Pages
 
-    async def __aenter__(self) -> Site[Async]:
-        self._context = Context(self._home, self._principal, runner=None)
-        return Site(self._context)
-
-    async def __aexit__(self, *_: object) -> None:
-        self._context.close()
-
-    def __enter__(self) -> Site[Blocking]:
-        with suppress(RuntimeError):
-            asyncio.get_running_loop()
-            raise Invalid("An event loop is running here. Use `async with rollout.connect()`.")
-        # With a factory of its own, it leaves the thread's current event loop alone.
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._context = Context(self._home, self._principal, self._runner)
-        return Site(self._context)
-
-    def __exit__(self, *_: object) -> None:
-        self._runner.close()
-        self._context.close()
-
-
-def connect(home: str | Path | None = None, principal: Principal | None = None) -> Connection:
-    """Open the site whose settings and state are in `home`.
-
-    The default home is the command line's: `ROLLOUT_HOME`, or else the user's data directory. The
-    default principal is the local user, as an admin. `site.yaml` is read once for each connection.
-    """
-    named = home or os.environ.get("ROLLOUT_HOME")
-    return Connection(Home(Path(named) if named else None), principal or Principal.local())
+        return Pages(self._context)

@@ -1,9 +1,13 @@
 """Shows the site's status, health and command log, and upgrades or recovers its database."""
 
 from datetime import datetime
+from typing import Literal
+
+from sqlalchemy import select
 
 from rollout.db.command_log import LogFilter, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database
+from rollout.db.tables import Base
 from rollout.files.images import ImageStore
 from rollout.inventory.bundles import record_stamps
 from rollout.model.documents.fleet import FleetStatus
@@ -12,6 +16,9 @@ from rollout.model.errors import Conflict, Invalid
 from rollout.service.arguments import require_time_zones
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
+
+NameKind = Literal["plans", "rollouts", "bundles", "pods", "devices", "schedules", "freezes"]
+_MOST_NAMES = 500  # more than anyone would read through at a prompt
 
 
 class System(Resource[Calling]):
@@ -90,6 +97,16 @@ class System(Resource[Calling]):
             raise Invalid(f"--limit {limit}: give 1 or more.")
         wanted = LogFilter(by, command, subject, since, until, limit)
         return await self._context.read(list_commands, wanted)
+
+    @use_case
+    async def names(self, kind: NameKind, *, beginning: str = "") -> list[str]:
+        """Return the first few hundred ids or names that begin with some text, for completion."""
+        if not self._context.home.has_database:
+            return []
+        names = Base.metadata.tables[kind].c["id" if kind in ("plans", "rollouts") else "name"]
+        query = select(names).where(names.startswith(beginning, autoescape=True))
+        query = query.order_by(names).limit(_MOST_NAMES)
+        return await self._context.read(lambda session: list(session.scalars(query)))
 
     @use_case
     async def status(self) -> FleetStatus:

@@ -28,7 +28,7 @@ def test_every_exported_name_exists():
 def test_a_call_above_the_callers_role_is_refused_before_anything_is_opened(tmp_path, role):
     with rollout.connect(tmp_path / "home", Principal("ada", role)) as site:
         calls = dict(use_cases(site))
-        assert calls.keys() == {action for action in LEAST_ROLE if "(" not in action}
+        assert calls.keys() == {a for a in LEAST_ROLE if "(" not in a} - {"files.upload"}
         for action in (action for action in calls if LEAST_ROLE[action] > role):
             with pytest.raises(Forbidden, match=action):
                 calls[action]()

@@ -48,6 +48,9 @@ def add_pin(
     if not selectors:
         raise Invalid("Name the pods to pin with --select, such as --select rack=r12.")
     select_devices(session, selectors)
+    for row in _with_selectors(current(session, PinRow), selectors):
+        if (row.author, row.reason, row.until) == (operator.name, operator.reason, until):
+            return row  # the request was repeated
     operator.record(session, "pin add", " ".join(selectors))
     return _add(session, PinRow(), selectors, until, operator)
 

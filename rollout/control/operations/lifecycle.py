@@ -67,6 +67,10 @@ def check_freezes(session: Session, plan: Plan, override: bool, operator: Operat
         )
 
 
+def overrides_freezes(session: Session, plan_id: str) -> bool:
+    return is_started(session, plan_id) and bool(in_charge(session, plan_id).row.overrides_freezes)
+
+
 def override_freezes(session: Session, rollout_id: str, operator: Operator) -> None:
     """Let a rollout, or the rollback that has taken over from it, work during freezes."""
     rollout = in_charge(session, rollout_id)

@@ -1,5 +1,6 @@
 """Defines the schema. Every change needs a migration, and a test checks that the two agree."""
 
+from rollout.db.tables.api import ReplyRow, TokenRow
 from rollout.db.tables.base import Base, UtcDateTime
 from rollout.db.tables.directives import DirectiveRow, FreezeRow, PinRow, TargetRow
 from rollout.db.tables.fleet import (
@@ -83,12 +84,14 @@ __all__ = [
     "PowerChangeRow",
     "RackRow",
     "RefusedLoginRow",
+    "ReplyRow",
     "RestoreRow",
     "RolloutPodRow",
     "RolloutRow",
     "ScheduleRow",
     "SeenRow",
     "TargetRow",
+    "TokenRow",
     "UtcDateTime",
     "WatchRow",
     "WebhookRow",

@@ -1,0 +1,64 @@
+"""Refuse a safeguard's override to the people behind a rollout, for `approvals.two_person`."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.state.rollout import in_charge
+from rollout.db.tables import CommandRow, PlanRow, RolloutPodRow, RolloutRow, TargetRow
+from rollout.inventory.selectors import matching, places
+from rollout.model.errors import Forbidden
+
+_SCHEDULE = "schedule "  # begins the name that a schedule acts under
+
+
+def require_another_person(session: Session, plan_id: str, name: str, to_do: str) -> None:
+    """Raise Forbidden if the person with this name planned or started the plan or its rollback."""
+    latest = in_charge(session, plan_id).id if session.get(RolloutRow, plan_id) else plan_id
+    for person, part in _people_behind(session, latest):
+        if person.casefold() == name.casefold():
+            raise Forbidden(
+                f"{name} {part}, so someone else must {to_do}. The site has "
+                "approvals.two_person. Ask another approver."
+            )
+
+
+def _people_behind(session: Session, plan_id: str) -> Iterator[tuple[str, str]]:
+    """Yield each person who had a part in starting a rollout, with that part."""
+    plan, row = session.get_one(PlanRow, plan_id), session.get(RolloutRow, plan_id)
+    yield from _person(session, plan.created_by, plan.created_at, f"planned {plan_id}")
+    if row is None:
+        return
+    yield from _person(session, row.started_by, row.started_at, f"started {plan_id}")
+    for target in _targets_behind(session, row) if row.converges else ():
+        part = f"set the target that started {plan_id}"
+        yield from _person(session, target.author, target.created_at, part)
+    if earlier := row.undoes or row.retry_in:
+        yield from _people_behind(session, earlier)
+
+
+def _person(session: Session, actor: str, at: datetime, part: str) -> Iterator[tuple[str, str]]:
+    """Yield an actor, and for a schedule also the person who had created it by then."""
+    yield actor, part
+    if actor.startswith(_SCHEDULE):
+        made = select(CommandRow.actor).where(CommandRow.at <= at).order_by(CommandRow.id.desc())
+        made = made.filter_by(command="schedule create", subject=actor.removeprefix(_SCHEDULE))
+        if creator := session.scalars(made).first():
+            yield creator, f"created the {actor}, which {part}"
+
+
+def _targets_behind(session: Session, row: RolloutRow) -> list[TargetRow]:
+    """Return the targets that named the rollout's bundle for any of its pods when it began.
+
+    One that has been lifted since still counts. Otherwise its author could clear it, and approve.
+    """
+    query = select(TargetRow).filter_by(bundle=row.bundle)
+    query = query.where(TargetRow.created_at <= row.started_at)
+    for end in (TargetRow.lifted_at, TargetRow.until):
+        query = query.where(end.is_(None) | (end >= row.started_at))
+    targets = session.scalars(query).all()
+    pods = set(session.scalars(select(RolloutPodRow.pod).filter_by(rollout=row.id)))
+    found = places(session, [each for target in targets for each in target.selectors])
+    return [t for t in targets if pods.intersection(matching(found, t.selectors, False).pods)]

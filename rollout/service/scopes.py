@@ -1,0 +1,136 @@
+"""Keeps a caller who is limited to some fabrics inside them.
+
+A use case that is in none of the sets below is a change to the whole site, and is refused.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.control.operations.canary_runs import find_schedule
+from rollout.control.plans.plans import find_plan
+from rollout.db.tables import DeviceRow, PlanRow, PodRow, RolloutPodRow
+from rollout.inventory.selectors import matching, places, select_devices, stays_fixed
+from rollout.model.documents.rollouts import RolloutSummary
+from rollout.model.errors import Forbidden
+from rollout.model.jobs import Job
+from rollout.model.text import some
+from rollout.service.roles import LEAST_ROLE, Principal, Role
+
+# What bears on every fabric may be read by anyone.
+_SHARED = {
+    *("system.status", "system.log", "system.names", "system.doctor", "pages.fleet"),
+    *("bundles.list", "bundles.get", "plans.capacity", "interruptions.reliability"),
+    *("targets.list", "pins.list", "freezes.list", "schedules.list", "schedules.get"),
+}
+# With no fabric among their selectors, these read the caller's own.
+_NARROWED = {f"inventory.{each}" for each in ("list", "export", "as_of", "drift", "versions")}
+# These return only the items that touch the caller's fabrics.
+_FILTERED = {"rollouts.list", "pods.holds", "jobs.list", "interruptions.list"}
+# These are judged by the pods that their arguments name.
+_BY_ARGUMENTS = {
+    *(f"inventory.{each}" for each in ("history", "scan", "exclude", "include", "retire")),
+    *("inventory.replace", "inventory.probe", "plans.create", "plans.get", "pages.rollout"),
+    *(f"rollouts.{each}" for each in ("status", "wait", "pod", "events", "audit", "outputs")),
+    *(f"rollouts.{each}" for each in ("report", "start", "pause", "resume", "approve", "abort")),
+    *(f"pods.{each}" for each in ("retry", "skip", "verify", "handoff", "repair", "repair_many")),
+    *(f"schedules.{each}" for each in ("create", "pause", "resume", "trigger", "delete")),
+    *("rollouts.rollback", "fleet.preview", "fleet.converge"),
+}
+# These find their subject first, and then call `check_pods` or `check_stored_selectors`.
+_CHECK_THEMSELVES = {
+    *("targets.set", "targets.clear", "pins.add", "pins.lift", "freezes.add", "freezes.lift"),
+    *("jobs.allow", "jobs.disallow", "jobs.ready", "jobs.not_ready"),
+}
+
+
+def admit(session: Session, principal: Principal, action: str, arguments: dict[str, Any]) -> None:
+    """Raise Forbidden if a call reaches outside the caller's fabrics. It may narrow `arguments`."""
+    if action in _NARROWED:
+        given = _listed(arguments["select"])
+        if named := [each for each in given if each.startswith("fabric=")]:
+            check_pods(session, principal, select_devices(session, named).pods)
+        else:
+            arguments["select"] = [*given, *(f"fabric={name}" for name in principal.fabrics)]
+    elif action.startswith("schedules.") and action in _BY_ARGUMENTS:
+        is_new = "select" in arguments
+        given = (
+            arguments["select"] if is_new else find_schedule(session, arguments["name"]).selectors
+        )
+        check_stored_selectors(session, principal, _listed(given))
+    elif action in _BY_ARGUMENTS:
+        pods = _pods_named(session, arguments)
+        # A rollout that is partly in the caller's fabrics is theirs to read.
+        if LEAST_ROLE[action] > Role.VIEWER or _own_pods(session, principal).isdisjoint(pods):
+            check_pods(session, principal, pods)
+    elif action not in _SHARED | _FILTERED | _CHECK_THEMSELVES:
+        principal.require_whole_site(action)
+
+
+def visible(session: Session, principal: Principal, action: str, result: Any) -> Any:
+    """Return a call's result without the items that are wholly outside the caller's fabrics."""
+    if action not in _FILTERED:
+        return result
+    own = _own_pods(session, principal)
+
+    def pods_of(item: Any) -> Iterable[str]:
+        if isinstance(item, RolloutSummary):
+            return session.scalars(select(RolloutPodRow.pod).filter_by(rollout=item.id)).all()
+        return item.pods if isinstance(item, Job) else [item.pod]
+
+    return [item for item in result if not own.isdisjoint(pods_of(item))]
+
+
+def check_pods(session: Session, principal: Principal, pods: Collection[str]) -> None:
+    """Raise Forbidden if any of these pods is outside the caller's fabrics."""
+    if not principal.fabrics:
+        return
+    fabric_of = dict(session.execute(select(PodRow.name, PodRow.fabric)).all())
+    if outside := {fabric_of[pod] for pod in pods if pod in fabric_of} - {*principal.fabrics}:
+        raise Forbidden(
+            f"{principal.limit}, and this concerns pods in {some(sorted(outside))}. Ask someone "
+            f"whose token covers them, or keep to --select fabric={principal.fabrics[0]}."
+        )
+
+
+def check_stored_selectors(
+    session: Session, principal: Principal, selectors: Sequence[str]
+) -> None:
+    """Raise Forbidden if these selectors cover pods outside the caller's fabrics, or later may."""
+    if not principal.fabrics:
+        return
+    if not stays_fixed(selectors):
+        raise Forbidden(
+            f"{principal.limit}, and this would also apply to fabrics that are added later. "
+            f"It needs a selector with no glob, such as --select fabric={principal.fabrics[0]}."
+        )
+    covered = matching(places(session, selectors), selectors, strict=False)
+    check_pods(session, principal, covered.pods)
+
+
+def _own_pods(session: Session, principal: Principal) -> set[str]:
+    return set(session.scalars(select(PodRow.name).where(PodRow.fabric.in_(principal.fabrics))))
+
+
+def _pods_named(session: Session, arguments: dict[str, Any]) -> list[str]:
+    """Return the pods that a call is about. A name that matches nothing is for it to refuse."""
+    if pod := arguments.get("pod"):
+        return [pod]
+    if plan_id := arguments.get("rollout_id") or arguments.get("plan_id"):
+        if session.get(PlanRow, plan_id) is None:
+            return []
+        plan = find_plan(session, plan_id)
+        in_waves = (pod for wave in plan.waves for pod in wave.pods)
+        return [*in_waves, *(each.pod for each in plan.blocked), *plan.up_to_date]
+    names = [n for key in ("device", "devices", "names") for n in _listed(arguments.get(key))]
+    devices = [device for name in names if (device := session.get(DeviceRow, name))]
+    selectors = arguments["spec"].select if "spec" in arguments else arguments.get("select")
+    if selectors is None or (names and not selectors):
+        return [device.pod for device in devices]
+    return [*(device.pod for device in devices), *select_devices(session, selectors).pods]
+
+
+def _listed(given: str | Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
