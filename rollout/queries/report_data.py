@@ -29,7 +29,7 @@ from rollout.queries.failed_devices import resolution, serial_then
 from rollout.queries.status import own_status, rollout_status
 
 
-def read_report_data(session: Session, plan_id: str) -> ReportData:
+def read_report_data(session: Session, plan_id: str, has_no_server: bool = False) -> ReportData:
     plan, row = find_plan(session, plan_id), session.get_one(PlanRow, plan_id)
     plan.draw = Draw.model_validate(row.draw) if row.draw else None
     in_use = pods_in_inventory(session)
@@ -38,17 +38,18 @@ def read_report_data(session: Session, plan_id: str) -> ReportData:
     for name, fabric in sorted(session.execute(select(PodRow.name, PodRow.fabric))):
         if name in in_use:
             fabrics[fabric].append(name)
+    is_started = session.get(RolloutRow, plan_id) is not None
     return ReportData(
         plan=plan,
         planned_at=row.created_at,
         planned_by=row.created_by,
         made_at=utc_now(),
         fabrics=dict(sorted(fabrics.items())),
-        history=_history(session, plan_id) if session.get(RolloutRow, plan_id) else None,
+        history=_history(session, plan_id, has_no_server) if is_started else None,
     )
 
 
-def _history(session: Session, rollout_id: str) -> RolloutHistory:
+def _history(session: Session, rollout_id: str, has_no_server: bool) -> RolloutHistory:
     """Return the history of a rollout and its rollbacks, timed from the rollout's start."""
     first = RolloutRecord(session, rollout_id)
     rollouts = [
@@ -60,14 +61,15 @@ def _history(session: Session, rollout_id: str) -> RolloutHistory:
         for rollout in rollouts
         for event in rollout.events_where(EventRow.name.not_in(BOOKKEEPING))
     ]
-    statuses = [own_status(session, rollout.id) for rollout in rollouts]
+    # The report shows the phases of the first attempt only, and they are slow to read.
+    statuses = [own_status(session, r.id, with_phases=r is first) for r in rollouts]
     repairs = {
         (repair.pod, repair.device or ""): repair
         for rollout, status in zip(rollouts, statuses, strict=True)
         for repair in _repairs(rollout, status)
     }
     return RolloutHistory(
-        status=rollout_status(session, rollout_id),
+        status=rollout_status(session, rollout_id, with_phases=False, has_no_server=has_no_server),
         attempt=statuses[0],
         events=events,
         end=first.t(rollouts[-1].row.ended_at or rollouts[-1].now),

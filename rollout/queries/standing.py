@@ -1,13 +1,17 @@
 """Judges every device against its baseline and targets, for the fleet's status and the metrics."""
 
 from collections import defaultdict
+from typing import Any
 
+from sqlalchemy import UnaryExpression, select
 from sqlalchemy.orm import Session
 
+from rollout.db.tables import IN_USE, DeviceRow, PodRow
 from rollout.inventory.drift import Comparer
-from rollout.inventory.survey import Survey, oldest_read
+from rollout.inventory.survey import Survey
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.fleet import DeviceCounts
+from rollout.model.documents.inventory import DeviceRead
 
 
 class Standing:
@@ -29,7 +33,7 @@ class Standing:
                     if compare.changes(bundle, pod, alike):
                         self.off_target.update(names)
                         self.pods_off[bundle].add(pod.row.name)
-        self._read_at = self.survey.read_times()
+        self._session = session
 
     def counts(self, fabric: str | None = None) -> DeviceCounts:
         """Count the devices of one fabric, or of all."""
@@ -37,13 +41,26 @@ class Standing:
         lists = (each for pod in pods for each in (pod.unread, *(a.devices for a in pod.read)))
         devices = [device for each in lists for device in each if device.excluded != EMPTY_SLOT]
         names = {device.name for device in devices}
-        scanned = (d.name for d in devices if d.excluded is None and d.name in self._read_at)
-        times = {name: self._read_at[name] for name in scanned}
+        read = {device.name for device in devices if device.excluded is None}
+        read -= self.survey.unknown.keys()
+        oldest = self._first_read(read, fabric, DeviceRow.scanned_at.asc())
+        newest = self._first_read(read, fabric, DeviceRow.scanned_at.desc())
         return DeviceCounts(
             total=len(names),
             off_target=len(names & self.off_target),
             off_baseline=len(names & self.off_baseline),
             unknown=len(names & self.survey.unknown.keys()),
-            oldest_read=oldest_read(times),
-            newest_read_at=max(times.values(), default=None),
+            oldest_read=oldest,
+            newest_read_at=newest.at if newest else None,
         )
+
+    def _first_read(
+        self, names: set[str], fabric: str | None, order: UnaryExpression[Any]
+    ) -> DeviceRead | None:
+        """Return the first of these devices to come in an order, without loading every time."""
+        query = select(DeviceRow.name, DeviceRow.scanned_at).order_by(order, DeviceRow.name)
+        query = query.where(IN_USE, DeviceRow.scanned_at.is_not(None))
+        if fabric is not None:
+            query = query.join(PodRow).where(PodRow.fabric == fabric)
+        with self._session.connection().execute(query) as rows:
+            return next((DeviceRead(device=n, at=at) for n, at in rows if at and n in names), None)
