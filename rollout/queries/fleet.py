@@ -1,29 +1,42 @@
 """Reads the whole fleet's status. It uses only SQL, so it works while Temporal is down."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.rollout import live_rollouts
+from rollout.db.tables import RolloutRow
 from rollout.inventory.directives import list_freezes, list_pins, list_targets
 from rollout.model.documents.directives import Target
 from rollout.model.documents.fleet import Baseline, FleetStatus, TargetProgress
+from rollout.model.status import Status
 from rollout.queries.attention import needs_a_person
 from rollout.queries.standing import Standing
 from rollout.queries.status import rollout_status, summary_of
 
 
 def fleet_status(session: Session, has_no_server: bool = False) -> FleetStatus:
+    return fleet_status_given(session, live_statuses(session, has_no_server))
+
+
+def live_statuses(session: Session, has_no_server: bool) -> list[tuple[RolloutRow, Status]]:
+    """Return the row and the status of each live rollout, oldest first."""
+    rows = [rollout.row for rollout in live_rollouts(session)]
+    # A rollback is steered by the id of the rollout that it undoes.
+    return [(r, rollout_status(session, r.undoes or r.id, False, has_no_server)) for r in rows]
+
+
+def fleet_status_given(session: Session, live: Sequence[tuple[RolloutRow, Status]]) -> FleetStatus:
+    """Return the fleet's status, for a caller that has already read `live_statuses`."""
     standing, targets = Standing(session), list_targets(session)
     pods, baselines = standing.survey.pods, _baselines(standing)
-    live = [rollout.row for rollout in live_rollouts(session)]
-    # A rollback is steered by the id of the rollout that it undoes.
-    statuses = [rollout_status(session, r.undoes or r.id, False, has_no_server) for r in live]
+    statuses = [status for _, status in live]
     summaries = [
         summary_of(session, row).model_copy(update={"state": now.state, "stalled": now.stalled})
-        for row, now in zip(live, statuses, strict=True)
+        for row, now in live
     ]
     return FleetStatus(
         at=utc_now(),
