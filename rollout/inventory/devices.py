@@ -42,18 +42,16 @@ def pods_of_nodes(session: Session) -> dict[str, str]:
     return {node: pod for node, pod in nodes if node}
 
 
-def devices_of(session: Session, pods: Sequence[str]) -> list[Device]:
-    query = (
-        select(*(getattr(DeviceRow, field.name) for field in fields(Device)))
-        .where(IN_USE)
-        .order_by(DeviceRow.name)
-    )
+def devices_of(session: Session, pods: Sequence[str], with_pins: bool = True) -> list[Device]:
+    """Return these pods' devices. Pins are slow to load, and only a connection needs them."""
+    names = [field.name for field in fields(Device) if with_pins or field.name != "pins"]
+    query = select(*(getattr(DeviceRow, n) for n in names)).where(IN_USE).order_by(DeviceRow.name)
     if len(pods) == 1:
         query = query.where(DeviceRow.pod == pods[0])
     session.flush()
     wanted, rows = set(pods), session.connection().execute(query).all()
     found = load_discoveries(session, (row[-1] for row in rows))
-    return [Device(*row[:-1], found.get(row[-1])) for row in rows if row[1] in wanted]  # type: ignore[call-arg]
+    return [Device(*row[:-1], discovery=found.get(row[-1])) for row in rows if row[1] in wanted]  # type: ignore[misc]
 
 
 def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:

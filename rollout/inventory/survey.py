@@ -52,7 +52,8 @@ class Survey:
         rows = session.scalars(select(PodRow).order_by(PodRow.name)).all()
         members: dict[str, list[Device]] = defaultdict(list)
         self.devices: dict[str, Device] = {}
-        for device in devices_of(session, selection.pods if selection else [r.name for r in rows]):
+        pods = selection.pods if selection else [row.name for row in rows]
+        for device in devices_of(session, pods, with_pins=False):
             if selection is None or selection.has(device.name):
                 members[device.pod].append(device)
                 self.devices[device.name] = device
