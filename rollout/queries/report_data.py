@@ -26,7 +26,7 @@ from rollout.model.states import HoldPurpose
 from rollout.model.status import Status
 from rollout.planning.audit.decision_log import BOOKKEEPING
 from rollout.queries.failed_devices import resolution, serial_then
-from rollout.queries.status import own_status, rollout_status
+from rollout.queries.status import as_it_is_now, own_status
 
 
 def read_report_data(session: Session, plan_id: str, has_no_server: bool = False) -> ReportData:
@@ -69,7 +69,7 @@ def _history(session: Session, rollout_id: str, has_no_server: bool) -> RolloutH
         for repair in _repairs(rollout, status)
     }
     return RolloutHistory(
-        status=rollout_status(session, rollout_id, with_phases=False, has_no_server=has_no_server),
+        status=as_it_is_now(session, statuses[0], with_phases=False, has_no_server=has_no_server),
         attempt=statuses[0],
         events=events,
         end=first.t(rollouts[-1].row.ended_at or rollouts[-1].now),

@@ -40,8 +40,14 @@ def rollout_status(
     session: Session, rollout_id: str, with_phases: bool = True, has_no_server: bool = False
 ) -> Status:
     """Return a rollout's status as it is now: with any rollback of it, and any repairs since."""
-    status = own_status(session, rollout_id, with_phases)
-    why = status.reason
+    own = own_status(session, rollout_id, with_phases)
+    return as_it_is_now(session, own, with_phases, has_no_server)
+
+
+def as_it_is_now(session: Session, own: Status, with_phases: bool, has_no_server: bool) -> Status:
+    """Return a copy of a rollout's `own_status`, with its rollbacks and later repairs added."""
+    status = own.model_copy(update={"pods": dict(own.pods)})
+    rollout_id, why = own.id, own.reason
     for row in rollbacks_of(session, rollout_id):
         rollback = own_status(session, row.id, with_phases)
         for name, pod in rollback.pods.items():
@@ -78,6 +84,7 @@ def _credit_repairs(rollout: RolloutRecord, status: Status) -> None:
     for name, pod in status.pods.items():
         if pod.state not in ("degraded", "quarantined", "rolled_back"):
             continue
+        pod = status.pods[name] = pod.model_copy(deep=True)  # `own_status` has the original
         for device in list(pod.failed_devices):
             if since := resolution(rollout, session.get_one(DeviceRow, device)):
                 pod.repaired[device] = since
