@@ -14,7 +14,7 @@ from rollout.files.home import Home
 from rollout.queries.metrics import devices_by_fabric
 
 
-def _record_a_scan(database: Database) -> None:
+def record_a_scan(database: Database) -> None:
     """Write the times and the history that a scan would have."""
     now, part = utc_now(), ComponentRow
     seen_at = literal(now, FirmwareChangeRow.seen_at.type)
@@ -30,7 +30,7 @@ def main() -> None:
     with Bench() as bench:
         load(bench, scenarios.frontier())
         database = Database.open(Home(bench.path).database_url)
-        _record_a_scan(database)
+        record_a_scan(database)
 
         def measure(what: str, most: float, *command: str) -> None:
             targets.at_most(f"seconds for {what}", round(bench.run(*command).seconds, 1), most)

@@ -131,22 +131,25 @@ def each_database(request):
 
 
 @pytest.fixture
-def browse():
-    """Opens a file in Chromium. Its page may ask for nothing, run nothing and log nothing."""
-    from playwright.sync_api import sync_playwright
-
-    def chromium():
+def chromium():
+    def program():
         if found := shutil.which("chromium") or shutil.which("chromium-browser"):
             return found
         raise NotInstalledError("Chromium is not installed. Run `make clusters`.")
 
-    program = _started(chromium)
+    return _started(program)
+
+
+@pytest.fixture
+def browse(chromium):
+    """Opens a file in Chromium. Its page may ask for nothing, run nothing and log nothing."""
+    from playwright.sync_api import sync_playwright
 
     @contextmanager
     def opened(path, width=1200):
         noticed = []
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+            browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
             # The page's own policy is off, so that a script which got in would be seen to run.
             size = {"width": width, "height": 900}
             page = browser.new_page(offline=True, bypass_csp=True, viewport=size)
