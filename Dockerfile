@@ -4,7 +4,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY migrations migrations
 COPY rollout rollout
 COPY workflows workflows
-RUN pip install --no-cache-dir -c constraints.txt '.[postgres,ssh,kubernetes]' \
+RUN pip install --no-cache-dir -c constraints.txt '.[api,postgres,ssh,kubernetes]' \
     && useradd --system rollout && install -d -o rollout /var/lib/rollout
 USER rollout
 ENV ROLLOUT_HOME=/var/lib/rollout

@@ -8,11 +8,13 @@ x-rollout: &rollout
   environment:
     ROLLOUT_DATABASE: postgresql://rollout:${POSTGRES_PASSWORD:?letters and digits}@postgres:5432/rollout
     ROLLOUT_TEMPORAL__ADDRESS: temporal:7233
+    ROLLOUT_TEMPORAL__UI: ${TEMPORAL_UI:-http://127.0.0.1:8233}
   volumes: [home:/var/lib/rollout]
 
 services:
   postgres:
     image: postgres:16.10
+    command: [postgres, -c, max_connections=200]
     environment:
       POSTGRES_USER: rollout
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}
@@ -49,8 +51,8 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: rollout
       POSTGRES_PWD: ${POSTGRES_PASSWORD:?}
-      # PostgreSQL allows 100 connections. Each of Temporal's four services has both of these
-      # pools, which makes 48, and each rollout worker opens up to 20.
+      # Each of Temporal's four services has both of these pools, which makes 48 connections.
+      # The API and each rollout worker open up to 20.
       SQL_MAX_CONNS: "10"
       SQL_MAX_IDLE_CONNS: "10"
       SQL_VIS_MAX_CONNS: "2"
@@ -95,11 +97,23 @@ services:
       migrations: {condition: service_completed_successfully}
       temporal-namespace: {condition: service_completed_successfully}
     command: [worker, --metrics=0.0.0.0:9464]
-    ports: [127.0.0.1:9464:9464]
+    ports: [127.0.0.1:9464:9464, 127.0.0.1:8480:8480]  # the second is the API's
     restart: unless-stopped
     stop_grace_period: 6m
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9464/metrics')"]
+      interval: 15s
+
+  api:
+    <<: *rollout
+    depends_on: {worker: {condition: service_healthy}}
+    network_mode: service:worker  # so that it reaches whatever the worker does, such as the emulator
+    # Its port is published on loopback alone. A proxy on this machine provides TLS for the rest.
+    command: [api, --host=0.0.0.0, --port=8480, --behind-proxy]
+    restart: unless-stopped
+    stop_grace_period: 2m
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8480/healthz')"]
       interval: 15s
 
   emulator:

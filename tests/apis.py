@@ -68,7 +68,7 @@ class Detour(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self._servers = {}
+        self._key = None
 
     @contextmanager
     def for_command(self, home, arguments):
@@ -78,10 +78,10 @@ class Detour(ExitStack):
             return
         # A server has the environment that it began with, and a test may change a password.
         key = (home, *sorted(i for i in os.environ.items() if i[0] != "PYTEST_CURRENT_TEST"))
-        if key not in self._servers:
-            api = self.enter_context(running_api(home))
-            self._servers[key] = api, api.token(Principal.local().name)
-        api, token = self._servers[key]
-        with api.from_a_laptop(token):
+        if key != self._key:
+            self.close()
+            self._api = self.enter_context(running_api(home))
+            self._key, self._token = key, self._api.token(Principal.local().name)
+        with self._api.from_a_laptop(self._token):
             yield home.with_name("laptop")
         assert not home.with_name("laptop").exists()

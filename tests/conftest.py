@@ -41,15 +41,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("_way", ways, indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def _way(request, monkeypatch):
-    """Sends a test's commands through `rollout api`, in the second run of a `both_ways` test."""
+@pytest.fixture(scope="module")
+def _detour():
     from apis import Detour
 
     with Detour() as detour:
-        if getattr(request, "param", None) == "http" or request.config.getoption("--through-api"):
-            monkeypatch.setattr(Detour, "current", detour)
-        yield
+        yield detour
+
+
+@pytest.fixture(autouse=True)
+def _way(request, monkeypatch, _detour):
+    """Sends a test's commands through `rollout api`, in the second run of a `both_ways` test."""
+    if getattr(request, "param", None) == "http" or request.config.getoption("--through-api"):
+        monkeypatch.setattr(type(_detour), "current", _detour)
 
 
 @pytest.fixture

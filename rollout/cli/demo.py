@@ -13,7 +13,7 @@ app = typer.Typer()
 def demo(
     pods: Annotated[int, typer.Option(min=4, max=500, help="How many pods to emulate.")] = 16,
     keep: Annotated[
-        bool, typer.Option("--keep", help="Leave the servers up until Ctrl-C.")
+        bool, typer.Option("--keep", help="Serve the live page too, until Ctrl-C.")
     ] = False,
     as_json: Json = False,
 ) -> None:

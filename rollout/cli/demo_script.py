@@ -17,10 +17,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollout.cli import common
+from rollout.cli.api import missing_for_api
 from rollout.cli.wait import progress_display
 from rollout.connection import connect
 from rollout.emulator.files import SiteFiles
 from rollout.files.home import Home
+from rollout.model.documents.tokens import NewToken
 from rollout.model.errors import InputError
 from rollout.model.plan import Plan
 from rollout.model.states import RolloutState
@@ -59,16 +61,18 @@ class _Demo:
         return json.loads(output.getvalue())
 
     @contextmanager
-    def serving(self, *arguments: object) -> Iterator[Callable[[], None]]:
-        """Start a server, and yield a way to wait until it is ready."""
+    def serving(self, *arguments: object) -> Iterator[Callable[[], str]]:
+        """Start a server, and yield a way to wait for the line that says it is ready."""
         log = self.home.path / f"{arguments[0]}.log"
         command = [sys.executable, "-m", "rollout", *self._echo(*arguments)]
 
-        def until_ready() -> None:
-            if not (child.stdout and child.stdout.readline().startswith(b"ready")):
+        def until_ready() -> str:
+            said = child.stdout.readline().decode() if child.stdout else ""
+            if not said.startswith("ready"):
                 child.wait()
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise InputError(f"rollout {arguments[0]}: {last.removeprefix('error: ')}")
+            return said
 
         with log.open("wb") as errors, child_process(command, subprocess.PIPE, errors) as child:
             yield until_ready
@@ -97,9 +101,10 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
         demo.run("bundle", "add", files.bundle)
         plan = Plan.model_validate(demo.run("plan", files.bundle_name, "--policy", files.policy))
         until_server_is_up()
+        page = _serve_page(demo, stack) if keep else ""
         demo.run("start", plan.id, "--yes")
         web_ui = _web_ui(home, plan.id)
-        common.show(f"Watch it in Temporal: {web_ui}\n", stderr=True)
+        common.show(f"{page}Watch it in Temporal: {web_ui}\n", stderr=True)
 
         service = stack.enter_context(connect(home.path))
         with progress_display() as show:
@@ -116,12 +121,23 @@ def run_demo(pods: int, keep: bool, as_json: bool) -> bool:
             common.show(f"Not as scripted: {surprise}", stderr=True)
         if keep:
             common.show(
-                f"\nThe servers are up until Ctrl-C. Try: rollout --home {home.path} list",
+                f"\n{page}The servers are up until Ctrl-C. Try: rollout --home {home.path} list",
                 stderr=True,
             )
             with suppress(KeyboardInterrupt):
                 signal.pause()
     return not surprises
+
+
+def _serve_page(demo: _Demo, stack: ExitStack) -> str:
+    """Start the API, and return a line with a link that signs a browser in to its page."""
+    if missing_for_api():
+        return "For the live page, run pip install '.[api]' and try again.\n"
+    from rollout.http.sessions import sign_in_link
+
+    until_ready = stack.enter_context(demo.serving("api", "--port", 0))
+    token = NewToken.model_validate(demo.run("token", "create", "demo", "--role", "viewer"))
+    return f"The live page: {sign_in_link(demo.home, until_ready().split()[-1], token)}\n"
 
 
 def _say_fetching() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PositiveInt,
     ValidationError,
@@ -206,10 +207,14 @@ class GroupAccess(FileModel):
     role: RoleName
     fabrics: list[Name] = written([])
 
-    @model_validator(mode="before")
-    @classmethod
-    def _or_only_a_role(cls, data: object) -> object:
-        return {"role": data} if isinstance(data, str) else data
+
+def _or_only_a_role(data: object) -> object:
+    return {"role": data} if isinstance(data, str) else data
+
+
+_Access = Annotated[
+    GroupAccess, BeforeValidator(_or_only_a_role, json_schema_input_type=GroupAccess | RoleName)
+]
 
 
 class OidcSettings(FileModel):
@@ -217,7 +222,7 @@ class OidcSettings(FileModel):
 
     issuer: str
     audience: Name
-    groups: Annotated[dict[Name, GroupAccess], Field(min_length=1)]
+    groups: Annotated[dict[Name, _Access], Field(min_length=1)]
     name_claim: Name = "email"
     groups_claim: Name = "groups"
     ca_file: Path | None = None

@@ -18,7 +18,7 @@ from typing import Any
 import structlog
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
 from rollout.http.errors import TooManyRequests, to_reply
 from rollout.http.logins import Logins
@@ -190,7 +190,8 @@ def _senders(
 
     def send(name: str, *values: Any) -> None:
         if name not in _REPLACED_BY_THE_NEXT or updates.qsize() < _MOST_BEHIND:
-            updates.put_nowait(to_json({"update": name, "values": values}) + b"\n")
+            update = {"update": name, "values": to_jsonable_python(values)}
+            updates.put_nowait(_encode(update) + b"\n")
 
     for name in set(wanted) - signature.updates.keys():
         raise Invalid(f"updates: unknown {name!r}. {suggest(name, signature.updates)}")

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,14 @@ from rollout.http.errors import FilesNeeded, from_reply
 from rollout.http.routes import NEED_A_REVISION, ROUTE_OF, STREAM, UPLOAD_PATH
 from rollout.http.signatures import Signature, load, signature_of
 from rollout.model.device import is_secure
-from rollout.model.errors import FailedError, Invalid, NotFound, Unauthenticated, Unavailable
+from rollout.model.errors import (
+    FailedError,
+    Forbidden,
+    Invalid,
+    NotFound,
+    Unauthenticated,
+    Unavailable,
+)
 from rollout.service.arguments import Method, bound_arguments
 from rollout.service.context import Context
 from rollout.service.roles import Principal, Role
@@ -49,20 +58,31 @@ class RemoteContext(Context):
             )
         self._headers = {"Authorization": f"Bearer {token}", "Accept": STREAM}
 
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        return ssl.create_default_context()  # aiohttp's own has read SSL_CERT_FILE at its import
+
     async def call(self, action: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if action not in ROUTE_OF:
             raise Invalid(f"{action} has no route. Run it on the server, with ROLLOUT_URL unset.")
         signature, arguments = signature_of(ROUTE_OF[action]), bound_arguments(method, args, kwargs)
         if action in NEED_A_REVISION and arguments["if_revision"] is None:
-            asked = {"rollout_id": arguments["rollout_id"], "with_phases": False}
-            status = await self._send(signature_of(ROUTE_OF["rollouts.status"]), asked)
             # Nobody has looked at this revision, so it must not set a gate aside.
-            arguments |= {"if_revision": status.revision, "override_gate": False}
+            arguments["if_revision"] = await self._revision_of(arguments["rollout_id"])
+            arguments["override_gate"] = False
         if action == "rollouts.wait":
             return await self._send_through_restarts(signature, arguments)
         if signature.files:
             return await self._send_with_files(signature, arguments)
         return await self._send(signature, arguments)
+
+    async def _revision_of(self, rollout_id: str) -> int:
+        asked = {"rollout_id": rollout_id, "with_phases": False}
+        try:
+            status = await self._send(signature_of(ROUTE_OF["rollouts.status"]), asked)
+        except (NotFound, Forbidden):
+            return 0  # so that the call itself is refused, in its own words
+        return int(status.revision)
 
     async def _send_with_files(self, signature: Signature, arguments: dict[str, Any]) -> Any:
         """Upload only what the server asks for. It checks the caller's role before it asks."""
@@ -125,7 +145,8 @@ class RemoteContext(Context):
         url = URL(self._url + path, encoded=True)
         # The headers are not the session's, since aiohttp sends those to a proxy too.
         options |= {"headers": self._headers, "allow_redirects": False}
-        options["proxy"] = proxy_for(url) if url.scheme == "https" else None
+        if url.scheme == "https":
+            options |= {"proxy": proxy_for(url), "ssl": self._trust}
         try:
             async with (
                 aiohttp.ClientSession(timeout=_TIMEOUT) as http,

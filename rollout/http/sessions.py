@@ -9,8 +9,9 @@ import jwt
 from filelock import FileLock
 
 from rollout.files.home import Home
-from rollout.model.documents.tokens import Token
+from rollout.model.documents.tokens import NewToken, Token
 from rollout.model.errors import Invalid, Unauthenticated
+from rollout.service.host import digest_of
 from rollout.service.roles import Principal, Role
 
 COOKIE = "rollout_session"
@@ -50,6 +51,12 @@ class Sessions:
             raise Unauthenticated("You have been signed out. Sign in again.") from None
         viewer = Principal(claims["sub"], Role.VIEWER, tuple(claims["fabrics"]))
         return Caller([viewer], datetime.fromtimestamp(claims["exp"], UTC), claims["digest"])
+
+
+def sign_in_link(home: Home, url: str, token: NewToken) -> str:
+    """Return a link that opens the page as a token's owner. It doesn't hold the token itself."""
+    caller = Caller.with_token(token, digest_of(token.token))
+    return f"{url}/?session={Sessions(home).issue(caller)}"
 
 
 def _key_in(file: Path) -> bytes:

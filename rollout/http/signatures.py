@@ -1,13 +1,14 @@
 """Works out each route's request and reply from the signature of its use case."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import ConfigDict, Field, TypeAdapter, create_model
+from pydantic import ConfigDict, Field, TypeAdapter, create_model, model_validator
 from pydantic_core import to_jsonable_python
 
 from rollout.http.routes import NEED_A_REVISION, Route
@@ -25,6 +26,15 @@ class Arguments(FileModel):
     """Is the base of each request's model. As in a file, an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=False, validate_default=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, data: object) -> object:
+        try:
+            json.dumps(data, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise ValueError("it has half of a UTF-16 pair, like \\ud800. Remove that.") from None
+        return data
 
 
 class Upload(Arguments):

@@ -82,10 +82,12 @@ def test_mistakes_in_a_manifest(site, old, new, message):
     assert_refused(site, message, "bundle", "add", manifest)
 
 
+@pytest.mark.both_ways
 def test_start_with_no_server(site):
     assert_refused(site, "Start one with `rollout serve`", "start", site.plan()["id"], "--yes")
 
 
+@pytest.mark.both_ways
 def test_start_with_a_damaged_image_until_the_bundle_is_added_again(site):
     plan = site.plan()["id"]
     next((site.path / "images").iterdir()).write_bytes(b"damaged")
@@ -94,6 +96,7 @@ def test_start_with_a_damaged_image_until_the_bundle_is_added_again(site):
     assert "No server" in site("start", plan, "--yes").err
 
 
+@pytest.mark.both_ways
 def test_planning_needs_the_scheduler_or_a_jobs_file(site):
     site.scheduler.answers = False
     assert_refused(site, "or plan with --jobs", "plan", site.files.bundle_name)

@@ -40,6 +40,7 @@ def test_day_one_loses_under_1500_gpu_hours(make_site, ends_in, blocked):
     assert costs["finetune"]["delay_hours"] == pytest.approx(70, abs=2)
 
 
+@pytest.mark.both_ways
 def test_the_plan_says_what_is_blocked_or_ended_and_what_would_free_it(make_site):
     jobs = day_one(end_after="1d", owner="ana", suggested_rule=RULE)
     site = make_site(8, jobs, speed=1).load()
@@ -93,6 +94,7 @@ def listed(site, key):
     return [each["name"] for each in site.ok("job", "list")["jobs"] if each[key]]
 
 
+@pytest.mark.both_ways
 def test_ready_is_recorded_under_the_jobs_name_and_can_be_taken_back(site):
     said = site.ok("job", "ready", "42", "--reason", "saved")
     assert (said["job"], "saved" in said["override"]) == ("group", True)
@@ -106,6 +108,7 @@ def test_ready_is_recorded_under_the_jobs_name_and_can_be_taken_back(site):
     assert {("job ready", "group", "saved"), ("job ready --lift", "group", None)} <= set(logged)
 
 
+@pytest.mark.both_ways
 def test_a_job_that_cant_restart_can_only_be_ended(site):
     refused = site("job", "ready", "ana/shell")
     assert (refused.code, "rollout job ready ana/shell --end" in refused.err) == (2, True)

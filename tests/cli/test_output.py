@@ -2,6 +2,7 @@ import io
 import subprocess
 import sys
 
+import pytest
 import structlog
 
 from rollout import logs
@@ -10,6 +11,7 @@ from workflows import markdown
 from sites import rollout
 
 
+@pytest.mark.both_ways
 def test_users_text_stays_text_in_the_terminal(make_site):
     site = make_site(1).load()
     site.ok("inventory", "exclude", "pod-01-c01", "--reason", "[red]\x1b[2J:smile:")

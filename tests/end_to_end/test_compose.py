@@ -39,12 +39,13 @@ def test_images_are_pinned_and_ports_are_on_loopback(services):
     }
 
 
-def test_the_connections_fit_in_postgresqls_default():
+def test_the_connections_fit_in_postgresqls_limit():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     pools = services["temporal"]["environment"]
     temporal = 4 * (int(pools["SQL_MAX_CONNS"]) + int(pools["SQL_VIS_MAX_CONNS"]))
-    two_workers, commands, reserved = 2 * 20, 9, 3
-    assert temporal + two_workers + commands + reserved <= 100
+    six_workers, api, commands, reserved = 6 * 20, 20, 9, 3
+    limit = int(services["postgres"]["command"][-1].removeprefix("max_connections="))
+    assert temporal + six_workers + api + commands + reserved <= limit
 
 
 def test_our_services_commands_run_a_rollout(services, postgres, tmp_path, monkeypatch):
@@ -54,11 +55,14 @@ def test_our_services_commands_run_a_rollout(services, postgres, tmp_path, monke
             "temporal:7233": stack.enter_context(Temporal()).address,
             "--metrics=0.0.0.0:9464": f"--metrics={free_port()}",
             "--port=8400": "--port=0",
+            "--host=0.0.0.0": "--host=127.0.0.1",
+            "--port=8480": f"--port={(port := free_port())}",
+            "http://127.0.0.1:8233": "http://127.0.0.1:8233",
         }
         for name, value in services["worker"]["environment"].items():
             monkeypatch.setenv(name, here[value])
         assert rollout(tmp_path, *services["migrations"]["command"]).code == 0
-        for name in ("worker", "emulator"):
+        for name in ("worker", "api", "emulator"):
             command = [
                 "--home",
                 str(tmp_path),
@@ -66,6 +70,9 @@ def test_our_services_commands_run_a_rollout(services, postgres, tmp_path, monke
             ]
             assert stack.enter_context(forked(command, tmp_path / "log"))[1].startswith(b"ready")
 
+        token = rollout(tmp_path, "token", "create", "ada", "--role=admin").out
+        monkeypatch.setenv("ROLLOUT_URL", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("ROLLOUT_TOKEN", token)
         files = tmp_path / "emulated"
         rollout(tmp_path, "inventory", "import", files / "inventory.csv")
         rollout(tmp_path, "bundle", "add", files / "emulated-2026.12" / "bundle.yaml")

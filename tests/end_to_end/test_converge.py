@@ -27,6 +27,7 @@ def reasons(site, rollout_id):
     return {name: pod["reason"] or "" for name, pod in site.status(rollout_id)["pods"].items()}
 
 
+@pytest.mark.both_ways
 def test_converging_twice_changes_nothing_more_and_never_retries_a_failure(make_site):
     site = managed(make_site(1, faults={"pod-01-c09": Fault.HEALTH_GOES_CRITICAL}))
     site.ok("target", "set", NEW)

@@ -1,3 +1,5 @@
+import pytest
+
 """Pausing, aborting, and things that die or change on the way."""
 
 import asyncio
@@ -25,6 +27,7 @@ def first_pod_in_flight(site):
         yield rollout_id, [name for name in site.devices if name != device.name]
 
 
+@pytest.mark.both_ways
 def test_start_shows_the_plan_and_asks_first(make_site):
     site = make_site(1, platform="hgx-h100").load().serve()
     plan = site.plan()["id"]

@@ -89,6 +89,7 @@ def test_its_pages_and_its_export_give_the_same_devices(tmp_path, netbox, by_cur
     assert load(tmp_path, export(tmp_path / "n.csv", netbox.devices)).json["unchanged"] == 27
 
 
+@pytest.mark.both_ways
 def test_pods_from_a_custom_field(tmp_path, netbox):
     mapping = tmp_path / "mapping.yaml"
     mapping.write_text(MAPPING.read_text().replace("{site}-{rack}", "{cf_nvlink_domian}"))
@@ -98,6 +99,7 @@ def test_pods_from_a_custom_field(tmp_path, netbox):
     assert {each["pod"] for each in listed(tmp_path)} == {"seven"}
 
 
+@pytest.mark.both_ways
 def test_each_bad_device_is_named_by_its_address(tmp_path, netbox):
     netbox.devices[2]["oob_ip"] = None
     netbox.devices[12]["device_type"]["model"] = "Other"

@@ -8,16 +8,17 @@ import base64
 import getpass
 import gzip
 import json
-import os
 import re
 import socket
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from temporalio.exceptions import ApplicationError
 
+from rollout import Principal, Role
 from rollout.files.home import Home
 from workflows.client import connect, wake
 from workflows.contracts import RolloutRef
@@ -167,7 +168,8 @@ def without_this_machine(text, names):
 
 def main(name, *scenarios):
     names = [getpass.getuser(), socket.gethostname()]
-    os.environ["SUDO_USER"] = "operator"  # a rollout's reason says who aborted it
+    # A rollout's reason says who aborted it.
+    mock.patch.object(Principal, "local", return_value=Principal("operator", Role.ADMIN)).start()
     for scenario in scenarios or SCENARIOS:
         with tempfile.TemporaryDirectory() as folder:
             histories = SCENARIOS[scenario](Path(folder))

@@ -69,6 +69,7 @@ def test_a_replaced_tray_is_unknown_until_it_is_read(site):
         assert then["versions"][0]["count"] == 4 - len(unknown)
 
 
+@pytest.mark.both_ways
 def test_who_ran_a_version_then_and_who_runs_it_now(site):
     before = utc_now().isoformat()
     site.devices["pod-02-c01"].parts["FW_BMC_0"].active.version = "[red]1.10\x1b"
@@ -101,6 +102,7 @@ def test_a_device_that_shows_no_version_is_unknown_unless_it_has_no_such_part(si
     assert len(versions(site, "--component", "FW_BCM_0")["unknown"]) == 6
 
 
+@pytest.mark.both_ways
 def test_an_old_reading_is_named(site):
     long_ago = utc_now() - timedelta(days=40, hours=1)
     in_sql(site, update(DeviceRow).filter_by(name="pod-02-s01").values(scanned_at=long_ago))
@@ -157,6 +159,7 @@ def test_selectors_narrow_to_devices(site):
     assert (retired["emptied"], retired["removed"]) == (["pod-01-c01"], [])
 
 
+@pytest.mark.both_ways
 def test_a_plans_report_has_its_versions_as_text(site):
     site.devices["pod-02-c01"].parts["FW_BMC_0"].active.version = "<b>1.10"
     site("inventory", "scan")

@@ -1,9 +1,8 @@
 """Retiring and replacing devices, and asking what ran when."""
 
-import getpass
-
 import pytest
 
+from rollout import Principal
 from rollout.clock import utc_now
 
 from sites import ONE_TRAY
@@ -37,7 +36,7 @@ def test_what_a_serial_number_ran_and_who_changed_it(make_site):
     assert ran(scanned)["firmware"] == old["firmware"] != new["firmware"]
     assert ran(upgraded)["firmware"] == new["firmware"]
     change = ran(upgraded)["changes"]["FW_BMC_0"]
-    assert (change["rollout"], change["changed_by"]) == (rollout, getpass.getuser())
+    assert (change["rollout"], change["changed_by"]) == (rollout, Principal.local().name)
     assert rollout in site("inventory", "list", "--as-of", upgraded, "--serial", old["serial"]).out
     assert ran(now()) is None
     today = listed(site, "--as-of", now()[:10])["pod-01-c01"]

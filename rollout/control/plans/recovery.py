@@ -21,6 +21,7 @@ from rollout.db.tables import (
     PodRow,
     RolloutRow,
 )
+from rollout.db.tokens import list_tokens
 from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import catalogue, find_bundle
 from rollout.inventory.devices import devices_of, pods_of_nodes
@@ -142,6 +143,8 @@ def plan_recovery(
     _add_unfinished(session, plan, outside, seen, bundle)
     if plan.evidence:
         _add_stopped_replicas(session, plan, outside)
+        if names := [token.name for token in list_tokens(session)]:
+            plan.left.append(f"Revoke any token that was revoked after the backup: {some(names)}.")
     return plan
 
 
