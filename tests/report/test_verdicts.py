@@ -29,7 +29,7 @@ def test_every_kind_of_attention_asks_for_a_person(kind):
 
 def test_what_is_urgent_comes_before_what_can_wait():
     assert fleet_verdict(fleet("approval", "quarantined", "held")) == Verdict(
-        "urgent", "Needs a person: 2 pods quarantined, and 2 more"
+        "urgent", "Needs a person: 2 pods quarantined, and 2 other things"
     )
     assert fleet_verdict(fleet("approval")).level == "notice"
     assert fleet_verdict(fleet()) == Verdict("well", "Nothing needs a person")

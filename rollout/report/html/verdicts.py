@@ -67,7 +67,7 @@ def tasks_of(fleet: FleetStatus) -> list[Task]:
 
 def fleet_verdict(fleet: FleetStatus) -> Verdict:
     if tasks := tasks_of(fleet):
-        more = f", and {len(tasks) - 1:,} more" if tasks[1:] else ""
+        more = f", and {count(len(tasks) - 1, 'other thing')}" if tasks[1:] else ""
         first = tasks[0].heading
         return Verdict(tasks[0].level, f"Needs a person: {first[0].lower()}{first[1:]}{more}")
     if not fleet.pods:
