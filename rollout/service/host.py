@@ -15,9 +15,9 @@ from rollout.service.site import Site
 
 TOKEN_PREFIX, digest_of = tokens.PREFIX, tokens.digest_of
 
-# Together they stay within the database's 20 connections. Logins, `halt` and `pause` have threads
-# of their own, so that they never queue behind plans and imports.
-_THREADS, _URGENT_THREADS = 12, 8
+# With the live page's two, they stay within the database's 20 connections. Logins, `halt` and
+# `pause` have threads of their own, so that they never queue behind plans and imports.
+_THREADS, _URGENT_THREADS = 10, 8
 
 
 class Host:

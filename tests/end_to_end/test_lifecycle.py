@@ -1,9 +1,9 @@
-import pytest
-
 """Pausing, aborting, and things that die or change on the way."""
 
 import asyncio
 from contextlib import contextmanager
+
+import pytest
 
 from rollout.files.home import Home
 from workflows.client import connect

@@ -138,7 +138,7 @@ def test_whoever_planned_or_started_a_rollout_cannot_pass_its_safeguards(make_si
     ada("freeze", "add", "launch", "--until=1d")
     planned = ada("plan", NEW).json
     plan, second_pod = planned["id"], planned["waves"][1]["pods"][0]
-    site.do(lambda: site.devices[f"{second_pod}-c01"].add_fault(Fault.WRITE_PROTECTED))
+    site.do(lambda: site.devices[f"{second_pod}-c01"].add_fault(Fault.HEALTH_GOES_CRITICAL))
     override = ("start", plan, "--yes", "--override-freeze", "--reason=a fix")
     refused(ada(*override), f"ada planned {plan}, so someone else must override")
     refused(ada("repair", "pod-01-c01", *override[2:]), "lift the freeze")
@@ -201,8 +201,7 @@ def test_whoever_set_a_target_or_made_the_schedule_has_started_its_rollouts(make
     ada("target", "set", NEW)
     site.ok("schedule", "create", "nightly", "--cron=0 2 1 1 *", "--converge")
     waiting = bo("schedule", "trigger", "nightly", "--wait").json
-    ada("target", "clear")
-    bo("target", "set", NEW)
+    bo("target", "set", NEW)  # which replaces hers
     refused(ada("approve", waiting["id"]), "ada set the target")
     refused(site("approve", waiting["id"]), f"{Principal.local().name} created the schedule")
     assert bo("approve", waiting["id"], "--wait").code == 0
