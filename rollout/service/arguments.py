@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -12,6 +12,8 @@ from rollout.model.errors import InputError, Invalid
 
 T = TypeVar("T")
 Method = Callable[..., Coroutine[Any, Any, Any]]
+
+_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
 def parsed(name: str, given: str, parse: Callable[[str], T]) -> T:
@@ -28,6 +30,8 @@ def require_time_zones(**moments: datetime | None) -> None:
     for name, moment in moments.items():
         if moment and moment.utcoffset() is None:
             raise Invalid(f"{name}: {moment} has no time zone. Give it one, such as datetime.UTC.")
+        if moment and not _EARLIEST <= moment <= _LATEST:
+            raise Invalid(f"{name}: {moment} is off the calendar in UTC. Check its year.")
 
 
 def bound_arguments(

@@ -47,6 +47,8 @@ def test_no_request_gets_a_500_or_a_reply_that_the_document_does_not_describe(te
         for part in (case.path_parameters, case.body) if names_real_things else ():
             if isinstance(part, dict):
                 part.update({key: real[key] for key in part.keys() & real.keys()})
+        if isinstance(case.query, dict):
+            case.query.pop("through_pauses", None)  # it would wait for the approval
         reply = case.call(base_url=team.api.url, headers=headers, timeout=90)
         assert reply.status_code != 500, team.api.log[-3000:]
         case.validate_response(reply, checks=CHECKS)

@@ -118,6 +118,11 @@ def test_a_bad_body_gets_its_place_and_its_fix(admin, body, status, said):
     assert (reply.status_code, said in reply.json()["detail"]) == (status, True), reply.text
 
 
+@pytest.mark.parametrize("time", ["9999-12-31T23:59-23:00", "0001-01-01T00:00+23:00", "2026-01-01"])
+def test_a_time_that_has_no_place_in_utc_is_refused(admin, time):
+    assert admin("GET", "/v1/log", params={"since": time}).status_code == 422
+
+
 def test_a_manifest_can_name_no_file_on_the_server(site, admin):
     def sent(content, claimed=None):
         sha256 = claimed or hashlib.sha256(content).hexdigest()
