@@ -64,7 +64,10 @@ async def connect(home: Home) -> Client:
     embedded = running_server(home)
     address = settings.address or (embedded and embedded.address)
     if not address:
-        raise Unavailable(f"No server is running in {home.path}. Start one with `rollout serve`.")
+        raise Unavailable(
+            f"No server is running in {home.path}, so there is no Temporal to run workflows. "
+            "Start one with `rollout serve`, on the machine that has that folder."
+        )
     api_key = home.secret("temporal.api_key", settings.api_key_env, settings.api_key_file)
     tls = _tls(home, api_key is not None)
     try:

@@ -8,6 +8,7 @@ import typer
 
 from rollout.cli import common
 from rollout.cli.common import ExitCode
+from rollout.model.errors import FailedError, Unauthenticated
 from rollout.model.states import RolloutState
 from rollout.model.text import printable
 
@@ -36,7 +37,29 @@ def worst_exit_code(statuses: "Sequence[Status]") -> ExitCode:
 
 def wait_for_all(site: "Site[Blocking]", rollout_ids: Sequence[str]) -> "list[Status]":
     with progress_display() as show:
-        return [site.rollouts.wait(each, on_status=show) for each in rollout_ids]
+        return [_wait(site, each, show) for each in rollout_ids]
+
+
+def _wait(
+    site: "Site[Blocking]",
+    rollout_id: str,
+    show: Callable[["Status"], None],
+    through_pauses: bool = False,
+) -> "Status":
+    has_begun = False
+
+    def on_status(status: "Status") -> None:
+        nonlocal has_begun
+        has_begun = True
+        show(status)
+
+    try:
+        return site.rollouts.wait(rollout_id, through_pauses=through_pauses, on_status=on_status)
+    except Unauthenticated as error:
+        if not has_begun:
+            raise
+        # Exit code 2 would tell a script that nothing had been changed.
+        raise FailedError(f"{error} {rollout_id} itself is not affected.") from None
 
 
 def report_status(status: "Status", as_json: bool) -> None:
@@ -64,7 +87,7 @@ def follow_and_report(
     there.
     """
     with progress_display(watching, stderr=as_json or not watching) as show:
-        status = site.rollouts.wait(rollout_id, through_pauses=watching, on_status=show)
+        status = _wait(site, rollout_id, show, through_pauses=watching)
         if watching:
             show(status)  # a log of changes would otherwise lack the last
     report_status(status, as_json)

@@ -74,7 +74,14 @@ class RemoteContext(Context):
             return await self._send_through_restarts(signature, arguments)
         if signature.files:
             return await self._send_with_files(signature, arguments)
-        return await self._send(signature, arguments)
+        try:
+            return await self._send(signature, arguments)
+        except _NoReply as error:
+            if action != "halt.place":
+                raise
+            raise Unavailable(
+                f"{error} Nothing was halted. Run `rollout halt` on the server, which needs no API."
+            ) from None
 
     async def _revision_of(self, rollout_id: str) -> int:
         asked = {"rollout_id": rollout_id, "with_phases": False}

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import BundleRow, RolloutPodRow, RolloutRow
 from rollout.inventory.bundles import bundle_row, catalogue
+from rollout.model.bundle import Bundle
 from rollout.model.errors import Conflict
 from rollout.model.states import BundleStatus
 
@@ -57,6 +58,15 @@ def ban_on(session: Session, layers: Iterable[str]) -> str | None:
 def refuse_if_banned(session: Session, layers: Iterable[str]) -> None:
     if reason := ban_on(session, layers):
         raise Conflict(f"{reason}.")
+
+
+def banned_within(session: Session, bundle: Bundle) -> str | None:
+    """Return a banned bundle whose every image is in this one, or None if there is none."""
+    known, own = catalogue(session), {image.sha256 for image in bundle.images}
+    for name in sorted(known.banned):
+        if own.issuperset(image.sha256 for image in known.bundles[name].images):
+            return name
+    return None
 
 
 def staged_from_banned(session: Session, pod: str) -> dict[str, set[str]]:

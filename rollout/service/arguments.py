@@ -29,7 +29,7 @@ def parsed(name: str, given: str, parse: Callable[[str], T]) -> T:
 def require_time_zones(**moments: datetime | None) -> None:
     for name, moment in moments.items():
         if moment and moment.utcoffset() is None:
-            raise Invalid(f"{name}: {moment} has no time zone. Give it one, such as datetime.UTC.")
+            raise Invalid(f"{name}: {moment} has no time zone. Give it one, such as UTC (+00:00).")
         if moment and not _EARLIEST <= moment <= _LATEST:
             raise Invalid(f"{name}: {moment} is off the calendar in UTC. Check its year.")
 

@@ -11,6 +11,7 @@ from rollout.inventory import bans, bundles
 from rollout.inventory.baselines import find_baselines
 from rollout.inventory.bundle_removal import remove_bundle
 from rollout.model.documents.bundles import AddedBundle, RemovedBundle, StoredBundle
+from rollout.model.states import BundleStatus
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
 
@@ -32,7 +33,11 @@ class Bundles(Resource[Calling]):
         """
         context = self._context
         read = await context.run(read_manifest, Path(manifest), context.home.platforms, images)
-        await context.read(bundles.is_new, read)  # a refusal must come before the store is touched
+        # A refusal must come before the store is touched.
+        is_new = await context.read(bundles.is_new, read)
+        if is_new and (banned := await context.read(bans.banned_within, read.bundle)):
+            why = f"{read.bundle.name} has every image of {banned}, which is banned. "
+            context.principal.authorize("bundles.add(banned)", why)
         store = ImageStore(context.home.images)
         await context.run(bundles.store_images, read, store)
 
@@ -49,7 +54,14 @@ class Bundles(Resource[Calling]):
     async def remove(self, name: str, *, reason: str | None = None) -> RemovedBundle:
         """Remove a bundle that was never used, with its plans and the images that only it has."""
         context = self._context
-        removed = await context.write(remove_bundle, name, context.operator(reason))
+
+        def remove(session: Session) -> RemovedBundle:
+            if bundles.bundle_row(session, name).status is BundleStatus.BANNED:
+                why = f"Removing {name} would lift its ban. "
+                context.principal.authorize("bundles.remove(banned)", why)
+            return remove_bundle(session, name, context.operator(reason))
+
+        removed = await context.write(remove)
         for sha256 in removed.images:
             await context.run(ImageStore(context.home.images).remove, sha256)
         return removed

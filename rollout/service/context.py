@@ -97,15 +97,17 @@ class Context:
         subject = subject[:_LONGEST_SUBJECT]
 
         def write() -> None:
-            with self.database.write(wait=_REFUSAL_WAIT) as session:
-                self.operator(str(error)).record(session, f"refused {action}", subject)
+            try:
+                with self.database.write(wait=_REFUSAL_WAIT) as session:
+                    self.operator(str(error)).record(session, f"refused {action}", subject)
+            except (OperationalError, Unavailable):
+                logging.getLogger(__name__).warning(
+                    "refused %s %r to %r: %r", action, subject, self.principal.name, str(error)
+                )
 
-        try:
-            await self.run(write)
-        except (OperationalError, Unavailable):
-            logging.getLogger(__name__).warning(
-                "refused %s %r to %r: %r", action, subject, self.principal.name, str(error)
-            )
+        # If every thread is busy, the caller gets the refusal now and the record follows.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(self.run(write)), _REFUSAL_WAIT)
 
     def operator(self, reason: str | None) -> Operator:
         """Return the caller's name and reason, for the command log."""

@@ -1,6 +1,7 @@
 """Retries, skips, verifies, hands off or repairs one pod or device, during or after a rollout."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from sqlalchemy.orm import Session
 
@@ -20,6 +21,7 @@ from rollout.service.confirmation import confirm
 from rollout.service.repair import RepairRequest, as_preview, repair_devices
 from rollout.service.resource import Resource, use_case
 from rollout.service.rollout_records import OnStatus, wait_until_at_rest
+from rollout.service.safeguards import authorize_override, may_set_aside
 
 
 class Pods(Resource[Calling]):
@@ -47,6 +49,10 @@ class Pods(Resource[Calling]):
             pods.check_retry(rollout, pod)
             if rollout.row.state.ended:
                 refuse_if_banned(session, [rollout.row.bundle])
+                if rollout.pod(pod).wave > rollout.row.wave:
+                    why = f"{rollout.id} ended before it had passed the gates ahead of {pod}. "
+                    action, to_do = "pods.retry(unopened wave)", f"take {pod} past its gates"
+                    authorize_override(session, context, rollout.id, action, to_do, why)
             return rollout
 
         rollout = await context.read(check)
@@ -121,9 +127,18 @@ class Pods(Resource[Calling]):
 
     @use_case
     async def handoff(self, pod: str, *, reason: str | None = None) -> Handoff:
-        """Give a pod to repair. It keeps its holds, and stops counting against the limits."""
-        why = await self._context.write(pods.hand_off, pod, self._context.operator(reason))
-        await self._context.wake_all()
+        """Give a pod to repair. It keeps its holds, and stops counting against `pods_out`.
+
+        It stops counting at the gates too, if the caller may set a failed gate aside.
+        """
+        context = self._context
+
+        def hand_off(session: Session) -> str:
+            is_allowed = partial(may_set_aside, session, context)
+            return pods.hand_off(session, pod, context.operator(reason), is_allowed)
+
+        why = await context.write(hand_off)
+        await context.wake_all()
         return Handoff(pod=pod, handed_off=why)
 
     @use_case

@@ -51,6 +51,8 @@ _ALLOWS = {
         *("bundles.promote", "bundles.lift_ban", "halt.lift"),
         *("targets.set", "targets.clear", "pins.lift", "freezes.lift"),
         *("rollouts.start(override_freeze)", "schedules.create(move_target)"),
+        *("rollouts.rollback(untried)", "pods.retry(unopened wave)"),
+        *("bundles.add(banned)", "bundles.remove(banned)"),
     ),
     # These give access, run a command on the workers, or choose where a password is sent.
     Role.ADMIN: (

@@ -136,7 +136,7 @@ async def wait_until_at_rest(
         elif gives_up is None or began >= gives_up:
             raise (Unavailable if gives_up is None else FailedError)(
                 f"No server is running in {home.path}, so {rollout_id} can't go on. "
-                "Start one with `rollout serve`."
+                "Start one with `rollout serve`, on the machine that has that folder."
             )
         if on_status:
             on_status(status)

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle, rollbacks
 from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.plans import find_plan
+from rollout.control.plans.rollback_targets import Goals
 from rollout.control.plans.site_policy import refuse_if_outdated
 from rollout.control.state import binding
 from rollout.control.state.rollout import RolloutRecord, revision_of
@@ -30,7 +31,12 @@ from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired, confirm
 from rollout.service.resource import use_case
 from rollout.service.rollout_records import RolloutRecords, current_status
-from rollout.service.safeguards import authorize_policy, require_second_person
+from rollout.service.safeguards import (
+    authorize_override,
+    authorize_policy,
+    authorize_setting_aside,
+    require_second_person,
+)
 
 
 class Rollouts(RolloutRecords[Calling]):
@@ -174,15 +180,15 @@ class Rollouts(RolloutRecords[Calling]):
             why = binding.scheduler_change(bound, current)
             if why and row.reason.startswith(why):
                 raise Conflict(f"{why}. Put it back, or pass --rebind if the scheduler has moved.")
-            if row.pause_cause and row.pause_cause.has_evidence:
-                context.principal.authorize("rollouts.resume(override_gate)")
-                require_second_person(session, context, rollout_id, "set its failed gate aside")
-                if not override_gate or if_revision is None:
-                    raise ConfirmationRequired(
-                        "Set that evidence aside, lift any ban that it caused, and go on?",
-                        "A gate stopped it: " + "; ".join(filter(None, (row.reason, row.trouble))),
-                        revision_of(session, rollout_id),
-                    )
+            has_evidence = row.pause_cause and row.pause_cause.has_evidence
+            if has_evidence or row.has_failed:
+                authorize_setting_aside(session, context, rollout_id)
+            if has_evidence and (not override_gate or if_revision is None):
+                raise ConfirmationRequired(
+                    "Set that evidence aside, lift any ban that it caused, and go on?",
+                    "A gate stopped it: " + "; ".join(filter(None, (row.reason, row.trouble))),
+                    revision_of(session, rollout_id),
+                )
             lifecycle.resume(session, rollout_id, operator, p90, slots, if_revision)
 
         await context.read(check)
@@ -266,9 +272,17 @@ class Rollouts(RolloutRecords[Calling]):
             await context.read(_live_rollout, rollout_id, if_revision)
         elif if_revision == await context.read(revision_of, rollout_id):
             if_revision = None  # it is the status's, and not that of a plan that was shown
-        targets = await context.read(
-            lambda session: rollbacks.goals_for(RolloutRecord(session, rollout_id), to)
-        )
+
+        def check(session: Session) -> Goals:
+            rollout = RolloutRecord(session, rollout_id)
+            goals = rollbacks.goals_for(rollout, to)
+            if to and (pods := rollbacks.untried_on(rollout, to)):
+                why = f"{to} is not promoted, and has never been on {some(pods)}. "
+                action, to_do = "rollouts.rollback(untried)", f"roll it back to the untried {to}"
+                authorize_override(session, context, rollout_id, action, to_do, why)
+            return goals
+
+        targets = await context.read(check)
         await context.temporal()
         if row.state.ended:
             await self._roll_back_ended(rollout_id, to, ask_first, if_revision, on_plan, operator)

@@ -51,8 +51,11 @@ def admit(session: Session, principal: Principal, action: str, arguments: dict[s
     if action in _NARROWED:
         given = _listed(arguments["select"])
         if named := [each for each in given if each.startswith("fabric=")]:
-            check_pods(session, principal, select_devices(session, named).pods)
+            check_pods(session, principal, select_devices(session, named).pods, selects=True)
         else:
+            pods = select_devices(session, given).pods if given else []
+            if _own_pods(session, principal).isdisjoint(pods):
+                check_pods(session, principal, pods)
             arguments["select"] = [*given, *(f"fabric={name}" for name in principal.fabrics)]
     elif action.startswith("schedules.") and action in _BY_ARGUMENTS:
         is_new = "select" in arguments
@@ -64,7 +67,9 @@ def admit(session: Session, principal: Principal, action: str, arguments: dict[s
         pods = _pods_named(session, arguments)
         # A rollout that is partly in the caller's fabrics is theirs to read.
         if LEAST_ROLE[action] > Role.VIEWER or _own_pods(session, principal).isdisjoint(pods):
-            check_pods(session, principal, pods)
+            check_pods(
+                session, principal, pods, selects=not {"select", "spec"}.isdisjoint(arguments)
+            )
     elif action not in _SHARED | _FILTERED | _CHECK_THEMSELVES:
         principal.require_whole_site(action)
 
@@ -83,15 +88,21 @@ def visible(session: Session, principal: Principal, action: str, result: Any) ->
     return [item for item in result if not own.isdisjoint(pods_of(item))]
 
 
-def check_pods(session: Session, principal: Principal, pods: Collection[str]) -> None:
-    """Raise Forbidden if any of these pods is outside the caller's fabrics."""
+def check_pods(
+    session: Session, principal: Principal, pods: Collection[str], selects: bool = False
+) -> None:
+    """Raise Forbidden if any of these pods is outside the caller's fabrics.
+
+    `selects` says that the call takes selectors, which the message can then suggest.
+    """
     if not principal.fabrics:
         return
     fabric_of = dict(session.execute(select(PodRow.name, PodRow.fabric)).all())
     if outside := {fabric_of[pod] for pod in pods if pod in fabric_of} - {*principal.fabrics}:
+        or_select = f", or keep to --select fabric={principal.fabrics[0]}" * selects
         raise Forbidden(
             f"{principal.limit}, and this concerns pods in {some(sorted(outside))}. Ask someone "
-            f"whose token covers them, or keep to --select fabric={principal.fabrics[0]}."
+            f"whose token covers them{or_select}."
         )
 
 
@@ -104,7 +115,8 @@ def check_stored_selectors(
     if not stays_fixed(selectors):
         raise Forbidden(
             f"{principal.limit}, and this would also apply to fabrics that are added later. "
-            f"It needs a selector with no glob, such as --select fabric={principal.fabrics[0]}."
+            "They can make or change only one whose selector has no glob, such as "
+            f"--select fabric={principal.fabrics[0]}."
         )
     covered = matching(places(session, selectors), selectors, strict=False)
     check_pods(session, principal, covered.pods)

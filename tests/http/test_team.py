@@ -1,7 +1,10 @@
 """Several people, with different tokens, at one site."""
 
 import hashlib
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest import mock
 
 import pytest
 import yaml
@@ -79,6 +82,7 @@ def test_a_token_for_one_fabric_changes_nothing_outside_it(team):
 
     refused(lead("pin", "add", "--select=fabric=*-1"), "added later")
     refused(lead("inventory", "replace", f"{ours}-c01", "--bmc=127.0.0.1:1"), "whole site")
+    refused(lead("inventory", "list", f"--select=pod={theirs}"), "pods in hall-2")
     refused(lead("report", plan, "--html", team.path / "r.html"), "pods in hall-2")
     assert {d["fabric"] for d in lead("inventory", "list").json["devices"]} == {"hall-1"}
     assert lead("plan", NEW, "--select=fabric=hall-1").json["pods"] == 2
@@ -176,6 +180,51 @@ def test_whoever_planned_or_started_a_rollout_cannot_pass_its_safeguards(make_si
         assert not any(secret.encode() in each for each in [*replies, *stored])
 
 
+def copy_of_bundle(site, name):
+    copy = site.files.bundle.with_name(f"{name}.yaml")
+    copy.write_text(yaml.safe_dump(yaml.safe_load(site.files.bundle.read_text()) | {"name": name}))
+    return copy
+
+
+def test_an_operator_has_no_way_around_a_gate_or_a_ban(make_site, start_api):
+    site = make_site(3, platform="hgx-h100")
+    policy = site.policy(waves=[1, 2, "100%"], approve_after=[2], limits={"failed_pods": 1})
+    site.load_both().configure(policy=str(policy))
+    site.api = start_api(site.serve().path)
+    operator, approver = person(site, "oz", "operator"), person(site, "avi", "approver")
+    assert operator("bundle", "add", copy_of_bundle(site, "untried")).code == 0
+    planned = operator("plan", NEW).json
+    plan, (_, second, third) = planned["id"], (wave["pods"][0] for wave in planned["waves"])
+    site.do(lambda: site.devices[f"{second}-c01"].add_fault(Fault.HEALTH_GOES_CRITICAL))
+    stopped = operator("start", plan, "--yes", "--wait").json
+    assert stopped["pods"][second]["state"] == "quarantined"
+
+    def is_set_aside():
+        with closing(sqlite3.connect(site.path / "inventory.db")) as database:
+            query = "SELECT accepted FROM rollout_pods WHERE pod = ?"
+            return database.execute(query, [second]).fetchone() == (1,)
+
+    assert operator("pod", "handoff", second, "--yes", "--reason=RMA").code == 0
+    assert not is_set_aside()
+    refused(operator("resume", plan, "--yes", "--reason=r"), "needs the role approver")
+    assert approver("pod", "handoff", second, "--yes", "--reason=RMA").code == 0
+    assert is_set_aside()
+    refused(operator("rollback", plan, "--yes", "--to=untried"), "has never been on")
+
+    assert operator("abort", plan, "--yes", "--wait").json["state"] == "aborted"
+    approver("bundle", "ban", "--lift", NEW)
+    refused(operator("pod", "retry", third, "--yes"), f"the gates ahead of {third}")
+    refused(operator("rollback", plan, "--yes", "--to=untried"), "has never been on")
+    refused(approver("pod", "retry", third), "nobody to answer")
+    refused(approver("rollback", plan, "--to=untried"), "nobody to answer")
+    refused(operator("rollback", plan, f"--to={planned['rollback']['to'][0]}"), "nobody to answer")
+
+    assert operator("bundle", "ban", "untried", "--reason=r").code == 0
+    refused(operator("bundle", "remove", "untried"), "would lift its ban")
+    refused(operator("bundle", "add", copy_of_bundle(site, "renamed")), "every image of untried")
+    assert approver("bundle", "remove", "untried").code == 0
+
+
 def bmc_password(site):
     home = Home(site.path)
     return home.secret("bmc.password", home.site.bmc.password_env, home.site.bmc.password_file)
@@ -197,12 +246,13 @@ def test_whoever_set_a_target_or_made_the_schedule_has_started_its_rollouts(make
     policy = site.policy(waves=[1, "100%"], approve_after=[1])
     site.load_both().configure(approvals={"two_person": True}, policy=str(policy))
     site.api = start_api(site.serve().path)
-    ada, bo = (person(site, name, "approver") for name in ("ada", "bo"))
+    ada, bo, cy = (person(site, name, "approver") for name in ("ada", "bo", "cy"))
     ada("target", "set", NEW)
     site.ok("schedule", "create", "nightly", "--cron=0 2 1 1 *", "--converge")
-    waiting = bo("schedule", "trigger", "nightly", "--wait").json
+    waiting = cy("schedule", "trigger", "nightly", "--wait").json
     bo("target", "set", NEW)  # which replaces hers
     refused(ada("approve", waiting["id"]), "ada set the target")
+    refused(cy("approve", waiting["id"]), "cy triggered the schedule nightly")
     refused(site("approve", waiting["id"]), f"{Principal.local().name} created the schedule")
     assert bo("approve", waiting["id"], "--wait").code == 0
 
@@ -227,3 +277,25 @@ def test_a_wait_outlasts_a_restart_of_the_server_but_not_its_token(team, start_a
         team.ok("token", "revoke", "watcher")
         with pytest.raises(Unauthenticated, match="revoked"):
             watching.result(60)
+    team.ok("abort", rollout_id, "--yes")
+    team.wait(rollout_id)
+
+
+def test_a_command_that_loses_its_token_or_its_server_says_what_it_left(team, start_api):
+    api = start_api(team.path)
+    token, admin = api.token("leaver", "operator"), api.token("revoker")
+    rollout_id = team.start()
+
+    def revoke(status):
+        api(admin, "POST", "/v1/tokens/leaver/revoke", json={})
+        return []
+
+    with api.from_a_laptop(token):
+        with mock.patch("rollout.report.status.steady_lines", revoke):
+            watched = rollout(team.path, "status", rollout_id, "--watch")
+        assert (watched.code, "itself is not affected" in watched.err) == (1, True), watched
+        refused(rollout(team.path, "status", rollout_id, "--wait"), "revoked")
+        api.process.terminate()
+        api.process.join()
+        refused(rollout(team.path, "halt", "--reason=r"), "Nothing was halted")
+    team.ok("abort", rollout_id, "--yes")

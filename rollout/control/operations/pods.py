@@ -1,5 +1,6 @@
 """Apply an operator's commands to one pod, during a rollout or after it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sqlalchemy import select
@@ -147,15 +148,21 @@ def _refuse_unless_held(session: Session, name: str) -> PodRow:
     return pod
 
 
-def hand_off(session: Session, name: str, operator: Operator) -> str:
-    """Give a held pod to repair, and return the note that says who did so and why."""
+def hand_off(
+    session: Session, name: str, operator: Operator, may_set_aside: Callable[[str], bool]
+) -> str:
+    """Give a held pod to repair, and return the note that says who did so and why.
+
+    Its failure still counts at the gates of a rollout for whose id `may_set_aside` is false.
+    """
     pod = _refuse_unless_held(session, name)
     pod.handed_off = operator.describe("handed to repair")
     for rollout in live_rollouts(session):
         row = session.get(RolloutPodRow, (rollout.id, name))
         if row is None:
             continue
-        row.accepted |= row.step in (PodStep.QUARANTINED, PodStep.DEGRADED)
+        if row.step in (PodStep.QUARANTINED, PodStep.DEGRADED) and may_set_aside(rollout.id):
+            row.accepted = True
         if row.step in NOT_OUT_YET and pod.quarantined_by:
             rollout.step(row, PodStep.SKIPPED, pod.handed_off)
         elif row.step in _GIVEN_UP and pod.handed_off not in (row.reason or ""):

@@ -14,6 +14,7 @@ from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollout
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     OUT_FOR_REPAIR,
+    BaselineChangeRow,
     ClaimRow,
     EventRow,
     HoldRow,
@@ -25,12 +26,12 @@ from rollout.db.tables import (
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory.bans import ban
-from rollout.inventory.bundles import catalogue, find_bundle
+from rollout.inventory.bundles import bundle_row, catalogue, find_bundle
 from rollout.model.errors import Conflict, Invalid
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
-from rollout.model.states import Mode, PodStep, Purpose
+from rollout.model.states import BundleStatus, Mode, PodStep, Purpose
 from rollout.planning.plan import make_plan
 
 # A rollback's budget is at least twice its forecast, because nothing can be staged and each device
@@ -112,6 +113,22 @@ def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
             "`rollout rollback --to BUNDLE`."
         )
     return goals
+
+
+def untried_on(rollout: RolloutRecord, to: str) -> list[str]:
+    """Return the pods for which a rollback to this bundle would be an upgrade with no canary.
+
+    A promoted bundle has had its canary, and the way back in a plan is approved with that plan.
+    """
+    session = rollout.session
+    planned = plans.find_plan(session, rollout.id).rollback
+    if bundle_row(session, to).status is BundleStatus.PROMOTED or (planned and planned.to == [to]):
+        return []
+    history = session.execute(select(BaselineChangeRow.pod, BaselineChangeRow.layers))
+    had_it = {pod for pod, layers in history if to in layers}
+    # A live rollout may change more pods before it turns back.
+    pods = pods_to_undo(rollout) if rollout.row.state.ended else [p.pod for p in rollout.pods()]
+    return sorted(set(pods) - had_it)
 
 
 def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator: Operator) -> None:

@@ -1,7 +1,7 @@
 """Refuse a safeguard's override to the people behind a rollout, for `approvals.two_person`."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -12,6 +12,8 @@ from rollout.inventory.selectors import matching, places
 from rollout.model.errors import Forbidden
 
 _SCHEDULE = "schedule "  # begins the name that a schedule acts under
+# A run scans and plans between its trigger and its rollout's start, and nothing links the two.
+_TRIGGERED_WITHIN = timedelta(hours=1)
 
 
 def require_another_person(session: Session, plan_id: str, name: str, to_do: str) -> None:
@@ -40,13 +42,16 @@ def _people_behind(session: Session, plan_id: str) -> Iterator[tuple[str, str]]:
 
 
 def _person(session: Session, actor: str, at: datetime, part: str) -> Iterator[tuple[str, str]]:
-    """Yield an actor, and for a schedule also the person who had created it by then."""
+    """Yield an actor, and for a schedule also whoever had created it or had just triggered it."""
     yield actor, part
     if actor.startswith(_SCHEDULE):
-        made = select(CommandRow.actor).where(CommandRow.at <= at).order_by(CommandRow.id.desc())
-        made = made.filter_by(command="schedule create", subject=actor.removeprefix(_SCHEDULE))
-        if creator := session.scalars(made).first():
+        actors = select(CommandRow.actor).filter_by(subject=actor.removeprefix(_SCHEDULE))
+        made = actors.filter_by(command="schedule create").where(CommandRow.at <= at)
+        if creator := session.scalars(made.order_by(CommandRow.id.desc())).first():
             yield creator, f"created the {actor}, which {part}"
+        lately = CommandRow.at.between(at - _TRIGGERED_WITHIN, at + _TRIGGERED_WITHIN)
+        for person in session.scalars(actors.filter_by(command="schedule trigger").where(lately)):
+            yield person, f"triggered the {actor}, which {part}"
 
 
 def _targets_behind(session: Session, row: RolloutRow) -> list[TargetRow]:
