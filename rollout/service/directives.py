@@ -15,8 +15,8 @@ from rollout.model.values import check_name
 from rollout.service.arguments import parsed, require_time_zones
 from rollout.service.calling import Calling
 from rollout.service.context import Context
+from rollout.service.fabric_limits import check_stored_selectors
 from rollout.service.resource import Resource, use_case
-from rollout.service.scopes import check_stored_selectors
 
 D = TypeVar("D", bound=Directive)
 

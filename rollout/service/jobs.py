@@ -16,8 +16,8 @@ from rollout.model.values import parse_duration
 from rollout.service.arguments import parsed
 from rollout.service.calling import Calling
 from rollout.service.confirmation import ConfirmationRequired
+from rollout.service.fabric_limits import check_pods
 from rollout.service.resource import Resource, use_case
-from rollout.service.scopes import check_pods
 from rollout.telemetry import job_overrides
 
 

@@ -3,7 +3,7 @@
 A use case that is in none of the sets below is a change to the whole site, and is refused.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import select
@@ -12,11 +12,10 @@ from sqlalchemy.orm import Session
 from rollout.control.operations.canary_runs import find_schedule
 from rollout.control.plans.plans import find_plan
 from rollout.db.tables import DeviceRow, PlanRow, PodRow, RolloutPodRow
-from rollout.inventory.selectors import matching, places, select_devices, stays_fixed
+from rollout.inventory.selectors import select_devices
 from rollout.model.documents.rollouts import RolloutSummary
-from rollout.model.errors import Forbidden
 from rollout.model.jobs import Job
-from rollout.model.text import some
+from rollout.service.fabric_limits import check_pods, check_stored_selectors
 from rollout.service.roles import LEAST_ROLE, Principal, Role
 
 # What bears on every fabric may be read by anyone.
@@ -86,40 +85,6 @@ def visible(session: Session, principal: Principal, action: str, result: Any) ->
         return item.pods if isinstance(item, Job) else [item.pod]
 
     return [item for item in result if not own.isdisjoint(pods_of(item))]
-
-
-def check_pods(
-    session: Session, principal: Principal, pods: Collection[str], selects: bool = False
-) -> None:
-    """Raise Forbidden if any of these pods is outside the caller's fabrics.
-
-    `selects` says that the call takes selectors, which the message can then suggest.
-    """
-    if not principal.fabrics:
-        return
-    fabric_of = dict(session.execute(select(PodRow.name, PodRow.fabric)).all())
-    if outside := {fabric_of[pod] for pod in pods if pod in fabric_of} - {*principal.fabrics}:
-        or_select = f", or keep to --select fabric={principal.fabrics[0]}" * selects
-        raise Forbidden(
-            f"{principal.limit}, and this concerns pods in {some(sorted(outside))}. Ask someone "
-            f"whose token covers them{or_select}."
-        )
-
-
-def check_stored_selectors(
-    session: Session, principal: Principal, selectors: Sequence[str]
-) -> None:
-    """Raise Forbidden if these selectors cover pods outside the caller's fabrics, or later may."""
-    if not principal.fabrics:
-        return
-    if not stays_fixed(selectors):
-        raise Forbidden(
-            f"{principal.limit}, and this would also apply to fabrics that are added later. "
-            "They can make or change only one whose selector has no glob, such as "
-            f"--select fabric={principal.fabrics[0]}."
-        )
-    covered = matching(places(session, selectors), selectors, strict=False)
-    check_pods(session, principal, covered.pods)
 
 
 def _own_pods(session: Session, principal: Principal) -> set[str]:
