@@ -14,6 +14,7 @@ budget:
 training:
   spare_reserve: 25%
   allow_pause: false
+  headroom: 0
 limits:
   pods_out: 10%
   pods_staging: 10%

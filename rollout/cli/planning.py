@@ -34,6 +34,13 @@ def plan(
     compare: Annotated[
         bool, typer.Option("--compare", help="Forecast other strategies too.")
     ] = False,
+    mtbi: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GPU_HOURS",
+            help="The mean time between interruptions. [default: the site's record, or 50000]",
+        ),
+    ] = None,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
@@ -46,7 +53,7 @@ def plan(
 
     collect_garbage_rarely()
     loaded = load(policy, Policy) if policy else None
-    spec = PlanSpec(bundle=bundle, policy=loaded, select=select or [], compare=compare)
+    spec = PlanSpec(bundle=bundle, policy=loaded, select=select or [], compare=compare, mtbi=mtbi)
     on_timeline = partial(_write_timeline, timeline) if timeline else None
     site = common.site_of(context)
     made = site.plans.create(spec, jobs_file=jobs, on_timeline=on_timeline, reason=reason)

@@ -86,6 +86,20 @@ class PodTimes(BaseModel):
         return self.out_percentiles[max(pods - stand_ins, 1) * 100 // (pods + 1)]
 
 
+RateSource = Literal["assumed", "recorded", "given"]
+
+
+class WithInterruptions(BaseModel):
+    """Forecasts a rollout while jobs keep failing, leaving out what the failures cost anyway."""
+
+    mtbi: float  # the mean GPU-hours between interruptions
+    source: RateSource
+    hours_p50: float
+    lost_gpu_hours: float
+    minutes_training_stopped: float  # the mean over the GPUs of the jobs that it stops
+    draws: int
+
+
 class Forecast(BaseModel):
     hours_p50: float
     hours_p90: float
@@ -99,6 +113,7 @@ class Forecast(BaseModel):
     draws: int
     draws_needing_repairs: int  # pods that it had damaged held it up
     draws_unfinished: int  # faults left more pods blocked than the plan lists
+    with_interruptions: WithInterruptions | None = None  # None for another strategy, or an old plan
 
 
 class Strategy(BaseModel):
@@ -116,7 +131,7 @@ class CanaryOutlook(BaseModel):
     running_gpus: int
     control_gpus: int
     gpu_hours_between_interruptions: float
-    source: Literal["assumed", "recorded"]
+    source: RateSource
     rules_out: int | None
     pod_hours_to_rule_out: dict[int, float]  # by ratio; empty with no control pods
     probes: list[str]

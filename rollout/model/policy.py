@@ -3,7 +3,7 @@
 from itertools import count, pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from rollout.model.probes import Probe
@@ -39,6 +39,14 @@ class Budget(FileModel):
 class Training(FileModel):
     spare_reserve: Amount = written("25%")
     allow_pause: bool = False
+    headroom: NonNegativeInt = 0
+
+    def most_down(self, spare_replicas: int) -> int:
+        """Return how many replicas of a job with this much slack may be down once we stop one.
+
+        It is never under one, since no job can be moved without stopping a replica.
+        """
+        return max(spare_replicas - self.headroom, 1)
 
     def reserve_of(self, spares: int) -> int:
         """Return how many of these spares to keep free for real failures.

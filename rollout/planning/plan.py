@@ -14,7 +14,7 @@ from rollout.planning.forecast.request import Request, Scenario
 from rollout.planning.forecast.sizing import spares_needed
 from rollout.planning.forecast.strategies import compare, cost_of_no_staging, meet_deadline
 from rollout.planning.forecast.waves import count_spares
-from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
+from rollout.planning.forecast.with_interruptions import InterruptedForecast
 
 # A plan is read for every `status`, so it must not grow with the scheduler's queue.
 _MOST_COSTLY_JOBS = 50
@@ -28,6 +28,8 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
     policy, fleet = request.policy, request.fleet
     scenario = Scenario(request)
     result = meet_deadline(scenario)
+    interrupted = InterruptedForecast(scenario, result)
+    result.forecast.with_interruptions = interrupted.summary()
     state = scenario.opening_state()
     planned = [name for wave in scenario.waves for name in wave]
     blocked = {
@@ -78,6 +80,7 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         warnings=[
             *request.warnings,
             *cost_of_no_staging(scenario, result),
+            *interrupted.warnings(),
             *_warnings(scenario, result),
             *_gate_warnings(scenario, result),
         ],
@@ -91,7 +94,9 @@ def _canary(scenario: Scenario, result: ForecastResult) -> CanaryOutlook | None:
     if not (scenario.waves and request.purpose.judges_its_bundle):
         return None
     soak = soak_of(request.policy, request.purpose, len(scenario.waves))
-    return canary_outlook(result.canary_load, request.policy, soak, request.gpu_hours_between)
+    return canary_outlook(
+        result.canary_load, request.policy, soak, request.mtbi, request.mtbi_source
+    )
 
 
 def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
@@ -107,9 +112,8 @@ def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
             "on_failure is `rollback`, but a rollback is not possible for this plan. "
             "A failure will pause the rollout instead."
         )
-    between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
     ratio, max_soak = policy.canary.rule_out, policy.canary.max_soak
-    if waves and ratio and result.canary_load.hours(ratio, between) * 3600 > max_soak:
+    if waves and ratio and result.canary_load.hours(ratio, request.mtbi) * 3600 > max_soak:
         yield (
             f"The first wave is not expected to rule out a {ratio}-fold rise within max_soak "
             f"({format_duration(max_soak)}), and will then wait for approval. It needs more pods "

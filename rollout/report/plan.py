@@ -175,6 +175,18 @@ def _duration(plan: Plan) -> Text:
     return plain(f"{text}, against a deadline of {hours(deadline)}", style)
 
 
+def _with_interruptions(forecast: Forecast) -> list[tuple[str, object]]:
+    found = forecast.with_interruptions
+    if found is None or not any(forecast.restarts.values()):
+        return []
+    figures = (
+        f"with interruptions, {hours(found.hours_p50)} and {found.lost_gpu_hours:,.0f} GPU-hours, "
+        f"with training stopped for {found.minutes_training_stopped:,.0f} min"
+    )
+    rate = f"that uses the {found.source} rate of one every {found.mtbi:,.0f} GPU-hours"
+    return [("", figures), ("", f"{rate}, and counts only what the rollout adds")]
+
+
 def _restarts(forecast: Forecast) -> list[tuple[str, object]]:
     jobs = grouped((job, str(times)) for job, times in forecast.restarts.items() if times)
     most_first = sorted(jobs, key=int, reverse=True)
@@ -262,6 +274,7 @@ def plan_facts(plan: Plan) -> list[tuple[str, object]]:
             ("Pod P90", plain(p90, "bold red" if plan.over_budget else "")),
             ("Cost", f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"),
         ]
+        rows += _with_interruptions(forecast)
         rows += [*_restarts(forecast), *_step_times(plan), *_checks(plan)]
         rows += [*_canary(plan), *_rollback(plan)]
     return rows

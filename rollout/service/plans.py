@@ -37,6 +37,7 @@ class PlanSpec(BaseModel):
     policy: Policy | None = None  # by default, the site's
     select: list[str] = []  # such as "fabric=hall-a"; none selects every pod
     compare: bool = False  # also forecast other strategies
+    mtbi: float | None = None  # GPU-hours between interruptions; by default, the site's record
 
 
 class Plans(Resource[Calling]):
@@ -57,6 +58,10 @@ class Plans(Resource[Calling]):
         of one draw of the forecast, before the plan is stored.
         """
         context, home = self._context, self._context.home
+        if spec.mtbi is not None and not 1 <= spec.mtbi <= 1e12:
+            raise Invalid(
+                f"--mtbi {spec.mtbi:g}: give the GPU-hours between interruptions, such as 50000."
+            )
         site_policy = home.policy
         if spec.policy and has_own_probes(spec.policy, site_policy):
             context.principal.authorize("plans.create(probes)")
@@ -70,6 +75,8 @@ class Plans(Resource[Calling]):
         request = await context.read(
             plans.gather, spec.bundle, policy, chosen.pods, snapshot, home, only=chosen.devices
         )
+        if spec.mtbi:
+            request.mtbi, request.mtbi_source = spec.mtbi, "given"
         if spec.policy:
             authorize_policy(context, "plans.create", policy, len(request.pods_to_upgrade))
         plan, timeline = await context.run(make_plan, plans.new_plan_id(), request, spec.compare)

@@ -10,6 +10,7 @@ from rollout.files.home import Home
 from rollout.model.jobs import Job
 from rollout.telemetry.job_overrides import scheduler_context
 
+import fleets
 from fleets import job
 from playing import sharing
 
@@ -133,3 +134,13 @@ def test_a_job_that_cant_restart_can_only_be_ended(site):
 def test_bad_input_changes_nothing(site, words, complaint):
     refused = site("job", "ready", *words.split())
     assert (refused.code, complaint in refused.err, listed(site, "override")) == (2, True, [])
+
+
+def test_a_plan_is_forecast_at_the_given_rate_of_interruptions(make_site):
+    site = make_site(3, [fleets.job("train", "pod-01", "pod-02", min_replicas=1)]).load()
+    found = site.plan("--mtbi", "100")["forecast"]["with_interruptions"]
+    assert (found["mtbi"], found["source"]) == (100, "given")
+    assert found["minutes_training_stopped"] > 0
+    assert "the assumed rate of one every 50,000" in site("plan", site.files.bundle_name).out
+    for wrong in ("0", "-5", "nan", "inf"):
+        assert "such as 50000" in site("plan", site.files.bundle_name, f"--mtbi={wrong}").err

@@ -160,7 +160,8 @@ def gather(
         }
         by_scan = goals.match_by_scan(needs, planned)
         request.rollback_targets = goals.find(planned, by_scan).summary(by_scan)
-        request.gpu_hours_between = recent_gpu_hours_between(session, home.clock)
+        if recorded := recent_gpu_hours_between(session, home.clock):
+            request.mtbi, request.mtbi_source = recorded, "recorded"
     if not layers_wanted or purpose is Purpose.ROLLBACK:
         theirs = {node for node, label in snapshot.holds.items() if not is_our_label(label)}
         _describe_changes(request, PlannedChanges(needs, bundle, theirs), chosen)

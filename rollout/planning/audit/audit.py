@@ -491,7 +491,9 @@ class _Auditor:
             for other, replica in self.replicas.items()
             if other[0] == key[0] and (other in self.stops or replica["state"] != "running")
         ]
-        if len(down) > max(1, seen["spare_replicas"]) and not may_pause:
+        # Replicas that share a pod have to stop together.
+        headroom = 0 if seen["shares"] else self.policy.training.headroom
+        if len(down) > max(1, seen["spare_replicas"] - headroom) and not may_pause:
             self.flag(
                 Rule.REPLICAS_DOWN, name, f"{len(down)} replicas of its job were down at once"
             )

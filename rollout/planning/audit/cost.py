@@ -1,9 +1,10 @@
 """Computes lost GPU-hours from events, in the same way for a forecast and a real rollout."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from rollout.model.events import Event
 from rollout.model.jobs import Job
@@ -13,13 +14,12 @@ from rollout.planning.decide.move_groups import megawatts
 
 MOVE_ENDS = ("replica_start", "replica_running", "replica_gone", "replica_handed_over")
 COST_EVENTS = ("replica_stop", *MOVE_ENDS, "pod_idle")
+INTERRUPTED = "replica_interrupted"  # in a simulation; it is started again at once
 
 
 def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, object]:
     """Return the fields of a `replica_stop` event, which let it be costed and audited later."""
     pods = len(stop.origin)
-    # A stopped replica has no pods, and is taken to be the size of this one.
-    gpus = {r.name: r.gpus or (len(r.pods) or pods) * platform.gpus_needed for r in job.replicas}
     return {
         "job": stop.job,
         "replica": stop.replica,
@@ -27,7 +27,18 @@ def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, o
         "origin": stop.origin,
         "promised": stop.promised,
         "megawatts": round(megawatts(platform, pods, stop.trays), 6),
-        "gpus": gpus[stop.replica],
+        **outage_details(job, stop.replica, pods, platform),
+    }
+
+
+def outage_details(job: Job, replica: str, pods: int, platform: Platform) -> dict[str, Any]:
+    """Return what it takes to cost the time for which a replica on this many pods is down."""
+    # A stopped replica has no pods, and is taken to be the size of this one.
+    gpus = {r.name: r.gpus or (len(r.pods) or pods) * platform.gpus_needed for r in job.replicas}
+    return {
+        "job": job.name,
+        "replica": replica,
+        "gpus": gpus[replica],
         "job_gpus": sum(gpus.values()),
         "spare_replicas": job.spare_replicas,
         "restart": job.restart,
@@ -55,27 +66,41 @@ def losses(events: Iterable[Event], until: float) -> Iterator[tuple[float, float
     They are lost while down, stalled, or idle in a closed pod. Whatever is still down counts up to
     `until`.
     """
-    spans: dict[str, list[_Span]] = defaultdict(list)
-    stops: dict[tuple[str, str], Event] = {}
+    events = list(events)
     idle: dict[str, Event] = {}
-    for event in events:
-        match event["event"]:
-            case "replica_stop":
-                stops[event["job"], event["replica"]] = event
-            case name if name in MOVE_ENDS:
-                if stop := stops.pop((event["job"], event["replica"]), None):
-                    returns = event["event"] == "replica_start"
-                    spans[event["job"]] += _outage(stop, event["t"], returns)
-            case "pod_idle":
-                if before := idle.get(event["pod"]):
-                    yield before["t"], event["t"], before["gpus"]
-                idle[event["pod"]] = event
-    for stop in stops.values():
-        spans[stop["job"]] += _outage(stop, until, returns=False)
+    for event in (each for each in events if each["event"] == "pod_idle"):
+        if before := idle.get(event["pod"]):
+            yield before["t"], event["t"], before["gpus"]
+        idle[event["pod"]] = event
     for event in idle.values():
         yield event["t"], max(until, event["t"]), event["gpus"]
-    for of_a_job in spans.values():
-        yield from _without_overlaps(of_a_job)
+    for of_a_job in _spans_by_job(events, until).values():
+        yield from ((start, end, _gpus_lost(spans)) for start, end, spans in _periods(of_a_job))
+
+
+def seconds_stopped(events: Iterable[Event], until: float) -> Counter[str]:
+    """Return how long each job had too few replicas to train. Stalls don't count."""
+    stopped: Counter[str] = Counter()
+    for job, of_a_job in _spans_by_job(events, until).items():
+        periods = _periods(of_a_job)
+        stopped[job] = round(sum(end - start for start, end, at in periods if _stands_still(at)))
+    return stopped
+
+
+def _spans_by_job(events: Iterable[Event], until: float) -> dict[str, list[_Span]]:
+    spans: dict[str, list[_Span]] = defaultdict(list)
+    stops: dict[tuple[str, str], Event] = {}
+    for event in events:
+        name = event["event"]
+        if name == "replica_stop":
+            stops[event["job"], event["replica"]] = event
+        elif name == INTERRUPTED:
+            spans[event["job"]] += _outage(event, event["t"], returns=True)
+        elif name in MOVE_ENDS and (stop := stops.pop((event["job"], event["replica"]), None)):
+            spans[event["job"]] += _outage(stop, event["t"], returns=name == "replica_start")
+    for stop in stops.values():
+        spans[stop["job"]] += _outage(stop, until, returns=False)
+    return spans
 
 
 def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
@@ -97,17 +122,14 @@ def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
     return [*spans, _Span(began, left, job_gpus, None, stop), joining]
 
 
-def _without_overlaps(spans: list[_Span]) -> Iterator[tuple[float, float, int]]:
-    """Merge one job's spans so that no GPU is counted twice.
-
-    Stalls that overlap count once, and a replica that is down is not also stalled.
-    """
+def _periods(spans: list[_Span]) -> Iterator[tuple[float, float, set[_Span]]]:
+    """Cut one job's spans into periods that don't overlap, each with the spans that cover it."""
     edges = [(s.start, 1, s) for s in spans] + [(s.end, -1, s) for s in spans]
     active: set[_Span] = set()
     before = 0.0
     for time, change, span in sorted(edges, key=lambda edge: edge[0]):
         if active:
-            yield before, time, _gpus_lost(active)
+            yield before, time, active
         if change > 0:
             active.add(span)
         else:
@@ -116,8 +138,14 @@ def _without_overlaps(spans: list[_Span]) -> Iterator[tuple[float, float, int]]:
 
 
 def _gpus_lost(spans: set[_Span]) -> int:
+    """Count each GPU once: stalls may overlap, and a replica that is down is not also stalled."""
     down = {span.replica: span for span in spans if span.replica is not None}.values()
     stalled = [span.gpus for span in spans if span.replica is None]
     # With too many replicas down, the whole job stands still.
     stalled += [s.stop["job_gpus"] for s in down if len(down) > s.stop["spare_replicas"]]
     return max([*stalled, sum(span.gpus for span in down)])
+
+
+def _stands_still(spans: set[_Span]) -> bool:
+    down = len({span.replica for span in spans} - {None})
+    return any(max(down, 1) > span.stop["spare_replicas"] for span in spans)

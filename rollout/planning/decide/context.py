@@ -173,7 +173,7 @@ class DecisionContext:
                 r.state is ReplicaState.STOPPED and (job.name, r.name) not in self.moving
                 for r in job.replicas
             )
-        return down <= 1 or down <= job.spare_replicas
+        return down <= self.policy.training.most_down(job.spare_replicas)
 
     def slots_lacking(self, wanted: int) -> str | None:
         """Return why the "pods out" rule keeps this many more pods from going out, or None."""

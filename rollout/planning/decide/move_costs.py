@@ -50,7 +50,7 @@ def _options(context: DecisionContext, group: MoveGroup, leaving: int, spares: i
     times, job = context.state.times[group.pool[1]], group.members[0].job
     restart = CHECKPOINT_SECONDS + max(placed.job.restart for placed in group.members)
     siblings = _siblings(context, group)
-    turns = math.ceil((1 + len(siblings)) / max(job.spare_replicas, 1))
+    turns = math.ceil((1 + len(siblings)) / context.policy.training.most_down(job.spare_replicas))
     can_rotate = all(placed.job.spare_replicas for placed in group.members)
     stay_down = restart + max(times.p90, times.slowest(leaving))
     fits = leaving <= context.out_limit and context.pacing.ever_fits(stay_down)

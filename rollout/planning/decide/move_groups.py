@@ -60,12 +60,22 @@ def place(
 class GroupProgress:
     """Summarizes how far a move group's pods have come in the rollout."""
 
-    __slots__ = ("due", "frozen", "holding", "old", "other_rollout", "prepared", "unfit")
+    __slots__ = (
+        "due",
+        "frozen",
+        "holding",
+        "old",
+        "other_rollout",
+        "prepared",
+        "unfit",
+        "unusable",
+    )
 
     def __init__(self, pods: list[PodView], wave: int) -> None:
         self.old = [pod for pod in pods if pod.step in NOT_OUT_YET]
         self.due = [pod for pod in self.old if pod.wave <= wave]
         self.prepared = all(pod.step in (*PREPARED, PodStep.RECHECKING) for pod in self.due)
+        self.unusable = [pod for pod in self.due if not pod.usable_after and pod.step in PREPARED]
         self.holding = bool(self.due) and self.due[0].holding
         self.unfit = [pod for pod in pods if not pod.usable]
         self.frozen = next((pod.frozen for pod in pods if pod.frozen), None)

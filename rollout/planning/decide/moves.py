@@ -71,7 +71,7 @@ def _block_unusable(
     context: DecisionContext, group: MoveGroup, progress: GroupProgress
 ) -> str | None:
     """Block the pods that would come back with too few trays, and say why the others wait."""
-    unusable = [pod for pod in progress.due if pod.step in PREPARED and not pod.usable_after]
+    unusable = progress.unusable
     for pod in unusable:
         reason = f"it would come back with too few trays to run {group.name}, so it keeps training"
         context.do(Block(pod.name, ". ".join(filter(None, (reason, pod.failed_its_check)))))
@@ -89,7 +89,8 @@ def obstacle(context: DecisionContext, group: MoveGroup, progress: GroupProgress
         if placed.replica.name in down:
             return f"waits for {placed.name} to be running"
         if not context.may_stop(job, {p.replica.name for p in group.members if p.job is job}):
-            return f"waits for another replica of {job.name} to run again (its min_replicas)"
+            also = " and training.headroom" if context.policy.training.headroom else ""
+            return f"waits for another replica of {job.name} to run again (its min_replicas{also})"
     if not progress.prepared:
         return "waits for its replica's other pods to be checked or staged"
     if progress.other_rollout:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from rollout.model.plan import CanaryOutlook
+from rollout.model.plan import CanaryOutlook, RateSource
 from rollout.model.policy import RATIOS, Policy
 from rollout.planning.decide.index import FleetIndex
-from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN, gpu_hours_to_rule_out
+from rollout.planning.gates.canary import gpu_hours_to_rule_out
 from rollout.planning.state import FleetState
 
 
@@ -40,17 +40,16 @@ def load_of(state: FleetState, index: FleetIndex) -> Load:
 
 
 def canary_outlook(
-    load: Load, policy: Policy, soak: float, recorded: float | None
+    load: Load, policy: Policy, soak: float, between: float, source: RateSource
 ) -> CanaryOutlook:
-    """Return what a soak can rule out. `recorded` is the site's GPU-hours between interruptions."""
-    between = recorded or ASSUMED_GPU_HOURS_BETWEEN
+    """Return what a soak can rule out. `between` is the GPU-hours between interruptions."""
     within_soak = [ratio for ratio in RATIOS if load.hours(ratio, between) * 3600 <= soak]
     return CanaryOutlook(
         soak_hours=round(soak / 3600, 3),
         running_gpus=load.canary,
         control_gpus=load.control,
         gpu_hours_between_interruptions=round(between),
-        source="recorded" if recorded else "assumed",
+        source=source,
         rules_out=min(within_soak, default=None),
         pod_hours_to_rule_out={
             ratio: math.ceil(load.gpu_hours(ratio, between) / load.gpus_a_pod)

@@ -9,14 +9,14 @@ from statistics import fmean
 from rollout.model.events import Event
 from rollout.model.plan import CostlyJob, Forecast
 from rollout.model.states import RolloutState
-from rollout.planning.audit.cost import lost_gpu_hours
+from rollout.planning.audit.cost import lost_gpu_hours, seconds_stopped
 from rollout.planning.forecast.canary_outlook import Load
 from rollout.planning.forecast.costly_jobs import costly_jobs
+from rollout.planning.forecast.interruptions import Added
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.forecast.simulation import Simulation
 from rollout.planning.forecast.sizing import spares_needed
-from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import nearest_rank
 from rollout.planning.state import PodView
 
@@ -37,6 +37,8 @@ class ForecastResult:
     draws_paused: int
     canary_load: Load
     costly_jobs: list[CostlyJob]  # even with no fault
+    draws: list[Added]  # by seed
+    most_down: Counter[str]  # replicas at once, by job, in any draw
 
 
 def pod_sampler(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
@@ -52,9 +54,8 @@ def pod_sampler(scenario: Scenario, seed: int | None) -> Callable[[PodView], Pod
 
 def simulate(scenario: Scenario, seed: int | None) -> Simulation:
     """Run one simulation to its end. With no seed it has typical times and no faults."""
-    request = scenario.request
-    between = request.gpu_hours_between or ASSUMED_GPU_HOURS_BETWEEN
-    run = Simulation(scenario.opening_state(), request.policy, pod_sampler(scenario, seed), between)
+    request, pods = scenario.request, pod_sampler(scenario, seed)
+    run = Simulation(scenario.opening_state(), request.policy, pods, request.mtbi)
     run.repairs_take = REPAIRS_TAKE
     run.run()
     return run
@@ -62,17 +63,17 @@ def simulate(scenario: Scenario, seed: int | None) -> Simulation:
 
 def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
     """Simulate a rollout `draws` times with faults and once without, and summarize the runs."""
-    hours, lost, restarts, most_down, paused = [], [], [], 0, 0
+    added, restarts, most_down, paused = [], [], Counter[str](), 0
     seconds_out: list[int] = []
     timeline: list[Event] = []
     fault_free, repaired, unfinished = simulate(scenario, None), 0, 0
     for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
         run = simulate(scenario, seed)
         timeline = timeline or run.events
-        hours.append(run.now / 3600)
-        lost.append(lost_gpu_hours(run.events, run.now))
+        lost, stopped = lost_gpu_hours(run.events, run.now), seconds_stopped(run.events, run.now)
+        added.append(Added(run.now / 3600, lost, stopped))
         restarts.append(Counter(e["job"] for e in run.events if e["event"] == "replica_stop"))
-        most_down = max(most_down, most_replicas_down(run.events))
+        most_down |= _most_down_by_job(run.events)
         paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
         repaired += run.repairs > 0
         unfinished += len(run.blocked) > len(fault_free.blocked)
@@ -81,18 +82,19 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
             for pod in run.state.pods.values()
             if pod.out_at is not None and pod.back_at is not None
         ]
+    hours = [each.hours for each in added]
     forecast = Forecast(
         hours_p50=round(nearest_rank(hours, 50), 2),
         hours_p90=round(nearest_rank(hours, 90), 2),
         pod_p90_minutes=round(nearest_rank(seconds_out, 90) / 60, 1) if seconds_out else 0.0,
-        lost_gpu_hours=round(fmean(lost), 1),
+        lost_gpu_hours=round(fmean(each.lost_gpu_hours for each in added), 1),
         moves=Counter(e["move"] for e in fault_free.events if e["event"] == "replica_stop"),
         restarts={
             job.name: int(nearest_rank([draw[job.name] for draw in restarts], 50))
             for job in scenario.request.jobs
         },
         most_restarts=max(max(draw.values(), default=0) for draw in restarts),
-        most_replicas_down=most_down,
+        most_replicas_down=max(most_down.values(), default=0),
         spares_needed=sum(spares_needed(scenario).values()),
         draws=draws,
         draws_needing_repairs=repaired,
@@ -100,18 +102,28 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
     )
     costly = costly_jobs(scenario.request.jobs, fault_free.events, fault_free.now)
     return ForecastResult(
-        forecast, timeline, fault_free.blocked, paused, fault_free.canary_load, costly
+        forecast,
+        timeline,
+        fault_free.blocked,
+        paused,
+        fault_free.canary_load,
+        costly,
+        added,
+        most_down,
     )
 
 
 def most_replicas_down(events: list[Event]) -> int:
     """Return the most replicas of any one job that were down at the same time."""
-    down: Counter[str] = Counter()
-    most = 0
+    return max(_most_down_by_job(events).values(), default=0)
+
+
+def _most_down_by_job(events: list[Event]) -> Counter[str]:
+    down, most = Counter[str](), Counter[str]()
     for event in events:
         if event["event"] == "replica_stop":
             down[event["job"]] += 1
-            most = max(most, down[event["job"]])
+            most[event["job"]] = max(most[event["job"]], down[event["job"]])
         elif event["event"] in ("replica_running", "replica_gone"):
             down[event["job"]] -= 1
     return most

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rollout.model.jobs import Job
-from rollout.model.plan import PlanBasis, PlannedChange, PlannedPath, RollbackTargets
+from rollout.model.plan import PlanBasis, PlannedChange, PlannedPath, RateSource, RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.policy import Policy
 from rollout.model.release import Release
@@ -15,6 +15,7 @@ from rollout.planning.decide.index import FleetIndex
 from rollout.planning.forecast.sampling import PodSamples, Recorded
 from rollout.planning.forecast.waves import count_spares, cut_waves
 from rollout.planning.forecast.work import Variant, Work, work_for
+from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.state import FleetState, PodView, Tactics
 
 # The fewest and the most pod upgrades to sample for a platform. A replica of 128 pods waits for its
@@ -43,7 +44,8 @@ class Request:
     downgrade: str | None = None
     stones: dict[str, Release] = field(default_factory=dict)  # by name
     basis: PlanBasis | None = None
-    gpu_hours_between: float | None = None  # interruptions, where enough are on record
+    mtbi: float = ASSUMED_GPU_HOURS_BETWEEN  # the mean GPU-hours between interruptions
+    mtbi_source: RateSource = "assumed"
     now: float = 0.0  # epoch seconds
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
     checks: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from rollout.model.plan import Plan
+from rollout.model.plan import Forecast, Plan
 from rollout.model.report_data import Repair, ReportData, RolloutHistory
 from rollout.model.states import Mode, Phase, Purpose
 from rollout.model.text import command, count
@@ -43,6 +43,11 @@ class PhaseTime:
     p90: float | None
 
 
+def _with_interruptions(forecast: Forecast) -> str:
+    found = forecast.with_interruptions
+    return f"{found.lost_gpu_hours:,.0f} with interruptions" if found else "with no interruptions"
+
+
 def headlines(data: ReportData) -> list[Headline]:
     plan, forecast = data.plan, data.plan.forecast
     budget = f"budget {minutes(plan.budget_minutes)}"
@@ -51,7 +56,9 @@ def headlines(data: ReportData) -> list[Headline]:
             Headline("Pods", f"{plan.pods:,}", count(plan.gpus, "GPU")),
             Headline("Time", hours(forecast.hours_p50), f"P90 {hours(forecast.hours_p90)}"),
             Headline("Pod P90", f"{forecast.pod_p90_minutes:g} min", budget, plan.over_budget),
-            Headline("GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", "in the median draw"),
+            Headline(
+                "GPU-hours lost", f"{forecast.lost_gpu_hours:,.0f}", _with_interruptions(forecast)
+            ),
             Headline("Blocked", f"{len(plan.blocked):,}", "pods", bool(plan.blocked)),
         ]
     status = data.history.status
