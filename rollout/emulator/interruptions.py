@@ -25,7 +25,7 @@ class Interruptions:
         self._speed = speed
         self._random = random.Random(f"{world.seed}/interruptions")
         self._began = datetime.now(UTC) - timedelta(seconds=world.timeline.now / speed)
-        self.reported: list[tuple[datetime, str]] = []
+        self.reported: list[tuple[datetime, str, str]] = []  # when, the pod and the node
         self.answers = True
 
     def begin(self, gpu_hours_between: float) -> None:
@@ -43,11 +43,16 @@ class Interruptions:
         chance /= 1 if tray.runs_bad_bundle(BadBundle.INTERRUPTS) else _REGRESSION
         if self._random.random() < chance and self._world.workload.has_job(tray.name):
             at = self._began + timedelta(seconds=self._world.timeline.now / self._speed)
-            self.reported.append((at, tray.pod.name))
+            self.reported.append((at, tray.pod.name, tray.name))
 
     def since(self, since: datetime) -> list[dict[str, str]]:
         return [
-            {"id": f"{self._began:%H%M%S}-{number}", "time": at.isoformat(), "pod": pod}
-            for number, (at, pod) in enumerate(self.reported)
+            {
+                "id": f"{self._began:%H%M%S}-{number}",
+                "time": at.isoformat(),
+                "pod": pod,
+                "node": node,
+            }
+            for number, (at, pod, node) in enumerate(self.reported)
             if at >= since
         ]
