@@ -42,7 +42,7 @@ EXAMPLES = {
     "report": [f"report {_ID} --html report.html"],
     "output": [f"output {_ID} --pod pod-11"],
     "log": ["log --limit 20", "log --by ana --command 'target set' --since 30d"],
-    "reliability": ["reliability --since 30d"],
+    "reliability": ["reliability --since 30d", "reliability --suspects 20"],
     "serve": ["serve --metrics 9464"],
     "worker": ["worker --fabric hall-a --metrics 9464"],
     "doctor": ["doctor --bmcs 50"],

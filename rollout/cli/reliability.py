@@ -81,11 +81,19 @@ def list_(context: typer.Context, since: Moment = None, as_json: Json = False) -
 
 @app.command()
 def reliability(
-    context: typer.Context, since: Moment = None, until: Moment = None, as_json: Json = False
+    context: typer.Context,
+    since: Moment = None,
+    until: Moment = None,
+    suspects: Annotated[
+        int, typer.Option(metavar="N", help="Also list the N trays with the most recent faults.")
+    ] = 0,
+    as_json: Json = False,
 ) -> None:
     """Show how often training was interrupted on each bundle, and the goodput of each rollout."""
     from rollout.report.reliability import reliability_view
 
     start, end = _period(since, until)
-    report = common.site_of(context).interruptions.reliability(since=start, until=end)
-    common.report(as_json, report, reliability_view(report))
+    report = common.site_of(context).interruptions.reliability(
+        since=start, until=end, suspects=suspects
+    )
+    common.report(as_json, report, reliability_view(report, bool(suspects)))

@@ -113,6 +113,13 @@ def emulate(
             min=1, max=1e12, help="Mean GPU-hours between interruptions. [default: 50000]"
         ),
     ] = None,
+    interrupt_jobs: Annotated[
+        bool, typer.Option("--interrupt-jobs", help="Make each interruption restart its replica.")
+    ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Interrupt jobs with this trace's faults and repairs."),
+    ] = None,
     whole_rack: Annotated[
         bool,
         typer.Option("--whole-rack", help="Also emulate NVOS, network cards and power shelves."),
@@ -144,11 +151,13 @@ def emulate(
     from rollout.emulator.files import refuse_real_home
     from rollout.emulator.layout import lay_out
     from rollout.emulator.site import EmulatedSite
+    from rollout.files.fault_trace import read_fault_trace
 
     home = common.home_of(context)
     refuse_real_home(home)
-    if jobs and not scheduler:
-        raise InputError("--jobs needs a scheduler. Drop it or --no-scheduler.")
+    for flag, given in (("--jobs", jobs), ("--interrupt-jobs", interrupt_jobs), ("--trace", trace)):
+        if given and not scheduler:
+            raise InputError(f"{flag} needs a scheduler. Drop it or --no-scheduler.")
     specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
     services = chosen_services(dialect, capture or ())
     site = EmulatedSite(
@@ -163,6 +172,8 @@ def emulate(
         bad_bundle=bad_bundle,
         gpu_hours_between=gpu_hours_between,
         services=services,
+        interrupt_jobs=interrupt_jobs,
+        trace=read_fault_trace(trace) if trace else None,
     )
     if unused := services.keys() - {device.kind for device in site.devices.values()}:
         fix = "Add --whole-rack" if "power" in unused else "Name a --platform that has them"

@@ -24,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Naming it saves each command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0007"
+SCHEMA_REVISION = "0008"
 _WRITE_LOCK_KEY = 0x726F6C6C  # "roll" in ASCII; every version must use the same key
 # Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"

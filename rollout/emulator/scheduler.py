@@ -1,5 +1,6 @@
 """Emulate a scheduler behind the `http` interface. It tracks jobs by node."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ from rollout.model.jobs import CHECKPOINT_SECONDS, Job
 from rollout.model.values import format_duration
 
 Body = dict[str, Any]
+
+_FOR_REPAIR = "site:repair"
 
 
 @dataclass
@@ -24,6 +27,8 @@ class ReplicaRun:
     pods: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
     stops: int = 0
+    started_at: float = 0.0
+    interrupted_at: float = -math.inf
     waits_because: str | None = None
 
 
@@ -89,6 +94,30 @@ class Scheduler:
         for replica in self.replicas.pop(job, []):
             self._vacate(replica)
 
+    def interrupt(self, node: str, repair_takes: float) -> bool:
+        """Restart the replica on a node at once, and return False if it was not training.
+
+        While the node is being repaired, a spare tray of its pod takes its place. If there is none,
+        the node is used again as it is.
+        """
+        replica = self._busy[node]
+        if replica.state != "running":
+            return False
+        self._world.record.counts["interruptions"] += 1
+        replica.interrupted_at = self._world.timeline.now
+        spare = next(iter(self._free_nodes(self._trays[node].pod)), None)
+        if repair_takes and spare and node not in self.holds:
+            del self._busy[node]
+            self._occupy(replica, replica.pods, [spare if n == node else n for n in replica.nodes])
+            self.holds[node] = _FOR_REPAIR
+            self._world.timeline.after(repair_takes, lambda: self._repaired(node))
+        self._begin_starting(replica)
+        return True
+
+    def _repaired(self, node: str) -> None:
+        if self.holds.get(node) == _FOR_REPAIR:
+            del self.holds[node]
+
     async def handle(self, request: web.BaseRequest, path: str) -> web.Response:
         if not self.answers:
             raise web.HTTPServiceUnavailable
@@ -119,12 +148,16 @@ class Scheduler:
             job["notice"] = self.notices.get(name)
             job["replicas"] = [
                 {"name": r.name, "state": r.state, "pods": r.pods, "nodes": r.nodes, "gpus": r.gpus}
-                | {"waits_because": r.waits_because}
+                | {"waits_because": r.waits_because, "starting_for": self._starting_for(r)}
                 for r in replicas
             ]
             jobs.append(job)
         down = [name for name, tray in self._trays.items() if not tray.booted]
         return {"jobs": jobs, "holds": self.holds, "down": down}
+
+    def _starting_for(self, replica: ReplicaRun) -> str | None:
+        since = self._world.timeline.now - replica.started_at
+        return format_duration(since) if replica.state == "starting" else None
 
     def _hold(self, body: Body) -> None:
         holder = body["holder"].removesuffix("/reserved")
@@ -159,12 +192,18 @@ class Scheduler:
         replica = self._replica(body)
         if replica.state in ("stopping", "stopped"):
             return
+        self._world.record.counts["free_stops"] += replica.state == "starting"
         replica.state = "stopping"
         replica.stops += 1
         name = f"{replica.job.name}/{replica.name}"
         self._stops.append((name, {pod: self._restarts(pod) for pod in replica.pods}))
         self._world.record.counts["replica_stops"] += 1
-        down = sum(other.state != "running" for other in self.replicas[replica.job.name])
+        # Nobody could have known yet of a replica that has only just been interrupted.
+        known_by = self._world.timeline.now - CHECKPOINT_SECONDS
+        down = sum(
+            other.state != "running" and (other is replica or other.interrupted_at < known_by)
+            for other in self.replicas[replica.job.name]
+        )
         if down > max(1, replica.job.spare_replicas):
             now = self._world.timeline.now
             self._world.record.violate(now, Violation.TOO_MANY_REPLICAS_DOWN, replica.job.name)
@@ -184,9 +223,15 @@ class Scheduler:
             self._stops.remove(stop)
             self._wasted += [stop[0]] * self._is_unchanged(stop[1])
         self._occupy(replica, body["pods"], body["nodes"])
+        self._begin_starting(replica)
+
+    def _begin_starting(self, replica: ReplicaRun) -> None:
         replica.state, replica.waits_because = "starting", self.cannot_place
+        began = replica.started_at = self._world.timeline.now
 
         def running() -> None:
+            if replica.started_at != began:
+                return  # it has been stopped and started since
             replica.waits_because = self.cannot_place
             if self.cannot_place:
                 self._world.timeline.after(CHECKPOINT_SECONDS, running)

@@ -18,6 +18,7 @@ from rollout.emulator.listeners import Listeners
 from rollout.emulator.record import Record
 from rollout.emulator.scheduler import Scheduler
 from rollout.emulator.timeline import Timeline
+from rollout.files.fault_trace import FaultTrace
 from rollout.model.platform import Kind
 
 _SHELVES_IN_A_RACK = 8
@@ -45,6 +46,8 @@ class EmulatedSite:
         bad_bundle: BadBundle | None = None,
         gpu_hours_between: float | None = None,
         services: Mapping[Kind, bmc.Service] | None = None,
+        interrupt_jobs: bool = False,
+        trace: FaultTrace | None = None,
     ) -> None:
         self._services = services or {}
         self._families: dict[tuple[str, Kind], list[Family]] = {}
@@ -66,8 +69,12 @@ class EmulatedSite:
         }
         self.scheduler = Scheduler(self.world, self.pods, has_scheduler)
         self.world.workload = self.scheduler
-        self.interruptions = Interruptions(self.world, list(self.pods.values()), speed)
-        if gpu_hours_between or random_faults or bad_bundle is BadBundle.INTERRUPTS:
+        self.interruptions = Interruptions(self.world, [*self.pods.values()], self.scheduler, speed)
+        self.interruptions.restart_jobs = interrupt_jobs
+        if trace:
+            self.interruptions.replay(trace)
+        is_usual = (random_faults or interrupt_jobs) and not trace
+        if gpu_hours_between or is_usual or bad_bundle is BadBundle.INTERRUPTS:
             self.interruptions.begin(gpu_hours_between or USUAL_GPU_HOURS_BETWEEN)
 
     def _build_pod(self, spec: PodSpec) -> Pod:

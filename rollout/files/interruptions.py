@@ -15,6 +15,9 @@ from rollout.model.errors import InputError, suggest
 from rollout.model.interruptions import Interruption
 from rollout.model.text import printable
 
+# By column and name: the pod, and the node if there is one.
+Places = Mapping[str, Mapping[str, tuple[str, str | None]]]
+
 _PLACES = ("pod", "node", "device")
 # A time this far ahead is put down to clock skew. A wrong time zone is off by much more.
 _CLOCKS_MAY_DIFFER = timedelta(minutes=5)
@@ -30,15 +33,12 @@ _COLUMNS = Columns(
 
 def read_interruptions(
     path: Path,
-    pod_of: Mapping[str, Mapping[str, str]],
+    places: Places,
     zone: tzinfo,
     now: datetime,
     sheet: str | None = None,
 ) -> tuple[list[Interruption], list[str]]:
-    """Return a file's interruptions and warnings, or raise an InputError that lists every bad line.
-
-    `pod_of[column][name]` is the pod that a pod, node or device name belongs to.
-    """
+    """Return a file's interruptions and warnings, or raise an InputError with every bad line."""
     raw, problems = read_bytes(path), Problems(path)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson") or (
         not is_workbook(raw) and _first_character(Lines(path, raw)) in ("{", "[")
@@ -52,7 +52,7 @@ def read_interruptions(
         if len(found) == MOST_ROWS:
             raise InputError(f"{path}: it has over {MOST_ROWS:,} rows. Split it.")
         try:
-            found.append(_interruption(row, pod_of, zone, now, len(problems.lines) < _MOST_HINTS))
+            found.append(_interruption(row, places, zone, now, len(problems.lines) < _MOST_HINTS))
         except InputError as error:
             problems.add(line, error)
     problems.refuse_if_any()
@@ -65,7 +65,7 @@ def _first_character(lines: Lines) -> str:
 
 def _interruption(
     row: dict[str, str],
-    pod_of: Mapping[str, Mapping[str, str]],
+    places: Places,
     zone: tzinfo,
     now: datetime,
     hints: bool,
@@ -76,12 +76,15 @@ def _interruption(
     column = next((column for column in _PLACES if row.get(column)), None)
     if column is None:
         raise InputError("it names no `pod`, `node` or `device`. Add one.")
-    name, known = row[column], pod_of[column]
+    name, known = row[column], places[column]
     if name not in known:
         hint = suggest(name, known) if hints else "Check the name."
         raise InputError(f"the inventory has no {column} {name!r}. {hint}")
-    pod = known[name]
-    return Interruption(id=row.get("id") or f"{pod}@{time.isoformat()}", time=time, pod=pod)
+    pod = known[name][0]
+    named = (places[each].get(row.get(each, ""), (None, None)) for each in _PLACES)
+    node = next((node for its_pod, node in named if node and its_pod == pod), None)
+    incident = row.get("id") or f"{pod}@{time.isoformat()}"
+    return Interruption(id=incident, time=time, pod=pod, node=node)
 
 
 def _json_rows(lines: Lines, problems: Problems) -> Iterator[Row]:

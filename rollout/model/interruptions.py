@@ -4,6 +4,7 @@ from datetime import datetime
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 
+from rollout.model.jobs import Remark
 from rollout.model.text import count
 
 
@@ -15,6 +16,7 @@ class Interruption(BaseModel):
     id: str
     time: AwareDatetime
     pod: str
+    node: Remark = None  # of the tray that failed, if that is known
 
 
 class NodeFailure(BaseModel):
@@ -90,8 +92,19 @@ class Goodput(BaseModel):
     goodput: float | None
 
 
+class Suspect(BaseModel):
+    """Ranks a tray by its faults. One today scores 1, and it halves every three weeks."""
+
+    device: str
+    pod: str
+    node: str | None
+    score: float
+    reason: str
+
+
 class Reliability(BaseModel):
     periods: list[tuple[datetime, datetime]]
     bundles: list[Rate]
     left_out: int  # incidents that a rollout caused, or that fell on more than one bundle
     rollouts: list[Goodput]
+    suspects: list[Suspect] = []  # only if they were asked for

@@ -97,6 +97,7 @@ class WithInterruptions(BaseModel):
     hours_p50: float
     lost_gpu_hours: float
     minutes_training_stopped: float  # the mean over the GPUs of the jobs that it stops
+    free_stops: float = 0.0  # the mean number; see `training.patience`
     draws: int
 
 
@@ -122,6 +123,7 @@ class Strategy(BaseModel):
     name: str
     forecast: Forecast
     pods_blocked: int
+    patience_hours: float | None = None  # if it differs from the plan only in this, or not at all
 
 
 class CanaryOutlook(BaseModel):
@@ -212,6 +214,13 @@ class Plan(BaseModel):
     @property
     def matched_by_scan(self) -> dict[str, list[str]]:
         return self.rollback.by_scan if self.rollback else {}
+
+    @property
+    def patience_trade(self) -> dict[float, WithInterruptions]:
+        """Return the forecast for each patience that was compared, by its hours, in order."""
+        rows = ((row.patience_hours, row.forecast.with_interruptions) for row in self.comparison)
+        found = {hours: each for hours, each in rows if hours is not None and each}
+        return dict(sorted(found.items()))
 
     @property
     def over_budget(self) -> bool:

@@ -40,6 +40,7 @@ class Training(FileModel):
     spare_reserve: Amount = written("25%")
     allow_pause: bool = False
     headroom: NonNegativeInt = 0
+    patience: Duration = written("0s")
 
     def most_down(self, spare_replicas: int) -> int:
         """Return how many replicas of a job with this much slack may be down once we stop one.
@@ -125,6 +126,7 @@ class Policy(FileModel):
     stage_while_running: bool = False
     reset_controllers_while_running: bool = False
     power_on_if_found_off: bool = False
+    hold_suspects: Rate | None = None  # the score from which a tray is kept out, to be replaced
     on_failure: Literal["pause", "rollback"] = "pause"
     deadline: Duration | None = None
     max_wait: Duration = written("7d")

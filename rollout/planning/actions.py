@@ -122,6 +122,7 @@ class StopReplica:
     origin: list[str]
     promised: list[str]
     trays: int | None = None
+    late_by: float | None = None  # of a free stop: how long the replica had been restarting
 
 
 @dataclass(frozen=True)
@@ -238,5 +239,6 @@ class Decision:
     failure: str | None = None  # of the bundle, whether or not that pauses it
     inconclusive: str | None = None  # why the wave's gate can't answer yet
     wants_probes: bool = False
+    awaits_interruptions: bool = False  # so the scheduler should be read every few seconds
     wake_at: float | None = None  # when time alone could change the answer
     in_flight: bool = False  # pods or replicas are on their way, and need nobody's help

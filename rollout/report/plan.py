@@ -10,6 +10,7 @@ from rollout.model.documents.rollouts import RepairPreview
 from rollout.model.plan import CostlyJob, Forecast, Plan, PodTimes, Strategy
 from rollout.model.states import Mode
 from rollout.model.text import count, some
+from rollout.model.values import format_duration
 from rollout.planning.forecast.sampling import ENOUGH_RECORDED
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
@@ -184,6 +185,8 @@ def _with_interruptions(forecast: Forecast) -> list[tuple[str, object]]:
         f"with training stopped for {found.minutes_training_stopped:,.0f} min"
     )
     rate = f"that uses the {found.source} rate of one every {found.mtbi:,.0f} GPU-hours"
+    if found.free_stops:
+        figures += f", and about {found.free_stops:g} of the stops free"
     return [("", figures), ("", f"{rate}, and counts only what the rollout adds")]
 
 
@@ -241,8 +244,25 @@ def _comparison(strategies: list[Strategy]) -> RenderableType:
             sum(each.forecast.restarts.values()),
         )
         for each in strategies
+        if each.patience_hours is None or each is strategies[0]
     )
     return table(("Strategy", "Hours", "P90", "Pod P90", "GPU-hours", "Restarts"), rows)
+
+
+def _patience(plan: Plan) -> RenderableType:
+    own = plan.comparison[0].patience_hours
+    rows = (
+        (
+            format_duration(patience * 3600) + " (this plan)" * (patience == own),
+            f"{found.hours_p50:,.1f}",
+            f"{found.lost_gpu_hours:,.0f}",
+            f"{found.free_stops:g}",
+            f"{found.minutes_training_stopped:,.0f} min",
+        )
+        for patience, found in plan.patience_trade.items()
+    )
+    headings = ("Hours", "GPU-hours", "Free stops", "Training stopped")
+    return table(("Patience, with interruptions", *headings), rows)
 
 
 def plan_facts(plan: Plan) -> list[tuple[str, object]]:
@@ -292,6 +312,8 @@ def plan_view(plan: Plan) -> RenderableType:
         parts += ["", table(headings, _reserves(plan))]
     if plan.comparison:
         parts += ["", _comparison(plan.comparison)]
+    if plan.patience_trade:
+        parts += ["", _patience(plan)]
     if plan.blocked:
         blocked = grouped((pod.pod, pod.reason) for pod in plan.blocked)
         parts += ["", table(("Blocked", "Why"), ((some(p), why) for why, p in blocked.items()))]

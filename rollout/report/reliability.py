@@ -2,7 +2,7 @@
 
 from rich.console import Group, RenderableType
 
-from rollout.model.interruptions import Rate, Reliability
+from rollout.model.interruptions import Rate, Reliability, Suspect
 from rollout.model.text import count
 from rollout.report.text import hours, plain, table
 
@@ -27,7 +27,16 @@ def _verdict(rate: Rate) -> str:
     return f"{text}: {ratio} times as many interruptions."
 
 
-def reliability_view(report: Reliability) -> RenderableType:
+def _suspects(suspects: list[Suspect]) -> RenderableType:
+    if not suspects:
+        return plain(
+            "No tray is suspect. An interruption counts only if it names a node or device."
+        )
+    rows = ((each.device, each.pod, f"{each.score:.2f}", each.reason) for each in suspects)
+    return table(("Suspect tray", "Pod", "Score", "Why"), rows)
+
+
+def reliability_view(report: Reliability, with_suspects: bool = False) -> RenderableType:
     parts: list[RenderableType] = []
     if report.bundles:
         rows = (
@@ -66,4 +75,6 @@ def reliability_view(report: Reliability) -> RenderableType:
             for r in report.rollouts
         )
         parts += ["", table(("Rollout", "Bundle", "Took", "GPU-hours lost", "Goodput"), each)]
+    if with_suspects:
+        parts += ["", _suspects(report.suspects)]
     return Group(*parts)

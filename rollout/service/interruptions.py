@@ -1,6 +1,6 @@
 """Imports and lists interruptions of training, and reports each bundle's reliability."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -17,6 +17,7 @@ from rollout.service.arguments import parsed, require_time_zones
 from rollout.service.calling import Calling
 from rollout.service.resource import Resource, use_case
 from rollout.telemetry import interruptions
+from rollout.telemetry.suspects import suspects as rank_suspects
 
 
 class Interruptions(Resource[Calling]):
@@ -40,8 +41,8 @@ class Interruptions(Resource[Calling]):
         context, path, now = self._context, Path(file), utc_now()
         zone = ZoneInfo(parsed("--timezone", timezone, check_zone))
         _check_period(since, until)
-        pods = await context.read(interruptions.pods_by_any_name)
-        found, warnings = await context.run(read_interruptions, path, pods, zone, now, sheet)
+        places = await context.read(interruptions.places_by_any_name)
+        found, warnings = await context.run(read_interruptions, path, places, zone, now, sheet)
         times = [*(each.time for each in found), *filter(None, (since, until and min(until, now)))]
 
         def store(session: Session) -> int:
@@ -57,11 +58,21 @@ class Interruptions(Resource[Calling]):
 
     @use_case
     async def reliability(
-        self, *, since: datetime | None = None, until: datetime | None = None
+        self, *, since: datetime | None = None, until: datetime | None = None, suspects: int = 0
     ) -> Reliability:
-        """Return the rate of interruptions on each bundle, and the goodput in each rollout."""
+        """Return the rate of interruptions on each bundle, and the goodput in each rollout.
+
+        It also lists this many `suspects`: the trays with the most recent faults at `until`.
+        """
+        context = self._context
         _check_period(since, until)
-        return await self._context.read(reliability, since, until, self._context.home.clock)
+        if suspects < 0:
+            raise Invalid(f"--suspects {suspects}: give the number of trays to list, such as 20.")
+        report = await context.read(reliability, since, until, context.home.clock)
+        if suspects:
+            at = min(until or utc_now(), utc_now()).astimezone(UTC)
+            report.suspects = (await context.read(rank_suspects, at))[:suspects]
+        return report
 
     @use_case
     async def list(self, *, since: datetime | None = None) -> list[RecordedInterruption]:

@@ -10,7 +10,15 @@ from rollout.clock import Clock
 from rollout.db.tables import BaselineChangeRow, EventRow, InterruptionRow, LoadChangeRow, PodRow
 from rollout.inventory.platforms import stored_platforms
 from rollout.planning.audit.cost import MOVE_ENDS
-from rollout.planning.gates.exposure import Change, Exposure, PodExposure, incidents_of, sweep
+from rollout.planning.gates.exposure import (
+    Change,
+    Exposure,
+    FreeStop,
+    PodExposure,
+    before_their_stops,
+    incidents_of,
+    sweep,
+)
 
 _BEGINS = ("pod_out", "pod_patching")
 # A quarantined pod stays out until some rollout verifies it.
@@ -19,24 +27,43 @@ _ENDS = ("pod_back", "devices_verified", "pod_blocked")
 _LONGEST_OUTAGE = timedelta(days=30)
 
 
-def exposure_between(session: Session, since: datetime, until: datetime, clock: Clock) -> Exposure:
-    """Total the simulated GPU-seconds and the interruptions of each bundle in a period."""
+def exposure_between(
+    session: Session, since: datetime, until: datetime, clock: Clock, for_a_gate: bool = False
+) -> Exposure:
+    """Total the simulated GPU-seconds and the interruptions of each bundle in a period.
+
+    `for_a_gate` leaves out the pods that a free stop upgraded, since their own failure chose them.
+    """
     platforms = stored_platforms(session)
     pods = {
         name: PodExposure(platform, platforms[platform].gpus_needed)
         for name, platform in session.execute(select(PodRow.name, PodRow.platform))
     }
-    changes = sorted(_changes(session, since, until), key=lambda change: change.at)
+    free_stops = _free_stops(session, since, until, clock)
+    changes = list(_changes(session, since, until))
+    for stop in free_stops if for_a_gate else ():
+        changes += [Change(stop.at, pod, begins="a free stop") for pod in stop.pods]
+    changes.sort(key=lambda change: change.at)
     rows = session.execute(
         select(InterruptionRow.at, InterruptionRow.incident, InterruptionRow.pod).where(
             InterruptionRow.at.between(since, until)
         )
     )
     incidents = incidents_of((at.timestamp(), name, pod) for at, name, pod in rows)
+    incidents = before_their_stops(incidents, free_stops)
     exposure = sweep(pods, changes, incidents, since.timestamp(), until.timestamp())
     for group, seconds in exposure.gpu_seconds.items():
         exposure.gpu_seconds[group] = clock.to_simulated(seconds)
     return exposure
+
+
+def _free_stops(session: Session, since: datetime, until: datetime, clock: Clock) -> list[FreeStop]:
+    query = select(EventRow.at, EventRow.details).filter_by(name="replica_stop")
+    return [
+        FreeStop(at.timestamp(), clock.to_real(details["late_by"]), details["origin"])
+        for at, details in session.execute(query.where(EventRow.at.between(since, until)))
+        if details.get("free")
+    ]
 
 
 def _changes(session: Session, since: datetime, until: datetime) -> Iterator[Change]:

@@ -9,11 +9,13 @@ from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import (
+    IN_USE,
     CoverageRow,
     DeviceRow,
     InterruptionRow,
     LoadChangeRow,
     PodRow,
+    TrayFaultRow,
     WatchRow,
 )
 from rollout.inventory.devices import pods_of_nodes
@@ -38,12 +40,13 @@ class SchedulerReading:
     unreadable: str | None = None
 
 
-def pods_by_any_name(session: Session) -> dict[str, dict[str, str]]:
-    """Return tables for finding a pod by its own name, a node's name or a device's name."""
+def places_by_any_name(session: Session) -> dict[str, dict[str, tuple[str, str | None]]]:
+    """Return tables for finding a pod and a node by a pod's, a node's or a device's name."""
+    devices = session.execute(select(DeviceRow.name, DeviceRow.pod, DeviceRow.node))
     return {
-        "pod": {name: name for name in session.scalars(select(PodRow.name))},
-        "node": pods_of_nodes(session),
-        "device": dict(session.execute(select(DeviceRow.name, DeviceRow.pod)).all()),
+        "pod": {name: (name, None) for name in session.scalars(select(PodRow.name))},
+        "node": {node: (pod, node) for node, pod in pods_of_nodes(session).items()},
+        "device": {name: (pod, node) for name, pod, node in devices},
     }
 
 
@@ -63,7 +66,22 @@ def add_interruptions(session: Session, found: Sequence[Interruption], source: s
     rows = [{"at": at, "pod": pod, "incident": name, "source": source} for at, pod, name in new]
     if rows:
         session.connection().execute(insert(InterruptionRow), rows)
+    _add_tray_faults(session, [each for each in found if each.node])
     return len(rows)
+
+
+def _add_tray_faults(session: Session, found: Sequence[Interruption]) -> None:
+    if not found:
+        return
+    trays = dict(session.execute(select(DeviceRow.node, DeviceRow.name).where(IN_USE)).all())
+    times = [each.time for each in found]
+    known = select(TrayFaultRow.at, TrayFaultRow.device, TrayFaultRow.incident)
+    had = set(
+        map(tuple, session.execute(known.where(TrayFaultRow.at.between(min(times), max(times)))))
+    )
+    new = sorted({(e.time, trays[e.node], e.id) for e in found if e.node in trays} - had)
+    if rows := [{"at": at, "device": tray, "incident": name} for at, tray, name in new]:
+        session.connection().execute(insert(TrayFaultRow), rows)
 
 
 def add_coverage(session: Session, source: str, since: datetime, until: datetime) -> None:
@@ -90,7 +108,7 @@ def next_to_ask_since(session: Session, now: datetime) -> datetime:
 def _on_pods(session: Session, found: Sequence[Interruption | NodeFailure]) -> list[Interruption]:
     pod_of = pods_of_nodes(session) if any(isinstance(f, NodeFailure) for f in found) else {}
     return [
-        Interruption(id=each.id, time=each.time, pod=pod_of.get(each.node, ""))
+        Interruption(id=each.id, time=each.time, pod=pod_of.get(each.node, ""), node=each.node)
         if isinstance(each, NodeFailure)
         else each
         for each in found

@@ -49,6 +49,7 @@ _MOST_LAUNCHES, _LONGEST_LINE = 100, 2000
 # Simulated seconds. Pods signal when they are done, so polling is only for changes in the
 # scheduler. It is faster while a replica is moving, because its job is waiting.
 _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
+_POLL_FOR_INTERRUPTIONS = 5.0  # each second that a free stop is late is lost to its replica
 # Real seconds. These keep a fast simulated clock from turning the polls into a busy loop.
 _SHORTEST_POLL, _SHORTEST_WAIT = 1.0, 0.3
 # A large fleet's pods signal all the time, and each decision holds up their journals. So each
@@ -224,6 +225,8 @@ def _report(
     poll = max(record.clock.to_real(_POLL), _SHORTEST_POLL)
     if commands.replicas_moving or commands.decided:
         poll = record.clock.to_real(_POLL_WHILE_MOVING)
+    if commands.awaits_interruptions:
+        poll = record.clock.to_real(_POLL_FOR_INTERRUPTIONS)
     return Reconciled(
         state=row.state,
         ended=row.state.ended,

@@ -13,6 +13,7 @@ from rollout.control.execution.journal import SupersededError
 from rollout.control.execution.moves import forget_complaint, record_start, record_stop
 from rollout.control.execution.planner_state import planner_state
 from rollout.control.execution.site_faults import WorkerView
+from rollout.control.execution.suspect_holds import hold_suspects
 from rollout.control.operations.rollbacks import pods_to_undo
 from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.fleet import Fleet
@@ -23,7 +24,7 @@ from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import FabricRow, MoveRow, PowerChangeRow, RolloutRow, SeenRow
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import ban_on
-from rollout.model.jobs import ReplicaState, Snapshot
+from rollout.model.jobs import ReplicaState, Snapshot, reserved_label
 from rollout.model.states import (
     IN_FLIGHT,
     NOT_OUT_YET,
@@ -61,6 +62,7 @@ class SchedulerCommands:
     start: list[MoveRow] = field(default_factory=list)
     end: list[str] = field(default_factory=list)  # jobs
     replicas_moving: bool = False
+    awaits_interruptions: bool = False
     hand_over: bool = False  # the rollout's rollback should now take over
     run_probes: bool = False
     wake_at: datetime | None = None
@@ -129,6 +131,8 @@ def make_decision(
     if not halted:
         site_faults.retry_refused_logins(rollout, pods, worker.logins)
     fleet = Fleet(session, snapshot, binding.profiles_of(session, rollout_id), rollout.row)
+    if not halted and hold_suspects(rollout, fleet, pods):
+        fleet = Fleet(session, snapshot, fleet.platforms, rollout.row)
     site_faults.set_site_fault(rollout, site_faults.find_outage(rollout, fleet, pods))
     admission.mark_waits(rollout, fleet, pods, snapshot)
     notices.read_back(rollout, fleet.jobs)
@@ -155,7 +159,7 @@ def make_decision(
             pod.reason = decision.waiting.get(pod.pod)
     # A tray that was left behind must never be free, even once someone else's hold on it has gone.
     for hold in unhealthy_holds(session, rollout_id):
-        if hold.node not in snapshot.holds:
+        if snapshot.holds.get(hold.node) in (None, reserved_label(hold.label)):
             commands.hold[hold.label].append(hold.node)
 
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
@@ -185,6 +189,7 @@ def make_decision(
         if states.get((move.job, move.replica)) in (ReplicaState.STOPPED, ReplicaState.STARTING)
     ]
     commands.replicas_moving = bool(moves)
+    commands.awaits_interruptions = decision.awaits_interruptions
     commands.decided, commands.run_probes = decision.actions, decision.wants_probes
     commands.wake_at = None if decision.wake_at is None else rollout.instant(decision.wake_at)
     return commands

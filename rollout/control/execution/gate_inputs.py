@@ -48,7 +48,8 @@ def compare_canary(session: Session, rollout_id: str) -> tuple[datetime, Compari
     happened.
     """
     rollout = RolloutRecord(session, rollout_id)
-    exposure = exposure_between(session, rollout.row.compared_since, rollout.now, rollout.clock)
+    since = rollout.row.compared_since
+    exposure = exposure_between(session, since, rollout.now, rollout.clock, for_a_gate=True)
     found = compare(exposure, rollout.row.bundle)
     covered = select(CoverageRow.id).where(
         (CoverageRow.until >= rollout.row.compared_since) | (CoverageRow.source == SCHEDULER)

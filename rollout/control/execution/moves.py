@@ -14,6 +14,7 @@ from rollout.model.states import (
 )
 from rollout.planning import actions
 from rollout.planning.audit.cost import stop_details
+from rollout.telemetry.suspects import suspects
 
 
 def record_stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica) -> MoveRow:
@@ -35,7 +36,10 @@ def record_stop(rollout: RolloutRecord, fleet: Fleet, stop: actions.StopReplica)
 
 
 def record_start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list[str]) -> None:
-    """Choose the nodes that a stopped replica will start on, and store them in its move."""
+    """Choose the nodes that a stopped replica will start on, and store them in its move.
+
+    Each pod's most suspect trays are left as its spare ones.
+    """
     trays = move.trays or fleet.platforms[fleet.pods[pods[0]].pool[1]].trays_needed
     taken: set[str] = set()
     if move.trays:
@@ -43,7 +47,9 @@ def record_start(rollout: RolloutRecord, fleet: Fleet, move: MoveRow, pods: list
         others = rollout.session.scalars(select(MoveRow.nodes).where(MoveRow.id != move.id))
         taken.update(node for nodes in others for node in nodes)
     free = ([node for node in fleet.nodes[pod].fit if node not in taken] for pod in pods)
-    move.destination, move.nodes = pods, [node for nodes in free for node in nodes[:trays]]
+    scores = {each.node: each.score for each in suspects(rollout.session, rollout.now, pods)}
+    best = (sorted(nodes, key=lambda node: scores.get(node, 0.0))[:trays] for nodes in free)
+    move.destination, move.nodes = pods, [node for nodes in best for node in nodes]
     move.start_op, move.started_at = _new_operation_id(rollout), None
 
 

@@ -1,7 +1,6 @@
 """Build the planner's view of the fleet, from the inventory and a snapshot of the scheduler."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from sqlalchemy import func, select
@@ -130,14 +129,10 @@ class Fleet:
 
 
 def _trays_by_pod(session: Session) -> dict[str, list[str]]:
-    """Return each pod's compute nodes, with those that have had faults last.
+    """Return each pod's compute nodes.
 
     The database joins the names into one string, because fetching a row for each node is slow.
     """
-    groups = (DeviceRow.pod, DeviceRow.has_faults)
     query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
-    query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(*groups).order_by(*groups)
-    trays: dict[str, list[str]] = defaultdict(list)
-    for pod, nodes in session.execute(query).all():
-        trays[pod] += sorted(nodes.split("\n"))
-    return trays
+    query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(DeviceRow.pod)
+    return {pod: sorted(nodes.split("\n")) for pod, nodes in session.execute(query).all()}

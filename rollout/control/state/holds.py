@@ -82,7 +82,7 @@ def record_holds(
             hold.purpose = purpose
         elif hold.purpose is not HoldPurpose.UNHEALTHY or purpose is HoldPurpose.RESERVED:
             hold.label, hold.purpose = label, purpose
-        hold.rollout, hold.changed_at = rollout.id, rollout.now
+        hold.rollout, hold.changed_at, hold.reason = rollout.id, rollout.now, None
         recorded.append(hold)
     return by_label(recorded)
 
@@ -135,7 +135,8 @@ def list_holds(session: Session) -> list[Hold]:
         .where(ON_NODES_IN_USE)
         .order_by(HoldRow.pod, HoldRow.node)
     ):
-        reason = _WHY.get(hold.purpose) or failed.get(hold.node) or "it has not been verified"
+        why_unhealthy = hold.reason or failed.get(hold.node) or "it has not been verified"
+        reason = _WHY.get(hold.purpose) or why_unhealthy
         if hold.rollout is None:
             reason = unlisted.get(hold.node) or _SCAN_REASON
         if pod.quarantined_by and hold.purpose is HoldPurpose.UNHEALTHY:

@@ -45,7 +45,13 @@ from rollout.db.tables.rollouts import (
     RolloutRow,
     SeenRow,
 )
-from rollout.db.tables.training import CoverageRow, InterruptionRow, LoadChangeRow, WatchRow
+from rollout.db.tables.training import (
+    CoverageRow,
+    InterruptionRow,
+    LoadChangeRow,
+    TrayFaultRow,
+    WatchRow,
+)
 
 __all__ = [
     "IN_USE",
@@ -92,6 +98,7 @@ __all__ = [
     "SeenRow",
     "TargetRow",
     "TokenRow",
+    "TrayFaultRow",
     "UtcDateTime",
     "WatchRow",
     "WebhookRow",

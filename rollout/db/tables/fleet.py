@@ -82,7 +82,7 @@ class DeviceRow(Base):
     manufacturer: Mapped[str | None]
     part_number: Mapped[str | None]
     pins: Mapped[dict[str, Any]] = mapped_column(default=dict)
-    has_faults: Mapped[bool] = mapped_column(default=False)  # if so, replicas get it last
+    has_faults: Mapped[bool] = mapped_column(default=False)  # that outlasted an upgrade
     excluded: Mapped[str | None]
     scanned_at: Mapped[datetime | None]
     added_at: Mapped[datetime | None]  # null if it was added before schema 0002
@@ -91,6 +91,7 @@ class DeviceRow(Base):
     powered_off_by: Mapped[str | None]  # the rollout, until the tray is seen to be on again
     other_hardware: Mapped[str | None]  # what a scan found here in place of the listed hardware
     replaced_at: Mapped[datetime | None]  # until the new hardware has been verified
+    hardware_since: Mapped[datetime | None]  # earlier faults were those of other hardware
 
 
 class DiscoveryRow(Base):

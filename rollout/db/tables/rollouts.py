@@ -208,6 +208,7 @@ class HoldRow(Base):
     drained: Mapped[bool] = mapped_column(default=False)  # seen with no job since it was placed
     placed_at: Mapped[datetime]
     changed_at: Mapped[datetime | None]
+    reason: Mapped[str | None]  # for a suspect tray, which has no error to show
 
 
 class MoveRow(Base):

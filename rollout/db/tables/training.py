@@ -31,6 +31,15 @@ class InterruptionRow(Base):
     source: Mapped[str]
 
 
+class TrayFaultRow(Base):
+    """Records that an interruption was put down to a tray. An incident may name several."""
+
+    __tablename__ = "tray_faults"
+    at: Mapped[datetime] = mapped_column(primary_key=True)
+    device: Mapped[str] = mapped_column(ForeignKey("devices.name"), primary_key=True)
+    incident: Mapped[str] = mapped_column(primary_key=True)
+
+
 class CoverageRow(Base):
     """Marks a period in which every interruption was recorded.
 

@@ -28,6 +28,7 @@ def stop_details(stop: StopReplica, job: Job, platform: Platform) -> dict[str, o
         "promised": stop.promised,
         "megawatts": round(megawatts(platform, pods, stop.trays), 6),
         **outage_details(job, stop.replica, pods, platform),
+        **({} if stop.late_by is None else {"free": True, "late_by": round(stop.late_by, 1)}),
     }
 
 
@@ -112,8 +113,13 @@ def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
 def _outage(stop: Event, started: float, returns: bool) -> list[_Span]:
     began, job_gpus = stop["t"], stop["job_gpus"]
     back = started + stop["restart"] if returns else started
+    if stop.get("free"):
+        # The interruption would have cost a restart and both stalls anyway.
+        began = min(began - stop["late_by"] + stop["restart"], back)
     if not stop["spare_replicas"]:
-        return [_Span(began, back, job_gpus, None, stop)]
+        return [_Span(began, back, job_gpus, None, stop)] * (began < back)
+    if stop.get("free"):
+        return [_Span(began, back, stop["gpus"], stop["replica"], stop)] * (began < back)
     left = began + stop["leave_stall"]
     spans = [_Span(began, back, stop["gpus"], stop["replica"], stop)]
     if not returns:

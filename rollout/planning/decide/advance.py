@@ -20,10 +20,13 @@ def advance(context: DecisionContext) -> None:
             context.do(Finish(RolloutState.ABORTED))
         return
     admitted = [index.waves[number] for number in range(1, state.wave + 1)]
-    if not context.admitting or any(wave.in_flight for wave in admitted):
-        return
     waiting = any(wave.old for wave in admitted)
     is_last = state.wave == state.waves
+    in_flight = any(wave.in_flight for wave in admitted)
+    if not context.admitting or (
+        in_flight and (waiting or is_last or _awaits_results(context, admitted))
+    ):
+        return
     if (waiting or is_last) and state.moves:
         return
     if waiting and not _may_pass_on(context, admitted):
@@ -51,6 +54,23 @@ def advance(context: DecisionContext) -> None:
         if is_last:
             whole = context.count(PodStep.UPGRADED, None) == len(state.pods)
             context.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
+
+
+def _awaits_results(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
+    """Return whether the pods in flight could still change the gate's answer.
+
+    A tray that never returns is given up only at its deadline. After the canary, a gate doesn't
+    wait for that if it would pass even with every late tray failed.
+    """
+    if context.state.wave <= context.state.canary_wave or context.policy.canary.probes:
+        return True
+    late_trays = 0
+    for pod in (pod for wave in admitted for pod in wave.in_flight.values()):
+        if pod.step is not PodStep.FINISHING:
+            return True
+        platform = context.platform(pod)
+        late_trays += platform.compute_trays - platform.trays_to_release
+    return not context.index.evidence.can_spare(late_trays, context.policy)
 
 
 def stalled_since(decision: Decision, before: float | None, now: float) -> float | None:

@@ -30,6 +30,7 @@ class Spares:
         self.backlog = pool.backlog
         # The pods that stopped replicas lack, by first pod: those that shared one will again.
         self.shortfalls: dict[str, int] = {}
+        self.awaited = 0  # by swaps that can begin in a moment
         self.old_spare_waits = False  # for an upgraded spare to take its place in the reserve
 
     def __len__(self) -> int:

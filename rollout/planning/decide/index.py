@@ -4,7 +4,7 @@ A real rollout builds a new index for each decision. A simulation keeps one inde
 about each change. A test checks that both lead to the same decisions.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from rollout.model.jobs import Job, Replica
@@ -47,6 +47,7 @@ class FleetIndex:
         self.at: dict[PodStep | None, PodsByName] = defaultdict(dict)
         self.pools = {pool: PoolIndex() for pool in sorted({p.pool for p in state.pods.values()})}
         self.waves: dict[int, WaveIndex] = defaultdict(WaveIndex)
+        self.wave_sizes = Counter(pod.wave for pod in state.pods.values())
         self.out: PodsByName = {}  # what the "pods out" rule counts
         self.quarantined: PodsByName = {}
         self.holding: PodsByName = {}

@@ -30,7 +30,9 @@ def best_option(
     `spares` counts the upgraded spares that its pool will have without any further move.
     """
     tactics = context.state.tactics
-    has_alternatives = tactics.aim is not None or context.policy.training.allow_pause
+    training = context.policy.training
+    is_timed = tactics.aim is not None or (training.patience and context.policy.deadline)
+    has_alternatives = is_timed or training.allow_pause
     if spares >= leaving and not has_alternatives and MoveKind.SWAP in tactics.moves:
         return _PLAIN_SWAP
     options = [o for o in _options(context, group, leaving, spares) if o.kind in tactics.moves]

@@ -15,12 +15,14 @@ from rollout.model.jobs import CHECKPOINT_SECONDS
 from rollout.model.states import PodStep
 from rollout.model.text import count
 from rollout.planning.actions import Block, Recheck, StopReplica
-from rollout.planning.decide.context import RECHECKING, SHOWING_HOLDS, DecisionContext, Spares
+from rollout.planning.decide import free_stops
+from rollout.planning.decide.context import RECHECKING, SHOWING_HOLDS, DecisionContext
 from rollout.planning.decide.move_costs import Option, best_option
 from rollout.planning.decide.move_groups import PREPARED, GroupProgress, MoveGroup, Placed
 from rollout.planning.state import MoveKind, PodView, Pool
 
 _MORE_SPARES = "waits for upgraded spares (add some, or lower training.spare_reserve)"
+_NEARLY_BACK = (0.8, 1.05)  # shares of a pod's P90 time
 _SWAPS = (MoveKind.SWAP, MoveKind.PARTIAL_SWAP)
 
 
@@ -37,7 +39,9 @@ class Choice:
 class _Supply:
     """Counts the spares that a pool can offer to its replicas, now and later."""
 
-    def __init__(self, context: DecisionContext, spares: Spares) -> None:
+    def __init__(self, context: DecisionContext, pool: Pool) -> None:
+        spares = context.spares(pool)
+        self.nearly_back = _nearly_back(context, pool)
         self.shortfall = spares.shortfall
         self.ready = [] if self.shortfall else spares.reservable()
         old = spares.unsettled.values()
@@ -47,17 +51,29 @@ class _Supply:
         self.expected = max(supply + spares.returning - self.shortfall, 0)
 
 
+def _nearly_back(context: DecisionContext, pool: Pool) -> int:
+    """Count the pool's pods that are in the last part of a usual upgrade. A late one is not."""
+    usual, pods = CHECKPOINT_SECONDS + context.state.times[pool[1]].p90, 0
+    for pod in context.index.pools[pool].returning.values():
+        if _NEARLY_BACK[0] < (context.now - (pod.out_at or 0.0)) / usual < _NEARLY_BACK[1]:
+            pods += 1
+    return pods
+
+
 def move_replicas(context: DecisionContext) -> None:
     """Begin every move that can begin now, and record why the others wait."""
     candidates = [(p, s) for p, s in context.index.with_work.items() if s.due and not p.immovable]
-    # A move that has its reservations goes on; then the plan's order, which staging follows too.
-    candidates.sort(key=lambda c: (not c[1].holding, c[0].position))
+    # A move that has its reservations goes on. The largest come next, since small ones fill the
+    # gaps that they leave. Then comes the plan's order, which staging follows too.
+    candidates.sort(key=lambda c: (not c[1].holding, -len(c[1].due), c[0].position))
+    if free_stops.is_patient(context):
+        candidates.sort(key=lambda c: not (c[1].holding or free_stops.is_down(context, c[0])))
     supplies: dict[Pool, _Supply] = {}
     for group, progress in candidates:
         reason = _block_unusable(context, group, progress) or obstacle(context, group, progress)
         if reason is None:
             if group.pool not in supplies:
-                supplies[group.pool] = _Supply(context, context.spares(group.pool))
+                supplies[group.pool] = _Supply(context, group.pool)
             choices = _choose(context, group, progress, supplies[group.pool])
             if isinstance(choices, str):
                 reason = choices
@@ -86,7 +102,7 @@ def obstacle(context: DecisionContext, group: MoveGroup, progress: GroupProgress
         job = placed.job
         if not (down := context.down(job)):
             continue
-        if placed.replica.name in down:
+        if placed.replica.name in down and not free_stops.is_free_to_stop(context, placed):
             return f"waits for {placed.name} to be running"
         if not context.may_stop(job, {p.replica.name for p in group.members if p.job is job}):
             also = " and training.headroom" if context.policy.training.headroom else ""
@@ -123,10 +139,18 @@ def _choose(
             "its job can't run with a pod out, and its fabric has no spare for it. "
             "Add one, lower training.spare_reserve or set training.allow_pause"
         )
+    if free_stops.is_patient(context):
+        is_free = all(free_stops.is_down(context, each) for each in (group, *option.companions))
+        if not is_free and free_stops.keeps_waiting(context, option.takes):
+            return free_stops.WAITS_FOR_AN_INTERRUPTION
     if option.kind not in _SWAPS:
         return _stay_down(context, group, option, ready, supply)
     pods = min(len(leaving), expected)
-    if len(ready) < pods:
+    spares = context.spares(group.pool)
+    if pods > len(ready) + supply.nearly_back - spares.awaited:
+        return _MORE_SPARES
+    if pods > len(ready):
+        spares.awaited += pods  # or smaller jobs would take them one by one as they come back
         return _MORE_SPARES
     return [Choice(group, option.kind, leaving[:pods], ready[:pods])]
 
@@ -157,7 +181,7 @@ def _stay_down(
         fit = [pod for pod in progress.due if pod.usable and pod.usable_after]
         lost = len(leaving) - len(fit)
         if each is not group:
-            supply = _Supply(context, context.spares(each.pool))
+            supply = _Supply(context, each.pool)
             ready = supply.ready
         stand_ins = [pod for pod in ready if pod.name not in taken][:lost]
         if len(stand_ins) < lost <= supply.expected:
@@ -206,7 +230,7 @@ def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
         spares.backlog -= sum(map(context.is_due, choice.leaving))
         context.wait(choice.leaving if waits_for else (), waits_for or "")
     for choice, placed in stops:
-        stop = _stop(choice, placed)
+        stop = _stop(choice, placed, free_stops.is_free_to_stop(context, placed))
         context.down(placed.job).add(placed.replica.name)
         context.spares(stop.pool).shortfalls[stop.origin[0]] = len(stop.origin) - len(stop.promised)
         if not waits_for:
@@ -262,7 +286,7 @@ def _too_soon(
     return None
 
 
-def _stop(choice: Choice, placed: Placed) -> StopReplica:
+def _stop(choice: Choice, placed: Placed, is_free: bool) -> StopReplica:
     """Build the stop for one replica. Replicas that share a pod are promised the same new pod."""
     places: dict[str, PodView | None] = dict.fromkeys(pod.name for pod in choice.leaving)
     places.update(zip(list(places), choice.destination, strict=False))
@@ -275,4 +299,5 @@ def _stop(choice: Choice, placed: Placed) -> StopReplica:
         origin=[pod.name for pod in placed.pods],
         promised=[pod.name for pod in promised if pod],
         trays=placed.trays,
+        late_by=min(placed.replica.starting_for or 0.0, placed.job.restart) if is_free else None,
     )

@@ -81,8 +81,8 @@ def _claim_trays(context: DecisionContext, move: Move, pods: list[PodView]) -> N
 def _await_stop(
     context: DecisionContext, move: Move, job: Job, replica: Replica, fit: list[PodView]
 ) -> None:
-    running = replica.state is ReplicaState.RUNNING
-    if replica.state is not ReplicaState.STOPPING and set(replica.pods).isdisjoint(move.origin):
+    running = replica.state is not ReplicaState.STOPPING  # or starting, if it is a free stop
+    if running and set(replica.pods).isdisjoint(move.origin):
         context.do(EndMove(move.id, running=False))  # someone else has started it elsewhere
         return
     origin = [context.state.pods[name] for name in move.origin]

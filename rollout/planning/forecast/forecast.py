@@ -9,10 +9,10 @@ from statistics import fmean
 from rollout.model.events import Event
 from rollout.model.plan import CostlyJob, Forecast
 from rollout.model.states import RolloutState
-from rollout.planning.audit.cost import lost_gpu_hours, seconds_stopped
+from rollout.planning.audit.cost import MOVE_ENDS, lost_gpu_hours
+from rollout.planning.forecast.added_cost import Run
 from rollout.planning.forecast.canary_outlook import Load
 from rollout.planning.forecast.costly_jobs import costly_jobs
-from rollout.planning.forecast.interruptions import Added
 from rollout.planning.forecast.request import Scenario
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.forecast.simulation import Simulation
@@ -22,9 +22,9 @@ from rollout.planning.state import PodView
 
 # Each draw simulates the whole rollout, so more would steady the P90 but slow down `plan`.
 DRAWS = 20
-# How long a simulated rollout waits for damaged pods to be repaired. This is an assumption, and the
-# plan warns when its forecast depends on it.
-REPAIRS_TAKE = 4 * 3600.0
+# How long a simulated rollout waits for damaged pods to be repaired: the median outage in the
+# InfiniteHBD trace (Shou et al., 2025). The plan warns when its forecast depends on it.
+REPAIRS_TAKE = 20 * 3600.0
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ForecastResult:
     draws_paused: int
     canary_load: Load
     costly_jobs: list[CostlyJob]  # even with no fault
-    draws: list[Added]  # by seed
+    draws: list[Run]  # by seed
     most_down: Counter[str]  # replicas at once, by job, in any draw
 
 
@@ -61,17 +61,21 @@ def simulate(scenario: Scenario, seed: int | None) -> Simulation:
     return run
 
 
+def summarize(run: Simulation) -> Run:
+    moves = [each for each in run.events if each["event"] in ("replica_stop", *MOVE_ENDS)]
+    return Run(run.now / 3600, lost_gpu_hours(run.events, run.now), moves)
+
+
 def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
     """Simulate a rollout `draws` times with faults and once without, and summarize the runs."""
-    added, restarts, most_down, paused = [], [], Counter[str](), 0
+    runs, restarts, most_down, paused = [], [], Counter[str](), 0
     seconds_out: list[int] = []
     timeline: list[Event] = []
     fault_free, repaired, unfinished = simulate(scenario, None), 0, 0
     for seed in range(draws):  # one at a time: twenty of a large fleet would fill the memory
         run = simulate(scenario, seed)
         timeline = timeline or run.events
-        lost, stopped = lost_gpu_hours(run.events, run.now), seconds_stopped(run.events, run.now)
-        added.append(Added(run.now / 3600, lost, stopped))
+        runs.append(summarize(run))
         restarts.append(Counter(e["job"] for e in run.events if e["event"] == "replica_stop"))
         most_down |= _most_down_by_job(run.events)
         paused += run.failed_gates > 0 or run.outcome is RolloutState.PAUSED
@@ -82,12 +86,12 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
             for pod in run.state.pods.values()
             if pod.out_at is not None and pod.back_at is not None
         ]
-    hours = [each.hours for each in added]
+    hours = [each.hours for each in runs]
     forecast = Forecast(
         hours_p50=round(nearest_rank(hours, 50), 2),
         hours_p90=round(nearest_rank(hours, 90), 2),
         pod_p90_minutes=round(nearest_rank(seconds_out, 90) / 60, 1) if seconds_out else 0.0,
-        lost_gpu_hours=round(fmean(each.lost_gpu_hours for each in added), 1),
+        lost_gpu_hours=round(fmean(each.lost_gpu_hours for each in runs), 1),
         moves=Counter(e["move"] for e in fault_free.events if e["event"] == "replica_stop"),
         restarts={
             job.name: int(nearest_rank([draw[job.name] for draw in restarts], 50))
@@ -108,7 +112,7 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
         paused,
         fault_free.canary_load,
         costly,
-        added,
+        runs,
         most_down,
     )
 

@@ -1,4 +1,4 @@
-"""Simulates a rollout while the jobs keep failing, and counts only what the rollout adds.
+"""Simulates a rollout while the jobs keep failing.
 
 An interruption takes one replica down for its job's `restart`, and stalls the others as a stop
 does. It restarts on the same pods, whose spare trays absorb the fault.
@@ -6,11 +6,10 @@ does. It restarts on the same pods, whose spare trays absorb the fault.
 
 import math
 import random
-from bisect import bisect
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from heapq import merge
+from operator import itemgetter
+from typing import Any
 
 from rollout.model.events import Event, event
 from rollout.model.jobs import Replica, ReplicaState
@@ -18,42 +17,29 @@ from rollout.model.policy import Policy
 from rollout.planning import actions
 from rollout.planning.audit.cost import (
     INTERRUPTED,
-    lost_gpu_hours,
-    outage_details,
-    seconds_stopped,
 )
-from rollout.planning.decide.move_groups import Placed
 from rollout.planning.forecast.sampling import PodDraw
-from rollout.planning.forecast.simulation import Simulation
+from rollout.planning.forecast.simulation import TICK, Simulation
 from rollout.planning.state import FleetState, PodView
 
 
 def interruptions_of(
-    replicas: list[Placed], state: FleetState, gpu_hours_between: float, seed: int
+    replica: dict[str, Any], gpu_hours_between: float, dice: random.Random, since: float = 0.0
 ) -> Iterator[Event]:
-    """Yield, without end, the interruptions that these replicas would have with no rollout."""
-    details = [
-        outage_details(p.job, p.replica.name, len(p.pods), state.platforms[p.pods[0].pool[1]])
-        for p in replicas
-    ]
-    weights = list(accumulate(each["gpus"] for each in details))
-    dice, now = random.Random(f"interruptions {seed}"), 0.0
-    back_at = [0.0] * len(replicas)
+    """Yield, without end, the interruptions of the replica with these `outage_details`."""
     while True:
-        now += dice.expovariate(weights[-1] / gpu_hours_between / 3600)
-        (hit,) = dice.choices(range(len(replicas)), cum_weights=weights)
-        if now >= back_at[hit]:  # one that is restarting can't fail again
-            back_at[hit] = now + details[hit]["restart"]
-            yield event(now, INTERRUPTED, **details[hit])
+        since += dice.expovariate(replica["gpus"] / gpu_hours_between / 3600)
+        yield event(since, INTERRUPTED, **replica)
+        since += max(replica["restart"], TICK)  # one that is restarting can't fail again
 
 
-@dataclass
-class Added:
-    """Holds what one simulated rollout cost, beyond the same interruptions with no rollout."""
-
-    hours: float
-    lost_gpu_hours: float
-    seconds_stopped: Counter[str]  # by job
+def all_interruptions(
+    replicas: Iterable[dict[str, Any]], gpu_hours_between: float, seed: int
+) -> Iterator[Event]:
+    """Yield, in order, the interruptions that these replicas would have with no rollout."""
+    dice = random.Random(f"interruptions {seed}")
+    each = (interruptions_of(replica, gpu_hours_between, dice) for replica in replicas)
+    return merge(*each, key=itemgetter("t"))
 
 
 class InterruptedSimulation(Simulation):
@@ -70,54 +56,41 @@ class InterruptedSimulation(Simulation):
         super().__init__(start, policy, draw, gpu_hours_between)
         self._interruptions = interruptions
         self._coming = next(interruptions)
-        self._so_far: list[Event] = []
-        self._restarting: list[tuple[float, Replica]] = []  # each with when it runs again
+        # By job and replica: when each was interrupted, and when it runs again.
+        self._restarting: dict[tuple[str, str], tuple[float, float, Replica]] = {}
 
     def decide(self) -> actions.Decision:
         # They are not scheduled like other changes, since they are no progress and never end.
-        for back_at, replica in self._restarting:
-            if back_at <= self.now and replica.state is ReplicaState.STARTING:
+        for key, (_, back_at, replica) in list(self._restarting.items()):
+            if back_at <= self.now:
                 replica.state = ReplicaState.RUNNING
-        self._restarting = [each for each in self._restarting if each[0] > self.now]
-        while self._coming["t"] <= self.now:
+                del self._restarting[key]
+        while self._coming["t"] + TICK <= self.now:  # the time to notice it, and hold its pods
             self._interrupt(self._coming)
             self._coming = next(self._interruptions)
+        for began, _, replica in self._restarting.values():
+            replica.starting_for = self.now - began
         decision = super().decide()
-        if self._restarting and self.index.with_work:
-            back_at = min(back_at for back_at, _ in self._restarting)
-            decision.wake_at = min(back_at, decision.wake_at or math.inf)
+        wakes = [back_at for _, back_at, _ in self._restarting.values() if self.index.with_work]
+        if decision.awaits_interruptions:
+            wakes.append(self._coming["t"] + TICK)
+        if wakes:
+            decision.wake_at = min(*wakes, decision.wake_at or math.inf)
         return decision
+
+    def apply(self, action: actions.Action) -> None:
+        if isinstance(action, actions.StopReplica):
+            self._restarting.pop((action.job, action.replica), None)
+        super().apply(action)
 
     def _interrupt(self, interruption: Event) -> None:
         key, back_at = _key(interruption), interruption["t"] + interruption["restart"]
-        if key[0] not in self.index.jobs:
-            return  # it has ended
-        self._so_far.append(interruption)
         placed = self.index.placed.get(key)
         if back_at <= self.now or any((m.job, m.replica) == key for m in self.state.moves):
             return
         if placed and placed.replica.state is ReplicaState.RUNNING:
             placed.replica.state = ReplicaState.STARTING
-            self._restarting.append((back_at, placed.replica))
-
-    def added(self) -> Added:
-        """Compare the finished run with its interruptions alone."""
-        both = [*self.events, *_while_running(self._so_far, self.events)]
-        stopped = seconds_stopped(both, self.now)
-        stopped.subtract(seconds_stopped(self._so_far, self.now))
-        lost = lost_gpu_hours(both, self.now) - lost_gpu_hours(self._so_far, self.now)
-        return Added(self.now / 3600, lost, stopped)
-
-
-def _while_running(interruptions: list[Event], events: list[Event]) -> Iterator[Event]:
-    """Leave out the interruptions of replicas that the rollout had stopped at the time."""
-    changes: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for each in events:
-        if each["event"] in ("replica_stop", "replica_running", "replica_gone"):
-            changes[_key(each)].append(each["t"])
-    for interruption in interruptions:
-        if bisect(changes[_key(interruption)], interruption["t"]) % 2 == 0:
-            yield interruption
+            self._restarting[key] = interruption["t"], back_at, placed.replica
 
 
 def _key(about: Event) -> tuple[str, str]:

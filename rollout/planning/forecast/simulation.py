@@ -27,7 +27,7 @@ from rollout.planning.gates.failures import is_late
 from rollout.planning.state import FleetState, GateInputs, Move, PodView, PowerChange, Wanted
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
-_TICK = 30.0
+TICK = 30.0
 # The time assumed for moving replicas onto the canary. It covers the default checkpoint and
 # restart, which take 11 minutes.
 _LOADING = 900.0
@@ -95,7 +95,7 @@ class Simulation:
             elif decision.wake_at is not None and not (coming and coming[0] < decision.wake_at):
                 self._pass_time(decision.wake_at)
             elif coming:
-                self._pass_time(max(coming[0], self.now + _TICK))
+                self._pass_time(max(coming[0], self.now + TICK))
             else:
                 self.outcome = RolloutState.PAUSED
                 self._give_up(decide(self.state, self.policy, self.now).waiting, "nothing frees it")
@@ -344,7 +344,8 @@ class Simulation:
         return job, next(replica for replica in job.replicas if replica.name == move.replica)
 
     def _stop(self, stop: actions.StopReplica) -> None:
-        move = Move(next(self._numbers), **vars(stop), stopped_at=self.now, stop_acknowledged=True)
+        fields = {name: value for name, value in vars(stop).items() if name != "late_by"}
+        move = Move(next(self._numbers), **fields, stopped_at=self.now, stop_acknowledged=True)
         self.state.moves.append(move)
         job, replica = self._replica(move)
         self.log("replica_stop", **stop_details(stop, job, self.state.platforms[move.pool[1]]))

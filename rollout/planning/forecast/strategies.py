@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from rollout.model.plan import Forecast, Strategy
 from rollout.model.policy import Policy
-from rollout.model.states import Mode
+from rollout.model.states import Mode, Purpose
 from rollout.model.text import count, some
 from rollout.planning.forecast.forecast import ForecastResult, run_forecast
 from rollout.planning.forecast.request import Request, Scenario
 from rollout.planning.forecast.sizing import spares_needed
 from rollout.planning.forecast.waves import count_spares
+from rollout.planning.forecast.with_interruptions import InterruptedForecast
 from rollout.planning.state import MoveKind, PodView, Tactics
 
 # Shares of the deadline to aim at, tried in turn. Aiming at the deadline itself may miss it,
@@ -18,6 +19,7 @@ from rollout.planning.state import MoveKind, PodView, Tactics
 _AIMS = (1.0, 0.9, 0.8, 0.65, 0.5, 0.0)
 # Half as many as for the plan itself, since a comparison simulates many strategies.
 _DRAWS_TO_COMPARE = 10
+_PATIENCE_HOURS = (0, 6, 12, 24)
 _WITHOUT_SPARES = Tactics(
     moves=frozenset({MoveKind.ROTATE, MoveKind.PAUSE}), stand_ins=False, together=False
 )
@@ -61,6 +63,18 @@ def compare(scenario: Scenario, own: ForecastResult) -> list[Strategy]:
         other.paces = {platform: sample.pace for platform, sample in scenario.samples.items()}
         result = run_forecast(other, _DRAWS_TO_COMPARE)
         rows.append(row(name, result.forecast, result.blocked))
+    if not (own.forecast.moves and scenario.request.purpose is Purpose.UPGRADE):
+        return rows
+    rows[0].patience_hours = scenario.request.policy.training.patience / 3600
+    for hours in (each for each in _PATIENCE_HOURS if each != rows[0].patience_hours):
+        other = Scenario(
+            _with(scenario.request, training={"patience": f"{hours}h"}), scenario.tactics
+        )
+        other.samples = scenario.samples
+        result = run_forecast(other, _DRAWS_TO_COMPARE)
+        result.forecast.with_interruptions = InterruptedForecast(other, result).summary()
+        rows.append(row(f"patience of {hours}h", result.forecast, result.blocked))
+        rows[-1].patience_hours = hours
     return rows
 
 
@@ -100,7 +114,8 @@ def cost_of_no_staging(scenario: Scenario, own: ForecastResult) -> Iterator[str]
 def _alternatives(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
     request = scenario.request
     may_pause = {"training": {"allow_pause": True}}
-    usual = _with(request, reset_controllers_while_running=False, **may_pause)
+    no_waiting = {"allow_pause": True, "patience": "0s"}
+    usual = _with(request, reset_controllers_while_running=False, training=no_waiting)
     usual.mode = Mode.OUTAGE
     name = "usual practice: no spares, no staging, one image after another"
     yield name, Scenario(usual, _WITHOUT_SPARES, as_usual=True)

@@ -1,18 +1,19 @@
 """Forecasts a rollout with interruptions, and warns of the jobs that they would stop."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from statistics import fmean, median
+from typing import Any
 
 from rollout.model.jobs import Job
 from rollout.model.plan import WithInterruptions
 from rollout.model.text import count, some
-from rollout.planning.forecast.forecast import REPAIRS_TAKE, ForecastResult, pod_sampler
+from rollout.planning.audit.cost import outage_details
+from rollout.planning.forecast.added_cost import Run, added_cost
+from rollout.planning.forecast.forecast import REPAIRS_TAKE, ForecastResult, pod_sampler, summarize
 from rollout.planning.forecast.interruptions import (
-    Added,
     InterruptedSimulation,
-    interruptions_of,
+    all_interruptions,
 )
 from rollout.planning.forecast.request import Scenario
 
@@ -28,61 +29,68 @@ class InterruptedForecast:
 
     def __init__(self, scenario: Scenario, own: ForecastResult) -> None:
         self._scenario, self._own = scenario, own
+        request = scenario.request
         # A job that the rollout never stops loses nothing more by it.
-        placed = scenario.index.placed.values()
-        self._replicas = [each for each in placed if each.job.name in own.most_down]
-        self._gpus = Counter[str]()
-        for each in self._replicas:
-            platform = scenario.request.platforms[each.pods[0].pool[1]]
-            self._gpus[each.job.name] += each.gpus(platform)
-        draws = own.draws[: max(_PODS_IN_ALL_DRAWS // len(scenario.request.fleet), _FEWEST_DRAWS)]
-        self._pairs = [(calm, self._draw(seed, calm)) for seed, calm in enumerate(draws)]
+        placed = [each for each in scenario.index.placed.values() if each.job.name in own.most_down]
+        self._jobs = {each.job.name: each.job for each in placed}
+        self._replicas: dict[str, list[dict[str, Any]]] = {name: [] for name in self._jobs}
+        for each in placed:
+            platform = request.platforms[each.pods[0].pool[1]]
+            details = outage_details(each.job, each.replica.name, len(each.pods), platform)
+            self._replicas[each.job.name].append(details)
+        self._calm = own.draws[: max(_PODS_IN_ALL_DRAWS // len(request.fleet), _FEWEST_DRAWS)]
+        self._runs = [self._draw(seed, calm) for seed, calm in enumerate(self._calm)]
+        costs = [
+            added_cost(run, self._replicas, request.mtbi, seed)
+            for seed, run in enumerate(self._runs)
+        ]
+        self._more_lost = fmean(lost for lost, _ in costs)
+        self._more_lost -= fmean(calm.lost_gpu_hours for calm in self._calm)
+        self._minutes_stopped = {
+            job: max(fmean(stopped[job] for _, stopped in costs) / 60, 0) for job in self._jobs
+        }
 
-    def _draw(self, seed: int, calm: Added) -> Added:
+    def _draw(self, seed: int, calm: Run) -> Run:
         if not self._replicas:
             return calm
-        request, start = self._scenario.request, self._scenario.opening_state()
-        interruptions = interruptions_of(self._replicas, start, request.mtbi, seed)
+        request = self._scenario.request
+        interruptions = all_interruptions(chain(*self._replicas.values()), request.mtbi, seed)
         if (first := next(interruptions))["t"] > calm.hours * 3600:
             return calm
-        pods = pod_sampler(self._scenario, seed)
+        start, pods = self._scenario.opening_state(), pod_sampler(self._scenario, seed)
         run = InterruptedSimulation(
             start, request.policy, pods, request.mtbi, chain([first], interruptions)
         )
         run.repairs_take = REPAIRS_TAKE
         run.run()
-        return run.added()
+        return summarize(run)
 
     def summary(self) -> WithInterruptions:
         request, forecast = self._scenario.request, self._own.forecast
-        later = median(hit.hours for _, hit in self._pairs)
-        later -= median(calm.hours for calm, _ in self._pairs)
-        stopped = sum(self._minutes_stopped(job) * gpus for job, gpus in self._gpus.items())
+        later = median(run.hours for run in self._runs) - median(run.hours for run in self._calm)
+        gpus = {job: replicas[0]["job_gpus"] for job, replicas in self._replicas.items()}
+        stopped = sum(self._minutes_stopped[job] * size for job, size in gpus.items())
+        free = (sum(bool(move.get("free")) for move in run.moves) for run in self._runs)
         return WithInterruptions(
             mtbi=round(request.mtbi, 1),
             source=request.mtbi_source,
             hours_p50=round(forecast.hours_p50 + later, 2),
-            lost_gpu_hours=round(max(forecast.lost_gpu_hours + self._more_lost(), 0), 1),
-            minutes_training_stopped=round(stopped / (self._gpus.total() or 1), 1),
-            draws=len(self._pairs),
+            lost_gpu_hours=round(max(forecast.lost_gpu_hours + self._more_lost, 0), 1),
+            minutes_training_stopped=round(stopped / (sum(gpus.values()) or 1), 1),
+            free_stops=round(fmean(free), 1),
+            draws=len(self._runs),
         )
-
-    def _more_lost(self) -> float:
-        return fmean(hit.lost_gpu_hours - calm.lost_gpu_hours for calm, hit in self._pairs)
-
-    def _minutes_stopped(self, job: str) -> float:
-        return max(fmean(hit.seconds_stopped[job] for _, hit in self._pairs) / 60, 0)
 
     def warnings(self) -> Iterator[str]:
         """Yield a warning if the rollout takes all of a job's slack, and that would stop it."""
         training, most_down = self._scenario.request.policy.training, self._own.most_down
-        jobs = {each.job.name: each.job for each in self._replicas}.values()
+        jobs = self._jobs.values()
         exposed = [job for job in jobs if 0 < job.spare_replicas == most_down[job.name]]
-        worst = max(exposed, key=lambda job: self._minutes_stopped(job.name), default=None)
-        if worst is None or (minutes := round(self._minutes_stopped(worst.name))) < 1:
+        worst = max(exposed, key=lambda job: self._minutes_stopped[job.name], default=None)
+        if worst is None or (minutes := round(self._minutes_stopped[worst.name])) < 1:
             return
         others = some(sorted(job.name for job in exposed if job is not worst))
-        more = round(self._more_lost())
+        more = round(self._more_lost)
         cost = f" Interruptions add {more:,} GPU-hours to this plan's cost." if more > 0 else ""
         yield (
             f"{worst.name} has no headroom. The rollout stops all that it can spare, "

@@ -14,6 +14,8 @@ Group = tuple[str, Layers]  # a platform, and the bundles that its pods have
 # In real seconds. Reports that share an id within this time are one incident. Longer would merge
 # separate failures that reuse an id, and shorter would count one failure twice.
 _ONE_INCIDENT = 3600.0
+# In real seconds. A health check may mark a node, and so date its failure, this long afterwards.
+_DATED_WITHIN = 900.0
 
 
 @dataclass(slots=True)
@@ -55,6 +57,15 @@ class Incident:
     pods: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class FreeStop:
+    """Records that a rollout stopped a replica which had been restarting for `late_by` seconds."""
+
+    at: float
+    late_by: float
+    pods: list[str]
+
+
 @dataclass(frozen=True)
 class Hit:
     """Records which groups an incident fell on, and the GPUs that each group had at risk."""
@@ -82,6 +93,22 @@ def incidents_of(reports: Iterable[tuple[float, str, str]]) -> list[Incident]:
             incidents.append(latest[name])
         latest[name].pods.append(pod)
     return incidents
+
+
+def before_their_stops(incidents: list[Incident], stops: Iterable[FreeStop]) -> list[Incident]:
+    """Date the interruption behind each free stop to just before its replica restarted.
+
+    One that was dated later would pass for our own doing, and flatter the old firmware.
+    """
+    incidents = list(incidents)
+    for stop in stops:
+        restarted, pods = stop.at - stop.late_by, set(stop.pods)
+        for position, incident in enumerate(incidents):
+            is_near = restarted - _DATED_WITHIN <= incident.at <= stop.at + _DATED_WITHIN
+            if is_near and not pods.isdisjoint(incident.pods):
+                incidents[position] = Incident(min(incident.at, restarted - 1e-3), incident.pods)
+                break
+    return sorted(incidents, key=lambda incident: incident.at)
 
 
 def sweep(

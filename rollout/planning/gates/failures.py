@@ -162,6 +162,11 @@ class Evidence:
             )
         return None
 
+    def can_spare(self, devices: int, policy: Policy) -> bool:
+        """Return whether this many more devices could fail within `limits.failed_devices`."""
+        failed = self._failed + sum(self._site_failures.values())
+        return failed + devices <= policy.limits.failed_devices.of(self._attempted)
+
     def early_breach(self, now: float) -> Breach | None:
         """Return the breach of the budget in mid-wave, if there is one.
 

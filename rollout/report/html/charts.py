@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rollout.model.events import Event
+from rollout.model.plan import WithInterruptions
 from rollout.model.text import count
 from rollout.model.values import format_duration
 from rollout.planning.audit.cost import losses
@@ -15,6 +16,7 @@ from rollout.report.text import minutes
 # More bars or slices would show finer detail, but each would be only a few pixels wide.
 _BARS = 40
 _SLICES = 200
+_ROOM_FOR_LABELS = 1.15
 _FARTHEST_BUDGET = 4  # times the slowest pod: beyond that it would squash the bars
 
 # The events and the end time of the "forecast" run and of the "actual" one.
@@ -65,6 +67,21 @@ def throughput(runs: Runs, training_gpus: int) -> Drawing:
         ]
         drawing.line(style, steps(points, x(end)))
         drawing.key[style] = style
+    return drawing
+
+
+def patience(trade: Mapping[float, WithInterruptions]) -> Drawing:
+    """Draw the GPU-hours lost against the time taken, with a point for each patience in hours."""
+    seconds = max(found.hours_p50 for found in trade.values()) * 3600 * _ROOM_FOR_LABELS
+    most = max(found.lost_gpu_hours for found in trade.values()) * _ROOM_FOR_LABELS
+    drawing, x, y = plot("GPU-hours lost against the time taken", WIDE, seconds, max(most, 1))
+    points = [(x(found.hours_p50 * 3600), y(found.lost_gpu_hours)) for found in trade.values()]
+    drawing.line("actual", points)
+    for (hours, found), (left, top) in zip(trade.items(), points, strict=True):
+        tip = f"{found.hours_p50:,.1f} h, {found.lost_gpu_hours:,.0f} GPU-hours"
+        drawing.box("actual", (left - 3, left + 3), (top - 3, top + 3), tip)
+        drawing.label("", left + 6, top - 8, f"patience {format_duration(hours * 3600)}")
+    drawing.key["actual"] = "GPU-hours lost, against the time that the rollout takes"
     return drawing
 
 

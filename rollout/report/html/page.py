@@ -33,6 +33,7 @@ def report_values(data: ReportData) -> dict[str, object]:
         "pod_times": _pod_times(data),
         "progress": runs and charts.progress(runs, len(waves)),
         "training_gpus": training_gpus,
+        "patience": plan.patience_trade and not history and charts.patience(plan.patience_trade),
         "throughput": runs and training_gpus and charts.throughput(runs, training_gpus),
     }
 

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from rollout.schedulers.kubernetes.api import Object, annotations
+from rollout.schedulers.kubernetes.api import Object, annotations, instant
 
 # Whole GPUs, MIG slices, and the shares that Volcano, HAMi and others hand out.
 _GPU_RESOURCES = ("*/*gpu*", "nvidia.com/*", "*/vcuda-*")
@@ -45,6 +45,18 @@ def _has_gpus(container: Object) -> bool:
         each["name"] == "NVIDIA_VISIBLE_DEVICES" and each.get("value", "") not in _NO_DEVICES
         for each in container.get("env") or ()
     )
+
+
+def started_at(pod: Object) -> float:
+    """Return when a pod started, or when a container with GPUs last restarted in it."""
+    status = pod.get("status", {})
+    with_gpus = {each["name"] for each in pod["spec"].get("containers") or () if _has_gpus(each)}
+    restarts = (
+        instant(each.get("state", {}).get("running", {}).get("startedAt"))
+        for each in status.get("containerStatuses") or ()
+        if each["restartCount"] and each["name"] in with_gpus
+    )
+    return max([instant(status.get("startTime")), *restarts])
 
 
 def can_complete(pod: Object) -> bool:

@@ -8,10 +8,10 @@ from rollout.clock import Clock
 from rollout.model.jobs import MarkedStop, Replica, ReplicaState, Snapshot
 from rollout.model.terms import Terms
 from rollout.schedulers.groups import Member, jobs_of
-from rollout.schedulers.kubernetes.api import instant, is_ready
+from rollout.schedulers.kubernetes.api import is_ready
 from rollout.schedulers.kubernetes.cluster import Cluster
 from rollout.schedulers.kubernetes.notices import notice_of
-from rollout.schedulers.kubernetes.pods import node_of, uses_gpus
+from rollout.schedulers.kubernetes.pods import node_of, started_at, uses_gpus
 from rollout.schedulers.kubernetes.stopping import cannot_end_because, describe_move
 from rollout.schedulers.kubernetes.workloads import Workload
 
@@ -76,6 +76,8 @@ class Describer:
             replica.without_gpus = frozenset(nodes) - working
         if workload.is_moving and state is ReplicaState.STARTING:
             replica.waits_because = workload.waits_because
+        if state is ReplicaState.STARTING and workload.bound:
+            replica.starting_for = self._up_for(workload)
         member = self._member(workload, replica)
         if not (is_stopped and nodes):
             return [member]
@@ -122,10 +124,13 @@ class Describer:
             return ReplicaState.STOPPED
         if (terms := self._permission(workload).terms) is None:
             return ReplicaState.RUNNING
-        began = max(instant(pod.get("status", {}).get("startTime")) for pod in workload.bound)
         is_up = workload.is_all_placed and all(map(is_ready, workload.bound))
-        is_training = is_up and self._clock.since(began) >= terms.restart
+        is_training = is_up and self._up_for(workload) >= terms.restart
         return ReplicaState.RUNNING if is_training else ReplicaState.STARTING
+
+    def _up_for(self, workload: Workload) -> float:
+        """Return how long ago the last of a workload's containers started, or restarted."""
+        return max(self._clock.since(max(map(started_at, workload.bound))), 0.0)
 
     def _may_use(self, workload: Workload) -> frozenset[str]:
         asked = workload.placement

@@ -201,6 +201,8 @@ class SlurmJob:
             nodes=[] if state is ReplicaState.STOPPED else sorted(nodes),
             waits_because=f"Slurm's reason is {reason}" if is_unplaced and reason else None,
         )
+        if state is ReplicaState.STARTING and self.nodes:
+            replica.starting_for = max(clock.since(self.started_at), 0.0)
         member = Member(
             self.name,
             replica,

@@ -1,10 +1,11 @@
 import pytest
 
 from rollout.model.events import event
-from rollout.planning.audit.cost import INTERRUPTED, lost_gpu_hours, seconds_stopped
+from rollout.planning.audit.cost import INTERRUPTED, lost_gpu_hours, outage_details, seconds_stopped
 from rollout.planning.forecast.forecast import pod_sampler
-from rollout.planning.forecast.interruptions import InterruptedSimulation, interruptions_of
+from rollout.planning.forecast.interruptions import InterruptedSimulation, all_interruptions
 from rollout.planning.forecast.request import Scenario
+from rollout.planning.forecast.simulation import TICK
 from rollout.planning.plan import make_plan
 
 from fleets import job, pods, policy, request
@@ -60,11 +61,14 @@ def test_headroom_is_slack_that_is_left_unused_but_one_replica_can_always_stop(h
 
 def test_no_replica_is_stopped_while_an_interrupted_one_has_taken_the_slack():
     scenario = Scenario(asked(5, mtbi=400.0))
-    start, replicas = scenario.opening_state(), list(scenario.index.placed.values())
+    start = scenario.opening_state()
+    replicas = [
+        outage_details(start.jobs[0], f"r{n}", 4, start.platforms["clemente"]) for n in range(6)
+    ]
     seen = []
 
     def watched():
-        for each in interruptions_of(replicas, start, 400.0, seed=0):
+        for each in all_interruptions(replicas, 400.0, seed=0):
             seen.append(each)
             yield each
 
@@ -77,7 +81,7 @@ def test_no_replica_is_stopped_while_an_interrupted_one_has_taken_the_slack():
     assert (run.outcome, len(stops)) == ("complete", 6)
     assert len(seen) > 10
     for stop in stops:
-        recent = [e for e in seen if stop["t"] - 599 < e["t"] < stop["t"]]
+        recent = [e for e in seen if stop["t"] - 599 < e["t"] < stop["t"] - TICK]
         # One that we had down at the time was not interrupted.
         assert all(e["t"] < moved_until[e["replica"]] <= stop["t"] for e in recent)
 
