@@ -94,9 +94,9 @@ def main() -> None:
     frontier = plan(targets, scenarios.frontier())
     forecast = frontier.result["forecast"]
     targets.holds("frontier: no pod blocked", not frontier.result["blocked"])
-    targets.at_most("frontier: hours, P50", forecast["hours_p50"], 10)
+    targets.at_most("frontier: hours, P50", forecast["hours_p50"], 8.5)
     print(f"       frontier: hours, P90: {forecast['hours_p90']}")
-    targets.at_most("frontier: lost GPU-hours", forecast["lost_gpu_hours"], 135_000)
+    targets.at_most("frontier: lost GPU-hours", forecast["lost_gpu_hours"], 120_000)
     targets.at_most("frontier: pod P90 in minutes", forecast["pod_p90_minutes"], 22)
     targets.at_most("frontier: replicas down at once", forecast["most_replicas_down"], 1)
     targets.at_most("frontier: seconds to plan", round(frontier.seconds, 1), 15)
@@ -108,7 +108,8 @@ def main() -> None:
     targets.holds("tenants: no pod blocked", not tenants.result["blocked"])
     targets.at_most("tenants: minutes lost a GPU", round(minutes, 2), 12)
     targets.at_most("tenants: stops of one job", forecast["most_restarts"], 1)
-    print(f"       tenants: {forecast['hours_p50']} hours, planned in {tenants.seconds:.1f} s")
+    targets.at_most("tenants: hours, P50", forecast["hours_p50"], 22)
+    print(f"       tenants: planned in {tenants.seconds:.1f} s")
 
     million = plan(targets, scenarios.million())
     targets.at_most("million: times frontier's", round(million.seconds / frontier.seconds, 1), 12)

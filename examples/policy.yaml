@@ -4,6 +4,7 @@ waves: [1, 2%, 10%, 100%]
 stage_while_running: false
 reset_controllers_while_running: false
 power_on_if_found_off: false
+hold_suspects: null          # a score, such as 2
 approve_after: []            # the waves that wait for `rollout approve`, such as [1]
 on_failure: pause            # or rollback
 deadline: null               # such as 12h
@@ -15,6 +16,7 @@ training:
   spare_reserve: 25%
   allow_pause: false
   headroom: 0
+  patience: 0s               # such as 12h
 limits:
   pods_out: 10%
   pods_staging: 10%

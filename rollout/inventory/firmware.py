@@ -122,8 +122,7 @@ def forget_hardware(session: Session, device: DeviceRow, by: str) -> None:
         device.replaced_at = None
     elif device.scanned_at or device.other_hardware:
         device.replaced_at = utc_now()
-    if device.serial or device.scanned_at or device.other_hardware:
-        device.hardware_since = utc_now()
+    device.hardware_since = utc_now()
     forget_versions(session, device, by)
     device.serial = device.manufacturer = device.part_number = device.other_hardware = None
     device.pins, device.has_faults, device.discovery = {}, False, None

@@ -247,3 +247,36 @@ def test_a_rollout_that_cant_go_on_says_so_long_before_max_wait():
     decision = decide(all_ready(opening(pods(1), [job("gang", "p0")], rules)), rules, 1000)
     assert "nothing can start: 1 pod can't be freed" in decision.stalled
     assert "training.allow_pause" in decision.waiting["p0"]
+
+
+def test_spares_that_come_back_one_by_one_are_kept_for_the_largest_job():
+    jobs = [job("small", "p2"), job("large", "p3 p4")]
+    rules = policy(waves=["100%"], limits={"pods_out": "100%"}, training={"spare_reserve": 0})
+    state = all_ready(opening(pods(5), jobs, rules))
+    back, late = state.pods["p0"], state.pods["p1"]
+    back.step, back.upgraded = PodStep.UPGRADED, True
+    late.step, late.out_at, late.usable = PodStep.OUT, 0.0, False
+    usual = state.times["clemente"].p90
+
+    def reserves_the_small_job(now):
+        return actions.Reserve("p2") in decide(state, rules, now).actions
+
+    assert not reserves_the_small_job(usual)
+    assert reserves_the_small_job(usual * 1.5)  # a slow pod must not keep the other idle
+
+
+@pytest.mark.parametrize(
+    ("wave", "may_fail", "passes"), [(2, 2, True), (2, 1, False), (1, 2, False)]
+)
+def test_a_gate_after_the_canary_waits_only_for_late_trays_that_could_fail_it(
+    wave, may_fail, passes
+):
+    rules = policy(waves=[1, 2, "100%"], limits={"failed_devices": may_fail})
+    state = opening(pods(3), [], rules)
+    state.wave = wave
+    for pod in (pod for pod in state.pods.values() if pod.wave <= wave):
+        pod.out_at, pod.back_at, pod.upgraded = 0.0, 1000.0, True
+        pod.step = PodStep.FINISHING if pod.wave == wave else PodStep.UPGRADED
+    state.pods["p2"].step = PodStep.READY
+    decided = decide(state, rules, 1100.0).actions
+    assert any(isinstance(each, actions.PassGate) for each in decided) == passes

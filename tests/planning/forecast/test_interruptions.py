@@ -60,7 +60,7 @@ def test_headroom_is_slack_that_is_left_unused_but_one_replica_can_always_stop(h
 
 
 def test_no_replica_is_stopped_while_an_interrupted_one_has_taken_the_slack():
-    scenario = Scenario(asked(5, mtbi=400.0))
+    scenario = Scenario(asked(5, mtbi=200.0))
     start = scenario.opening_state()
     replicas = [
         outage_details(start.jobs[0], f"r{n}", 4, start.platforms["clemente"]) for n in range(6)
@@ -68,12 +68,12 @@ def test_no_replica_is_stopped_while_an_interrupted_one_has_taken_the_slack():
     seen = []
 
     def watched():
-        for each in all_interruptions(replicas, 400.0, seed=0):
+        for each in all_interruptions(replicas, 200.0, seed=0):
             seen.append(each)
             yield each
 
     run = InterruptedSimulation(
-        start, scenario.request.policy, pod_sampler(scenario, None), 400.0, watched()
+        start, scenario.request.policy, pod_sampler(scenario, None), 200.0, watched()
     )
     run.run()
     stops = [each for each in run.events if each["event"] == "replica_stop"]
