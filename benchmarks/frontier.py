@@ -7,8 +7,6 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from benchmarks import histories, scenarios
 from benchmarks.harness import Bench, Measured, Targets, children, cpu_seconds, peak_mb
 from rollout.files.home import Home
@@ -32,17 +30,12 @@ class Outcome:
 
 def roll_out(fleet: scenarios.Fleet) -> Outcome:
     with Bench() as bench:
-        jobs, policy = bench.path / "jobs.yaml", bench.path / "policy.yaml"
-        jobs.write_text(yaml.safe_dump({"jobs": fleet.jobs}))
-        policy.write_text(yaml.safe_dump(scenarios.POLICY))
-        site = ("--pods", len(fleet.pods), "--fabrics", 6, "--platform", "clemente", "--jobs", jobs)
-        bench.serve("emulate", *site, "--speed", _SPEED)
+        bench.emulate(fleet, _SPEED)
         worker = bench.serve("serve", "--port=0", "--ui-port=0")
-        bench.run("inventory", "import", bench.files.inventory)
+        bench.load()
         bench.run("inventory", "scan")
         scan_requests = bench.record()["counts"]["requests"]
-        bench.run("bundle", "add", bench.files.bundle)
-        plan = bench.run("plan", bench.files.bundle_name, "--policy", policy).result
+        plan = bench.plan()
         before = {pid: cpu_seconds(pid) for pid in (worker, *children(worker))}
         run = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4))
         ours, temporals = (cpu_seconds(pid) - spent for pid, spent in before.items())

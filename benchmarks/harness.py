@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.request import urlopen
 
+import yaml
+
+from benchmarks import scenarios
 from rollout.emulator.files import SiteFiles
 from rollout.files.home import Home
 from rollout.processes import child_process
@@ -58,6 +61,25 @@ class Bench(ExitStack):
         if not (child.stdout and child.stdout.readline().startswith(b"ready")):
             sys.exit(f"rollout {arguments[0]} did not start: {log.read_text()}")
         return child
+
+    def emulate(self, fleet: scenarios.Fleet, speed: float, *options: object) -> int:
+        """Emulate a scenario's pods and jobs, and return the emulator's process id."""
+        jobs = self.path / "jobs.yaml"
+        jobs.write_text(yaml.safe_dump({"jobs": fleet.jobs}))
+        fabrics, platform = len({pod.fabric for pod in fleet.pods}), fleet.pods[0].platform.name
+        site = ("--pods", len(fleet.pods), "--fabrics", fabrics, "--platform", platform)
+        return self.serve("emulate", *site, "--jobs", jobs, "--speed", speed, *options)
+
+    def load(self) -> None:
+        """Import the emulated site's inventory and its bundle."""
+        self.run("inventory", "import", self.files.inventory)
+        self.run("bundle", "add", self.files.bundle)
+
+    def plan(self, *options: object, **policy: object) -> Any:
+        """Plan the emulated site's bundle under the reference policy."""
+        file = self.path / "reference-policy.yaml"
+        file.write_text(yaml.safe_dump(scenarios.POLICY | policy))
+        return self.run("plan", self.files.bundle_name, "--policy", file, *options).result
 
     def record(self) -> Any:
         """The emulator's own."""

@@ -47,6 +47,7 @@ class Scheduler:
         self.queue: list[Job] = []  # each takes the first pod that it finds free
         self.notices: dict[str, str] = {}  # by job
         self.ended: list[str] = []  # the jobs that it was asked to end
+        self.outages: list[dict[str, object]] = []  # each replica's stops and interruptions
         self.cannot_place: str | None = None  # if set, why each replica that is started must wait
         self.lacks: set[str] = set()  # the optional routes that it doesn't have
         self.answers = True
@@ -105,6 +106,7 @@ class Scheduler:
             return False
         self._world.record.counts["interruptions"] += 1
         replica.interrupted_at = self._world.timeline.now
+        self._record_outage(replica, "interrupted")
         spare = next(iter(self._free_nodes(self._trays[node].pod)), None)
         if repair_takes and spare and node not in self.holds:
             del self._busy[node]
@@ -113,6 +115,10 @@ class Scheduler:
             self._world.timeline.after(repair_takes, lambda: self._repaired(node))
         self._begin_starting(replica)
         return True
+
+    def _record_outage(self, replica: ReplicaRun, why: str) -> None:
+        t = round(self._world.timeline.now, 1)
+        self.outages.append({"t": t, "job": replica.job.name, "replica": replica.name, "why": why})
 
     def _repaired(self, node: str) -> None:
         if self.holds.get(node) == _FOR_REPAIR:
@@ -195,6 +201,7 @@ class Scheduler:
         self._world.record.counts["free_stops"] += replica.state == "starting"
         replica.state = "stopping"
         replica.stops += 1
+        self._record_outage(replica, "stopped")
         name = f"{replica.job.name}/{replica.name}"
         self._stops.append((name, {pod: self._restarts(pod) for pod in replica.pods}))
         self._world.record.counts["replica_stops"] += 1

@@ -141,6 +141,7 @@ class EmulatedSite:
             "stopped_for_nothing": self.scheduler.stopped_for_nothing,
             "powered_off": [name for name, device in self.devices.items() if device.power == "Off"],
             "counts": self.world.record.counts,
+            "outages": self.scheduler.outages,
         }
 
     @asynccontextmanager

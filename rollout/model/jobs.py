@@ -55,7 +55,8 @@ class Replica(FileModel):
     # Its nodes that run only a launcher or the like. They need not be in the inventory.
     without_gpus: frozenset[str] = Field(default=frozenset(), exclude=True)
     waits_because: Remark = None  # the scheduler's reason for not placing it after a start
-    starting_for: Duration | None = Field(default=None, exclude=True)  # of its job's `restart`
+    # How much of its job's `restart` has passed, once it is starting and has all its nodes.
+    starting_for: Duration | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _runs_somewhere(self) -> Self:

@@ -55,8 +55,6 @@ def test_a_job_that_slurm_has_requeued_is_moved_for_free(make_slurm, make_site):
     # Unless it is paused, the rollout may take the nodes while the job is in the queue.
     site.ok("pause", rollout_id)
     slurm.run("scontrol", "requeue", gang)
-    until(lambda: slurm.run("squeue", "-h", "-O", "State") == "PENDING")
-    slurm.run("scontrol", "update", f"JobId={gang}", "StartTime=now")
     until(lambda: slurm.run("squeue", "-h", "-O", "State,RestartCnt").split() == ["RUNNING", "1"])
     site.ok("resume", rollout_id)
     assert site.wait(rollout_id).code == 0

@@ -26,9 +26,13 @@ def is_patient(context: DecisionContext) -> bool:
 
 
 def is_free_to_stop(context: DecisionContext, placed: Placed) -> bool:
-    """Return whether a replica is restarting, and not because a rollout has moved it."""
+    """Return whether a replica is restarting, and not because a rollout has moved it.
+
+    Until it has all its nodes again, we don't know how many pods it needs.
+    """
     return (
         placed.replica.state is ReplicaState.STARTING
+        and placed.replica.starting_for is not None
         and (placed.job.name, placed.replica.name) not in context.moving
         and is_patient(context)
     )

@@ -76,8 +76,9 @@ class Describer:
             replica.without_gpus = frozenset(nodes) - working
         if workload.is_moving and state is ReplicaState.STARTING:
             replica.waits_because = workload.waits_because
-        if state is ReplicaState.STARTING and workload.bound:
-            replica.starting_for = self._up_for(workload)
+        if state is ReplicaState.STARTING and workload.is_all_placed:
+            has_begun = all(pod.get("status", {}).get("startTime") for pod in workload.bound)
+            replica.starting_for = self._up_for(workload) if has_begun else 0.0
         member = self._member(workload, replica)
         if not (is_stopped and nodes):
             return [member]

@@ -22,7 +22,7 @@ def big():
     return job("big", "p2 p3", "p4 p5", "p6 p7", min_replicas=2)
 
 
-def stops(restarting, patience="12h", waves=("100%",), purpose=Purpose.UPGRADE):
+def stops(restarting, patience="12h", waves=("100%",), purpose=Purpose.UPGRADE, since=7.0):
     rules = policy(waves=list(waves), limits=EVERY_POD, training={"patience": patience})
     state = opening(pods(8), [big()], rules)
     state.purpose = purpose
@@ -32,7 +32,7 @@ def stops(restarting, patience="12h", waves=("100%",), purpose=Purpose.UPGRADE):
             pod.step, pod.upgraded = PodStep.UPGRADED, True
     for replica in state.jobs[0].replicas:
         if replica.name in restarting:
-            replica.state, replica.starting_for = ReplicaState.STARTING, 7.0
+            replica.state, replica.starting_for = ReplicaState.STARTING, since
     decision = decide(state, rules, 60.0)
     found = [each for each in decision.actions if isinstance(each, StopReplica)]
     return [(each.replica, each.late_by) for each in found], decision
@@ -47,6 +47,10 @@ def test_only_a_restarting_replica_is_stopped_while_there_is_patience():
 
 def test_a_free_stop_never_adds_to_the_replicas_that_are_down():
     assert stops(["r1", "r2"])[0] == []
+
+
+def test_a_replica_that_still_lacks_some_of_its_nodes_is_left_alone():
+    assert stops(["r2"], since=None)[0] == []
 
 
 def test_with_no_patience_a_restarting_replica_is_waited_for():
