@@ -5,6 +5,7 @@ from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.actions import Block, Decision, Finish, PassGate
 from rollout.planning.decide.context import DecisionContext
+from rollout.planning.decide.free_stops import awaits_a_restart
 from rollout.planning.decide.index import WaveIndex
 from rollout.planning.decide.restarts import SETTLE_SECONDS
 from rollout.planning.decide.soak import clear_gate
@@ -90,7 +91,7 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
     `max_wait`.
     """
     state = context.state
-    if context.pacing.frees_at is not None:
+    if context.pacing.frees_at is not None or awaits_a_restart(context):
         return False
     settled_at = state.last_progress + SETTLE_SECONDS
     if context.now < settled_at:

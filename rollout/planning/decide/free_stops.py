@@ -51,13 +51,9 @@ def finish_by(context: DecisionContext) -> float | None:
 def keeps_waiting(context: DecisionContext, work_left: float) -> bool:
     """Return whether running replicas are left alone for now, and if so ask to look again.
 
-    The waves after the canary share the patience in proportion to their pods. It ends sooner if the
-    deadline leaves only enough time for the `work_left`, in seconds.
+    Patience ends sooner if the deadline leaves only enough time for the `work_left`, in seconds.
     """
-    state, sizes = context.state, context.index.wave_sizes
-    later = sum(size for wave, size in sizes.items() if wave > state.canary_wave)
-    share = sizes[state.wave] / later if later else 1.0
-    until = state.wave_opened_at + context.policy.training.patience * share
+    until = _share_ends_at(context)
     if (deadline := finish_by(context)) is not None:
         until = min(until, deadline - work_left * _DEADLINE_MARGIN)
     if context.now >= until:
@@ -65,3 +61,35 @@ def keeps_waiting(context: DecisionContext, work_left: float) -> bool:
     context.pacing.look_again_in(until - context.now + 0.001)
     context.decision.awaits_interruptions = True
     return True
+
+
+def awaits_a_restart(context: DecisionContext) -> bool:
+    """Return whether a patient wave stays open while a job that it must move has a replica down.
+
+    Nothing can start then, but that is no reason to leave the wave's pods to the next one. With a
+    deadline, it doesn't wait for a stopped replica, which may never be back.
+    """
+    if not is_patient(context):
+        return False
+    deadline = finish_by(context)
+    awaited = {ReplicaState.STARTING, ReplicaState.STOPPING}
+    awaited |= {ReplicaState.STOPPED} if deadline is None else set()
+    groups = (group for group, its in context.index.with_work.items() if its.due)
+    jobs = {p.job.name: p.job for group in groups if not group.immovable for p in group.members}
+    restarts = [
+        job.restart for job in jobs.values() if any(r.state in awaited for r in job.replicas)
+    ]
+    until = _share_ends_at(context) + max(restarts, default=0.0)
+    until = until if deadline is None else min(until, deadline)
+    if not restarts or context.now >= until:
+        return False
+    context.wake_at(until)
+    return True
+
+
+def _share_ends_at(context: DecisionContext) -> float:
+    """Return when this wave's patience ends. The waves after the canary share it by their pods."""
+    state, sizes = context.state, context.index.wave_sizes
+    later = sum(size for wave, size in sizes.items() if wave > state.canary_wave)
+    share = sizes[state.wave] / later if later else 1.0
+    return state.wave_opened_at + context.policy.training.patience * share

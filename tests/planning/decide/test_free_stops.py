@@ -5,7 +5,7 @@ import pytest
 from rollout.model.events import event
 from rollout.model.jobs import ReplicaState
 from rollout.model.states import PodStep, Purpose
-from rollout.planning.actions import StopReplica
+from rollout.planning.actions import PassGate, StopReplica, Unreserve
 from rollout.planning.audit.cost import lost_gpu_hours
 from rollout.planning.decide.decide import decide
 from rollout.planning.gates.exposure import FreeStop, before_their_stops, incidents_of
@@ -106,3 +106,29 @@ def test_an_interruption_that_is_dated_after_its_free_stop_is_put_before_it():
     reports = [(1300, "cause", "p1"), (1400, "ours", "p1"), (1350, "elsewhere", "p2")]
     dated = before_their_stops(incidents_of(reports), [FreeStop(1000, 20, ["p0", "p1"])])
     assert [round(each.at) for each in dated] == [980, 1350, 1400]
+
+
+@pytest.mark.parametrize(
+    ("down", "hours", "passes"),
+    [
+        (ReplicaState.STARTING, 1, False),
+        (ReplicaState.STOPPED, 1, False),
+        (ReplicaState.STOPPED, 13, True),
+    ],
+)
+def test_an_interruption_in_a_later_wave_does_not_end_a_patient_wave(down, hours, passes):
+    rules = policy(waves=[2, 4, "100%"], limits=EVERY_POD, training={"patience": "12h"})
+    state = opening(pods(8), [big()], rules)
+    state.wave = 2
+    for pod in state.pods.values():
+        pod.step = PodStep.READY
+        if pod.wave == 1:
+            pod.step, pod.upgraded, pod.holding, pod.reserved = PodStep.UPGRADED, True, True, True
+            pod.out_at, pod.back_at = 0.0, 60.0
+    later = next(r for r in state.jobs[0].replicas if state.pods[r.pods[0]].wave == 3)
+    later.state = down
+    for each in decide(state, rules, hours * HOUR).actions:
+        if isinstance(each, Unreserve):
+            state.pods[each.pod].holding = state.pods[each.pod].reserved = False
+    decision = decide(state, rules, hours * HOUR)
+    assert any(isinstance(each, PassGate) for each in decision.actions) == passes
