@@ -17,10 +17,12 @@ _DEADLINE_MARGIN = 1.25
 def is_patient(context: DecisionContext) -> bool:
     """Return whether this wave takes free stops.
 
-    A canary with later waves doesn't, so that its own failures never decide which pods it has.
+    A canary doesn't if later waves or `canary.rule_out` depend on it, so that its own failures
+    never decide which pods it has.
     """
     state = context.state
-    is_canary = state.wave <= state.canary_wave < state.waves
+    is_relied_on = state.canary_wave < state.waves or context.policy.canary.rule_out
+    is_canary = state.wave <= state.canary_wave and is_relied_on
     has_patience = context.policy.training.patience > 0
     return has_patience and state.purpose is Purpose.UPGRADE and not is_canary
 

@@ -22,8 +22,8 @@ def big():
     return job("big", "p2 p3", "p4 p5", "p6 p7", min_replicas=2)
 
 
-def stops(restarting, patience="12h", waves=("100%",), purpose=Purpose.UPGRADE, since=7.0):
-    rules = policy(waves=list(waves), limits=EVERY_POD, training={"patience": patience})
+def stops(restarting, patience="12h", waves=("100%",), purpose=Purpose.UPGRADE, since=7.0, **more):
+    rules = policy(waves=list(waves), limits=EVERY_POD, training={"patience": patience}, **more)
     state = opening(pods(8), [big()], rules)
     state.purpose = purpose
     for name, pod in state.pods.items():
@@ -57,7 +57,9 @@ def test_with_no_patience_a_restarting_replica_is_waited_for():
     assert stops(["r2"], patience="0s")[0] == []
 
 
-@pytest.mark.parametrize("options", [{"waves": [4, "100%"]}, {"purpose": Purpose.ROLLBACK}])
+@pytest.mark.parametrize(
+    "options", [{"waves": [4, "100%"]}, {"canary": {"rule_out": 10}}, {"purpose": Purpose.ROLLBACK}]
+)
 def test_a_canary_and_a_rollback_do_not_wait(options):
     assert not stops([], **options)[1].awaits_interruptions
 
