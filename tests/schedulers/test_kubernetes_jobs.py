@@ -239,6 +239,16 @@ def test_the_reason_why_a_started_job_is_not_placed_is_shown(rig):
         until(lambda n=name, why=why: why in (rig.await_replica(n, "starting").waits_because or ""))
 
 
+def test_a_job_that_turns_unready_long_after_its_start_is_not_taken_to_be_restarting(rig):
+    rig.launch(workload("Job", "j", 1, 4, MOVABLE | {"rollout/restart": "1h"}), pods=1)
+    assert rig.await_replica("default/Job/j", "starting").starting_for < 3600
+    name = rig.cluster.pods()[0]["metadata"]["name"]
+    unready = [{"type": "Ready", "status": "False"}]
+    status = {"startTime": "2020-01-01T00:00:00Z", "conditions": unready}
+    rig.cluster.call("PATCH", f"/api/v1/namespaces/default/pods/{name}/status", {"status": status})
+    until(lambda: rig.await_replica("default/Job/j", "starting").starting_for is None)
+
+
 def test_what_cannot_be_suspended_and_could_complete_is_never_movable(rig):
     (ray,) = rig.launch(custom("RayJob", "r"), pods=0)
     job = workload("Job", "child", 1, 4, MOVABLE, backoffLimit=6)

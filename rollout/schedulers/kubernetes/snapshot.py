@@ -78,7 +78,9 @@ class Describer:
             replica.waits_because = workload.waits_because
         if state is ReplicaState.STARTING and workload.is_all_placed:
             has_begun = all(pod.get("status", {}).get("startTime") for pod in workload.bound)
-            replica.starting_for = self._up_for(workload) if has_begun else 0.0
+            up_for = self._up_for(workload) if has_begun else 0.0
+            # One that is merely not ready, long after its start, may well be training.
+            replica.starting_for = up_for if terms and up_for < terms.restart else None
         member = self._member(workload, replica)
         if not (is_stopped and nodes):
             return [member]
