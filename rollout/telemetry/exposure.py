@@ -28,20 +28,21 @@ _LONGEST_OUTAGE = timedelta(days=30)
 
 
 def exposure_between(
-    session: Session, since: datetime, until: datetime, clock: Clock, for_a_gate: bool = False
+    session: Session, since: datetime, until: datetime, clock: Clock, gate_of: str | None = None
 ) -> Exposure:
     """Total the simulated GPU-seconds and the interruptions of each bundle in a period.
 
-    `for_a_gate` leaves out the pods that a free stop upgraded, since their own failure chose them.
+    `gate_of` names a rollout whose gate asks. The pods that a free stop upgraded in that rollout or
+    in this period are then left out, since their own failure chose them.
     """
     platforms = stored_platforms(session)
     pods = {
         name: PodExposure(platform, platforms[platform].gpus_needed)
         for name, platform in session.execute(select(PodRow.name, PodRow.platform))
     }
-    free_stops = _free_stops(session, since, until, clock)
+    free_stops = _free_stops(session, since, until, clock, gate_of)
     changes = list(_changes(session, since, until))
-    for stop in free_stops if for_a_gate else ():
+    for stop in free_stops if gate_of else ():
         changes += [Change(stop.at, pod, begins="a free stop") for pod in stop.pods]
     changes.sort(key=lambda change: change.at)
     rows = session.execute(
@@ -57,11 +58,14 @@ def exposure_between(
     return exposure
 
 
-def _free_stops(session: Session, since: datetime, until: datetime, clock: Clock) -> list[FreeStop]:
+def _free_stops(
+    session: Session, since: datetime, until: datetime, clock: Clock, rollout: str | None
+) -> list[FreeStop]:
     query = select(EventRow.at, EventRow.details).filter_by(name="replica_stop")
+    is_wanted = (EventRow.at >= since) | (EventRow.rollout == rollout)
     return [
         FreeStop(at.timestamp(), clock.to_real(details["late_by"]), details["origin"])
-        for at, details in session.execute(query.where(EventRow.at.between(since, until)))
+        for at, details in session.execute(query.where(is_wanted, EventRow.at <= until))
         if details.get("free")
     ]
 

@@ -15,7 +15,7 @@ from rollout.control.state.claims import claims_to_check
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
-from rollout.db.tables import WebhookRow
+from rollout.db.tables import LoadChangeRow, WebhookRow
 from rollout.files.home import Home
 from rollout.inventory.firmware import firmware_history, record_observations
 from rollout.model.device import Hardware
@@ -23,6 +23,7 @@ from rollout.model.jobs import Snapshot
 from rollout.model.observations import Observation
 from rollout.model.states import Phase, PodStep
 from rollout.queries.status import rollout_status
+from rollout.telemetry.exposure import exposure_between
 
 pytestmark = pytest.mark.usefixtures("each_database")
 
@@ -170,3 +171,18 @@ def test_one_workers_settings_delete_no_other_workers_webhook(started):
     outbox.register_webhooks(session, ["old", "new"])
     outbox.register_webhooks(session, ["old"])
     assert session.get(WebhookRow, "new")
+
+
+def test_a_free_stops_pods_stay_out_of_a_comparison_that_begins_afresh(started):
+    session, rollout_id, clock = started
+    run = RolloutRecord(session, rollout_id)
+    stop = {"job": "j", "replica": "r"}
+    run.log("replica_stop", origin=["pod-01"], promised=[], free=True, late_by=5, **stop)
+    clock.tick(1)
+    run = RolloutRecord(session, rollout_id)
+    run.log("pod_back", pod="pod-01")
+    run.log("replica_running", **stop)
+    session.add(LoadChangeRow(at=utc_now(), pod="pod-01", gpus=32))
+    period = NOON + timedelta(hours=1), NOON + timedelta(hours=2), Clock()
+    assert sum(exposure_between(session, *period).gpu_seconds.values()) > 0
+    assert sum(exposure_between(session, *period, rollout_id).gpu_seconds.values()) == 0

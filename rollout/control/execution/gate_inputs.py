@@ -49,7 +49,7 @@ def compare_canary(session: Session, rollout_id: str) -> tuple[datetime, Compari
     """
     rollout = RolloutRecord(session, rollout_id)
     since = rollout.row.compared_since
-    exposure = exposure_between(session, since, rollout.now, rollout.clock, for_a_gate=True)
+    exposure = exposure_between(session, since, rollout.now, rollout.clock, gate_of=rollout_id)
     found = compare(exposure, rollout.row.bundle)
     covered = select(CoverageRow.id).where(
         (CoverageRow.until >= rollout.row.compared_since) | (CoverageRow.source == SCHEDULER)
