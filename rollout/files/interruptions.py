@@ -13,7 +13,7 @@ from rollout.files.times import parse_time
 from rollout.files.workbook import is_workbook
 from rollout.model.errors import InputError, suggest
 from rollout.model.interruptions import Interruption
-from rollout.model.text import printable
+from rollout.model.text import printable, some
 
 # By column and name: the pod, and the node if there is one.
 Places = Mapping[str, Mapping[str, tuple[str, str | None]]]
@@ -48,6 +48,7 @@ def read_interruptions(
     else:
         rows = read_rows(path, raw, _COLUMNS, problems, sheet)
     found: list[Interruption] = []
+    unplaced: list[str] = []
     for line, row in rows:
         if len(found) == MOST_ROWS:
             raise InputError(f"{path}: it has over {MOST_ROWS:,} rows. Split it.")
@@ -55,6 +56,14 @@ def read_interruptions(
             found.append(_interruption(row, places, zone, now, len(problems.lines) < _MOST_HINTS))
         except InputError as error:
             problems.add(line, error)
+            continue
+        if found[-1].node is None and (tray := row.get("node")):
+            unplaced.append(tray)
+    if unplaced:
+        problems.warnings.append(
+            f"{path}: {some(sorted(set(unplaced)))}: not a compute tray of the pod on its line, so "
+            "the interruption counts for the pod alone. Check the name."
+        )
     problems.refuse_if_any()
     return found, problems.warnings
 

@@ -80,3 +80,10 @@ def test_a_bad_trace_is_refused_with_its_place(tmp_path, content, complaint):
     (tmp_path / "trace.json").write_text(content)
     result = rollout(tmp_path / "home", "emulate", "--trace", tmp_path / "trace.json")
     assert (result.code, complaint in result.err) == (2, True), result
+
+
+def test_a_node_that_is_not_in_its_lines_pod_gets_a_warning(make_site):
+    site = make_site(2).load()
+    (site.path / "log.csv").write_text("time,pod,node\n2020-01-01T10:00Z,pod-01,pod-02-c01\n")
+    result = site("interruptions", "import", site.path / "log.csv")
+    assert (result.code, "pod-02-c01: not a compute tray of the pod" in result.err) == (0, True)

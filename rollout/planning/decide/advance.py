@@ -1,14 +1,17 @@
 """Decides when a wave is over, and when the rollout is."""
 
+from rollout.model.jobs import ReplicaState
 from rollout.model.states import IN_FLIGHT, PauseCause, PodStep, Purpose, RolloutState
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.actions import Block, Decision, Finish, PassGate
 from rollout.planning.decide.context import DecisionContext
-from rollout.planning.decide.free_stops import awaits_a_restart
+from rollout.planning.decide.free_stops import awaits_a_restart, longest_restart
 from rollout.planning.decide.index import WaveIndex
 from rollout.planning.decide.restarts import SETTLE_SECONDS
 from rollout.planning.decide.soak import clear_gate
+
+_RESTARTS_IN_A_ROW = 3  # after more than these, a job is taken to be failing for good
 
 
 def advance(context: DecisionContext) -> None:
@@ -106,6 +109,11 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
     groups = (its for its in index.with_work.values() if its.due)
     is_frozen = any(pod.frozen for pod in waiting) or any(its.frozen for its in groups)
     if state.wave < state.waves:
+        # A replica that is restarting keeps its job's others from stopping, but not for long.
+        restart = longest_restart(context, {ReplicaState.STARTING}) or 0.0
+        if context.now < (back_at := settled_at + _RESTARTS_IN_A_ROW * restart):
+            context.wake_at(back_at)
+            return False
         if admitted[-1].results:
             return True
         # With no result of its own, a wave waits for what is sure to come free.

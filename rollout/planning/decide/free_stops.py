@@ -76,17 +76,21 @@ def awaits_a_restart(context: DecisionContext) -> bool:
     deadline = finish_by(context)
     awaited = {ReplicaState.STARTING, ReplicaState.STOPPING}
     awaited |= {ReplicaState.STOPPED} if deadline is None else set()
-    groups = (group for group, its in context.index.with_work.items() if its.due)
-    jobs = {p.job.name: p.job for group in groups if not group.immovable for p in group.members}
-    restarts = [
-        job.restart for job in jobs.values() if any(r.state in awaited for r in job.replicas)
-    ]
-    until = _share_ends_at(context) + max(restarts, default=0.0)
+    restart = longest_restart(context, awaited)
+    until = _share_ends_at(context) + (restart or 0.0)
     until = until if deadline is None else min(until, deadline)
-    if not restarts or context.now >= until:
+    if restart is None or context.now >= until:
         return False
     context.wake_at(until)
     return True
+
+
+def longest_restart(context: DecisionContext, states: set[ReplicaState]) -> float | None:
+    """Return the longest `restart` of the jobs due to move that have a replica in these states."""
+    groups = (group for group, its in context.index.with_work.items() if its.due)
+    jobs = {p.job.name: p.job for group in groups if not group.immovable for p in group.members}
+    down = (job for job in jobs.values() if any(r.state in states for r in job.replicas))
+    return max((job.restart for job in down), default=None)
 
 
 def _share_ends_at(context: DecisionContext) -> float:

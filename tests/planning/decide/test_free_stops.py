@@ -111,15 +111,17 @@ def test_an_interruption_that_is_dated_after_its_free_stop_is_put_before_it():
 
 
 @pytest.mark.parametrize(
-    ("down", "hours", "passes"),
+    ("down", "patience", "hours", "passes"),
     [
-        (ReplicaState.STARTING, 1, False),
-        (ReplicaState.STOPPED, 1, False),
-        (ReplicaState.STOPPED, 13, True),
+        (ReplicaState.STARTING, "12h", 1, False),
+        (ReplicaState.STOPPED, "12h", 1, False),
+        (ReplicaState.STOPPED, "12h", 13, True),
+        (ReplicaState.STARTING, "0s", 0.2, False),
+        (ReplicaState.STARTING, "0s", 1, True),
     ],
 )
-def test_an_interruption_in_a_later_wave_does_not_end_a_patient_wave(down, hours, passes):
-    rules = policy(waves=[2, 4, "100%"], limits=EVERY_POD, training={"patience": "12h"})
+def test_an_interruption_in_a_later_wave_does_not_end_this_one(down, patience, hours, passes):
+    rules = policy(waves=[2, 4, "100%"], limits=EVERY_POD, training={"patience": patience})
     state = opening(pods(8), [big()], rules)
     state.wave = 2
     for pod in state.pods.values():
