@@ -91,7 +91,9 @@ def calm(targets: Targets) -> None:
 
 
 def interrupted(targets: Targets) -> None:
-    fleet = scenarios.replicated(jobs=1, fabrics=2, size=2, spares=2, in_a_fabric=3)
+    fleet = scenarios.replicated(
+        jobs=1, fabrics=2, size=2, spares=1, in_a_fabric=3
+    )  # it must rotate
     with ThreadPoolExecutor(len(_SEEDS)) as pool:
         runs = list(pool.map(lambda seed: roll_out(fleet, seed, _MTBI), _SEEDS))
     hours, costs = [run.status["hours"] for run in runs], list(map(added_cost, runs))
