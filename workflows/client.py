@@ -155,6 +155,14 @@ async def _add_attributes(client: Client) -> None:
         )
 
 
+async def running_workflows(client: Client, rollout_id: str) -> set[str]:
+    """Return the ids of a rollout's running workflows. The list lags, and is empty on failure."""
+    query = f"{contracts.ROLLOUT.name} = '{rollout_id}' AND ExecutionStatus = 'Running'"
+    with suppress(RPCError):
+        return {found.id async for found in client.list_workflows(query, rpc_timeout=_RPC_TIMEOUT)}
+    return set()
+
+
 async def is_running(client: Client, workflow_id: str) -> bool:
     try:
         description = await client.get_workflow_handle(workflow_id).describe(

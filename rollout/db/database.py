@@ -3,9 +3,10 @@
 import asyncio
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,6 +16,7 @@ from sqlalchemy import Connection, create_engine, event, inspect, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session
 
+from rollout.db.locks import EVERYTHING, Locks
 from rollout.model.errors import Invalid, Unavailable
 
 if TYPE_CHECKING:
@@ -24,15 +26,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Naming it saves each command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0008"
-_WRITE_LOCK_KEY = 0x726F6C6C  # "roll" in ASCII; every version must use the same key
+SCHEMA_REVISION = "0009"
 # Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"
 # Only sessions with this name are ended, so an operator's long import is safe.
 _WORKER_MARK = "rollout worker writing"
-_AS_A_WORKER = text(
-    "SELECT set_config('idle_in_transaction_session_timeout', :after, true), "
-    f"set_config('application_name', '{_WORKER_MARK}', true)"
+_AS_A_WORKER = (
+    "set_config('idle_in_transaction_session_timeout', :after, true)",
+    f"set_config('application_name', '{_WORKER_MARK}', true)",
 )
 _END_STALLED_WORKERS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
@@ -50,6 +51,8 @@ _POSTGRES_OPTIONS: dict[str, Any] = {
 }
 # Seconds that an SQLite writer waits for another process, which may be importing a large fleet.
 _SQLITE_WAITS = 60
+# Journal writes that one process makes at once on PostgreSQL. They mostly wait for their commits.
+_JOURNAL_THREADS = 4
 # Bytes. With less than this free, a large pod's next journal write may not fit.
 _LEAST_FREE = 2**20
 
@@ -74,10 +77,9 @@ def alembic_config() -> "Config":
 
 
 class Database:
-    """Connects to SQLite or PostgreSQL, and allows one write transaction at a time.
+    """Connects to SQLite or PostgreSQL, and makes writers take turns across processes.
 
-    Writers take turns across processes too, so a pod is never claimed twice and two writers never
-    spend the same room under a limit.
+    On PostgreSQL the pods' journals are written side by side. `locks.py` says how.
     """
 
     def __init__(self, url: str) -> None:
@@ -96,6 +98,8 @@ class Database:
         self._writer = threading.Lock()
         # Waiting writers must not use up the thread pool that reads and uploads need.
         self._write_thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
+        self._journal_threads = ThreadPoolExecutor(_JOURNAL_THREADS, thread_name_prefix="journal")
+        self.on_lock_wait: Callable[[str, float], None] = lambda name, seconds: None
         if self._is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
 
@@ -155,19 +159,22 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self, by_worker: bool = False, wait: float | None = None) -> Iterator[Session]:
-        """Open a write transaction under the write lock, and commit it if the block succeeds.
+    def write(
+        self, by_worker: bool = False, wait: float | None = None, locks: Locks = EVERYTHING
+    ) -> Iterator[Session]:
+        """Open a write transaction under these locks, and commit it if the block succeeds.
 
         With `by_worker`, PostgreSQL ends the transaction if it stalls. With `wait`, it raises
-        OperationalError or Unavailable if another writer holds the lock for that many seconds.
+        OperationalError or Unavailable if another writer holds a lock for that many seconds.
         """
-        with self._turn_to_write(wait), Session(self.engine, expire_on_commit=False) as session:
-            if by_worker and not self._is_sqlite:
-                # Set the timeout first: a worker that froze holding the lock would block the rest.
-                session.execute(_AS_A_WORKER, {"after": _FROZEN_AFTER})
-            self._take_write_lock(session.connection(), wait)
+        turn = self._turn_to_write(wait) if self._is_in_turn(locks) else nullcontext()
+        with turn, Session(self.engine, expire_on_commit=False, info={"locks": locks}) as session:
+            self._take_locks(session.connection(), locks, by_worker, wait)
             yield session
             session.commit()
+
+    def _is_in_turn(self, locks: Locks) -> bool:
+        return locks.site or self._is_sqlite
 
     @contextmanager
     def _turn_to_write(self, wait: float | None) -> Iterator[None]:
@@ -178,14 +185,18 @@ class Database:
         finally:
             self._writer.release()
 
-    def _take_write_lock(self, connection: Connection, wait: float | None) -> None:
+    def _take_locks(
+        self, connection: Connection, locks: Locks, by_worker: bool, wait: float | None
+    ) -> None:
         if self._is_sqlite:
             connection.exec_driver_sql(f"PRAGMA busy_timeout={(wait or _SQLITE_WAITS) * 1000:.0f}")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             return
         if wait:
             connection.exec_driver_sql(f"SET LOCAL lock_timeout = {wait * 1000:.0f}")
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK_KEY})")
+        # The timeout comes first: a worker that froze holding a lock would block the rest.
+        calls = ", ".join([*(_AS_A_WORKER if by_worker else ()), *locks.calls])
+        connection.execute(text(f"SELECT {calls}"), {"after": _FROZEN_AFTER, "pod": locks.pod})
 
     async def end_frozen_writers(self) -> None:
         """End the PostgreSQL sessions of workers that froze in a write transaction.
@@ -209,14 +220,26 @@ class Database:
     async def run_write(
         self, work: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Run `work` in a worker's write transaction that excludes every other writer."""
+        return await self.run_locked(EVERYTHING, work, *args, **kwargs)
+
+    async def run_locked(
+        self,
+        locks: Locks,
+        work: Callable[Concatenate[Session, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
         """Run `work` in a worker's write transaction, without blocking the event loop."""
+        asked_at = time.monotonic()
 
         def run() -> T:
-            with self.write(by_worker=True) as session:
+            with self.write(by_worker=True, locks=locks) as session:
+                self.on_lock_wait(locks.name, time.monotonic() - asked_at)
                 return work(session, *args, **kwargs)
 
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._write_thread, copy_context().run, run)
+        threads = self._write_thread if self._is_in_turn(locks) else self._journal_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, run)
 
     # These names from the first release are kept for scripts that use them.
     reading, writing = run_read, run_write

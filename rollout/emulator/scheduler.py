@@ -1,6 +1,7 @@
 """Emulate a scheduler behind the `http` interface. It tracks jobs by node."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -129,6 +130,8 @@ class Scheduler:
             raise web.HTTPServiceUnavailable
         if (request.method, path) == ("GET", "/state"):
             return web.json_response(self._state())
+        if (request.method, path) == ("POST", "/query") and path not in self.lacks:
+            return web.json_response(self._state_of((await request.json())["nodes"]))
         verbs = {"/hold": self._hold, "/release": self._release}
         verbs |= {"/stop": self._stop, "/start": self._start}
         verbs |= {"/notice": self._notice, "/end": self._end}
@@ -159,7 +162,21 @@ class Scheduler:
             ]
             jobs.append(job)
         down = [name for name, tray in self._trays.items() if not tray.booted]
-        return {"jobs": jobs, "holds": self.holds, "down": down}
+        takes_queries = "/query" not in self.lacks
+        return {"jobs": jobs, "holds": self.holds, "down": down, "takes_queries": takes_queries}
+
+    def _state_of(self, nodes: list[str]) -> Body:
+        self._run_queue()
+        on: dict[str, dict[str, Body]] = defaultdict(dict)  # by job and replica
+        for node in filter(self._busy.__contains__, nodes):
+            run = self._busy[node]
+            replica = {"name": run.name, "state": run.state, "nodes": []}
+            on[run.job.name].setdefault(run.name, replica)["nodes"].append(node)
+        return {
+            "jobs": [{"name": job, "replicas": list(its.values())} for job, its in on.items()],
+            "holds": {node: self.holds[node] for node in nodes if node in self.holds},
+            "down": [n for n in nodes if n in self._trays and not self._trays[n].booted],
+        }
 
     def _starting_for(self, replica: ReplicaRun) -> str | None:
         since = self._world.timeline.now - replica.started_at

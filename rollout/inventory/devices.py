@@ -1,16 +1,17 @@
 """Looks up devices and pods."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import fields
 from operator import attrgetter
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, FabricRow, PodRow, RolloutPodRow
+from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, PodRow, RolloutPodRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.entries import stored_entries
+from rollout.inventory.layout import at_least, layout_of
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.selectors import Selection
 from rollout.model.device import Device
@@ -20,9 +21,7 @@ from rollout.model.states import PodStep
 
 
 def fabric_names(session: Session) -> Sequence[str]:
-    its_devices = select(PodRow.name).join(DeviceRow).where(IN_USE, PodRow.fabric == FabricRow.name)
-    is_used = its_devices.exists()
-    return session.scalars(select(FabricRow.name).where(is_used)).all()
+    return layout_of(session).fabrics
 
 
 def gpus_of_pods(session: Session) -> dict[str, int]:
@@ -31,25 +30,22 @@ def gpus_of_pods(session: Session) -> dict[str, int]:
     return {name: platforms[platform].gpus for name, platform in pods}
 
 
-def pods_in_inventory(session: Session) -> set[str]:
+def pods_in_inventory(session: Session) -> Set[str]:
     """Return the pods that have devices. A pod's row stays once they have all gone."""
-    has_devices = select(DeviceRow.name).where(IN_USE, DeviceRow.pod == PodRow.name).exists()
-    return set(session.scalars(select(PodRow.name).where(has_devices)))
+    return layout_of(session).pools.keys()
 
 
-def pods_of_nodes(session: Session) -> dict[str, str]:
-    nodes = session.execute(select(DeviceRow.node, DeviceRow.pod).where(IN_USE))
-    return {node: pod for node, pod in nodes if node}
+def pods_of_nodes(session: Session) -> Mapping[str, str]:
+    return layout_of(session).pod_of
 
 
 def devices_of(session: Session, pods: Sequence[str], with_pins: bool = True) -> list[Device]:
     """Return these pods' devices. Pins are slow to load, and only a connection needs them."""
     names = [field.name for field in fields(Device) if with_pins or field.name != "pins"]
     query = select(*(getattr(DeviceRow, n) for n in names)).where(IN_USE).order_by(DeviceRow.name)
-    if len(pods) == 1:
-        query = query.where(DeviceRow.pod == pods[0])
     session.flush()
-    wanted, rows = set(pods), session.connection().execute(query).all()
+    wanted = set(pods)
+    rows = session.connection().execute(query.where(at_least(DeviceRow.pod, wanted))).all()
     found = load_discoveries(session, (row[-1] for row in rows))
     return [Device(*row[:-1], discovery=found.get(row[-1])) for row in rows if row[1] in wanted]  # type: ignore[misc]
 
@@ -139,7 +135,7 @@ def control_devices(session: Session, pod: str, bundle: str, most: int) -> list[
         select(PodRow.name, PodRow.layers)
         .where(PodRow.fabric == fabric, PodRow.name != pod, PodRow.quarantined_by.is_(None))
         .where(PodRow.name.not_in(select(RolloutPodRow.pod).where(busy)))
-        .where(PodRow.name.in_(select(DeviceRow.pod).where(IN_USE)))
+        .where(select(DeviceRow.name).where(IN_USE, DeviceRow.pod == PodRow.name).exists())
         .order_by(PodRow.name)
     ).all()
     names = [name for name, layers in others if bundle not in layers] or [n for n, _ in others]

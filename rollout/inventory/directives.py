@@ -3,7 +3,7 @@
 Selectors are stored, and not their pods, so a pod that is imported later is covered too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, TypeVar
@@ -12,8 +12,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
-from rollout.db.tables import DirectiveRow, FreezeRow, PinRow, PodRow, TargetRow
+from rollout.db.tables import DirectiveRow, FreezeRow, PinRow, TargetRow
 from rollout.inventory.bundles import catalogue
+from rollout.inventory.layout import layout_of
 from rollout.inventory.selectors import matching, places
 from rollout.model.documents.directives import Freeze, Pin, Target
 
@@ -27,12 +28,18 @@ def current(session: Session, table: type[Row]) -> list[Row]:
     return list(session.scalars(query))
 
 
-def _with_pods(session: Session, rows: Sequence[Row]) -> list[tuple[Row, list[str]]]:
-    found = places(session, [each for row in rows for each in row.selectors]) if rows else []
+def _with_pods(
+    session: Session, rows: Sequence[Row], among: Collection[str] | None = None
+) -> list[tuple[Row, list[str]]]:
+    """Pair each row with its pods. Those that are not `among` these may be left out."""
+    selectors = [each for row in rows for each in row.selectors]
+    found = places(session, selectors, among) if rows else []
     return [(row, matching(found, row.selectors, strict=False).pods) for row in rows]
 
 
-def pod_targets(session: Session) -> dict[str, list[TargetRow]]:
+def pod_targets(
+    session: Session, among: Collection[str] | None = None
+) -> dict[str, list[TargetRow]]:
     """Return the targets of each pod that has any: its main one, and then its fixes.
 
     The target that was set last wins, among those with images for the pod's platform. A fix goes
@@ -43,18 +50,18 @@ def pod_targets(session: Session) -> dict[str, list[TargetRow]]:
     if not rows:
         return {}
     known, found = catalogue(session), dict[str, list[TargetRow]]()
-    platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
+    pools = layout_of(session).pools
 
     @cache
     def stays(earlier: str, later: str) -> bool:
         bundle = known.bundles[earlier]
         return bundle.is_fix and bundle in known.wanted(later, [earlier]).bundles
 
-    for row, pods in _with_pods(session, rows):
+    for row, pods in _with_pods(session, rows, among):
         platforms = {
             name for each in known.release([row.bundle]).bundles for name in each.platforms
         }
-        for pod in (pod for pod in pods if platform_of[pod] in platforms):
+        for pod in (pod for pod in pods if pools[pod][1] in platforms):
             others = [each for each in found.get(pod, ()) if each.bundle != row.bundle]
             if known.bundles[row.bundle].is_fix:
                 found[pod] = [*others, row]
@@ -63,18 +70,18 @@ def pod_targets(session: Session) -> dict[str, list[TargetRow]]:
     return found
 
 
-def pinned_pods(session: Session) -> dict[str, str]:
+def pinned_pods(session: Session, among: Collection[str] | None = None) -> dict[str, str]:
     """Return each pinned pod, with a sentence that says who pinned it, until when and why."""
-    pins = _with_pods(session, current(session, PinRow))
+    pins = _with_pods(session, current(session, PinRow), among)
     return {pod: _describe("it is pinned", row) for row, pods in pins for pod in pods}
 
 
-def frozen_pods(session: Session) -> dict[str, str]:
+def frozen_pods(session: Session, among: Collection[str] | None = None) -> dict[str, str]:
     """Return each pod that is in a freeze now, with a sentence that describes the freeze."""
     begun = [row for row in current(session, FreezeRow) if row.starts_at <= utc_now()]
     return {
         pod: _describe(f"it is in the freeze {row.name}, set", row)
-        for row, pods in _with_pods(session, begun)
+        for row, pods in _with_pods(session, begun, among)
         for pod in pods
     }
 

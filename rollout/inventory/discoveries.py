@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from functools import lru_cache
 
-from sqlalchemy import Text, cast, select
+from sqlalchemy import JSON, Text, bindparam, cast, select, text
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import DiscoveryRow
@@ -13,6 +13,9 @@ from rollout.model.discovery import Discovery
 
 # Fewer than the variables that SQLite and PostgreSQL allow in one statement.
 _BATCH_SIZE = 5_000
+_ADD_IF_NEW = text(
+    "INSERT INTO discoveries (digest, found) VALUES (:digest, :found) ON CONFLICT DO NOTHING"
+).bindparams(bindparam("found", type_=JSON))
 
 
 def store_discoveries(session: Session, discoveries: Iterable[Discovery]) -> dict[int, str]:
@@ -22,10 +25,9 @@ def store_discoveries(session: Session, discoveries: Iterable[Discovery]) -> dic
     stored = select(DiscoveryRow.digest).where(DiscoveryRow.digest.in_(set(digests.values())))
     known = set(session.scalars(stored))
     new = {digest: distinct[key] for key, digest in digests.items() if digest not in known}
-    session.add_all(
-        DiscoveryRow(digest=digest, found=found.model_dump(mode="json"))
-        for digest, found in new.items()
-    )
+    rows = [{"digest": d, "found": new[d].model_dump(mode="json")} for d in sorted(new)]
+    if rows:  # another pod's journal may be adding the same ones
+        session.connection().execute(_ADD_IF_NEW, rows)
     return digests
 
 

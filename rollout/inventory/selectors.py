@@ -6,7 +6,7 @@ Selectors with the same key are alternatives, and selectors with different keys 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import IN_USE, DeviceRow, PodRow
+from rollout.inventory.layout import at_least
 from rollout.model.errors import Invalid, suggest
 
 _KEYS = ("fabric", "platform", "pod", "rack", "device")
@@ -56,12 +57,19 @@ def select_pods(session: Session, selectors: Sequence[str] = ()) -> list[str]:
     return selection.pods
 
 
-def places(session: Session, selectors: Iterable[str]) -> list[Place]:
-    """Return where each rack of each pod is, or each device if one of the selectors needs that."""
+def places(
+    session: Session, selectors: Iterable[str], pods: Collection[str] | None = None
+) -> list[Place]:
+    """Return where each rack of each pod is, or each device if one of the selectors needs that.
+
+    With `pods`, the other pods may be left out.
+    """
     columns = [PodRow.fabric, PodRow.platform, DeviceRow.pod, DeviceRow.rack]
     if any(selector.key == "device" for selector in _parse(selectors)):
         columns.append(DeviceRow.name)
     query = select(*columns).select_from(DeviceRow).join(PodRow).where(IN_USE).distinct()
+    if pods is not None:
+        query = query.where(at_least(DeviceRow.pod, pods))
     return [dict(zip(_KEYS, row, strict=False)) for row in session.execute(query)]
 
 

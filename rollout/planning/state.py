@@ -145,7 +145,8 @@ class GateInputs:
 class FleetState:
     """Holds everything that one decision depends on, apart from the policy and the time."""
 
-    pods: dict[str, PodView]  # the whole fleet; this rollout's pods are in the plan's order
+    # At least its own pools, and every pod that is out. Its own pods are in the plan's order.
+    pods: dict[str, PodView]
     platforms: dict[str, Platform]
     jobs: list[Job]
     reserves: dict[Pool, int]
@@ -178,3 +179,8 @@ class FleetState:
         default_factory=list
     )  # the recent ones, of every rollout
     uploads_until: dict[str, float] = field(default_factory=dict)  # by fabric; what is admitted
+    pods_not_listed: int = 0
+
+    @property
+    def fleet_size(self) -> int:
+        return len(self.pods) + self.pods_not_listed

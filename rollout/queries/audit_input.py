@@ -42,7 +42,7 @@ def every_event(session: Session, rollout_id: str) -> list[Event]:
             does=_EFFECTS.get(row.action.split()[0].rstrip(":"), otherwise),
             at=row.at.isoformat(),
         )
-        for row in session.connection().execute(intents.order_by(IntentRow.id))
+        for row in session.connection().execute(intents.order_by(IntentRow.at, IntentRow.id))
     ]
     return list(
         merge(rollout.events(), actions, key=lambda each: datetime.fromisoformat(each["at"]))

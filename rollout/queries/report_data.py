@@ -32,7 +32,7 @@ from rollout.queries.status import as_it_is_now, own_status
 def read_report_data(session: Session, plan_id: str, has_no_server: bool = False) -> ReportData:
     plan, row = find_plan(session, plan_id), session.get_one(PlanRow, plan_id)
     plan.draw = Draw.model_validate(row.draw) if row.draw else None
-    in_use = pods_in_inventory(session)
+    in_use = set(pods_in_inventory(session))
     in_use.update(name for wave in plan.waves for name in wave.pods)
     fabrics = defaultdict(list)
     for name, fabric in sorted(session.execute(select(PodRow.name, PodRow.fabric))):

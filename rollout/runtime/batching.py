@@ -1,7 +1,6 @@
 """Shares one slow call among all the callers that ask for it at about the same time."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
@@ -9,7 +8,6 @@ T = TypeVar("T")
 
 # Real seconds to wait for more callers before each call. This also limits the rate of calls.
 _SHORTEST_WAIT = 0.02
-_LONGEST_WAIT = 0.3  # real seconds; one slow call must not delay the next for long
 
 
 class Batcher(Generic[T]):
@@ -18,11 +16,8 @@ class Batcher(Generic[T]):
     Runs never overlap, and each caller gets the result of a run that began after it asked.
     """
 
-    def __init__(self, call: Callable[[], Awaitable[T]], rest_share: float = 0) -> None:
-        """Wrap `call`. To spare the CPU, wait `rest_share` times a run's length after it."""
+    def __init__(self, call: Callable[[], Awaitable[T]]) -> None:
         self._call = call
-        self._rest_share = rest_share
-        self._rested_at = 0.0
         self._lock = asyncio.Lock()
         self._next: asyncio.Task[T] | None = None
 
@@ -42,10 +37,6 @@ class Batcher(Generic[T]):
 
     async def _run(self) -> T:
         async with self._lock:
-            await asyncio.sleep(max(_SHORTEST_WAIT, self._rested_at - time.monotonic()))
-            self._next, began = None, time.monotonic()
-            try:
-                return await self._call()
-            finally:
-                ended = time.monotonic()
-                self._rested_at = ended + min((ended - began) * self._rest_share, _LONGEST_WAIT)
+            await asyncio.sleep(_SHORTEST_WAIT)
+            self._next = None
+            return await self._call()

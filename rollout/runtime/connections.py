@@ -42,7 +42,6 @@ class Runtime:
         self.upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
         # A pod that is out of service must not queue behind thousands of staging uploads.
         self.urgent_upload_slots = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
-        self.at_work: list[tuple[str, str, bool]] = []  # a rollout, a pod, and whether it is out
         self.halts: Batcher[str | None] = Batcher(lambda: database.run_read(halt_in_force))
         self.settings_problem: str | None = None  # why the site.yaml on disk is not in use
         self.bookmark: Bookmark | None = (

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.db.database import Database
+from rollout.db.locks import SITE
 from rollout.db.tables import RefusedLoginRow
 from rollout.devices.transport.refusals import Refusal
 from rollout.inventory.devices import devices_of
@@ -38,13 +39,14 @@ class StoredRefusals:
 
     async def record(self, address: str, login: str) -> None:
         with suppress(OperationalError):
-            await self._database.run_write(_count, address, login)
+            await self._database.run_locked(SITE, _count, address, login)
         self._stale_at = 0.0
 
     async def forget(self, address: str) -> None:
         with suppress(OperationalError):
-            await self._database.run_write(
-                lambda session: session.execute(delete(RefusedLoginRow).filter_by(address=address))
+            await self._database.run_locked(
+                SITE,
+                lambda session: session.execute(delete(RefusedLoginRow).filter_by(address=address)),
             )
 
 

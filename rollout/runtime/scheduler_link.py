@@ -1,7 +1,6 @@
 """Connects to one scheduler, and shares its reads among a process's activities."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,18 +12,16 @@ from rollout.db.database import Database
 from rollout.files.home import Home
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.in_use import all_labels
+from rollout.inventory.layout import layout_of
 from rollout.model.errors import InputError
 from rollout.model.jobs import Moving, SchedulerContext, Snapshot
 from rollout.runtime.batching import Batcher
 from rollout.schedulers.base import Scheduler, SchedulerError
 from rollout.schedulers.http import HttpScheduler
 from rollout.schedulers.none import NoScheduler
-from rollout.telemetry.job_overrides import block_unknown_nodes, expected_nodes, scheduler_context
+from rollout.telemetry.job_overrides import block_unknown_nodes, scheduler_context
 
 log = structlog.get_logger()
-
-# Real seconds to cache the node list: it is large, and the scheduler is read many times a second.
-_NODE_CACHE_SECONDS = 2.0
 
 
 class SchedulerLink:
@@ -43,9 +40,10 @@ class SchedulerLink:
         self.forgotten_moves: dict[tuple[str, str], Moving] = {}
         self._home, self._database, self._http = home, database, http
         self._before_change = before_change
-        self._snapshots: Batcher[Snapshot] = Batcher(self._read, rest_share=10)
+        self._snapshots: Batcher[Snapshot] = Batcher(self._read)
         self._advancing: Batcher[None] = Batcher(lambda: self.client.advance_pending())
-        self._expected: tuple[float, dict[str, bool]] = (0.0, {})
+        self._pods_wanted: set[str] = set()
+        self._pod_snapshots: Batcher[Snapshot] = Batcher(self._read_pods)
 
     @cached_property
     def client(self) -> Scheduler:
@@ -87,20 +85,27 @@ class SchedulerLink:
         """
         return await self._snapshots.next_run()
 
+    async def snapshot_of(self, pod: str) -> Snapshot:
+        """Return what `Scheduler.state_of` says of a pod, read after this call began.
+
+        Concurrent callers share one read.
+        """
+        self._pods_wanted.add(pod)
+        return await self._pod_snapshots.next_run()
+
     async def _read(self) -> Snapshot:
-        try:
-            snapshot = await self.client.state()
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise SchedulerError(
-                f"its state is not understood: {problem['loc']}: {problem['msg']}"
-            ) from None
-        if snapshot.nodes is not None:
-            if time.monotonic() > self._expected[0]:
-                nodes = await self._database.run_read(expected_nodes)
-                self._expected = (time.monotonic() + _NODE_CACHE_SECONDS, nodes)
-            return block_unknown_nodes(snapshot, self._expected[1])
-        return snapshot
+        snapshot = await _understood(self.client.state())
+        if snapshot.nodes is None:
+            return snapshot
+        layout = await self._database.run_read(layout_of)
+        return block_unknown_nodes(snapshot, layout.pod_of, layout.excluded)
+
+    async def _read_pods(self) -> Snapshot:
+        pods, self._pods_wanted = sorted(self._pods_wanted), set()
+        layout = await self._database.run_read(layout_of)
+        nodes = [node for pod in pods for node in layout.trays.get(pod, ())]
+        snapshot = await _understood(self.client.state_of(pods, nodes))
+        return block_unknown_nodes(snapshot, nodes, layout.excluded)
 
     async def advance_pending(self) -> None:
         """Have the scheduler adapter take the next step of its unfinished operations.
@@ -111,3 +116,13 @@ class SchedulerLink:
             await self._advancing.next_run()
         except SchedulerError as error:
             log.warning("the scheduler refused a step", error=str(error))
+
+
+async def _understood(reading: Awaitable[Snapshot]) -> Snapshot:
+    try:
+        return await reading
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SchedulerError(
+            f"its state is not understood: {problem['loc']}: {problem['msg']}"
+        ) from None

@@ -33,6 +33,13 @@ class Scheduler(Protocol):
     async def state(self) -> Snapshot:
         """Read the jobs, the holds and the nodes that are down. This changes nothing."""
 
+    async def state_of(self, pods: Sequence[str], nodes: Sequence[str]) -> Snapshot:
+        """Read who holds these pods' nodes, which are down, and what runs on them.
+
+        The rest may be left out, and so may the jobs' terms.
+        """
+        return await self.state()
+
     async def advance_pending(self) -> None:
         """Continue any work that the last `state` showed to be half done. This is called often."""
         await self.tend()

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import TypeVar
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rollout.files.yaml_file import dotted, explain
 from rollout.model.interruptions import Interruption
@@ -29,6 +30,10 @@ class _Interruptions(BaseModel):
     interruptions: list[Interruption]
 
 
+class _State(Snapshot):
+    takes_queries: bool = Field(default=False, exclude=True)  # it offers `POST /query`
+
+
 class _NotOfferedError(SchedulerError):
     """The scheduler does not implement this endpoint."""
 
@@ -41,14 +46,14 @@ class HttpScheduler(Scheduler):
         self._session = session
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._last_state: tuple[bytes, Snapshot] | None = None
+        self._last_state: tuple[bytes, _State] | None = None
         self._takes_no_notices_until = 0.0
 
     async def state(self) -> Snapshot:
-        # It is read before every power action, and a large fleet's takes long to parse.
+        # It often hasn't changed, and a large fleet's takes long to parse.
         body = await self._call("GET", "/state")
         if self._last_state is None or self._last_state[0] != body:
-            self._last_state = body, self._parse("/state", body, Snapshot)
+            self._last_state = body, self._parse("/state", body, _State)
         snapshot = self._last_state[1]
         if all(job.movable for job in snapshot.jobs):
             return snapshot
@@ -61,6 +66,13 @@ class HttpScheduler(Scheduler):
         ]
         return snapshot.model_copy(update={"jobs": jobs})
 
+    async def state_of(self, pods: Sequence[str], nodes: Sequence[str]) -> Snapshot:
+        if self._last_state and self._last_state[1].takes_queries:
+            with suppress(_NotOfferedError):
+                body = await self._call("POST", "/query", {"pods": pods, "nodes": nodes})
+                return self._parse("/query", body, Snapshot, "POST")
+        return await self.state()
+
     async def interruptions(self, since: datetime) -> list[Interruption] | None:
         try:
             path = f"/interruptions?since={since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
@@ -68,13 +80,13 @@ class HttpScheduler(Scheduler):
         except _NotOfferedError:
             return None
 
-    def _parse(self, path: str, body: bytes, model: type[M]) -> M:
+    def _parse(self, path: str, body: bytes, model: type[M], method: str = "GET") -> M:
         try:
             return model.model_validate_json(body, context=IGNORE_UNKNOWN_KEYS)
         except ValidationError as error:
             location, problem = explain(error.errors()[0])
             raise SchedulerError(
-                f"the scheduler's reply to GET {self._url}{path} is not understood: "
+                f"the scheduler's reply to {method} {self._url}{path} is not understood: "
                 f"{dotted(location) or 'the body'}: {problem}"
             ) from None
 

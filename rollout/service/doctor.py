@@ -19,6 +19,7 @@ from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.devices import devices_of, fabric_names
+from rollout.inventory.layout import layout_of
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.documents.site import Check
@@ -28,7 +29,6 @@ from rollout.model.text import count, some
 from rollout.runtime.connections import Runtime, open_runtime
 from rollout.schedulers.base import SchedulerError
 from rollout.service.context import Context
-from rollout.telemetry.job_overrides import expected_nodes
 from workflows.client import address_of, connect, is_running, read_memos, workers_polling
 from workflows.contracts import CONTROL_QUEUE, RolloutRef, fabric_queue
 
@@ -146,11 +146,9 @@ class Doctor:
 
     async def _scheduler(self, runtime: Runtime) -> str:
         snapshot = await runtime.scheduler().client.state()
-        expected = await self._database.run_read(expected_nodes)
-        known = expected if snapshot.nodes is None else snapshot.nodes
-        if unknown := sorted(
-            n for n, excluded in expected.items() if n not in known and not excluded
-        ):
+        layout = await self._database.run_read(layout_of)
+        known = layout.pod_of.keys() if snapshot.nodes is None else snapshot.nodes
+        if unknown := sorted(layout.pod_of.keys() - known - layout.excluded):
             raise InputError(f"It has no node {some(unknown)}. Correct `node` in the inventory.")
         movable = sum(job.movable for job in snapshot.jobs)
         jobs = f"{count(len(snapshot.jobs), 'job')}, {movable:,} movable"
@@ -158,7 +156,7 @@ class Doctor:
         return f"{self._home.scheduler.kind}: {jobs}; {nodes}"
 
     async def _check_scheduler_settings(self, runtime: Runtime) -> None:
-        nodes = list(await self._database.run_read(expected_nodes))
+        nodes = list((await self._database.run_read(layout_of)).pod_of)
         try:
             self._checks += await runtime.scheduler().client.check_settings(nodes)
         except SchedulerError as error:

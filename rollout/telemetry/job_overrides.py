@@ -1,5 +1,6 @@
 """Adds our own records to a scheduler's view: job overrides, moves and the expected nodes."""
 
+from collections.abc import Iterable, Set
 from datetime import timedelta
 from typing import Any
 
@@ -8,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.db.command_log import Operator
-from rollout.db.tables import IN_USE, DeviceRow, MoveRow, OverrideRow
+from rollout.db.tables import MoveRow, OverrideRow
 from rollout.model.errors import NotFound
 from rollout.model.jobs import Job, Moving, Replica, SchedulerContext, Snapshot, UnknownNode
 from rollout.model.terms import Terms
@@ -100,19 +101,13 @@ def forget_ended(session: Session, snapshot: Snapshot) -> None:
             session.delete(row)
 
 
-def expected_nodes(session: Session) -> dict[str, bool]:
-    """Return each node in the inventory, with whether it is excluded."""
-    rows = session.execute(select(DeviceRow.node, DeviceRow.excluded.is_not(None)).where(IN_USE))
-    return {node: excluded for node, excluded in rows if node}
-
-
-def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapshot:
+def block_unknown_nodes(snapshot: Snapshot, nodes: Iterable[str], excluded: Set[str]) -> Snapshot:
     """Return a snapshot in which nodes unknown to the scheduler count as held and busy.
 
     This is the "unknown blocks" rule: the scheduler may know such a node by another name, and have
     a job on it. An excluded node counts only as held.
     """
-    unknown = sorted(expected.keys() - (snapshot.nodes or set()))
+    unknown = [] if snapshot.nodes is None else sorted(set(nodes) - snapshot.nodes)
     if not unknown:
         return snapshot
     holds = dict.fromkeys(unknown, "nobody, but the scheduler has no such node")
@@ -122,7 +117,7 @@ def block_unknown_nodes(snapshot: Snapshot, expected: dict[str, bool]) -> Snapsh
             name=f"node {n}", fixed_because=because, replicas=[Replica(name="unknown", nodes=[n])]
         )
         for n in unknown
-        if not expected[n]
+        if n not in excluded
     ]
     # Build a new one: the original is shared, and a copy would keep its cached `occupants`.
     fields: dict[str, Any] = {name: getattr(snapshot, name) for name in Snapshot.model_fields}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from rollout.inventory.layout import Layout
 from rollout.model.jobs import Job, Replica, Snapshot
 from rollout.model.platform import Platform
 from rollout.planning.state import Pool
@@ -12,15 +13,10 @@ class Placing:
     """Maps jobs from nodes onto pods, which each replica either has to itself or shares."""
 
     def __init__(
-        self,
-        trays: Mapping[str, list[str]],
-        pools: Mapping[str, Pool],
-        platforms: Mapping[str, Platform],
-        known: set[str] | None,
+        self, layout: Layout, platforms: Mapping[str, Platform], known: set[str] | None
     ) -> None:
-        self._pod_of = {node: pod for pod, nodes in trays.items() for node in nodes}
-        self._trays, self._pools, self._platforms = trays, pools, platforms
-        self._unknown = set() if known is None else self._pod_of.keys() - known
+        self._layout, self._pod_of, self._pools = layout, layout.pod_of, layout.pools
+        self._platforms, self._known = platforms, known
         self._lacking: dict[tuple[int, Pool], str | None] = {}
         self._replicas_on: Counter[str] = Counter()
         self._trays_wanted: Counter[str] = Counter()  # by pod, for its replicas to start again
@@ -72,15 +68,9 @@ class Placing:
             return None
         key = id(replica.may_use), self._pools[next(iter(taken))]
         if key not in self._lacking:
-            nodes = (
-                n
-                for pod, pool in self._pools.items()
-                if pool == key[1]
-                for n in self._trays.get(pod, ())
-            )
-            self._lacking[key] = next(
-                (n for n in nodes if n not in replica.may_use and n not in self._unknown), None
-            )
+            nodes = (n for pod in self._layout.members[key[1]] for n in self._layout.trays[pod])
+            known = (n for n in nodes if self._known is None or n in self._known)
+            self._lacking[key] = next((n for n in known if n not in replica.may_use), None)
         barred = self._lacking[key]
         return barred and f"may not run on every node of its fabric and platform, such as {barred}"
 

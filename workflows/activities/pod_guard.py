@@ -11,6 +11,7 @@ from temporalio import activity
 from rollout.clock import utc_now
 from rollout.control.execution import journal
 from rollout.control.execution.journal import Grant, JournalBatch, PhaseAttempt
+from rollout.db.locks import pod_locks
 from rollout.devices.errors import ExcludedError, HaltedError, SiteError
 from rollout.inventory.bans import ban_on
 from rollout.inventory.devices import control_devices, devices_of
@@ -64,16 +65,16 @@ class PodGuard:
         return self._runtime.scheduler(self._attempt.scheduler)
 
     async def read_scheduler(self) -> Snapshot:
-        """Return a snapshot of the scheduler, waiting out an outage however long it lasts."""
+        """Return what the scheduler says of this pod, waiting out an outage however long."""
         began = time.time()
         try:
-            return await self.link.snapshot()
+            return await self.link.snapshot_of(self._attempt.pod)
         except SchedulerError as error:
             with self.site_fault(str(error), began):
                 while not activity.is_worker_shutdown():
                     await asyncio.sleep(_BETWEEN_TRIES)
                     with suppress(SchedulerError):
-                        snapshot = await self.link.snapshot()
+                        snapshot = await self.link.snapshot_of(self._attempt.pod)
                         self.heard_again_at = time.time()
                         return snapshot
         raise worker_stopping_error()
@@ -191,8 +192,8 @@ class PodGuard:
         The limit spaces out the starts, because slowing each upload would hit a BMC's time-outs.
         """
         if seconds := self._attempt.policy.limits.upload_seconds(size):
-            begins = await self._runtime.database.run_write(
-                journal.book_link, self._attempt, seconds
+            begins = await self._runtime.database.run_locked(
+                pod_locks(self._attempt.pod), journal.book_link, self._attempt, seconds
             )
             with self._timer.stopped():  # the policy's limit is not the firmware's doing
                 await asyncio.sleep((begins - utc_now()).total_seconds())
@@ -236,8 +237,8 @@ class PodGuard:
         batch = self._take_batch()
         # A ban may have come while the devices were being checked.
         is_first = self._ban_can_stop_it and bool(batch.intents) and self._is_touched()
-        grant = await self._runtime.database.run_write(
-            journal.write_intents, self._attempt, batch, is_first
+        grant = await self._runtime.database.run_locked(
+            batch.locks(self._attempt.pod), journal.write_intents, self._attempt, batch, is_first
         )
         if time.time() - began > _SLOW_WRITE:
             self._timer.discount(began)

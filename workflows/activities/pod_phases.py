@@ -14,13 +14,13 @@ from temporalio.exceptions import ApplicationError
 from rollout.control.execution import journal, pod_results
 from rollout.control.execution.journal import JournalBatch, PhaseAttempt
 from rollout.control.state.holds import NodesByLabel
-from rollout.control.state.restores import check_bookmark
+from rollout.control.state.restores import check_bookmark, is_behind, needs_recovery
+from rollout.db.locks import pod_locks
 from rollout.devices.transport.read_limiter import is_urgent
 from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
 from rollout.devices.upgrade.verifying import AGENT_DOWN
-from rollout.inventory.bundles import record_stamps
 from rollout.model.errors import InputError, Unavailable
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
@@ -55,8 +55,6 @@ def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
             rollout=request.rollout, pod=request.pod, phase=phase.value
         )
         work = _PhaseWork(runtime, request, phase)
-        attempt = (request.rollout, request.pod, request.going_out)
-        runtime.at_work.append(attempt)
         try:
             async with heartbeating(work.describe):
                 result = await work.run()
@@ -64,14 +62,16 @@ def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
             reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             log.warning("waiting for the site", error=reason)
             with suppress(OperationalError, InterfaceError):
-                await runtime.database.run_write(
-                    journal.record_site_fault, request.rollout, request.pod, reason
+                await runtime.database.run_locked(
+                    pod_locks(request.pod),
+                    journal.record_site_fault,
+                    request.rollout,
+                    request.pod,
+                    reason,
                 )
             raise ApplicationError(
                 reason, type=SITE_FAULT, next_retry_delay=_RETRY_SITE_FAULT_AFTER
             ) from None
-        finally:
-            runtime.at_work.remove(attempt)
         log.info(result.summary)
         return result
 
@@ -86,6 +86,8 @@ class _PhaseWork:
         self._request = request
         self._phase = phase
         self._overall: ProgressSummary | None = None
+        # For a change to the pod's holds or step.
+        self._with_site = pod_locks(request.pod, with_site=True)
 
     def describe(self) -> str:
         """Return the progress so far, for the activity's heartbeats."""
@@ -93,21 +95,23 @@ class _PhaseWork:
 
     async def run(self) -> PhaseResult:
         """Take the pod over, wait for the previous attempt's lease to expire, and run the phase."""
-        request = self._request
+        request, database, bookmark = self._request, self._runtime.database, self._runtime.bookmark
 
-        def begin(session: Session) -> PhaseAttempt | str:
-            record_stamps(session, self._runtime.images)
-            return check_bookmark(session, self._runtime.bookmark) or journal.begin_attempt(
+        def begin(session: Session) -> PhaseAttempt | None:
+            if is_behind(session, bookmark) or needs_recovery(session):
+                return None
+            return journal.begin_attempt(
                 session, request.rollout, request.pod, self._phase, request.going_out
             )
 
         try:
-            attempt = await self._runtime.database.run_write(begin)
+            attempt = await database.run_locked(pod_locks(request.pod), begin)
         except journal.MovedOnError as moved:
             resumes_at = _RESUMES_AT.get(moved.step) if request.going_out else None
             return PhaseResult(str(moved), resumes_at, outcome=moved.step)
-        if isinstance(attempt, str):
-            raise Unavailable(attempt)
+        if attempt is None:
+            why = await database.run_write(check_bookmark, bookmark)
+            raise Unavailable(why or "the database has just been recovered")
         await asyncio.sleep(max(attempt.lease_left, 0))
         self._overall = attempt.summary()
         if self._phase is Phase.DRAIN:
@@ -123,7 +127,9 @@ class _PhaseWork:
         if not attempt.pod_progress.drained:
             drained = await self._hold_and_wait(attempt)
             if isinstance(drained, str):
-                await database.run_write(journal.end_attempt, attempt, batch, drained)
+                await database.run_locked(
+                    batch.locks(attempt.pod), journal.end_attempt, attempt, batch, drained
+                )
                 return PhaseResult(drained, Phase.RELEASE, drained)
             batch.events.append(("pod_drained", _drained_details(attempt, drained)))
             # The check may be days old, so every device is checked again.
@@ -133,7 +139,9 @@ class _PhaseWork:
             attempt.pod_progress = PodProgress(suspect=attempt.pod_progress.suspect, drained=True)
         summary = "not needed" if attempt.mode is Mode.LIVE else "held, with no job on it"
         batch.add_progress(attempt, attempt.progress)
-        await database.run_write(pod_results.record_drained, attempt, batch, summary)
+        await database.run_locked(
+            self._with_site, pod_results.record_drained, attempt, batch, summary
+        )
         return PhaseResult(summary, Phase.FLASH)
 
     async def _hold_and_wait(self, attempt: PhaseAttempt) -> Snapshot | str:
@@ -141,7 +149,9 @@ class _PhaseWork:
         guard, clock = PodGuard(self._runtime, attempt), attempt.clock
         if attempt.mode is Mode.LIVE:
             return await guard.read_scheduler()
-        to_hold = await self._runtime.database.run_write(pod_results.record_drain, attempt)
+        to_hold = await self._runtime.database.run_locked(
+            self._with_site, pod_results.record_drain, attempt
+        )
         if refusal := await self._hold(guard, attempt, to_hold):
             return refusal
         held = {device.node for device in attempt.devices if device.node}
@@ -249,9 +259,13 @@ class _PhaseWork:
         summary = _summary(self._phase, overall)
         batch = await guard.last_batch()
         if runner.is_stopping:
-            await self._runtime.database.run_write(journal.write_batch, attempt, batch)
+            await self._runtime.database.run_locked(
+                batch.locks(attempt.pod), journal.write_batch, attempt, batch
+            )
             raise worker_stopping_error()
-        await self._runtime.database.run_write(journal.end_attempt, attempt, batch, summary)
+        await self._runtime.database.run_locked(
+            batch.locks(attempt.pod), journal.end_attempt, attempt, batch, summary
+        )
         return PhaseResult(summary, _next_phase(attempt, overall))
 
     async def _release(self, attempt: PhaseAttempt) -> PhaseResult:
@@ -271,10 +285,14 @@ class _PhaseWork:
             progress.fail(AGENT_DOWN, Cause.FIRMWARE if progress.attempted else Cause.DEVICE)
         conclusion.healthy = [node for node in healthy if node not in agents_down]
         conclusion.unhealthy += sorted(agents_down)
-        unhealthy = await database.run_write(pod_results.record_unhealthy, attempt, conclusion)
+        unhealthy = await database.run_locked(
+            self._with_site, pod_results.record_unhealthy, attempt, conclusion
+        )
         for label, nodes in unhealthy.items():
             await link.to_change.hold(nodes, label)
-        summary, step = await database.run_write(pod_results.record_conclusion, attempt, conclusion)
+        summary, step = await database.run_locked(
+            self._with_site, pod_results.record_conclusion, attempt, conclusion
+        )
         return PhaseResult(summary, _RESUMES_AT.get(step), outcome=step)
 
 

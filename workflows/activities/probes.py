@@ -12,6 +12,7 @@ from temporalio import activity
 
 from rollout.control.execution.gate_inputs import ProbeRound, probes_to_run, record_probes
 from rollout.control.state.rollout import RolloutRecord
+from rollout.db.locks import SITE
 from rollout.devices.transport.commands import run_command
 from rollout.model.probes import Probe, ProbeResult
 from rollout.model.states import Answer
@@ -54,7 +55,9 @@ class Prober:
                         return
             finally:
                 running.cancel()
-            await database.run_write(record_probes, rollout.id, probe_round, list(running.result()))
+            await database.run_locked(
+                SITE, record_probes, rollout.id, probe_round, list(running.result())
+            )
 
     async def _run(self, probe: Probe, probe_round: ProbeRound) -> ProbeResult:
         seconds = probe_round.clock.real_timeout(probe.deadline)

@@ -27,7 +27,8 @@ from rollout.control.state import restores
 from rollout.control.state.claims import Claim, claims_to_check, is_claim_current
 from rollout.control.state.memos import Memo, memo_of
 from rollout.control.state.rollout import RolloutRecord, in_charge
-from rollout.inventory.bundles import catalogue
+from rollout.db.locks import SITE
+from rollout.inventory.bundles import catalogue, record_stamps
 from rollout.model.errors import InputError
 from rollout.model.states import BEING_CHECKED
 from rollout.planning.actions import Prepare, Recheck, TakeOut
@@ -37,8 +38,9 @@ from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import heartbeating
 from workflows.activities.job_records import update_records
 from workflows.activities.reconcile_attempt import ReconcileAttempt
-from workflows.client import is_running
+from workflows.client import is_running, running_workflows
 from workflows.contracts import PodRef, Reconciled, RolloutRef
+from workflows.timings import DECISION
 
 log = structlog.get_logger()
 
@@ -78,7 +80,7 @@ class Reconciler:
         """Decide and act for a few rounds, and return what the workflow should do next."""
         structlog.contextvars.bind_contextvars(rollout=rollout.id)
         async with heartbeating():
-            attempt = await self._database.run_write(self._begin, rollout)
+            attempt = await self._database.run_locked(SITE, self._begin, rollout)
             if isinstance(attempt, str):
                 # The workflow's memo is left as it is, because the recovery needs it.
                 return Reconciled("paused", False, 1, "paused", [attempt], _WHILE_OUT_OF_DATE)
@@ -110,8 +112,8 @@ class Reconciler:
             with suppress(InputError):  # even if one job's stop has failed
                 await attempt.link.advance_pending()
             claims = await attempt.write(_end, rollout)
-            launch = [pod for claim in claims if (pod := await self._pod_to_launch(rollout, claim))]
-            more = len(claims) == _MOST_LAUNCHES
+            launch = await self._pods_to_launch(rollout, claims)
+            more = len(launch) == _MOST_LAUNCHES
             result = await self._database.run_read(_report, rollout, commands, launch, more)
             if result.ended:  # at once, since the worker may be stopped before its next poll
                 await self._withdraw_notices(attempt)
@@ -124,6 +126,7 @@ class Reconciler:
         """Begin an attempt, or return why the database can't be trusted to decide anything."""
         if reason := restores.check_bookmark(session, self._runtime.bookmark):
             return reason
+        record_stamps(session, self._runtime.images)
         current = self._runtime.home.site.scheduler
         epoch, bound = decisions.begin_reconcile(session, rollout.id, current)
         return ReconcileAttempt(self._runtime, rollout.id, epoch, bound)
@@ -173,7 +176,8 @@ class Reconciler:
             if time.monotonic() > answered_at + _READING_LASTS:
                 raise SupersededError("the scheduler's reading grew old while the lock was taken")
             began = time.thread_time()
-            commands = decisions.make_decision(session, attempt.rollout, reading, worker)
+            with DECISION.time():
+                commands = decisions.make_decision(session, attempt.rollout, reading, worker)
             delay = (time.thread_time() - began) * _DELAY_PER_CPU_SECOND
             self._next_decision_at = time.monotonic() + min(delay, _LONGEST_DELAY)
             return commands
@@ -183,20 +187,29 @@ class Reconciler:
             log.debug("decided", action=type(action).__name__, **vars(action))
         return commands
 
-    async def _pod_to_launch(self, rollout: RolloutRef, claim: Claim) -> PodRef | None:
-        """Return the claimed pod if its workflow was never started or has closed."""
-        going_out = claim.step not in BEING_CHECKED
-        pod = PodRef(rollout, claim.pod, claim.fabric, claim.wave, going_out)
-        if not claim.launched:
-            return pod
-        if (rollout.id, claim.pod, going_out) in self._runtime.at_work:
-            return None  # an activity is cancelled within seconds of its workflow's closing
+    async def _pods_to_launch(self, rollout: RolloutRef, claims: list[Claim]) -> list[PodRef]:
+        """Return the claimed pods whose workflows were never started or have closed."""
+        is_any_launched = any(claim.launched for claim in claims)
+        listed = await running_workflows(self._client, rollout.id) if is_any_launched else set()
+        launch: list[PodRef] = []
+        for claim in claims:
+            pod = PodRef(
+                rollout, claim.pod, claim.fabric, claim.wave, claim.step not in BEING_CHECKED
+            )
+            if len(launch) == _MOST_LAUNCHES:
+                break
+            if not claim.launched:
+                launch.append(pod)
+            elif pod.workflow_id not in listed and await self._has_closed(pod, claim):
+                log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
+                launch.append(pod)
+        return launch
+
+    async def _has_closed(self, pod: PodRef, claim: Claim) -> bool:
+        """Return whether a workflow is really gone. Temporal's list lags, and pods finish."""
         if await is_running(self._client, pod.workflow_id):
-            return None
-        if not await self._database.run_read(is_claim_current, rollout.id, claim):
-            return None  # it has just finished
-        log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
-        return pod
+            return False
+        return await self._database.run_read(is_claim_current, pod.rollout.id, claim)
 
 
 def _end(session: Session, rollout: RolloutRef) -> list[Claim]:

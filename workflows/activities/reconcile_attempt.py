@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from rollout.control.execution import decisions, moves, notices
 from rollout.control.execution.decisions import SchedulerCommands
 from rollout.control.state import holds
+from rollout.db.locks import SITE
 from rollout.db.tables import MoveRow
 from rollout.files.site import SchedulerSettings
 from rollout.model.jobs import reserved_label
@@ -42,7 +43,7 @@ class ReconcileAttempt:
             decisions.fence(session, self.rollout, self._epoch)
             return work(session, *args, **kwargs)
 
-        return await self._runtime.database.run_write(fenced)
+        return await self._runtime.database.run_locked(SITE, fenced)
 
     async def _scheduler(self) -> Scheduler:
         await self._runtime.database.run_read(decisions.fence, self.rollout, self._epoch)

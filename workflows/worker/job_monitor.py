@@ -12,6 +12,7 @@ import structlog
 
 from rollout.clock import utc_now
 from rollout.control.execution import gate_inputs
+from rollout.db.locks import SITE
 from rollout.model.errors import InputError
 from rollout.model.jobs import Snapshot
 from rollout.runtime.connections import Runtime
@@ -65,7 +66,7 @@ class JobMonitor:
             reading.interruptions = await link.client.interruptions(since)
         except SchedulerError as error:
             reading.unreadable = str(error)
-        await self._database.run_write(interruptions.record_reading, reading)
+        await self._database.run_locked(SITE, interruptions.record_reading, reading)
         return reading.snapshot
 
     async def compare(self, rollout: str) -> None:
@@ -84,5 +85,7 @@ class JobMonitor:
                 await self.poll()
         if is_at_gate or latest != last_compared or time.monotonic() > stale_at:
             since, found = await self._database.run_read(gate_inputs.compare_canary, rollout)
-            await self._database.run_write(gate_inputs.record_comparison, rollout, since, found)
+            await self._database.run_locked(
+                SITE, gate_inputs.record_comparison, rollout, since, found
+            )
             self._compared[rollout] = (latest, time.monotonic() + _COMPARISON_LASTS)

@@ -1,4 +1,4 @@
-"""Serve Prometheus metrics, which are read from SQL at each scrape."""
+"""Serve Prometheus metrics. Most are read from SQL at each scrape."""
 
 import time
 from bisect import bisect_right
@@ -17,6 +17,7 @@ from rollout.model.errors import InputError
 from rollout.model.states import POD_STATES, HoldPurpose, PauseCause, RolloutState
 from rollout.model.status import Status
 from rollout.queries.metrics import devices_by_fabric, figures
+from workflows.timings import DECISION, LOCK_WAIT
 
 # Histogram buckets for a phase, in seconds. They end at the default budget for a whole pod.
 _BOUNDS = (30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200)
@@ -127,7 +128,9 @@ def serving_metrics(database: Database, address: str | None) -> Iterator[None]:
         return
     host, _, port = address.rpartition(":")
     registry = CollectorRegistry()
-    registry.register(_FromSql(database))
+    for collector in (_FromSql(database), LOCK_WAIT, DECISION):
+        registry.register(collector)
+    database.on_lock_wait = lambda name, seconds: LOCK_WAIT.labels(name).observe(seconds)
     try:
         server, _ = start_http_server(int(port), host.strip("[]") or "127.0.0.1", registry)
     except (OSError, ValueError, OverflowError) as error:

@@ -18,7 +18,9 @@ from temporalio.service import RPCError
 
 from rollout.control.state import restores, workers
 from rollout.control.state.rollout import live_rollouts
+from rollout.db.locks import SITE
 from rollout.db.tables import RolloutRow
+from rollout.inventory.bundles import record_stamps
 from rollout.model.errors import Unavailable
 from rollout.runtime.connections import Runtime
 from workflows.client import is_running, read_memos, register_attributes, wake
@@ -44,6 +46,7 @@ class Supervisor:
     async def running(self, stop: asyncio.Event) -> AsyncIterator[None]:
         """Make the first checks, and then repeat them while the block runs."""
         await self._compare_with_temporal()
+        await self._database.run_locked(SITE, record_stamps, self._runtime.images)
         await self._report()
         loops = [
             asyncio.create_task(_repeat(self._report, workers.REPORTS_EVERY, stop)),
@@ -55,12 +58,12 @@ class Supervisor:
             for loop in loops:
                 loop.cancel()
             with suppress(OperationalError):
-                await self._database.run_write(workers.sign_off, self._id)
+                await self._database.run_locked(SITE, workers.sign_off, self._id)
 
     async def _report(self) -> None:
         _ = self._runtime.home  # which notices an edit
-        await self._database.run_write(
-            workers.report, self._id, self._fabrics, self._runtime.settings_problem
+        await self._database.run_locked(
+            SITE, workers.report, self._id, self._fabrics, self._runtime.settings_problem
         )
 
     async def _look(self) -> None:
@@ -71,12 +74,12 @@ class Supervisor:
         except (RPCError, Unavailable) as error:
             for row in filter(workers.is_overdue, rows):
                 why = f"Temporal can't be used: {error}"
-                await self._database.run_write(workers.record_stalled, row.id, why)
+                await self._database.run_locked(SITE, workers.record_stalled, row.id, why)
             raise
         for row in rows:
             stalled = await self._database.run_read(workers.why_stalled, row)
             if stalled and workers.is_overdue(row) and not row.stalled:
-                await self._database.run_write(workers.record_stalled, row.id, stalled)
+                await self._database.run_locked(SITE, workers.record_stalled, row.id, stalled)
 
     async def _revive(self, rows: list[RolloutRow]) -> None:
         """Start the workflows that are missing, and wake the others if a command has been run.
@@ -96,7 +99,7 @@ class Supervisor:
             else:
                 log.warning("reviving a rollout that has no workflow", rollout=row.id)
                 why = "its workflow is gone, and a worker is starting another"
-                await self._database.run_write(workers.record_stalled, row.id, why)
+                await self._database.run_locked(SITE, workers.record_stalled, row.id, why)
                 await register_attributes(self._client)  # Temporal may have lost these too
                 await wake(self._client, rollout)
         self._missing, self._last_command = missing, last_command

@@ -9,6 +9,7 @@ from yarl import URL
 
 from rollout.control.state import outbox
 from rollout.control.state.outbox import Notice
+from rollout.db.locks import SITE
 from rollout.files.proxies import proxy_for
 from rollout.files.site import Webhook
 from rollout.model.errors import InputError
@@ -49,7 +50,7 @@ class WebhookSender:
     async def _begin_sending(self) -> None:
         webhooks = self._runtime.home.site.webhooks
         if self._registered != webhooks.keys():
-            await self._database.run_write(outbox.register_webhooks, list(webhooks))
+            await self._database.run_locked(SITE, outbox.register_webhooks, list(webhooks))
             self._registered = set(webhooks)
         for name, webhook in webhooks.items():
             if name in self._sending and self._sending[name].done():
@@ -59,9 +60,11 @@ class WebhookSender:
 
     async def _send_all(self, name: str, webhook: Webhook) -> None:
         while await self._database.run_read(outbox.next_notice, name, webhook.events):
-            if notice := await self._database.run_write(outbox.claim_notice, name, webhook.events):
+            if notice := await self._database.run_locked(
+                SITE, outbox.claim_notice, name, webhook.events
+            ):
                 is_done = await self._send(name, webhook, notice)
-                await self._database.run_write(outbox.record_delivery, name, notice, is_done)
+                await self._database.run_locked(SITE, outbox.record_delivery, name, notice, is_done)
 
     async def _send(self, name: str, webhook: Webhook, notice: Notice) -> bool:
         """Post a notice, and return False if it should be retried.

@@ -12,6 +12,7 @@ from rollout.control.state.holds import holds_on
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.tables import DeviceRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.inventory.directives import frozen_pods, pinned_pods, pod_targets
+from rollout.inventory.layout import at_least
 from rollout.model.jobs import Snapshot, jobs_that_may_be_on
 from rollout.model.platform import Kind
 from rollout.model.states import BEING_CHECKED, NOT_OUT_YET, HoldPurpose, Mode, PodStep, Purpose
@@ -27,7 +28,7 @@ def follow_directives(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None
     if row.repairs:
         _update_repairs(rollout, waiting)
         return
-    pinned = pinned_pods(rollout.session)
+    pinned = pinned_pods(rollout.session, [pod.pod for pod in waiting])
     for pod in (pod for pod in waiting if pod.pod in pinned):
         _leave_out(rollout, pod, PodStep.BLOCKED, pinned[pod.pod])
     if row.converges:
@@ -45,8 +46,8 @@ def _leave_out(rollout: RolloutRecord, pod: RolloutPodRow, step: PodStep, reason
 
 def _follow_targets(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None:
     """Skip the pods whose target has changed, and end the rollout if that is all that are left."""
-    targets, bundle = pod_targets(rollout.session), rollout.row.bundle
-    left = [pod for pod in pods if pod.step in NOT_OUT_YET]
+    left, bundle = [pod for pod in pods if pod.step in NOT_OUT_YET], rollout.row.bundle
+    targets = pod_targets(rollout.session, [pod.pod for pod in left])
     moved = [pod for pod in left if all(t.bundle != bundle for t in targets.get(pod.pod, ()))]
     reason = f"{bundle} is no longer the target"
     if moved and len(moved) == len(left):
@@ -62,7 +63,8 @@ def _update_repairs(rollout: RolloutRecord, waiting: list[RolloutPodRow]) -> Non
     session = rollout.session
     is_new = DeviceRow.replaced_at.is_not(None) | DeviceRow.other_hardware.is_not(None)
     switches = select(DeviceRow.pod).filter_by(kind=Kind.SWITCH, excluded=None).where(is_new)
-    new_switches = set(session.scalars(switches))
+    its_pods = at_least(DeviceRow.pod, [pod.pod for pod in waiting])
+    new_switches = set(session.scalars(switches.where(its_pods)))
     for pod in waiting:
         row, holds = session.get_one(PodRow, pod.pod), holds_on(session, pod.pod)
         if row.quarantined_by or row.layers:
@@ -88,7 +90,7 @@ def mark_waits(
     row = rollout.row
     if _only_finishes_work(row):
         return
-    frozen = {} if overrides_freezes(rollout) else frozen_pods(rollout.session)
+    frozen = {} if overrides_freezes(rollout) else frozen_pods(rollout.session, fleet.pods)
     if row.purpose is Purpose.ROLLBACK:
         # A quarantined pod is out already, and a stopped replica may be waiting for it.
         out = {name for name, pod in fleet.pods.items() if pod.quarantined}

@@ -5,8 +5,8 @@ makes both safe:
 
 - Attempts. Each run of a phase is an attempt. `begin_attempt` loads the stored progress of the
   pod's devices, so a retry continues from where the last attempt stopped.
-- Epochs and fencing. Each new attempt raises the pod's epoch, a counter in SQL. Every write first
-  checks that the epoch is still its own. An older attempt gets `SupersededError`, and stops.
+- Epochs and fencing. Each new attempt raises the pod's epoch, a counter in SQL. Every write locks
+  the pod and checks that the epoch is its own. An older attempt gets `SupersededError`, and stops.
 - Intents. Before an upload or a power action is sent, it is stored as an intent. That write grants
   a lease of `LEASE_SECONDS`, and the action may be sent only within the lease. A new attempt waits
   for the lease to expire, and then reads each device to see what really happened.
@@ -33,6 +33,7 @@ from rollout.control.state.holds import holds_on
 from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.database import database_time
+from rollout.db.locks import Locks, pod_locks
 from rollout.db.tables import (
     IN_USE,
     DeviceResultRow,
@@ -180,6 +181,10 @@ class JournalBatch:
         """
         has_news = self.outputs or self.events or self.alarm or self.lockout
         return bool(has_news) or self.site_fault is not None
+
+    def locks(self, pod: str) -> Locks:
+        """Return the locks that writing this batch needs."""
+        return pod_locks(pod, with_site=bool(self.events))
 
     def add_progress(self, attempt: PhaseAttempt, devices: Iterable[str]) -> "JournalBatch":
         """Copy the progress of the pod and the named devices into the batch, and return it."""
@@ -465,7 +470,8 @@ def end_attempt(session: Session, attempt: PhaseAttempt, batch: JournalBatch, su
 def book_link(session: Session, attempt: PhaseAttempt, seconds: float) -> datetime:
     """Reserve `seconds` of the fabric's upload bandwidth, and return when the upload may begin."""
     rollout = fenced_rollout(session, attempt)
-    fabric = session.get_one(FabricRow, session.get_one(PodRow, attempt.pod).fabric)
+    name = session.get_one(PodRow, attempt.pod).fabric
+    fabric = session.get_one(FabricRow, name, with_for_update={"key_share": True})
     begins = max(rollout.now, fabric.link_busy_until or rollout.now)
     fabric.link_busy_until = attempt.clock.after(begins, seconds)
     return begins

@@ -43,6 +43,7 @@ def planner_state(rollout: RolloutRecord, fleet: Fleet, pods: list[RolloutPodRow
     booked = rollout.session.execute(select(FabricRow.name, FabricRow.uploads_booked_until))
     return FleetState(
         pods=views,
+        pods_not_listed=fleet.size - len(fleet.pods),
         platforms=fleet.platforms,
         jobs=[_outside(job, gone) for job in fleet.jobs] if gone else fleet.jobs,
         reserves={(pool["fabric"], pool["platform"]): pool["reserve"] for pool in reserves},

@@ -13,9 +13,9 @@ from rollout.control.operations.lifecycle import try_again
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state import binding, transitions, workers
 from rollout.control.state.rollout import RolloutRecord
-from rollout.db.tables import MoveRow, PlanRow, PodRow, RolloutPodRow
+from rollout.db.tables import MoveRow, PlanRow, RolloutPodRow
 from rollout.files.site import SchedulerSettings
-from rollout.inventory.devices import pods_in_inventory
+from rollout.inventory.layout import layout_of
 from rollout.model.progress import LOGIN_REFUSED
 from rollout.model.states import (
     BEING_CHECKED,
@@ -136,10 +136,9 @@ def _skip_unplanned_pods(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> N
     if not waiting:
         return
     planned = session.scalars(select(PlanRow.document["step_times"]).filter_by(id=rollout.id)).one()
-    others = select(PodRow.name, PodRow.platform).where(PodRow.platform.not_in(list(planned)))
-    unplanned, present = dict(session.execute(others).all()), pods_in_inventory(session)
+    pools = layout_of(session).pools
     for pod in waiting:
-        if pod.pod not in present:
+        if pod.pod not in pools:
             skip(rollout, pod, "it left the inventory after this was planned")
-        elif platform := unplanned.get(pod.pod):
+        elif (platform := pools[pod.pod][1]) not in planned:
             skip(rollout, pod, f"the plan did not expect the platform {platform}. Plan again")

@@ -3,20 +3,14 @@
 import math
 from dataclasses import dataclass, field
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import (
-    IN_USE,
-    ClaimRow,
-    DeviceRow,
-    HoldRow,
-    PodRow,
-    RolloutPodRow,
-    RolloutRow,
-)
+from rollout.control.plans.scope import scope_of
+from rollout.db.tables import ClaimRow, HoldRow, PodRow, RolloutPodRow, RolloutRow
+from rollout.inventory.layout import at_least, layout_of
 from rollout.model.jobs import Job, Snapshot, reserved_label
-from rollout.model.platform import Kind, Platform
+from rollout.model.platform import Platform
 from rollout.model.states import HoldPurpose, Mode, PodStep
 from rollout.planning.decide.move_groups import ends_in
 from rollout.planning.state import PodView
@@ -34,9 +28,9 @@ class Nodes:
 
 
 class Fleet:
-    """A fleet holds every pod, node and job as one rollout sees them.
+    """A fleet holds the pods, nodes and jobs that concern one rollout, as it sees them.
 
-    `rollout` is None when a plan is being made.
+    `rollout` is None when a plan is being made, and the fleet then has them all.
     """
 
     def __init__(
@@ -54,18 +48,27 @@ class Fleet:
         # Work in place needs a pod's claim, but not its nodes.
         self._in_place = rollout is not None and rollout.mode is not Mode.OUTAGE
         self._labels = (rollout.holder, reserved_label(rollout.holder)) if rollout else ()
-        holds = session.execute(select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)).all()
-        self._recorded_holds = {node: (owner, purpose) for node, owner, purpose in holds}
-
-        self._marked = {*self._recorded_holds, *snapshot.holds, *snapshot.closed, *snapshot.down}
-        trays = _trays_by_pod(session)
+        layout = layout_of(session)
+        self.size = len(layout.trays)
+        out = select(RolloutPodRow.pod).where(
+            RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
+        )
+        out_elsewhere = set(session.scalars(out))
         # A pod that has been handed to repair is held, but counts against no limit.
         counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
-        columns = (PodRow.name, PodRow.fabric, PodRow.platform, PodRow.baseline, counted)
-        rows = session.execute(select(*columns).order_by(PodRow.name)).all()
-        pools = {name: (fabric, platform) for name, fabric, platform, *_ in rows}
-        placing = Placing(trays, pools, platforms, snapshot.nodes)
-        self.jobs = placing.on_pods(mark_ready_to_end(session, snapshot.jobs))
+        quarantined = set(session.scalars(select(PodRow.name).where(counted)))
+        if rollout:
+            names, jobs = scope_of(session, rollout, layout, snapshot.jobs)
+            names |= {name for name in out_elsewhere | quarantined if name in layout.trays}
+        else:
+            names, jobs = set(layout.trays), snapshot.jobs
+
+        holds = select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)
+        found = session.connection().execute(holds.where(at_least(HoldRow.pod, names)))
+        self._recorded_holds = {node: (owner, purpose) for node, owner, purpose in found}
+        self._marked = {*self._recorded_holds, *snapshot.holds, *snapshot.closed, *snapshot.down}
+        placing = Placing(layout, platforms, snapshot.nodes)
+        self.jobs = placing.on_pods(mark_ready_to_end(session, jobs))
         # When each pod's jobs that can't be moved will all have ended. One that we may end could
         # go at any time, so no other job can be let in to finish before it.
         self.free_in: dict[str, float] = {}
@@ -75,22 +78,20 @@ class Fleet:
                 self.free_in[pod] = max(self.free_in.get(pod, 0.0), leaves_in)
 
         claims = dict(session.execute(select(ClaimRow.pod, ClaimRow.rollout)).all())
-        out = select(RolloutPodRow.pod).where(
-            RolloutPodRow.step == PodStep.OUT, RolloutPodRow.rollout != self._id
+        on_bundle = select(PodRow.name).where(at_least(PodRow.name, names))
+        upgraded = set(
+            session.scalars(on_bundle.filter_by(baseline=rollout.bundle)) if rollout else ()
         )
-        out_elsewhere = set(session.scalars(out))
-        for name, fabric, platform, baseline, quarantined in rows:
-            if name not in trays:
-                continue  # its devices have all been moved to other pods
+        for name in sorted(names):
             view = self.pods[name] = PodView(
                 name,
-                (fabric, platform),
-                upgraded=rollout is not None and baseline == rollout.bundle,
-                quarantined=bool(quarantined),
+                layout.pools[name],
+                upgraded=name in upgraded,
+                quarantined=name in quarantined,
                 out_elsewhere=name in out_elsewhere,
                 other_rollout=claims.get(name) if claims.get(name) != self._id else None,
             )
-            self.nodes[name] = self._classify_nodes(view, trays[name])
+            self.nodes[name] = self._classify_nodes(view, layout.trays[name])
 
     def job(self, name: str) -> Job:
         return next(job for job in self.jobs if job.name == name)
@@ -126,13 +127,3 @@ class Fleet:
         enough = len(nodes.fit) >= platform.trays_needed
         view.usable = enough and not view.quarantined and not view.out_elsewhere
         return nodes
-
-
-def _trays_by_pod(session: Session) -> dict[str, list[str]]:
-    """Return each pod's compute nodes.
-
-    The database joins the names into one string, because fetching a row for each node is slow.
-    """
-    query = select(DeviceRow.pod, func.aggregate_strings(DeviceRow.node, "\n"))
-    query = query.where(IN_USE, DeviceRow.kind == Kind.COMPUTE).group_by(DeviceRow.pod)
-    return {pod: sorted(nodes.split("\n")) for pod, nodes in session.execute(query).all()}

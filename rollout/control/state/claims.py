@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import select
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.db.tables import ClaimRow, PodRow, RolloutPodRow
 from rollout.model.states import IN_FLIGHT, PodStep
 
-# Each check may cost a call to Temporal, but a terminated workflow isn't replaced until the next.
+# Each check costs a call to Temporal, but a terminated workflow isn't replaced until the next.
 _RECHECK_AFTER = timedelta(seconds=10)
 
 
@@ -26,25 +26,25 @@ class Claim:
 
 
 def claims_to_check(session: Session, rollout_id: str, most: int) -> list[Claim]:
-    """Return up to `most` claims, and mark them as checked.
+    """Return up to `most` claims whose workflows were never started, and mark them as started.
 
-    Pods whose workflows have not been started come first, then those unchecked for longest.
+    Every few seconds, all the others follow, so that they can be checked with one call.
     """
-    now = utc_now()
-    seen = ClaimRow.workflow_seen_at
+    now, seen, ours = utc_now(), ClaimRow.workflow_seen_at, ClaimRow.rollout == rollout_id
     query = (
-        select(ClaimRow, RolloutPodRow.wave, RolloutPodRow.step, PodRow.fabric)
+        select(ClaimRow.pod, PodRow.fabric, RolloutPodRow.wave, RolloutPodRow.step, ~seen.is_(None))
         .join(PodRow, PodRow.name == ClaimRow.pod)
         .join(RolloutPodRow, RolloutPodRow.pod == ClaimRow.pod)
-        .where(ClaimRow.rollout == rollout_id, RolloutPodRow.rollout == rollout_id)
-        .where(RolloutPodRow.step.in_(IN_FLIGHT), seen.is_(None) | (seen < now - _RECHECK_AFTER))
-        .order_by(seen.nulls_first(), RolloutPodRow.position)
-        .limit(most)
+        .where(ours, RolloutPodRow.rollout == rollout_id, RolloutPodRow.step.in_(IN_FLIGHT))
+        .order_by(RolloutPodRow.position)
     )
-    claims = []
-    for row, wave, step, fabric in session.execute(query).all():
-        claims.append(Claim(row.pod, fabric, wave, step, row.workflow_seen_at is not None))
-        row.workflow_seen_at = now
+    rows = list(session.execute(query.where(seen.is_(None)).limit(most)))
+    oldest = session.scalar(select(func.min(seen)).where(ours))
+    if oldest and oldest < now - _RECHECK_AFTER:
+        rows += session.execute(query.where(seen.is_not(None)))
+    if claims := [Claim(*row) for row in rows]:
+        found = ClaimRow.pod.in_([claim.pod for claim in claims])
+        session.connection().execute(update(ClaimRow).where(found).values(workflow_seen_at=now))
     return claims
 
 

@@ -12,6 +12,7 @@ from rollout.control.state.rollout import RolloutRecord, live_rollouts
 from rollout.db import inbox
 from rollout.db.command_log import Operator
 from rollout.db.database import database_time
+from rollout.db.locks import stop_journals
 from rollout.db.tables import HaltRow, PodRow
 from rollout.model.states import IN_FLIGHT, PauseCause, RolloutState
 
@@ -31,6 +32,7 @@ def halt_in_force(session: Session) -> str | None:
 def halt(session: Session, operator: Operator) -> None:
     """Halt every rollout."""
     if _current(session) is None:
+        stop_journals(session)
         session.add(HaltRow(at=utc_now(), reason=operator.describe("halted")))
         operator.record(session, "halt", "everything")
         for rollout in live_rollouts(session):

@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 from rollout.clock import utc_now
 from rollout.control.state import transitions
 from rollout.control.state.rollout import live_rollouts
+from rollout.db.locks import stop_journals
 from rollout.db.tables import CommandRow, EventRow, IntentRow, RestoreRow
 from rollout.model.states import PauseCause, RolloutState
 from rollout.model.text import some
@@ -82,6 +83,7 @@ def check_bookmark(session: Session, bookmark: Bookmark | None) -> str | None:
 def record_restore(session: Session, evidence: str) -> None:
     """Stop everything until the database is recovered."""
     if needs_recovery(session) is None:
+        stop_journals(session)
         session.add(RestoreRow(found_at=utc_now(), evidence=evidence))
     for rollout in live_rollouts(session):
         if rollout.row.state is RolloutState.RUNNING:

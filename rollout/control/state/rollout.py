@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, delete, func, select, true
 from sqlalchemy.orm import Session
 
 from rollout.clock import Clock, utc_now
+from rollout.db.locks import require_site_lock
 from rollout.db.tables import ClaimRow, EventRow, PlanRow, RolloutPodRow, RolloutRow
 from rollout.model.errors import NotFound, suggest
 from rollout.model.events import RAISE_THE_REVISION, Event, event
@@ -54,6 +55,7 @@ class RolloutRecord:
 
     def log(self, name: str, **details: object) -> None:
         """Append an event to the rollout's event log."""
+        require_site_lock(self.session)
         self.session.add(EventRow(rollout=self.id, at=self.now, name=name, details=details))
 
     def events(self, *names: str) -> list[Event]:

@@ -3,10 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import (
-    ForeignKey,
-    ForeignKeyConstraint,
-)
+from sqlalchemy import BigInteger, ForeignKey, ForeignKeyConstraint, Index, text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from rollout.db.tables.base import Base
@@ -14,6 +11,19 @@ from rollout.model.platform import Kind
 from rollout.model.states import (
     BundleStatus,
 )
+
+_EXCLUDED = text("excluded IS NOT NULL")
+
+
+class InventoryRevisionRow(Base):
+    """Holds a number that triggers replace whenever the fleet's layout changes.
+
+    It is random, so that a restored database never repeats one with another layout.
+    """
+
+    __tablename__ = "inventory_revision"
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    revision: Mapped[int] = mapped_column(BigInteger)
 
 
 class FabricRow(Base):
@@ -69,7 +79,10 @@ class DeviceRow(Base):
     """Describes a slot. The hardware in the slot is identified by its serial number."""
 
     __tablename__ = "devices"
-    __table_args__ = (ForeignKeyConstraint(["fabric", "rack"], ["racks.fabric", "racks.name"]),)
+    __table_args__ = (
+        ForeignKeyConstraint(["fabric", "rack"], ["racks.fabric", "racks.name"]),
+        Index("ix_devices_excluded", "name", sqlite_where=_EXCLUDED, postgresql_where=_EXCLUDED),
+    )
     name: Mapped[str] = mapped_column(primary_key=True)
     pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), index=True)
     fabric: Mapped[str]

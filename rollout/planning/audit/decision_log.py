@@ -50,7 +50,7 @@ def observe(state: FleetState) -> Observed:
         }
         if any(marks.values()):
             pods[name] = {"pod": name, "marks": [mark for mark, is_so in marks.items() if is_so]}
-    return {"replica_seen": replicas, "pod_seen": pods, "fleet_seen": {"pods": len(state.pods)}}
+    return {"replica_seen": replicas, "pod_seen": pods, "fleet_seen": {"pods": state.fleet_size}}
 
 
 def changes(before: Observed, now: Observed, last_look: float) -> Iterator[LogEntry]:

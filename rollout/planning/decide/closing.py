@@ -79,7 +79,7 @@ def close_pods(context: DecisionContext, ends: JobEnds) -> None:
     if not groups:
         return
     setting = context.policy.limits.pods_closing
-    limit = setting.of(len(context.state.pods))
+    limit = setting.of(context.state.fleet_size)
     if setting.is_share:
         limit = max([limit, *map(len, groups.values())])
 

@@ -120,7 +120,7 @@ class DecisionContext:
         A share is raised to fit the largest replica that may stay down, plus one pod.
         """
         limit, jobs = self.policy.limits.pods_out, self.index.jobs
-        slots = limit.of(len(self.state.pods))
+        slots = limit.of(self.state.fleet_size)
         if not limit.is_share:
             return slots
         sizes = [

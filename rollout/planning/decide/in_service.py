@@ -16,7 +16,7 @@ def prepare_pods(context: DecisionContext) -> None:
     """Start checking and staging pending pods, in the order that the plan will need them."""
     staging = context.policy.stage_while_running and not context.state.in_place
     if staging:
-        limit = context.policy.limits.pods_staging.of(len(context.state.pods))
+        limit = context.policy.limits.pods_staging.of(context.state.fleet_size)
         queued = f"waits to be staged (limits.pods_staging is {limit})"
     else:
         limit, queued = MOST_CHECKS_AT_ONCE, "waits to be checked"
@@ -59,7 +59,7 @@ def patch_pods(context: DecisionContext) -> None:
 
     Like staging, this writes under running jobs, so `limits.pods_staging` applies.
     """
-    limit = context.policy.limits.pods_staging.of(len(context.state.pods))
+    limit = context.policy.limits.pods_staging.of(context.state.fleet_size)
     room, pacing = limit - context.count(PodStep.PATCHING), context.pacing
     due = context.index.in_order(filter(context.is_due, context.index.at[PodStep.READY].values()))
     for pod in due:

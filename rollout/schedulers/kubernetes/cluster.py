@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollout.model.jobs import SchedulerContext, holder_of
 from rollout.model.rules import Rule
-from rollout.schedulers.kubernetes.api import Api, Object, annotations
+from rollout.schedulers.kubernetes.api import Api, Object, annotations, each
 from rollout.schedulers.kubernetes.gangs import Workloads
 from rollout.schedulers.kubernetes.nodes import Node, Nodes
 from rollout.schedulers.kubernetes.owners import Owners
@@ -20,13 +20,19 @@ async def read_workloads(
     rules: Sequence[Rule],
     context: SchedulerContext,
     namespace: str | None = None,
+    nodes: Sequence[str] | None = None,
 ) -> Workloads:
-    """Read the workloads in one namespace, or in all.
+    """Read the workloads in one namespace, or in all. With `nodes`, only their pods are read.
 
     Owners come after pods, so no pod is seen without them.
     """
     here = f"metadata.namespace={namespace}" if namespace else ""
-    pods = await api.items("/api/v1/pods", fieldSelector=",".join(filter(None, (_LIVE, here))))
+
+    async def pods_where(place: str) -> list[Object]:
+        return await api.items("/api/v1/pods", fieldSelector=",".join(filter(None, (_LIVE, place))))
+
+    places = [here] if nodes is None else [f"spec.nodeName={name}" for name in nodes]
+    pods = [pod for found in await each(pods_where, places) for pod in found]
     owners = await Owners.read(api, served, pods, here)
     namespaces = await api.items("/api/v1/namespaces")
     notes = {each["metadata"]["name"]: annotations(each) for each in namespaces}
@@ -44,15 +50,21 @@ class Cluster:
 
     @classmethod
     async def read(
-        cls, api: Api, node_store: Nodes, rules: Sequence[Rule], context: SchedulerContext
+        cls,
+        api: Api,
+        node_store: Nodes,
+        rules: Sequence[Rule],
+        context: SchedulerContext,
+        names: Sequence[str] | None = None,
     ) -> "Cluster":
-        """Read the cluster.
+        """Read the cluster, or only the nodes with these names and their pods.
 
         Nodes come first, so a pod placed just before a hold is seen with it.
         """
         served = await api.served()
-        nodes = await node_store.read(served)
-        workloads = await read_workloads(api, served, rules, context)
+        nodes = await node_store.read(served, names)
+        found = None if names is None else [node.name for node in nodes]
+        workloads = await read_workloads(api, served, rules, context, nodes=found)
         for node in nodes:
             if awaited := node.awaits:
                 workload = workloads.find(awaited.job, awaited.replica)

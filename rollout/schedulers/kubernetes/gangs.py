@@ -18,7 +18,7 @@ from rollout.schedulers.kubernetes.kinds import (
 )
 from rollout.schedulers.kubernetes.owners import POD_GROUP, Owner, Owners, controller_of
 from rollout.schedulers.kubernetes.permission import Permission, Policy
-from rollout.schedulers.kubernetes.pods import node_of
+from rollout.schedulers.kubernetes.pods import node_of, uses_gpus
 from rollout.schedulers.kubernetes.workloads import LWS, Part, Workload
 
 
@@ -39,6 +39,8 @@ class Workloads:
             if not is_mirror and controller_of(pod).get("kind") not in ("DaemonSet", "Node"):
                 part = Part(pod, owners.chain(pod))
                 self._workload_of(part).parts.append(part)
+        pods_of_all = (part.pod for workload in self.all.values() for part in workload.parts)
+        self.has_pods_without_gpus = not all(map(uses_gpus, pods_of_all))
         for owner in owners.live(SUSPENDABLE):
             self._add_owner(owner)
         for key, workload in list(self.all.items()):

@@ -274,9 +274,18 @@ class Nodes:
     def __init__(self, api: Api, not_holds: list[str]) -> None:
         self._api, self._not_holds = api, not_holds
 
-    async def read(self, served: dict[str, list[str]]) -> list[Node]:
+    async def read(
+        self, served: dict[str, list[str]], names: Sequence[str] | None = None
+    ) -> list[Node]:
+        """Read every node, or those with these names that exist."""
         wanted = await self._maintenance(served)
-        return [Node(raw, self._not_holds, wanted) for raw in await self._api.items(_NODES)]
+        found = await (self._api.items(_NODES) if names is None else each(self._get, names))
+        return [Node(raw, self._not_holds, wanted) for raw in found if raw]
+
+    async def _get(self, name: str) -> Object:
+        return await self._api.call(
+            "GET", _path(name), [HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST]
+        )
 
     async def _maintenance(self, served: dict[str, list[str]]) -> dict[str, str]:
         """Describe by node the requests to NVIDIA's maintenance operator, if we may list them."""
@@ -307,8 +316,7 @@ class Nodes:
         """
         path, raw = _path(name), None
         for attempts_left in range(_ATTEMPTS, -1, -1):
-            missing = [HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST]
-            raw = raw or await self._api.call("GET", path, missing)
+            raw = raw or await self._get(name)
             patch = change(Node(raw, self._not_holds, wanted)) if raw else None
             if patch is None or _is_applied(raw, patch):
                 return

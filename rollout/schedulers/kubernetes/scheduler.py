@@ -28,6 +28,8 @@ PendingAction = Callable[[], Awaitable[object]]
 # Real seconds for a controller to replace the last of its pods. Until then a replica with no pods
 # counts as stopping rather than gone.
 _REPLACED_WITHIN = 5.0
+# Each node takes two requests, and a list of the whole cluster one for every 500 nodes or pods.
+_MOST_READ_SINGLY = 72
 
 
 class KubernetesScheduler(Scheduler):
@@ -52,8 +54,9 @@ class KubernetesScheduler(Scheduler):
         self._has_pending = False
         self._vanished_at: dict[tuple[str, str], float] = {}
 
-    async def _read(self) -> Cluster:
-        return await Cluster.read(self._api, self._nodes, self._rules, await self._read_context())
+    async def _read(self, names: Sequence[str] | None = None) -> Cluster:
+        context = await self._read_context()
+        return await Cluster.read(self._api, self._nodes, self._rules, context, names)
 
     async def _read_around(self, job: str) -> Workloads:
         """Read only the namespace that a job is in."""
@@ -71,6 +74,16 @@ class KubernetesScheduler(Scheduler):
         }
         lately = [move for move, at in self._vanished_at.items() if now - at < _REPLACED_WITHIN]
         return Describer(cluster, self._clock).snapshot(lately)
+
+    async def state_of(self, pods: Sequence[str], nodes: Sequence[str]) -> Snapshot:
+        if len(nodes) > _MOST_READ_SINGLY:
+            return await self.state()
+        cluster = await self._read(nodes)
+        if (
+            cluster.workloads.has_pods_without_gpus
+        ):  # only the rest of a workload says what they are
+            return await self.state()
+        return Describer(cluster, self._clock).snapshot([])
 
     async def interruptions(self, since: datetime) -> list[NodeFailure]:
         return self._failures.since(since)

@@ -7,7 +7,7 @@ import asyncio
 import getpass
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from rollout.files.site import SchedulerSettings
 from rollout.model.jobs import holder_label, holder_of, is_our_label
@@ -19,27 +19,19 @@ from rollout.schedulers.slurm.nodes import (
     Node,
     Reservation,
     Use,
+    batches,
     holds_of,
     read_nodes,
     read_reservations,
     reservation_name,
 )
 
-# Linux allows 128 KiB in one argument, which fits this many names of up to 64 characters.
-_NODES_PER_COMMAND = 2000
 _GONE = "Requested reservation is invalid"
 # Slurm says these of a user who has no association, where accounting enforces them.
 _NO_ASSOCIATION = ("Invalid account", "Invalid user")
 _TRIAL_STARTS_IN = 300 * 86_400  # so far off that no job is planned around it
 # Real seconds between polls of resumed nodes. It is short, because a pod's release waits for them.
 _POLL_INTERVAL = 0.5
-
-
-def _batches(nodes: Collection[str]) -> Iterator[str]:
-    """Yield comma-separated lists of the nodes, each short enough for one command."""
-    names = sorted(nodes)
-    for start in range(0, len(names), _NODES_PER_COMMAND):
-        yield ",".join(names[start : start + _NODES_PER_COMMAND])
 
 
 class Holds:
@@ -51,9 +43,12 @@ class Holds:
         self._user = settings.user or getpass.getuser()
         self.lock = asyncio.Lock()
 
-    async def read(self) -> tuple[dict[str, Node], list[Reservation]]:
+    async def read(
+        self, names: Collection[str] | None = None
+    ) -> tuple[dict[str, Node], list[Reservation]]:
+        """Read the reservations, and these nodes or else all."""
         reservations = await self._reservations()
-        return await read_nodes(self._commands), reservations
+        return await read_nodes(self._commands, names), reservations
 
     async def _reservations(self) -> list[Reservation]:
         return await read_reservations(self._commands, self._settings.not_holds)
@@ -62,7 +57,7 @@ class Holds:
         """Place or relabel a hold, as `Scheduler.hold` says. The new one goes on first."""
         holder = holder_of(label)
         async with self.lock:
-            nodes, reservations = await self.read()
+            nodes, reservations = await self.read(names)
             others = {n for r in reservations if r.holder not in (None, holder) for n in r.nodes}
             known = {name for name in names if name in nodes}
             if label != holder:
@@ -79,13 +74,13 @@ class Holds:
 
     async def _confirm_held(self, names: set[str]) -> None:
         """Raise SchedulerError unless Slurm now shows a hold on each node, ours or another's."""
-        if free := sorted(names - holds_of(*await self.read()).keys()):
+        if free := sorted(names - holds_of(*await self.read(names)).keys()):
             raise SchedulerError(f"Slurm accepted our hold on {some(free)}, and doesn't show it")
 
     async def reserve_until(self, names: Sequence[str], label: str, real_seconds: float) -> None:
         """Replace our holds with a maintenance reservation that starts in `real_seconds`."""
         async with self.lock:
-            nodes, reservations = await self.read()
+            nodes, reservations = await self.read(names)
             known, holder = {name for name in names if name in nodes}, holder_of(label)
             if known:
                 name = reservation_name(holder, Use.CLOSED)
@@ -102,7 +97,7 @@ class Holds:
 
         wanted = set(names)
         async with self.lock:
-            nodes, reservations = await self.read()
+            nodes, reservations = await self.read(names)
             if held := ours(reservations):
                 await self.remove(wanted, held)
                 if left := ours(await self._reservations()):
@@ -114,7 +109,7 @@ class Holds:
     ) -> None:
         """Reserve the nodes for this use, and take them out of our other reservations."""
         ours = [r for r in reservations if r.holder == holder and r.use is not Use.START]
-        for batch in _batches(names.difference(*(r.nodes for r in ours if r.use is use))):
+        for batch in batches(names.difference(*(r.nodes for r in ours if r.use is use))):
             await self.reserve(reservation_name(holder, use), batch.split(","), "OVERLAP")
         await self.remove(names, [r for r in ours if r.use is not use])
 
@@ -155,7 +150,7 @@ class Holds:
                 await self._commands.run("scontrol", *change, ignore=[_GONE])
 
     async def _drain(self, names: set[str], reason: str) -> None:
-        for batch in _batches(names):
+        for batch in batches(names):
             await self._commands.run(
                 "scontrol", "update", f"NodeName={batch}", "State=DRAIN", f"Reason={reason}"
             )
@@ -180,11 +175,11 @@ class Holds:
                 ours = {n for n in waiting if nodes[n].drained_for in (None, REBOOTED)}
                 await self._drain(ours, reason)
                 break
-            for batch in _batches(down):
+            for batch in batches(down):
                 resume = ("scontrol", "update", f"NodeName={batch}", "State=RESUME")
                 await self._commands.run(*resume, ignore=["Invalid node state"])
             await asyncio.sleep(_POLL_INTERVAL)
-            nodes = await read_nodes(self._commands)
+            nodes = await read_nodes(self._commands, waiting)
             waiting = {
                 name
                 for name in waiting & nodes.keys()

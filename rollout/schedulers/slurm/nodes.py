@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from rollout.schedulers.slurm.commands import Commands, expand, instant
 # sinfo merges nodes that agree in the fields asked for. StateLong is there only to keep them apart.
 _FIELDS = ["NodeList", "StateComplete", "StateLong", "PartitionName", "Features"]
 _FIELDS += ["TimeStamp", "Reason"]
+# Linux allows 128 KiB in one argument, which fits this many names of up to 64 characters.
+_NODES_PER_COMMAND = 2000
 _OUT_OF_SERVICE = {"drain", "down", "fail"}
 _SILENT = {"not_responding", "unknown", "future", "invalid_reg", "inval", "reboot_issued"}
 _SILENT |= {"powered_down", "powering_up", "powering_down"}
@@ -111,17 +114,25 @@ def reservation_name(holder: str, use: Use, detail: str = "") -> str:
     return f"rollout_{rollout}_{use}_{detail or secrets.token_hex(4)}"
 
 
-async def read_nodes(commands: Commands) -> dict[str, Node]:
-    """Read every node.
+def batches(nodes: Collection[str]) -> Iterator[str]:
+    """Yield comma-separated lists of the nodes, each short enough for one command."""
+    names = sorted(nodes)
+    for start in range(0, len(names), _NODES_PER_COMMAND):
+        yield ",".join(names[start : start + _NODES_PER_COMMAND])
+
+
+async def read_nodes(commands: Commands, names: Collection[str] | None = None) -> dict[str, Node]:
+    """Read every node, or those with these names that Slurm knows.
 
     Each row covers the alike nodes of one partition. With -N, 28,000 nodes take over a minute.
     """
     nodes: dict[str, Node] = {}
-    for row in await commands.table(["sinfo", "--all"], _FIELDS):
-        flags = frozenset(re.findall(r"[a-z_]+", row["StateComplete"].lower()))
-        for name in expand.__wrapped__(row["NodeList"]):  # too large and too changeable to cache
-            node = Node(flags, set(), row["Features"], row["Reason"], row["TimeStamp"])
-            nodes.setdefault(name, node).partitions.add(row["PartitionName"])
+    for only in [[]] if names is None else [[f"--nodes={batch}"] for batch in batches(names)]:
+        for row in await commands.table(["sinfo", "--all", *only], _FIELDS):
+            flags = frozenset(re.findall(r"[a-z_]+", row["StateComplete"].lower()))
+            for name in expand.__wrapped__(row["NodeList"]):  # too changeable to cache
+                node = Node(flags, set(), row["Features"], row["Reason"], row["TimeStamp"])
+                nodes.setdefault(name, node).partitions.add(row["PartitionName"])
     return nodes
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Set
+from collections.abc import Collection, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from rollout.schedulers.groups import Member
 from rollout.schedulers.slurm.commands import Commands, expand, instant, seconds_in
 from rollout.schedulers.slurm.consent import NO_SIGNAL, Consent, SiteTerms
 from rollout.schedulers.slurm.marks import AdminComment, StopMark
-from rollout.schedulers.slurm.nodes import Node, Reservation
+from rollout.schedulers.slurm.nodes import Node, Reservation, batches
 
 CHECKPOINTED = "rollout:checkpointed"  # a job puts it in its own comment
 
@@ -261,6 +261,19 @@ def nodes_within(constraints: Constraints, nodes: dict[str, Node]) -> frozenset[
         if node.partitions & partitions
         and (not features or features <= set(node.features.split(",")))
     ).difference(*constraints[2])
+
+
+async def read_jobs_on(
+    commands: Commands, site: SiteTerms, nodes: Collection[str]
+) -> dict[str, SlurmJob]:
+    """Read the jobs that occupy these nodes, with only what their own rows say of them."""
+    return {
+        row["JobID"]: SlurmJob(row, site)
+        for batch in batches(nodes)
+        for row in await commands.table(
+            ["squeue", "--all", "--states=all", f"--nodelist={batch}"], _FIELDS
+        )
+    }
 
 
 async def read_jobs(commands: Commands, site: SiteTerms) -> dict[str, SlurmJob]:

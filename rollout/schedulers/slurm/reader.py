@@ -1,7 +1,7 @@
 """Read the queue, with what else it takes to understand a job, and cache what rarely changes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from rollout.schedulers.slurm.chains import later_namesakes, was_submitted_by
 from rollout.schedulers.slurm.commands import Commands
 from rollout.schedulers.slurm.config import Config, read_config
 from rollout.schedulers.slurm.consent import NO_SIGNAL, SiteTerms
-from rollout.schedulers.slurm.queue import SlurmJob, read_jobs
+from rollout.schedulers.slurm.queue import SlurmJob, read_jobs, read_jobs_on
 from rollout.schedulers.slurm.submissions import Submission, read_submission
 
 # Real seconds. Slurm's settings change rarely, and the queue is read many times a minute.
@@ -41,10 +41,15 @@ class JobReader:
         self._submissions[job.id] = found
         return found
 
-    async def jobs(self) -> dict[str, SlurmJob]:
+    async def _site(self) -> SiteTerms:
         config = await self.config()
-        site = SiteTerms(await self._read_context(), self._rules, config)
-        jobs = await read_jobs(self._commands, site)
+        return SiteTerms(await self._read_context(), self._rules, config)
+
+    async def jobs_on(self, nodes: Collection[str]) -> dict[str, SlurmJob]:
+        return await read_jobs_on(self._commands, await self._site(), nodes)
+
+    async def jobs(self) -> dict[str, SlurmJob]:
+        jobs = await read_jobs(self._commands, await self._site())
         self._submissions = {k: v for k, v in self._submissions.items() if k in jobs}
         for job in list(jobs.values()):
             if job.consent.lacking == NO_SIGNAL and job.row["BatchFlag"] != "0" and job.nodes:

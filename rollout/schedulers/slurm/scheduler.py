@@ -72,9 +72,12 @@ class SlurmScheduler(Scheduler):
         self._old_nodes: dict[str, frozenset[str]] = {}
         self._has_pending = False
 
-    async def _read(self) -> _Cluster:
-        """Read the cluster. Jobs come last, so one placed just before a hold is seen with it."""
-        nodes, reservations = await self._holds.read()
+    async def _read(self, names: Sequence[str] | None = None) -> _Cluster:
+        """Read every job and reservation, and these nodes or else all.
+
+        Jobs come last, so one placed just before a hold is seen with it.
+        """
+        nodes, reservations = await self._holds.read(names)
         cluster = _Cluster(nodes, reservations, await self._reader.jobs())
         if any("blocked" in node.flags for node in nodes.values()):
             cluster.blocks = await read_blocks(self._commands)
@@ -84,6 +87,17 @@ class SlurmScheduler(Scheduler):
         cluster = await self._read()
         self._failures.observe(cluster.jobs, cluster.nodes)
         self._has_pending = bool(self._pending_actions(cluster))
+        return self._snapshot(cluster)
+
+    async def state_of(self, pods: Sequence[str], nodes: Sequence[str]) -> Snapshot:
+        found, reservations = await self._holds.read(nodes)
+        if any(each.use is Use.START and not each.nodes.isdisjoint(found) for each in reservations):
+            jobs = await self._reader.jobs()  # the job that they are for may still be in the queue
+        else:
+            jobs = await self._reader.jobs_on(found)
+        return self._snapshot(_Cluster(found, reservations, jobs))
+
+    def _snapshot(self, cluster: _Cluster) -> Snapshot:
         return Snapshot(
             jobs=jobs_of(self._members(cluster)),
             holds=holds_of(cluster.nodes, cluster.reservations),
@@ -146,7 +160,7 @@ class SlurmScheduler(Scheduler):
         failure = None
         if self._has_pending:
             async with self._holds.lock:
-                for actions in self._pending_actions(await self._read()):
+                for actions in self._pending_actions(await self._read(names=())):
                     try:
                         for action in actions:
                             await action()
@@ -198,7 +212,7 @@ class SlurmScheduler(Scheduler):
         The nodes are never free in between, so no other job can take them.
         """
         async with self._holds.lock:
-            cluster = await self._read()
+            cluster = await self._read(nodes)
             found, earlier = cluster.jobs.get(replica), cluster.starts.get(replica)
             if found is None or found.has_ended:
                 raise StartRefusedError(f"Slurm no longer has job {replica}")

@@ -1,0 +1,46 @@
+"""Find the part of the fleet that a rollout's decision depends on."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from rollout.db.tables import HoldRow, MoveRow, RolloutPodRow, RolloutRow
+from rollout.inventory.layout import Layout
+from rollout.model.jobs import Job, Replica
+from rollout.model.policy import Policy
+
+
+def scope_of(
+    session: Session, rollout: RolloutRow, layout: Layout, jobs: list[Job]
+) -> tuple[set[str], list[Job]]:
+    """Return the pods and the jobs that concern a rollout.
+
+    A replica never leaves its fabric and platform, so the pods are those of the pools that the
+    rollout works in. The jobs are those with a replica there, and those that it is moving.
+    """
+    moves = session.execute(select(MoveRow.rollout, MoveRow.job, MoveRow.origin)).all()
+    own = select(RolloutPodRow.pod).filter_by(rollout=rollout.id)
+    own_pods = {*session.scalars(own.union(select(HoldRow.pod).filter_by(rollout=rollout.id)))}
+    own_pods.update(pod for by, _, origin in moves if by == rollout.id for pod in origin)
+    pools = {layout.pools[pod] for pod in own_pods if pod in layout.trays}
+    pods = {pod for pool in pools for pod in layout.members[pool]}
+    if len(pods) == len(layout.trays):
+        return pods, jobs
+
+    nodes = {node for pod in pods for node in layout.trays[pod]}
+    ours = {job for by, job, _ in moves if by == rollout.id}
+    # `limits.pods_out` is raised to fit a large replica, whichever rollout is moving it.
+    slots = Policy.model_validate(rollout.policy).limits.pods_out.of(len(layout.trays))
+    large = {job for _, job, origin in moves if len(origin) >= slots}
+    concerned: list[Job] = []
+    replicas: list[Replica] = []
+    for job in jobs:
+        here = [
+            r for r in job.replicas if not (pods.isdisjoint(r.pods) and nodes.isdisjoint(r.nodes))
+        ]
+        if here or job.name in ours or job.name in large:
+            concerned.append(job)
+            replicas += job.replicas if job.name in large else here
+    for replica in replicas:  # which may reach into other pools
+        pods.update(pod for pod in replica.pods if pod in layout.trays)
+        pods.update(filter(None, map(layout.pod_of.get, replica.nodes)))
+    return pods, concerned
