@@ -53,7 +53,7 @@ _JOBS: list[dict[str, object]] = [
 _PODS, _SPEED = 4, 300
 # A write for each image, and a cycle for each device.
 _WRITES, _CYCLES = _PODS * (9 * 2 + 2), _PODS * 11
-_NOTICED_WITHIN, _AT_ONCE = 30.0, 6
+_NOTICED_WITHIN, _AT_ONCE = 30.0, 3
 # A run is stuck after this many real seconds with no new phase, this many commands, or this many
 # phases. Its whole time says little, since that depends on what else the machine is doing.
 _LONGEST_LULL, _MOST_COMMANDS, _MOST_PHASES = 400.0, 12, 400

@@ -1,8 +1,11 @@
 """`frontier` run for real: Temporal, SQL, and HTTP to every emulated tray. Images are 64 KiB.
 
 python -m benchmarks.frontier [whole] [tenth]    (by default both, in turn)
+
+SPEED in the environment sets the emulator's speed. At the default of 5, each takes over two hours.
 """
 
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +14,7 @@ from benchmarks import histories, scenarios
 from benchmarks.harness import Bench, Measured, Targets, children, cpu_seconds, peak_mb
 from rollout.files.home import Home
 
-_SPEED = 10
+_SPEED = float(os.environ.get("SPEED", 5))
 _STATUS_READS = 5
 
 
@@ -65,18 +68,18 @@ def judge_either(targets: Targets, outcome: Outcome) -> None:
     )
     targets.holds(f"a clean audit {outcome.breaches[:3]}", not outcome.breaches)
     targets.holds(f"no violation on record {record['violations'][:3]}", not record["violations"])
-    targets.at_most("the worker's CPU ms a device", round(outcome.cpu_ms, 1), 50)
+    targets.at_most("the worker's CPU ms a device", round(outcome.cpu_ms, 1), 40)
     requests = record["counts"]["requests"] / record["devices"]
-    targets.at_most("requests a device", round(requests, 1), 80)
+    targets.at_most("requests a device", round(requests, 1), 50)
     targets.at_most("events in a history", outcome.largest.events, 10_000)
     targets.at_most("bytes in a payload", outcome.largest.payload_bytes, 32_000)
 
 
 def judge_whole(targets: Targets, whole: Outcome) -> None:
     status = whole.run.result
-    targets.at_most("minutes", round(whole.run.seconds / 60, 1), 75)
+    print(f"       it took {whole.run.seconds / 60:.1f} real minutes")
     over = status["hours"] / whole.forecast["hours_p50"]
-    targets.at_most("times the forecast", round(over, 2), 1.2)
+    targets.at_most("times the forecast", round(over, 2), 1.15)
     targets.at_most("pod P90 in minutes", status["pod_p90_minutes"], 25)
     targets.at_most("the worker's MB", round(whole.worker_mb), 2000)
     targets.at_most("seconds for `status`", round(whole.status_seconds, 2), 1)

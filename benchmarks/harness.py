@@ -15,6 +15,8 @@ from urllib.request import urlopen
 import yaml
 
 from benchmarks import scenarios
+from clusters.postgres import Postgres
+from clusters.temporal import Temporal
 from rollout.emulator.files import SiteFiles
 from rollout.files.home import Home
 from rollout.processes import child_process
@@ -50,16 +52,22 @@ class Bench(ExitStack):
                 sys.exit(f"rollout {arguments[0]} exited with {child.returncode}: {said}")
             return Measured(json.load(out), seconds, usage.ru_maxrss * 1024 / 1e6)
 
+    def time(self, *arguments: object) -> float:
+        """Return the seconds that a command takes to print its result for a person."""
+        began = time.monotonic()
+        subprocess.run(self._command(arguments), check=True, stdout=subprocess.DEVNULL)
+        return time.monotonic() - began
+
     def serve(self, *arguments: object) -> int:
         """Returns its process id, once it is ready."""
         return self.spawn(*arguments).pid
 
-    def spawn(self, *arguments: object) -> "subprocess.Popen[bytes]":
-        log = self.path / f"{arguments[0]}.log"
-        errors = self.enter_context(log.open("ab"))
+    def spawn(self, *arguments: object, log: str = "") -> "subprocess.Popen[bytes]":
+        file = self.path / f"{log or arguments[0]}.log"
+        errors = self.enter_context(file.open("ab"))
         child = self.enter_context(child_process(self._command(arguments), subprocess.PIPE, errors))
         if not (child.stdout and child.stdout.readline().startswith(b"ready")):
-            sys.exit(f"rollout {arguments[0]} did not start: {log.read_text()}")
+            sys.exit(f"rollout {arguments[0]} did not start: {file.read_text()}")
         return child
 
     def emulate(self, fleet: scenarios.Fleet, speed: float, *options: object) -> int:
@@ -69,6 +77,14 @@ class Bench(ExitStack):
         fabrics, platform = len({pod.fabric for pod in fleet.pods}), fleet.pods[0].platform.name
         site = ("--pods", len(fleet.pods), "--fabrics", fabrics, "--platform", platform)
         return self.serve("emulate", *site, "--jobs", jobs, "--speed", speed, *options)
+
+    def use_servers(self) -> tuple[Postgres, Temporal]:
+        """Start a PostgreSQL and a Temporal, and name them in the site's settings."""
+        postgres, temporal = self.enter_context(Postgres()), self.enter_context(Temporal())
+        file = Home(self.path).site_file
+        servers = {"database": postgres.new_database(), "temporal": {"address": temporal.address}}
+        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | servers))
+        return postgres, temporal
 
     def load(self) -> None:
         """Import the emulated site's inventory and its bundle."""

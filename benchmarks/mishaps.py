@@ -15,8 +15,6 @@ from temporalio.service import RPCError
 import rollout
 from benchmarks.harness import Bench
 from clusters import wait_for
-from clusters.postgres import Postgres
-from clusters.temporal import Temporal
 from rollout.db.database import Database
 from rollout.db.tables import ClaimRow, PodRow, RolloutPodRow
 from rollout.emulator.site import EmulatedSite
@@ -31,10 +29,11 @@ MISHAPS = (
 )
 # Real seconds. The longest is over an hour at the benchmark's speed, which is past the deadlines.
 _OUTAGE = (1.0, 14.0)
+_WORKERS = 4
 
 
 class Mishaps:
-    """This runs a site's servers and its worker, and makes things go wrong with them."""
+    """This runs a site's servers and its workers, and makes things go wrong with them."""
 
     def __init__(
         self,
@@ -44,15 +43,13 @@ class Mishaps:
         take_overs: dict[signal.Signals, float],
     ) -> None:
         self._bench, self._site, self._dice, self._take_overs = bench, site, dice, take_overs
-        self._postgres = bench.enter_context(Postgres())
-        self._temporal = bench.enter_context(Temporal())
-        self._url, self._file = self._postgres.new_database(), Home(bench.path).site_file
+        self._postgres, self._temporal = bench.use_servers()
+        self._file = Home(bench.path).site_file
         self._settings = yaml.safe_load(self._file.read_text())
-        self._settings |= {"database": self._url, "temporal": {"address": self._temporal.address}}
-        self._edit({})
+        self._url = self._settings["database"]
         self.database = Database.open(self._url)
         bench.callback(self.database.engine.dispose)
-        self._worker = bench.spawn("worker")
+        self._workers = [bench.spawn("worker") for _ in range(_WORKERS)]
 
     def _edit(self, changes: dict[str, object]) -> None:
         self._file.write_text(yaml.safe_dump(self._settings | changes))
@@ -70,12 +67,27 @@ class Mishaps:
             is_at_work = claim and session.get_one(RolloutPodRow, (claim.rollout, pod)).phase
             return session.get_one(PodRow, pod).epoch if is_at_work else None
 
+    def _take_worker(self, pod: str) -> "subprocess.Popen[bytes]":
+        """Take out of the list the worker that has the pod's phase, or else any."""
+
+        async def identities() -> list[str]:
+            client = await connect(Home(self._bench.path))
+            query = f"Pod = '{pod}' AND ExecutionStatus = 'Running'"
+            handles = [client.get_workflow_handle(f.id) async for f in client.list_workflows(query)]
+            described = [(await handle.describe()).raw_description for handle in handles]
+            return [a.last_worker_identity for d in described for a in d.pending_activities]
+
+        pids = {identity.partition("@")[0] for identity in asyncio.run(identities())}
+        self._workers.sort(key=lambda worker: str(worker.pid) in pids)
+        return self._workers.pop()
+
     def _replace_worker(self, pod: str, how: signal.Signals) -> "subprocess.Popen[bytes]":
-        old, began = self._worker, time.monotonic()
+        old = self._take_worker(pod)
         old.send_signal(how)
-        self._worker, before = self._bench.spawn("worker"), self._epoch(pod)
+        began, before = time.monotonic(), self._epoch(pod)
         wait_for(lambda: before is None or self._epoch(pod) != before, f"{pod}'s take-over", 120)
         self._take_overs[how] = time.monotonic() - began
+        self._workers.append(self._bench.spawn("worker"))
         return old
 
     def kill(self, pod: str) -> None:
@@ -91,9 +103,9 @@ class Mishaps:
         frozen.wait(60)
 
     def sigterm(self, pod: str) -> None:
-        old = self._worker
+        old = self._take_worker(pod)
         old.terminate()
-        self._worker = self._bench.spawn("worker")
+        self._workers.append(self._bench.spawn("worker"))
         if code := old.wait(60):
             raise RuntimeError(f"SIGTERM ended a worker with {code}")
 
@@ -151,11 +163,12 @@ class Mishaps:
 
     def restore(self, pod: str) -> None:
         """Go back to the last backup, as docs/backup.md says."""
-        self._worker.kill()
-        self._worker.wait()
+        for worker in self._workers:
+            worker.kill()
+            worker.wait()
         options = ("--clean", "--if-exists", "--single-transaction", f"--dbname={self._url}")
         self._postgres.run("pg_restore", *options, f"{self._bench.path}/dump")
-        self._worker = self._bench.spawn("worker")
+        self._workers = [self._bench.spawn("worker") for _ in self._workers]
         time.sleep(self._dice.random() * 5)
         with rollout.connect(self._bench.path) as site:
             site.system.recover()

@@ -85,6 +85,9 @@ def plan(targets: Targets, fleet: Fleet, *options: str) -> Measured:
         imported = load(bench, fleet)
         what = f"seconds to import {imported.result['added']:,} devices"
         targets.at_most(what, round(imported.seconds, 1), 30)
+        if 40_000 < imported.result["added"] < 50_000:
+            seconds = bench.time("inventory", "list", "--devices")
+            targets.at_most("seconds for `inventory list --devices`", round(seconds, 1), 3)
         files = ("--jobs", bench.path / "jobs.yaml", "--policy", bench.path / "policy.yaml")
         return bench.run("plan", "reference", *files, *options)
 
@@ -112,7 +115,7 @@ def main() -> None:
     print(f"       tenants: planned in {tenants.seconds:.1f} s")
 
     million = plan(targets, scenarios.million())
-    targets.at_most("million: times frontier's", round(million.seconds / frontier.seconds, 1), 12)
+    targets.at_most("million: times frontier's", round(million.seconds / frontier.seconds, 1), 4)
     targets.at_most("million: MB to plan", round(million.peak_mb), 2000)
     print(f"       million: {million.result['forecast']['hours_p50']} hours")
     targets.exit()

@@ -15,10 +15,8 @@ SHORTEST_DEADLINE = 10.0
 # Real seconds. At a high speed, polling must not take all of the worker's CPU.
 _SHORTEST_POLL = 0.15
 
-# When the first polls come, as shares of a step's typical time. Only a step of `_LONG_STEP` seconds
-# or more gets the early one, which catches a quick failure.
-_FIRST_POLLS = (0.4, 1.0)
-_LONG_STEP = 300.0
+# A step of this many seconds or more is polled at this share of its time, to catch a failure.
+_LONG_STEP, _EARLY_POLL = 300.0, 0.4
 # Later polls are this share of the time so far apart, within these bounds in seconds. That trades
 # requests against noticing the end of a step late, by under a tenth of a long step's time.
 _POLL_SHARE = 0.09
@@ -70,30 +68,34 @@ class Clock:
     async def sleep(self, span: float) -> None:
         await asyncio.sleep(span / self.speed)
 
-    def until_next_poll(self, started: float, typical: float) -> float:
+    def until_next_poll(self, started: float, typical: float, early: bool = True) -> float:
         """Return how long to wait before polling a step that began at `started`.
 
-        Polls are sparse at first, frequent around the typical end, and sparser as the wait drags
-        on.
+        The first poll comes when the step is due to end, or also `early`. Later ones get sparser
+        as the wait drags on.
         """
         elapsed = self.since(started)
-        for share in _FIRST_POLLS if typical >= _LONG_STEP else _FIRST_POLLS[-1:]:
+        for share in (_EARLY_POLL, 1.0) if early and typical >= _LONG_STEP else (1.0,):
             if elapsed < share * typical:
                 return share * typical - elapsed
         shortest, longest = _POLL_BOUNDS
         return min(max(max(typical, elapsed) * _POLL_SHARE, shortest), longest)
 
-    async def polls(self, started: float, typical: float, deadline: float) -> AsyncIterator[None]:
+    async def polls(
+        self, started: float, typical: float, deadline: float, early: bool = True
+    ) -> AsyncIterator[None]:
         """Yield whenever it is time to poll. The last poll starts after the deadline."""
         if self.since(started) < typical:
-            await self.rest(started, typical)
+            await self.rest(started, typical, early)
         while True:
             last = self.overdue(started, deadline)
             yield
             if last:
                 return
-            await self.rest(started, typical)
+            await self.rest(started, typical, early)
 
-    async def rest(self, started: float, typical: float) -> None:
+    async def rest(self, started: float, typical: float, early: bool = True) -> None:
         """Sleep until the next poll is due."""
-        await self.sleep(max(self.until_next_poll(started, typical), _SHORTEST_POLL * self.speed))
+        await self.sleep(
+            max(self.until_next_poll(started, typical, early), _SHORTEST_POLL * self.speed)
+        )

@@ -92,13 +92,13 @@ def show(view: "RenderableType", stderr: bool = False) -> None:
     from rollout.model.text import printable
 
     out = console(stderr)
-    with out.capture() as captured:
-        if isinstance(view, str):
-            out.print("\n".join(map(printable, view.split("\n"))), soft_wrap=True)
-        else:
+    if isinstance(view, str):
+        text = "\n".join(map(printable, view.split("\n"))) + "\n"
+    else:
+        with out.capture() as captured:
             out.print(view)
-    lines = (line.rstrip() for line in captured.get().splitlines())
-    print(*lines, sep="\n", file=out.file, flush=True)
+        text = captured.get()
+    print("\n".join(line.rstrip() for line in text.splitlines()), file=out.file, flush=True)
 
 
 def as_documents(models: "Sequence[BaseModel]") -> list[dict[str, Any]]:

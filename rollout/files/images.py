@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from rollout.files.fwpkg import is_package, read_package
@@ -61,12 +62,26 @@ class ImageStore:
         """
         path = self._folder / image.sha256
         fix = "Run `rollout bundle add` on its manifest again."
+        if self.already_checked(image):
+            return path
         try:
-            stat = path.stat()
-            signature = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            if self._checked.get(image.sha256) != signature and sha256_of(path) != image.sha256:
+            signature = _signature(path)
+            if sha256_of(path) != image.sha256:
                 raise InputError(f"{path}: the image {image.file} has changed in the store. {fix}")
         except OSError as error:
             raise InputError(f"{path}: the image {image.file}: {error.strerror}. {fix}") from None
         self._checked[image.sha256] = signature
         return path
+
+    def already_checked(self, image: Image) -> Path | None:
+        """Return an image's file if it has not changed since it was hashed. This is quick."""
+        path = self._folder / image.sha256
+        with suppress(OSError):
+            if self._checked.get(image.sha256) == _signature(path):
+                return path
+        return None
+
+
+def _signature(path: Path) -> tuple[int, int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -1,11 +1,13 @@
 """Looks up devices and pods."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import fields
+from functools import cache
 from operator import attrgetter
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, func, select
 from sqlalchemy.orm import Session
 
 from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, PodRow, RolloutPodRow
@@ -18,6 +20,12 @@ from rollout.model.device import Device
 from rollout.model.documents.inventory import ExportedDevice, InventoryDevice
 from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.states import PodStep
+
+_LISTED = (
+    *(DeviceRow.name, DeviceRow.pod, DeviceRow.rack, DeviceRow.kind, DeviceRow.bmc, DeviceRow.node),
+    *(DeviceRow.os, DeviceRow.serial, DeviceRow.manufacturer, DeviceRow.part_number),
+    *(DeviceRow.excluded, DeviceRow.scanned_at),
+)
 
 
 def fabric_names(session: Session) -> Sequence[str]:
@@ -50,42 +58,35 @@ def devices_of(session: Session, pods: Sequence[str], with_pins: bool = True) ->
     return [Device(*row[:-1], discovery=found.get(row[-1])) for row in rows if row[1] in wanted]  # type: ignore[misc]
 
 
-def all_firmware(session: Session) -> dict[str, dict[str, str | None]]:
-    firmware: dict[str, dict[str, str | None]] = defaultdict(dict)
-    query = select(ComponentRow.device, ComponentRow.name, ComponentRow.version)
+def all_firmware(session: Session) -> Mapping[str, dict[str, str | None]]:
+    """Return each device's versions, in order. Devices that have the same ones share them."""
+    is_sqlite = session.connection().dialect.name == "sqlite"
+    # The database makes one string for each device, because fetching every component is slow.
+    as_object = func.json_group_object if is_sqlite else func.json_object_agg
+    query = select(
+        ComponentRow.device, cast(as_object(ComponentRow.name, ComponentRow.version), Text)
+    )
+    parse = cache(lambda versions: dict(sorted(json.loads(versions).items())))
     session.flush()
-    for device, component, version in session.connection().execute(query).all():
-        firmware[device][component] = version
-    return firmware
+    rows = session.connection().execute(query.group_by(ComponentRow.device))
+    return defaultdict(dict, ((device, parse(versions)) for device, versions in rows))
 
 
 def list_devices(session: Session, selection: Selection) -> list[InventoryDevice]:
     firmware, wanted = all_firmware(session), set(selection.pods)
-    query = (
-        select(DeviceRow, PodRow).join(PodRow).where(IN_USE).order_by(DeviceRow.pod, DeviceRow.name)
-    )
+    pods = {pod.name: pod for pod in session.scalars(select(PodRow)) if pod.name in wanted}
+    query = select(*_LISTED).where(IN_USE).order_by(DeviceRow.pod, DeviceRow.name)
     return [
         InventoryDevice(
-            name=device.name,
+            **device._asdict(),
             fabric=pod.fabric,
-            pod=pod.name,
-            rack=device.rack,
-            kind=device.kind,
             platform=pod.platform,
-            bmc=device.bmc,
-            node=device.node,
-            os=device.os,
-            serial=device.serial,
-            manufacturer=device.manufacturer,
-            part_number=device.part_number,
             baseline=pod.baseline,
             layers=pod.layers,
-            excluded=device.excluded,
-            scanned_at=device.scanned_at,
-            firmware=dict(sorted(firmware[device.name].items())),
+            firmware=firmware[device.name],
         )
-        for device, pod in session.execute(query)
-        if pod.name in wanted and selection.has(device.name)
+        for device in session.connection().execute(query)
+        if (pod := pods.get(device.pod)) and selection.has(device.name)
     ]
 
 
@@ -96,7 +97,7 @@ def export_devices(session: Session, selection: Selection) -> list[ExportedDevic
         ExportedDevice(
             **entry._asdict(),
             scanned_at=read_at[entry.name],
-            firmware=dict(sorted(firmware[entry.name].items())),
+            firmware=firmware[entry.name],
         )
         for entry in sorted(
             stored_entries(session).values(), key=attrgetter("fabric", "pod", "name")

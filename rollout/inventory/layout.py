@@ -27,14 +27,14 @@ class Layout:
 
 
 # With more names than this, reading the whole table is about as quick as looking each one up.
-_LONGEST_LIST = 1000
+LONGEST_LIST = 1000
 _loading = threading.Lock()
 _latest: dict[int, Layout] = {}  # by revision; it has one entry at most
 
 
 def at_least(column: QueryableAttribute[str], names: Collection[str]) -> ColumnElement[bool]:
     """Return a condition that these names meet. If they are many, every row meets it."""
-    return column.in_(names) if len(names) <= _LONGEST_LIST else true()
+    return column.in_(names) if len(names) <= LONGEST_LIST else true()
 
 
 def layout_of(session: Session) -> Layout:

@@ -1,14 +1,15 @@
 """Works out which images each pod lacks, according to the last scan."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import ComponentRow
+from rollout.db.tables import ComponentRow, DeviceRow
 from rollout.files.images import ImageStore
 from rollout.inventory.bundles import catalogue
+from rollout.inventory.layout import LONGEST_LIST
 from rollout.inventory.security_versions import security_versions
 from rollout.model.device import Device
 from rollout.model.platform import Kind, Platform
@@ -25,13 +26,19 @@ class Needs:
     for each distinct device.
     """
 
-    def __init__(self, session: Session, store: ImageStore | None = None) -> None:
+    def __init__(
+        self, session: Session, store: ImageStore | None = None, pods: Collection[str] | None = None
+    ) -> None:
+        """Load the versions of these pods' devices, or else of all."""
         self._session = session
         self.known = catalogue(session, store)
         self._security = security_versions(session)
         self._paths: dict[object, UpgradePath] = {}
         entry = ComponentRow.name + "=" + func.coalesce(ComponentRow.version, "")
         query = select(ComponentRow.device, func.aggregate_strings(entry, "\x1f"))
+        if pods is not None and len(pods) <= LONGEST_LIST:
+            theirs = select(DeviceRow.name).where(DeviceRow.pod.in_(pods))
+            query = query.where(ComponentRow.device.in_(theirs))
         version_sets: dict[str, int] = {}
         self._version_set_of = {
             device: version_sets.setdefault(versions, len(version_sets))

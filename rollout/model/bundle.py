@@ -94,14 +94,25 @@ class Image(FileModel):
 
         A pattern that matches no component is off target too.
         """
-        wrong, overridden = {}, self._overridden
-        for pattern, spellings in self.expect.items():
-            matched = [name for name in versions if names(pattern, name)]
-            for name in matched or [pattern]:
-                is_anothers = matched and any(names(other, name) for other in overridden)
-                if not (is_anothers or is_one_of(versions.get(name), spellings)):
-                    wrong[name] = spellings
-        return wrong
+        expect = self.expect
+        return {
+            name: expect[pattern]
+            for pattern, name in _matches(tuple(expect), self._overridden, tuple(versions))
+            if not is_one_of(versions.get(name), expect[pattern])
+        }
+
+
+@lru_cache(maxsize=1024)
+def _matches(
+    patterns: tuple[str, ...], overridden: tuple[str, ...], components: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    """Pair each pattern with its components, or with itself if it matches none."""
+    pairs = []
+    for pattern in patterns:
+        matched = [name for name in components if names(pattern, name)]
+        own = [name for name in matched if not any(names(other, name) for other in overridden)]
+        pairs += [(pattern, name) for name in (own if matched else [pattern])]
+    return pairs
 
 
 class Bundle(FileModel):

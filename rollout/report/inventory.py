@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from rollout.files.fwpkg import Package
 from rollout.model.text import count, printable, some
-from rollout.report.text import facts, grouped, plain, table
+from rollout.report.text import facts, grouped, listing, plain, table
 
 Record = Mapping[str, Any]
 
@@ -33,7 +33,7 @@ def pods_view(devices: Sequence[Record]) -> RenderableType:
         place = (name, first["fabric"], first["platform"])
         trays = ", ".join(f"{n} {kind}" for kind, n in kinds.items())
         rows.append((*place, trays, first["baseline"] or "-", ", ".join(filter(None, notes))))
-    return table(("Pod", "Fabric", "Platform", "Devices", "Baseline", ""), rows)
+    return listing(("Pod", "Fabric", "Platform", "Devices", "Baseline", ""), rows)
 
 
 def devices_view(devices: Sequence[Record]) -> RenderableType:
@@ -50,7 +50,7 @@ def devices_view(devices: Sequence[Record]) -> RenderableType:
         )
         for device in devices
     )
-    return table(("Device", "Kind", "Rack", "Serial", "BMC", "Firmware"), rows)
+    return listing(("Device", "Kind", "Rack", "Serial", "BMC", "Firmware"), rows)
 
 
 def history_view(changes: Sequence[Record]) -> RenderableType:
@@ -91,7 +91,8 @@ def as_of_view(devices: Sequence[Record], moment: datetime, serial: str | None) 
         change = (last["since"][:19], _cause(last)) if last else ("-", "not scanned")
         rows.append((device["name"], device["pod"], device["serial"] or "-", *change))
     headings = ("Device", "Pod", "Serial", "Last change (UTC)", "By")
-    return Group(plain(f"{when}; --serial gives the versions:"), table(headings, rows))
+    title, body = f"{when}; --serial gives the versions:", listing(headings, rows)
+    return f"{title}\n{body}" if isinstance(body, str) else Group(plain(title), body)
 
 
 def change_line(change: Record) -> str:

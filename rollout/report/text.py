@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
+from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
 from rollout.model.text import printable
 from rollout.model.values import format_duration
+
+_MOST_IN_A_TABLE = 500  # rows; Rich takes half a millisecond for each
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -26,6 +29,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         result.add_row(*map(_cell, row))
     return result
+
+
+def listing(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table | str:
+    """Return a table, or plain aligned lines if there are too many rows to lay out quickly."""
+    if len(every := list(rows)) <= _MOST_IN_A_TABLE:
+        return table(headings, every)
+    lines = [["" if v is None else printable(str(v)) for v in row] for row in (headings, *every)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(cell + " " * (w - cell_len(cell)) for cell, w in zip(line, widths, strict=True))
+        for line in lines
+    )
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> Table:

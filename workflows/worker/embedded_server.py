@@ -30,6 +30,8 @@ _TUNING = (
     '--dynamic-config-value=history.timerProcessorMaxTimeShift="10ms"',
     "--dynamic-config-value=history.timerProcessorMaxPollRPS=500",
     "--dynamic-config-value=history.transferProcessorMaxPollRPS=500",
+    # A frozen worker's requests for work stay open this long, and swallow any retry meanwhile.
+    '--dynamic-config-value=matching.longPollExpirationInterval="7s"',
 )
 
 

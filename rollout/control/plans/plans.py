@@ -61,7 +61,7 @@ def gather(
     if not fleet.pods:
         raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
     store = ImageStore(home.images)
-    needs = Needs(session, store)
+    needs = Needs(session, store, selected)
     known = needs.known
     release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}

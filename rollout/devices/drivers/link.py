@@ -16,7 +16,7 @@ from rollout.model.controller import Controller
 from rollout.model.device import Device, Hardware, Source
 from rollout.model.discovery import Discovery
 from rollout.model.observations import Observation
-from rollout.model.platform import Platform
+from rollout.model.platform import Kind, Platform
 
 # This stands in for a task when a device shows that it is busy without listing one.
 BUSY_SERVICE = "its update service"
@@ -24,13 +24,23 @@ BUSY_SERVICE = "its update service"
 _DMI = [f"/sys/class/dmi/id/{name}" for name in ("product_serial", "board_serial", "product_uuid")]
 _IS_NO_PLACEHOLDER = re.compile("[1-9]")  # "N/A", "Default string" and zeros name nothing
 
+# Identical devices of one platform share a controller. The key has its discovery's `id()`.
+Controllers = dict[tuple[int, Kind], Controller]
+
 
 class Link:
     """A link reads one device through all of its connections. It changes nothing."""
 
     controller: Controller  # once `is_known`
 
-    def __init__(self, connections: DeviceConnections, device: Device, platform: Platform) -> None:
+    def __init__(
+        self,
+        connections: DeviceConnections,
+        device: Device,
+        platform: Platform,
+        shared: Controllers | None = None,
+    ) -> None:
+        self._shared = {} if shared is None else shared
         self.connections = connections
         self.reader = Reader(connections.redfish)
         self._device, self._platform = device, platform
@@ -40,7 +50,10 @@ class Link:
 
     def learn(self, found: Discovery) -> None:
         """Use this discovery from now on."""
-        self.controller = Controller(found, self._platform, self._device.kind)
+        kind = self._device.kind
+        if (id(found), kind) not in self._shared:
+            self._shared[id(found), kind] = Controller(found, self._platform, kind)
+        self.controller = self._shared[id(found), kind]
         self.reader.expand, self.is_known = found.expand, True
 
     async def discover(self) -> Components:

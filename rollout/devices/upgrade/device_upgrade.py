@@ -13,7 +13,7 @@ import structlog
 
 from rollout.clock import SHORTEST_DEADLINE, Clock
 from rollout.devices.drivers.components import Components, stamps_of, versions_of
-from rollout.devices.drivers.link import Link
+from rollout.devices.drivers.link import Controllers, Link
 from rollout.devices.errors import ExcludedError, HaltedError, LeaseExpiredError, NoAnswerError
 from rollout.devices.transport.access import Access, DeviceConnections
 from rollout.devices.transport.http import Resource
@@ -137,6 +137,7 @@ class PhaseContext:
     pod_has_failed: Callable[[], bool]  # it has a bad switch, or too few good trays
     uninterrupted: Callable[[], AbstractContextManager[None]]
     image_sizes: dict[str, int] = field(default_factory=dict)  # by SHA-256
+    controllers: Controllers = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class DeviceUpgrade:
         self.clock: Clock = _DeviceClock(context.clock.speed, progress=progress)
         self.profile = self.platform.profile_of(device.kind) or DeviceProfile(targets={})
         connections = DeviceConnections(context.access, device, self.platform.name)
-        self.link = Link(connections, device, self.platform)
+        self.link = Link(connections, device, self.platform, context.controllers)
         self.redfish, self.reader = connections.redfish, self.link.reader
         self.reader.expand_broke = progress.expand_broke
         self.redfish.pause_after_refusal = self._pause_after_refusal
@@ -256,7 +257,8 @@ class DeviceUpgrade:
         return self.profile.targets[image.target]
 
     async def file(self, image: Image) -> Path:
-        return await asyncio.to_thread(self.context.store.path_of, image)
+        store = self.context.store
+        return store.already_checked(image) or await asyncio.to_thread(store.path_of, image)
 
     async def size_of(self, image: Image) -> int:
         sizes = self.context.image_sizes
@@ -288,7 +290,9 @@ class DeviceUpgrade:
 
     def update_discovery(self, **facts: object) -> None:
         """Replace some facts of the discovery. They are stored with the next observation."""
-        self.link.learn(self.controller.found.model_copy(update=facts))
+        found = self.controller.found
+        if any(getattr(found, name) != value for name, value in facts.items()):
+            self.link.learn(found.model_copy(update=facts))
 
     def changed(self) -> None:
         """Mark this device's progress to be saved."""

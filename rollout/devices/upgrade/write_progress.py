@@ -14,8 +14,8 @@ from rollout.model.progress import Write
 from rollout.model.text import some
 from rollout.model.values import format_duration
 
-# Staging holds up no job, so it is polled a little late, when nearly every write will have ended.
-# That saves requests.
+# Staging holds up no job, so it is first polled a little late, when nearly every write will have
+# ended. That saves requests.
 _STAGING_SLACK = 1.15
 # A write that shows no sign of itself gets this many times its usual time. The margin is wide,
 # because the next step cuts the power.
@@ -58,8 +58,8 @@ class WriteMonitor:
                 write.task.started = ref_of(task).started if task else None
                 self._saw_it_running = bool(task)
         typical = self._typical * (_STAGING_SLACK if self._stage_only else 1)
-        problem = ""
-        async for _ in upgrade.clock.polls(write.sent_at, typical, upgrade.write_deadline):
+        problem, early = "", not self._stage_only
+        async for _ in upgrade.clock.polls(write.sent_at, typical, upgrade.write_deadline, early):
             try:
                 if not (problem := await self._not_written_yet()):
                     return

@@ -22,6 +22,8 @@ from rollout.planning.state import PodView
 
 # Each draw simulates the whole rollout, so more would steady the P90 but slow down `plan`.
 DRAWS = 20
+# A plan of over 3,000 pods gets fewer. Each of its draws has many pods, so it varies less.
+_PODS_IN_ALL_DRAWS, _FEWEST_DRAWS = 60_000, 4
 # How long a simulated rollout waits for damaged pods to be repaired: the median outage in the
 # InfiniteHBD trace (Shou et al., 2025). The plan warns when its forecast depends on it.
 REPAIRS_TAKE = 20 * 3600.0
@@ -67,7 +69,9 @@ def summarize(run: Simulation) -> Run:
 
 
 def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
-    """Simulate a rollout `draws` times with faults and once without, and summarize the runs."""
+    """Simulate a rollout up to `draws` times with faults and once without, and summarize them."""
+    planned = max(sum(map(len, scenario.waves)), 1)
+    draws = min(draws, max(_PODS_IN_ALL_DRAWS // planned, _FEWEST_DRAWS))
     runs, restarts, most_down, paused = [], [], Counter[str](), 0
     seconds_out: list[int] = []
     timeline: list[Event] = []

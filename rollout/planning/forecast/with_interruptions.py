@@ -18,7 +18,7 @@ from rollout.planning.forecast.interruptions import (
 from rollout.planning.forecast.request import Scenario
 
 # A large fleet gets fewer draws, to keep `plan` quick. Each of its draws has many interruptions.
-_PODS_IN_ALL_DRAWS, _FEWEST_DRAWS = 10_000, 4
+_PODS_IN_ALL_DRAWS, _FEWEST_DRAWS = 10_000, 2
 
 
 class InterruptedForecast:
@@ -38,7 +38,8 @@ class InterruptedForecast:
             platform = request.platforms[each.pods[0].pool[1]]
             details = outage_details(each.job, each.replica.name, len(each.pods), platform)
             self._replicas[each.job.name].append(details)
-        self._calm = own.draws[: max(_PODS_IN_ALL_DRAWS // len(request.fleet), _FEWEST_DRAWS)]
+        planned = max(sum(map(len, scenario.waves)), 1)
+        self._calm = own.draws[: max(_PODS_IN_ALL_DRAWS // planned, _FEWEST_DRAWS)]
         self._runs = [self._draw(seed, calm) for seed, calm in enumerate(self._calm)]
         costs = [
             added_cost(run, self._replicas, request.mtbi, seed)
