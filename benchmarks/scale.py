@@ -152,7 +152,7 @@ def hours_beside_repairs(targets: Targets, fleet: scenarios.Fleet) -> float:
         bench.run("inventory", "scan", *(f"--select=pod={pod}" for pod in pods))
         plan = plan_a_replica(bench, fleet)
         with rollout.connect(bench.path) as site:
-            repairs = [site.pods.repair([tray]) for tray in trays]
+            repairs = [site.pods.repair(tray).id for tray in trays]
         status = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4)).result
         judge(targets, bench, plan, status)
         ended = {each["id"]: each["ended_at"] for each in bench.run("list").result["rollouts"]}

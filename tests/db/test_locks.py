@@ -181,7 +181,7 @@ def test_pods_that_book_uploads_at_once_get_separate_turns(writers):
 
 
 def test_two_pods_may_store_the_same_new_discovery_at_once(writers):
-    found = [Discovery.model_construct(**dict.fromkeys(Discovery.model_fields))]
+    found = [Discovery(said={})]
     with writers.open(pod_locks("pod-01")) as session:
         store_discoveries(session, found)
         other = writers.submit(pod_locks("pod-02"), store_discoveries, found)

@@ -125,7 +125,7 @@ def make_decision(
     if not halted:
         site_faults.pause_for_settings(rollout, worker)
     _pause_if_banned(rollout)
-    pods = rollout.pods()
+    pods = rollout.pods(with_progress=False)
     site_faults.block_changed_pods(rollout, pods)
     admission.follow_directives(rollout, pods)
     if not halted:

@@ -64,7 +64,7 @@ class Fleet:
             names, jobs = set(layout.trays), snapshot.jobs
 
         holds = select(HoldRow.node, HoldRow.rollout, HoldRow.purpose)
-        found = session.connection().execute(holds.where(at_least(HoldRow.pod, names)))
+        found = session.execute(holds.where(at_least(HoldRow.pod, names)))
         self._recorded_holds = {node: (owner, purpose) for node, owner, purpose in found}
         self._marked = {*self._recorded_holds, *snapshot.holds, *snapshot.closed, *snapshot.down}
         placing = Placing(layout, platforms, snapshot.nodes)

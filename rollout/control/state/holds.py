@@ -192,7 +192,8 @@ def unknown_holds(session: Session, snapshot: Snapshot, read_at: datetime) -> di
     ours = {node: label for node, label in snapshot.holds.items() if is_our_label(label)}
     if not ours:
         return {}
-    rows = session.execute(select(HoldRow.node, HoldRow.purpose, HoldRow.changed_at))
+    session.flush()
+    rows = session.connection().execute(select(HoldRow.node, HoldRow.purpose, HoldRow.changed_at))
     for node, purpose, changed_at in rows:
         label = ours.get(node, "")
         # Slurm keeps its maintenance hold on a node that is down, whatever we ask.

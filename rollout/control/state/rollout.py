@@ -4,7 +4,7 @@ from datetime import datetime
 from functools import cached_property
 
 from sqlalchemy import ColumnElement, delete, func, select, true
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, defer
 
 from rollout.clock import Clock, utc_now
 from rollout.db.locks import require_site_lock
@@ -49,8 +49,10 @@ class RolloutRecord:
     def pod(self, name: str) -> RolloutPodRow:
         return self.session.get_one(RolloutPodRow, (self.id, name))
 
-    def pods(self) -> list[RolloutPodRow]:
+    def pods(self, with_progress: bool = True) -> list[RolloutPodRow]:
         query = select(RolloutPodRow).where(RolloutPodRow.rollout == self.id)
+        if not with_progress:  # which is then loaded only for a pod that needs it
+            query = query.options(defer(RolloutPodRow.progress), defer(RolloutPodRow.goal))
         return list(self.session.scalars(query.order_by(RolloutPodRow.position)))
 
     def log(self, name: str, **details: object) -> None:
