@@ -155,8 +155,9 @@ def hours_beside_repairs(targets: Targets, fleet: scenarios.Fleet) -> float:
             repairs = [site.pods.repair(tray).id for tray in trays]
         status = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4)).result
         judge(targets, bench, plan, status)
-        ended = {each["id"]: each["ended_at"] for each in bench.run("list").result["rollouts"]}
-        print(repairs[0], ended)
+        with rollout.connect(bench.path) as site:
+            ended = Counter(site.rollouts.wait(each).state.value for each in repairs)
+        targets.holds(f"the repairs ended {dict(ended)}", "paused" not in ended)
         return float(status["hours"])
 
 

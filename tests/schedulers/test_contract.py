@@ -100,3 +100,33 @@ def test_a_node_returns_only_once_its_agent_is_back(rig):
     until(lambda: not rig.look().down)
     assert rig.hold([A], KEPT) == rig.release([A], KEPT) == set()
     assert (rig.look().holds, rig.look().down) == ({}, set())
+
+
+def test_a_reading_of_some_nodes_says_of_them_what_the_whole_state_does(rig):
+    def about(snapshot, node):
+        jobs = [job for job, _, nodes in snapshot.occupants if node in nodes]
+        return jobs, snapshot.holds.get(node), node in snapshot.down
+
+    def agree():
+        whole = rig.look()
+        for node in NODES:
+            assert about(rig.state_of([node[:6]], [node, "unknown"]), node) == about(whole, node)
+
+    name = rig.submit(True)
+    origin = rig.await_replica(name, "running").nodes
+    theirs, ours, *destination = sorted(set(NODES) - set(origin))
+    rig.hold_as_another(theirs)
+    rig.hold([ours], US)
+    rig.hold([*origin, *destination], KEPT)
+    agree()
+    some = rig.state_of([ours[:6]], [ours])
+    assert (some.occupants, some.nodes in (None, {ours})) == ([], True)
+    let_go = rig.linger()
+    rig.ask_to_stop(name)
+    rig.await_replica(name, "stopping")
+    agree()
+    let_go()
+    rig.await_replica(name, "stopped")
+    agree()
+    rig.ask_to_start(name, destination)
+    assert about(rig.state_of([destination[0][:6]], destination[:1]), destination[0])[0] == [name]
