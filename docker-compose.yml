@@ -127,6 +127,7 @@ configs:
   temporal:
     content: |
       system.forceSearchAttributesCacheRefreshOnRead: [{value: true}]
+      matching.longPollExpirationInterval: [{value: 7s}]
 
 volumes:
   home:

@@ -51,13 +51,14 @@ def judge(targets: Targets, bench: Bench, plan: Any, status: Any) -> None:
     targets.holds(f"a clean audit, and no violation on record {violations[:3]}", not violations)
 
 
-def samples(port: int | None) -> Counter[str]:
-    """Return a worker's metrics, each summed over its labels."""
-    with urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    totals: Counter[str] = Counter()
-    for sample in (sample for family in families for sample in family.samples):
-        totals[sample.name] += sample.value  # type: ignore[assignment]
+def lock_waits(ports: list[int | None]) -> dict[tuple[str, str], float]:
+    """Add up the workers' metrics of waiting, by name and lock."""
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for port in ports:
+        with urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        for sample in (sample for family in families for sample in family.samples):
+            totals[sample.name, sample.labels.get("lock", "")] += sample.value
     return totals
 
 
@@ -93,7 +94,8 @@ def workers(targets: Targets) -> None:
         devices = 128 * 27
         cpu = {name: round(s / devices * 1000) for name, s in (cpu_by_program() - before).items()}
         judge(targets, bench, plan, status)
-        measured = sum(map(samples, ports), Counter[str]())
+        status = bench.run("status", plan["id"]).result  # which has the phases
+        measured = lock_waits(ports)
         pods: dict[str, Counter[object]] = defaultdict(Counter)  # by phase and worker
         for port in ports:
             lines = map(json.loads, (bench.path / f"{port}.log").read_text().splitlines())
@@ -103,12 +105,13 @@ def workers(targets: Targets) -> None:
         print(f"       for each device: {grown:,} bytes in the database, and ms of CPU: {cpu}")
     shares = [max(pods[phase].values()) / pods[phase].total() for phase in _ON_DEVICES]
     targets.at_most("% of the pods on one worker, in any phase", round(max(shares) * 100, 1), 40)
-    waited, writes = (measured[f"rollout_lock_wait_seconds_{each}"] for each in ("sum", "count"))
-    out = sum(pod["minutes"] or 0 for pod in status["pods"].values()) * 60 / _SPEED
-    print(f"       {writes:,.0f} writes waited {waited:,.1f} s in all")
-    targets.at_most(
-        "all waits for locks, as % of the pods' time out", round(waited / out * 100, 1), 5
-    )
+    waited = {lock: measured["rollout_lock_wait_seconds_sum", lock] for lock in ("pod", "site")}
+    for lock, seconds in waited.items():
+        writes = measured["rollout_lock_wait_seconds_count", lock]
+        print(f"       {writes:,.0f} writes waited {seconds:,.0f} s for the {lock} lock")
+    phases = (phase for pod in status["pods"].values() for phase in pod["phases"])
+    share = sum(waited.values()) / (sum(p["minutes"] or 0 for p in phases) * 60 / _SPEED)
+    targets.at_most("% of the pods' phases spent waiting for locks", round(share * 100, 1), 5)
 
 
 def seconds_to_decide(fleet: scenarios.Fleet) -> float:

@@ -88,8 +88,8 @@ def test_the_layout_is_loaded_again_only_when_the_inventory_changes(site):
     assert layout().excluded == {"pod-01-c01"}
     site.ok("inventory", "retire", "--select=pod=pod-09", "--yes")
     assert "pod-09" not in layout().pools
-    with pytest.raises(KeyError), database.write() as session:
+    with database.write() as session:
         session.execute(update(DeviceRow).filter_by(name="pod-02-c01").values(node="renamed"))
         assert layout_of(session).pod_of["renamed"] == "pod-02"
-        raise KeyError
+        session.rollback()
     assert "renamed" not in layout().pod_of

@@ -101,6 +101,8 @@ def test_a_whole_rollout_with_a_worker_for_each_fabric(make_site):
     assert (
         samples["rollout_pods", "upgraded"] == samples["rollout_phase_seconds_count", "flash"] == 4
     )
+    assert samples["rollout_lock_wait_seconds_count", None] > 0
+    assert ("rollout_decision_seconds_count", None) in samples
     assert samples["rollout_lost_gpu_hours", None] == result.json["lost_gpu_hours"] > 0
     assert len(site.ok("reliability")["rollouts"]) == 1
 

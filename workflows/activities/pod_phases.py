@@ -285,11 +285,12 @@ class _PhaseWork:
             progress.fail(AGENT_DOWN, Cause.FIRMWARE if progress.attempted else Cause.DEVICE)
         conclusion.healthy = [node for node in healthy if node not in agents_down]
         conclusion.unhealthy += sorted(agents_down)
-        unhealthy = await database.run_locked(
-            self._with_site, pod_results.record_unhealthy, attempt, conclusion
-        )
-        for label, nodes in unhealthy.items():
-            await link.to_change.hold(nodes, label)
+        if conclusion.unhealthy:
+            unhealthy = await database.run_locked(
+                self._with_site, pod_results.record_unhealthy, attempt, conclusion
+            )
+            for label, nodes in unhealthy.items():
+                await link.to_change.hold(nodes, label)
         summary, step = await database.run_locked(
             self._with_site, pod_results.record_conclusion, attempt, conclusion
         )
