@@ -115,7 +115,7 @@ def workers(targets: Targets) -> None:
 
 
 def seconds_to_decide(fleet: scenarios.Fleet) -> float:
-    """Return the median time for which a one-pod rollout's decision holds the site's lock."""
+    """Return the median CPU time of a one-pod rollout's decision, with that of SQLite."""
     with Bench() as bench:
         planning.load(bench, fleet)
         home, pod = Home(bench.path), fleet.jobs[0]["replicas"][0]["pods"][0]
@@ -130,10 +130,10 @@ def seconds_to_decide(fleet: scenarios.Fleet) -> float:
             begin_reconcile(session, plan["id"], None)
         for _ in range(21):
             reading = Reading(Snapshot.model_validate_json(state), utc_now(), "none", {})
-            began = time.perf_counter()
+            began = time.thread_time()
             with database.write() as session:
                 make_decision(session, plan["id"], reading, WorkerView(None, None, None))
-            times.append(time.perf_counter() - began)
+            times.append(time.thread_time() - began)
         return statistics.median(times)
 
 
