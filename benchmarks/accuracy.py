@@ -19,7 +19,7 @@ from rollout.planning.audit.cost import INTERRUPTED, lost_gpu_hours
 from rollout.planning.forecast.interruptions import interruptions_of
 
 # Our own delays are multiplied by it too, and the forecast knows nothing of those.
-_SPEED = 30
+_SPEED = 20
 _SEEDS = range(6)
 # GPU-hours. A job of 768 GPUs is then interrupted twice an hour, as `frontier` is.
 _MTBI = 400

@@ -85,7 +85,7 @@ def list_devices(session: Session, selection: Selection) -> list[InventoryDevice
             layers=pod.layers,
             firmware=firmware[device.name],
         )
-        for device in session.connection().execute(query)
+        for device in session.connection().execute(query).all()
         if (pod := pods.get(device.pod)) and selection.has(device.name)
     ]
 

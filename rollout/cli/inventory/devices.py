@@ -122,14 +122,16 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """Show the pods, or their devices. --json has every device, with its versions."""
+    from rollout.processes import collect_garbage_rarely
     from rollout.report.inventory import devices_view, pods_view
 
     if as_of or serial:
         return _list_as_of(context, as_of, serial, select or [], as_json)
-    devices = common.as_documents(common.site_of(context).inventory.list(select=select or ()))
+    collect_garbage_rarely()
+    found = common.site_of(context).inventory.list(select=select or ())
     if as_json:
-        common.print_json({"devices": devices})
-    elif devices:
+        common.print_json({"devices": common.as_documents(found)})
+    elif devices := list(map(vars, found)):
         common.show(devices_view(devices) if each_device else pods_view(devices))
     else:
         common.show("The inventory is empty. Run `rollout inventory import FILE`.")
