@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import TypeVar
 
 import aiohttp
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from rollout.files.yaml_file import dotted, explain
 from rollout.model.interruptions import Interruption
@@ -32,6 +32,17 @@ class _Interruptions(BaseModel):
 
 class _State(Snapshot):
     takes_queries: bool = Field(default=False, exclude=True)  # it offers `POST /query`
+
+
+class _Part(Snapshot):
+    """Holds a reply to `POST /query`, in which a job may lack some or all of its replicas."""
+
+    @field_validator("jobs", mode="before")
+    @classmethod
+    def _as_far_as_listed(cls, jobs: object) -> object:
+        if not (isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
+            return jobs
+        return [job | {"min_replicas": None} for job in jobs if job.get("replicas") != []]
 
 
 class _NotOfferedError(SchedulerError):
@@ -70,7 +81,7 @@ class HttpScheduler(Scheduler):
         if self._last_state and self._last_state[1].takes_queries:
             with suppress(_NotOfferedError):
                 body = await self._call("POST", "/query", {"pods": pods, "nodes": nodes})
-                return self._parse("/query", body, Snapshot, "POST")
+                return self._parse("/query", body, _Part, "POST")
         return await self.state()
 
     async def interruptions(self, since: datetime) -> list[Interruption] | None:

@@ -50,3 +50,29 @@ def test_a_key_that_a_service_already_used_for_something_else_is_passed_over():
 def test_a_state_that_is_not_understood_is_never_an_idle_fleet(reply):
     with pytest.raises(SchedulerError, match="not understood"):
         read_state(reply)
+
+
+def test_a_query_may_answer_with_a_job_that_has_lost_its_other_replicas():
+    replicas = [{"name": f"r{n}", "pods": [f"p{n}"]} for n in range(3)]
+    jobs = [
+        {"name": "big", "movable": True, "min_replicas": 2, "replicas": replicas},
+        {"name": "far", "replicas": [{"name": "r", "pods": ["q"]}]},
+    ]
+
+    async def handler(request):
+        shown = jobs
+        if request.path == "/query":
+            pods = (await request.json())["pods"]
+            shown = [
+                j | {"replicas": [r for r in j["replicas"] if r["pods"] == pods]} for j in jobs
+            ]
+        return web.json_response({"jobs": shown, "holds": {}, "down": [], "takes_queries": True})
+
+    async def run():
+        async with RawTestServer(handler) as server, aiohttp.ClientSession() as session:
+            url = str(server.make_url("")).rstrip("/")
+            scheduler = HttpScheduler(session, url, None, read_context)
+            await scheduler.state()
+            return await scheduler.state_of(["p1"], ["p1-c01"])
+
+    assert asyncio.run(run()).occupants == [("big", {"p1"}, set())]
