@@ -5,6 +5,7 @@ workflows to launch.
 """
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -48,6 +49,9 @@ log = structlog.get_logger()
 _ROUNDS = 4
 # These two keep a payload from growing with the fleet.
 _MOST_LAUNCHES, _LONGEST_LINE = 100, 2000
+# Temporal's list has a store of its own, which may go on showing a workflow that is gone. So at
+# each check, this many of the listed pods are asked about all the same.
+_SPOT_CHECKS = 5
 # Simulated seconds. Pods signal when they are done, so polling is only for changes in the
 # scheduler. It is faster while a replica is moving, because its job is waiting.
 _POLL, _POLL_WHILE_MOVING = 60.0, 15.0
@@ -189,8 +193,9 @@ class Reconciler:
 
     async def _pods_to_launch(self, rollout: RolloutRef, claims: list[Claim]) -> list[PodRef]:
         """Return the claimed pods whose workflows were never started or have closed."""
-        is_any_launched = any(claim.launched for claim in claims)
-        listed = await running_workflows(self._client, rollout.id) if is_any_launched else set()
+        launched = [claim for claim in claims if claim.launched]
+        listed = await running_workflows(self._client, rollout.id) if launched else set()
+        doubted = set(random.sample(launched, min(len(launched), _SPOT_CHECKS)))
         launch: list[PodRef] = []
         for claim in claims:
             pod = PodRef(
@@ -198,9 +203,10 @@ class Reconciler:
             )
             if len(launch) == _MOST_LAUNCHES:
                 break
+            is_in_doubt = claim in doubted or pod.workflow_id not in listed
             if not claim.launched:
                 launch.append(pod)
-            elif pod.workflow_id not in listed and await self._has_closed(pod, claim):
+            elif is_in_doubt and await self._has_closed(pod, claim):
                 log.warning("taking up a pod whose workflow has closed", pod=claim.pod)
                 launch.append(pod)
         return launch
