@@ -12,6 +12,8 @@ _WATCHED = {"devices": "pod, kind, node, excluded, retired_at", "pods": "fabric,
 
 
 def upgrade() -> None:
+    # Restoring an older dump with pg_restore leaves this table and the triggers' function behind.
+    op.execute("DROP TABLE IF EXISTS inventory_revision")
     table = op.create_table(
         "inventory_revision",
         sa.Column("id", sa.Integer(), nullable=False, autoincrement=False),
@@ -45,7 +47,8 @@ def _sqlite_triggers() -> None:
 
 def _postgres_triggers() -> None:
     op.execute(
-        "CREATE FUNCTION revise_inventory() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "CREATE OR REPLACE FUNCTION revise_inventory() RETURNS trigger LANGUAGE plpgsql "
+        "AS $$ BEGIN "
         "UPDATE inventory_revision SET revision = (random() * 9e18)::bigint; RETURN NULL; END $$"
     )
     for table, columns in _WATCHED.items():

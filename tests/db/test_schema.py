@@ -16,7 +16,7 @@ from rollout.control.state.holds import record_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database, alembic_config
-from rollout.db.tables import Base, DeviceResultRow, HoldRow, RolloutPodRow
+from rollout.db.tables import Base, DeviceResultRow, HoldRow, InventoryRevisionRow, RolloutPodRow
 from rollout.files.home import Home
 from rollout.model.errors import InputError
 from rollout.model.states import HoldPurpose
@@ -140,3 +140,23 @@ def test_a_tray_that_an_earlier_version_left_off_is_ours_to_power_on(make_site):
         with Operations.context(MigrationContext.configure(session.connection())):
             migration._mark_trays_left_off()
     assert site.status(plan)["pods"]["pod-01"]["powered_off"] == ["pod-01-c01"]
+
+
+def test_a_backup_from_before_an_upgrade_can_be_restored_and_upgraded_again(tmp_path, request):
+    url = Home(tmp_path).database_url
+    if url.startswith("sqlite"):
+        pytest.skip("its restore replaces the whole file")
+    postgres, config = request.getfixturevalue("postgres"), alembic_config()
+    server, dump = f"--dbname={url.replace('+psycopg', '')}", str(tmp_path / "dump")
+    with Database(url).write() as session:
+        config.attributes["connection"] = session.connection()
+        command.upgrade(config, "0008")
+    for _ in ("the older schema", "the current one"):
+        postgres.run("pg_dump", "--format=custom", f"--file={dump}", server)
+        assert rollout(tmp_path, "db", "upgrade").code == 0
+        postgres.run("pg_restore", "--clean", "--if-exists", "--single-transaction", server, dump)
+        assert rollout(tmp_path, "db", "upgrade").code == 0
+        with Database.open(url).write() as session:
+            before = session.scalars(select(InventoryRevisionRow.revision)).one()
+            session.execute(text("DELETE FROM devices"))
+            assert session.scalars(select(InventoryRevisionRow.revision)).one() != before
