@@ -16,6 +16,8 @@ from rollout.files.home import Home
 from rollout.inventory.layout import layout_of
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.jobs import Snapshot
+from rollout.planning.decide.context import DecisionContext
+from rollout.planning.decide.index import FleetIndex
 
 from fleets import job
 
@@ -72,6 +74,18 @@ def test_a_job_for_which_another_rollout_has_raised_the_limit_is_seen(rollouts):
     ours.session.add(MoveRow(**move, rollout=other.id, origin=origin, stopped_at=other.now))
     state = state_of(ours, job("big", "pod-07 pod-08", "pod-04 pod-05", min_replicas=1))
     assert {"pod-04", "pod-05"} < state.pods.keys()
+
+
+@pytest.mark.parametrize("by_node", [False, True])
+def test_a_large_replica_in_another_fabric_raises_the_limit_as_it_did_in_the_plan(
+    rollouts, by_node
+):
+    ours, big = rollouts[0], job("big", "pod-07 pod-08", "pod-04 pod-05", min_replicas=1)
+    trays = layout_of(ours.session).trays
+    for replica in big.replicas if by_node else ():
+        replica.pods, replica.nodes = [], [node for pod in replica.pods for node in trays[pod]]
+    state = state_of(ours, big)
+    assert DecisionContext(state, FleetIndex(state, 7200), ours.policy, 0).out_limit == 3
 
 
 def test_the_layout_is_loaded_again_only_when_the_inventory_changes(site):

@@ -15,32 +15,42 @@ def scope_of(
     """Return the pods and the jobs that concern a rollout.
 
     A replica never leaves its fabric and platform, so the pods are those of the pools that the
-    rollout works in. The jobs are those with a replica there, and those that it is moving.
+    rollout works in. The jobs are those with a replica there, those that it is moving, and those
+    whose replicas are large enough to raise `limits.pods_out`.
     """
-    moves = session.execute(select(MoveRow.rollout, MoveRow.job, MoveRow.origin)).all()
+    moves = session.execute(select(MoveRow.job, MoveRow.origin).filter_by(rollout=rollout.id)).all()
     own = select(RolloutPodRow.pod).filter_by(rollout=rollout.id)
     own_pods = {*session.scalars(own.union(select(HoldRow.pod).filter_by(rollout=rollout.id)))}
-    own_pods.update(pod for by, _, origin in moves if by == rollout.id for pod in origin)
+    own_pods.update(pod for _, origin in moves for pod in origin)
     pools = {layout.pools[pod] for pod in own_pods if pod in layout.trays}
     pods = {pod for pool in pools for pod in layout.members[pool]}
     if len(pods) == len(layout.trays):
         return pods, jobs
 
     nodes = {node for pod in pods for node in layout.trays[pod]}
-    ours = {job for by, job, _ in moves if by == rollout.id}
-    # `limits.pods_out` is raised to fit a large replica, whichever rollout is moving it.
-    slots = Policy.model_validate(rollout.policy).limits.pods_out.of(len(layout.trays))
-    large = {job for _, job, origin in moves if len(origin) >= slots}
+    ours = {job for job, _ in moves}
+    limit = Policy.model_validate(rollout.policy).limits.pods_out
+    slots = limit.of(len(layout.trays))
     concerned: list[Job] = []
     replicas: list[Replica] = []
     for job in jobs:
         here = [
             r for r in job.replicas if not (pods.isdisjoint(r.pods) and nodes.isdisjoint(r.nodes))
         ]
-        if here or job.name in ours or job.name in large:
+        # A share is raised to fit a large replica, wherever it runs.
+        if limit.is_share and job.movable:
+            here += [r for r in job.replicas if _has_pods(r, slots, layout)]
+        if here or job.name in ours:
             concerned.append(job)
-            replicas += job.replicas if job.name in large else here
+            replicas += here
     for replica in replicas:  # which may reach into other pools
         pods.update(pod for pod in replica.pods if pod in layout.trays)
         pods.update(filter(None, map(layout.pod_of.get, replica.nodes)))
     return pods, concerned
+
+
+def _has_pods(replica: Replica, least: int, layout: Layout) -> bool:
+    """Return whether a replica is on at least this many pods."""
+    if len(replica.pods) + len(replica.nodes) < least:
+        return False
+    return len({*replica.pods, *filter(None, map(layout.pod_of.get, replica.nodes))}) >= least
