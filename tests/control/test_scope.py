@@ -11,7 +11,7 @@ from rollout.control.plans.plans import find_plan
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
-from rollout.db.tables import DeviceRow, MoveRow, PodRow
+from rollout.db.tables import DeviceRow, MoveRow, NoticeRow, PodRow
 from rollout.files.home import Home
 from rollout.inventory.layout import layout_of
 from rollout.inventory.platforms import stored_platforms
@@ -86,6 +86,13 @@ def test_a_large_replica_in_another_fabric_raises_the_limit_as_it_did_in_the_pla
         replica.pods, replica.nodes = [], [node for pod in replica.pods for node in trays[pod]]
     state = state_of(ours, big)
     assert DecisionContext(state, FleetIndex(state, 7200), ours.policy, 0).out_limit == 3
+
+
+def test_a_job_that_may_be_ended_is_seen_in_every_fabric_whose_power_it_draws(rollouts):
+    ours = rollouts[0]
+    ours.session.add(NoticeRow(rollout=ours.id, job="wide", line="", wanted_at=ours.now))
+    state = state_of(ours, job("wide", "pod-01", "pod-05", movable=False))
+    assert FleetIndex(state, 7200).placed.keys() == {("wide", "r0"), ("wide", "r1")}
 
 
 def test_the_layout_is_loaded_again_only_when_the_inventory_changes(site):

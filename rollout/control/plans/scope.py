@@ -3,7 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import HoldRow, MoveRow, RolloutPodRow, RolloutRow
+from rollout.db.tables import HoldRow, MoveRow, NoticeRow, RolloutPodRow, RolloutRow
 from rollout.inventory.layout import Layout
 from rollout.model.jobs import Job, Replica
 from rollout.model.policy import Policy
@@ -29,6 +29,9 @@ def scope_of(
 
     nodes = {node for pod in pods for node in layout.trays[pod]}
     ours = {job for job, _ in moves}
+    # Ending a job changes the load on every fabric that it runs in.
+    notices = select(NoticeRow.job).filter_by(rollout=rollout.id)
+    wanted = set(session.scalars(notices.where(NoticeRow.wanted_at.is_not(None))))
     limit = Policy.model_validate(rollout.policy).limits.pods_out
     slots = limit.of(len(layout.trays))
     concerned: list[Job] = []
@@ -42,7 +45,7 @@ def scope_of(
             here += [r for r in job.replicas if _has_pods(r, slots, layout)]
         if here or job.name in ours:
             concerned.append(job)
-            replicas += here
+            replicas += job.replicas if job.name in wanted else here
     for replica in replicas:  # which may reach into other pools
         pods.update(pod for pod in replica.pods if pod in layout.trays)
         pods.update(filter(None, map(layout.pod_of.get, replica.nodes)))
