@@ -114,3 +114,10 @@ def test_the_layout_is_loaded_again_only_when_the_inventory_changes(site):
         assert layout_of(session).pod_of["renamed"] == "pod-02"
         session.rollback()
     assert "renamed" not in layout().pod_of
+
+
+def test_a_reservation_that_has_no_record_is_seen_in_any_fabric(rollouts):
+    ours = rollouts[0]
+    snapshot = Snapshot(jobs=[], holds={"pod-05-c01": f"{ours.row.holder}/reserved"}, down=set())
+    fleet = Fleet(ours.session, snapshot, stored_platforms(ours.session), ours.row)
+    assert fleet.nodes["pod-05"].reserved == ["pod-05-c01"]

@@ -79,7 +79,8 @@ _WHILE_UPGRADING = {
 }
 
 # Every upload and power action waits for these, so they are built once, and bypass the ORM.
-_EPOCH = select(PodRow.epoch).where(PodRow.name == bindparam("pod"))
+# The pod's row is locked before any other, so that no two writers wait for each other.
+_EPOCH = select(PodRow.epoch).filter_by(name=bindparam("pod")).with_for_update(key_share=True)
 _LEASE = update(PodRow).where(PodRow.name == bindparam("of_pod"))
 _SAVE_POD = update(RolloutPodRow).filter_by(
     rollout=bindparam("of_rollout"), pod=bindparam("of_pod")

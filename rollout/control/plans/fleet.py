@@ -58,7 +58,7 @@ class Fleet:
         counted = PodRow.quarantined_by.is_not(None) & PodRow.handed_off.is_(None)
         quarantined = set(session.scalars(select(PodRow.name).where(counted)))
         if rollout:
-            names, jobs = scope_of(session, rollout, layout, snapshot.jobs)
+            names, jobs = scope_of(session, rollout, layout, snapshot)
             names |= {name for name in out_elsewhere | quarantined if name in layout.trays}
         else:
             names, jobs = set(layout.trays), snapshot.jobs

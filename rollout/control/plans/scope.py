@@ -5,12 +5,12 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import HoldRow, MoveRow, NoticeRow, RolloutPodRow, RolloutRow
 from rollout.inventory.layout import Layout
-from rollout.model.jobs import Job, Replica
+from rollout.model.jobs import Job, Replica, Snapshot, reserved_label
 from rollout.model.policy import Policy
 
 
 def scope_of(
-    session: Session, rollout: RolloutRow, layout: Layout, jobs: list[Job]
+    session: Session, rollout: RolloutRow, layout: Layout, snapshot: Snapshot
 ) -> tuple[set[str], list[Job]]:
     """Return the pods and the jobs that concern a rollout.
 
@@ -22,10 +22,12 @@ def scope_of(
     own = select(RolloutPodRow.pod).filter_by(rollout=rollout.id)
     own_pods = {*session.scalars(own.union(select(HoldRow.pod).filter_by(rollout=rollout.id)))}
     own_pods.update(pod for _, origin in moves for pod in origin)
+    label = reserved_label(rollout.holder)  # a late request may leave one that has no record
+    own_pods.update(layout.pod_of.get(n, "") for n, its in snapshot.holds.items() if its == label)
     pools = {layout.pools[pod] for pod in own_pods if pod in layout.trays}
     pods = {pod for pool in pools for pod in layout.members[pool]}
     if len(pods) == len(layout.trays):
-        return pods, jobs
+        return pods, snapshot.jobs
 
     nodes = {node for pod in pods for node in layout.trays[pod]}
     ours = {job for job, _ in moves}
@@ -36,7 +38,7 @@ def scope_of(
     slots = limit.of(len(layout.trays))
     concerned: list[Job] = []
     replicas: list[Replica] = []
-    for job in jobs:
+    for job in snapshot.jobs:
         here = [
             r for r in job.replicas if not (pods.isdisjoint(r.pods) and nodes.isdisjoint(r.nodes))
         ]
@@ -54,6 +56,6 @@ def scope_of(
 
 def _has_pods(replica: Replica, least: int, layout: Layout) -> bool:
     """Return whether a replica is on at least this many pods."""
-    if len(replica.pods) + len(replica.nodes) < least:
-        return False
-    return len({*replica.pods, *filter(None, map(layout.pod_of.get, replica.nodes))}) >= least
+    if replica.pods or len(replica.nodes) < least:
+        return len(replica.pods) >= least
+    return len(set(filter(None, map(layout.pod_of.get, replica.nodes)))) >= least
