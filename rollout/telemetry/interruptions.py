@@ -19,6 +19,7 @@ from rollout.db.tables import (
     WatchRow,
 )
 from rollout.inventory.devices import pods_of_nodes
+from rollout.inventory.layout import at_least
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.documents.site import RecordedInterruption
 from rollout.model.interruptions import Interruption, NodeFailure
@@ -57,7 +58,8 @@ def add_interruptions(session: Session, found: Sequence[Interruption], source: s
     """
     if not found:
         return 0
-    pods = set(session.scalars(select(PodRow.name)))
+    named = at_least(PodRow.name, {each.pod for each in found})
+    pods = set(session.scalars(select(PodRow.name).where(named)))
     times = [each.time for each in found]
     known = select(InterruptionRow.at, InterruptionRow.pod, InterruptionRow.incident)
     known = known.where(InterruptionRow.at.between(min(times), max(times)))
@@ -73,7 +75,9 @@ def add_interruptions(session: Session, found: Sequence[Interruption], source: s
 def _add_tray_faults(session: Session, found: Sequence[Interruption]) -> None:
     if not found:
         return
-    trays = dict(session.execute(select(DeviceRow.node, DeviceRow.name).where(IN_USE)).all())
+    in_their_pods = at_least(DeviceRow.pod, {each.pod for each in found})
+    nodes = select(DeviceRow.node, DeviceRow.name).where(IN_USE, in_their_pods)
+    trays = dict(session.execute(nodes).all())
     times = [each.time for each in found]
     known = select(TrayFaultRow.at, TrayFaultRow.device, TrayFaultRow.incident)
     had = set(
