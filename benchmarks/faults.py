@@ -69,8 +69,8 @@ class Outcome:
 class Run:
     """A run plays one seed. Seeds in turn meet each mishap in each phase, and two at random."""
 
-    def __init__(self, seed: int, bench: Bench, site: EmulatedSite) -> None:
-        self.outcome = Outcome()
+    def __init__(self, seed: int, bench: Bench, site: EmulatedSite, workers: int) -> None:
+        self.outcome, self._workers = Outcome(), workers
         self._seed, self._bench, self._site = seed, bench, site
         self._dice = random.Random(seed)
         self._phases, self._gives_up_at = 0, time.monotonic() + _LONGEST_LULL
@@ -81,7 +81,9 @@ class Run:
 
     def _play(self) -> None:
         bench, phases = self._bench, list(Phase)
-        self._mishaps = mishaps = Mishaps(bench, self._site, self._dice, self.outcome.take_overs)
+        self._mishaps = mishaps = Mishaps(
+            bench, self._site, self._dice, self.outcome.take_overs, self._workers
+        )
         site = self._api
         site.inventory.import_file(bench.files.inventory)
         for manifest in (bench.files.earlier_bundle, bench.files.bundle):
@@ -197,7 +199,7 @@ class Run:
         self.outcome.problems += [f"{what}: {detail}" for what, detail in found.items() if detail]
 
 
-async def _play(seed: int) -> Outcome:
+async def _play(seed: int, workers: int) -> Outcome:
     with Bench() as bench:
         (bench.path / "platforms").mkdir()
         (bench.path / "platforms" / "small.yaml").write_text(_PROFILE)
@@ -209,7 +211,7 @@ async def _play(seed: int) -> Outcome:
             site.scheduler.submit(Job.model_validate(job | {"movable": True}))
         async with site.serving():
             write_files(site, home, 2048)
-            run = Run(seed, bench, site)
+            run = Run(seed, bench, site, workers)
             try:
                 await asyncio.to_thread(run.play)
             except (Exception, SystemExit) as error:  # one seed's failure must not hide the others'
@@ -217,8 +219,8 @@ async def _play(seed: int) -> Outcome:
             return run.outcome
 
 
-def play(seed: int) -> Outcome:
-    return asyncio.run(_play(seed))
+def play(seed: int, workers: int = 4) -> Outcome:
+    return asyncio.run(_play(seed, workers))
 
 
 def main(runs: int = 200, first: int = 0) -> None:

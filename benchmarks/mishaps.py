@@ -29,7 +29,6 @@ MISHAPS = (
 )
 # Real seconds. The longest is over an hour at the benchmark's speed, which is past the deadlines.
 _OUTAGE = (1.0, 14.0)
-_WORKERS = 4
 
 
 class Mishaps:
@@ -41,6 +40,7 @@ class Mishaps:
         site: EmulatedSite,
         dice: random.Random,
         take_overs: dict[signal.Signals, float],
+        workers: int,
     ) -> None:
         self._bench, self._site, self._dice, self._take_overs = bench, site, dice, take_overs
         self._postgres, self._temporal = bench.use_servers()
@@ -49,7 +49,7 @@ class Mishaps:
         self._url = self._settings["database"]
         self.database = Database.open(self._url)
         bench.callback(self.database.engine.dispose)
-        self._workers = [bench.spawn("worker") for _ in range(_WORKERS)]
+        self._workers = [bench.spawn("worker") for _ in range(workers)]
 
     def _edit(self, changes: dict[str, object]) -> None:
         self._file.write_text(yaml.safe_dump(self._settings | changes))

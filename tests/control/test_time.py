@@ -12,6 +12,7 @@ from rollout.control.operations import lifecycle
 from rollout.control.plans.plans import find_plan
 from rollout.control.state import outbox, workers
 from rollout.control.state.claims import claims_to_check
+from rollout.control.state.holds import record_holds
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.db.database import Database
@@ -21,7 +22,7 @@ from rollout.inventory.firmware import firmware_history, record_observations
 from rollout.model.device import Hardware
 from rollout.model.jobs import Snapshot
 from rollout.model.observations import Observation
-from rollout.model.states import Phase, PodStep
+from rollout.model.states import HoldPurpose, Phase, PodStep
 from rollout.queries.status import rollout_status
 from rollout.telemetry.exposure import exposure_between
 
@@ -32,7 +33,7 @@ NOON = datetime(2026, 12, 1, 12, tzinfo=UTC)
 
 def decide(session, rollout_id):
     reading = decisions.Reading(Snapshot.of([]), utc_now(), "none", {})
-    decisions.make_decision(session, rollout_id, reading, WorkerView(None, None, None))
+    return decisions.make_decision(session, rollout_id, reading, WorkerView(None, None, None))
 
 
 @pytest.fixture
@@ -186,3 +187,12 @@ def test_a_free_stops_pods_stay_out_of_a_comparison_that_begins_afresh(started):
     period = NOON + timedelta(hours=1), NOON + timedelta(hours=2), Clock()
     assert sum(exposure_between(session, *period).gpu_seconds.values()) > 0
     assert sum(exposure_between(session, *period, rollout_id).gpu_seconds.values()) == 0
+
+
+@pytest.mark.parametrize(("phase", "held"), [(Phase.VERIFY, ["pod-01-c01"]), (Phase.RELEASE, [])])
+def test_a_decision_holds_an_unhealthy_tray_again_unless_it_is_being_released(started, phase, held):
+    session, rollout_id, _ = started
+    run = RolloutRecord(session, rollout_id)
+    record_holds(run, "pod-01", ["pod-01-c01"], HoldPurpose.UNHEALTHY)
+    journal.begin_attempt(session, rollout_id, "pod-01", phase)
+    assert decide(session, rollout_id).hold[run.row.holder] == held

@@ -10,5 +10,5 @@ from benchmarks.faults import play
 @pytest.mark.usefixtures("postgres")
 @pytest.mark.parametrize("seed", [2, 9, 11])
 def test_nothing_is_lost_whatever_dies(seed):
-    run = play(seed)
+    run = play(seed, workers=2)
     assert (run.problems, bool(run.story)) == ([], True), run.story

@@ -31,6 +31,7 @@ from rollout.model.states import (
     HoldPurpose,
     Mode,
     PauseCause,
+    Phase,
     PodStep,
     Purpose,
     RolloutState,
@@ -158,8 +159,11 @@ def make_decision(
         if pod.step in NOT_OUT_YET:
             pod.reason = decision.waiting.get(pod.pod)
     # A tray that was left behind must never be free, even once someone else's hold on it has gone.
+    # The exception is a pod whose release is relabelling the trays that have now been verified.
+    releasing = {pod.pod for pod in pods if pod.phase is Phase.RELEASE}
     for hold in unhealthy_holds(session, rollout_id):
-        if snapshot.holds.get(hold.node) in (None, reserved_label(hold.label)):
+        is_free = snapshot.holds.get(hold.node) in (None, reserved_label(hold.label))
+        if is_free and hold.pod not in releasing:
             commands.hold[hold.label].append(hold.node)
 
     moves = session.scalars(select(MoveRow).where(MoveRow.rollout == rollout_id)).all()
