@@ -142,11 +142,9 @@ def test_a_tray_that_an_earlier_version_left_off_is_ours_to_power_on(make_site):
     assert site.status(plan)["pods"]["pod-01"]["powered_off"] == ["pod-01-c01"]
 
 
-def test_a_backup_from_before_an_upgrade_can_be_restored_and_upgraded_again(tmp_path, request):
-    url = Home(tmp_path).database_url
-    if url.startswith("sqlite"):
-        pytest.skip("its restore replaces the whole file")
-    postgres, config = request.getfixturevalue("postgres"), alembic_config()
+@pytest.mark.parametrize("each_database", ["postgres"], indirect=True)  # SQLite's is one file
+def test_a_backup_from_before_an_upgrade_can_be_restored_and_upgraded_again(tmp_path, postgres):
+    url, config = Home(tmp_path).database_url, alembic_config()
     server, dump = f"--dbname={url.replace('+psycopg', '')}", str(tmp_path / "dump")
     with Database(url).write() as session:
         config.attributes["connection"] = session.connection()
