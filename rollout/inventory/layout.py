@@ -10,8 +10,7 @@ from sqlalchemy.orm import QueryableAttribute, Session
 
 from rollout.db.tables import IN_USE, DeviceRow, InventoryRevisionRow, PodRow
 from rollout.model.platform import Kind
-
-Pool = tuple[str, str]  # a fabric and a platform
+from rollout.planning.state import Pool
 
 
 @dataclass(frozen=True, eq=False)
