@@ -32,3 +32,6 @@ canary:
   max_soak: 7d
   probes: []                 # see docs/gates.md
   probe_every: 10m
+ethernet:                    # see docs/ethernet.md
+  links_down: 0
+  exposed_share: 20%

@@ -71,6 +71,21 @@ class PodRef:
 
 
 @dataclass(frozen=True)
+class SwitchesRef:
+    """This identifies the workflow of a batch of Ethernet switches, and is its input."""
+
+    rollout: RolloutRef
+    name: str
+    fabric: str
+    wave: int
+    going_out: bool  # False: they are being staged
+
+    @property
+    def workflow_id(self) -> str:
+        return self.rollout.pod_workflow_id(self.name, self.going_out)
+
+
+@dataclass(frozen=True)
 class Reconciled:
     """This is the result of `reconcile`: the status to show, and what the workflow does next."""
 
@@ -84,6 +99,7 @@ class Reconciled:
     run_probes: bool = False
     rollback: RolloutRef | None = None  # the rollback that takes over from this rollout
     memo: dict[str, Any] = field(default_factory=dict)  # see `rollout.control.state.memos`
+    switches: list[SwitchesRef] = field(default_factory=list)  # to launch
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rollout.cli import common
 from rollout.emulator.bmc import Service
 from rollout.emulator.bmcweb import Bmcweb
 from rollout.emulator.capture import Capture
-from rollout.emulator.faults import Fault
+from rollout.emulator.faults import Fault, SwitchFault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import PodSpec, usual_jobs
 from rollout.emulator.replay import Replay
@@ -38,8 +38,8 @@ def chosen_services(dialect: str, captures: Iterable[str]) -> dict[Kind, Service
         kind, equals, file = written.partition("=")
         if not (equals and file):
             raise InputError(f"--capture {written}: write KIND=FILE, like compute=tray.json.")
-        if kind not in list(Kind):
-            raise InputError(f"--capture {written}: unknown kind. {suggest(kind, Kind)}")
+        if kind not in (kinds := [each for each in Kind if each is not Kind.ETHERNET]):
+            raise InputError(f"--capture {written}: unknown kind. {suggest(kind, kinds)}")
         if Kind(kind) in services:
             raise InputError(
                 f"--capture {written}: {kind} devices have a dialect already. Keep one."
@@ -58,13 +58,17 @@ def add_faults(site: EmulatedSite, faults: Iterable[str]) -> None:
             raise InputError(
                 f"--fault {written}: write DEVICE=FAULT, like pod-03-c07=never_returns."
             )
-        if name not in list(Fault):
-            raise InputError(f"--fault {written}: unknown fault. {suggest(name, Fault)}")
-        devices = matching(site.devices, glob)
-        if not devices:
-            raise InputError(f"--fault {written}: no such device. {suggest(glob, site.devices)}")
-        for device in devices:
-            site.devices[device].add_fault(Fault(name))
+        trays, switches = matching(site.devices, glob), matching(site.switches, glob)
+        known = [*(Fault if trays or not switches else ()), *(SwitchFault if switches else ())]
+        if name not in known:
+            raise InputError(f"--fault {written}: unknown fault. {suggest(name, known)}")
+        if not (trays or switches):
+            hint = suggest(glob, [*site.devices, *site.switches])
+            raise InputError(f"--fault {written}: no such device. {hint}")
+        for tray in trays if name in list(Fault) else ():
+            site.devices[tray].add_fault(Fault(name))
+        for switch in switches if name in list(SwitchFault) else ():
+            site.switches[switch].add_fault(SwitchFault(name))
 
 
 def add_jobs(site: EmulatedSite, specs: list[PodSpec], file: Path | None) -> None:
@@ -81,9 +85,10 @@ async def run_site(site: EmulatedSite, home: Home, port: int, image_bytes: int) 
         files = write_files(site, home, image_bytes)
         paths = (files.inventory, files.earlier_bundle, files.bundle, files.policy)
         inventory, earlier, bundle, policy = (shlex.quote(str(path)) for path in paths)
+        devices = count(len(site.devices) + len(site.switches), "device")
         common.show(
             f"ready: an emulated site of {count(len(site.pods), 'pod')} and "
-            f"{count(len(site.devices), 'device')} at {site.url}, speed {site.speed:g}\n"
+            f"{devices} at {site.url}, speed {site.speed:g}\n"
             f"Its own record is at {site.url}/record. In another terminal, try:\n"
             f"  export ROLLOUT_HOME={shlex.quote(str(home.path))}\n"
             "  rollout serve &\n"

@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The newest migration. Naming it saves each command the half second that Alembic takes to load.
-SCHEMA_REVISION = "0009"
+SCHEMA_REVISION = "0010"
 # Far longer than a worker's write takes, yet short, because every other writer is waiting.
 _FROZEN_AFTER = "15s"
 # Only sessions with this name are ended, so an operator's long import is safe.

@@ -34,6 +34,14 @@ bmc:
 # nvos: {username: admin, password_env: NVOS_PASSWORD}
 # ssh: {username: ops, key_file: ops.key, sudo: true}
 
+## For Ethernet switches. `eos` and `cumulus` need the login, and fetch their images from
+## `image_url`, a web server for the image store. The platform `command` needs the command.
+# ethernet:
+#   username: admin
+#   password_env: SWITCH_PASSWORD
+#   command: [./switch-driver]
+# image_url: https://images.example/rollout
+
 ## Your own checks, before a tray or a pod goes back to work.
 # health:
 #   dcgm: {command: [ssh, "{node}", dcgmi, diag, -r, "1"]}

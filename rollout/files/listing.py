@@ -15,6 +15,7 @@ from rollout.files.text import read_bytes
 from rollout.files.version_columns import HEADINGS, VersionColumns
 from rollout.files.workbook import is_workbook
 from rollout.model.errors import InputError
+from rollout.model.platform import Kind
 
 Devices = Sequence[Mapping[str, Any]]
 
@@ -33,6 +34,7 @@ OTHER_HEADINGS = {
     "bmc": [f"bmc_{word}" for word in _ADDRESSES],
     "node": ["node_name", "scheduler_node", "slurm_node", "kubernetes_node", "k8s_node"],
     "os": [f"os_{word}" for word in _ADDRESSES],
+    "plane": ["plane_name"],
     "serial": ["serial_number", "serial_no", "serial_num", "serial_nr", "sn"],
 }
 
@@ -57,16 +59,38 @@ class Listing:
             yield self.rows.pop()
 
 
+def is_switch(cells: Mapping[str, str]) -> bool:
+    """Return whether a row lists an Ethernet switch."""
+    return cells["kind"].lower() == Kind.ETHERNET
+
+
 def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) -> Listing:
     required = [name for name in REQUIRED if needs_pods or name != "pod"]
     columns = Columns(
-        required, ["pod", *OPTIONAL], OTHER_HEADINGS, repeating=REPEATING, passed_over=HEADINGS
+        required,
+        ["pod", *OPTIONAL, "plane"],
+        OTHER_HEADINGS,
+        repeating=REPEATING,
+        passed_over=HEADINGS,
+        stand_ins={"bmc": "os", "pod": "plane"},  # in a file of switches alone
     )
     raw, problems = read_bytes(path), Problems(path)
-    rows = read_rows(path, raw, columns, problems, sheet)
+    rows = _whole(read_rows(path, raw, columns, problems, sheet), required, problems)
     if b"'" in raw and not is_workbook(raw):
         rows = ((line, {n: _unescaped(v) for n, v in cells.items()}) for line, cells in rows)
     return expanded(_with_fabrics_unescaped(rows, problems), problems)
+
+
+def _whole(rows: Iterable[Row], required: list[str], problems: Problems) -> Iterator[Row]:
+    """Yield the rows, unless one is a tray's and the file has only a switch's columns."""
+    for line, cells in rows:
+        if not ("bmc" in cells and "pod" in cells) and not is_switch(cells):
+            for name in (name for name in required if name not in cells):
+                raise InputError(
+                    f"{problems.source}:{line}: there is no column {name}, which only an "
+                    "`ethernet` switch can do without. Add it."
+                )
+        yield line, cells
 
 
 def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
@@ -97,14 +121,20 @@ def expanded(rows: Iterable[Row], problems: Problems) -> Listing:
         if size is None:
             listed.append((line, cells))
             continue
-        values = [[v] if name == "serial" else ranges.expand(v) for name, v in cells.items()]
+        values = [[v] if _stays(name, cells) else ranges.expand(v) for name, v in cells.items()]
         for each in zip(*(v * (size // len(v)) for v in values), strict=True):
             listed.append((line, dict(zip(cells, each, strict=True))))
     return Listing(listed, problems)
 
 
+def _stays(column: str, cells: dict[str, str]) -> bool:
+    """Return whether a cell is kept as it is. A range of pods is all one leaf's."""
+    is_one_leaf = column == "pod" and is_switch(cells) and "[" not in cells["name"]
+    return column == "serial" or is_one_leaf
+
+
 def _size(cells: dict[str, str]) -> int:
-    sizes = {name: ranges.size_of(value) for name, value in cells.items() if name != "serial"}
+    sizes = {name: ranges.size_of(v) for name, v in cells.items() if not _stays(name, cells)}
     for name, size in sizes.items():
         if size not in (1, sizes["name"]):
             raise ValueError(
@@ -137,9 +167,10 @@ def _with_fabrics_unescaped(rows: Iterable[Row], problems: Problems) -> Iterator
 
 def _table(devices: Devices) -> Iterator[list[str]]:
     versions = VersionColumns(devices)
-    yield [*REQUIRED, *OPTIONAL, *versions.headings]
+    own = [*REQUIRED, *OPTIONAL, *["plane"] * any(device.get("plane") for device in devices)]
+    yield [*own, *versions.headings]
     for device in devices:
-        cells = [str(device[name] or "") for name in (*REQUIRED, *OPTIONAL)]
+        cells = [str(device.get(name) or "") for name in own]
         if _LIKE_A_COMMENT.match(cells[0]):
             cells[0] = f"'{cells[0]}"
         # Only a device's own serial number can be unprintable, and an empty one is kept.

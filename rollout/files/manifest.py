@@ -11,7 +11,8 @@ from rollout.model.bundle import Activation, Bundle, Image
 from rollout.model.device import Source
 from rollout.model.dialect import Via
 from rollout.model.errors import InputError, suggest
-from rollout.model.platform import Platform, TrayProfile
+from rollout.model.ethernet import OS, SWITCH_PLATFORMS
+from rollout.model.platform import Kind, Platform, TrayProfile
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ def read_manifest(
     expected_by: dict[tuple[str, str, str], int] = {}
     for index, image in enumerate(bundle.images):
         here = ("images", index)
-        _check_target(file, here, image, platforms)
+        if image.kind is Kind.ETHERNET:
+            _check_switch_image(file, here, image)
+        else:
+            _check_target(file, here, image, platforms)
         _check_match(file, (*here, "match"), file.data["images"][index].get("match"))
         variant = f"{image.kind} {image.match}"
         for key in ((p, variant, pattern) for p in image.platforms for pattern in image.expect):
@@ -53,7 +57,7 @@ def read_manifest(
                 )
         source = _source(file, index, image, files)
         image.sha256 = _hash(file, here, image, source)
-        if is_package(source):
+        if image.kind is not Kind.ETHERNET and is_package(source):
             packages[image.sha256] = _read_package(file, here, image, source, platforms)
         image.file = PureWindowsPath(image.file).name
         sources[image.sha256] = source
@@ -69,10 +73,26 @@ def _source(file: YamlFile, index: int, image: Image, files: Mapping[str, Path] 
     return Path(files[image.file])
 
 
+def _check_switch_image(file: YamlFile, here: Location, image: Image) -> None:
+    for name in (name for name in image.platforms if name not in SWITCH_PLATFORMS):
+        hint = suggest(name, SWITCH_PLATFORMS)
+        raise file.error((*here, "platforms"), f"{name!r} is not an Ethernet platform. {hint}")
+    for key, is_wrong, fix in (
+        ("target", image.target != OS, f"Write `target: {OS}`."),
+        ("expect", list(image.expect) != [OS], f"Write `expect: {{{OS}: VERSION}}`."),
+        ("activation", image.activation is not Activation.POWER_CYCLE, "Remove this line."),
+        ("match", image.match is not None, "Remove it, and choose switches with --select."),
+    ):
+        if is_wrong:
+            raise file.error((*here, key), f"an Ethernet switch can't take this. {fix}")
+
+
 def _check_target(
     file: YamlFile, here: Location, image: Image, platforms: dict[str, Platform]
 ) -> None:
     for name in image.platforms:
+        if name in SWITCH_PLATFORMS and name not in platforms:
+            raise file.error((*here, "kind"), f"{name} is for Ethernet switches. Write `ethernet`.")
         if name not in platforms:
             raise file.error((*here, "platforms"), f"unknown {name!r}. {suggest(name, platforms)}")
         profile = platforms[name].profile_of(image.kind)
@@ -110,7 +130,7 @@ def _check_match(file: YamlFile, here: Location, written: object) -> None:
 
 def _check_order(file: YamlFile, bundle: Bundle, platforms: dict[str, Platform]) -> None:
     for kind, order in bundle.order.items():
-        profiles = (platforms[name].profile_of(kind) for name in bundle.platforms)
+        profiles = (platforms[name].profile_of(kind) for name in bundle.platforms & {*platforms})
         known = {target for profile in profiles if profile for target in profile.targets}
         for target in order:
             if target not in known:

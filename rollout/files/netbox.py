@@ -1,5 +1,6 @@
 """Translates NetBox's devices into inventory rows, using a site's mapping file."""
 
+import json
 import re
 import sys
 import unicodedata
@@ -11,7 +12,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rollout.files.listing import OTHER_HEADINGS, REPEATING, Listing, expanded
+from rollout.files.listing import OTHER_HEADINGS, REPEATING, Listing, expanded, is_switch
 from rollout.files.problems import Problems
 from rollout.files.table import Columns, Row, column_name, read_rows
 from rollout.files.text import read_bytes
@@ -56,6 +57,10 @@ class NetBoxMapping(FileModel):
     bmc: Name = "{oob_ip}"
     node: Name | None = None
     os: Name | None = None
+    # For Ethernet switches. One that has a plane is a spine, and any other is a leaf.
+    plane: Name | None = None
+    leaf_pods: Name | None = None  # by default, as `pod`
+    switch_os: Name | None = None  # by default, as `os`, or else the primary address
     pods: dict[Name, Name] = Field(default_factory=dict)  # renames what `pod` gives
     skip_statuses: list[Name] = Field(default_factory=lambda: ["planned", "inventory"])
     token_env: Name = "NETBOX_TOKEN"
@@ -67,8 +72,19 @@ class NetBoxMapping(FileModel):
         wanted += ["pod"] * (needs_pods or "pod" in self.model_fields_set)
         return {name: getattr(self, name) for name in wanted if getattr(self, name)}
 
+    @property
+    def switch_templates(self) -> dict[str, str]:
+        address = self.switch_os or self.os or "{primary_ip}"
+        place = {"fabric": self.fabric, "rack": self.rack, "pod": self.leaf_pods or self.pod}
+        return place | {"os": address, "plane": self.plane or ""}
+
     def fields(self, needs_pods: bool) -> list[str]:
-        used = (f for text in self.templates(needs_pods).values() for f in _FIELD.findall(text))
+        kinds, texts = set(self.roles.values()), list[str]()
+        if kinds != {Kind.ETHERNET}:
+            texts += self.templates(needs_pods).values()
+        if Kind.ETHERNET in kinds:
+            texts += self.switch_templates.values()
+        used = (name for text in texts for name in _FIELD.findall(text))
         return list(dict.fromkeys(["name", "role", "device_type", *map(column_name, used)]))
 
 
@@ -124,8 +140,11 @@ def _rows(
         cells = {"name": fields["name"], "kind": kind.value, "serial": fields.get("serial", "")}
         cells["platform"] = _platform(fields["device_type"], mapping)
         try:
-            cells |= {name: _filled(name, text, fields) for name, text in templates.items()}
-            if kind is Kind.COMPUTE and not cells["platform"]:
+            if kind is Kind.ETHERNET:
+                cells |= _switch_cells(mapping, fields)
+            else:
+                cells |= {name: _filled(name, text, fields) for name, text in templates.items()}
+            if kind in (Kind.COMPUTE, Kind.ETHERNET) and not cells["platform"]:
                 raise ValueError(
                     f"`platforms` has no match for {fields['device_type']!r}. Add one."
                 )
@@ -146,6 +165,33 @@ def _rows(
             f"{problems.source}: no device has the role {some(unused, 8)}. "
             f"Devices with these roles were skipped: {others}.{hint}"
         )
+
+
+def _switch_cells(mapping: NetBoxMapping, fields: Mapping[str, str]) -> dict[str, str]:
+    """Return where a switch is. A leaf's pods may come from a field that holds a list."""
+    templates = mapping.switch_templates
+    pod = templates.pop("pod")
+    cells = {name: _filled(name, text, fields) for name, text in templates.items()}
+    if cells["plane"]:
+        return cells | {"pod": ""}
+    used = map(column_name, _FIELD.findall(pod))
+    several = next((name for name in used if isinstance(fields.get(name), Several)), None)
+    choices = [{several: each} for each in _members(fields[several])] if several else [{}]
+    pods = (_filled("pod", pod, {**fields, **choice}) for choice in choices)
+    return cells | {"pod": " ".join(mapping.pods.get(name, name) for name in pods)}
+
+
+def _members(several: str) -> list[str]:
+    """Return the names in a list, which the API gives as JSON, and an export with commas."""
+    if not several.startswith("["):
+        return [_FACILITY_ID.sub("", name.strip()) for name in several.split(",")]
+    try:
+        found = json.loads(several)
+    except ValueError:
+        raise ValueError(
+            f"its pods, {several[:60]}, can't be read. List them with spaces."
+        ) from None
+    return [str(each.get("name") if isinstance(each, dict) else each) for each in found]
 
 
 def _role_key(name: str, slug: str, mapping: NetBoxMapping) -> str | None:
@@ -171,7 +217,7 @@ def _report_duplicate_pods(rows: list[Row], problems: Problems) -> None:
     fabric_of: dict[str, str] = {}
     for line, cells in rows:
         pod, fabric = cells.get("pod"), cells["fabric"]
-        if pod and fabric_of.setdefault(pod, fabric) != fabric:
+        if pod and not is_switch(cells) and fabric_of.setdefault(pod, fabric) != fabric:
             fix = 'Map it like pod: "{site}-{rack}".'
             problems.add(line, f"{fabric_of[pod]} and {fabric} each have a pod {pod}. {fix}")
 
@@ -183,7 +229,7 @@ def share_platforms(listing: Listing) -> None:
         if cells["kind"] == Kind.COMPUTE:
             of_pod[cells["pod"]] = cells["platform"]
     for line, cells in listing.rows:
-        if cells["kind"] != Kind.COMPUTE:
+        if cells["kind"] in (Kind.SWITCH, Kind.POWER):
             cells["platform"] = of_pod[cells["pod"]] or cells["platform"]
         if not cells["platform"]:
             text = f"{cells['name']}: its pod {cells['pod']} has no compute tray. Check `pod`."
@@ -210,7 +256,7 @@ def _filled(column: str, template: str, fields: Mapping[str, str]) -> str:
                 "one value. Map it from a field that holds one."
             )
     if empty := [name for name in names if not fields.get(name)]:
-        if column in ("node", "os"):
+        if column in ("node", "os", "plane"):
             return ""
         raise ValueError(f"it has no {empty[0]}, from which `{column}` is made. Fill it in NetBox.")
 

@@ -4,6 +4,7 @@
 """
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
@@ -27,6 +28,7 @@ from rollout.files.yaml_file import YamlFile, dotted, explain
 from rollout.model.device import base_url, is_secure
 from rollout.model.documents.tokens import RoleName
 from rollout.model.errors import InputError
+from rollout.model.ethernet import SwitchDeadlines, SwitchTimes
 from rollout.model.rules import KEYS, Rule
 from rollout.model.values import Duration, FileModel, Name, written
 
@@ -149,6 +151,23 @@ class SshSettings(ServiceSettings):
     sudo: bool = False
 
 
+def _or_one_line(data: object) -> object:
+    return shlex.split(data) if isinstance(data, str) else data
+
+
+class EthernetSettings(ServiceSettings):
+    """Says how to reach Ethernet switches, and how long their steps take."""
+
+    # For the platform `command`.
+    command: (
+        Annotated[Argv, BeforeValidator(_or_one_line, json_schema_input_type=Argv | str)] | None
+    ) = None
+    vrf: Annotated[str, Field(pattern=r"^[\w.:-]+$")] | None = None  # that reaches `image_url`
+    idle_gbps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.001
+    times: SwitchTimes = written({})
+    deadlines: SwitchDeadlines = written({})
+
+
 class Command(FileModel):
     command: Argv
     deadline: Duration = written("30m")
@@ -170,6 +189,8 @@ Notice = Literal[
     "paused",
     "gate",
     "pod_quarantined",
+    "switch_quarantined",
+    "switch_blocked",
     "ended",
     "stalled",
     "site_fault",
@@ -251,6 +272,7 @@ class Site(FileModel, BaseSettings):
     bmc: ServiceSettings = written({})
     nvos: ServiceSettings | None = None
     ssh: SshSettings | None = None
+    ethernet: EthernetSettings = written({})
     image_store: Path | None = None
     image_url: str | None = None
     hooks: Hooks = written({})
@@ -266,6 +288,8 @@ class Site(FileModel, BaseSettings):
     @property
     def services(self) -> dict[str, ServiceSettings]:
         sections = {"bmc": self.bmc, "nvos": self.nvos, "ssh": self.ssh}
+        if any(login.has_secret for login in self.ethernet.logins.values()):
+            sections["ethernet"] = self.ethernet
         return {name: section for name, section in sections.items() if section}
 
     @classmethod

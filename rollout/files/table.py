@@ -44,6 +44,12 @@ class Columns:
     comment: str = "#"  # what a row that is a comment begins with
     if_lacking: str = ""
     passed_over: tuple[str, ...] = ()  # how the headings begin that are left out with no warning
+    # A required column may be left out of a file that has this other one.
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+
+    def missing_from(self, names: Sequence[str]) -> list[str]:
+        missing = [name for name in self.required if name not in names]
+        return missing if any(self.stand_ins.get(name) not in names for name in missing) else []
 
     def named(self, cells: list[str]) -> list[str]:
         """Return the column that each heading stands for. Separators in a heading don't count."""
@@ -82,7 +88,7 @@ class _Candidate:
         for line, cells in islice(self.records, _LINES_ABOVE_HEADER + _COMMENTS_ABOVE_HEADER):
             seen.append((line, cells))
             names, is_comment = columns.named(cells), columns.is_comment("".join(cells[:1]))
-            missing = [name for name in columns.required if name not in names]
+            missing = columns.missing_from(names)
             is_header = not missing and not is_comment
             if is_header or len(missing) < len(self.missing):
                 self.line, self.headings, self.missing = line, cells, missing

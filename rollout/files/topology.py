@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from rollout.files import ranges
 from rollout.files.limits import LARGEST_TABLE, LARGEST_YAML, MOST_ROWS
-from rollout.files.listing import Listing
+from rollout.files.listing import Listing, is_switch
 from rollout.files.text import read_text
 from rollout.files.yaml_file import YamlFile
 from rollout.model.errors import InputError
@@ -181,7 +181,7 @@ def place_in_pods(listing: Listing, block_of: dict[str, Block]) -> None:
     """
     in_rack: dict[tuple[str, str], set[str]] = defaultdict(set)
     others = []
-    for line, cells in listing.rows:
+    for line, cells in (row for row in listing.rows if not is_switch(row[1])):
         if cells["kind"].lower() != Kind.COMPUTE:
             others.append((line, cells))
         elif not (block := block_of.get(node := cells.get("node") or cells["name"])):
@@ -199,5 +199,5 @@ def place_in_pods(listing: Listing, block_of: dict[str, Block]) -> None:
             listing.problems.add(line, f"the rack of {cells['name']} has {has}. Give its pod.")
         elif not cells.get("pod"):
             cells["pod"] = blocks[0]
-    listing.rows = [row for row in listing.rows if row[1].get("pod")]
+    listing.rows = [row for row in listing.rows if row[1].get("pod") or is_switch(row[1])]
     listing.has_pods_from_blocks = True

@@ -10,8 +10,11 @@ from sqlalchemy.orm import Session
 
 from rollout.db.tables import DeviceChangeRow, DeviceRow, FirmwareChangeRow
 from rollout.inventory.entries import stored_entries
-from rollout.inventory.selectors import matching
+from rollout.inventory.selectors import Place, matching, switch_place
+from rollout.inventory.switch_records import switches_as_of
 from rollout.model.errors import NotFound
+from rollout.model.ethernet import Switch
+from rollout.model.platform import Kind
 
 Record = dict[str, Any]
 
@@ -21,9 +24,10 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
     unread = select(DeviceRow.name, DeviceRow.serial).where(DeviceRow.scanned_at.is_(None))
     only_listed = dict(session.execute(unread).all())
     history, slots = FirmwareChangeRow, None
+    switches = [s for s in switches_as_of(session, moment) if serial in (None, s["serial"])]
     if serial is not None:
         slots = session.scalars(select(history.device).filter_by(serial=serial).distinct()).all()
-        if not (slots or serial in only_listed.values()):
+        if not (slots or switches or serial in only_listed.values()):
             raise NotFound(f"--serial {serial}: no import, scan or rollout has seen it. Check it.")
     devices = []
     for entry, running in _running(session, moment, select(history), slots):
@@ -35,7 +39,7 @@ def devices_as_of(session: Session, moment: datetime, serial: str | None = None)
             firmware = {change.component: change.version for change in running}
             origins = {change.component: _origin(change) for change in running}
             devices.append(entry | {"serial": its_serial, "firmware": firmware, "changes": origins})
-    return sorted(devices, key=lambda device: (device["pod"], device["name"]))
+    return sorted(devices, key=lambda device: (device["pod"], device["name"])) + switches
 
 
 def versions_as_of(session: Session, moment: datetime) -> list[Record]:
@@ -45,14 +49,29 @@ def versions_as_of(session: Session, moment: datetime) -> list[Record]:
     return [
         entry | {"firmware": {part: version for _, _, _, part, version in running}}
         for entry, running in _running(session, moment, columns)
-    ]
+    ] + switches_as_of(session, moment)
 
 
 def select_listed(devices: Sequence[Record], selectors: Sequence[str]) -> list[Record]:
     """Return those of an earlier time's devices that the selectors mean."""
-    chosen = matching([device | {"device": device["name"]} for device in devices], selectors)
-    pods = set(chosen.pods)
-    return [device for device in devices if device["pod"] in pods and chosen.has(device["name"])]
+    chosen = matching([*map(_place_of, devices)], selectors)
+    pods, switches = set(chosen.pods), set(chosen.switches)
+    return [
+        device
+        for device in devices
+        if device["name"] in switches
+        or (
+            device["kind"] != Kind.ETHERNET and device["pod"] in pods and chosen.has(device["name"])
+        )
+    ]
+
+
+def _place_of(device: Record) -> Place:
+    if device["kind"] != Kind.ETHERNET:
+        return device | {"device": device["name"]}
+    own = (device[key] for key in ("name", "fabric", "rack", "platform", "os", "plane"))
+    name, fabric, rack, platform, os, plane = own
+    return switch_place(Switch(name, fabric, rack, platform, os, plane, (*device["pod"].split(),)))
 
 
 def listed_as_of(session: Session, moment: datetime) -> dict[str, Record]:

@@ -12,6 +12,7 @@ from rollout.db.tables import (
     PodRow,
     RolloutPodRow,
     RolloutRow,
+    SwitchRow,
     TargetRow,
 )
 from rollout.inventory.bundles import bundle_row, catalogue
@@ -47,6 +48,8 @@ def _uses(session: Session, name: str) -> Iterator[tuple[str, set[str]]]:
     yield "rollout {} used it", set(session.scalars(select(RolloutRow.id).filter_by(bundle=name)))
     pods = session.execute(select(PodRow.name, PodRow.layers, PodRow.baseline))
     yield "it is the firmware of {}", {p for p, layers, base in pods if name in (*layers, base)}
+    switches = session.scalars(select(SwitchRow.name).filter_by(baseline=name))
+    yield "it is the software of {}", set(switches)
     history = session.execute(select(BaselineChangeRow.pod, BaselineChangeRow.layers))
     yield "it was once the firmware of {}", {pod for pod, layers in history if name in layers}
     targets = session.scalars(select(TargetRow.author).filter_by(bundle=name))

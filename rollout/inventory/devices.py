@@ -10,16 +10,18 @@ from operator import attrgetter
 from sqlalchemy import Text, cast, func, select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, PodRow, RolloutPodRow
+from rollout.db.tables import IN_USE, ComponentRow, DeviceRow, PodRow, RolloutPodRow, SwitchRow
 from rollout.inventory.discoveries import load_discoveries
 from rollout.inventory.entries import stored_entries
 from rollout.inventory.layout import at_least, layout_of
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.selectors import Selection
+from rollout.inventory.switches import switch_fabrics
 from rollout.model.device import Device
 from rollout.model.documents.inventory import ExportedDevice, InventoryDevice
 from rollout.model.errors import Conflict, NotFound, suggest
 from rollout.model.states import PodStep
+from rollout.model.text import command
 
 _LISTED = (
     *(DeviceRow.name, DeviceRow.pod, DeviceRow.rack, DeviceRow.kind, DeviceRow.bmc, DeviceRow.node),
@@ -29,7 +31,7 @@ _LISTED = (
 
 
 def fabric_names(session: Session) -> Sequence[str]:
-    return layout_of(session).fabrics
+    return sorted({*layout_of(session).fabrics, *switch_fabrics(session)})
 
 
 def gpus_of_pods(session: Session) -> dict[str, int]:
@@ -117,8 +119,13 @@ def check_fabrics(session: Session, names: Iterable[str]) -> None:
 
 def find_device(session: Session, name: str, even_if_retired: bool = False) -> DeviceRow:
     device = session.get(DeviceRow, name)
+    if device is None and session.get(SwitchRow, name) is not None:
+        raise Conflict(
+            f"{name} is an Ethernet switch, and this is for trays. To bring it to a bundle, run "
+            f"`{command('plan', 'BUNDLE', '--select', f'device={name}')}`."
+        )
     if device is None:
-        names = session.scalars(select(DeviceRow.name))
+        names = session.scalars(select(DeviceRow.name).union(select(SwitchRow.name)))
         raise NotFound(f"No device is named {name!r}. {suggest(name, names)}")
     if device.retired_at and not even_if_retired:
         raise Conflict(f"{name} is retired. Import it again to bring it back.")

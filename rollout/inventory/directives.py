@@ -15,8 +15,10 @@ from rollout.clock import utc_now
 from rollout.db.tables import DirectiveRow, FreezeRow, PinRow, TargetRow
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.layout import layout_of
-from rollout.inventory.selectors import matching, places
+from rollout.inventory.selectors import matching, places, switch_places
+from rollout.inventory.switches import listed_switches
 from rollout.model.documents.directives import Freeze, Pin, Target
+from rollout.model.ethernet import switch_image
 
 Row = TypeVar("Row", bound=DirectiveRow)
 
@@ -78,12 +80,46 @@ def pinned_pods(session: Session, among: Collection[str] | None = None) -> dict[
 
 def frozen_pods(session: Session, among: Collection[str] | None = None) -> dict[str, str]:
     """Return each pod that is in a freeze now, with a sentence that describes the freeze."""
-    begun = [row for row in current(session, FreezeRow) if row.starts_at <= utc_now()]
+    freezes = _with_pods(session, _begun_freezes(session), among)
+    return {pod: _describe_freeze(row) for row, pods in freezes for pod in pods}
+
+
+def _with_switches(session: Session, rows: Sequence[Row]) -> list[tuple[Row, Sequence[str]]]:
+    found = switch_places(session) if rows else []
+    return [(row, matching(found, row.selectors, strict=False).switches) for row in rows]
+
+
+def switch_targets(session: Session) -> dict[str, TargetRow]:
+    """Return each Ethernet switch's target: the last that has an image for its platform."""
+    targets = _with_switches(session, current(session, TargetRow))
+    if not any(names for _, names in targets):
+        return {}
+    known, switches = catalogue(session), listed_switches(session)
+    has_image = cache(lambda bundle, platform: switch_image(known.release([bundle]), platform))
     return {
-        pod: _describe(f"it is in the freeze {row.name}, set", row)
-        for row, pods in _with_pods(session, begun, among)
-        for pod in pods
+        name: row
+        for row, names in targets
+        for name in names
+        if has_image(row.bundle, switches[name].platform)
     }
+
+
+def pinned_switches(session: Session) -> dict[str, str]:
+    pins = _with_switches(session, current(session, PinRow))
+    return {name: _describe("it is pinned", row) for row, names in pins for name in names}
+
+
+def frozen_switches(session: Session) -> dict[str, str]:
+    freezes = _with_switches(session, _begun_freezes(session))
+    return {name: _describe_freeze(row) for row, names in freezes for name in names}
+
+
+def _begun_freezes(session: Session) -> list[FreezeRow]:
+    return [row for row in current(session, FreezeRow) if row.starts_at <= utc_now()]
+
+
+def _describe_freeze(row: FreezeRow) -> str:
+    return _describe(f"it is in the freeze {row.name}, set", row)
 
 
 def _describe(what: str, row: DirectiveRow) -> str:
@@ -96,22 +132,35 @@ def list_targets(session: Session, with_past: bool = False) -> list[Target]:
     for pod, rows in sorted(pod_targets(session).items()):
         for row in rows:
             pods_of.setdefault(row.id, []).append(pod)
+    switches_of: dict[int, list[str]] = {}
+    for switch, row in sorted(switch_targets(session).items()):
+        switches_of.setdefault(row.id, []).append(switch)
     return [
-        Target(**_fields(row, pods_of.get(row.id, [])), bundle=row.bundle)
+        Target(
+            **_fields(row, pods_of.get(row.id, []), switches_of.get(row.id, [])), bundle=row.bundle
+        )
         for row in _rows(session, TargetRow, with_past)
     ]
 
 
 def list_pins(session: Session, with_past: bool = False) -> list[Pin]:
-    rows = _with_pods(session, _rows(session, PinRow, with_past))
-    return [Pin(**_fields(row, pods)) for row, pods in rows]
+    return [Pin(**_fields(*each)) for each in _covering(session, PinRow, with_past)]
 
 
 def list_freezes(session: Session, with_past: bool = False) -> list[Freeze]:
     return [
-        Freeze(**_fields(row, pods, row.starts_at), name=row.name, starts_at=row.starts_at)
-        for row, pods in _with_pods(session, _rows(session, FreezeRow, with_past))
+        Freeze(**_fields(row, pods, names, row.starts_at), name=row.name, starts_at=row.starts_at)
+        for row, pods, names in _covering(session, FreezeRow, with_past)
     ]
+
+
+def _covering(
+    session: Session, table: type[Row], with_past: bool
+) -> list[tuple[Row, list[str], Sequence[str]]]:
+    """Return each row with its pods and its Ethernet switches."""
+    rows = _rows(session, table, with_past)
+    both = zip(_with_pods(session, rows), _with_switches(session, rows), strict=True)
+    return [(row, pods, switches) for (row, pods), (_, switches) in both]
 
 
 def _rows(session: Session, table: type[Row], with_past: bool) -> list[Row]:
@@ -121,16 +170,17 @@ def _rows(session: Session, table: type[Row], with_past: bool) -> list[Row]:
 
 
 def _fields(
-    row: DirectiveRow, pods: list[str], starts_at: datetime | None = None
+    row: DirectiveRow, pods: list[str], switches: Sequence[str], starts_at: datetime | None = None
 ) -> dict[str, Any]:
     now = utc_now()
     if row.lifted_at or (row.until and row.until <= now):
-        state, pods = "lifted" if row.lifted_at else "expired", []
+        state, pods, switches = "lifted" if row.lifted_at else "expired", [], []
     else:
         state = "upcoming" if starts_at and starts_at > now else "in force"
     stored = ("id", "selectors", "reason", "created_at", "until", "lifted_at", "lifted_by")
     return {key: getattr(row, key) for key in stored} | {
         "state": state,
         "pods": pods,
+        "switches": list(switches),
         "by": row.author,
     }

@@ -13,6 +13,7 @@ from rollout.inventory.bundles import find_bundle
 from rollout.inventory.directives import pinned_pods, pod_targets
 from rollout.inventory.selectors import Selection
 from rollout.inventory.survey import Alike, Survey, SurveyedPod, oldest_read
+from rollout.inventory.switch_records import add_switch_drift
 from rollout.model.bundle import Image, is_one_of
 from rollout.model.device import Device
 from rollout.model.documents.inventory import Drift
@@ -103,13 +104,14 @@ def find_drift(session: Session, selection: Selection, bundle: str | None) -> Dr
         drift["mixed_pods"] += _mixed(pod, release)
         drift["off_baseline"] += _by_device(pod, partial(_off_release, compare, release, pod))
         drift["off_target"] += _by_device(pod, partial(_off_targets, compare, targets, pod))
-    return Drift(
+    found = Drift(
         **drift,
         unexplained_changes=_unexplained(session, survey.devices),
         unknown=survey.unknown,
         replaced=survey.replaced,
         oldest_read=oldest_read(survey.read_times()),
     )
+    return add_switch_drift(session, found, selection.switches, bundle)
 
 
 def _by_device(pod: SurveyedPod, judge: Callable[[Alike], list[Record]]) -> list[Record]:

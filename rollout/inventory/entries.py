@@ -11,6 +11,7 @@ from rollout.db.tables import IN_USE, DeviceRow, PodRow
 from rollout.files.listing import REQUIRED
 from rollout.model.device import OsAddress, check_address
 from rollout.model.errors import suggest
+from rollout.model.ethernet import SWITCH_PLATFORMS, Switch
 from rollout.model.platform import Kind, Platform
 from rollout.model.values import check_name
 
@@ -55,6 +56,34 @@ def entry_of(
     cells: dict[str, str], old: DeviceListing | None, platforms: dict[str, Platform]
 ) -> DeviceListing:
     """Parse one row, or raise ValueError. A column that the file lacks keeps its old value."""
+    kind = _KINDS.get(cells["kind"].lower())
+    if kind is None and cells["kind"]:
+        raise ValueError(f"kind: unknown {cells['kind']!r}. {suggest(cells['kind'], Kind)}")
+    if cells["platform"].lower() in SWITCH_PLATFORMS and cells["platform"] not in platforms:
+        raise ValueError(f"kind: {cells['platform']} is for Ethernet switches. Write `ethernet`.")
+    check_cells(cells, old)
+    assert kind  # an empty cell has just been refused
+    platform = cells["platform"] if cells["platform"] in platforms else cells["platform"].lower()
+    if platform not in platforms:
+        raise ValueError(f"platform: unknown {cells['platform']!r}. {suggest(platform, platforms)}")
+    node = cells.get("node", old and old.node) or cells["name"]
+    node = cells["name"] if node == cells["name"] else node  # one copy in memory
+    return DeviceListing(
+        name=cells["name"],
+        fabric=cells["fabric"],
+        pod=cells["pod"],
+        rack=cells["rack"],
+        kind=kind,
+        bmc=cells["bmc"],
+        node=node if kind is Kind.COMPUTE else None,
+        os=cells.get("os", old.os if old else None) or None,
+        serial=serial_in(cells) or (old.serial if old else None),
+        platform=platform,
+    )
+
+
+def check_cells(cells: dict[str, str], old: DeviceListing | Switch | None) -> None:
+    """Raise ValueError for the first cell that is empty and must not be, or is malformed."""
     for column, value in cells.items():
         try:
             if not value:
@@ -75,28 +104,11 @@ def entry_of(
                 _check_serial(value)
         except ValueError as error:
             raise ValueError(f"{column}: {error}") from None
-    kind = _KINDS.get(cells["kind"].lower())
-    if kind is None:
-        raise ValueError(f"kind: unknown {cells['kind']!r}. {suggest(cells['kind'], Kind)}")
-    platform = cells["platform"] if cells["platform"] in platforms else cells["platform"].lower()
-    if platform not in platforms:
-        raise ValueError(f"platform: unknown {cells['platform']!r}. {suggest(platform, platforms)}")
-    node = cells.get("node", old and old.node) or cells["name"]
-    node = cells["name"] if node == cells["name"] else node  # one copy in memory
+
+
+def serial_in(cells: dict[str, str]) -> str:
     serial = cells.get("serial", "")
-    serial = "" if serial.lower() in _NO_SERIAL else serial
-    return DeviceListing(
-        name=cells["name"],
-        fabric=cells["fabric"],
-        pod=cells["pod"],
-        rack=cells["rack"],
-        kind=kind,
-        bmc=cells["bmc"],
-        node=node if kind is Kind.COMPUTE else None,
-        os=cells.get("os", old.os if old else None) or None,
-        serial=serial or (old.serial if old else None),
-        platform=platform,
-    )
+    return "" if serial.lower() in _NO_SERIAL else serial
 
 
 def _check_serial(serial: str) -> None:

@@ -38,7 +38,7 @@ def spelt_two_ways(before: Entries, after: Entries, where: Callable[[str], str])
         clashes: dict[str, tuple[DeviceListing, DeviceListing]] = {}
         for entry in after.values():
             if value := getattr(entry, column):
-                key = _folded(f"{entry.fabric}\0{value}" if column == "rack" else value)
+                key = folded(f"{entry.fabric}\0{value}" if column == "rack" else value)
                 if getattr(other := first.setdefault(key, entry), column) != value:
                     clashes.setdefault(value, (entry, other))
         known = {getattr(entry, column) for entry in before.values()} if clashes else set()
@@ -50,9 +50,9 @@ def spelt_two_ways(before: Entries, after: Entries, where: Callable[[str], str])
                 yield entry.name, f"{column}: {text} {where(other.name)}. Spell them alike."
 
 
-def _folded(name: str) -> str:
-    folded = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return name if folded == name else folded  # which saves a copy of nearly every name
+def folded(name: str) -> str:
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return name if plain == name else plain  # which saves a copy of nearly every name
 
 
 def renumbered_blocks(before: Entries, after: Entries) -> Found:

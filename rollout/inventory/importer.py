@@ -18,15 +18,19 @@ from rollout.db.tables import (
     HoldRow,
     PodRow,
     RackRow,
+    SwitchRow,
 )
-from rollout.files.listing import Listing
+from rollout.files.listing import Listing, is_switch
 from rollout.inventory import import_checks
 from rollout.inventory.entries import BATCH, DEVICE_COLUMNS, DeviceListing, entry_of, stored_entries
 from rollout.inventory.firmware import forget_hardware
 from rollout.inventory.platforms import store_platforms
 from rollout.inventory.retiring import forget_empty_pods, remove
+from rollout.inventory.switch_import import SwitchChanges, apply_switches, compare_switches
+from rollout.inventory.switch_records import as_listed
 from rollout.model.documents.inventory import ListedDevice, ListingChange
 from rollout.model.errors import InputError
+from rollout.model.ethernet import Switch
 from rollout.model.platform import Platform
 
 T = TypeVar("T")
@@ -41,12 +45,17 @@ class Difference:
     retired: list[DeviceListing]
     unchanged: int
     pods: int
+    switches: SwitchChanges
 
     @property
     def counts(self) -> dict[str, int]:
-        sizes = {name: len(getattr(self, name)) for name in ("added", "updated", "retired")}
+        sizes = {
+            name: len(getattr(self, name)) + len(getattr(self.switches, name))
+            for name in ("added", "updated", "retired")
+        }
         moved = sum(old.pod != new.pod for old, new in self.updated)
-        return sizes | {"moved": moved, "unchanged": self.unchanged, "pods": self.pods}
+        unchanged = self.unchanged + self.switches.unchanged
+        return sizes | {"moved": moved, "unchanged": unchanged, "pods": self.pods}
 
     @property
     def other_hardware(self) -> list[str]:
@@ -74,14 +83,23 @@ class Difference:
         # Validating would give each document a set of its own, which doubles the memory needed.
         of_device, of_change = set(ListedDevice.model_fields), set(ListingChange.model_fields)
 
-        def listed(entry: DeviceListing | None) -> ListedDevice | None:
+        def listed(entry: DeviceListing | Switch | None) -> ListedDevice | None:
+            if isinstance(entry, Switch):
+                return ListedDevice(**as_listed(entry))
             return ListedDevice.model_construct(of_device, **entry._asdict()) if entry else None
 
+        switches = self.switches
+        pairs = chain(
+            self._pairs(),
+            ((None, new) for new in switches.added),
+            switches.updated,
+            ((old, None) for old in switches.retired),
+        )
         return [
             ListingChange.model_construct(
                 of_change, name=entry.name, before=listed(old), after=listed(new)
             )
-            for old, new in self._pairs()
+            for old, new in pairs
             if (entry := old or new)
         ]
 
@@ -99,18 +117,24 @@ def compare(
     entries: dict[str, DeviceListing] = {}
     lines: dict[str, int] = {}
     in_doubt = set()
+    switch_rows, switch_names = [], set(session.scalars(select(SwitchRow.name)))
     for line, cells in listing.take_rows():
+        if is_switch(cells):
+            switch_rows.append((line, cells))
+            continue
         old = before.get(cells["name"])
         name = old.name if old else cells["name"]
         try:
             if name and name in lines:
                 raise ValueError(f"name: {name} is on line {lines[name]} too. List it once.")
+            if name in switch_names:
+                raise ValueError(f"name: {name} is, or was, an Ethernet switch. Use another.")
             lines[name] = line
             entries[name] = _sharing(old, entry_of(cells, old, platforms))
         except ValueError as error:
             problems.add(line, error)
             in_doubt.add(cells["pod"])
-    if not entries and not problems.lines:
+    if not (entries or switch_rows or problems.lines):
         text = f"{problems.source}: it lists no devices. Add a row for each."
         raise InputError("\n".join([text, *problems.warnings]))
 
@@ -143,6 +167,9 @@ def compare(
     ):
         pod = (after.get(name) or before[name]).pod
         problems.add(lines.get(name) or lines.get(first_device.get(pod, ""), 1), text)
+    # A tray's bad row would make its pod look unknown to every leaf.
+    switch_rows = [] if problems.lines else switch_rows
+    switches = compare_switches(session, switch_rows, after, problems, retire_unlisted)
     problems.refuse_if_any()
     return Difference(
         added=[entry for entry in changed if entry.name not in before],
@@ -150,6 +177,7 @@ def compare(
         retired=retired,
         unchanged=len(entries) - len(changed),
         pods=len(pods),
+        switches=switches,
     )
 
 
@@ -177,6 +205,7 @@ def apply(
     for hold in session.scalars(select(HoldRow)):  # a retired node may return to another pod
         hold.pod = pod_of.get(hold.node, hold.pod)
     forget_empty_pods(session, {old.pod for old, new in difference.updated if old.pod != new.pod})
+    apply_switches(session, difference.switches, operator.name)
     return remove(session, difference.retired, operator)
 
 

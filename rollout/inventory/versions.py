@@ -12,9 +12,11 @@ from sqlalchemy.orm import Session
 from rollout.inventory.as_of import select_listed, versions_as_of
 from rollout.inventory.selectors import select_devices
 from rollout.inventory.survey import Survey, oldest_read
+from rollout.inventory.switches import switch_rows
 from rollout.model.bundle import is_one_of
 from rollout.model.device import prefix_of
 from rollout.model.documents.inventory import RunningVersion, Versions
+from rollout.model.ethernet import OS
 from rollout.model.platform import Kind
 
 # A device is compared with this many of the fullest lists of components. That is enough for every
@@ -52,6 +54,13 @@ def find_versions(
             survey.unknown,
         )
         times = survey.read_times()
+        selected.update(selection.switches)
+        for row in switch_rows(session):
+            if row.version and row.scanned_at:
+                groups.append(_Group(row.platform, Kind.ETHERNET, [row.name], {OS: row.version}))
+                times[row.name] = row.scanned_at
+            else:
+                unknown[row.name] = "never scanned"
         found.oldest_read = oldest_read({n: at for n, at in times.items() if n in selected})
     groups = _narrowed(groups, component or "*")
     expected, running = _Expected(groups), defaultdict[tuple[str, str], list[str]](list)

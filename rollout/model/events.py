@@ -13,5 +13,5 @@ def event(t: float, name: str, **details: object) -> Event:
 # These events raise a rollout's revision, because they change what an operator would decide.
 RAISE_THE_REVISION = frozenset(
     {"started", "paused", "resumed", "approved", "aborted", "handed_over", "ended", "recovered"}
-    | {"gate", "halted", "halt_lifted", "pod_quarantined", "pod_degraded"}
+    | {"gate", "halted", "halt_lifted", "pod_quarantined", "pod_degraded", "switch_quarantined"}
 )

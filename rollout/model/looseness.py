@@ -18,6 +18,7 @@ def looser_keys(own: Policy, site: Policy, pods: int) -> list[str]:
         *(f"limits.{key}" for key in _looser_limits(own.limits, site.limits, pods)),
         *(["budget.p90"] if own.budget.p90 > site.budget.p90 else []),
         *(f"canary.{key}" for key in _looser_canary(own.canary, site.canary)),
+        *(["ethernet.links_down"] if _allows_more_links_down(own, site) else []),
     ]
 
 
@@ -54,6 +55,12 @@ def _looser_canary(own: Canary, site: Canary) -> Iterator[str]:
         yield "probes"
     if site.probes and own.probe_every > site.probe_every:
         yield "probe_every"
+
+
+def _allows_more_links_down(own: Policy, site: Policy) -> bool:
+    """A count and a share can't be compared, since planes differ in size."""
+    ours, theirs = own.ethernet.links_down, site.ethernet.links_down
+    return ours.value > (theirs.value if ours.is_share == theirs.is_share else 0)
 
 
 def _exceeds(ours: float | None, most: float | None) -> bool:

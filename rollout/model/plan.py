@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rollout.model.ethernet import EthernetPlan
 from rollout.model.events import Event
 from rollout.model.platform import Platform
 from rollout.model.stamps import Direction
@@ -207,6 +208,7 @@ class Plan(BaseModel):
     on_failure: str = "pause"
     approve_after: list[int] = []
     comparison: list[Strategy] = []
+    ethernet: EthernetPlan | None = Field(default=None, exclude_if=lambda part: part is None)
     warnings: list[str]
     draw: Draw | None = Field(default=None, exclude=True)  # too large for the document
     basis: PlanBasis | None = Field(default=None, exclude=True)  # likewise

@@ -33,6 +33,7 @@ class Kind(StrEnum):
     COMPUTE = "compute"
     SWITCH = "switch"
     POWER = "power"
+    ETHERNET = "ethernet"  # not a part of any pod; see ethernet.py
 
 
 class Target(Upload):
@@ -264,4 +265,5 @@ class Platform(FileModel):
         return kind is Kind.SWITCH if said is None else said
 
     def profile_of(self, kind: Kind) -> DeviceProfile | None:
-        return {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch, Kind.POWER: self.power}[kind]
+        profiles = {Kind.COMPUTE: self.compute, Kind.SWITCH: self.switch, Kind.POWER: self.power}
+        return profiles.get(kind)

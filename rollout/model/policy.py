@@ -118,6 +118,23 @@ class Canary(FileModel):
         return self
 
 
+class Ethernet(FileModel):
+    links_down: Amount = written("0")  # that a plane may lack, and still count as healthy
+    exposed_share: Amount = written("20%")  # of a training step, spent waiting for the network
+
+    @field_validator("exposed_share")
+    @classmethod
+    def _is_a_share(cls, amount: CountOrShare) -> CountOrShare:
+        if amount.value and not amount.is_share:
+            raise ValueError(f"{amount} is not a share. Write it like 20%.")
+        return amount
+
+    def share_lost(self, planes: int) -> float:
+        """Return the share of its speed that a job loses while one of this many planes is out."""
+        longer_by = float(self.exposed_share.value) / max(planes - 1, 1)
+        return longer_by / (1 + longer_by)
+
+
 class Policy(FileModel):
     waves: Annotated[list[PositiveAmount], Field(min_length=1)] = written(
         ["1", "2%", "10%", "100%"]
@@ -137,6 +154,7 @@ class Policy(FileModel):
     training: Training = written({})
     limits: Limits = written({})
     canary: Canary = written({})
+    ethernet: Ethernet = Field(default=Ethernet(), exclude_if=lambda own: own == Ethernet())
 
     def next_start(self, now: float, seconds: float) -> float | None:
         """Return the first instant from `now` at which the windows allow work this long."""

@@ -96,7 +96,7 @@ class Checked(BaseModel):
     drained: bool = False  # or, where nothing is drained, its turn has come
     error: str | None = None
     cause: Cause | None = None  # of the error
-    hooked: bool = False  # a hook has begun to change it
+    hooked: bool = False  # a hook has begun to change it, or its leaf has been restarted
     ran: list[str] = Field(default_factory=list)
     faults_before: list[str] = Field(default_factory=list)
     earlier_faults: list[str] = Field(default_factory=list)  # those that it still has
@@ -205,6 +205,7 @@ class ProgressSummary:
         # A repair has just the one tray.
         self.least_good_trays = min(platform.least_good_trays, len(self.trays))
         self._trays_to_release = platform.trays_to_release
+        self.leaves = DeviceStep.VERIFIED  # how far the slowest of its Ethernet switches has come
 
     @property
     def good_trays(self) -> int:

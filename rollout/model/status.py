@@ -37,6 +37,21 @@ class PodStatus(BaseModel):
         return self.state not in ("pending", "staged", "closing", "upgrading")
 
 
+class SwitchStatus(BaseModel):
+    """Describes an Ethernet switch in a rollout. Its states are those of a pod."""
+
+    state: str
+    wave: int | None  # None if it was blocked from the start
+    fabric: str
+    plane: str | None
+    pods: list[str]
+    phase: str | None
+    reason: str | None
+    cause: Cause | None
+    version: str | None  # when last read
+    drained: bool  # by us, now
+
+
 class DeviceStatus(BaseModel):
     name: str
     kind: str
@@ -109,6 +124,7 @@ class Status(BaseModel):
     probes: list[ProbeResult]
     unchecked: list[str] = []  # what this hardware can't show
     pods: dict[str, PodStatus]
+    switches: dict[str, SwitchStatus] = Field(default={}, exclude_if=lambda found: not found)
 
     @property
     def at_rest(self) -> bool:

@@ -6,7 +6,7 @@ A simulation and a real rollout each carry them out in their own way.
 from dataclasses import dataclass, field
 
 from rollout.model.states import PauseCause, RolloutState
-from rollout.planning.state import MoveKind, Pool
+from rollout.planning.state import MoveKind, PlaneKey, Pool
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,35 @@ class RecordLoaded:
 
 
 @dataclass(frozen=True)
+class BlockLeaves:
+    """Give up on the leaf switches that these pods share, so that the pods can go out singly."""
+
+    pods: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class PreparePlane:
+    """Check and stage these spines while they carry traffic."""
+
+    plane: PlaneKey
+
+
+@dataclass(frozen=True)
+class TakePlaneOut:
+    """Drain and upgrade these spines, if their fabric's other planes turn out to be healthy."""
+
+    plane: PlaneKey
+
+
+@dataclass(frozen=True)
+class RecordSlowdown:
+    """Record that the cost of the drained planes, in GPUs, has changed."""
+
+    gpus: int
+
+
+@dataclass(frozen=True)
 class Soak:
     """Record that the wave has reached its gate. Only the canary wave waits there to soak."""
 
@@ -221,6 +250,10 @@ Action = (
     | RecordPowerChange
     | BookUploads
     | RecordLoaded
+    | BlockLeaves
+    | PreparePlane
+    | TakePlaneOut
+    | RecordSlowdown
     | Soak
     | PassGate
     | Pause
@@ -234,6 +267,7 @@ class Decision:
 
     actions: list[Action] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)  # pod: why
+    planes_waiting: dict[PlaneKey, str] = field(default_factory=dict)
     stalled: str | None = None  # nothing can start, and nothing is on its way to change that
     reasons_to_pause: list[str] = field(default_factory=list)  # even if it is paused already
     failure: str | None = None  # of the bundle, whether or not that pauses it

@@ -8,6 +8,7 @@ from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.decide.soak import soak_of
 from rollout.planning.forecast.canary_outlook import canary_outlook
+from rollout.planning.forecast.ethernet import as_planned
 from rollout.planning.forecast.forecast import REPAIRS_TAKE, ForecastResult
 from rollout.planning.forecast.progress_curve import keep_draw
 from rollout.planning.forecast.request import Request, Scenario
@@ -75,8 +76,12 @@ def make_plan(plan_id: str, request: Request, comparing: bool = False) -> tuple[
         canary=_canary(scenario, result),
         rollback=request.rollback_targets,
         on_failure=policy.on_failure,
-        approve_after=[wave for wave in sorted(set(policy.approve_after)) if wave <= state.waves],
+        approve_after=[
+            wave for wave in sorted(set(policy.approve_after)) if wave <= state.last_wave
+        ],
         comparison=compare(scenario, result) if comparing else [],
+        ethernet=request.ethernet
+        and as_planned(request.ethernet, scenario.waves, policy, result.fault_free),
         warnings=[
             *request.warnings,
             *cost_of_no_staging(scenario, result),
@@ -101,8 +106,9 @@ def _canary(scenario: Scenario, result: ForecastResult) -> CanaryOutlook | None:
 
 def _gate_warnings(scenario: Scenario, result: ForecastResult) -> Iterator[str]:
     request, policy, waves = scenario.request, scenario.request.policy, len(scenario.waves)
-    if waves and (beyond := [wave for wave in policy.approve_after if wave > waves]):
-        yield f"approve_after names wave {beyond[0]}, and this plan has {count(waves, 'wave')}."
+    in_all = waves + (request.ethernet.spine_waves if request.ethernet else 0)
+    if in_all and (beyond := [wave for wave in policy.approve_after if wave > in_all]):
+        yield f"approve_after names wave {beyond[0]}, and this plan has {count(in_all, 'wave')}."
     if (
         policy.on_failure == "rollback"
         and request.rollback_targets

@@ -66,6 +66,9 @@ class PodView:
     other_rollout: str | None = None  # has a claim or a hold on it
     frozen: str | None = None  # the freeze that keeps new work off it
     job_on_tray: str | None = None  # that a repair of single trays must wait for
+    # The pods, itself among them, that must go out together because they share leaf switches.
+    peers: tuple[str, ...] = ()
+    only_for_peers: bool = False  # it has nothing else to go out for
 
     holding: bool = False  # we reserve some of its nodes
     reserved: bool = False  # the scheduler shows that we reserve all that we can
@@ -96,6 +99,39 @@ class PodView:
 
 
 _POD_FIELDS = attrgetter(*(each.name for each in fields(PodView)))
+
+
+PlaneKey = tuple[str, str, int]  # a fabric, a plane and a wave
+
+
+@dataclass(slots=True)
+class PlaneView:
+    """Holds what the planner knows about those spines of one plane that are in one wave."""
+
+    fabric: str
+    plane: str
+    wave: int
+    planes: int  # that its fabric has
+    staging_takes: float
+    takes: float  # from the drain to the undrain
+    is_canary: bool = False
+
+    # How many spines are at each step. The upgraded ones count only if we restarted them.
+    pending: int = 0
+    preparing: int = 0
+    ready: int = 0
+    out: int = 0
+    upgraded: int = 0
+    drained: bool = False  # one has failed, and is still drained
+
+    waits_for: str | None = None  # a freeze, or another rollout
+    refusal: str | None = None  # what was wrong with the other planes, when last read
+    refused_since: float = 0.0
+    refused_at: float = 0.0
+
+    @property
+    def key(self) -> PlaneKey:
+        return self.fabric, self.plane, self.wave
 
 
 @dataclass(slots=True)
@@ -150,7 +186,7 @@ class FleetState:
     platforms: dict[str, Platform]
     jobs: list[Job]
     reserves: dict[Pool, int]
-    waves: int
+    waves: int  # of pods
     times: dict[str, PodTimes]  # by platform
     began: float = 0.0  # epoch seconds, for the windows
     tactics: Tactics = field(default_factory=Tactics)
@@ -180,6 +216,15 @@ class FleetState:
     )  # the recent ones, of every rollout
     uploads_until: dict[str, float] = field(default_factory=dict)  # by fabric; what is admitted
     pods_not_listed: int = 0
+    spine_waves: int = 0  # which follow those of the pods
+    planes: list[PlaneView] = field(default_factory=list)
+    slowed_gpus: int = 0
+    switches_in_flight: bool = False
+    switch_failure: tuple[str, Cause] | None = None  # that no pod's result has shown
+
+    @property
+    def last_wave(self) -> int:
+        return self.waves + self.spine_waves
 
     @property
     def fleet_size(self) -> int:

@@ -17,7 +17,7 @@ from rollout.db.tables import (
     ScheduleRow,
 )
 from rollout.inventory.bans import ban_on
-from rollout.inventory.directives import frozen_pods
+from rollout.inventory.directives import frozen_pods, frozen_switches
 from rollout.inventory.survey import Survey
 from rollout.model.documents.directives import Target
 from rollout.model.documents.fleet import Attention, AttentionKind, Baseline
@@ -25,6 +25,7 @@ from rollout.model.states import NOT_OUT_YET, HoldPurpose, PauseCause, RolloutSt
 from rollout.model.status import Status
 from rollout.model.text import command
 from rollout.queries.standing import Standing
+from rollout.queries.switches import switches_needing_a_person
 
 # How a schedule's last outcome begins if the run could not do its job.
 _FAILED_RUNS = ("it could not", "it is waiting")
@@ -46,6 +47,7 @@ def needs_a_person(
         *_bans(session, standing.survey, targets, baselines),
         *_schedules(session),
         *_quarantines(standing.survey, busy),
+        *switches_needing_a_person(session),
         *_devices(session, standing, busy),
         *_off_target(session, standing, rollouts),
     ]
@@ -165,9 +167,14 @@ def _devices(session: Session, standing: Standing, busy: set[str]) -> Iterator[A
     for kind, names, what in kinds:
         yield _item(kind, names, what, "repair", *names[:1])
     yield _item("held", new(held), "held until verified", "holds")
-    yield _item("unknown", new(list(survey.unknown)), "never scanned", "inventory", "scan")
-    drifted = new(standing.off_baseline)
+    unknown = new(list(survey.unknown)) + standing.switches_unknown
+    yield _item("unknown", unknown, "never scanned", "inventory", "scan")
+    drifted = new(standing.off_baseline - standing.switches.keys())
     yield _item("off_baseline", drifted, "off its pod's baseline", "inventory", "drift")
+    drifted = [each.device for each in standing.switch_drift.off_baseline]
+    drifted = [name for name in drifted if not standing.switches[name].failure]
+    drifted = [name for name in drifted if not standing.switches[name].claimed_by]
+    yield _item("off_baseline", drifted, "off its baseline", "inventory", "drift")
 
 
 def _off_target(
@@ -181,6 +188,11 @@ def _off_target(
     off -= {name for status in rollouts for name, pod in status.pods.items() if not pod.is_final}
     off -= frozen_pods(session).keys()
     yield _item("off_target", sorted(off), "off target, and no rollout has it", "converge")
+    lagging = standing.switch_drift.off_target
+    banned = {each for each in {each.target for each in lagging} if ban_on(session, [each])}
+    off = {each.device for each in lagging if each.target not in banned}
+    off -= {name for status in rollouts for name in status.switches} | {*frozen_switches(session)}
+    yield _item("switch_off_target", sorted(off), "off target, and no rollout has it", "converge")
 
 
 def _waiting_for_repair(session: Session) -> set[str]:

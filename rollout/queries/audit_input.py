@@ -14,6 +14,7 @@ from rollout.model.events import Event, event
 from rollout.model.policy import Policy
 from rollout.model.states import Mode
 from rollout.planning.audit.audit import AuditInput
+from rollout.planning.forecast.ethernet import peers_of
 
 # What an intent does, by its first word. A cycle is a power-on, as the tray may boot by itself.
 _EFFECTS = {
@@ -62,6 +63,7 @@ def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
         in_place=rollout.row.mode is not Mode.OUTAGE,
         p90={platform: times.p90 for platform, times in plan.step_times.items()},
         device_of={node or "": name for node, name in session.execute(nodes)},
+        sharing_leaves=peers_of(g.pods for g in plan.ethernet.leaves) if plan.ethernet else (),
     )
 
 

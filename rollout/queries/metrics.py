@@ -11,6 +11,7 @@ from rollout.clock import utc_now
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.holds import ON_NODES_IN_USE
 from rollout.db.tables import HoldRow, RolloutRow
+from rollout.inventory.switches import switch_fabrics
 from rollout.model.documents.fleet import DeviceCounts
 from rollout.model.status import Status
 from rollout.queries.standing import Standing
@@ -46,5 +47,5 @@ def figures(session: Session) -> Figures:
 
 def devices_by_fabric(session: Session) -> dict[str, DeviceCounts]:
     standing = Standing(session)
-    fabrics = sorted({pod.row.fabric for pod in standing.survey.pods})
+    fabrics = sorted({pod.row.fabric for pod in standing.survey.pods} | {*switch_fabrics(session)})
     return {fabric: standing.counts(fabric) for fabric in fabrics}

@@ -32,10 +32,18 @@ def next_steps(session: Session, status: Status) -> list[str]:
         return [command("recover")]
     if status.state.ended:
         report = command("report", status.id, "--html", "report.html")
-        return [*_repairs(session, status), *_look(status), report]
+        return [*_repairs(session, status), *_switches(session, status), *_look(status), report]
     if status.state is RolloutState.PAUSED:
         return _when_paused(in_charge(session, status.id), status)
     return [command("doctor")] if status.site_fault else _look(status)
+
+
+def _switches(session: Session, status: Status) -> list[str]:
+    """Offer to plan again for a spine that an ended rollout has left drained."""
+    drained = [name for name, switch in status.switches.items() if switch.drained]
+    if not drained or ban_on(session, [status.bundle]):
+        return [command("rollback", status.id)] * bool(drained)
+    return [command("plan", status.bundle, "--select", f"device={drained[0]}")]
 
 
 def _look(status: Status) -> list[str]:

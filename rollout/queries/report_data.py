@@ -18,8 +18,10 @@ from rollout.db.tables import (
     PlanRow,
     PodRow,
     RolloutRow,
+    SwitchChangeRow,
 )
 from rollout.inventory.devices import pods_in_inventory
+from rollout.model.ethernet import OS
 from rollout.model.plan import Draw
 from rollout.model.report_data import Repair, ReportData, RolloutHistory, VersionChange
 from rollout.model.states import HoldPurpose
@@ -86,6 +88,12 @@ def _changes(rollout: RolloutRecord, undoing: bool) -> list[VersionChange]:
     found = [
         VersionChange(component=name, previous=old, version=new, devices=count, undoing=undoing)
         for name, old, new, count in rollout.session.execute(query.group_by(*change))
+    ]
+    versions = (SwitchChangeRow.previous, SwitchChangeRow.version)
+    switches = select(*versions, func.count()).filter_by(rollout=rollout.id).group_by(*versions)
+    found += [
+        VersionChange(component=OS, previous=old, version=new, devices=count, undoing=undoing)
+        for old, new, count in rollout.session.execute(switches)
     ]
     return sorted(found, key=lambda c: (c.component, c.previous or "", c.version or ""))
 

@@ -9,9 +9,11 @@ from sqlalchemy.orm import Session
 from rollout.db.tables import IN_USE, DeviceRow, PodRow
 from rollout.inventory.drift import Comparer
 from rollout.inventory.survey import Survey
+from rollout.inventory.switch_records import add_switch_drift
+from rollout.inventory.switches import switch_rows
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.fleet import DeviceCounts
-from rollout.model.documents.inventory import DeviceRead
+from rollout.model.documents.inventory import DeviceRead, Drift
 
 
 class Standing:
@@ -34,6 +36,13 @@ class Standing:
                         self.off_target.update(names)
                         self.pods_off[bundle].add(pod.row.name)
         self._session = session
+        self.switches = {row.name: row for row in switch_rows(session)}
+        nothing = Drift(unexplained_changes=[], unknown={}, replaced=[])
+        self.switch_drift = add_switch_drift(session, nothing, self.switches)
+        self.off_baseline.update(each.device for each in self.switch_drift.off_baseline)
+        self.off_target.update(each.device for each in self.switch_drift.off_target)
+        unknown = self.switch_drift.unknown
+        self.switches_unknown = [name for name in unknown if self.switches[name].excluded is None]
 
     def counts(self, fabric: str | None = None) -> DeviceCounts:
         """Count the devices of one fabric, or of all."""
@@ -45,11 +54,12 @@ class Standing:
         read -= self.survey.unknown.keys()
         oldest = self._first_read(read, fabric, DeviceRow.scanned_at.asc())
         newest = self._first_read(read, fabric, DeviceRow.scanned_at.desc())
+        names.update(name for name, row in self.switches.items() if fabric in (None, row.fabric))
         return DeviceCounts(
             total=len(names),
             off_target=len(names & self.off_target),
             off_baseline=len(names & self.off_baseline),
-            unknown=len(names & self.survey.unknown.keys()),
+            unknown=len(names & {*self.survey.unknown, *self.switch_drift.unknown}),
             oldest_read=oldest,
             newest_read_at=newest.at if newest else None,
         )

@@ -34,6 +34,7 @@ from rollout.planning.forecast.progress_curve import PAUSE_EVENTS, pauses, secon
 from rollout.planning.gates.failures import nearest_rank
 from rollout.queries.failed_devices import resolution
 from rollout.queries.next_steps import NO_SERVER, next_steps
+from rollout.queries.switches import switch_statuses, switches_by_state
 
 
 def rollout_status(
@@ -46,12 +47,12 @@ def rollout_status(
 
 def as_it_is_now(session: Session, own: Status, with_phases: bool, has_no_server: bool) -> Status:
     """Return a copy of a rollout's `own_status`, with its rollbacks and later repairs added."""
-    status = own.model_copy(update={"pods": dict(own.pods)})
+    status = own.model_copy(update={"pods": dict(own.pods), "switches": dict(own.switches)})
     rollout_id, why = own.id, own.reason
     for row in rollbacks_of(session, rollout_id):
         rollback = own_status(session, row.id, with_phases)
         for name, pod in rollback.pods.items():
-            was = status.pods[name]
+            was = status.pods.get(name, pod)
             if pod.state == "pending":
                 if rollback.state.ended:
                     continue  # the rollback never reached this pod
@@ -60,6 +61,9 @@ def as_it_is_now(session: Session, own: Status, with_phases: bool, has_no_server
             status.pods[name] = pod.model_copy(
                 update={"wave": was.wave, "state": was.state if stays else pod.state}
             )
+        for name, switch in rollback.switches.items():
+            if name in own.switches and switch.state not in ("pending", "staged"):
+                status.switches[name] = switch.model_copy(update={"wave": own.switches[name].wave})
         status.reason = "; ".join(filter(None, (why, rollback.reason)))
         status.lost_gpu_hours = round(status.lost_gpu_hours + rollback.lost_gpu_hours, 1)
         until = (rollback.ended_at or utc_now()) - status.started_at
@@ -96,7 +100,8 @@ def _credit_repairs(rollout: RolloutRecord, status: Status) -> None:
         if row.quarantined_by is None and (pod.repaired or pod.state == "quarantined"):
             pod.state = "upgraded" if status.bundle in row.layers else "skipped"
             pod.reason, pod.causes = "repaired after the rollout had ended", {}
-    if status.state is RolloutState.PARTIAL and set(status.pods_by_state()) == {"upgraded"}:
+    states = {*status.pods_by_state(), *(switch.state for switch in status.switches.values())}
+    if status.state is RolloutState.PARTIAL and states == {"upgraded"}:
         status.reason += ", until repaired since"
 
 
@@ -164,13 +169,14 @@ def own_status(session: Session, rollout_id: str, with_phases: bool = True) -> S
         },
         unchecked=list(dict.fromkeys([*plan.get("unchecked", ()), *unchecked])),
         pods=dict(sorted(pods.items())),
+        switches=switch_statuses(rollout),
     )
 
 
 def _hours_left(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> float | None:
     """Estimate the hours left from the forecast's progress curve, not counting pauses."""
     draw = rollout.session.scalar(select(PlanRow.draw).where(PlanRow.id == rollout.id))
-    if not (draw and pods):
+    if not (draw and (pods or rollout.row.spine_waves)):
         return None
     now = rollout.t(rollout.now)
     paused = pauses(rollout.events(*PAUSE_EVENTS), now)
@@ -181,7 +187,7 @@ def _hours_left(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> float | No
     done = sum(pod.step not in NOT_OUT_YET | {PodStep.OUT, PodStep.PATCHING} for pod in pods)
     last = max((rollout.t(pod.back_at) for pod in pods if pod.back_at), default=0.0)
     pace = Pace(**draw["pace"])
-    left = seconds_left(pace, done / len(pods), running_since(0), running_since(last))
+    left = seconds_left(pace, done / (len(pods) or 1), running_since(0), running_since(last))
     return round(left / 3600, 2)
 
 
@@ -267,6 +273,7 @@ def summary_of(session: Session, row: RolloutRow) -> RolloutSummary:
         wave=row.wave,
         waves=row.waves,
         pods=dict(pods_by_state(session, row.id)),
+        switches=dict(switches_by_state(session, row)),
         started_at=row.started_at,
         started_by=row.started_by,
         stalled=workers.why_stalled(session, row),

@@ -1,6 +1,5 @@
 """Shows the whole fleet's status in the terminal."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
@@ -11,7 +10,8 @@ from rollout.model.documents.fleet import Attention, Baseline, FleetStatus, Targ
 from rollout.model.documents.rollouts import RolloutSummary
 from rollout.model.text import count, some
 from rollout.report.fitted_rows import FittedRows, Row, all_rows
-from rollout.report.status import state_counts
+from rollout.report.status import progress_counts
+from rollout.report.switches import switch_count
 from rollout.report.text import age, plain
 
 _MOST_ROWS = 3  # under one label
@@ -21,12 +21,14 @@ _LONGEST_REASON = 160  # characters, which is two lines of a small terminal
 
 def fleet_view(fleet: FleetStatus, fits_screen: bool) -> RenderableType:
     """Return the status, which `fits_screen` cuts to the terminal's height."""
-    if not (fleet.pods or fleet.attention):
+    if not (fleet.pods or fleet.devices.total or fleet.attention):
         return "The inventory is empty. Run `rollout inventory import FILE`."
     rows = [
         *_summary(fleet),
         *_capped("Runs", [*map(_baseline, fleet.baselines)], "inventory list"),
-        *_capped("Target", [_target(t) for t in fleet.targets if t.pods], "target list"),
+        *_capped(
+            "Target", [_target(t) for t in fleet.targets if t.pods or t.switches], "target list"
+        ),
         *_capped("Pin", [_directive(pin) for pin in fleet.pins], "pin list"),
         *_capped("Freeze", [_freeze(freeze) for freeze in fleet.freezes], "freeze list"),
         *_capped("Rollout", [*map(_rollout, fleet.rollouts)], "list"),
@@ -68,6 +70,9 @@ def _target(target: TargetProgress) -> str:
     others = {"off": target.off_target, "unknown": target.unknown, "pinned": target.pinned}
     counts = [f"{len(target.on_target):,} of {count(len(target.pods), 'pod')} on it"]
     counts += [f"{len(pods):,} {state}" for state, pods in others.items() if pods]
+    counts = counts * bool(target.pods) + [switch_count(len(target.switches))] * bool(
+        target.switches
+    )
     scope = f" for {some(target.selectors, 2)}" if target.selectors else ""
     return f"{target.bundle}{scope}: {', '.join(counts)}"
 
@@ -75,7 +80,8 @@ def _target(target: TargetProgress) -> str:
 def _directive(directive: Directive) -> str:
     until = f" until {directive.until:%Y-%m-%d %H:%M} UTC" if directive.until else ""
     why = f": {_shortened(directive.reason)}" if directive.reason else ""
-    return f"{count(len(directive.pods), 'pod')}{until}, by {directive.by}{why}"
+    switches = f" and {switch_count(len(directive.switches))}" if directive.switches else ""
+    return f"{count(len(directive.pods), 'pod')}{switches}{until}, by {directive.by}{why}"
 
 
 def _freeze(freeze: Freeze) -> str:
@@ -85,7 +91,8 @@ def _freeze(freeze: Freeze) -> str:
 
 def _rollout(rollout: RolloutSummary) -> str:
     state = "stalled" if rollout.stalled else rollout.state
-    return f"{rollout.id} of {rollout.bundle}, {state}: {state_counts(Counter(rollout.pods))}"
+    counts = progress_counts(rollout.pods, rollout.switches)
+    return f"{rollout.id} of {rollout.bundle}, {state}: {counts}"
 
 
 def _attention(items: Sequence[Attention]) -> Iterator[Row]:

@@ -36,6 +36,19 @@ def pods_view(devices: Sequence[Record]) -> RenderableType:
     return listing(("Pod", "Fabric", "Platform", "Devices", "Baseline", ""), rows)
 
 
+def switches_view(switches: Sequence[Record]) -> RenderableType:
+    """Show Ethernet switches, with a row for those that are alike."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for each in switches:
+        role = f"plane {each['plane']}" if each["plane"] else "leaves"
+        runs = each["firmware"].get("os") or "not scanned"
+        note = "" if each["excluded"] is None else "excluded"
+        key = (each["fabric"], role, each["platform"], runs, each["baseline"] or "-", note)
+        groups.setdefault(key, []).append(each["name"])
+    rows = ((some(names, 2), *key) for key, names in sorted(groups.items()))
+    return listing(("Switches", "Fabric", "Role", "Platform", "Version", "Baseline", ""), rows)
+
+
 def devices_view(devices: Sequence[Record]) -> RenderableType:
     rows = (
         (
@@ -43,7 +56,7 @@ def devices_view(devices: Sequence[Record]) -> RenderableType:
             device["kind"],
             device["rack"],
             device["serial"] or "-",
-            device["bmc"],
+            device["bmc"] or device["os"],
             f"excluded: {device['excluded']}"
             if device["excluded"] is not None
             else count(len(device["firmware"]), "component"),
@@ -98,7 +111,8 @@ def as_of_view(devices: Sequence[Record], moment: datetime, serial: str | None) 
 def change_line(change: Record) -> str:
     old, new = change["before"], change["after"]
     if old and new:
-        moved = (f"{k} {old[k] or '-'} -> {new[k] or '-'}" for k in new if old[k] != new[k])
+        pairs = ((key, old.get(key), new.get(key)) for key in {**new, **old})
+        moved = (f"{key} {was or '-'} -> {now or '-'}" for key, was, now in pairs if was != now)
         return printable(f"~ {change['name']}: {', '.join(moved)}")
     values = (f"{key} {value}" for key, value in (new or old).items() if value and key != "name")
     return printable(f"{'+' if new else '-'} {change['name']}: {', '.join(values)}")
@@ -128,7 +142,8 @@ def bundle_view(bundle: Record) -> RenderableType:
     parts: list[RenderableType] = [bundles_view([bundle])]
     parts += ["", plain(bundle["status_reason"])] if bundle["status_reason"] else []
     for image in bundle["images"]:
-        where = f"{image['target']} on {image['kind']} trays of {', '.join(image['platforms'])}"
+        what = "Ethernet switches" if image["kind"] == "ethernet" else f"{image['kind']} trays"
+        where = f"{image['target']} on {what} of {', '.join(image['platforms'])}"
         expected = [
             (f"  {name}", " or ".join(spellings)) for name, spellings in image["expect"].items()
         ]

@@ -16,6 +16,10 @@ def notice_text(rollout: str, bundle: str, event: str, details: Mapping[str, Any
             what = f"has the verdict {details['verdict']} at the gate of wave {details['wave']}"
         case "pod_quarantined":
             what = f"has quarantined {details['pod']}"
+        case "switch_quarantined":
+            what = f"has left the switch {details['switch']} out of service"
+        case "switch_blocked":
+            what = f"can't upgrade the switch {details['switch']}"
         case "ended":
             what = f"has ended ({details['state']})"
         case "stalled":

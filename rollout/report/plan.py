@@ -12,6 +12,7 @@ from rollout.model.states import Mode
 from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.planning.forecast.sampling import ENOUGH_RECORDED
+from rollout.report.switches import ethernet_facts, spine_waves
 from rollout.report.text import facts, grouped, hours, minutes, plain, table
 
 _WITHOUT_MOVES = {
@@ -286,6 +287,10 @@ def plan_facts(plan: Plan) -> list[tuple[str, object]]:
     if plan.jobs_ended:
         ended = f"{count(len(plan.jobs_ended), 'job')}, for good: {some(plan.jobs_ended, 8)}"
         rows.append(("Ends", plain(ended, "bold red")))
+    rows += ethernet_facts(plan.ethernet) if plan.ethernet else []
+    if not plan.pods and plan.ethernet and plan.ethernet.spines:
+        cost = f"{forecast.lost_gpu_hours:,.0f} GPU-hours lost"
+        rows += [("Duration", _duration(plan)), ("Cost", cost), *_rollback(plan)]
     if plan.pods:
         rows += [
             ("Staging", "while jobs run" if plan.staging else "off (stage_while_running)"),
@@ -307,15 +312,18 @@ def plan_view(plan: Plan) -> RenderableType:
     if plan.waves:
         waves = ((n, len(w.pods), some(w.pods, 6)) for n, w in enumerate(plan.waves, start=1))
         parts += ["", table(("Wave", "Pods", "Which"), waves)]
-    if plan.reserves:
+    if plan.ethernet and plan.ethernet.spines:
+        parts += ["", table(("Wave", "Spines", "Which"), spine_waves(plan.ethernet))]
+    if plan.reserves and (plan.pods or not plan.ethernet):
         headings = ("Fabric", "Platform", "Spares", "Kept in reserve", "Needed")
         parts += ["", table(headings, _reserves(plan))]
     if plan.comparison:
         parts += ["", _comparison(plan.comparison)]
     if plan.patience_trade:
         parts += ["", _patience(plan)]
-    if plan.blocked:
-        blocked = grouped((pod.pod, pod.reason) for pod in plan.blocked)
+    switches = [(s.switch, s.reason) for s in plan.ethernet.blocked] if plan.ethernet else []
+    if plan.blocked or switches:
+        blocked = grouped([*((pod.pod, pod.reason) for pod in plan.blocked), *switches])
         parts += ["", table(("Blocked", "Why"), ((some(p), why) for why, p in blocked.items()))]
     if plan.costly_jobs:
         parts += ["", facts(_costly_jobs(plan.costly_jobs))]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from rich.console import RenderableType
@@ -11,6 +12,7 @@ from rollout.model.states import PauseCause, Phase, RolloutState
 from rollout.model.status import Status
 from rollout.model.text import command, some
 from rollout.report.fitted_rows import FittedRows, Row, all_rows
+from rollout.report.switches import switch_states, switches_given_up
 from rollout.report.text import grouped, hours, minutes, plain, table
 
 # Each state has a mark of its own, so the picture reads without colour too.
@@ -64,20 +66,17 @@ def _summary(status: Status) -> Iterator[Row]:
     if status.state is RolloutState.PAUSED:
         yield Row("Revision", plain(str(status.revision)), rank=4)
     yield Row("Time", plain(_time(status)), ticks=True)
-    yield Row("Pods", plain(state_counts(status.pods_by_state())))
+    if status.pods or not status.switches:
+        yield Row("Pods", plain(state_counts(status.pods_by_state())))
+    if status.switches:
+        yield Row("Switches", plain(state_counts(switch_states(status.switches))))
+    if drained := [name for name, switch in status.switches.items() if switch.drained]:
+        yield Row("Drained", plain(some(drained)), rank=0)
     if phases := Counter(pod.phase for pod in status.pods.values() if pod.phase):
         busy = (f"{phases[p]:,} {p.replace('_', ' ')}" for p in Phase if phases[p])
         yield Row("Phases", plain(", ".join(busy)))
-    p90, budget = status.pod_p90_minutes, f"budget of {minutes(status.budget_minutes)}"
-    if p90 is None:
-        yield Row("Pod P90", plain(f"no pod is back yet; {budget}"))
-    elif p90 > status.budget_minutes:
-        yield Row("Pod P90", plain(f"{p90:g} min, over its {budget}", "bold red"))
-    elif status.pause_cause is PauseCause.BUDGET:
-        text = f"{p90:g} min so far, but too many pods are late or quarantined for its {budget}"
-        yield Row("Pod P90", plain(text, "bold red"))
-    else:
-        yield Row("Pod P90", plain(f"{p90:g} min, within its {budget}"))
+    if status.pods or not status.switches:
+        yield Row("Pod P90", _p90(status))
     lost, forecast = status.lost_gpu_hours, status.forecast_lost_gpu_hours
     yield Row("Cost", plain(f"{lost:,.0f} GPU-hours lost, of {forecast:,.0f} forecast"), ticks=True)
     if status.replicas_down:
@@ -86,6 +85,18 @@ def _summary(status: Status) -> Iterator[Row]:
     is_held_up = status.stalled or status.site_fault or status.pause_cause is PauseCause.HALT
     if off := [d for p in status.pods.values() if p.is_final or is_held_up for d in p.powered_off]:
         yield Row("Powered off", plain(some(off), "bold red"), rank=0)
+
+
+def _p90(status: Status) -> Text:
+    p90, budget = status.pod_p90_minutes, f"budget of {minutes(status.budget_minutes)}"
+    if p90 is None:
+        return plain(f"no pod is back yet; {budget}")
+    if p90 > status.budget_minutes:
+        return plain(f"{p90:g} min, over its {budget}", "bold red")
+    if status.pause_cause is PauseCause.BUDGET:
+        text = f"{p90:g} min so far, but too many pods are late or quarantined for its {budget}"
+        return plain(text, "bold red")
+    return plain(f"{p90:g} min, within its {budget}")
 
 
 def _time(status: Status) -> str:
@@ -120,10 +131,15 @@ def _waves(status: Status) -> Iterator[Row]:
     by_wave: dict[int, Counter[str]] = {}
     for pod in status.pods.values():
         by_wave.setdefault(pod.wave, Counter())[pod.state] += 1
+    spines = [each for each in status.switches.values() if each.plane and each.wave]
+    for spine in spines:
+        by_wave.setdefault(spine.wave or 0, Counter())[spine.state] += 1
+    of_spines = {spine.wave for spine in spines}
     bars = {wave: _bar(states) for wave, states in by_wave.items()}
     widest = max(map(len, bars.values()), default=0)
     for wave, bar in sorted(bars.items()):
         bar.append(" " * (widest - len(bar)) + f"  {state_counts(by_wave[wave])}")
+        bar.append(" (spines)" * (wave in of_spines))
         yield Row(f"Wave {wave}", bar, rank=abs(wave - status.wave) / 2)
 
 
@@ -141,6 +157,8 @@ def _bar(states: Counter[str]) -> Text:
 
 def _notes(status: Status) -> Iterator[Row]:
     pods = status.pods.items()
+    waiting: Iterator[tuple[str, str]]
+    busy: Iterator[tuple[str, str]]
     waiting = ((n, p.reason) for n, p in pods if p.reason and not p.is_final and not p.phase)
     stuck = (
         (name, f"{pod.state}: {pod.reason}")
@@ -156,10 +174,14 @@ def _notes(status: Status) -> Iterator[Row]:
     repaired = (each for _, pod in pods for each in pod.repaired.items())
     earlier = ((n, some(faults, 2)) for _, p in pods for n, faults in p.earlier_faults.items())
     busy = ((name, pod.phase.replace("_", " ")) for name, pod in pods if pod.phase)
+    switches = status.switches.items()
+    spines = [(n, s.reason) for n, s in switches if s.plane and s.state in ("pending", "staged")]
+    waiting = chain(waiting, ((name, why) for name, why in spines if why))
+    busy = chain(busy, ((name, s.reason or s.phase) for name, s in switches if s.phase))
     for label, rank, groups in (
         ("Not placed", 0.5, grouped(status.replicas_not_placed.items())),
         ("Waiting", 0.5, {} if status.state.ended else grouped(waiting)),
-        ("Attention", 0.5, grouped(stuck)),
+        ("Attention", 0.5, switches_given_up(status.switches) | grouped(stuck)),
         ("Left behind", 1, grouped(left)),
         ("Since", 3, grouped(repaired)),
         ("Old faults", 3, grouped(earlier)),
@@ -187,7 +209,7 @@ def _next(status: Status) -> Iterator[Row]:
 
 def progress_line(status: Status) -> str:
     """Return one line of status for a log or a pipe. It changes only when the rollout does."""
-    pods = state_counts(status.pods_by_state())
+    pods = progress_counts(status.pods_by_state(), switch_states(status.switches))
     reason = f" ({status.reason})" if status.reason else ""
     return f"{status.state}{reason}, {_stage(status)}: {pods}"
 
@@ -199,11 +221,16 @@ def rollouts_view(rollouts: Sequence[Mapping[str, Any]]) -> RenderableType:
             r["bundle"],
             r["state"] + ", stalled" * bool(r["stalled"]),
             r["started_at"][:16],
-            state_counts(Counter(r["pods"])),
+            progress_counts(r["pods"], r.get("switches", {})),
         )
         for r in rollouts
     )
     return table(("Rollout", "Bundle", "State", "Started (UTC)", "Pods"), rows)
+
+
+def progress_counts(pods: Mapping[str, int], switches: Mapping[str, int]) -> str:
+    more = f"; switches: {state_counts(Counter(switches))}" if switches else ""
+    return state_counts(Counter(pods)) + more
 
 
 def state_counts(states: Counter[str]) -> str:

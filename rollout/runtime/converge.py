@@ -6,8 +6,9 @@ from rollout.control.operations import converging
 from rollout.control.operations.converging import ConvergeWork
 from rollout.control.operations.repairs import Allowances
 from rollout.control.plans.gaps import find_gaps
+from rollout.control.plans.switch_gaps import add_switch_gaps
 from rollout.db.command_log import Operator
-from rollout.inventory.selectors import select_pods
+from rollout.inventory.selectors import select_whole_pods
 from rollout.model.documents.inventory import Scanned
 from rollout.model.jobs import Snapshot
 from rollout.model.policy import Policy
@@ -20,7 +21,7 @@ async def scan_for_convergence(
     runtime: Runtime, selectors: Sequence[str], operator: Operator
 ) -> Scanned:
     """Scan the selected pods."""
-    await runtime.database.run_read(select_pods, selectors)  # which refuses single devices
+    await runtime.database.run_read(select_whole_pods, selectors)  # which refuses single devices
     return await scan_fleet(runtime, selectors, operator)
 
 
@@ -33,9 +34,10 @@ async def plan_convergence(
 ) -> ConvergeWork:
     """Compare the last scan with the targets, and plan the rollouts and repairs that are due."""
     database, home = runtime.database, runtime.home
-    pods = await database.run_read(select_pods, selectors)
+    chosen = await database.run_read(select_whole_pods, selectors)
     scanned = scanned or Scanned()
-    gaps = await database.run_read(find_gaps, pods, runtime.images, scanned.failed)
+    gaps = await database.run_read(find_gaps, chosen.pods, runtime.images, scanned.failed)
+    await database.run_read(add_switch_gaps, gaps, chosen, scanned.failed)
     if scanned.warnings:
         gaps.found.needs_a_person["the scan"] = " ".join(scanned.warnings)
     checked, refused = await check_repairs(runtime, gaps.to_repair, snapshot, Allowances())

@@ -1,7 +1,6 @@
 """Keeps the logins that devices have refused in the database."""
 
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 from sqlalchemy import delete, select
@@ -14,6 +13,7 @@ from rollout.db.locks import SITE
 from rollout.db.tables import RefusedLoginRow
 from rollout.devices.transport.refusals import Refusal
 from rollout.inventory.devices import devices_of
+from rollout.inventory.selectors import Selection
 from rollout.runtime.batching import Batcher
 
 # Real seconds. Every connection asks, and the table is nearly always empty.
@@ -50,9 +50,9 @@ class StoredRefusals:
             )
 
 
-def allow_one_more_try(session: Session, pods: Sequence[str]) -> None:
-    """Let the logins that these pods' devices have refused be sent once more, now."""
-    names = {device.name for device in devices_of(session, pods)}
+def allow_one_more_try(session: Session, selection: Selection) -> None:
+    """Let the logins that the selected pods and switches have refused be sent once more, now."""
+    names = {device.name for device in devices_of(session, selection.pods)} | {*selection.switches}
     for row in session.scalars(select(RefusedLoginRow)):
         if row.address.partition(" ")[0] in names:
             row.refusals = 1

@@ -15,6 +15,7 @@ from rollout.control.operations.scans import DeviceReading
 from rollout.control.state.holds import holds_of_scans
 from rollout.db.command_log import Operator
 from rollout.db.tables import PodRow
+from rollout.devices.drivers.ethernet.connect import read_switches
 from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError, IdentityError, LoginError
 from rollout.devices.transport.access import Access
@@ -82,7 +83,7 @@ async def read_fleet(
     with database.read() as session:
         platform_of = dict(session.execute(select(PodRow.name, PodRow.platform)).all())
         platforms = stored_platforms(session) | home.platforms
-    if not devices:
+    if not (devices or selection.switches):
         raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
     devices = [d for d in devices if d.excluded is None and selection.has(d.name)]
     result, done, refusals = Scanned(), 0, 0
@@ -126,12 +127,28 @@ async def read_fleet(
     queue = iter(devices)
     await asyncio.gather(*(read(queue) for _ in range(_AT_ONCE)))
     await store()
+    await _read_switches(runtime, selection.switches, repin, result)
     await database.run_write(
         operator.record, "inventory scan" + " --repin" * repin, " ".join(selectors) or "all"
     )
     result.failed = dict(sorted(result.failed.items()))
     result.problems = dict(sorted(result.problems.items()))
     return result
+
+
+async def _read_switches(
+    runtime: Runtime, names: Sequence[str], repin: bool, result: Scanned
+) -> None:
+    """Read these Ethernet switches, store their readings, and add them to `result`."""
+    database = runtime.database
+    switches = await database.run_read(scans.switches_to_scan, names) if names else []
+    for start in range(0, len(switches), _STORED_TOGETHER):
+        began, batch = utc_now(), switches[start : start + _STORED_TOGETHER]
+        found = await read_switches(runtime.access, [(s, {} if repin else p) for s, p in batch])
+        stored = await database.run_write(scans.store_switch_readings, found, began)
+        result.changes += stored.changes
+        result.scanned += stored.scanned
+        result.failed |= stored.failed
 
 
 async def _read_device(

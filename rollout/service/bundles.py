@@ -10,6 +10,7 @@ from rollout.files.manifest import read_manifest
 from rollout.inventory import bans, bundles
 from rollout.inventory.baselines import find_baselines
 from rollout.inventory.bundle_removal import remove_bundle
+from rollout.inventory.switches import find_switch_baselines
 from rollout.model.documents.bundles import AddedBundle, RemovedBundle, StoredBundle
 from rollout.model.states import BundleStatus
 from rollout.service.calling import Calling
@@ -45,6 +46,7 @@ class Bundles(Resource[Calling]):
             is_new = bundles.add_bundle(session, read, context.operator(reason))
             bundles.record_stamps(session, store)
             find_baselines(session)
+            find_switch_baselines(session)
             stored = bundles.describe_bundle(session, read.bundle.name)
             return AddedBundle(**dict(stored), is_new=is_new, packages_checked=len(read.packages))
 

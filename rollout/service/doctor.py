@@ -1,12 +1,14 @@
 """Checks everything that a rollout will need, and changes nothing that one uses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import zip_longest
+from typing import TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
+from rollout.control.operations.scans import switches_to_scan
 from rollout.control.plans.recovery import Outside, why_out_of_date
 from rollout.control.state import workers
 from rollout.control.state.halts import halt_in_force
@@ -15,6 +17,7 @@ from rollout.control.state.memos import Memo
 from rollout.control.state.rollout import live_rollouts
 from rollout.db.database import SCHEMA_REVISION, Database
 from rollout.db.tables import PodRow
+from rollout.devices.drivers.ethernet.connect import read_switches
 from rollout.devices.drivers.scanning import blocking_problem, scan
 from rollout.devices.errors import DeviceError
 from rollout.inventory.bundles import catalogue
@@ -24,6 +27,7 @@ from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import Device
 from rollout.model.documents.site import Check
 from rollout.model.errors import InputError
+from rollout.model.ethernet import Switch
 from rollout.model.states import HoldPurpose, PauseCause
 from rollout.model.text import count, some
 from rollout.runtime.connections import Runtime, open_runtime
@@ -31,6 +35,8 @@ from rollout.schedulers.base import SchedulerError
 from rollout.service.context import Context
 from workflows.client import address_of, connect, is_running, read_memos, workers_polling
 from workflows.contracts import CONTROL_QUEUE, RolloutRef, fabric_queue
+
+T = TypeVar("T")
 
 # Seconds. Workers hold the write lock for far less, so a longer wait means that rollouts are held
 # up.
@@ -58,7 +64,7 @@ class Doctor:
                     await self._check_scheduler_settings(runtime)
                     await self._check("holds", self._holds)
                 if await self._check("logins and images", lambda: self._logins_and_images(runtime)):
-                    await self._check("devices", lambda: self._devices(runtime))
+                    await self._check_hardware(runtime)
             self._database.engine.dispose()
         return self._checks
 
@@ -169,6 +175,30 @@ class Doctor:
         files = {image.sha256 for image in images}
         return f"{count(len(files), 'image')} intact in {self._home.images}"
 
+    async def _check_hardware(self, runtime: Runtime) -> None:
+        switches = await self._database.run_read(switches_to_scan, None)
+        if not switches or (await self._database.run_read(layout_of)).trays:
+            await self._check("devices", lambda: self._devices(runtime))
+        if switches:
+            await self._check("switches", lambda: self._switches(runtime, switches))
+
+    async def _switches(
+        self, runtime: Runtime, switches: list[tuple[Switch, dict[str, str]]]
+    ) -> str:
+        """Read a sample of the Ethernet switches, and raise InputError if any can't be read."""
+        groups: dict[tuple[object, ...], list[tuple[Switch, dict[str, str]]]] = {}
+        for switch, pins in switches:
+            groups.setdefault((switch.platform, bool(switch.plane)), []).append((switch, pins))
+        found = await read_switches(runtime.access, self._sample(groups.values()))
+        if failed := [f"{name}: {why}" for name, why in found.items() if isinstance(why, str)]:
+            raise InputError(f"{len(failed)} of {len(found)} can't be read: {some(failed, 2)}")
+        return f"{len(found)} read"
+
+    def _sample(self, groups: Iterable[list[T]]) -> list[T]:
+        """Take members from each group in turn, spread evenly within each."""
+        spread = (each[:: max(len(each) // self._bmcs, 1)] for each in groups)
+        return [one for rank in zip_longest(*spread) for one in rank if one][: self._bmcs]
+
     async def _devices(self, runtime: Runtime) -> str:
         """Read a sample of the devices, and raise InputError if any can't be read or upgraded."""
         with self._database.read() as session:
@@ -185,11 +215,7 @@ class Doctor:
                     groups.setdefault((*pools[device.pod], device.kind), []).append(device)
         if not groups:
             raise InputError("The inventory is empty. Run `rollout inventory import FILE`.")
-        # Take devices from each fabric, platform and kind in turn, spread evenly within each.
-        spread = (each[:: max(len(each) // self._bmcs, 1)] for each in groups.values())
-        sample = [device for rank in zip_longest(*spread) for device in rank if device][
-            : self._bmcs
-        ]
+        sample = self._sample(groups.values())
 
         async def problem_of(device: Device) -> str | None:
             access, platform = runtime.access, platforms[pools[device.pod][1]]

@@ -42,7 +42,9 @@ class Fleet(Resource[Calling]):
                 runtime, select, await context.snapshot(), scanned=scanned
             )
         found = work.summary()
-        if steps := [(s.bundle, s.pods, s.devices) for s in (*found.rollouts, *found.repairs)]:
+        if steps := [
+            (s.bundle, s.pods, s.devices + s.switches) for s in (*found.rollouts, *found.repairs)
+        ]:
             confirm("Start these?", found, steps, ask_first, if_revision)
             found = await context.write(start_steps, work, context.home.clock, operator)
         for rollout_id in found.started:

@@ -1,6 +1,7 @@
 """Manages the list of devices, and reads the firmware that they run."""
 
 import asyncio
+import builtins
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,8 @@ from sqlalchemy.orm import Session
 
 from rollout.clock import utc_now
 from rollout.control.operations.inventory_edits import follow_edit
+from rollout.control.state.switches import skip_switches
+from rollout.db.command_log import Operator
 from rollout.files.listing import Listing
 from rollout.files.problems import Problems
 from rollout.files.sources import is_address, read_devices
@@ -20,6 +23,14 @@ from rollout.inventory.entries import stored_entries
 from rollout.inventory.firmware import firmware_history
 from rollout.inventory.in_use import sent_in_flight
 from rollout.inventory.selectors import select_devices
+from rollout.inventory.switch_import import refuse_if_switch_is_claimed, retire_switches
+from rollout.inventory.switch_records import (
+    as_listed,
+    export_switches,
+    list_switches,
+    switch_history,
+)
+from rollout.inventory.switches import find_switch, forget_switch_hardware, listed_switches
 from rollout.inventory.versions import find_versions
 from rollout.model.device import EMPTY_SLOT
 from rollout.model.documents.inventory import (
@@ -77,7 +88,8 @@ class Inventory(Resource[Calling]):
         def compare_and_apply(session: Session) -> Imported | ImportPreview:
             found = importer.compare(session, listing, platforms, retire_unlisted)
             warnings = listing.problems.warnings
-            summary = found.counts | {"other_hardware": found.other_hardware, "warnings": warnings}
+            swapped = found.other_hardware + found.switches.other_hardware
+            summary = found.counts | {"other_hardware": swapped, "warnings": warnings}
             if dry_run:
                 return ImportPreview.model_validate(summary | {"changes": found.changes()})
             operator = context.operator(reason)
@@ -86,6 +98,7 @@ class Inventory(Resource[Calling]):
             subject = Path(place).name if is_file else str(listing.problems.source)
             operator.record(session, "inventory import", subject)
             skipped = follow_edit(session, found.reshaped, operator)
+            skipped |= _skip_switches(session, found.switches.moved, operator)
             return Imported.model_validate(summary | {"holds_left": holds, "skipped": skipped})
 
         return await (context.read if dry_run else context.write)(compare_and_apply)
@@ -93,9 +106,14 @@ class Inventory(Resource[Calling]):
     @use_case
     async def export(self, *, select: Sequence[str] = ()) -> list[ExportedDevice]:
         """Return the devices with the columns that `import_file` reads, and their versions."""
-        return await self._context.read(
-            lambda session: devices.export_devices(session, select_devices(session, select))
-        )
+
+        def export(session: Session) -> builtins.list[ExportedDevice]:
+            chosen = select_devices(session, select)
+            return devices.export_devices(session, chosen) + export_switches(
+                session, chosen.switches
+            )
+
+        return await self._context.read(export)
 
     @use_case
     async def retire(
@@ -122,12 +140,21 @@ class Inventory(Resource[Calling]):
         operator = self._context.operator(reason)
 
         def retire(session: Session) -> Retired:
-            going = [devices.find_device(session, name).name for name in names]
+            switches = [name for name in names if find_switch(session, name)]
+            going = [devices.find_device(session, n).name for n in names if n not in switches]
             if select:
                 chosen = select_devices(session, select)
                 in_pods = devices.devices_of(session, chosen.pods)
                 going += [device.name for device in in_pods if chosen.has(device.name)]
-            confirm(f"Retire {some(going)}?", None, going, ask_first, if_revision)
+                # A leaf goes with its pods only if all of them do.
+                whole = set(chosen.pods) if chosen.devices is None else set()
+                switches += [
+                    name
+                    for name, switch in listed_switches(session, chosen.switches).items()
+                    if whole.issuperset(switch.pods) or whole.isdisjoint(switch.pods)
+                ]
+            every = going + switches
+            confirm(f"Retire {some(every)}?", None, every, ask_first, if_revision)
             retired = retiring.retire(session, going, operator)
             pods = {
                 devices.find_device(session, n, even_if_retired=True).pod for n in retired.removed
@@ -135,6 +162,9 @@ class Inventory(Resource[Calling]):
             retired.skipped = follow_edit(
                 session, dict.fromkeys(pods, "its devices changed"), operator
             )
+            retire_switches(session, switches, operator.name)
+            retired.removed += switches
+            retired.skipped |= _skip_switches(session, switches, operator)
             operator.record(session, "inventory retire", " ".join([*names, *select]))
             return retired
 
@@ -155,9 +185,14 @@ class Inventory(Resource[Calling]):
         platforms, operator = self._context.home.platforms, self._context.operator(reason)
 
         def replace(session: Session) -> Replaced:
-            retiring.replace_hardware(session, device, operator)
-            session.flush()
-            entry = stored_entries(session)[device]._asdict()
+            if switch := find_switch(session, device):
+                refuse_if_switch_is_claimed(switch)
+                forget_switch_hardware(session, switch, operator.name)
+                entry = as_listed(listed_switches(session, [device])[device])
+            else:
+                retiring.replace_hardware(session, device, operator)
+                session.flush()
+                entry = stored_entries(session)[device]._asdict()
             cells = {column: str(value or "") for column, value in entry.items()}
             cells |= {"serial": (serial or "").strip(), "bmc": bmc or cells["bmc"]}
             # As a one-row import, so that the new values get the same checks.
@@ -182,7 +217,8 @@ class Inventory(Resource[Calling]):
     def _set_exclusion(
         self, session: Session, device: str, excluded: bool, reason: str | None
     ) -> Exclusion:
-        row, operator = devices.find_device(session, device), self._context.operator(reason)
+        row = find_switch(session, device) or devices.find_device(session, device)
+        operator = self._context.operator(reason)
         if row.excluded == EMPTY_SLOT:
             raise Conflict(f"{device} has no hardware. Run `rollout inventory replace` on it.")
         row.excluded = (operator.reason or f"by {operator.name}") if excluded else None
@@ -214,7 +250,7 @@ class Inventory(Resource[Calling]):
         operator = self._context.operator(reason)
         if retry_logins:
             selection = await self._context.read(select_devices, select)
-            await self._context.write(allow_one_more_try, selection.pods)
+            await self._context.write(allow_one_more_try, selection)
         async with self._context.runtime() as runtime:
             return await scan_fleet(runtime, select, operator, repin, on_progress)
 
@@ -278,12 +314,22 @@ class Inventory(Resource[Calling]):
     @use_case
     async def history(self, device: str) -> list[FirmwareChange]:
         """Return every version that a device has been seen with, and who changed it."""
+        if await self._context.read(find_switch, device, even_if_retired=True):
+            return await self._context.read(switch_history, device)
         await self._context.read(devices.find_device, device, even_if_retired=True)
         return await self._context.read(firmware_history, device)
 
     @use_case
     async def list(self, *, select: Sequence[str] = ()) -> list[InventoryDevice]:
         """Return the devices, with the versions that they were last seen with."""
-        return await self._context.read(
-            lambda session: devices.list_devices(session, select_devices(session, select))
-        )
+
+        def find(session: Session) -> builtins.list[InventoryDevice]:
+            chosen = select_devices(session, select)
+            return devices.list_devices(session, chosen) + list_switches(session, chosen.switches)
+
+        return await self._context.read(find)
+
+
+def _skip_switches(session: Session, names: Sequence[str], operator: Operator) -> dict[str, str]:
+    why = f"it moved or left after this was planned ({operator.describe('edited')})"
+    return skip_switches(session, set(names), why)

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.control.plans import plans
 from rollout.control.plans.site_policy import has_own_probes, policy_for
+from rollout.control.plans.switches import choose_switches
 from rollout.files.jobs import read_jobs
 from rollout.inventory.bundles import find_bundle
 from rollout.inventory.devices import gpus_of_pods, pods_of_nodes
@@ -72,8 +73,16 @@ class Plans(Resource[Calling]):
             snapshot = await context.read(_snapshot_from_file, Path(jobs_file))
         else:
             snapshot = await context.snapshot(", or plan with --jobs")
+        switches = await context.read(choose_switches, spec.bundle, chosen)
         request = await context.read(
-            plans.gather, spec.bundle, policy, chosen.pods, snapshot, home, only=chosen.devices
+            plans.gather,
+            spec.bundle,
+            policy,
+            chosen.pods,
+            snapshot,
+            home,
+            only=chosen.devices,
+            switches=switches,
         )
         if spec.mtbi:
             request.mtbi, request.mtbi_source = spec.mtbi, "given"

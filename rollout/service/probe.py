@@ -18,6 +18,7 @@ from rollout.devices.transport.access import Access
 from rollout.files.home import Home
 from rollout.inventory.devices import devices_of
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.switches import find_switch
 from rollout.model.device import Device, base_url, check_address
 from rollout.model.dialect import choose
 from rollout.model.discovery import Discovery
@@ -29,6 +30,7 @@ from rollout.service.context import Context
 
 # The platforms to guess when none is given: one for an NVLink rack, one for a standalone server.
 _RACK, _SERVER = "gb200-nvl72", "hgx-h100"
+_NOT_FOR_SWITCHES = "an Ethernet switch has no controller. Run `rollout inventory scan` instead."
 
 
 async def probe_device(
@@ -43,6 +45,8 @@ async def probe_device(
     if platform_name and platform_name not in home.platforms:
         hint = suggest(platform_name, home.platforms)
         raise InputError(f"--platform {platform_name}: unknown platform. {hint}")
+    if kind is Kind.ETHERNET:
+        raise InputError(f"--kind ethernet: {_NOT_FOR_SWITCHES}")
     listed, its_platform = _in_inventory(home, what)
     if listed is None or listed.name != what:
         context.principal.authorize("inventory.probe(address)")
@@ -93,6 +97,8 @@ def _in_inventory(home: Home, what: str) -> tuple[Device | None, Platform | None
     database = Database.open(home.database_url)
     try:
         with database.read() as session:
+            if find_switch(session, what):
+                raise InputError(f"{what}: {_NOT_FOR_SWITCHES}")
             rows = session.execute(
                 select(DeviceRow.name, DeviceRow.bmc, DeviceRow.pod).where(IN_USE)
             )

@@ -287,8 +287,12 @@ class Rollouts(RolloutRecords[Calling]):
         if row.state.ended:
             await self._roll_back_ended(rollout_id, to, ask_first, if_revision, on_plan, operator)
         elif ask_first:
-            where = f" to {some(targets.summary({}).to)}" if targets.of else ""
+            where = (
+                f" to {some(targets.summary({}).to)}" if targets.of or targets.of_switches else ""
+            )
             pods = count(len(targets.of), "pod")
+            if targets.of_switches:
+                pods += f" and {count(len(targets.of_switches), 'switch', 'switches')}"
             raise ConfirmationRequired(f"Ban {row.bundle}, and roll {pods} back{where}?")
         elif not await context.write(_ask_live_rollout_to_roll_back, rollout_id, to, operator):
             await self._roll_back_ended(rollout_id, to, False, None, on_plan, operator)

@@ -11,11 +11,11 @@ from sqlalchemy.orm import Session
 
 from rollout.control.operations.canary_runs import find_schedule
 from rollout.control.plans.plans import find_plan
-from rollout.db.tables import DeviceRow, PlanRow, PodRow, RolloutPodRow
+from rollout.db.tables import DeviceRow, PlanRow, RolloutPodRow, RolloutSwitchRow
 from rollout.inventory.selectors import select_devices
 from rollout.model.documents.rollouts import RolloutSummary
 from rollout.model.jobs import Job
-from rollout.service.fabric_limits import check_pods, check_stored_selectors
+from rollout.service.fabric_limits import check_pods, check_stored_selectors, pods_and_switches
 from rollout.service.roles import LEAST_ROLE, Principal, Role
 
 # What bears on every fabric may be read by anyone.
@@ -50,9 +50,9 @@ def admit(session: Session, principal: Principal, action: str, arguments: dict[s
     if action in _NARROWED:
         given = _listed(arguments["select"])
         if named := [each for each in given if each.startswith("fabric=")]:
-            check_pods(session, principal, select_devices(session, named).pods, selects=True)
+            check_pods(session, principal, select_devices(session, named).names, selects=True)
         else:
-            pods = select_devices(session, given).pods if given else []
+            pods = select_devices(session, given).names if given else []
             if _own_pods(session, principal).isdisjoint(pods):
                 check_pods(session, principal, pods)
             arguments["select"] = [*given, *(f"fabric={name}" for name in principal.fabrics)]
@@ -81,18 +81,21 @@ def visible(session: Session, principal: Principal, action: str, result: Any) ->
 
     def pods_of(item: Any) -> Iterable[str]:
         if isinstance(item, RolloutSummary):
-            return session.scalars(select(RolloutPodRow.pod).filter_by(rollout=item.id)).all()
+            columns = (RolloutPodRow.pod, RolloutSwitchRow.switch)
+            return [
+                n for c in columns for n in session.scalars(select(c).filter_by(rollout=item.id))
+            ]
         return item.pods if isinstance(item, Job) else [item.pod]
 
     return [item for item in result if not own.isdisjoint(pods_of(item))]
 
 
 def _own_pods(session: Session, principal: Principal) -> set[str]:
-    return set(session.scalars(select(PodRow.name).where(PodRow.fabric.in_(principal.fabrics))))
+    return {name for name, fabric in pods_and_switches(session) if fabric in principal.fabrics}
 
 
 def _pods_named(session: Session, arguments: dict[str, Any]) -> list[str]:
-    """Return the pods that a call is about. A name that matches nothing is for it to refuse."""
+    """Return the pods and switches that a call is about. It refuses an unknown name itself."""
     if pod := arguments.get("pod"):
         return [pod]
     if plan_id := arguments.get("rollout_id") or arguments.get("plan_id"):
@@ -100,13 +103,14 @@ def _pods_named(session: Session, arguments: dict[str, Any]) -> list[str]:
             return []
         plan = find_plan(session, plan_id)
         in_waves = (pod for wave in plan.waves for pod in wave.pods)
-        return [*in_waves, *(each.pod for each in plan.blocked), *plan.up_to_date]
+        switches = [*plan.ethernet.switches, *plan.ethernet.up_to_date] if plan.ethernet else []
+        return [*in_waves, *(each.pod for each in plan.blocked), *plan.up_to_date, *switches]
     names = [n for key in ("device", "devices", "names") for n in _listed(arguments.get(key))]
-    devices = [device for name in names if (device := session.get(DeviceRow, name))]
+    pods = [device.pod if (device := session.get(DeviceRow, name)) else name for name in names]
     selectors = arguments["spec"].select if "spec" in arguments else arguments.get("select")
     if selectors is None or (names and not selectors):
-        return [device.pod for device in devices]
-    return [*(device.pod for device in devices), *select_devices(session, selectors).pods]
+        return pods
+    return [*pods, *select_devices(session, selectors).names]
 
 
 def _listed(given: str | Sequence[str] | None) -> list[str]:

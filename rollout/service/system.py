@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import select, union_all
 
 from rollout.db.command_log import LogFilter, list_commands
 from rollout.db.database import SCHEMA_REVISION, Database
@@ -103,9 +103,11 @@ class System(Resource[Calling]):
         """Return the first few hundred ids or names that begin with some text, for completion."""
         if not self._context.home.has_database:
             return []
-        names = Base.metadata.tables[kind].c["id" if kind in ("plans", "rollouts") else "name"]
-        query = select(names).where(names.startswith(beginning, autoescape=True))
-        query = query.order_by(names).limit(_MOST_NAMES)
+        tables = [kind, "ethernet_switches"] if kind == "devices" else [kind]
+        key = "id" if kind in ("plans", "rollouts") else "name"
+        columns = (Base.metadata.tables[table].c[key] for table in tables)
+        found = (select(c).where(c.startswith(beginning, autoescape=True)) for c in columns)
+        query = union_all(*found).order_by(key).limit(_MOST_NAMES)
         return await self._context.read(lambda session: list(session.scalars(query)))
 
     @use_case

@@ -7,9 +7,13 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 
+import structlog
+from sqlalchemy.exc import InterfaceError, OperationalError
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
+from rollout.model.errors import InputError
+from rollout.schedulers.base import SchedulerError
 from workflows.contracts import SITE_FAULT
 
 # Seconds. This is well under `_MAY_BE_REPLACED_AFTER`, so a busy worker doesn't look frozen.
@@ -18,6 +22,10 @@ _HEARTBEAT_EVERY = 2.0
 SENT_EVERY = timedelta(seconds=7)
 # Temporal retries 20 s after the last heartbeat sent, which may be 7 s old when a freeze begins.
 _MAY_BE_REPLACED_AFTER = 10.0
+# These say nothing of the pod or the switch that an activity is working on.
+SITE_ERRORS = (SchedulerError, InputError, OperationalError, InterfaceError, OSError)
+# A pod may be out of service meanwhile, so this is short, and does not grow.
+RETRY_SITE_FAULT_AFTER = timedelta(seconds=2)
 
 
 class _FreezeDetector:
@@ -48,6 +56,13 @@ def refuse_if_frozen() -> None:
         raise ApplicationError(
             "this worker was frozen", type=SITE_FAULT, next_retry_delay=timedelta(seconds=1)
         )
+
+
+def site_fault_error(error: Exception) -> ApplicationError:
+    """Return the error that has an activity tried again until the site is back."""
+    reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    structlog.get_logger().warning("waiting for the site", error=reason)
+    return ApplicationError(reason, type=SITE_FAULT, next_retry_delay=RETRY_SITE_FAULT_AFTER)
 
 
 def worker_stopping_error() -> ApplicationError:

@@ -217,6 +217,10 @@ class PodGuard:
         ):
             await self._writes.next_run()
 
+    async def save(self) -> None:
+        """Write the batch now."""
+        await self._writes.next_run()
+
     async def last_batch(self) -> JournalBatch:
         """Wait for every earlier write to finish, and return what is left to write."""
         await self._writes.idle()

@@ -3,13 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from datetime import timedelta
 
 import structlog
 from sqlalchemy.exc import InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
 
 from rollout.control.execution import journal, pod_results
 from rollout.control.execution.journal import JournalBatch, PhaseAttempt
@@ -21,7 +19,7 @@ from rollout.devices.upgrade.device_upgrade import DeviceUpgrade, PhaseContext
 from rollout.devices.upgrade.phase_runner import PhaseRunner
 from rollout.devices.upgrade.procedure import Procedure
 from rollout.devices.upgrade.verifying import AGENT_DOWN
-from rollout.model.errors import InputError, Unavailable
+from rollout.model.errors import Unavailable
 from rollout.model.jobs import Snapshot, reserved_label
 from rollout.model.progress import DeviceStep, PodProgress, ProgressSummary
 from rollout.model.states import Cause, Mode, Phase, PodStep, Purpose
@@ -29,9 +27,16 @@ from rollout.model.text import count, some
 from rollout.model.values import format_duration
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
-from workflows.activities.heartbeat import heartbeating, worker_stopping_error
+from workflows.activities.heartbeat import (
+    RETRY_SITE_FAULT_AFTER,
+    SITE_ERRORS,
+    heartbeating,
+    site_fault_error,
+    worker_stopping_error,
+)
 from workflows.activities.pod_guard import PodGuard
-from workflows.contracts import SITE_FAULT, PhaseRequest, PhaseResult
+from workflows.activities.pod_leaves import PodLeaves
+from workflows.contracts import PhaseRequest, PhaseResult
 
 log = structlog.get_logger()
 PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
@@ -40,10 +45,6 @@ PhaseActivity = Callable[[PhaseRequest], Awaitable[PhaseResult]]
 _FLUSH_EVERY = 2.0
 # The phase that a workflow continues with when it finds its pod at one of these steps.
 _RESUMES_AT = {PodStep.FINISHING: Phase.LATE_TRAYS}
-# A phase that meets one of these is tried again until the site is back, and the pod is not failed.
-_SITE_ERRORS = (SchedulerError, InputError, OperationalError, InterfaceError, OSError)
-# A pod may be out of service meanwhile, so this is short, and does not grow.
-_RETRY_SITE_FAULT_AFTER = timedelta(seconds=2)
 
 
 def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
@@ -58,20 +59,17 @@ def pod_activity(runtime: Runtime, phase: Phase) -> PhaseActivity:
         try:
             async with heartbeating(work.describe):
                 result = await work.run()
-        except _SITE_ERRORS as error:
-            reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            log.warning("waiting for the site", error=reason)
+        except SITE_ERRORS as error:
+            fault = site_fault_error(error)
             with suppress(OperationalError, InterfaceError):
                 await runtime.database.run_locked(
                     pod_locks(request.pod),
                     journal.record_site_fault,
                     request.rollout,
                     request.pod,
-                    reason,
+                    fault.message,
                 )
-            raise ApplicationError(
-                reason, type=SITE_FAULT, next_retry_delay=_RETRY_SITE_FAULT_AFTER
-            ) from None
+            raise fault from None
         log.info(result.summary)
         return result
 
@@ -116,9 +114,12 @@ class _PhaseWork:
         self._overall = attempt.summary()
         if self._phase is Phase.DRAIN:
             return await self._drain(attempt)
+        leaves = PodLeaves(database, attempt, self._overall) if attempt.has_leaves else None
         if self._phase is Phase.RELEASE:
+            if leaves:
+                await leaves.await_result()
             return await self._release(attempt)
-        return await self._drive_devices(attempt, self._overall)
+        return await self._drive_devices(attempt, self._overall, leaves)
 
     async def _drain(self, attempt: PhaseAttempt) -> PhaseResult:
         """Hold the pod's nodes, and wait until its jobs are gone, not merely asked to leave."""
@@ -190,9 +191,11 @@ class _PhaseWork:
                     raise worker_stopping_error() from None
                 with guard.site_fault(str(error)):
                     await guard.flush()
-                    await asyncio.sleep(_RETRY_SITE_FAULT_AFTER.total_seconds())
+                    await asyncio.sleep(RETRY_SITE_FAULT_AFTER.total_seconds())
 
-    async def _drive_devices(self, attempt: PhaseAttempt, overall: ProgressSummary) -> PhaseResult:
+    async def _drive_devices(
+        self, attempt: PhaseAttempt, overall: ProgressSummary, leaves: PodLeaves | None
+    ) -> PhaseResult:
         """Run the upgrade procedure on the pod's devices, and journal its progress as it goes."""
         guard = PodGuard(self._runtime, attempt)
         left_out = {}
@@ -247,15 +250,25 @@ class _PhaseWork:
                     force=attempt.forced or device.name in attempt.repairs,
                 )
             )
-        working = asyncio.create_task(Procedure(runner, context, upgrades, left_out).run())
+        if leaves:
+            await leaves.read()
+        tasks = [asyncio.create_task(Procedure(runner, context, upgrades, left_out).run())]
+        tasks += [asyncio.create_task(leaves.follow(runner.changed, guard.save))] if leaves else []
         try:
-            while not (await asyncio.wait([working], timeout=_FLUSH_EVERY))[0]:
+            first = asyncio.FIRST_COMPLETED
+            while not (
+                done := (await asyncio.wait(tasks, timeout=_FLUSH_EVERY, return_when=first))[0]
+            ):
                 if activity.is_worker_shutdown():
                     runner.request_stop()
                 await guard.flush()
-            working.result()
+            done.pop().result()
         finally:
-            working.cancel()
+            for task in tasks:
+                task.cancel()
+        has_work = any(progress.has_work for progress in overall.devices)
+        if leaves and self._phase is Phase.CHECK and not has_work:
+            has_work = (await leaves.await_result()).have_work
         summary = _summary(self._phase, overall)
         batch = await guard.last_batch()
         if runner.is_stopping:
@@ -266,7 +279,7 @@ class _PhaseWork:
         await self._runtime.database.run_locked(
             batch.locks(attempt.pod), journal.end_attempt, attempt, batch, summary
         )
-        return PhaseResult(summary, _next_phase(attempt, overall))
+        return PhaseResult(summary, _next_phase(attempt, overall, has_work))
 
     async def _release(self, attempt: PhaseAttempt) -> PhaseResult:
         """Reserve the healthy nodes, keep the others held, and record the pod's verdict.
@@ -308,11 +321,11 @@ def _drained_details(attempt: PhaseAttempt, snapshot: Snapshot) -> dict[str, obj
     return {"devices": [name for name in held if name not in theirs], "held_by_others": theirs}
 
 
-def _next_phase(attempt: PhaseAttempt, overall: ProgressSummary) -> Phase:
+def _next_phase(attempt: PhaseAttempt, overall: ProgressSummary, has_work: bool) -> Phase:
     if overall.has_failed:
         return Phase.RELEASE
     match attempt.phase:
-        case Phase.CHECK if not any(progress.has_work for progress in overall.devices):
+        case Phase.CHECK if not has_work:
             return Phase.VERIFY
         case Phase.CHECK if attempt.step is PodStep.RECHECKING:
             return Phase.RELEASE

@@ -28,19 +28,21 @@ from rollout.control.state import restores
 from rollout.control.state.claims import Claim, claims_to_check, is_claim_current
 from rollout.control.state.memos import Memo, memo_of
 from rollout.control.state.rollout import RolloutRecord, in_charge
+from rollout.control.state.switches import Batch, batches_to_check
 from rollout.db.locks import SITE
 from rollout.inventory.bundles import catalogue, record_stamps
 from rollout.model.errors import InputError
 from rollout.model.states import BEING_CHECKED
 from rollout.planning.actions import Prepare, Recheck, TakeOut
 from rollout.queries.status import pods_by_state
+from rollout.queries.switches import switches_by_state
 from rollout.runtime.connections import Runtime
 from rollout.schedulers.base import SchedulerError
 from workflows.activities.heartbeat import heartbeating
 from workflows.activities.job_records import update_records
 from workflows.activities.reconcile_attempt import ReconcileAttempt
 from workflows.client import is_running, running_workflows
-from workflows.contracts import PodRef, Reconciled, RolloutRef
+from workflows.contracts import PodRef, Reconciled, RolloutRef, SwitchesRef
 from workflows.timings import DECISION
 
 log = structlog.get_logger()
@@ -115,10 +117,12 @@ class Reconciler:
                 raise
             with suppress(InputError):  # even if one job's stop has failed
                 await attempt.link.advance_pending()
-            claims = await attempt.write(_end, rollout)
+            claims, batches = await attempt.write(_end, rollout)
             launch = await self._pods_to_launch(rollout, claims)
-            more = len(launch) == _MOST_LAUNCHES
+            switches = await self._switches_to_launch(rollout, batches)
+            more = _MOST_LAUNCHES in (len(launch), len(switches))
             result = await self._database.run_read(_report, rollout, commands, launch, more)
+            result.switches.extend(switches)
             if result.ended:  # at once, since the worker may be stopped before its next poll
                 await self._withdraw_notices(attempt)
             self._runtime.remember(
@@ -211,6 +215,24 @@ class Reconciler:
                 launch.append(pod)
         return launch
 
+    async def _switches_to_launch(
+        self, rollout: RolloutRef, batches: list[Batch]
+    ) -> list[SwitchesRef]:
+        """Return the batches whose workflows were never started, or may have closed.
+
+        A needless launch does nothing, since it finds its workflow running or its batch empty.
+        """
+        is_in_doubt = any(batch.launched for batch in batches)
+        listed = await running_workflows(self._client, rollout.id) if is_in_doubt else set()
+        refs = [SwitchesRef(rollout, b.name, b.fabric, b.wave, b.going_out) for b in batches]
+        doubted = set(random.sample(refs, min(len(refs), _SPOT_CHECKS)))
+        return [
+            ref
+            for batch, ref in zip(batches, refs, strict=True)
+            if ref in doubted or ref.workflow_id not in listed
+            if not (batch.launched and await is_running(self._client, ref.workflow_id))
+        ]
+
     async def _has_closed(self, pod: PodRef, claim: Claim) -> bool:
         """Return whether a workflow is really gone. Temporal's list lags, and pods finish."""
         if await is_running(self._client, pod.workflow_id):
@@ -218,15 +240,14 @@ class Reconciler:
         return await self._database.run_read(is_claim_current, pod.rollout.id, claim)
 
 
-def _end(session: Session, rollout: RolloutRef) -> list[Claim]:
-    """Record when the next decision is due at the latest, and return the claims to look into."""
+def _end(session: Session, rollout: RolloutRef) -> tuple[list[Claim], list[Batch]]:
+    """Record when the next decision is due at the latest, and return the work to look into."""
     record = RolloutRecord(session, rollout.id)
     record.row.due_at = record.clock.after(record.now, _POLL)
-    return (
-        []
-        if restores.needs_recovery(session)
-        else claims_to_check(session, rollout.id, _MOST_LAUNCHES)
-    )
+    if restores.needs_recovery(session):
+        return [], []
+    claims = claims_to_check(session, rollout.id, _MOST_LAUNCHES)
+    return claims, batches_to_check(session, rollout.id, _MOST_LAUNCHES)
 
 
 def _report(
@@ -240,6 +261,7 @@ def _report(
     record = RolloutRecord(session, rollout.id)
     row, successor = record.row, in_charge(session, rollout.id)
     states = pods_by_state(session, rollout.id)
+    switches = switches_by_state(session, row)
     done = f"{states['upgraded'] + states['degraded'] + states['rolled_back']} of {states.total()}"
     poll = max(record.clock.to_real(_POLL), _SHORTEST_POLL)
     if commands.replicas_moving or commands.decided:
@@ -250,7 +272,8 @@ def _report(
         state=row.state,
         ended=row.state.ended,
         wave=row.wave,
-        headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done",
+        headline=f"{row.state}, wave {row.wave} of {row.waves}: {done} pods done"
+        + (f", {switches['upgraded']} of {switches.total()} switches" if switches else ""),
         lines=[
             *(
                 text[:_LONGEST_LINE]

@@ -10,8 +10,7 @@ from temporalio.common import RetryPolicy, SearchAttributePair, TypedSearchAttri
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from workflows import contracts, markdown
-from workflows.contracts import PodRef, Reconciled, RolloutRef
-from workflows.definitions.pod_workflow import PodWorkflow
+from workflows.contracts import PodRef, Reconciled, RolloutRef, SwitchesRef
 from workflows.definitions.probe_workflow import ProbeWorkflow, run_probes
 
 # Events before the workflow continues as new. A short history is quick for a worker to replay.
@@ -49,7 +48,8 @@ class RolloutWorkflow:
             )
             _show(now, shown)
             shown = now
-            await asyncio.gather(*map(_launch, now.launch))
+            # Earlier versions' results have no switches, so they replay.
+            await asyncio.gather(*map(_launch, now.launch), *map(_launch, now.switches))
             if now.rollback:
                 await start_rollout(now.rollback, f"roll back to {now.rollback.bundle}")
             if now.ended:
@@ -118,25 +118,27 @@ def _show(now: Reconciled, before: Reconciled | None) -> None:
         )
 
 
-async def _launch(pod: PodRef) -> None:
-    """Start a pod's workflow, unless it is already running."""
+async def _launch(unit: PodRef | SwitchesRef) -> None:
+    """Start the workflow of a pod or of a batch of switches, unless it is already running."""
+    is_pod = isinstance(unit, PodRef)
+    name = unit.pod if isinstance(unit, PodRef) else unit.name
     attributes = [
-        SearchAttributePair(contracts.ROLLOUT, pod.rollout.id),
-        SearchAttributePair(contracts.BUNDLE, pod.rollout.bundle),
-        SearchAttributePair(contracts.FABRIC, pod.fabric),
-        SearchAttributePair(contracts.POD, pod.pod),
+        SearchAttributePair(contracts.ROLLOUT, unit.rollout.id),
+        SearchAttributePair(contracts.BUNDLE, unit.rollout.bundle),
+        SearchAttributePair(contracts.FABRIC, unit.fabric),
+        *[SearchAttributePair(contracts.POD, name)] * is_pod,
     ]
-    work = "upgrade" if pod.going_out else "prepare"
+    work = "upgrade" if unit.going_out else "prepare"
     with suppress(WorkflowAlreadyStartedError):
         await workflow.start_child_workflow(
-            PodWorkflow.run,
-            pod,
-            id=pod.workflow_id,
-            # It must outlive our continue-as-new, and a pod is never dropped half done.
+            "Pod" if is_pod else "Switches",
+            unit,
+            id=unit.workflow_id,
+            # It must outlive our continue-as-new, and its work is never dropped half done.
             parent_close_policy=workflow.ParentClosePolicy.ABANDON,
             cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
             search_attributes=TypedSearchAttributes(
-                [*attributes, SearchAttributePair(contracts.WAVE, pod.wave)]
+                [*attributes, SearchAttributePair(contracts.WAVE, unit.wave)]
             ),
-            static_summary=markdown.summary(f"{work} {pod.pod}, wave {pod.wave}"),
+            static_summary=markdown.summary(f"{work} {name}, wave {unit.wave}"),
         )

@@ -24,6 +24,8 @@ _BOUNDS = (30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200)
 _GAUGES = {
     "state": ("1 for the state that it is in.", ["state"]),
     "pods": ("Its pods.", ["state"]),
+    "switches": ("Its Ethernet switches.", ["state"]),
+    "drained_switches": ("Its Ethernet switches that we have drained.", []),
     "pod_p90_seconds": ("The P90 of its pods' time out of service.", []),
     "budget_seconds": ("Its budget for that P90.", []),
     "lost_gpu_hours": ("What it has cost training.", []),
@@ -48,6 +50,9 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float]]:
     pods = status.pods_by_state()
     yield from (("state", [state.value], float(state is status.state)) for state in RolloutState)
     yield from (("pods", [state], pods[state]) for state in POD_STATES)
+    if switches := [switch.state for switch in status.switches.values()]:
+        yield from (("switches", [state], switches.count(state)) for state in POD_STATES)
+        yield "drained_switches", [], sum(switch.drained for switch in status.switches.values())
     if status.pod_p90_minutes is not None:
         yield "pod_p90_seconds", [], status.pod_p90_minutes * 60
     yield "budget_seconds", [], status.budget_minutes * 60

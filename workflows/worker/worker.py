@@ -22,19 +22,28 @@ from workflows.activities.converge import Converger
 from workflows.activities.pod_phases import pod_activity
 from workflows.activities.probes import Prober
 from workflows.activities.reconcile import Reconciler
+from workflows.activities.switches import SwitchActivity
 from workflows.contracts import CONTROL_PHASES, CONTROL_QUEUE, fabric_queue
 from workflows.definitions.canary_workflow import CanaryWorkflow
 from workflows.definitions.converge_workflow import ConvergeWorkflow
 from workflows.definitions.pod_workflow import PodWorkflow
 from workflows.definitions.probe_workflow import ProbeWorkflow
 from workflows.definitions.rollout_workflow import RolloutWorkflow
+from workflows.definitions.switch_workflow import SwitchWorkflow
 from workflows.worker.job_monitor import JobMonitor
 from workflows.worker.supervisor import Supervisor
 from workflows.worker.webhooks import WebhookSender
 
 log = structlog.get_logger()
 
-WORKFLOWS = [RolloutWorkflow, PodWorkflow, CanaryWorkflow, ConvergeWorkflow, ProbeWorkflow]
+WORKFLOWS = [
+    RolloutWorkflow,
+    PodWorkflow,
+    CanaryWorkflow,
+    ConvergeWorkflow,
+    ProbeWorkflow,
+    SwitchWorkflow,
+]
 # This is high because activities mostly wait, and a pod with no slot would sit idle while out.
 _SLOTS = 10_000
 _OPTIONS: dict[str, Any] = {
@@ -104,7 +113,7 @@ async def run_worker(
                 worker = Worker(
                     client,
                     task_queue=fabric_queue(fabric),
-                    activities=on_devices,
+                    activities=[*on_devices, SwitchActivity(runtime).run],
                     **_OPTIONS,
                 )
                 running.append(await workers.enter_async_context(worker))

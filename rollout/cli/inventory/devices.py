@@ -123,7 +123,7 @@ def list_(
 ) -> None:
     """Show the pods, or their devices. --json has every device, with its versions."""
     from rollout.processes import collect_garbage_rarely
-    from rollout.report.inventory import devices_view, pods_view
+    from rollout.report.inventory import devices_view, pods_view, switches_view
 
     if as_of or serial:
         return _list_as_of(context, as_of, serial, select or [], as_json)
@@ -131,8 +131,12 @@ def list_(
     found = common.site_of(context).inventory.list(select=select or ())
     if as_json:
         common.print_json({"devices": common.as_documents(found)})
-    elif devices := list(map(vars, found)):
-        common.show(devices_view(devices) if each_device else pods_view(devices))
+    elif found and each_device:
+        common.show(devices_view(list(map(vars, found))))
+    elif found:
+        for view, is_ethernet in ((pods_view, False), (switches_view, True)):
+            if devices := [vars(d) for d in found if (d.kind == "ethernet") == is_ethernet]:
+                common.show(view(devices))
     else:
         common.show("The inventory is empty. Run `rollout inventory import FILE`.")
     return None

@@ -171,5 +171,5 @@ def replace(
 ) -> None:
     """Record that a device was replaced by other hardware. The old hardware's history stays."""
     done = common.site_of(context).inventory.replace(device, serial=serial, bmc=bmc, reason=reason)
-    then = "`rollout repair` brings it to its pod's firmware."
+    then = "`rollout repair` brings it to its pod's firmware." if done.bmc else "Scan it."
     common.report(as_json, done, f"{device} has new hardware. {then}")

@@ -49,8 +49,9 @@ def _follow_targets(rollout: RolloutRecord, pods: list[RolloutPodRow]) -> None:
     left, bundle = [pod for pod in pods if pod.step in NOT_OUT_YET], rollout.row.bundle
     targets = pod_targets(rollout.session, [pod.pod for pod in left])
     moved = [pod for pod in left if all(t.bundle != bundle for t in targets.get(pod.pod, ()))]
+    moved = [pod for pod in moved if not pod.only_for_leaves]  # those follow their leaves' targets
     reason = f"{bundle} is no longer the target"
-    if moved and len(moved) == len(left):
+    if moved and len(moved) == len(left) and not rollout.row.spine_waves:
         if not (rollout.row.aborting or rollout.row.has_failed):
             transitions.abort(rollout, reason, None, then_roll_back=False)
         return

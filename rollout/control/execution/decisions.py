@@ -14,7 +14,8 @@ from rollout.control.execution.moves import forget_complaint, record_start, reco
 from rollout.control.execution.planner_state import planner_state
 from rollout.control.execution.site_faults import WorkerView
 from rollout.control.execution.suspect_holds import hold_suspects
-from rollout.control.operations.rollbacks import pods_to_undo
+from rollout.control.execution.switch_decisions import SwitchDecisions
+from rollout.control.operations.rollbacks import pods_to_undo, switches_to_undo
 from rollout.control.operations.urgent import apply_requests
 from rollout.control.plans.fleet import Fleet
 from rollout.control.state import binding, restores, transitions, workers
@@ -129,19 +130,24 @@ def make_decision(
     pods = rollout.pods(with_progress=False)
     site_faults.block_changed_pods(rollout, pods)
     admission.follow_directives(rollout, pods)
+    switches = SwitchDecisions(rollout, pods)
     if not halted:
         site_faults.retry_refused_logins(rollout, pods, worker.logins)
     fleet = Fleet(session, snapshot, binding.profiles_of(session, rollout_id), rollout.row)
     if not halted and hold_suspects(rollout, fleet, pods):
         fleet = Fleet(session, snapshot, fleet.platforms, rollout.row)
-    site_faults.set_site_fault(rollout, site_faults.find_outage(rollout, fleet, pods))
+    outage = site_faults.find_outage(rollout, fleet, pods)
+    site_faults.set_site_fault(rollout, outage or workers.unserved(session, switches.fabrics))
     admission.mark_waits(rollout, fleet, pods, snapshot)
     notices.read_back(rollout, fleet.jobs)
     state = planner_state(rollout, fleet, pods)
+    switches.add_to(state)
     decision = decide(state, rollout.policy, rollout.t(read_at))
     _record_seen(rollout, state, reading)
     should_hand_over = (
-        rollout.row.rolling_back and not decision.in_flight and bool(pods_to_undo(rollout))
+        rollout.row.rolling_back
+        and not decision.in_flight
+        and bool(pods_to_undo(rollout) or switches_to_undo(rollout))
     )
     if should_hand_over:  # the rollback will start any replica that is short of pods
         decision.actions = [a for a in decision.actions if not isinstance(a, _ENDING)]
@@ -153,6 +159,8 @@ def make_decision(
             nodes = {"nodes": fleet.nodes[logged[1]["pod"]].reserved} if lifts else {}
             rollout.log(logged[0], **logged[1], **nodes)
         _journal(rollout, fleet, action, commands)
+        switches.journal(action)
+    switches.follow(decision)
     if decision.failure:
         gate_results.fail(rollout, decision.failure)
     for pod in pods:

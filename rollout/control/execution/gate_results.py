@@ -5,6 +5,7 @@ from rollout.control.operations.canary_runs import conclude_canary_run, record_c
 from rollout.control.operations.rollbacks import goals_for, still_on
 from rollout.control.state import transitions
 from rollout.control.state.rollout import RolloutRecord
+from rollout.control.state.switches import switches_of
 from rollout.inventory.bans import ban
 from rollout.inventory.baselines import find_baselines
 from rollout.inventory.bundles import catalogue
@@ -20,7 +21,8 @@ def pass_gate(rollout: RolloutRecord, gate: PassGate) -> None:
     if gate.has_results or not row.purpose.judges_its_bundle:
         rollout.log("gate", wave=gate.wave, verdict=Answer.PASS, reason=gate.evidence)
     else:
-        why = f"no pod was upgraded; {gate.evidence}"
+        what = "pod" if gate.wave <= row.waves - (row.spine_waves or 0) else "spine"
+        why = f"no {what} was upgraded; {gate.evidence}"
         rollout.log("gate", wave=gate.wave, verdict=Answer.INCONCLUSIVE, reason=why, goes_on=True)
         row.canary_wave = gate.wave + 1
     row.soak_until = row.inconclusive = None
@@ -93,14 +95,19 @@ def finish(rollout: RolloutRecord, state: RolloutState) -> None:
     """End the rollout with its final state and reason. A passing canary run promotes its bundle."""
     row, pods = rollout.row, rollout.pods()
     not_upgraded = [pod.pod for pod in pods if pod.step is not PodStep.UPGRADED]
+    switches = [each.switch for each in switches_of(rollout) if each.step is not PodStep.UPGRADED]
+    left_over = {"pod": not_upgraded, "switch": switches}
+    not_upgraded = not_upgraded + switches
     if state is RolloutState.ABORTED:
         row.reason = rollout.abort_reason()
         state = RolloutState.ROLLED_BACK if row.rolling_back else state
     elif row.purpose is Purpose.ROLLBACK:
         state = RolloutState.ROLLED_BACK
         row.reason = f"not fully rolled back: {some(not_upgraded)}" if not_upgraded else ""
-    elif state is RolloutState.PARTIAL:
-        row.reason = f"{count(len(not_upgraded), 'pod')} not fully upgraded"
+    elif state is RolloutState.PARTIAL or switches:
+        state, plurals = RolloutState.PARTIAL, {"switch": "switches"}
+        counts = (count(len(each), n, plurals.get(n)) for n, each in left_over.items() if each)
+        row.reason = f"{' and '.join(counts)} not fully upgraded"
     if state is RolloutState.ROLLED_BACK:
         undone = RolloutRecord(rollout.session, row.undoes or rollout.id).row.bundle
         if left := still_on(rollout.session, undone):

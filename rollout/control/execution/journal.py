@@ -40,6 +40,7 @@ from rollout.db.tables import (
     DeviceRow,
     FabricRow,
     IntentRow,
+    LeafPodRow,
     OutputRow,
     PhaseResultRow,
     PlanRow,
@@ -143,11 +144,13 @@ class PhaseAttempt:
     labels: dict[str, str]  # the labels of our recorded holds, by node
     drained_nodes: set[str]
     shared_racks: set[str]
+    only_for_leaves: bool  # its trays get nothing
+    has_leaves: bool  # that this rollout may restart, or that may have quarantined it
 
     @property
     def keeps_power(self) -> bool:
         """Return whether this upgrade needs no power cycle. A repair always needs one."""
-        return self.wanted.keeps_power and not self.repairs
+        return self.wanted.keeps_power and not (self.repairs or self.only_for_leaves)
 
     def other_holder(self, node: str | None, holds: Mapping[str, str]) -> str | None:
         """Return the label of someone else's hold on the node, if there is one."""
@@ -230,10 +233,13 @@ def begin_attempt(
     platform, known = profiles_of(session, rollout_id)[pod.platform], catalogue(session)
     bundle, named = rollout.row.bundle, result.devices or []
     repairs = named if rollout.row.repairs else []
-    if rollout.row.undoes and phase in (Phase.CHECK, Phase.DRAIN):
+    only_for_leaves = bool(result.only_for_leaves)
+    if rollout.row.undoes and not only_for_leaves and phase in (Phase.CHECK, Phase.DRAIN):
         undone = session.get_one(RolloutRow, rollout.row.undoes).bundle
         result.goal = goal_as_of_now(pod, result.goal, undone, known)
-    if result.goal:
+    if only_for_leaves:
+        wanted, whole = Release([]), known.release(pod.layers)
+    elif result.goal:
         wanted = whole = known.release(result.goal)
     else:
         wanted = known.wanted(bundle, pod.layers)
@@ -252,7 +258,7 @@ def begin_attempt(
         _save_devices(session, rollout_id, pod_name, _dump(progress))
     holds = holds_on(session, pod_name)
     unhealthy = {node for node, hold in holds.items() if hold.purpose is HoldPurpose.UNHEALTHY}
-    if wanted.keeps_power and not repairs:
+    if wanted.keeps_power and not (repairs or only_for_leaves):
         # A tray that a scan holds only for its switch still runs jobs, and needs the fix too.
         replaced = select(DeviceRow.node).where(DeviceRow.replaced_at.is_not(None))
         of_scans = {node for node, hold in holds.items() if hold.rollout is None}
@@ -314,6 +320,9 @@ def begin_attempt(
         labels={node: hold.label for node, hold in holds.items()},
         drained_nodes={node for node, hold in holds.items() if hold.drained},
         shared_racks=_shared_racks(session, pod, devices),
+        only_for_leaves=only_for_leaves,
+        has_leaves=(rollout.row.spine_waves is not None or quarantined)
+        and bool(session.scalar(select(LeafPodRow.switch).filter_by(pod=pod_name).limit(1))),
     )
 
 

@@ -216,7 +216,7 @@ def _log_return(rollout: RolloutRecord, attempt: PhaseAttempt, was_out: bool) ->
 
 def _record_in_service(session: Session, attempt: PhaseAttempt, pod: PodRow) -> None:
     """Update the pod's baseline, clear its quarantine, and record which devices have had faults."""
-    if not (attempt.goal or attempt.is_partial):
+    if not (attempt.goal or attempt.is_partial or attempt.only_for_leaves):
         adopt(session, pod, attempt.bundle, catalogue(session), attempt.platform)
     elif attempt.goal and attempt.goal != pod.layers:
         restore(session, pod, attempt.goal, catalogue(session))

@@ -10,6 +10,8 @@ from rollout.control.operations.repairs import DeviceRepair, Repair, plan_repair
 from rollout.control.plans import plans
 from rollout.control.plans.gaps import Gaps, being_upgraded
 from rollout.control.plans.site_policy import policy_for
+from rollout.control.plans.switch_gaps import switches_being_upgraded
+from rollout.control.plans.switches import SwitchChoice
 from rollout.control.state.rollout import RolloutRecord
 from rollout.db.command_log import Operator
 from rollout.files.home import Home
@@ -50,6 +52,7 @@ def _step(plan: Plan, is_started: bool = False) -> ConvergeStep:
         id=plan.id if is_started else None,
         bundle=plan.bundle,
         pods=sorted(pod for wave in plan.waves for pod in wave.pods),
+        switches=sorted(plan.ethernet.switches) if plan.ethernet else [],
         devices=[name for names in plan.devices.values() for name in names],
         hours_p50=plan.forecast.hours_p50,
         lost_gpu_hours=plan.forecast.lost_gpu_hours,
@@ -67,23 +70,28 @@ def plan_steps(
     """Plan one rollout for each bundle that pods lack, and the repairs."""
     work = ConvergeWork(gaps.found, checked, home.platforms, gaps.live)
     site_policy, left = home.policy, gaps.found.needs_a_person
-    for bundle, pods in gaps.to_upgrade.items():
+    for bundle in dict.fromkeys([*gaps.to_upgrade, *gaps.switches]):
+        pods, switches = gaps.to_upgrade.get(bundle, []), gaps.switches.get(bundle, [])
         try:
             own = policy_for(policy, site_policy, pods)
             own.canary.pods = [pod for pod in own.canary.pods if pod in pods]
-            request = plans.gather(session, bundle, own, pods, snapshot, home)
+            choice = SwitchChoice(dict.fromkeys(switches, bundle))
+            request = plans.gather(session, bundle, own, pods, snapshot, home, switches=choice)
             for image in request.release.images:
                 ImageStore(home.images).path_of(image)
         except InputError as error:
-            left |= dict.fromkeys(pods, str(error))
+            left |= dict.fromkeys([*pods, *switches], str(error))
             continue
         # These would only be blocked, and would make every run end as `partial`.
         left |= {pod: why for pod, why in request.unfit.items() if pod in pods}
         request.selected = [pod for pod in request.selected if pod not in request.unfit]
-        if request.pods_to_upgrade:
+        if ethernet := request.ethernet:
+            left |= {each.switch: each.reason for each in ethernet.blocked}
+            ethernet.blocked = []
+        if request.pods_to_upgrade or (ethernet and ethernet.spines):
             plan, _ = make_plan(plans.new_plan_id(), request)
             if why := _why_not_started(plan):
-                left |= dict.fromkeys(request.selected, why)
+                left |= dict.fromkeys([*request.selected, *_step(plan).switches], why)
             else:
                 work.upgrades.append((plan, request.policy))
     for repair in plan_repairs(session, [each.device for each in checked], snapshot, home):
@@ -103,6 +111,9 @@ def _why_not_started(plan: Plan) -> str | None:
         )
     if plan.blocked and not plan.waves:
         return plan.blocked[0].reason
+    if (ethernet := plan.ethernet) and len(ethernet.blocked) == len(ethernet.switches) > 0:
+        has_trays = plan.pods > len(ethernet.pods_only_for_leaves)
+        return None if has_trays else ethernet.blocked[0].reason
     return None if plan.repairs else plan.downgrade
 
 
@@ -111,11 +122,12 @@ def start_steps(
 ) -> Convergence:
     """Start the planned work, except what another run or an operator has begun meanwhile."""
     found = work.found.model_copy(deep=True)
-    upgrading = being_upgraded(session)
+    upgrading, switching = being_upgraded(session), switches_being_upgraded(session)
     store_platforms(session, work.platforms)
     for plan, policy in work.upgrades:
         pods = _step(plan).pods
         rivals = {row.id for pod in pods for row in upgrading.get(pod, ())} - work.live
+        rivals |= {switching[name] for name in _step(plan).switches if name in switching}
         found.under_way += sorted(rivals)
         try:
             if not rivals:

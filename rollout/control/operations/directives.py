@@ -10,8 +10,8 @@ from rollout.db.command_log import Operator
 from rollout.db.tables import DirectiveRow, FreezeRow, PinRow, TargetRow
 from rollout.inventory.bans import refuse_if_banned
 from rollout.inventory.bundles import find_bundle
-from rollout.inventory.directives import Row, current, pod_targets
-from rollout.inventory.selectors import select_devices, select_pods
+from rollout.inventory.directives import Row, current, pod_targets, switch_targets
+from rollout.inventory.selectors import select_devices, select_whole_pods
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.text import some
 
@@ -29,15 +29,17 @@ def set_target(
     """
     is_fix = find_bundle(session, bundle).is_fix
     refuse_if_banned(session, [bundle])
-    pods = select_pods(session, selectors)
+    chosen = select_whole_pods(session, selectors)
     for row in _with_selectors(current(session, TargetRow), selectors):
         if not until and (
             row.bundle == bundle or not (is_fix or find_bundle(session, row.bundle).is_fix)
         ):
             row.lifted_at, row.lifted_by = utc_now(), operator.name
     target = _add(session, TargetRow(bundle=bundle), selectors, until, operator)
-    if pods and not any(target in rows for rows in pod_targets(session).values()):
-        raise Invalid(f"{bundle} has no images for {some(pods)}. Change --select or the bundle.")
+    is_used = any(target in rows for rows in pod_targets(session).values())
+    names = chosen.names
+    if names and not (is_used or target in switch_targets(session).values()):
+        raise Invalid(f"{bundle} has no images for {some(names)}. Change --select or the bundle.")
     operator.record(session, "target set", " ".join([bundle, *selectors]))
     return target
 

@@ -9,6 +9,7 @@ from rollout.control.state import binding, transitions
 from rollout.control.state.halts import halt_in_force, pause_if_halted
 from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import RolloutRecord, count_changes, in_charge, revision_of
+from rollout.control.state.switches import add_switches, try_switches_again
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     IN_USE,
@@ -23,9 +24,11 @@ from rollout.db.tables import (
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import lift_ban, refuse_if_banned
 from rollout.inventory.bundles import adopt, bundle_row, catalogue
-from rollout.inventory.directives import frozen_pods
+from rollout.inventory.directives import frozen_pods, frozen_switches
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.switches import listed_switches
 from rollout.model.errors import Conflict, Invalid
+from rollout.model.ethernet import EthernetPlan
 from rollout.model.jobs import holder_label
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
@@ -48,6 +51,8 @@ def check_start(session: Session, plan: Plan) -> None:
         raise Conflict(
             f"Plan {plan.id} has {some(gone)}, which the inventory has lost. Plan again."
         )
+    if plan.ethernet:
+        _refuse_if_switches_moved(session, plan, plan.ethernet)
     if plan.mode is not Mode.VERIFY and plan.purpose is not Purpose.RECOVERY:
         refuse_if_banned(session, [plan.bundle])
     refuse_if_restored(session)
@@ -55,12 +60,29 @@ def check_start(session: Session, plan: Plan) -> None:
         binding.refuse_if_firmware_changed(session, plan, [*planned, *plan.up_to_date])
 
 
+def _refuse_if_switches_moved(session: Session, plan: Plan, ethernet: EthernetPlan) -> None:
+    listed = listed_switches(session, ethernet.switches)
+    now = {name: (s.fabric, s.plane, list(s.pods)) for name, s in listed.items()}
+    moved = [
+        name
+        for group in (*ethernet.leaves, *ethernet.spines)
+        for name in group.switches
+        if now.get(name) != (group.fabric, group.plane, group.pods)
+    ]
+    if moved:
+        raise Conflict(f"Plan {plan.id} has {some(moved)}, which has moved or gone. Plan again.")
+
+
 def check_freezes(session: Session, plan: Plan, override: bool, operator: Operator) -> None:
     """Refuse a plan that has frozen pods, unless the operator overrides that with a reason."""
     if override and not (operator.reason or "").strip():
         raise Invalid("--override-freeze needs a --reason, which is kept in the log.")
     frozen = {} if override else frozen_pods(session)
-    if pods := [pod for wave in plan.waves for pod in wave.pods if pod in frozen]:
+    names = [pod for wave in plan.waves for pod in wave.pods]
+    if plan.ethernet and not override:
+        frozen |= frozen_switches(session)
+        names += [name for group in plan.ethernet.spines for name in group.switches]
+    if pods := [name for name in names if name in frozen]:
         raise Conflict(
             f"Nothing can start on {some(pods)}, since {frozen[pods[0]]}. Wait, select other "
             "pods, or pass --override-freeze with a --reason."
@@ -98,7 +120,7 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
             holder=holder_label(plan.id),
             speed=clock.speed,
             state=RolloutState.RUNNING,
-            waves=max(len(plan.waves), 1),
+            waves=max(len(plan.waves) + (plan.ethernet.spine_waves if plan.ethernet else 0), 1),
             wave_opened_at=now,
             last_progress=now,
             steered_at=now,
@@ -114,7 +136,9 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
         for b in plan.blocked
         if b.pod not in waves
     ]
+    only_for_leaves = set(plan.ethernet.pods_only_for_leaves if plan.ethernet else ())
     for position, row in enumerate(rows):
+        row.only_for_leaves = row.pod in only_for_leaves
         row.rollout, row.position, row.devices = plan.id, position, plan.devices.get(row.pod)
     session.add_all(rows)
     # Only some devices of a pod were looked at if the plan selected devices.
@@ -124,6 +148,8 @@ def start(session: Session, plan: Plan, clock: Clock, operator: Operator) -> Non
         if pod.name in up_to_date:
             adopt(session, pod, plan.bundle, known_bundles, platforms[pod.platform])
     rollout = RolloutRecord(session, plan.id)
+    if plan.ethernet:
+        add_switches(rollout, plan.ethernet, plan.bundle)
     if basis := binding.basis_of(session, plan.id):
         binding.bind_profiles(rollout, basis.profiles)
     _record(rollout, "start", "started", operator)
@@ -174,8 +200,8 @@ def resume(
 ) -> None:
     """Resume the rollout, optionally with a new budget or a new limit on pods out.
 
-    Blocked pods are tried again. If a gate had failed, its evidence is set aside. `saw` is the
-    revision that the operator decided on, for the audit.
+    Blocked pods and switches are tried again. If a gate had failed, its evidence is set aside.
+    `saw` is the revision that the operator decided on, for the audit.
     """
     rollout = find_live_rollout(session, rollout_id)
     check_resume(rollout, operator, budget)
@@ -188,6 +214,7 @@ def resume(
             _accept(rollout, pod)
         if pod.step is PodStep.BLOCKED and pod.pod not in out_for_repair:
             try_again(rollout, pod)
+    try_switches_again(rollout, sets_aside)
     if sets_aside:
         _accept_findings(rollout)
     if sets_aside and bundle_row(session, rollout.row.bundle).banned_by_rollout == rollout.id:

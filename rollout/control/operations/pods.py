@@ -11,9 +11,11 @@ from rollout.control.operations import lifecycle
 from rollout.control.operations.repairs import intended_layers
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
+from rollout.control.plans.switches import choose_switches
 from rollout.control.state import transitions
 from rollout.control.state.holds import holds_on
 from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollouts
+from rollout.control.state.switches import leaves_of, try_leaves_again
 from rollout.db.command_log import Operator
 from rollout.db.tables import ComponentRow, DeviceRow, PodRow, RolloutPodRow, RolloutRow
 from rollout.files.home import Home
@@ -23,6 +25,8 @@ from rollout.inventory.devices import devices_of
 from rollout.inventory.drift import differences
 from rollout.inventory.in_use import refuse_if_claimed
 from rollout.inventory.platforms import stored_platforms
+from rollout.inventory.selectors import Selection
+from rollout.inventory.switches import pods_of_leaves
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
@@ -36,6 +40,7 @@ from rollout.model.states import (
     Purpose,
     public_state,
 )
+from rollout.model.text import command, some
 from rollout.planning.plan import make_plan
 
 _GIVEN_UP = (PodStep.BLOCKED, PodStep.QUARANTINED, PodStep.DEGRADED, PodStep.SKIPPED)
@@ -98,12 +103,18 @@ def retry(session: Session, rollout_id: str, name: str, operator: Operator) -> N
     """Queue a pod again in a live rollout that had given up on it."""
     rollout = lifecycle.find_live_rollout(session, rollout_id)
     check_retry(rollout, name)
-    pod = rollout.pod(name)
-    lifecycle.try_again(rollout, pod)
-    pod.bound_at = rollout.now
-    pod.alarm = pod.lockout = find_pod(session, name).handed_off = None
+    leaves = leaves_of(session, rollout.id, name)
+    # A leaf that has failed can be restarted only with the other pods that it quarantined.
+    failed = [leaf.switch for leaf in leaves if leaf.step is PodStep.QUARANTINED]
+    peers = {peer for its in pods_of_leaves(session, failed).values() for peer in its}
+    for pod in rollout.pods():
+        if pod.pod == name or (pod.pod in peers and pod.step is PodStep.QUARANTINED):
+            lifecycle.try_again(rollout, pod)
+            pod.bound_at = rollout.now
+            pod.alarm = pod.lockout = find_pod(session, pod.pod).handed_off = None
+            rollout.log("pod_retried", pod=pod.pod, reason=operator.describe("retried"))
+    try_leaves_again(rollout, leaves)
     transitions.set_settled(rollout, False)
-    rollout.log("pod_retried", pod=name, reason=operator.describe("retried"))
     operator.record(session, "pod retry", name)
 
 
@@ -113,7 +124,19 @@ def plan_retry(
     """Plan a new one-pod rollout that retries a pod from a rollout that has ended."""
     rollout = RolloutRecord(session, rollout_id)
     policy = rollout.policy.without_a_canary()
-    request = plans.gather(session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.FIX)
+    leaves = {leaf.switch: leaf.bundle for leaf in leaves_of(session, rollout_id, name)}
+    peers = {peer for its in pods_of_leaves(session, leaves).values() for peer in its} - {name}
+    if out := [peer for peer in sorted(peers) if find_pod(session, peer).quarantined_by]:
+        selectors = (word for pod in (name, *out) for word in ("--select", f"pod={pod}"))
+        raise Conflict(
+            f"{name} shares a leaf with {some(out)}, which is quarantined too. "
+            f"Run `{command('plan', rollout.row.bundle, *selectors)}`."
+        )
+    own = Selection([name], switches=list(leaves))
+    request = plans.gather(
+        *(session, rollout.row.bundle, policy, [name], snapshot, home, Purpose.FIX),
+        switches=choose_switches(session, rollout.row.bundle, own),
+    )
     if reason := request.unfit.get(name):
         raise Conflict(f"{name} can't be tried again: {reason}.")
     request.fleet[name].upgraded = False

@@ -12,8 +12,18 @@ from rollout.control.state import halts, restores, transitions
 from rollout.control.state.holds import record_holds
 from rollout.control.state.memos import StoppedReplica
 from rollout.control.state.rollout import RolloutRecord, live_rollouts
+from rollout.control.state.switches import start_afresh, switches_of
 from rollout.db.command_log import Operator
-from rollout.db.tables import DeviceRow, FreezeRow, HoldRow, MoveRow, PinRow, PodRow, RolloutPodRow
+from rollout.db.tables import (
+    DeviceRow,
+    FreezeRow,
+    HoldRow,
+    MoveRow,
+    PinRow,
+    PodRow,
+    RolloutPodRow,
+    SwitchRow,
+)
 from rollout.files.home import Home
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import adopt, catalogue
@@ -127,13 +137,14 @@ def _reset(session: Session, plan: RecoveryPlan, operator: Operator) -> None:
     restores.record_restore(session, plan.evidence or "")
     restores.mark_recovered(session)
     session.execute(update(PodRow).values(epoch=PodRow.epoch + _PAST_EVERY_EPOCH))
+    session.execute(update(SwitchRow).values(epoch=SwitchRow.epoch + _PAST_EVERY_EPOCH))
     session.execute(delete(MoveRow))
     session.execute(delete(HoldRow).where(HoldRow.purpose != HoldPurpose.UNHEALTHY))
     for name, why in plan.orders.bans.items():
         ban(session, name, why)
         operator.record(session, "bundle ban", name)
     for name, why in plan.orders.excluded.items():
-        session.get_one(DeviceRow, name).excluded = why
+        (session.get(SwitchRow, name) or session.get_one(DeviceRow, name)).excluded = why
     for name, why in plan.orders.handed_off.items():
         session.get_one(PodRow, name).handed_off = why
     for each in plan.orders.restrictions:
@@ -145,6 +156,8 @@ def _reset(session: Session, plan: RecoveryPlan, operator: Operator) -> None:
             if pod.step in IN_FLIGHT or pod.step is PodStep.CLOSING:
                 rollout.force_step(pod, PodStep.PENDING)
                 lifecycle.clear_results(rollout, pod)
+        for switch in (each for each in switches_of(rollout) if each.step in IN_FLIGHT):
+            start_afresh(rollout, switch)
         rollout.log("recovered", by=operator.name)
         if row.aborting and row.state is RolloutState.PAUSED:
             transitions.resume(rollout, rollout.abort_reason())

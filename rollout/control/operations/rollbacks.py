@@ -9,11 +9,14 @@ from sqlalchemy.orm import Session
 from rollout.control.operations import lifecycle
 from rollout.control.plans import plans
 from rollout.control.plans.rollback_targets import Goals
+from rollout.control.plans.switches import SwitchChoice
 from rollout.control.state import binding, transitions
 from rollout.control.state.rollout import RolloutRecord, in_charge, live_rollouts, rollbacks_of
+from rollout.control.state.switches import switches_of
 from rollout.db.command_log import Operator
 from rollout.db.tables import (
     OUT_FOR_REPAIR,
+    SWITCH_IN_USE,
     BaselineChangeRow,
     ClaimRow,
     EventRow,
@@ -22,12 +25,17 @@ from rollout.db.tables import (
     PodRow,
     RolloutPodRow,
     RolloutRow,
+    RolloutSwitchRow,
+    SwitchChangeRow,
+    SwitchRow,
 )
 from rollout.files.home import Home
 from rollout.files.images import ImageStore
 from rollout.inventory.bans import ban
 from rollout.inventory.bundles import bundle_row, catalogue, find_bundle
+from rollout.inventory.switches import switch_rows
 from rollout.model.errors import Conflict, Invalid
+from rollout.model.ethernet import is_version_of, switch_image
 from rollout.model.jobs import Snapshot
 from rollout.model.plan import Plan
 from rollout.model.policy import Policy
@@ -66,6 +74,8 @@ def pods_to_undo(rollout: RolloutRecord) -> list[str]:
         EventRow.rollout.in_(related_ids), EventRow.name.in_(("pod_out", "pod_patching"))
     )
     touched = {details["pod"] for details in session.scalars(outs)}
+    results = select(RolloutPodRow.pod).where(RolloutPodRow.rollout.in_(related_ids))
+    touched &= set(session.scalars(results.where(RolloutPodRow.only_for_leaves.is_not(True))))
     in_flight = set(session.scalars(select(ClaimRow.pod).where(ClaimRow.rollout.in_(related_ids))))
     # A fix for single devices is in no pod's layers.
     undone = select(RolloutPodRow.pod).join(RolloutRow).where(RolloutRow.undoes == rollout.id)
@@ -84,11 +94,27 @@ def pods_to_undo(rollout: RolloutRecord) -> list[str]:
     ]
 
 
+def switches_to_undo(rollout: RolloutRecord) -> dict[str, str | None]:
+    """Return the Ethernet switches that the rollout has restarted, with their earlier versions.
+
+    Those that have since been verified on another bundle are left out.
+    """
+    if rollout.row.spine_waves is None:
+        return {}
+    result, related_ids = RolloutSwitchRow, _related_ids(rollout)
+    has_it = (SwitchRow.baseline == rollout.row.bundle) | SwitchRow.failure.is_not(None)
+    query = select(result.switch, result.previous).join(SwitchRow).where(SWITCH_IN_USE, has_it)
+    query = query.where(result.rollout.in_(related_ids), result.bundle == rollout.row.bundle)
+    query = query.where(result.out_at.is_not(None)).order_by(result.out_at.desc())
+    return dict(rollout.session.execute(query).all())
+
+
 def still_on(session: Session, bundle: str) -> list[str]:
-    """Return the pods that run the bundle, even in part, whichever rollout installed it."""
+    """Return the pods and switches that run any of the bundle, whichever rollout installed it."""
     theirs = set(session.scalars(select(RolloutRow.id).filter_by(bundle=bundle)))
     pods = session.execute(select(PodRow.name, PodRow.layers, PodRow.quarantined_by))
-    return sorted(name for name, layers, by in pods if bundle in layers or by in theirs)
+    left = [name for name, layers, by in pods if bundle in layers or by in theirs]
+    return sorted([*left, *session.scalars(select(SwitchRow.name).filter_by(baseline=bundle))])
 
 
 def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
@@ -101,6 +127,7 @@ def goals_for(rollout: RolloutRecord, to: str | None) -> Goals:
         raise Invalid(f"--to {to}: that is the bundle to undo. Name the earlier one.")
     goals = Goals(rollout.session, rollout.row.bundle, to or rollout.row.rollback_to)
     goals.find(pods_to_undo(rollout), plans.find_plan(rollout.session, rollout.id).matched_by_scan)
+    goals.find_switches(switches_to_undo(rollout))
     if goals.below_floor:
         raise Conflict(
             f"{rollout.id} can't be rolled back: {goals.why_not}. Name a later bundle with "
@@ -128,7 +155,16 @@ def untried_on(rollout: RolloutRecord, to: str) -> list[str]:
     had_it = {pod for pod, layers in history if to in layers}
     # A live rollout may change more pods before it turns back.
     pods = pods_to_undo(rollout) if rollout.row.state.ended else [p.pod for p in rollout.pods()]
-    return sorted(set(pods) - had_it)
+    changes = select(SwitchChangeRow.switch, SwitchChangeRow.version)
+    switches = switches_to_undo(rollout) if rollout.row.state.ended else switches_of(rollout)
+    rows = switch_rows(
+        session, [each if isinstance(each, str) else each.switch for each in switches]
+    )
+    release = catalogue(session).release([to])
+    images = {row.name: image for row in rows if (image := switch_image(release, row.platform))}
+    for name, version in session.execute(changes) if images else ():
+        had_it.update([name] if name in images and is_version_of(images[name], version) else [])
+    return sorted({*pods, *images} - had_it)
 
 
 def ask_for_rollback(session: Session, rollout_id: str, to: str | None, operator: Operator) -> None:
@@ -156,7 +192,7 @@ def plan_rollback(
     """Plan the rollback, with quarantined pods first. Return None if no pod needs it."""
     rollout = RolloutRecord(session, rollout_id)
     goals = goals_for(rollout, to)
-    if not goals.of:
+    if not (goals.of or goals.of_switches):
         return None
     quarantined_pods = set(
         session.scalars(select(PodRow.name).where(PodRow.quarantined_by.is_not(None)))
@@ -168,12 +204,14 @@ def plan_rollback(
         stage_while_running=False,
         reset_controllers_while_running=False,
     )
-    bundle = Counter(map(catalogue(session).main_bundle, goals.of.values())).most_common(1)[0][0]
+    bundles = map(catalogue(session).main_bundle, goals.of.values())
+    bundle = (Counter(bundles) or Counter(goals.of_switches.values())).most_common(1)[0][0]
     layers = list(dict.fromkeys(name for goal in goals.of.values() for name in goal))
     request = plans.gather(
-        session, bundle, policy, list(goals.of), snapshot, home, Purpose.ROLLBACK, layers
+        *(session, bundle, policy, list(goals.of), snapshot, home, Purpose.ROLLBACK, layers),
+        switches=SwitchChoice(goals.of_switches),
     )
-    for image in request.release.images:
+    for image in catalogue(session).release([*layers, *{*goals.of_switches.values()}]).images:
         ImageStore(home.images).path_of(image)
     earlier = len(rollbacks_of(session, rollout_id))
     plan, _ = make_plan(f"{rollout.id}-rollback" + f"-{earlier + 1}" * bool(earlier), request)
@@ -181,6 +219,7 @@ def plan_rollback(
         plan.budget_minutes, round(plan.forecast.pod_p90_minutes * _BUDGET_OVER_FORECAST)
     )
     policy.budget.p90 = plan.budget_minutes * 60
+    first = [pod for pod in request.selected if pod in quarantined_pods]
     return Rollback(rollout.id, plan, policy, goals.of, first)
 
 
@@ -200,8 +239,10 @@ def hand_over(session: Session, rollback: Rollback, operator: Operator | None) -
     new.row.undoes, new.row.holder, new.row.schedule = old.id, old.row.holder, old.row.schedule
     if not old.row.state.ended and (scheduler := binding.scheduler_of(old.row)):
         binding.bind_scheduler(new, scheduler)
+    ours = SwitchRow.drained_by.in_(related_ids)
+    session.execute(update(SwitchRow).where(ours).values(drained_by=new.id))
     for pod in new.pods():
-        pod.goal, pod.excused = rollback.goals[pod.pod], pod.pod in rollback.quarantined
+        pod.goal, pod.excused = rollback.goals.get(pod.pod, []), pod.pod in rollback.quarantined
     session.execute(update(HoldRow).where(HoldRow.rollout.in_(related_ids)).values(rollout=new.id))
     stops = {(stop["job"], stop["replica"]): stop for stop in old.events("replica_stop")}
     for move in session.scalars(select(MoveRow).filter_by(rollout=old.id)).all():

@@ -1,6 +1,6 @@
 """Store what a scan has read, and record holds on the trays that don't belong in their pods."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -14,8 +14,15 @@ from rollout.db.tables import IN_USE, DeviceRow, HoldRow
 from rollout.inventory.baselines import mismatched_devices, pods_being_changed
 from rollout.inventory.devices import devices_of
 from rollout.inventory.firmware import forget_hardware, forget_versions, record_observations
+from rollout.inventory.switches import (
+    find_switch_baselines,
+    listed_switches,
+    record_scanned,
+    switch_rows,
+)
 from rollout.model.device import Device
 from rollout.model.documents.inventory import Scanned
+from rollout.model.ethernet import Switch, SwitchObservation
 from rollout.model.observations import Observation
 from rollout.model.platform import Kind
 from rollout.model.states import HoldPurpose
@@ -62,6 +69,32 @@ def store_readings(session: Session, readings: list[DeviceReading], operator: Op
             observations.append(found)
     result.changes = record_observations(session, observations)
     result.scanned += len(observations)
+    return result
+
+
+def switches_to_scan(
+    session: Session, names: Sequence[str] | None
+) -> list[tuple[Switch, dict[str, str]]]:
+    """Return those of these Ethernet switches that are not excluded, with their pins."""
+    listed, rows = listed_switches(session, names), switch_rows(session, names)
+    return [(listed[row.name], dict(row.pins)) for row in rows if row.excluded is None]
+
+
+def store_switch_readings(
+    session: Session, found: Mapping[str, SwitchObservation | str], began_at: datetime
+) -> Scanned:
+    """Store what was read from Ethernet switches, except those that a rollout is working on."""
+    result, rows = Scanned(), switch_rows(session, found)
+    for row in rows:
+        if row.claimed_by:
+            result.failed[row.name] = "a rollout is upgrading it, and will record its version"
+        elif isinstance(seen := found[row.name], str):
+            result.failed[row.name] = seen
+        else:
+            result.scanned += 1
+            if not (row.scanned_at and row.scanned_at > began_at):
+                result.changes += record_scanned(session, seen)
+    find_switch_baselines(session, rows)
     return result
 
 

@@ -7,8 +7,15 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from rollout.control.state.rollout import in_charge
-from rollout.db.tables import CommandRow, PlanRow, RolloutPodRow, RolloutRow, TargetRow
-from rollout.inventory.selectors import matching, places
+from rollout.db.tables import (
+    CommandRow,
+    PlanRow,
+    RolloutPodRow,
+    RolloutRow,
+    RolloutSwitchRow,
+    TargetRow,
+)
+from rollout.inventory.selectors import matching, places, switch_places
 from rollout.model.errors import Forbidden
 
 _SCHEDULE = "schedule "  # begins the name that a schedule acts under
@@ -65,5 +72,8 @@ def _targets_behind(session: Session, row: RolloutRow) -> list[TargetRow]:
         query = query.where(end.is_(None) | (end >= row.started_at))
     targets = session.scalars(query).all()
     pods = set(session.scalars(select(RolloutPodRow.pod).filter_by(rollout=row.id)))
+    switches = set(session.scalars(select(RolloutSwitchRow.switch).filter_by(rollout=row.id)))
     found = places(session, [each for target in targets for each in target.selectors])
-    return [t for t in targets if pods.intersection(matching(found, t.selectors, False).pods)]
+    found += switch_places(session) if switches else []
+    covered = ((target, matching(found, target.selectors, False)) for target in targets)
+    return [t for t, its in covered if pods & {*its.pods} or switches & {*its.switches}]

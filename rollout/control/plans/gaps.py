@@ -51,6 +51,7 @@ class Gaps:
 
     found: Convergence = field(default_factory=Convergence)
     to_upgrade: dict[str, list[str]] = field(default_factory=dict)  # pods, by bundle
+    switches: dict[str, list[str]] = field(default_factory=dict)  # to upgrade, by bundle
     to_repair: list[str] = field(default_factory=list)
     pod_of_switch: dict[str, str] = field(default_factory=dict)  # for those to repair
     live: set[str] = field(default_factory=set)  # the rollouts that it has allowed for
@@ -103,7 +104,7 @@ class _Survey:
         unlisted = select(DeviceRow.name).where(DeviceRow.other_hardware.is_not(None))
         self._unlisted = set(session.scalars(unlisted))
         self._failed, self._called_off = failed_devices(session), called_off(session)
-        self._earlier = self._known.release(sorted(_bundles_once_wanted(session))).images
+        self._earlier = self._known.release(sorted(bundles_once_wanted(session))).images
         self._ban_on = cache(lambda *layers: ban_on(session, layers))
         self._wanted, self._doubt = cache(self._known.wanted), cache(self._find_doubt)
 
@@ -260,7 +261,7 @@ class _Survey:
         return f"everything is {self._halt}" if self._halt else self._frozen.get(pod.name)
 
 
-def _bundles_once_wanted(session: Session) -> set[str]:
+def bundles_once_wanted(session: Session) -> set[str]:
     """Return the bundles that have ever been a target or a baseline."""
     layers = session.scalars(select(BaselineChangeRow.layers))
     return {*session.scalars(select(TargetRow.bundle)), *(n for each in layers for n in each)}

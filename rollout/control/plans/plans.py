@@ -16,6 +16,7 @@ from rollout.control.plans.reliability import recent_gpu_hours_between
 from rollout.control.plans.restrictions import apply_restrictions
 from rollout.control.plans.rollback_targets import Goals
 from rollout.control.plans.scan_findings import ScanFindings
+from rollout.control.plans.switches import SwitchChoice, SwitchPlanner
 from rollout.db.command_log import Operator
 from rollout.db.tables import OUT_FOR_REPAIR, HoldRow, PlanRow, PodRow
 from rollout.files.home import Home
@@ -27,6 +28,7 @@ from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.model.device import EMPTY_SLOT, Device, Source
 from rollout.model.errors import Conflict, Invalid, NotFound, suggest
+from rollout.model.ethernet import SWITCH_PLATFORMS
 from rollout.model.jobs import Snapshot, is_our_label
 from rollout.model.plan import Plan, PlanBasis
 from rollout.model.platform import Kind, Platform
@@ -51,33 +53,41 @@ def gather(
     purpose: Purpose = Purpose.UPGRADE,
     layers_wanted: Sequence[str] = (),
     only: Collection[str] | None = None,
+    switches: SwitchChoice | None = None,
 ) -> Request:
     """Collect everything that `make_plan` needs in order to plan a rollout to the selected pods.
 
     If `layers_wanted` is given, every selected pod is assumed to need all of those layers.
-    If `only` is given, no other device is upgraded.
+    If `only` is given, no other device is upgraded. The pods of any leaves among the `switches`
+    go out for them, whether or not they are selected.
     """
     fleet = Fleet(session, snapshot, stored_platforms(session) | home.platforms, rollout=None)
-    if not fleet.pods:
+    switches = switches or SwitchChoice()
+    if not (fleet.pods or switches.bundles):
         raise Conflict("The inventory is empty. Run `rollout inventory import FILE` first.")
     store = ImageStore(home.images)
-    needs = Needs(session, store, selected)
+    ethernet = SwitchPlanner(session, switches, home.site, purpose)
+    with_leaves = ethernet.pods
+    needs = Needs(session, store, sorted({*selected, *with_leaves}))
     known = needs.known
     release = known.release(layers_wanted or [bundle])
     platforms = {name for each in release.bundles for name in each.platforms}
     selected = [p for p in selected if p in fleet.pods and fleet.pods[p].pool[1] in platforms]
-    if not selected:
+    if not (selected or switches.bundles):
+        what = "pod or switch" if platforms & set(SWITCH_PLATFORMS) else "pod"
         raise Invalid(
-            f"{bundle} has images for {some(sorted(platforms))}, and no selected pod is one "
+            f"{bundle} has images for {some(sorted(platforms))}, and no selected {what} is one "
             "of those. Change --select or the bundle."
         )
+    only, no_trays = only if selected else None, with_leaves - set(selected)
+    selected = [*selected, *sorted(no_trays)]
     for name in policy.canary.pods:
         if name not in selected:
             raise Invalid(
                 f"The policy's canary.pods: {name!r} is not selected. {suggest(name, selected)}"
             )
 
-    is_live = release.keeps_power and policy.reset_controllers_while_running
+    is_live = release.keeps_power and policy.reset_controllers_while_running and not with_leaves
     if only is not None and not is_live:
         raise Invalid(
             f"--select device=…: {bundle} would take its pod out of service, and leave it mixed. "
@@ -116,7 +126,7 @@ def gather(
         if len(own) < len(every):
             request.devices[name] = [device.name for device in own]
         platform = fleet.platforms[pod.pool[1]]
-        wanted = wanted_on(tuple(layers[name]))
+        wanted = Release([]) if name in no_trays else wanted_on(tuple(layers[name]))
         chosen[name] = wanted, platform, own
         request.stones |= {stone: known.release([stone]) for stone in known.stones(wanted)}
         paths = [path for path, _ in needs.paths(wanted, platform, own)]
@@ -124,6 +134,9 @@ def gather(
         last = {(path.start.kind, image.key) for path in paths for image in path.steps[-1]}
         request.needed[platform.name] = last.union(request.needed.get(platform.name, ()))
         pod.upgraded = not lacking and name not in unverified and not pod.quarantined
+        if name in with_leaves:
+            no_trays.update([name] if pod.upgraded and not layers_wanted else [])
+            pod.upgraded = False
         if reason := _why_unfit(platform, every) or _why_unreachable(
             known.with_stones(wanted), platform, own, home.site
         ):
@@ -154,9 +167,14 @@ def gather(
             request.policy = policy.with_one_pod_first(len(request.pods_to_upgrade))
         out_for_repair = select(PodRow.name, PodRow.handed_off).where(OUT_FOR_REPAIR)
         request.unfit |= {n: f"it was {why}" for n, why in session.execute(out_for_repair)}
+    ethernet.add_to(request, no_trays)
+    if purpose.judges_its_bundle:
         goals = Goals(session, bundle, store=store)
+        goals.find_switches({name: row.version for name, row in ethernet.to_do.items()})
         planned = {
-            name: members[name] for name in request.pods_to_upgrade if name not in request.unfit
+            name: members[name]
+            for name in request.pods_to_upgrade
+            if name not in request.unfit and name not in no_trays
         }
         by_scan = goals.match_by_scan(needs, planned)
         request.rollback_targets = goals.find(planned, by_scan).summary(by_scan)
@@ -165,6 +183,7 @@ def gather(
     if not layers_wanted or purpose is Purpose.ROLLBACK:
         theirs = {node for node, label in snapshot.holds.items() if not is_our_label(label)}
         _describe_changes(request, PlannedChanges(needs, bundle, theirs), chosen)
+        request.changes += ethernet.changes
     if request.policy.approve_after:
         approvals = Scenario(request).approvals()
         request.policy = request.policy.model_copy(update={"approve_after": approvals})

@@ -20,6 +20,7 @@ from rollout.db.tables import (
     PlanRow,
     PodRow,
     RolloutRow,
+    SwitchRow,
 )
 from rollout.db.tokens import list_tokens
 from rollout.inventory.bans import refuse_if_banned
@@ -143,6 +144,12 @@ def plan_recovery(
     _add_unfinished(session, plan, outside, seen, bundle)
     if plan.evidence:
         _add_stopped_replicas(session, plan, outside)
+        if session.scalar(select(SwitchRow.name).limit(1)):
+            plan.left.append(
+                "Run `rollout inventory scan`, and then `rollout status`. A switch that was "
+                "drained after the backup is no longer known to be ours, so check it and undrain "
+                "it by hand."
+            )
         if names := [token.name for token in list_tokens(session)]:
             plan.left.append(f"Revoke any token that was revoked after the backup: {some(names)}.")
     return plan
@@ -160,7 +167,8 @@ def _add_forgotten_orders(session: Session, plan: RecoveryPlan, ahead: list[Memo
     kept = restrictions_of(session)
     plan.orders.restrictions = [each for each in orders.restrictions if each not in kept]
     for name, why in orders.excluded.items():
-        if (device := session.get(DeviceRow, name)) and device.excluded is None:
+        device = session.get(DeviceRow, name) or session.get(SwitchRow, name)
+        if device and device.excluded is None:
             plan.orders.excluded[name] = why
     for name, why in orders.handed_off.items():
         if (pod := session.get(PodRow, name)) and pod.handed_off is None:

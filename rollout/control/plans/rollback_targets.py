@@ -1,6 +1,7 @@
 """Work out what each pod would be rolled back to, and whether it can be."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -13,7 +14,9 @@ from rollout.inventory.devices import devices_of
 from rollout.inventory.missing_images import Needs
 from rollout.inventory.platforms import stored_platforms
 from rollout.inventory.security_versions import security_versions
+from rollout.inventory.switches import switch_rows
 from rollout.model.device import Device
+from rollout.model.ethernet import is_version_of, switch_image
 from rollout.model.plan import RollbackTargets
 from rollout.model.platform import Kind, Platform
 from rollout.model.release import Catalogue
@@ -56,7 +59,8 @@ class Goals:
         self.ban: str | None = None  # that stands in the way
         self.below_floor = False  # a device's security floor does
         self.of: dict[str, list[str]] = {}
-        self.obstacles: dict[str, list[str]] = {}  # pods with no goal, by reason
+        self.of_switches: dict[str, str] = {}
+        self.obstacles: dict[str, list[str]] = {}  # pods and switches with no goal, by reason
 
     def match_by_scan(
         self, needs: Needs, members: Mapping[str, Sequence[Device]]
@@ -97,6 +101,24 @@ class Goals:
             self._drop_those_below_a_floor()
         return self
 
+    def find_switches(self, previous: Mapping[str, str | None]) -> None:
+        """Find the bundle that each Ethernet switch would go back to, given its earlier version."""
+        usable = [name for name in reversed(self._known.bundles) if name not in self._banned]
+
+        @cache
+        def goal(platform: str, version: str | None) -> str | None:
+            for name in [self._to] * (self._to in usable) + usable:
+                image = switch_image(self._known.release([name]), platform) if name else None
+                if image and (name == self._to or is_version_of(image, version)):
+                    return name
+            return None
+
+        for row in switch_rows(self._session, previous):
+            if bundle := goal(row.platform, previous[row.name]):
+                self.of_switches[row.name] = bundle
+            else:
+                self.obstacles.setdefault("no earlier bundle is known", []).append(row.name)
+
     def _drop_those_below_a_floor(self) -> None:
         """Move the pods with a device that would refuse its goal from `of` to `obstacles`."""
         needs, undone = Needs(self._session), self._known.release([self._bundle])
@@ -125,6 +147,7 @@ class Goals:
 
     def summary(self, by_scan: dict[str, list[str]]) -> RollbackTargets:
         to = sorted({self._known.main_bundle(layers) for layers in self.of.values()})
+        to = sorted({*to, *self.of_switches.values()})
         return RollbackTargets(
             possible=not self.obstacles,
             to=to,

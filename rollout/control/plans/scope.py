@@ -3,7 +3,14 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from rollout.db.tables import HoldRow, MoveRow, NoticeRow, RolloutPodRow, RolloutRow
+from rollout.db.tables import (
+    HoldRow,
+    MoveRow,
+    NoticeRow,
+    RolloutPodRow,
+    RolloutRow,
+    RolloutSwitchRow,
+)
 from rollout.inventory.layout import Layout
 from rollout.model.jobs import Job, Replica, Snapshot, reserved_label
 from rollout.model.policy import Policy
@@ -25,6 +32,10 @@ def scope_of(
     label = reserved_label(rollout.holder)  # a late request may leave one that has no record
     own_pods.update(layout.pod_of.get(n, "") for n, its in snapshot.holds.items() if its == label)
     pools = {layout.pools[pod] for pod in own_pods if pod in layout.trays}
+    if rollout.spine_waves:  # a drained plane slows every job in its fabric
+        spines = select(RolloutSwitchRow.fabric).filter_by(rollout=rollout.id).distinct()
+        fabrics = set(session.scalars(spines))
+        pools.update(pool for pool in layout.members if pool[0] in fabrics)
     pods = {pod for pool in pools for pod in layout.members[pool]}
     if len(pods) == len(layout.trays):
         return pods, snapshot.jobs

@@ -13,7 +13,7 @@ from rollout.db import inbox
 from rollout.db.command_log import Operator
 from rollout.db.database import database_time
 from rollout.db.locks import stop_journals
-from rollout.db.tables import HaltRow, PodRow
+from rollout.db.tables import HaltRow, PodRow, SwitchRow
 from rollout.model.states import IN_FLIGHT, PauseCause, RolloutState
 
 
@@ -42,7 +42,8 @@ def halt(session: Session, operator: Operator) -> None:
 
 def longest_lease(session: Session) -> float:
     """Return for how many more real seconds an action that was journalled may still be sent."""
-    until = session.scalar(select(func.max(PodRow.lease_until)))
+    leases = (session.scalar(select(func.max(row.lease_until))) for row in (PodRow, SwitchRow))
+    until = max(filter(None, leases), default=None)
     return max((until - database_time(session)).total_seconds(), 0.0) if until else 0.0
 
 

@@ -17,6 +17,7 @@ from rollout.db.tables import (
     PinRow,
     PodRow,
     RolloutRow,
+    SwitchRow,
 )
 from rollout.inventory.directives import current
 from rollout.model.states import BundleStatus
@@ -69,6 +70,7 @@ class Memo(BaseModel):
 def memo_of(session: Session, row: RolloutRow) -> Memo:
     bans = select(BundleRow.name, BundleRow.status_reason).filter_by(status=BundleStatus.BANNED)
     excluded = select(DeviceRow.name, DeviceRow.excluded)
+    switches = select(SwitchRow.name, SwitchRow.excluded)
     handed_off = select(PodRow.name, PodRow.handed_off)
     halt, stopped, pods = halt_in_force(session), [], 0
     for move in session.scalars(select(MoveRow).filter_by(rollout=row.id).order_by(MoveRow.id)):
@@ -81,7 +83,8 @@ def memo_of(session: Session, row: RolloutRow) -> Memo:
         orders=Orders(
             halt=halt and halt[:_LONGEST_REASON],
             bans=_reasons(session, bans),
-            excluded=_reasons(session, excluded.where(IN_USE, DeviceRow.excluded.is_not(None))),
+            excluded=_reasons(session, excluded.where(IN_USE, DeviceRow.excluded.is_not(None)))
+            | _reasons(session, switches.where(SwitchRow.excluded.is_not(None))),
             handed_off=_reasons(session, handed_off.where(PodRow.handed_off.is_not(None))),
             restrictions=restrictions_of(session)[-_MOST_RESTRICTIONS:],
             aborting=row.aborting,

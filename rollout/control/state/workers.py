@@ -39,7 +39,7 @@ def alive(session: Session) -> Sequence[WorkerRow]:
 
 def unserved(session: Session, fabrics: Iterable[str]) -> str | None:
     """Return which of these fabrics have no worker, in a sentence, or None if all have one."""
-    workers = alive(session)
+    workers = alive(session) if fabrics else ()
     lacking = [f for f in fabrics if not any(f in w.fabrics or not w.fabrics for w in workers)]
     if not lacking:
         return None

@@ -46,6 +46,13 @@ from rollout.db.tables.rollouts import (
     RolloutRow,
     SeenRow,
 )
+from rollout.db.tables.switches import (
+    SWITCH_IN_USE,
+    LeafPodRow,
+    RolloutSwitchRow,
+    SwitchChangeRow,
+    SwitchRow,
+)
 from rollout.db.tables.training import (
     CoverageRow,
     InterruptionRow,
@@ -57,6 +64,7 @@ from rollout.db.tables.training import (
 __all__ = [
     "IN_USE",
     "OUT_FOR_REPAIR",
+    "SWITCH_IN_USE",
     "Base",
     "BaselineChangeRow",
     "BundleRow",
@@ -79,6 +87,7 @@ __all__ = [
     "IntentRow",
     "InterruptionRow",
     "InventoryRevisionRow",
+    "LeafPodRow",
     "LoadChangeRow",
     "MoveRow",
     "NoticeRow",
@@ -96,8 +105,11 @@ __all__ = [
     "RestoreRow",
     "RolloutPodRow",
     "RolloutRow",
+    "RolloutSwitchRow",
     "ScheduleRow",
     "SeenRow",
+    "SwitchChangeRow",
+    "SwitchRow",
     "TargetRow",
     "TokenRow",
     "TrayFaultRow",

@@ -89,6 +89,8 @@ class RolloutRow(Base):
     refused_logins: Mapped[str | None]  # a digest of the site's logins, while devices refuse them
     converges: Mapped[bool | None]  # `converge` started it
     overrides_freezes: Mapped[bool | None]
+    spine_waves: Mapped[int | None]  # the last of its waves; null if it has no Ethernet switch
+    slowed_gpus: Mapped[int | None]  # what its drained planes cost training now, as whole GPUs
 
 
 class SeenRow(Base):
@@ -135,6 +137,7 @@ class RolloutPodRow(Base):
     rechecked_at: Mapped[datetime | None]
     bound_at: Mapped[datetime | None]  # when `pod retry` accepted the firmware that it had
     devices: Mapped[list[str] | None]  # those to repair, or the only ones that get a fix
+    only_for_leaves: Mapped[bool | None]  # it goes out for its leaves, and its trays get nothing
 
 
 class PhaseResultRow(Base):

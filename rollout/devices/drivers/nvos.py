@@ -23,14 +23,14 @@ async def components(api: JsonApi) -> dict[str, Component]:
         for name, part in firmware.items()
     }
     image = await api.get(f"{SYSTEM}/image")
-    current, coming = _build(image, "current"), _build(image, "next")
+    current, coming = build_of(image, "current"), build_of(image, "next")
     pending = "PendingActivation" if coming != current else None
     return found | {
         "nvos:image": Component(current, inactive_state=pending, inactive_version=coming)
     }
 
 
-def _build(image: Resource, which: str) -> str | None:
+def build_of(image: Resource, which: str) -> str | None:
     """Return the build id of the `current` or `next` image.
 
     Depending on the NVOS release, that field holds a build, a partition's name or its number.
@@ -49,11 +49,22 @@ async def install(
         uri, parameters = f"{SYSTEM}/image", {"force": False, "reboot": "no"}
     else:
         uri, parameters = f"{ROOT}/platform/firmware/{escape(target.part or '')}", {"force": False}
-    body = {"@install": {"state": "start", "parameters": parameters}}
-    return _job_in(await api.post(f"{uri}/files/{escape(filename)}", body, lease_until))
+    body = action("install", parameters)
+    return job_in(await api.post(f"{uri}/files/{escape(filename)}", body, lease_until))
 
 
-def _job_in(reply: Reply) -> TaskRef | None:
+def action(name: str, parameters: Resource) -> Resource:
+    """Return the body of a POST that starts an action."""
+    return {f"@{name}": {"state": "start", "parameters": parameters}}
+
+
+def job_text(job: object) -> str:
+    """Return what a job says of itself."""
+    said = (dig(job, key) for key in ("status", "detail", "issue"))
+    return "; ".join(quote(str(words)) for words in said if words)
+
+
+def job_in(reply: Reply) -> TaskRef | None:
     number = re.fullmatch(r'"?(\d{1,12})"?', reply.text.strip())
     return TaskRef(uri=f"{JOBS}/{number[1]}") if number else None
 
@@ -61,8 +72,8 @@ def _job_in(reply: Reply) -> TaskRef | None:
 def as_task(uri: str, job: object) -> Resource:
     """Convert an NVOS job to the shape of a Redfish task."""
     state = {"action_success": "Completed", "action_error": "Exception"}
-    said = [quote(str(words)) for key in ("status", "detail", "issue") if (words := dig(job, key))]
-    failure = {"MessageId": "ResourceErrorsDetected", "MessageArgs": ["NVOS", "; ".join(said)]}
+    said = job_text(job)
+    failure = {"MessageId": "ResourceErrorsDetected", "MessageArgs": ["NVOS", said]}
     failed = text_at(job, "state") == "action_error"
     return {
         "@odata.id": uri,

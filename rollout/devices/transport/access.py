@@ -20,10 +20,13 @@ from rollout.files.home import Home
 from rollout.files.site import ServiceSettings
 from rollout.model.device import Device, OsAddress, base_url, is_loopback
 from rollout.model.errors import InputError
+from rollout.model.ethernet import Switch
 from rollout.model.platform import Kind
 
 if TYPE_CHECKING:
     from rollout.devices.transport.ssh import Shell
+
+_COMMANDS_AT_ONCE = 64  # a plane may have thousands of switches, and each run is a process
 
 
 class Access:
@@ -38,6 +41,11 @@ class Access:
         self.http = http
         self.keyring = Keyring(home)
         self.read_limiter = ReadLimiter()
+        self._command_slots = [asyncio.Semaphore(_COMMANDS_AT_ONCE) for _ in range(2)]
+
+    def command_slots(self, only_reads: bool) -> asyncio.Semaphore:
+        """Return what limits the runs of `ethernet.command`. A read never waits for a restart."""
+        return self._command_slots[only_reads]
 
     async def answers(self, device: Device) -> bool:
         """Return whether the device's BMC can be reached."""
@@ -49,12 +57,12 @@ class Access:
         _ = self.authorities
 
     def check_commands(self) -> None:
-        """Raise InputError for a hook or health command that can't be run, before any drain."""
-        commands = {f"hooks.{name}": hook for name, hook in self.site.hooks if hook}
-        for place, each in (
-            commands | {f"health.{n}": c for n, c in self.site.health.items()}
-        ).items():
-            program = each.command[0]
+        """Raise InputError for one of the site's commands that can't be run, before any drain."""
+        site = self.site
+        commands = {f"hooks.{name}": hook.command for name, hook in site.hooks if hook}
+        commands |= {f"health.{name}": each.command for name, each in site.health.items()}
+        commands |= {"ethernet.command": site.ethernet.command} if site.ethernet.command else {}
+        for place, (program, *_) in commands.items():
             path = str(self.home.path / program) if "/" in program else program
             if "{" not in program and not shutil.which(path):
                 raise InputError(
@@ -77,20 +85,67 @@ class Access:
         return contexts
 
 
-class DeviceConnections:
-    """This holds the Redfish, NVOS and SSH connections to one device.
+class Connections:
+    """This connects to the APIs of a tray or an Ethernet switch.
 
     Each certificate or host key that is seen for the first time is added to `pins`.
     """
 
-    def __init__(self, access: Access, device: Device, platform: str) -> None:
+    def __init__(
+        self, access: Access, device: Device | Switch, platform: str, pins: dict[str, str]
+    ) -> None:
         self._access = access
         self._device = device
         self._platform = platform
-        self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
-        self.pins = dict(device.pins)
+        self.pins = pins
         self._first_uses: dict[str, _TrustOnFirstUse] = {}
-        self.redfish = self._api("bmc", base_url(device.bmc), "/redfish/")
+
+    async def _login(self, service: str, record: LoginRecord) -> Login:
+        return await record.check(
+            await self._access.keyring.login(service, self._device, self._platform)
+        )
+
+    def api(self, service: str, url: str, root: str) -> JsonApi:
+        access = self._access
+        record = LoginRecord(access.refusals, f"{self._device.name} {url}{root}")
+        return JsonApi(
+            access.http,
+            url,
+            root,
+            login=lambda: self._login(service, record),
+            trust=lambda: self._trust(service, url),
+            await_turn=access.read_limiter.acquire,
+            record_login=record.record,
+        )
+
+    async def _trust(self, service: str, url: str) -> Trust:
+        """Choose how to verify the device: by a CA, by its pinned certificate, or not at all."""
+        settings: ServiceSettings = getattr(self._access.site, service)
+        if url.startswith("http://"):
+            if not (settings.allow_plain_http or is_loopback(url)):
+                raise DeviceError(
+                    "plain HTTP would expose the password. "
+                    f"Use https, or set {service}.allow_plain_http."
+                )
+            return True
+        if not settings.verify_identity:
+            return False
+        if authority := self._access.authorities.get(service):
+            return authority
+        if service not in self.pins:
+            self._first_uses.setdefault(service, _TrustOnFirstUse(self.pins, service))
+        return self._first_uses.get(service) or _pinned(self.pins[service])
+
+
+class DeviceConnections(Connections):
+    """This holds the Redfish, NVOS and SSH connections to one device."""
+
+    _device: Device
+
+    def __init__(self, access: Access, device: Device, platform: str) -> None:
+        super().__init__(access, device, platform, dict(device.pins))
+        self._os_service = "nvos" if device.kind is Kind.SWITCH else "ssh"
+        self.redfish = self.api("bmc", base_url(device.bmc), "/redfish/")
 
     @property
     def has_os(self) -> bool:
@@ -103,7 +158,7 @@ class DeviceConnections:
 
     @cached_property
     def nvos(self) -> JsonApi:
-        return self._api("nvos", self._os().web, "/nvue_v1/")
+        return self.api("nvos", self._os().web, "/nvue_v1/")
 
     @asynccontextmanager
     async def shell(self) -> AsyncIterator["Shell"]:
@@ -127,47 +182,12 @@ class DeviceConnections:
             await record.record(login, was_accepted=False)
             raise
 
-    async def _login(self, service: str, record: LoginRecord) -> Login:
-        return await record.check(
-            await self._access.keyring.login(service, self._device, self._platform)
-        )
-
     def _os(self) -> OsAddress:
         if self._device.os is None or not self.has_os:
             raise DeviceError(
                 f"it needs an `os` address in the inventory, and `{self._os_service}` in site.yaml"
             )
         return OsAddress.parse(self._device.os)
-
-    def _api(self, service: str, url: str, root: str) -> JsonApi:
-        access = self._access
-        record = LoginRecord(access.refusals, f"{self._device.name} {url}{root}")
-        return JsonApi(
-            access.http,
-            url,
-            root,
-            login=lambda: self._login(service, record),
-            trust=lambda: self._trust(service, access.site.services[service], url),
-            await_turn=access.read_limiter.acquire,
-            record_login=record.record,
-        )
-
-    async def _trust(self, service: str, settings: ServiceSettings, url: str) -> Trust:
-        """Choose how to verify the device: by a CA, by its pinned certificate, or not at all."""
-        if url.startswith("http://"):
-            if not (settings.allow_plain_http or is_loopback(url)):
-                raise DeviceError(
-                    "plain HTTP would expose the password. "
-                    f"Use https, or set {service}.allow_plain_http."
-                )
-            return True
-        if not settings.verify_identity:
-            return False
-        if authority := self._access.authorities.get(service):
-            return authority
-        if service not in self.pins:
-            self._first_uses.setdefault(service, _TrustOnFirstUse(self.pins, service))
-        return self._first_uses.get(service) or _pinned(self.pins[service])
 
 
 # There is room for the certificates of a very large fleet, and memory stays bounded.

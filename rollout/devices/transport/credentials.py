@@ -14,6 +14,7 @@ from rollout.files.home import Home
 from rollout.files.site import LoginSettings
 from rollout.model.device import Device
 from rollout.model.errors import InputError
+from rollout.model.ethernet import Switch
 
 # Real seconds. This allows for a slow secret store, without letting a hung one stall a device.
 _COMMAND_TIMEOUT = 60.0
@@ -71,7 +72,11 @@ class Keyring:
 
     def check(self) -> None:
         """Raise InputError unless every password that needs no command can be read."""
-        for service, settings in self._home.site.services.items():
+        site = self._home.site
+        has_only_switches = site.model_fields_set & {"bmc", "ethernet"} == {"ethernet"}
+        for service, settings in site.services.items():
+            if service == "bmc" and has_only_switches:
+                continue
             if not any(login.has_secret for login in settings.logins.values()):
                 raise InputError(self._no_password(service))
             for place, login in settings.logins.items():
@@ -86,7 +91,7 @@ class Keyring:
         ]
         return await asyncio.to_thread(_digest, repr(logins))
 
-    async def login(self, service: str, device: Device, platform: str) -> Login:
+    async def login(self, service: str, device: Device | Switch, platform: str) -> Login:
         """Return the device's own login if it has one, else its platform's, else the site's."""
         settings = self._home.site.services.get(service)
         if settings is None:

@@ -1,4 +1,4 @@
-"""Send HTTP requests to one device's Redfish or NVOS API."""
+"""Send HTTP requests to one device's JSON API: Redfish, NVUE or eAPI."""
 
 import asyncio
 import base64
@@ -200,15 +200,20 @@ class JsonApi:
                 return None
             raise
 
-    async def post(self, uri: str, body: Resource, lease_until: float) -> Reply:
+    async def post(
+        self, uri: str, body: Resource, lease_until: float, deadline: float | None = None
+    ) -> Reply:
+        timeout = aiohttp.ClientTimeout(deadline, sock_connect=10) if deadline else _TIMEOUT
         return await self._following(
-            lambda: self._request("POST", uri, _Json(body, lease_until), _TIMEOUT), uri
+            lambda: self._request("POST", uri, _Json(body, lease_until), timeout), uri
         )
 
-    async def patch(self, uri: str, body: Resource, etag: str | None) -> None:
+    async def patch(
+        self, uri: str, body: Resource, etag: str | None, lease_until: float = math.inf
+    ) -> None:
         headers = {"If-Match": etag} if etag and etag.isprintable() else {}
         await self._following(
-            lambda: self._request("PATCH", uri, aiohttp.JsonPayload(body), _TIMEOUT, headers), uri
+            lambda: self._request("PATCH", uri, _Json(body, lease_until), _TIMEOUT, headers), uri
         )
 
     async def push(self, uri: str, path: Path, lease_until: float, deadline: float) -> Reply:
@@ -342,7 +347,7 @@ class JsonApi:
             raise _failure(request, response.status, _parse(raw))
         body = _parse(raw)
         text = "" if body else raw[:_LONGEST_QUOTE].decode(errors="replace")
-        if uri.strip("/").count("/") > 1:  # the service root answers without a login
+        if data or uri.strip("/").count("/") > 1:  # the service root answers without a login
             self._refusals = 0
             if self._record_login:
                 await self._record_login(self._login, True)

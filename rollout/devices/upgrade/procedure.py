@@ -10,6 +10,8 @@ through the same steps (`Procedure._run_steps`):
 - Activate: power cycle it. Compute trays boot only after their switches are up (`power`).
 - Verify: read every version back, and check its health (`verifying`).
 
+A pod's leaf switches restart meanwhile, in a workflow of their own (`switch_procedures`).
+
 A stepping stone, or a power cycle in the profile's order, repeats the last three in one outage.
 
 Once the pod is out of service, a phase ends as soon as the switches and enough trays are through it
@@ -123,7 +125,9 @@ class Procedure:
         runs_commands = pod.drained and not (self._context.keeps_power or self._context.pod_trains)
         commands = SiteCommands(self._context, pod, None, self._pod_values)
         try:
-            if not pod.opened and await runner.until(lambda: summary.reached(DeviceStep.CHECKED)):
+            # A leaf's links are counted first, while every tray is still on.
+            is_checked = await self._await_leaves(DeviceStep.CHECKED) and not pod.opened
+            if is_checked and await runner.until(lambda: summary.reached(DeviceStep.CHECKED)):
                 if runs_commands:
                     await commands.health_before()
                     await commands.hook("after_drain")
@@ -139,6 +143,10 @@ class Procedure:
             was_written = any(device.attempted for device in summary.devices)
             pod.fail(str(error), self._cause(error, was_written, pod.suspect))
 
+    async def _await_leaves(self, step: DeviceStep) -> bool:
+        """Wait until the pod's Ethernet switches have reached a step, or the pod has failed."""
+        return await self._runner.until(lambda: self._summary.leaves >= step)
+
     async def _run_final_checks(self, commands: SiteCommands | None) -> bool:
         """Run the pod-wide checks that come before release. Return False if the pod fails first."""
         summary = self._summary
@@ -152,6 +160,8 @@ class Procedure:
             if mismatch := self._in_another_cluster(upgrade):
                 self._fail(upgrade, DeviceError(mismatch))
         if not await self._runner.until(lambda: summary.reached(DeviceStep.VERIFIED)):
+            return False
+        if not await self._await_leaves(DeviceStep.VERIFIED):
             return False
         if commands:
             await commands.health_after()
@@ -286,6 +296,7 @@ class Procedure:
             progress.activated_at = upgrade.clock.now()
             self._record_step(upgrade, DeviceStep.ACTIVATED)
         if progress.step < DeviceStep.VERIFIED:
+            await self._await_network(upgrade)
             await verify(upgrade)
             if progress.cluster_uuid and self._context.peers:
                 self._summary.pod.cluster_uuid = await health.cluster_of_peers(upgrade)
@@ -377,7 +388,18 @@ class Procedure:
                 await commands.hook("before_power_on")
             await power.power_on(upgrade)
             if commands:
+                await self._await_network(upgrade)
                 await commands.hook("after_boot")
+
+    async def _await_network(self, upgrade: DeviceUpgrade) -> None:
+        """Wait until a compute tray's leaves are up, since its checks and hooks may need them."""
+        progress = upgrade.progress
+        if progress.kind is Kind.COMPUTE and self._summary.leaves < DeviceStep.ACTIVATED:
+            await self._await_leaves(DeviceStep.ACTIVATED)
+            if progress.activated_at:  # its deadline for verifying runs from here
+                progress.activated_at = upgrade.clock.now() - upgrade.clock.to_real(
+                    upgrade.platform.times.verify
+                )
 
 
 async def _discover_midway(upgrade: DeviceUpgrade) -> None:

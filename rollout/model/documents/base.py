@@ -3,10 +3,13 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
 # Scripts expect the offset as "+00:00", where pydantic would write "Z".
 Timestamp = Annotated[datetime, PlainSerializer(datetime.isoformat, when_used="json")]
+
+# A site with no Ethernet switches never sees such a field.
+SwitchNames = Annotated[list[str], Field(exclude_if=lambda names: not names)]
 
 
 class Document(BaseModel):

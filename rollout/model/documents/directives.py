@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rollout.model.documents.base import Document, Timestamp
+from rollout.model.documents.base import Document, SwitchNames, Timestamp
 
 
 class Directive(Document):
@@ -14,6 +14,7 @@ class Directive(Document):
     state: Literal["upcoming", "in force", "expired", "lifted"]
     selectors: list[str]
     pods: list[str]  # that it applies to now, or will when it begins
+    switches: SwitchNames = Field(default_factory=list)  # likewise
     by: str
     reason: str | None
     created_at: Timestamp
@@ -43,6 +44,7 @@ class ConvergeStep(Document):
     id: str | None  # None until it is started
     bundle: str
     pods: list[str]
+    switches: SwitchNames = Field(default_factory=list)
     devices: list[str]  # that it repairs; none in a rollout
     hours_p50: float
     lost_gpu_hours: float

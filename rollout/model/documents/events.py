@@ -59,6 +59,13 @@ class JobEvent(RolloutEvent):
     job: str
 
 
+class SwitchEvent(RolloutEvent):
+    """Any event whose name begins with `switch_`. They are about Ethernet switches."""
+
+    switch: str
+    reason: str | None = None
+
+
 _STATE_EVENTS = ("started", "paused", "resumed", "approved", "aborted", "ended", "halted", "halt")
 _BY_FIRST_WORD: dict[str, type[RolloutEvent]] = {
     "gate": GateEvent,
@@ -66,6 +73,7 @@ _BY_FIRST_WORD: dict[str, type[RolloutEvent]] = {
     "device": DeviceEvent,
     "replica": ReplicaEvent,
     "job": JobEvent,
+    "switch": SwitchEvent,
     **dict.fromkeys(_STATE_EVENTS, StateEvent),
 }
 

@@ -45,6 +45,8 @@ AttentionKind = Literal[
     "banned_bundle",
     "schedule",
     "quarantined",
+    "switch_failed",
+    "switch_drained",
     "powered_off",
     "other_hardware",
     "replaced",
@@ -52,6 +54,7 @@ AttentionKind = Literal[
     "unknown",
     "off_baseline",
     "off_target",
+    "switch_off_target",
 ]
 
 

@@ -20,6 +20,7 @@ class ListedDevice(Document):
     os: str | None
     serial: str | None
     platform: str
+    plane: str | None = Field(default=None, exclude_if=lambda plane: plane is None)  # a spine's
 
 
 class ExportedDevice(ListedDevice):

@@ -27,6 +27,7 @@ class RolloutSummary(Document):
     wave: int
     waves: int
     pods: dict[str, int]  # how many are in each state
+    switches: dict[str, int] = Field(default={}, exclude_if=lambda found: not found)
     started_at: Timestamp
     started_by: str
     stalled: str | None  # why nothing drives it

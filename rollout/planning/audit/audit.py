@@ -5,7 +5,7 @@ It shares no logic with `decide`, so that one bug can't hide in both.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -17,6 +17,7 @@ from rollout.model.policy import Policy
 from rollout.model.text import some
 from rollout.model.values import CountOrShare, format_duration
 from rollout.model.windows import DAYS, Window
+from rollout.planning.audit.switches import DRAIN_RULE, LEAF_RULE, PLANE_RULE, SwitchAuditor
 
 Pool = tuple[str, str]
 ReplicaId = tuple[str, str]
@@ -43,6 +44,9 @@ class Rule(StrEnum):
     FINISH_WHAT_WE_BEGAN = "12"
     BOUND_TO_ITS_PLAN = "13"
     ONLY_WHAT_WAS_SEEN = "14"
+    LEAF_WITH_ITS_PODS = LEAF_RULE
+    ONE_PLANE = PLANE_RULE
+    DRAINED_UNTIL_VERIFIED = DRAIN_RULE
 
     @property
     def label(self) -> str:
@@ -62,6 +66,7 @@ class AuditInput:
     in_place: bool = False
     p90: dict[str, float] = field(default_factory=dict)  # forecast, by platform
     device_of: dict[str, str] = field(default_factory=dict)  # by node
+    sharing_leaves: Container[str] = ()  # pods
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ def audit(events: Iterable[Event], ground: AuditInput) -> list[RuleViolation]:
         auditor.revision += event["event"] in RAISE_THE_REVISION
         if check := getattr(auditor, f"on_{event['event']}", None):
             check(event)
+        if event["event"].startswith(("switch_", "plane_", "recovered")):
+            auditor.check_switch(event)
     return auditor.violations
 
 
@@ -141,6 +148,7 @@ class _Auditor:
         self.revision = 0
 
         self.told: dict[str, Event] = {}  # by job, while our notice stands
+        self.switches = SwitchAuditor()
 
     def flag(self, rule: Rule | str, subject: str, what: str) -> None:
         self.violations.append(RuleViolation(self.now, str(rule), subject, what))
@@ -153,6 +161,19 @@ class _Auditor:
     def is_healthy(self, pod: str) -> bool:
         unhealthy = (self.out, self.marked["unusable"], self.marked["quarantined"])
         return not any(pod in pods for pods in unhealthy)
+
+    def check_switch(self, event: Event) -> None:
+        drained = {pod for pod in self.out if self.drained.get(pod, (0, 0))[1] == math.inf}
+        for rule, what in self.switches.check(event, drained):
+            self.flag(rule, event["switch"], what)
+        if self.is_halted and event["event"] == "switch_action":
+            self.flag("halt", event["switch"], f"{event['action']!r} was sent during a halt")
+
+    def on_plane_out(self, event: Event) -> None:
+        plane = f"plane {event['plane']} of {event['fabric']}"
+        self.check_admission(plane)
+        if event["wave"] > self.gates_passed + 1:
+            self.flag(Rule.ONE_CLAIM, plane, f"it went before the gate of wave {event['wave'] - 1}")
 
     def on_fleet_seen(self, event: Event) -> None:
         self.fleet_size = event["pods"]
@@ -278,7 +299,7 @@ class _Auditor:
         """Check a change in load against the power ramp.
 
         Only a load that can't be split may exceed it: one pod, one replica, or the replicas that
-        share a pod.
+        share a pod or a leaf.
         """
         limit = self.policy.limits.power_mw_per_minute
         if limit is None:
@@ -381,7 +402,8 @@ class _Auditor:
         self.rechecked.discard(pod)
         if not self.on_pod[pod]:
             fabric, platform = self.ground.pools[pod]
-            self.check_power_ramp(pod, fabric, self.ground.platforms[platform].kw / 1000)
+            megawatts = self.ground.platforms[platform].kw / 1000
+            self.check_power_ramp(pod, fabric, megawatts, pod in self.ground.sharing_leaves)
         self.closed.discard(pod)
         self.out.add(pod)
         out = len(self.out | self.marked["quarantined"] | self.marked["out_elsewhere"])
@@ -455,6 +477,9 @@ class _Auditor:
 
     def on_pod_back(self, event: Event) -> None:
         pod = event["pod"]
+        for leaf, pods in self.switches.restarting.items():
+            if pod in pods:
+                self.flag(Rule.LEAF_WITH_ITS_PODS, pod, f"it came back before its leaf {leaf} did")
         self.out.discard(pod)
         self.marked["quarantined"].discard(pod)
         if pod in self.drained:
@@ -479,9 +504,9 @@ class _Auditor:
             return
         seen, may_pause = self.replicas[key], self.policy.training.allow_pause
         self.check_admission(name)
-        self.check_power_ramp(
-            name, self.ground.pools[event["origin"][0]][0], event["megawatts"], seen["shares"]
-        )
+        shares = seen["shares"] or any(pod in self.ground.sharing_leaves for pod in event["origin"])
+        fabric = self.ground.pools[event["origin"][0]][0]
+        self.check_power_ramp(name, fabric, event["megawatts"], shares)
         self.stops[key] = event
         self.destinations[key] = event["promised"]
         if not seen["movable"]:

@@ -13,7 +13,8 @@ from rollout.planning.actions import StopReplica
 from rollout.planning.decide.move_groups import megawatts
 
 MOVE_ENDS = ("replica_start", "replica_running", "replica_gone", "replica_handed_over")
-COST_EVENTS = ("replica_stop", *MOVE_ENDS, "pod_idle")
+SLOWED = "training_slowed"  # by a drained plane; its `gpus` are what that amounts to
+COST_EVENTS = ("replica_stop", *MOVE_ENDS, "pod_idle", SLOWED)
 INTERRUPTED = "replica_interrupted"  # in a simulation; it is started again at once
 
 
@@ -64,15 +65,15 @@ def lost_gpu_hours(events: Iterable[Event], until: float) -> float:
 def losses(events: Iterable[Event], until: float) -> Iterator[tuple[float, float, int]]:
     """Yield (start, end, GPUs) for each period in which GPUs were lost.
 
-    They are lost while down, stalled, or idle in a closed pod. Whatever is still down counts up to
-    `until`.
+    They are lost while down, stalled, slowed, or idle in a closed pod. Whatever is still down
+    counts up to `until`.
     """
     events = list(events)
-    idle: dict[str, Event] = {}
-    for event in (each for each in events if each["event"] == "pod_idle"):
-        if before := idle.get(event["pod"]):
+    idle: dict[str | None, Event] = {}
+    for event in (each for each in events if each["event"] in ("pod_idle", SLOWED)):
+        if before := idle.get(event.get("pod")):
             yield before["t"], event["t"], before["gpus"]
-        idle[event["pod"]] = event
+        idle[event.get("pod")] = event
     for event in idle.values():
         yield event["t"], max(until, event["t"]), event["gpus"]
     for of_a_job in _spans_by_job(events, until).values():
@@ -107,6 +108,7 @@ def _spans_by_job(events: Iterable[Event], until: float) -> dict[str, list[_Span
 def stopped_gpu_hours(events: Iterable[Event], until: float) -> float:
     """Return the lost GPU-hours without the stalls, which a scheduler shows as running."""
     alone = {"leave_stall": 0, "join_stall": 0, "spare_replicas": math.inf}
+    events = (event for event in events if event["event"] != SLOWED)
     return lost_gpu_hours((e | alone if e["event"] == "replica_stop" else e for e in events), until)
 
 

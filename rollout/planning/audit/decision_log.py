@@ -15,6 +15,7 @@ BOOKKEEPING = frozenset(
     {"replica_seen", "replica_placed", "scheduler_read", "device_action", "devices_verified"}
     | {"fleet_seen", "pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
     | {"pod_rechecking", "pod_rechecked", "bound", "scheduler_seen"}
+    | {"switch_action", "switch_empty", "switch_verified", "switch_inherited", "plane_surveyed"}
 )
 
 

@@ -8,8 +8,10 @@ from rollout.planning.actions import Block, Decision, Finish, PassGate
 from rollout.planning.decide.context import DecisionContext
 from rollout.planning.decide.free_stops import awaits_a_restart, longest_restart
 from rollout.planning.decide.index import WaveIndex
+from rollout.planning.decide.leaves import give_up_a_leaf
 from rollout.planning.decide.restarts import SETTLE_SECONDS
 from rollout.planning.decide.soak import clear_gate
+from rollout.planning.decide.spines import clear_spine_gate
 
 _RESTARTS_IN_A_ROW = 3  # after more than these, a job is taken to be failing for good
 
@@ -20,20 +22,24 @@ def advance(context: DecisionContext) -> None:
     if context.decision.actions:
         return
     if state.aborting:
-        if not state.moves and not context.count(*IN_FLIGHT):
+        if not (state.moves or state.switches_in_flight or context.count(*IN_FLIGHT)):
             context.do(Finish(RolloutState.ABORTED))
         return
     admitted = [index.waves[number] for number in range(1, state.wave + 1)]
     waiting = any(wave.old for wave in admitted)
-    is_last = state.wave == state.waves
+    is_last = state.wave >= state.waves  # of the pods
     in_flight = any(wave.in_flight for wave in admitted)
     if not context.admitting or (
         in_flight and (waiting or is_last or _awaits_results(context, admitted))
     ):
         return
-    if (waiting or is_last) and state.moves:
+    if (waiting or is_last) and (state.moves or state.switches_in_flight):
         return
     if waiting and not _may_pass_on(context, admitted):
+        return
+    if state.wave > state.waves:
+        if passed := clear_spine_gate(context):
+            _pass_gate(context, *passed)
         return
 
     has_results = any(wave.results for wave in admitted)
@@ -54,10 +60,15 @@ def advance(context: DecisionContext) -> None:
             "blocked pods. If they had the bundle already, abort, scan and plan again",
         )
     elif evidence := clear_gate(context, has_results):
-        context.do(PassGate(state.wave, evidence, has_results))
-        if is_last:
-            whole = context.count(PodStep.UPGRADED, None) == len(state.pods)
-            context.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
+        _pass_gate(context, evidence, has_results)
+
+
+def _pass_gate(context: DecisionContext, evidence: str, has_results: bool) -> None:
+    state = context.state
+    context.do(PassGate(state.wave, evidence, has_results))
+    if state.wave == state.last_wave:
+        whole = context.count(PodStep.UPGRADED, None) == len(state.pods)
+        context.do(Finish(RolloutState.COMPLETE if whole else RolloutState.PARTIAL))
 
 
 def _awaits_results(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
@@ -118,9 +129,12 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
             return True
         # With no result of its own, a wave waits for what is sure to come free.
         if not (closing or is_frozen or any(pod.other_rollout for pod in waiting)):
-            return True
+            is_tested = any(wave.results for wave in admitted)
+            return is_tested or not give_up_a_leaf(context)
     if is_frozen:
         return False  # every freeze has an end, so max_wait doesn't run
+    if give_up_a_leaf(context):
+        return False
     if context.waits_for_jobs or index.at[PodStep.CLOSING].keys() & index.occupants.keys():
         return False  # each has a max_wait of its own
     waited = format_duration(context.policy.max_wait)

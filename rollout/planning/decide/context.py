@@ -31,7 +31,7 @@ class Spares:
         # The pods that stopped replicas lack, by first pod: those that shared one will again.
         self.shortfalls: dict[str, int] = {}
         self.awaited = 0  # by swaps that can begin in a moment
-        self.old_spare_waits = False  # for an upgraded spare to take its place in the reserve
+        self.old_spares_waiting = 0  # for upgraded spares to take their place in the reserve
 
     def __len__(self) -> int:
         return len(self.settled) + len(self.unsettled)
@@ -60,9 +60,12 @@ class Spares:
             key=lambda pod: (not pod.upgraded, not pod.holding, position[pod.name]),
         )
 
-    def reservable(self) -> list[PodView]:
-        """Return the destinations that we can hold without breaking the "spare reserve" rule."""
-        allowance = self.above_reserve
+    def reservable(self, less: int = 0) -> list[PodView]:
+        """Return the destinations that we can hold without breaking the "spare reserve" rule.
+
+        `less` counts other spares that are about to be held.
+        """
+        allowance = self.above_reserve - less
         chosen = []
         for pod in self.destinations():
             if pod.holding or allowance:
@@ -103,6 +106,7 @@ class DecisionContext:
         )  # (job, replica, pod), for those that share
         self.trays_claimed: Counter[str] = Counter()  # the trays that they take, by pod
         self.too_few_slots: str | None = None
+        self.short_of_spares: set[Pool] = set()
         self._spares: dict[Pool, Spares] = {}
         self._down: dict[str, set[str]] = {}
         self._waits: list[tuple[Iterable[PodView], str]] = []
@@ -150,6 +154,9 @@ class DecisionContext:
     def is_due(self, pod: PodView) -> bool:
         """Return whether a pod has yet to go out and its wave is open (the "one claim" rule)."""
         return pod.step in NOT_OUT_YET and pod.wave <= self.state.wave
+
+    def has_busy_peer(self, pod: PodView) -> bool:
+        return any(name in self.index.occupants for name in pod.peers)
 
     def may_be_down(self, job: Job) -> bool:
         """Return whether a replica of this job may stay stopped for the length of an upgrade."""

@@ -10,20 +10,21 @@ first choice of spares and of the slots under `limits.pods_out`.
 1. Pause if a gate has failed or the P90 budget is breached. During a pause or a fault at the site,
    steps 3 to 6 admit nothing.
 2. Restart the replicas that we stopped, even while paused (restarts.py).
-3. Take idle pods out to be upgraded (spares.py).
+3. Take idle pods out to be upgraded (spares.py), and pods that share a leaf switch (leaves.py).
 4. Move replicas off old pods, in the cheapest way (moves.py, move_costs.py).
 5. Wait for the jobs that can't be moved: end those that may be ended (ending.py), tell their owners
    (owners.py), and close their pods when it is time (closing.py).
 6. Check and stage the next pods while they train (in_service.py).
 7. Keep the spares that replicas will need, and lift our other reservations (spares.py).
-8. If there is nothing else to do, pass the wave's gate or finish (advance.py, soak.py).
+8. Once the pods' waves are over, take out the spine switches, a plane at a time (spines.py).
+9. If there is nothing else to do, pass the wave's gate or finish (advance.py, soak.py).
 
 A rollout that drains no pod skips steps 3 to 5, and upgrades its pods in service. The safety rules
 that the steps cite by name, such as "spare reserve", are listed in docs/planner.md.
 """
 
 from rollout.model.policy import Policy
-from rollout.model.states import BEING_CHECKED, IN_FLIGHT, PauseCause
+from rollout.model.states import BEING_CHECKED, IN_FLIGHT, Cause, PauseCause
 from rollout.planning.actions import Decision
 from rollout.planning.decide.advance import advance
 from rollout.planning.decide.canary_load import load_canary, needs_load
@@ -33,11 +34,13 @@ from rollout.planning.decide.ending import end_jobs
 from rollout.planning.decide.in_service import patch_pods, prepare_pods
 from rollout.planning.decide.index import FleetIndex
 from rollout.planning.decide.job_ends import JobEnds
+from rollout.planning.decide.leaves import take_out_peers
 from rollout.planning.decide.moves import move_replicas
 from rollout.planning.decide.owners import tell_owners
 from rollout.planning.decide.restarts import restart_replicas
 from rollout.planning.decide.soak import regression
 from rollout.planning.decide.spares import keep_spares, lift_unneeded_holds, take_idle_pods
+from rollout.planning.decide.spines import work_on_spines
 from rollout.planning.state import FleetState
 
 
@@ -63,9 +66,11 @@ def decide(
         patch_pods(context)
         prepare_pods(context)
     lift_unneeded_holds(context)
+    if state.planes:
+        work_on_spines(context)
     advance(context)
     context.wake_at(context.pacing.frees_at)
-    context.decision.in_flight |= context.count(*IN_FLIGHT) > 0
+    context.decision.in_flight |= state.switches_in_flight or context.count(*IN_FLIGHT) > 0
     if explain:
         _explain_the_rest(context)
     return context.decision
@@ -75,6 +80,7 @@ def _free_pods(context: DecisionContext) -> None:
     ends = JobEnds(context)
     if context.admitting:
         take_idle_pods(context)
+        take_out_peers(context)
         move_replicas(context)
         end_jobs(context, ends)
     tell_owners(context)
@@ -91,6 +97,8 @@ def _free_pods(context: DecisionContext) -> None:
 def _enforce_gates(context: DecisionContext) -> None:
     state, evidence = context.state, context.index.evidence
     failure = evidence.failure(context.policy, state.canary_wave) or regression(state.gate_inputs)
+    switch, cause = state.switch_failure or (None, None)
+    failure = failure or (switch if cause is Cause.FIRMWARE else None)
     context.decision.failure = None if evidence.lockout() else failure
     if state.aborting:
         return
@@ -98,7 +106,7 @@ def _enforce_gates(context: DecisionContext) -> None:
         context.pause(PauseCause.UNTESTED, reason)
     elif failure:
         context.pause(PauseCause.GATE, failure, blames_bundle=True)
-    elif reason := evidence.lost_to_the_site(context.policy):
+    elif reason := evidence.lost_to_the_site(context.policy) or switch:
         context.pause(PauseCause.UNTESTED, reason)
     elif breach := evidence.early_breach(context.now):
         context.pause(PauseCause.BUDGET, *breach)

@@ -23,6 +23,8 @@ def end_jobs(context: DecisionContext, ends: JobEnds) -> None:
         groups = (context.index.group_on[pod.name] for pod in ending.pods)
         if ending.obstacle or any(pod.frozen for group in groups for pod in group.pods):
             continue
+        if _leaf_is_kept_busy(context, ending):
+            continue
         if ending.due_in > 0:
             context.wake_at(context.now + ending.due_in + 1)
         elif leaving := [job for job in ending.jobs if ends.is_being_ended(job)]:
@@ -33,6 +35,13 @@ def end_jobs(context: DecisionContext, ends: JobEnds) -> None:
             reason := _end(context, ending)
         ):
             context.wait(ending.pods, f"{reason}, before {ending.jobs[0].name} is ended")
+
+
+def _leaf_is_kept_busy(context: DecisionContext, ending: Ending) -> bool:
+    """Return whether a job that may not be ended is on a pod that these must go out with."""
+    peers = {name for pod in ending.pods for name in pod.peers}
+    staying = (p for name in peers for p in context.index.occupants.get(name, ()) if p.immovable)
+    return any(p.job.end_after is None and not p.job.ready_to_end for p in staying)
 
 
 def _end(context: DecisionContext, ending: Ending) -> str | None:

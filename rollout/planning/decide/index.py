@@ -52,6 +52,7 @@ class FleetIndex:
         self.quarantined: PodsByName = {}
         self.holding: PodsByName = {}
         self.vacant: PodsByName = {}  # prepared, with no job
+        self.lost_peers: PodsByName = {}  # they won't go out, and others wait for them
         self.evidence = Evidence(sum(pod.step is not None for pod in state.pods.values()), budget)
         self.jobs: dict[str, Job] = {}
         self.placed: dict[tuple[str, str], Placed] = {}
@@ -159,6 +160,8 @@ class FleetIndex:
         step, pool, wave = pod.step, self.pools[pod.pool], self.waves[pod.wave]
         is_old, is_empty = step in NOT_OUT_YET, pod.name not in self.occupants
         buckets = [wave.old] if is_old else []
+        if pod.peers and not is_old:
+            buckets.append(self.lost_peers)
         if step in IN_FLIGHT:
             buckets.append(wave.in_flight)
         if step in ON_BUNDLE and pod.out_at is not None:

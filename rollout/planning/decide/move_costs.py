@@ -132,7 +132,8 @@ def _companions(
         before = load.get(other.pool[0], 0.0)
         after = before + len(other.pods) * other.platform.megawatts
         fits = len(progress.old) == len(progress.due) <= slots and (not before or after <= ramp)
-        if fits and not other.is_shared and other.members[0].replica.name not in down:
+        is_alone = not (other.is_shared or progress.linked)
+        if fits and is_alone and other.members[0].replica.name not in down:
             slots -= len(progress.due)
             load[other.pool[0]] = after
             companions.append(other)

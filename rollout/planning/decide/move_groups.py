@@ -64,6 +64,7 @@ class GroupProgress:
         "due",
         "frozen",
         "holding",
+        "linked",
         "old",
         "other_rollout",
         "prepared",
@@ -74,6 +75,7 @@ class GroupProgress:
     def __init__(self, pods: list[PodView], wave: int) -> None:
         self.old = [pod for pod in pods if pod.step in NOT_OUT_YET]
         self.due = [pod for pod in self.old if pod.wave <= wave]
+        self.linked = [pod for pod in self.due if pod.peers]
         self.prepared = all(pod.step in (*PREPARED, PodStep.RECHECKING) for pod in self.due)
         self.unusable = [pod for pod in self.due if not pod.usable_after and pod.step in PREPARED]
         self.holding = bool(self.due) and self.due[0].holding

@@ -21,7 +21,7 @@ from rollout.planning.decide.move_costs import Option, best_option
 from rollout.planning.decide.move_groups import PREPARED, GroupProgress, MoveGroup, Placed
 from rollout.planning.state import MoveKind, PodView, Pool
 
-_MORE_SPARES = "waits for upgraded spares (add some, or lower training.spare_reserve)"
+MORE_SPARES = "waits for upgraded spares (add some, or lower training.spare_reserve)"
 _NEARLY_BACK = (0.8, 1.05)  # shares of a pod's P90 time
 _SWAPS = (MoveKind.SWAP, MoveKind.PARTIAL_SWAP)
 
@@ -36,7 +36,7 @@ class Choice:
     destination: list[PodView]  # in place of the first of those
 
 
-class _Supply:
+class Supply:
     """Counts the spares that a pool can offer to its replicas, now and later."""
 
     def __init__(self, context: DecisionContext, pool: Pool) -> None:
@@ -45,7 +45,8 @@ class _Supply:
         self.shortfall = spares.shortfall
         self.ready = [] if self.shortfall else spares.reservable()
         old = spares.unsettled.values()
-        upgraded = len(spares.settled) + sum(context.is_due(p) and p.usable_after for p in old)
+        coming = (pod for pod in old if context.is_due(pod) and not context.has_busy_peer(pod))
+        upgraded = len(spares.settled) + sum(pod.usable_after for pod in coming)
         supply = min(upgraded, len(spares) - spares.reserve)
         # How many it will have above the reserve, with no further move.
         self.expected = max(supply + spares.returning - self.shortfall, 0)
@@ -68,15 +69,19 @@ def move_replicas(context: DecisionContext) -> None:
     candidates.sort(key=lambda c: (not c[1].holding, -len(c[1].due), c[0].position))
     if free_stops.is_patient(context):
         candidates.sort(key=lambda c: not (c[1].holding or free_stops.is_down(context, c[0])))
-    supplies: dict[Pool, _Supply] = {}
+    supplies: dict[Pool, Supply] = {}
     for group, progress in candidates:
-        reason = _block_unusable(context, group, progress) or obstacle(context, group, progress)
-        if reason is None:
+        reason = _block_unusable(context, group, progress)
+        if reason is None and progress.linked:
+            continue  # see leaves.py
+        if (reason := reason or obstacle(context, group, progress)) is None:
             if group.pool not in supplies:
-                supplies[group.pool] = _Supply(context, group.pool)
+                supplies[group.pool] = Supply(context, group.pool)
             choices = _choose(context, group, progress, supplies[group.pool])
             if isinstance(choices, str):
                 reason = choices
+                if reason != free_stops.WAITS_FOR_AN_INTERRUPTION:
+                    context.short_of_spares.add(group.pool)
             elif (reason := begin(context, choices)) in (None, SHOWING_HOLDS, RECHECKING):
                 supplies.clear()
         if reason:
@@ -122,14 +127,14 @@ def _leaving(progress: GroupProgress) -> list[PodView]:
 
 
 def _choose(
-    context: DecisionContext, group: MoveGroup, progress: GroupProgress, supply: _Supply
+    context: DecisionContext, group: MoveGroup, progress: GroupProgress, supply: Supply
 ) -> list[Choice] | str:
     """Return the moves to begin now for a group, or why it waits. Waiting loses no GPU-hours."""
     leaving, ready, expected = _leaving(progress), supply.ready, supply.expected
     if not context.pacing.ever_fits(upgrade := context.state.times[group.pool[1]].p90):
         return context.pacing.window(upgrade) or ""
     if group.is_shared:
-        ready = [pod for pod in ready if _trays(context, pod) >= group.trays]
+        ready = [pod for pod in ready if fits_on(context, group, pod)]
         expected -= len(supply.ready) - len(ready)
     # Each partial swap must free at least one pod that is due.
     is_enough = expected >= len(progress.unfit) and any(map(context.is_due, leaving[:expected]))
@@ -148,15 +153,16 @@ def _choose(
     pods = min(len(leaving), expected)
     spares = context.spares(group.pool)
     if pods > len(ready) + supply.nearly_back - spares.awaited:
-        return _MORE_SPARES
+        return MORE_SPARES
     if pods > len(ready):
         spares.awaited += pods  # or smaller jobs would take them one by one as they come back
-        return _MORE_SPARES
+        return MORE_SPARES
     return [Choice(group, option.kind, leaving[:pods], ready[:pods])]
 
 
-def _trays(context: DecisionContext, pod: PodView) -> int:
-    return context.platform(pod).compute_trays - pod.trays_lost
+def fits_on(context: DecisionContext, group: MoveGroup, spare: PodView) -> bool:
+    trays = context.platform(spare).compute_trays - spare.trays_lost
+    return not group.is_shared or trays >= group.trays
 
 
 def _stay_down(
@@ -164,7 +170,7 @@ def _stay_down(
     group: MoveGroup,
     option: Option,
     ready: list[PodView],
-    supply: _Supply,
+    supply: Supply,
 ) -> list[Choice] | str:
     """Choose the pods for a rotation or a pause, or return why it must wait.
 
@@ -181,11 +187,11 @@ def _stay_down(
         fit = [pod for pod in progress.due if pod.usable and pod.usable_after]
         lost = len(leaving) - len(fit)
         if each is not group:
-            supply = _Supply(context, each.pool)
+            supply = Supply(context, each.pool)
             ready = supply.ready
         stand_ins = [pod for pod in ready if pod.name not in taken][:lost]
         if len(stand_ins) < lost <= supply.expected:
-            return _MORE_SPARES
+            return MORE_SPARES
         if len(stand_ins) < lost:
             return (
                 f"{each.name} could not start again: {count(lost, 'pod')} of it would be short of "
@@ -200,26 +206,34 @@ def _stay_down(
     return choices
 
 
-def begin(context: DecisionContext, choices: list[Choice]) -> str | None:
+def begin(
+    context: DecisionContext, choices: list[Choice], going_out: list[PodView] | None = None
+) -> str | None:
     """Reserve the pods for these moves, and stop the replicas once the holds show.
 
+    The due pods that they leave go out, unless `going_out` names others, which may be idle.
     Return None if the replicas are stopped, and otherwise why they wait.
     """
-    going_out = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
-    if choices[0].kind in _SWAPS:
-        # It doesn't wait for its old pods, so those beyond the limit can follow as spares.
-        going_out = going_out[: max(context.usable_slots, 1)]
-    if lacking := context.slots_lacking(len(going_out)):
+    to_upgrade = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
+    if going_out is None:
+        # A swap doesn't wait for its old pods, so those beyond the limit can follow as spares.
+        going_out = to_upgrade[
+            : max(context.usable_slots, 1) if choices[0].kind in _SWAPS else None
+        ]
+    idle = [pod for pod in going_out if pod.name not in context.index.occupants]
+    if lacking := context.slots_lacking(len(going_out) - sum(pod.quarantined for pod in idle)):
         return lacking
     stops = [(choice, placed) for choice in choices for placed in _stopping(choice)]
     load: dict[str, float] = defaultdict(float)
     for choice, placed in stops:
         load[choice.group.pool[0]] += placed.megawatts(choice.group.platform)
-    if too_soon := _too_soon(context, choices, load):
+    for pod in idle:
+        load[pod.pool[0]] += context.platform(pod).megawatts
+    if too_soon := _too_soon(context, choices, idle, load):
         return too_soon
 
     shown = [context.keep(choice.group.pods + choice.destination) for choice in choices]
-    to_upgrade = [pod for choice in choices for pod in choice.leaving if context.is_due(pod)]
+    shown += [context.keep([pod]) for pod in idle]
     waits_for = recheck(context, to_upgrade) or (None if all(shown) else SHOWING_HOLDS)
     for fabric, megawatts in load.items():
         context.pacing.record_power_change(fabric, megawatts, for_real=not waits_for)
@@ -266,13 +280,14 @@ def _stopping(choice: Choice) -> list[Placed]:
 
 
 def _too_soon(
-    context: DecisionContext, choices: list[Choice], load: dict[str, float]
+    context: DecisionContext, choices: list[Choice], idle: list[PodView], load: dict[str, float]
 ) -> str | None:
     """Return why a window, the upload limit or the power ramp delays these moves, or None.
 
     The whole move must fit in its window: the pods' upgrades and the restart.
     """
-    pacing, longest = context.pacing, 0.0
+    pacing = context.pacing
+    longest = max((context.state.times[pod.pool[1]].p90 for pod in idle), default=0.0)
     for choice in choices:
         times, pods = context.state.times[choice.group.pool[1]], len(choice.leaving)
         restart = max(placed.job.restart for placed in choice.group.members)

@@ -29,18 +29,20 @@ def regression(gate_inputs: GateInputs) -> str | None:
 def yet_to_rule_out(state: FleetState, policy: Policy) -> int | None:
     """Return the rise in interruptions that the canary must still rule out, or None."""
     wanted, found = policy.canary.rule_out, state.gate_inputs.comparison
-    if not wanted or state.wave > state.canary_wave or state.approved_wave >= state.wave:
+    is_canary = state.wave <= min(state.canary_wave, state.waves)
+    if not (wanted and is_canary) or state.approved_wave >= state.wave:
         return None
     return None if found and found.ruled_out and found.ruled_out <= wanted else wanted
 
 
-def clear_gate(context: DecisionContext, has_results: bool) -> str | None:
+def clear_gate(context: DecisionContext, has_results: bool, summary: str = "") -> str | None:
     """Return the evidence if the wave passes its gate, or None if it must wait.
 
-    It is called once the wave's pods are within the failure limits and the budget.
+    It is called once the wave's pods are within the failure limits and the budget. A wave of
+    spines gives its own `summary`.
     """
     state, policy = context.state, context.policy
-    evidence = _evidence(context)
+    evidence = _evidence(context, summary)
     if state.approved_wave >= state.wave:
         return f"{evidence}; approved"
     if has_results and not _is_answered(context):
@@ -51,10 +53,10 @@ def clear_gate(context: DecisionContext, has_results: bool) -> str | None:
     return evidence
 
 
-def _evidence(context: DecisionContext) -> str:
+def _evidence(context: DecisionContext, summary: str) -> str:
     gate_inputs = context.state.gate_inputs
-    parts = [context.index.evidence.summary(context.now)]
-    parts += [gate_inputs.comparison.summary] if gate_inputs.comparison else []
+    parts = [summary or context.index.evidence.summary(context.now)]
+    parts += [gate_inputs.comparison.summary] if gate_inputs.comparison and not summary else []
     parts += [f"{p.name}: {'waived' if p.waived else p.verdict}" for p in gate_inputs.probes]
     return "; ".join(parts)
 
@@ -63,6 +65,9 @@ def _is_answered(context: DecisionContext) -> bool:
     """Return whether the soak and probes are done. If not, start them or wait for them."""
     state, canary, now = context.state, context.policy.canary, context.now
     waves_left, is_canary = state.waves - state.wave + 1, state.wave == state.canary_wave
+    if state.wave > state.waves:
+        waves_left = state.last_wave - state.wave + 1
+        is_canary = any(plane.is_canary for plane in state.planes if plane.wave == state.wave)
     soak = soak_of(context.policy, state.purpose, waves_left) if is_canary else 0.0
     questions = _open_questions(context)
     if state.soak_until is None:

@@ -11,7 +11,9 @@ from rollout.planning.state import PodView, Pool
 def take_idle_pods(context: DecisionContext) -> None:
     """Take out each due pod that has no job, as far as the limits and the reserve allow."""
     index, wave = context.index, context.state.wave
-    idle = index.in_order(pod for pod in index.vacant.values() if pod.wave <= wave)
+    idle = index.in_order(
+        pod for pod in index.vacant.values() if pod.wave <= wave and not pod.peers
+    )
     # Pods that we hold are idle on our account, so they go first.
     idle.sort(key=lambda pod: not pod.holding)
     closed_to_more: dict[Pool, str] = {}
@@ -59,7 +61,7 @@ def _in_reserve(context: DecisionContext, pod: PodView) -> str | None:
     spares = context.spares(pod.pool)
     if pod.holding or spares.above_reserve or pod not in spares:
         return None
-    spares.old_spare_waits = True
+    spares.old_spares_waiting = max(spares.old_spares_waiting, 1)
     return f"is in its fabric's reserve of {spares.reserve} (training.spare_reserve)"
 
 
@@ -70,7 +72,7 @@ def keep_spares(context: DecisionContext) -> None:
             continue
         spares = context.spares(pool)
         # An old spare in the reserve can go out only once another has been released in its place.
-        room = len(spares) - spares.reserve - spares.old_spare_waits
+        room = len(spares) - spares.reserve - spares.old_spares_waiting
         if room <= 0:
             continue
         allowance = spares.above_reserve

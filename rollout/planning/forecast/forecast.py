@@ -41,6 +41,7 @@ class ForecastResult:
     costly_jobs: list[CostlyJob]  # even with no fault
     draws: list[Run]  # by seed
     most_down: Counter[str]  # replicas at once, by job, in any draw
+    fault_free: list[Event]
 
 
 def pod_sampler(scenario: Scenario, seed: int | None) -> Callable[[PodView], PodDraw]:
@@ -118,6 +119,7 @@ def run_forecast(scenario: Scenario, draws: int = DRAWS) -> ForecastResult:
         costly,
         runs,
         most_down,
+        fault_free.events,
     )
 
 

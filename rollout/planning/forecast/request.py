@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from rollout.model.ethernet import EthernetPlan
 from rollout.model.jobs import Job
 from rollout.model.plan import PlanBasis, PlannedChange, PlannedPath, RateSource, RollbackTargets
 from rollout.model.platform import Kind, Platform
@@ -12,11 +13,12 @@ from rollout.model.policy import Policy
 from rollout.model.release import Release
 from rollout.model.states import Mode, PodStep, Purpose
 from rollout.planning.decide.index import FleetIndex
+from rollout.planning.forecast.ethernet import opening_planes
 from rollout.planning.forecast.sampling import PodSamples, Recorded
 from rollout.planning.forecast.waves import count_spares, cut_waves
 from rollout.planning.forecast.work import Variant, Work, work_for
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
-from rollout.planning.state import FleetState, PodView, Tactics
+from rollout.planning.state import FleetState, PlaneView, PodView, Tactics
 
 # The fewest and the most pod upgrades to sample for a platform. A replica of 128 pods waits for its
 # few slowest, so a large fleet's sample must include a few hundred slow ones.
@@ -51,6 +53,7 @@ class Request:
     checks: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    ethernet: EthernetPlan | None = None  # its spines' waves are numbered from 1
     # These four are by platform.
     shelves_in_a_rack: dict[str, int] = field(default_factory=dict)  # the most
     needed: dict[str, Collection[tuple[Kind, str]]] = field(default_factory=dict)
@@ -84,12 +87,23 @@ class Request:
         shelves, needed = self.shelves_in_a_rack.get(platform, 0), self.needed.get(platform)
         profile = self.platforms[platform].within(self.policy.budget.p90)
         works: Counter[Work] = Counter()
+        leaves = self._leaf_seconds(platform)
         for variant, pods in (self.variants.get(platform) or {Variant(): 1}).items():
             stones = [(self.stones[name], images) for name, images in variant.stones]
             steps = [*stones, (self.release, needed)]
             work = work_for(steps, profile, shelves, self.image_sizes, variant.unstaged)
-            works[replace(work, staging=self.staging and not variant.goes_down)] += pods
+            staging = self.staging and not variant.goes_down
+            works[replace(work, staging=staging, leaves=leaves)] += pods
         return works
+
+    def _leaf_seconds(self, platform: str) -> tuple[float, float] | None:
+        pods = (
+            (pod for group in self.ethernet.leaves for pod in group.pods) if self.ethernet else ()
+        )
+        if self.ethernet and any(self.fleet[pod].pool[1] == platform for pod in pods):
+            times = self.ethernet.times
+            return times.stage, times.restart + times.verify
+        return None
 
 
 @dataclass
@@ -119,7 +133,14 @@ class Scenario:
         """
         written = self._waves_as_written
         numbers = self.request.policy.approve_after
-        return sorted({max(n - written[:n].count([]), 1) for n in numbers})
+        approvals = {max(n - written[:n].count([]), 1) for n in numbers}
+        if 1 in numbers:  # which asks for an approval after the canary
+            approvals.update(plane.wave for plane in self._planes() if plane.is_canary)
+        return sorted(approvals)
+
+    def _planes(self) -> list[PlaneView]:
+        ethernet = self.request.ethernet
+        return opening_planes(ethernet, len(self.waves)) if ethernet else []
 
     @cached_property
     def _waves_as_written(self) -> list[list[str]]:
@@ -153,12 +174,15 @@ class Scenario:
             pod = pods[name] = pods[name].copy()
             pod.other_rollout, pod.out_elsewhere, pod.usable = None, False, not pod.quarantined
         spares = count_spares(request.fleet, self.index) if request.mode is Mode.OUTAGE else {}
+        spine_waves = request.ethernet.spine_waves if request.ethernet else 0
         return FleetState(
             pods,
             request.platforms,
             request.jobs,
             reserves={pool: request.policy.training.reserve_of(n) for pool, n in spares.items()},
-            waves=max(len(self.waves), 1),
+            waves=len(self.waves) or int(not spine_waves),
+            spine_waves=spine_waves,
+            planes=self._planes(),
             times={platform: sample.times for platform, sample in self.samples.items()},
             began=request.now,
             tactics=self.tactics,

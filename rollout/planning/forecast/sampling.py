@@ -137,6 +137,7 @@ class _PodSampler:
 
         staging = [self._stage(work.tray) for _ in trays]
         staging += [self._stage(work.switch) for _ in switches]
+        staging += [self._time(work.leaves[0])] if work.leaves else []
         prepare = _CHECK_SECONDS + max(staging)
 
         shelves = sum(self._flash(work.shelf) for _ in range(work.shelves_in_a_rack))
@@ -159,7 +160,7 @@ class _PodSampler:
                 reset = self._restart(times.controller_reset) if work.tray else 0
                 reset += self._more(later_of_tray, times.controller_reset)
                 good.append(max(max(ready, flashed) + reset, switches_up))
-            elif work.shelf and not (work.tray or switches):
+            elif (work.shelf or work.leaves) and not (work.tray or switches):
                 good.append(ready)
             elif self._happens(platform.faults.dead_tray):
                 dead.append(off + platform.deadlines.restart)
@@ -169,6 +170,9 @@ class _PodSampler:
                 cycled += self._more(later_of_tray, times.aux_cycle, besides=boot)
                 booted = max(cycled, switches_up) + self._time(times.host_boot)
                 good.append(booted + self._time(times.verify))
+        if work.leaves:  # usual practice restarts them afterwards, with another tool
+            leaves_back = self._time(work.leaves[1])
+            good = [t + leaves_back if work.one_at_a_time else max(t, leaves_back) for t in good]
         finish = max(good + dead)
         quarantined = len(good) < platform.least_good_trays
         out = sorted(good)[enough - 1] if len(good) >= enough else finish

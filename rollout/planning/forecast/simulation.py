@@ -13,7 +13,7 @@ from rollout.model.jobs import CHECKPOINT_SECONDS, Job, Replica, ReplicaState
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep, RolloutState
 from rollout.planning import actions
-from rollout.planning.audit.cost import stop_details
+from rollout.planning.audit.cost import SLOWED, stop_details
 from rollout.planning.audit.job_events import ending_details, wanted_details
 from rollout.planning.decide.advance import stalled_since
 from rollout.planning.decide.decide import decide
@@ -24,7 +24,15 @@ from rollout.planning.forecast.canary_outlook import Load, load_of
 from rollout.planning.forecast.sampling import PodDraw
 from rollout.planning.gates.canary import ASSUMED_GPU_HOURS_BETWEEN
 from rollout.planning.gates.failures import is_late
-from rollout.planning.state import FleetState, GateInputs, Move, PodView, PowerChange, Wanted
+from rollout.planning.state import (
+    FleetState,
+    GateInputs,
+    Move,
+    PlaneView,
+    PodView,
+    PowerChange,
+    Wanted,
+)
 
 # Changes this close together get one decision, as they do from a real rollout's polling.
 TICK = 30.0
@@ -55,6 +63,7 @@ class Simulation:
             wanted={},
             power_changes=[],
             uploads_until={},
+            planes=[replace(plane) for plane in start.planes],
             gate_inputs=GateInputs(probed_at=math.inf),
         )
         self.index = FleetIndex(self.state, policy.budget.p90)
@@ -71,6 +80,7 @@ class Simulation:
         self._gpu_hours_between = gpu_hours_between
         self._draw = draw
         self._draws: dict[str, PodDraw] = {}
+        self._planes = {plane.key: plane for plane in self.state.planes}
         self._scheduled: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._ends_at: dict[str, float] = {}
@@ -232,18 +242,57 @@ class Simulation:
                 self._rule_out_in_time()
             case actions.RecordLoaded(name):
                 self.pod(name).was_loaded = True
+            case actions.BlockLeaves(pods, reason):
+                self._block_leaves(pods, reason)
+            case actions.PreparePlane(key):
+                self._prepare_plane(self._planes[key])
+            case actions.TakePlaneOut(key):
+                self._take_plane_out(self._planes[key])
+            case actions.RecordSlowdown(gpus):
+                state.slowed_gpus = gpus
+                self.log(SLOWED, gpus=gpus)
             case actions.PassGate(wave, evidence, has_results):
                 state.canary_wave += not has_results
                 if wave == state.canary_wave:
                     self.canary_load = load_of(state, self.index)
                 state.soak_until = None
                 self.log("gate", wave=wave, verdict="pass", reason=evidence)
-                state.wave, state.wave_opened_at = min(wave + 1, state.waves), self.now
+                state.wave, state.wave_opened_at = min(wave + 1, state.last_wave), self.now
             case actions.Pause(cause, reason):
                 self._pause(cause, reason)
             case actions.Finish(outcome):
                 self.outcome = outcome
                 self.log("ended", state=outcome)
+
+    def _block_leaves(self, pods: tuple[str, ...], reason: str) -> None:
+        self.log("leaves_blocked", pods=list(pods), reason=reason)
+        for pod in map(self.pod, pods):
+            pod.peers = ()
+            if pod.only_for_peers and pod.step in NOT_OUT_YET:
+                self.apply(actions.Block(pod.name, f"its leaf is blocked: {reason}"))
+
+    def _prepare_plane(self, plane: PlaneView) -> None:
+        def ready() -> None:
+            plane.preparing, plane.ready = 0, plane.preparing
+            self._count_planes()
+
+        plane.pending, plane.preparing = 0, plane.pending
+        self._count_planes()
+        self.after(plane.staging_takes, ready)
+
+    def _take_plane_out(self, plane: PlaneView) -> None:
+        def back() -> None:
+            plane.out, plane.upgraded = 0, plane.out
+            self._count_planes()
+            self.log("plane_back", fabric=plane.fabric, plane=plane.plane)
+
+        plane.ready, plane.out = 0, plane.ready
+        self._count_planes()
+        self.log("plane_out", fabric=plane.fabric, plane=plane.plane, wave=plane.wave)
+        self.after(plane.takes, back)
+
+    def _count_planes(self) -> None:
+        self.state.switches_in_flight = any(p.preparing or p.out for p in self.state.planes)
 
     def _tell_owner(self, job: Job, pods: list[str]) -> None:
         wanted = self.state.wanted.setdefault(job.name, Wanted(self.now, job.end_after))
@@ -323,8 +372,11 @@ class Simulation:
         self.log("pod_out", pod=pod.name)
         drain = CHECKPOINT_SECONDS if pod.name in self.index.occupants else 0.0
         delay = max(drain, self._uploading(pod))
-        self.after(delay + draw.out, back)
-        self.after(delay + draw.finish, finish)
+        # A shared leaf's links are all back only once each of its pods is.
+        out = max((self._draws[name].out for name in pod.peers), default=draw.out)
+        pod.peers = ()
+        self.after(delay + out, back)
+        self.after(delay + max(draw.finish, out), finish)
 
     def _patch(self, pod: PodView) -> None:
         def done() -> None:

@@ -21,10 +21,12 @@ def cut_waves(
 ) -> list[list[str]]:
     """Return the pods of each of the policy's waves, of which some may be empty.
 
-    A wave grows past its size rather than split a replica.
+    A wave grows past its size rather than split a replica, or pods that share a leaf switch.
     """
-    named = [name for name in dict.fromkeys(policy.canary.pods) if name in selected]
+    canary = (name for name in policy.canary.pods if name in selected)
+    named = list(dict.fromkeys(peer for name in canary for peer in fleet[name].peers or [name]))
     batches = _batches(fleet, [name for name in selected if name not in named], index, policy)
+    batches = _with_peers_together(batches)
     waves = [named] if named else []
     placed = Counter(fleet[name].pool[1] for name in named)
     for size in policy.waves[len(waves) :]:
@@ -41,6 +43,16 @@ def cut_waves(
         batches = later
         waves.append(wave)
     return waves
+
+
+def _with_peers_together(batches: list[Batch]) -> list[Batch]:
+    """Move the pods that share a leaf into the last of their batches."""
+    last = {pod.peers: n for n, batch in enumerate(batches) for pod in batch if pod.peers}
+    joined: list[Batch] = [[] for _ in batches]
+    for number, batch in enumerate(batches):
+        for pod in batch:
+            joined[last.get(pod.peers, number)].append(pod)
+    return list(filter(None, joined))
 
 
 def _batches(

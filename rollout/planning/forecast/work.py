@@ -42,6 +42,7 @@ class Work:
     keeps_power: bool
     staging: bool = False
     one_at_a_time: bool = False  # switches and then trays, and the pod waits for every tray
+    leaves: tuple[float, float] | None = None  # seconds to stage them, and to have them back
 
     def as_usual(self) -> "Work":
         """Return this work as it is usually done: unstaged, and one image after another."""
@@ -66,6 +67,7 @@ class Work:
             if self.staging and i.is_refused_staging
         ]
         flags = {"staged": self.staging, "live": self.keeps_power, "serial": self.one_at_a_time}
+        flags["leaves"] = bool(self.leaves)
         return " ".join(words + [flag for flag, is_set in flags.items() if is_set])
 
     @property

@@ -1,6 +1,6 @@
 """Builds the rows of the report's figures and lists."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -49,6 +49,22 @@ def _with_interruptions(forecast: Forecast) -> str:
 
 
 def headlines(data: ReportData) -> list[Headline]:
+    found, ethernet = _pod_headlines(data), data.plan.ethernet
+    if not (ethernet and ethernet.switches):
+        return found
+    planned, blocked = len(ethernet.switches), len(ethernet.blocked)
+    own = Headline("Switches", f"{planned - blocked:,}", f"{blocked:,} blocked", bool(blocked))
+    if data.history:
+        states = Counter(each.state for each in data.history.status.switches.values())
+        state = "rolled_back" if states["rolled_back"] else "upgraded"
+        label, is_bad = f"Switches {state.replace('_', ' ')}", bool(states["quarantined"])
+        own = Headline(label, f"{states[state]:,}", f"of {states.total():,}", is_bad)
+    if data.plan.pods:
+        return [found[0], own, *found[1:]]
+    return [own, *(each for each in found if each.label in ("Time", "GPU-hours lost"))]
+
+
+def _pod_headlines(data: ReportData) -> list[Headline]:
     plan, forecast = data.plan, data.plan.forecast
     budget = f"budget {minutes(plan.budget_minutes)}"
     if data.history is None:
@@ -163,6 +179,31 @@ def fix_command(repair: Repair, quarantined: list[str]) -> str:
     if repair.device is None:
         return command("pod", "retry", repair.pod)
     return "" if repair.pod in quarantined else command("repair", repair.device)
+
+
+def switch_groups(data: ReportData) -> list[tuple[str, str, str, str, list[str]]]:
+    """Return rows of (wave, fabric, plane or leaves, state, switches) for Ethernet switches."""
+    ethernet, groups = data.plan.ethernet, defaultdict(list)
+    found = data.history.status.switches if data.history else {}
+    blocked = {each.switch: each.reason for each in ethernet.blocked} if ethernet else {}
+    for group in (*ethernet.leaves, *ethernet.spines) if ethernet and not found else ():
+        for name in (name for name in group.switches if name not in blocked):
+            groups[group.wave, group.fabric, group.plane or "", "planned"].append(name)
+    for name, reason in () if found else blocked.items():
+        groups[0, "", "", f"blocked: {reason}"].append(name)
+    for name, each in found.items():
+        what = each.state + ", drained" * each.drained + (f": {each.reason}" if each.reason else "")
+        groups[each.wave or 0, each.fabric, each.plane or "", what].append(name)
+    return [
+        (
+            str(wave or ""),
+            fabric,
+            f"plane {plane}" if plane else "leaves" * bool(fabric),
+            what,
+            names,
+        )
+        for (wave, fabric, plane, what), names in sorted(groups.items())
+    ]
 
 
 def not_upgraded(data: ReportData) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from rollout.model.documents.fleet import Attention, AttentionKind, FleetStatus
 from rollout.model.states import PauseCause, RolloutState
 from rollout.model.status import Status
 from rollout.model.text import command, count
+from rollout.report.switches import switch_count, switch_states
 
 # urgent: work has stopped, or hardware is out of service. notice: it needs a person, but can wait.
 Level = Literal["urgent", "notice", "well", "neutral"]
@@ -23,6 +24,9 @@ _KINDS: dict[AttentionKind, tuple[Level, str, str]] = {
     "banned_bundle": ("urgent", "{} on a banned bundle", "pod"),
     "schedule": ("notice", "{} unfinished", "scheduled run"),
     "quarantined": ("urgent", "{} quarantined", "pod"),
+    "switch_failed": ("urgent", "{} out of service", "Ethernet device"),
+    "switch_drained": ("notice", "{} drained by someone else", "spine"),
+    "switch_off_target": ("notice", "{} off target", "Ethernet device"),
     "powered_off": ("urgent", "{} left powered off", "device"),
     "other_hardware": ("notice", "{} with other hardware", "slot"),
     "replaced": ("notice", "{} replaced", "device"),
@@ -70,7 +74,7 @@ def fleet_verdict(fleet: FleetStatus) -> Verdict:
         more = f", and {count(len(tasks) - 1, 'other thing')}" if tasks[1:] else ""
         first = tasks[0].heading
         return Verdict(tasks[0].level, f"Needs a person: {first[0].lower()}{first[1:]}{more}")
-    if not fleet.pods:
+    if not (fleet.pods or fleet.devices.total):
         return Verdict("neutral", "The inventory is empty")
     return Verdict("well", "Nothing needs a person")
 
@@ -89,7 +93,7 @@ def rollout_verdict(status: Status) -> Verdict:
 
 def _trouble(status: Status) -> tuple[Level, str] | None:
     """Return the worst thing about a rollout that needs a person, if there is one."""
-    states = status.pods_by_state()
+    states, switches = status.pods_by_state(), switch_states(status.switches)
     awaits_approval = status.pause_cause is PauseCause.APPROVAL
     is_paused, is_halted = (
         status.state is RolloutState.PAUSED,
@@ -101,9 +105,11 @@ def _trouble(status: Status) -> tuple[Level, str] | None:
         (is_paused and not awaits_approval, "urgent", "halted" if is_halted else "paused"),
         (status.site_fault and not status.state.ended, "urgent", "held up by a site fault"),
         (states["quarantined"], "urgent", f"{count(states['quarantined'], 'pod')} quarantined"),
+        (switches["quarantined"], "urgent", f"{switch_count(switches['quarantined'])} failed"),
         (is_paused, "notice", "waiting for approval"),
         (left_behind, "notice", f"{count(left_behind, 'device')} left behind"),
         (states["blocked"], "notice", f"{count(states['blocked'], 'pod')} blocked"),
+        (switches["blocked"], "notice", f"{switch_count(switches['blocked'])} blocked"),
         (command("recover") in status.next, "urgent", "the database was restored"),
     ]
     found = [(level, what) for is_so, level, what in troubles if is_so]

@@ -1,0 +1,1 @@
+"""This package has the drivers for Ethernet switches, one for each platform."""
