@@ -16,7 +16,7 @@ from aiohttp import web
 
 from clusters.coupling import Coupling
 from rollout.cli.main import main
-from rollout.emulator.faults import Fault
+from rollout.emulator.faults import Fault, SwitchFault
 from rollout.emulator.files import write_files
 from rollout.emulator.layout import lay_out
 from rollout.emulator.site import EmulatedSite
@@ -133,8 +133,12 @@ class Site(ExitStack):
         specs = lay_out(pods, [Home(path).platforms[platform]], fabrics)
         self.emulated = EmulatedSite(specs, speed, **{"random_faults": False} | options)
         self.devices, self.scheduler = self.emulated.devices, self.emulated.scheduler
+        self.switches = self.emulated.switches
         for device, fault in (faults or {}).items():
-            self.devices[device].add_fault(Fault(fault))
+            if device in self.switches:
+                self.switches[device].add_fault(SwitchFault(fault))
+            else:
+                self.devices[device].add_fault(Fault(fault))
         for job in jobs:
             self.scheduler.submit(job)
         self._run = self.enter_context(background_loop())

@@ -124,6 +124,13 @@ def emulate(
         bool,
         typer.Option("--whole-rack", help="Also emulate NVOS, network cards and power shelves."),
     ] = False,
+    planes: Annotated[
+        int,
+        typer.Option(min=0, max=16, help="Add Ethernet leaves, and this many planes of spines."),
+    ] = 0,
+    pods_per_leaf: Annotated[
+        int, typer.Option(min=1, help="How many pods share each Ethernet leaf.")
+    ] = 1,
     own_ports: Annotated[
         bool, typer.Option("--own-ports", help="Give each BMC a port of its own.")
     ] = False,
@@ -158,6 +165,8 @@ def emulate(
     for flag, given in (("--jobs", jobs), ("--interrupt-jobs", interrupt_jobs), ("--trace", trace)):
         if given and not scheduler:
             raise InputError(f"{flag} needs a scheduler. Drop it or --no-scheduler.")
+    if pods_per_leaf > 1 and not planes:
+        raise InputError("--pods-per-leaf needs Ethernet switches. Add --planes.")
     specs = lay_out(pods, chosen_platforms(home, platform or ["catalina", "clemente"]), fabrics)
     services = chosen_services(dialect, capture or ())
     site = EmulatedSite(
@@ -174,6 +183,8 @@ def emulate(
         services=services,
         interrupt_jobs=interrupt_jobs,
         trace=read_fault_trace(trace) if trace else None,
+        planes=planes,
+        pods_per_leaf=pods_per_leaf,
     )
     if unused := services.keys() - {device.kind for device in site.devices.values()}:
         fix = "Add --whole-rack" if "power" in unused else "Name a --platform that has them"

@@ -139,6 +139,23 @@ class Fault(StrEnum):
     PATCH_ALREADY_EXISTS = auto()
 
 
+class SwitchFault(StrEnum):
+    """This is one way for an Ethernet switch to misbehave."""
+
+    # The state that it is found in.
+    UNREACHABLE = auto()
+    LINK_DOWN_ALREADY = auto()
+    DRAINED_ALREADY = auto()  # by someone else
+    UNSAVED_CHANGES = auto()  # to its configuration; only EOS shows them
+
+    DRAIN_NEVER_EMPTIES = auto()
+    NO_REPLY_TO_RELOAD = auto()
+    NEVER_RETURNS = auto()
+    FALLS_BACK = auto()  # to the old image, when it boots
+    FORGETS_DRAIN = auto()  # when it boots
+    LINK_STAYS_DOWN = auto()  # while it runs the new image
+
+
 class BadBundle(StrEnum):
     """This says what is wrong with the new release. A rollback cures all but a dead tray."""
 

@@ -2,11 +2,13 @@
 
 import csv
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from rollout.emulator.ethernet import SYSTEMS
 from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, RELEASE_NAMES, Family
 from rollout.emulator.packages import Entry, Package, build, build_image
 from rollout.emulator.sessions import USERNAME
@@ -66,17 +68,7 @@ def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
     # Power shelves are written one at a time, which takes hours.
     budget = {"budget": {"p90": "12h"}} if site.world.whole_rack else {}
     files.policy.write_text(yaml.safe_dump(POLICY | budget, sort_keys=False))
-    with files.inventory.open("w", newline="", encoding="utf-8") as file:
-        rows = csv.writer(file, lineterminator="\n")
-        os_column = ["os"] if site.os_addresses else []
-        rows.writerow(
-            ["fabric", "pod", "rack", "name", "kind", "platform", "bmc", "node", *os_column]
-        )
-        for name, device in site.devices.items():
-            pod, node = device.pod, name if device.kind is Kind.COMPUTE else ""
-            what = [pod.fabric, pod.name, device.rack, name, device.kind, pod.platform.name]
-            os_cell = [site.os_addresses.get(name, "")] if os_column else []
-            rows.writerow([*what, site.bmc_addresses[name], node, *os_cell])
+    _write_inventory(site, files.inventory)
     if site.listeners.authority:
         files.inventory.with_name("ca.pem").write_bytes(site.listeners.authority.pem)
 
@@ -90,8 +82,28 @@ def write_files(site: EmulatedSite, home: Home, image_bytes: int) -> SiteFiles:
         **{service: dict(login) for service in services},
         "speed": site.speed,
     }
+    if site.switches:
+        site.image_store = home.images
+        settings |= {"ethernet": dict(login), "image_url": f"{site.url}/images"}
     home.site_file.write_text(_MARK + yaml.safe_dump(settings, sort_keys=False))
     return files
+
+
+def _write_inventory(site: EmulatedSite, path: Path) -> None:
+    columns = ["fabric", "pod", "rack", "name", "kind", "platform", "bmc", "node"]
+    columns += ["os", "plane"] if site.switches else ["os"] * bool(site.os_addresses)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = csv.writer(file, lineterminator="\n")
+        rows.writerow(columns)
+        for name, device in site.devices.items():
+            pod, node = device.pod, name if device.kind is Kind.COMPUTE else ""
+            what = [pod.fabric, pod.name, device.rack, name, device.kind, pod.platform.name]
+            where = [site.bmc_addresses[name], node, site.os_addresses.get(name, ""), ""]
+            rows.writerow([*what, *where][: len(columns)])
+        for name, switch in site.switches.items():
+            pods, rack = " ".join(pod.name for pod in switch.pods), f"{switch.fabric}-network"
+            what = [switch.fabric, pods, rack, name, Kind.ETHERNET, switch.platform]
+            rows.writerow([*what, "", "", site.switch_addresses[name], switch.plane])
 
 
 def write_bundle(
@@ -112,7 +124,7 @@ def write_bundle(
     manifest = home.path / "emulated" / name / "bundle.yaml"
     manifest.parent.mkdir(parents=True, exist_ok=True)
     sorts = {(d.pod.platform.name, d.kind): d for d in site.devices.values()}
-    images = []
+    images: list[Mapping[str, object]] = []
     for (_, kind), device in sorts.items():
         platform, carried = device.pod.platform, [f for f in device.families if f.target]
         if fixes:
@@ -128,6 +140,11 @@ def write_bundle(
                 "expect": {_pattern(family): family.version(release) for family in parts},
             }
             images.append(image | ({"activation": "controller_reset"} if fixes else {}))
+    for system in () if fixes else sorted({switch.platform for switch in site.switches.values()}):
+        version, file = SYSTEMS[system].version(release), manifest.with_name(f"{system}.bin")
+        file.write_bytes(build_image(Entry(system, 0, release, version), image_bytes))
+        where = {"platforms": [system], "kind": Kind.ETHERNET.value, "target": "os"}
+        images.append({"file": file.name, **where, "expect": {"os": version}})
     document: dict[str, object] = {"name": name}
     if fixes:
         document["extends"] = fixes

@@ -6,13 +6,16 @@ import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.firmware import FIX, FIXED_FAMILY, NEW, OLD, Family
 from rollout.emulator.record import Record, Violation
 from rollout.emulator.timeline import Timeline
 from rollout.model.platform import Kind, Platform
+
+if TYPE_CHECKING:
+    from rollout.emulator.ethernet import EthernetSwitch
 
 # Step times are log-normal with this spread, as in the reference scenarios.
 _SIGMA = 0.1
@@ -52,6 +55,13 @@ class World:
     stones: dict[int, int] = field(default_factory=dict)  # what a part must run first, by release
     workload: Workload = field(init=False)
 
+    def disturb(self, nodes: list[str], under_job: Violation, device: str) -> None:
+        """Record a violation if a node that a device affects runs a job or is not held."""
+        if any(map(self.workload.has_job, nodes)):
+            self.record.violate(self.timeline.now, under_job, device)
+        elif any(map(self.workload.is_unheld, nodes)):
+            self.record.violate(self.timeline.now, Violation.DISTURBED_WITHOUT_HOLD, device)
+
 
 @dataclass
 class Pod:
@@ -61,6 +71,7 @@ class Pod:
     trays: list["Tray"] = field(default_factory=list)
     switches: list["Tray"] = field(default_factory=list)
     shelves: list["Tray"] = field(default_factory=list)
+    leaves: list["EthernetSwitch"] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -246,8 +257,9 @@ class Tray:
     @property
     def is_healthy(self) -> bool:
         """Return whether it and its switches are verified, and it has not lost its fabric."""
-        neighbours = [self, *self.pod.switches]
-        return not self.lost_fabric and not any(tray.unverified for tray in neighbours)
+        is_verified = not any(tray.unverified for tray in (self, *self.pod.switches))
+        has_network = not any(leaf.unverified for leaf in self.pod.leaves)
+        return is_verified and has_network and not self.lost_fabric
 
     def visible_parts(self) -> dict[str, Part]:
         """Return the parts that Redfish shows now."""
@@ -278,10 +290,7 @@ class Tray:
         A switch carries the whole pod's traffic and a shelf its power, so they affect every node.
         """
         nodes = [self.name] if self.kind is Kind.COMPUTE else [t.name for t in self.pod.trays]
-        if any(map(self.world.workload.has_job, nodes)):
-            self.violate(under_job)
-        elif any(map(self.world.workload.is_unheld, nodes)):
-            self.violate(Violation.DISTURBED_WITHOUT_HOLD)
+        self.world.disturb(nodes, under_job, self.name)
 
     def power_off(self, graceful: bool) -> None:
         if self.power == "Off" or (graceful and self.has(Fault.IGNORES_SHUTDOWN)):

@@ -91,7 +91,14 @@ def build_image(entry: Entry, size: int) -> bytes:
 def read_image(path: Path) -> Entry | None:
     try:
         with path.open("rb") as file:
-            mark, part, version = file.readline(_SHORTEST_IMAGE).decode().split()
-    except (OSError, ValueError):
+            return image_entry(file.read(_SHORTEST_IMAGE))
+    except OSError:
+        return None
+
+
+def image_entry(image: bytes) -> Entry | None:
+    try:
+        mark, part, version = image[:_SHORTEST_IMAGE].partition(b"\n")[0].decode().split()
+    except ValueError:
         return None
     return Entry(part, 0, 0, version) if mark == "emulated" else None

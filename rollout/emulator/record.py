@@ -24,6 +24,10 @@ class Violation(StrEnum):
     ACCOUNT_LOCKED = "account_locked"
     STEPPING_STONE_SKIPPED = "stepping_stone_skipped"
     TOO_MANY_REPLICAS_DOWN = "too_many_replicas_down"
+    LEAF_UNDER_JOB = "leaf_under_job"
+    SPINE_RESTARTED_WITH_TRAFFIC = "spine_restarted_with_traffic"
+    TWO_PLANES_IMPAIRED = "two_planes_impaired"
+    WRONGLY_UNDRAINED = "wrongly_undrained"
 
 
 @dataclass

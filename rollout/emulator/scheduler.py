@@ -62,7 +62,8 @@ class Scheduler:
         return self._wasted + [name for name, pods in self._stops if self._is_unchanged(pods)]
 
     def _restarts(self, pod: str) -> int:
-        return sum(tray.power_changes for tray in self._pods[pod].trays)
+        own = self._pods[pod]
+        return sum(t.power_changes for t in own.trays) + sum(leaf.restarts for leaf in own.leaves)
 
     def _is_unchanged(self, pods: dict[str, int]) -> bool:
         return all(self._restarts(pod) == restarts for pod, restarts in pods.items())

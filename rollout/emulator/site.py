@@ -1,14 +1,19 @@
 """Assemble an emulated site on loopback: its devices, its scheduler and its own record."""
 
+import base64
 import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
 from rollout.emulator import bmc, nvos
+from rollout.emulator.cumulus import Nvue
+from rollout.emulator.eapi import Eapi
+from rollout.emulator.ethernet import build_fabrics
 from rollout.emulator.faults import BadBundle, Fault
 from rollout.emulator.firmware import NEW, OLD, Family, families
 from rollout.emulator.hardware import Pod, Tray, World
@@ -16,7 +21,9 @@ from rollout.emulator.interruptions import USUAL_GPU_HOURS_BETWEEN, Interruption
 from rollout.emulator.layout import PodSpec
 from rollout.emulator.listeners import Listeners
 from rollout.emulator.record import Record
+from rollout.emulator.refusal import RefusalError, hang_up
 from rollout.emulator.scheduler import Scheduler
+from rollout.emulator.sessions import USERNAME
 from rollout.emulator.timeline import Timeline
 from rollout.files.fault_trace import FaultTrace
 from rollout.model.platform import Kind
@@ -29,7 +36,7 @@ class EmulatedSite:
 
     A `whole_rack` also has NVOS, network cards and power shelves. With `own_ports`, which `tls`
     implies, each device has its own port. Devices answer as NVIDIA's do, unless `services` has
-    another Redfish service for their kind.
+    another Redfish service for their kind. With `planes`, each fabric has Ethernet switches.
     """
 
     def __init__(
@@ -48,6 +55,8 @@ class EmulatedSite:
         services: Mapping[Kind, bmc.Service] | None = None,
         interrupt_jobs: bool = False,
         trace: FaultTrace | None = None,
+        planes: int = 0,
+        pods_per_leaf: int = 1,
     ) -> None:
         self._services = services or {}
         self._families: dict[tuple[str, Kind], list[Family]] = {}
@@ -67,9 +76,17 @@ class EmulatedSite:
         self.devices = {
             d.name: d for pod in self.pods.values() for d in pod.trays + pod.switches + pod.shelves
         }
+        pods = list(self.pods.values())
+        self.switches = build_fabrics(self.world, pods, planes, pods_per_leaf) if planes else {}
+        self.switch_addresses: dict[str, str] = {}
+        self.image_store: Path | None = None  # which it serves, for the switches to fetch from
+        self._switch_apis = {
+            name: Eapi(switch, speed) if switch.platform == "eos" else Nvue(switch)
+            for name, switch in self.switches.items()
+        }
         self.scheduler = Scheduler(self.world, self.pods, has_scheduler)
         self.world.workload = self.scheduler
-        self.interruptions = Interruptions(self.world, [*self.pods.values()], self.scheduler, speed)
+        self.interruptions = Interruptions(self.world, pods, self.scheduler, speed)
         self.interruptions.restart_jobs = interrupt_jobs
         if trace:
             self.interruptions.replay(trace)
@@ -124,16 +141,17 @@ class EmulatedSite:
                 for p in device.parts.values()
                 if not (device.runs_fix(p) and p.active.stamp > self.target)
             )
-        ]
+        ] + [name for name, switch in self.switches.items() if not switch.is_on(self.target)]
 
     def report(self) -> dict[str, object]:
         """Summarise the site's state and its violations, as `/record` serves them."""
         self.world.timeline.catch_up()
         off_target = self.off_target()
         replicas = [replica for job in self.scheduler.replicas.values() for replica in job]
+        devices = len(self.devices) + len(self.switches)
         return {
-            "devices": len(self.devices),
-            "devices_on_target": len(self.devices) - len(off_target),
+            "devices": devices,
+            "devices_on_target": devices - len(off_target),
             "off_target": off_target,
             "violations": self.world.record.violations,
             "holds": self.scheduler.holds,
@@ -162,6 +180,14 @@ class EmulatedSite:
                     self.os_addresses[name] = (
                         f"{ssh} {nvos_url}" if device.kind is Kind.SWITCH else ssh
                     )
+            for name in self.switches:
+                url, handler = (
+                    f"{self.url}/ethernet/{name}",
+                    partial(self._handle_switch, name=name),
+                )
+                if self._own_ports:
+                    url = await self.listeners.web(handler, 0, name if self._tls else None)
+                self.switch_addresses[name] = url
             yield
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -170,6 +196,10 @@ class EmulatedSite:
         match path.split("/"):
             case ["", "bmc" | "nvos", name, *_] if name in self.devices:
                 return await self._handle_device(request, name)
+            case ["", "ethernet", name, *_] if name in self.switches:
+                return await self._handle_switch(request, name)
+            case ["", "images", name] if self.image_store and name.isalnum():
+                return web.FileResponse(self.image_store / name)
             case ["", "interruptions"] if request.method == "GET":
                 return self._interruptions(request.query.get("since", "2000-01-01T00:00Z"))
             case ["", "record"]:
@@ -187,6 +217,20 @@ class EmulatedSite:
         except ValueError:
             raise web.HTTPBadRequest(text="`since` is not an ISO 8601 time") from None
         return web.json_response({"interruptions": found})
+
+    async def _handle_switch(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
+        self.world.timeline.catch_up()
+        self.world.record.counts["requests"] += 1
+        if not self.switches[name].answers:
+            return hang_up(request)
+        login = base64.b64encode(f"{USERNAME}:{self.password}".encode()).decode()
+        if request.headers.get("Authorization") != f"Basic {login}":
+            raise web.HTTPUnauthorized
+        path = request.path.rstrip("/").removeprefix(f"/ethernet/{name}")
+        try:
+            return await self._switch_apis[name].handle(request, path)
+        except RefusalError as refusal:
+            return refusal.response
 
     async def _handle_device(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
         self.world.timeline.catch_up()
