@@ -34,6 +34,8 @@ clusters: install
 		apt-get install -y -qq --no-install-recommends $(SLURM))
 	command -v sqlite3 >/dev/null && command -v pgbouncer >/dev/null || (apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends sqlite3 pgbouncer)
+	test -x /usr/lib/frr/bgpd || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends frr)
 	command -v chromium >/dev/null || (apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
 	$(BIN)/python -m clusters

@@ -97,6 +97,14 @@ make_slurm = pytest.fixture(_slurms, name="make_slurm")
 start_slurm = pytest.fixture(_slurms, name="start_slurm", scope="module")  # for tests to share
 
 
+@pytest.fixture
+def make_clos():
+    from clusters.frr import Clos
+
+    with ExitStack() as stack:
+        yield lambda *size: stack.enter_context(_started(Clos, *size))
+
+
 @pytest.fixture(scope="module")
 def _kubernetes():
     from clusters.kubernetes import Kubernetes

@@ -1,6 +1,7 @@
 """Simulated rollouts that keep the record that a real one does, so that they can be audited."""
 
 import random
+from dataclasses import replace
 from functools import cache
 
 from rollout.model.states import NOT_OUT_YET, PodStep
@@ -24,6 +25,7 @@ class AuditedSimulation(Simulation):
             scenario.opening_state(), scenario.request.policy, pod_sampler(scenario, seed)
         )
         self._seen, self._looked_at, self._decisions = {}, 0.0, 0
+        self.peers = {name: pod.peers for name, pod in self.state.pods.items() if pod.peers}
 
     def decide(self):
         seen = decision_log.observe(self.state)
@@ -58,7 +60,14 @@ class AuditedSimulation(Simulation):
         waves = {name: pod.wave for name, pod in state.pods.items()}
         ground = AuditInput(self.policy, state.platforms, pools, waves, state.reserves, state.began)
         ground.p90.update((platform, times.p90) for platform, times in state.times.items())
-        return audit(self.events, ground)
+        ground = replace(ground, sharing_leaves=self.peers)
+        return audit(self.events, ground) + self.leaves_not_out_together()
+
+    def leaves_not_out_together(self):
+        """Each set of peers either has its leaf blocked, or goes out in one decision."""
+        blocked = {tuple(event["pods"]) for event in self.happened("leaves_blocked")}
+        went = {event["pod"]: event["t"] for event in reversed(self.happened("pod_out"))}
+        return [p for p in {*self.peers.values()} - blocked if len({*map(went.get, p)}) > 1]
 
 
 def play(fleet, jobs, now=FRIDAY_NOON, image_size=0, audited=True, **settings):
@@ -100,7 +109,17 @@ def random_jobs(rng, free, platform, first):
     return jobs
 
 
-def random_run(seed, dead_tray=0.0):
+def share_leaves(fleet, size):
+    """Each `size` neighbours in a fabric share a leaf switch."""
+    for fabric in {pod.pool[0] for pod in fleet.values()}:
+        names = [name for name, pod in fleet.items() if pod.pool[0] == fabric]
+        for peers in (tuple(sorted(names[i : i + size])) for i in range(0, len(names), size)):
+            for name in peers if len(peers) > 1 else ():
+                fleet[name].peers = peers
+    return fleet
+
+
+def random_run(seed, dead_tray=0.0, pods_per_leaf=1):
     """A random fleet, with random jobs and a random policy, ready to run."""
     rng, fleet, jobs = random.Random(seed), {}, []
     for pool in range(rng.randint(1, 3)):
@@ -122,7 +141,7 @@ def random_run(seed, dead_tray=0.0):
             "upload_gbps": rng.choice([None, None, 0.2]),
         },
     )
-    asked = request(fleet, jobs, rules)
+    asked = request(share_leaves(fleet, pods_per_leaf), jobs, rules)
     asked.now, asked.image_sizes = FRIDAY_NOON, {"": 10**8}
     scenario = Scenario(asked, Tactics(aim=rng.choice([None, None, 0, 4 * 3600])))
     scenario.samples = {

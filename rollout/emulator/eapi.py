@@ -125,7 +125,10 @@ class Eapi:
                 return {"interfaces": dict.fromkeys(links, octets)}
             case "bgp summary vrf all":
                 peers = {
-                    f"fe80::{number:x}%{port}": {"peerState": "Established" if is_up else "Active"}
+                    f"fe80::{number:x}%{port}": {
+                        "peerState": "Established" if is_up else "Active",
+                        "ipv4Unicast": {"afiSafiState": "negotiated" if is_up else "configured"},
+                    }
                     for number, (port, is_up) in enumerate(links.items(), start=1)
                 }
                 return {"vrfs": {"default": {"vrf": "default", "peers": peers}}}

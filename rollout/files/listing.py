@@ -72,7 +72,7 @@ def read_listing(path: Path, sheet: str | None = None, needs_pods: bool = True) 
         OTHER_HEADINGS,
         repeating=REPEATING,
         passed_over=HEADINGS,
-        stand_ins={"bmc": "os", "pod": "plane"},  # in a file of switches alone
+        stand_ins={"bmc": {"os", "plane"}, "pod": {"plane"}},  # in a file of switches alone
     )
     raw, problems = read_bytes(path), Problems(path)
     rows = _whole(read_rows(path, raw, columns, problems, sheet), required, problems)

@@ -44,12 +44,13 @@ class Columns:
     comment: str = "#"  # what a row that is a comment begins with
     if_lacking: str = ""
     passed_over: tuple[str, ...] = ()  # how the headings begin that are left out with no warning
-    # A required column may be left out of a file that has this other one.
-    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    # A required column may be left out of a file that has one of these others.
+    stand_ins: Mapping[str, set[str]] = field(default_factory=dict)
 
     def missing_from(self, names: Sequence[str]) -> list[str]:
         missing = [name for name in self.required if name not in names]
-        return missing if any(self.stand_ins.get(name) not in names for name in missing) else []
+        is_lacking = any(self.stand_ins.get(name, set()).isdisjoint(names) for name in missing)
+        return missing if is_lacking else []
 
     def named(self, cells: list[str]) -> list[str]:
         """Return the column that each heading stands for. Separators in a heading don't count."""

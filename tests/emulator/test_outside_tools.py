@@ -1,10 +1,15 @@
 """Clients that we didn't write agree with the emulator."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
 
+import pyeapi
+import pytest
 import sushy
+
+from rollout.emulator.faults import SwitchFault
 
 from sites import ONE_TRAY
 
@@ -43,3 +48,61 @@ def test_sushy_reads_its_inventory_over_verified_tls(make_site, monkeypatch):
     ours = site.ok("inventory", "list")["devices"][0]["firmware"]
     assert {member.identity: member.version for member in members} == ours
     assert len(ours) == 13
+
+
+@pytest.fixture
+def spine(make_site):
+    site = make_site(1, profile=ONE_TRAY, planes=2, own_ports=True).load()
+    port = int(site.emulated.switch_addresses["hall-1-spine-1-1"].rpartition(":")[2])
+    login = {"host": "127.0.0.1", "port": port, "username": "admin"}
+    return site, site.switches["hall-1-spine-1-1"], login | {"password": site.emulated.password}
+
+
+def test_aristas_pyeapi_reads_and_drains_an_emulated_spine(spine):
+    site, switch, login = spine
+    node = pyeapi.connect(transport="http", return_node=True, **login)
+    site.ok("inventory", "scan")
+    (ours,) = site.ok("inventory", "list", "--select", f"device={switch.name}")["devices"]
+    (version,) = node.run_commands("show version")
+    assert (version["version"], version["serialNumber"]) == (ours["firmware"]["os"], ours["serial"])
+    node.run_commands(["configure", "maintenance", "unit System", "quiesce"])
+    # It asks again for text when a command has no JSON form.
+    assert node.enable("show running-config diffs")[0]["result"]["output"].startswith("+")
+    with pytest.raises(pyeapi.eapilib.CommandError) as refused:
+        node.run_commands(["show version", "quiesce"])
+    assert (refused.value.error_code, len(refused.value.output)) == (1002, 3)
+    assert switch.drained_at is not None
+
+
+def test_aristas_anta_judges_an_emulated_spine_as_we_do(spine):
+    from anta.device import AsyncEOSDevice
+    from anta.tests.routing.bgp import VerifyBGPPeerCount
+    from anta.tests.software import VerifyEOSVersion
+    from anta.tests.system import VerifyMaintenance
+
+    site, switch, login = spine
+    tests = {
+        VerifyEOSVersion: {"versions": ["4.34.2F"]},
+        VerifyBGPPeerCount: {
+            "address_families": [
+                {"afi": "ipv4", "safi": "unicast", "num_peers": 1, "check_peer_state": True}
+            ]
+        },
+        VerifyMaintenance: None,
+    }
+
+    async def failures():
+        device = AsyncEOSDevice(proto="http", disable_cache=True, **login)
+        await device.refresh()
+        results = [await test(device, inputs=inputs).test() for test, inputs in tests.items()]
+        await device.disconnect()
+        return [(each.test, each.messages[-1]) for each in results if each.result != "success"]
+
+    assert asyncio.run(failures()) == []
+    site.do(lambda: switch.add_fault(SwitchFault.DRAINED_ALREADY))
+    site.do(lambda: switch.add_fault(SwitchFault.LINK_DOWN_ALREADY))
+    sessions, maintenance = asyncio.run(failures())
+    assert "Expected: 1 Actual: 0" in sessions[1]
+    assert maintenance == ("VerifyMaintenance", "Possible causes: 'Quiesce is configured'")
+    site.ok("inventory", "scan")
+    assert "drained by someone else" in site("status").out

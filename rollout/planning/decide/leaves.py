@@ -60,7 +60,8 @@ def _idle(context: DecisionContext, pods: Pods) -> Pods:
 
 
 def _block_for_lost_peers(context: DecisionContext) -> None:
-    for peers, pod in {pod.peers: pod for pod in context.index.lost_peers.values()}.items():
+    lost = context.index.in_order(context.index.lost_peers.values())
+    for peers, pod in {pod.peers: pod for pod in lost}.items():
         if all(peer.step is not PodStep.PREPARING for peer in _peers(context, pod)):
             context.do(BlockLeaves(peers, f"{pod.name} would have to be out, and is {pod.step}"))
 
@@ -68,7 +69,7 @@ def _block_for_lost_peers(context: DecisionContext) -> None:
 def _candidates(context: DecisionContext) -> Iterator[Pods]:
     """Yield the sets of peers that are prepared, and that have an idle pod or a free replica."""
     index = context.index
-    seeds = index.in_order(p for p in index.vacant.values() if p.peers and context.is_due(p))
+    seeds = [pod for pod in index.vacant.values() if pod.peers and context.is_due(pod)]
     for group, progress in index.with_work.items():
         if progress.linked and not (group.immovable or progress.unusable):
             if reason := obstacle(context, group, progress):
@@ -76,7 +77,7 @@ def _candidates(context: DecisionContext) -> Iterator[Pods]:
             else:
                 seeds += progress.linked
     # An outage that has its reservations goes on, and then come those that stop nothing.
-    sets = [_peers(context, pod) for pod in {pod.peers: pod for pod in seeds}.values()]
+    sets = [_peers(context, pod) for pod in {p.peers: p for p in index.in_order(seeds)}.values()]
     sets.sort(key=lambda pods: (not all(p.holding for p in pods), bool(_groups(context, pods))))
     for pods in sets:
         if _is_prepared(context, pods):
@@ -228,7 +229,6 @@ def _destinations(context: DecisionContext, pods: Pods) -> dict[Pool, Pods] | st
         spares = context.spares(pool)
         taken = sum(pod in spares and not pod.holding for pod in pods)
         if taken > spares.above_reserve:
-            spares.old_spares_waiting = max(spares.old_spares_waiting, taken)
             context.short_of_spares.add(pool)
             return f"its leaf serves the reserve of {spares.reserve} (training.spare_reserve)"
         ready[pool] = [] if spares.shortfall else spares.reservable(less=taken)
@@ -273,6 +273,9 @@ def _wait(context: DecisionContext, pods: Pods, reason: str) -> None:
     if not (waited_for or reason in (SHOWING_HOLDS, RECHECKING) or any(p.frozen for p in pods)):
         for pod in (pod for pod in _idle(context, pods) if pod.holding):
             context.keep([pod])
+    for spares in map(context.spares, {pod.pool for pod in pods}):
+        unheld = sum(pod in spares and not pod.holding for pod in pods)
+        spares.old_spares_waiting = max(spares.old_spares_waiting, unheld)
 
 
 def give_up_a_leaf(context: DecisionContext) -> bool:

@@ -72,8 +72,8 @@ def move_replicas(context: DecisionContext) -> None:
     supplies: dict[Pool, Supply] = {}
     for group, progress in candidates:
         reason = _block_unusable(context, group, progress)
-        if reason is None and progress.linked:
-            continue  # see leaves.py
+        if reason is None and progress.linked:  # leaves.py moves it
+            reason = "waits for the pods that share a leaf with its replica's"
         if (reason := reason or obstacle(context, group, progress)) is None:
             if group.pool not in supplies:
                 supplies[group.pool] = Supply(context, group.pool)

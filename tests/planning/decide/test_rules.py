@@ -50,8 +50,8 @@ CHANGES = (
 )
 
 
-def finished(seed, dead_tray=0.0, interfere=lambda run, rng: None):
-    run, rng = random_run(seed, dead_tray)
+def finished(seed, dead_tray=0.0, interfere=lambda run, rng: None, pods_per_leaf=1):
+    run, rng = random_run(seed, dead_tray, pods_per_leaf)
     interfere(run, rng)
     run.run()
     assert run.violations() == [], seed
@@ -105,3 +105,17 @@ def test_stopping_at_any_moment_restarts_every_replica_and_lifts_every_hold(flag
     for seed, run in runs.items():
         assert_nothing_left_behind(run, seed)
     assert sum(run.outcome == outcome for run in runs.values()) > 80
+
+
+@pytest.mark.parametrize("pods_per_leaf", [2, 3])
+def test_with_shared_leaves_every_run_ends_by_itself(pods_per_leaf):
+    for seed in range(40):
+        run = finished(seed, pods_per_leaf=pods_per_leaf)
+        assert run.outcome in (RolloutState.COMPLETE, RolloutState.PARTIAL), seed
+        assert_nothing_left_behind(run, seed)
+        assert_upgraded_or_has_a_reason(run, seed)
+
+
+def test_with_shared_leaves_no_rule_is_broken_in_a_changing_world():
+    for seed in range(40):
+        assert finished(seed, 0.01, changing_world, pods_per_leaf=2).outcome, seed
