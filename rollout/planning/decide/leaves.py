@@ -38,12 +38,15 @@ def take_out_peers(context: DecisionContext) -> None:
             context.do(BlockLeaves(pods[0].peers, why))
         return  # the next decision can then stop each replica once, for all of its pods
     handled: set[str] = set()
+    waiting = []
     for pods in sets:
         if pods[0].name not in handled:
             linked, reason = _begin(context, pods)
             handled.update(pod.name for pod in linked)
-            if reason:
-                _wait(context, linked, reason)
+            waiting += [(linked, reason)] if reason else []
+    # Last, since it keeps spares. An outage must get the same answer wherever it is in the order.
+    for linked, reason in waiting:
+        _wait(context, linked, reason)
 
 
 def _peers(context: DecisionContext, pod: PodView) -> Pods:
@@ -111,8 +114,17 @@ def _may_wait(context: DecisionContext, group: MoveGroup) -> bool:
     return all(context.may_be_down(placed.job) for placed in group.members)
 
 
+def _spares_in_all(context: DecisionContext, pool: Pool) -> int:
+    """Count a pool's spares above the reserve, with those that are out and will be back."""
+    spares, index = context.spares(pool), context.index.pools[pool]
+    return len(index.settled) + len(index.unsettled) + spares.returning - spares.reserve
+
+
 def _never(context: DecisionContext, pods: Pods) -> str | None:
     """Return why the rules won't ever let these pods be out together, or None."""
+    usable = {pool: _spares_in_all(context, pool) for pool in {pod.pool for pod in pods}}
+    if len(pods) <= min(context.out_limit, *usable.values()):
+        return None  # each could have a spare to itself
     together = f"{some([pod.name for pod in pods])} must be out together"
     if len(pods) > context.out_limit:
         return f"{together}, and limits.pods_out is {context.out_limit}"
@@ -120,9 +132,7 @@ def _never(context: DecisionContext, pods: Pods) -> str | None:
     own = Counter(pod.pool for pod in _idle(context, pods) if pod in context.spares(pod.pool))
     unheld = {pod.pool for pod in _idle(context, pods) if not pod.holding}
     for pool, needed in (swaps + own).items():
-        spares, index = context.spares(pool), context.index.pools[pool]
-        there_are = len(index.settled) + len(index.unsettled) + spares.returning
-        if needed <= there_are - spares.reserve or not (swaps[pool] or pool in unheld):
+        if needed <= usable[pool] or not (swaps[pool] or pool in unheld):
             continue
         if first:
             job = first[0].members[0].job.name
@@ -141,10 +151,9 @@ def _begin(context: DecisionContext, pods: Pods) -> tuple[Pods, str | None]:
     if not outage.linked:  # a replica moves out of the way first
         return pods, begin(context, outage.choices, outage.going_out)
     outage = _widened(context, outage)
-    for choice in outage.choices:
-        supply = Supply(context, choice.group.pool)
-        if choice.kind is not MoveKind.SWAP and len(supply.ready) < supply.expected:
-            context.short_of_spares.add(choice.group.pool)
+    for choice in (choice for choice in outage.choices if choice.kind is not MoveKind.SWAP):
+        supply, spares = Supply(context, choice.group.pool), context.spares(choice.group.pool)
+        if spares.returning and len(supply.ready) < supply.expected:
             return outage.linked, MORE_SPARES
     return outage.linked, begin(context, outage.choices, outage.going_out)
 
@@ -158,12 +167,16 @@ def _widened(context: DecisionContext, outage: _Outage) -> _Outage:
         for pod in context.index.with_work[choice.group].linked
         if pod.peers not in tried
     ]:
-        for peers, pod in {pod.peers: pod for pod in others}.items():
-            tried.add(peers)
-            more = _peers(context, pod)
-            wider = _is_prepared(context, more) and _outage(context, outage.linked + more)
+        sets = [_peers(context, pod) for pod in {pod.peers: pod for pod in others}.values()]
+        tried.update(pod.peers for pod in others)
+        # Usually they all fit, so they are tried together, and halved only if they don't.
+        batches = [[pods for pods in sets if _is_prepared(context, pods)]]
+        while batches and (batch := batches.pop()):
+            wider = _outage(context, outage.linked + [pod for pods in batch for pod in pods])
             if isinstance(wider, _Outage) and wider.linked and _fits(context, outage, wider):
                 outage = wider
+            elif half := len(batch) // 2:
+                batches += [batch[half:], batch[:half]]
     return outage
 
 
@@ -177,16 +190,20 @@ def _fits(context: DecisionContext, outage: _Outage, wider: _Outage) -> bool:
 
 def _outage(context: DecisionContext, pods: Pods) -> _Outage | str:
     """Work out the moves that would let these pods go out now, or return why there are none."""
-    if reason := _in_the_way(context, pods):
+    groups = _groups(context, pods)
+    if reason := _in_the_way(context, pods, groups):
         return reason
     ready = _destinations(context, pods)
     if isinstance(ready, str):
         return ready
+    if stuck := next((g for g in groups if not (ready[g.pool] or _may_wait(context, g))), None):
+        context.short_of_spares.add(stuck.pool)  # the usual answer, so it is found early
+        return MORE_SPARES
     first, swaps = _swaps_needed(context, pods)
     if lacking := {pool for pool in swaps if len(ready[pool]) < swaps[pool]}:
         context.short_of_spares |= lacking
         return MORE_SPARES
-    groups = first[:1] or sorted(_groups(context, pods), key=lambda g: _may_wait(context, g))
+    groups = first[:1] or sorted(groups, key=lambda group: _may_wait(context, group))
     stopping: dict[str, set[str]] = defaultdict(set)
     for placed in (placed for group in groups for placed in group.members):
         stopping[placed.job.name].add(placed.replica.name)
@@ -205,7 +222,7 @@ def _outage(context: DecisionContext, pods: Pods) -> _Outage | str:
     return outage
 
 
-def _in_the_way(context: DecisionContext, pods: Pods) -> str | None:
+def _in_the_way(context: DecisionContext, pods: Pods, groups: list[MoveGroup]) -> str | None:
     for pod in pods:
         if pod.other_rollout:
             return f"waits for rollout {pod.other_rollout}"
@@ -213,7 +230,7 @@ def _in_the_way(context: DecisionContext, pods: Pods) -> str | None:
             return pod.frozen
     if any(pod.name in context.kept for pod in _idle(context, pods)):
         return "waits for a pod of its leaf that is kept for a stopped replica"
-    for group in _groups(context, pods):
+    for group in groups:
         progress = context.index.with_work[group]
         if group.immovable or progress.unusable:
             return f"waits for {group.name} to leave another pod of its leaf"

@@ -109,7 +109,7 @@ def test_stopping_at_any_moment_restarts_every_replica_and_lifts_every_hold(flag
 
 @pytest.mark.parametrize("pods_per_leaf", [2, 3])
 def test_with_shared_leaves_every_run_ends_by_itself(pods_per_leaf):
-    for seed in range(40):
+    for seed in [*range(30), 94, 196, 273]:  # the last three have outages that compete for spares
         run = finished(seed, pods_per_leaf=pods_per_leaf)
         assert run.outcome in (RolloutState.COMPLETE, RolloutState.PARTIAL), seed
         assert_nothing_left_behind(run, seed)
