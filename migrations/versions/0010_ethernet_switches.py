@@ -30,14 +30,14 @@ def upgrade() -> None:
         _optional(sa.Text, "claimed_by", "drained_by", "failure"),
         _optional(sa.DateTime, "retired_at", "scanned_at", "lease_until"),
         _optional(sa.JSON, "before"),
-        refers={"fabric": "fabrics.name"},
+        refers={},
         indexed=["fabric", "claimed_by"],
     )
     _create(
         "leaf_pods",
         ["switch", "pod"],
         _required(sa.Text, "switch", "pod"),
-        refers={"switch": "ethernet_switches.name", "pod": "pods.name"},
+        refers={"switch": "ethernet_switches.name"},
         indexed=["pod"],
     )
     _create(
@@ -48,7 +48,7 @@ def upgrade() -> None:
         _required(sa.DateTime, "seen_at"),
         _optional(sa.Text, "serial", "previous", "version", "image_sha256"),
         _optional(sa.Text, "rollout", "changed_by"),
-        refers={"switch": "ethernet_switches.name", "rollout": "rollouts.id"},
+        refers={"switch": "ethernet_switches.name"},
         indexed=["switch", "rollout"],
     )
     _create(
@@ -63,7 +63,7 @@ def upgrade() -> None:
         _optional(sa.String(24), "cause"),
         _optional(sa.DateTime, "workflow_seen_at", "refused_since", "refused_at"),
         _optional(sa.DateTime, "out_at", "back_at"),
-        refers={"rollout": "rollouts.id", "switch": "ethernet_switches.name"},
+        refers={"switch": "ethernet_switches.name"},
         indexed=["batch"],
     )
 

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from rollout.control.state.rollout import RolloutRecord
 from rollout.control.state.switches import switches_of
-from rollout.db.tables import SWITCH_IN_USE, RolloutRow, RolloutSwitchRow, SwitchRow
+from rollout.db.tables import ITS_ROLLOUT, SWITCH_IN_USE, RolloutRow, RolloutSwitchRow, SwitchRow
 from rollout.inventory.switches import pods_of_leaves
 from rollout.model.documents.fleet import Attention
 from rollout.model.states import PodStep, public_state
@@ -60,7 +60,11 @@ def switches_needing_a_person(session: Session) -> Iterator[Attention]:
     rows = session.scalars(query.order_by(SwitchRow.name)).all()
     ours = [row for row in rows if row.failure or row.drained_by]
     for row in ours[:1]:
-        tried = select(RolloutSwitchRow.rollout).filter_by(switch=row.name).join(RolloutRow)
+        tried = (
+            select(RolloutSwitchRow.rollout)
+            .filter_by(switch=row.name)
+            .join(RolloutRow, ITS_ROLLOUT)
+        )
         last = session.scalars(tried.order_by(RolloutRow.started_at.desc())).first()
         yield Attention(
             kind="switch_failed",

@@ -27,8 +27,8 @@ def ethernet_facts(ethernet: EthernetPlan) -> list[tuple[str, object]]:
     if spines:
         canary = "after a canary, " if ethernet.canary_waves else ""
         rows.append(("Spines", f"{spines:,}, {canary}one plane at a time while jobs run"))
-        cost = f"their lost bandwidth is {ethernet.lost_gpu_hours:,.0f} of the GPU-hours"
-        rows.append(("", f"{cost}; {ethernet.assumption}"))
+        rows.append(("", f"the lost bandwidth costs {ethernet.lost_gpu_hours:,.0f} GPU-hours"))
+        rows.append(("", ethernet.assumption or ""))
     if ethernet.up_to_date:
         rows.append(("Up to date", f"{switch_count(len(ethernet.up_to_date))}, left alone"))
     if ethernet.blocked:

@@ -43,7 +43,7 @@ def test_every_line_that_init_comments_out_can_be_used(tmp_path):
     assert Home(tmp_path).site.scheduler is None
     body = (tmp_path / "site.yaml").read_text().partition("\n\n")[2]
     (tmp_path / "site.yaml").write_text(used := re.sub(r"(?m)^( *)# ", r"\1", body))
-    assert set(Site.model_fields) - Home(tmp_path).site.model_fields_set == {"speed", "image_url"}
+    assert set(Site.model_fields) - Home(tmp_path).site.model_fields_set == {"speed"}
     schema = json.loads((tmp_path / "site.schema.json").read_text())
     Draft202012Validator(schema).validate(yaml.safe_load(used))
 

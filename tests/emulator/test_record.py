@@ -22,7 +22,11 @@ class Bench:
 
     def __init__(self, seed=0):
         self.site = EmulatedSite(
-            lay_out(3, [PLATFORMS["clemente"]]), seed=seed, random_faults=False, whole_rack=True
+            lay_out(3, [PLATFORMS["clemente"]]),
+            seed=seed,
+            random_faults=False,
+            whole_rack=True,
+            planes=2,
         )
         self.time = 0
         self.site.world.timeline = Timeline(1, lambda: self.time)
@@ -50,12 +54,28 @@ class Bench:
     def stop(self, replica):
         self.scheduler._stop({"job": "big", "replica": replica})
 
+    def restart(self, switch):
+        self.site.switches[switch].next_version = "9"
+        self.site.switches[switch].restart()
+
+    def drain(self, spine, is_drained=True):
+        self.site.switches[f"hall-1-spine-{spine}"].set_drain(is_drained)
+        self.wait(5)
+
     @property
     def violations(self):
         return {entry["violation"] for entry in self.site.report()["violations"]}
 
 
 PROVOCATIONS = {
+    Violation.LEAF_UNDER_JOB: lambda b: b.restart("pod-02-leaf"),
+    Violation.SPINE_RESTARTED_WITH_TRAFFIC: lambda b: b.restart("hall-1-spine-1-1"),
+    Violation.TWO_PLANES_IMPAIRED: lambda b: (b.drain("1-1"), b.drain("2-1")),
+    Violation.WRONGLY_UNDRAINED: lambda b: (
+        b.drain("1-1"),
+        b.restart("hall-1-spine-1-1"),
+        b.drain("1-1", False),
+    ),
     Violation.POWER_CUT_UNDER_JOB: lambda b: b.site.devices["pod-02-s01"].power_off(False),
     Violation.ARMED_UNDER_JOB: lambda b: b.upload(b.busy),
     Violation.DISTURBED_WITHOUT_HOLD: lambda b: (b.release(b.idle), b.off(b.idle)),

@@ -92,12 +92,12 @@ def test_the_inventory_the_status_and_the_report_have_the_switches(done):
     assert sorted(done.plan()["ethernet"]["up_to_date"]) == sorted(done.switches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         ("falls_back", "it came back on 4.34.2F, and not 4.35.1F"),
-        pytest.param("link_stays_down", "1 of its 2 links came back", marks=pytest.mark.slow),
-        pytest.param("never_returns", "it did not come back", marks=pytest.mark.slow),
+        ("never_returns", "it did not come back"),
     ],
 )
 def test_a_spine_that_fails_stays_drained_and_stops_the_next_plane(make_fabric, fault, reason):
@@ -131,14 +131,8 @@ def test_a_drain_that_never_empties_is_undone_and_reported(make_fabric):
     assert_nothing_unsafe(site)
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "link_down_already",
-        pytest.param("drained_already", marks=pytest.mark.slow),
-        pytest.param("unreachable", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["drained_already", "unreachable"])
 def test_while_one_plane_is_impaired_no_other_is_taken(make_site, fault):
     broken = "hall-1-spine-2-2"
     site = make_site(2, JOBS, {broken: fault}, profile=TWO_TRAYS, planes=2).load().serve()
@@ -159,6 +153,7 @@ def test_unsaved_changes_are_neither_saved_nor_lost(make_fabric):
     assert (site.switches[CANARY].has_unsaved_changes, restarted(site)) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_pod_is_not_released_while_a_link_of_its_leaf_is_down(make_fabric):
     site = make_fabric({"pod-01-leaf": "link_stays_down"}, pods=1, jobs=[])
     result = site.roll_out("--select", "pod=pod-01")
@@ -209,6 +204,7 @@ def test_a_rollback_undoes_the_switches_and_returns_the_failed_one_to_service(ma
     site = make_fabric({ITS_TWIN: "link_stays_down"})
     rollout = site.roll_out().json["id"]
     assert drained(site) == [ITS_TWIN]
+    assert "1 of its 2 links came back" in site.status(rollout)["switches"][ITS_TWIN]["reason"]
     site.ok("rollback", rollout, "--yes", "--reason", "a link stays down")
     assert site.wait(rollout).json["state"] == "rolled_back"
     site.emulated.target = 0

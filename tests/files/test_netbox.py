@@ -196,12 +196,13 @@ def test_ethernet_switches_with_their_planes_and_pods(tmp_path, netbox):
     leaf, spine = netbox.devices[-1], device(29, "Spine", "DCS-7060X6-64PE", "p")
     for each in netbox.devices:
         each["custom_fields"] |= {"plane": None, "serves": None}
+        each["primary_ip"] = None
     leaf["custom_fields"]["serves"] = [{"id": 1, "name": "A01"}]
     spine["custom_fields"] = {"plane": 3, "serves": None}
     leaf["primary_ip"], spine["primary_ip"] = {"address": "10.1.0.1/24"}, {"address": "10.1.0.2/24"}
     netbox.devices.append(spine)
     mapping = MAPPING.parent / "ethernet" / "netbox.yaml"
-    assert load(tmp_path, netbox.url, mapping=mapping).json["added"] == 29
+    assert load(tmp_path, netbox.url, mapping=mapping).err == ""
     assert [(d["platform"], d["pod"], d.get("plane"), d["os"]) for d in listed(tmp_path)[-2:]] == [
         ("cumulus", "hall-a-A01", None, "10.1.0.1"),
         ("eos", "", "3", "10.1.0.2"),

@@ -105,9 +105,17 @@ def late_trays(folder):
         return histories_of(site)
 
 
+def ethernet(folder):
+    """A pod with its leaf, and then one spine."""
+    with Site(folder, 1, profile=ONE_TRAY, planes=2) as site:
+        others = ("--select", "device!=*-spine-2-*", "--select", "device!=*-spine-1-2")
+        assert site.load().serve().roll_out(*others).code == 0
+        return histories_of(site)
+
+
 SCENARIOS = {
     each.__name__: each
-    for each in (canary, converge, continued, failed_phase, failed_probe, late_trays)
+    for each in (canary, converge, continued, failed_phase, failed_probe, late_trays, ethernet)
 }
 
 

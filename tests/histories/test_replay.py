@@ -56,8 +56,9 @@ def test_a_stored_history_replays(name):
 
 
 def test_every_kind_of_workflow_has_one():
-    assert set(map(kind, HISTORIES.values())) == {"Canary", "Converge", "Rollout", "Pod", "Probes"}
-    assert len(WORKFLOWS) == 5
+    kinds = {"Canary", "Converge", "Rollout", "Pod", "Probes", "Switches"}
+    assert set(map(kind, HISTORIES.values())) == kinds
+    assert len(WORKFLOWS) == len(kinds)
 
 
 def test_a_rollout_continues_as_new_and_its_next_run_completes():

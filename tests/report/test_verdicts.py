@@ -1,6 +1,7 @@
 """The few words at the top of a live page."""
 
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -13,7 +14,8 @@ from rollout.report.html.verdicts import Verdict, fleet_verdict, rollout_verdict
 
 def fleet(*kinds, pods=16):
     items = [Attention(kind=kind, subjects=["a", "b"], what="", command="") for kind in kinds]
-    return FleetStatus.model_construct(at=datetime.now(UTC), pods=pods, attention=items)
+    counts = {"pods": pods, "devices": SimpleNamespace(total=pods * 27)}
+    return FleetStatus.model_construct(at=datetime.now(UTC), attention=items, **counts)
 
 
 def status(state="running", pod="upgraded", failed=None, **more):

@@ -11,7 +11,7 @@ from rollout.control.plans.gaps import Gaps, bundles_once_wanted
 from rollout.control.plans.switches import choose_switches
 from rollout.control.state.halts import halt_in_force
 from rollout.control.state.switches import WAITING
-from rollout.db.tables import RolloutRow, RolloutSwitchRow, SwitchRow, TargetRow
+from rollout.db.tables import ITS_ROLLOUT, RolloutRow, RolloutSwitchRow, SwitchRow, TargetRow
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
 from rollout.inventory.directives import frozen_switches, pinned_switches, switch_targets
@@ -25,7 +25,9 @@ def switches_being_upgraded(session: Session) -> dict[str, str]:
     """Return the switches that a live rollout may still change, each with that rollout."""
     result = RolloutSwitchRow
     to_do = result.step.in_([*WAITING, *IN_FLIGHT, PodStep.BLOCKED, PodStep.QUARANTINED])
-    query = select(result.switch, result.rollout).join(RolloutRow).filter_by(ended_at=None)
+    query = (
+        select(result.switch, result.rollout).join(RolloutRow, ITS_ROLLOUT).filter_by(ended_at=None)
+    )
     return dict(session.execute(query.where(to_do | RolloutRow.rolling_back)).all())
 
 
@@ -72,7 +74,9 @@ def add_switch_gaps(
 def _given_up(session: Session) -> dict[tuple[str, str], datetime]:
     """Return when a rollout last ended without a switch, by switch and bundle."""
     result = RolloutSwitchRow
-    query = select(result.switch, result.bundle, func.max(RolloutRow.ended_at)).join(RolloutRow)
+    query = select(result.switch, result.bundle, func.max(RolloutRow.ended_at)).join(
+        RolloutRow, ITS_ROLLOUT
+    )
     is_final = RolloutRow.converges.is_(True) | (RolloutRow.state == RolloutState.ABORTED)
     query = query.where(is_final, result.step.not_in([PodStep.UPGRADED, PodStep.SKIPPED]))
     rows = session.execute(query.group_by(result.switch, result.bundle))

@@ -47,6 +47,7 @@ from rollout.db.tables.rollouts import (
     SeenRow,
 )
 from rollout.db.tables.switches import (
+    ITS_ROLLOUT,
     SWITCH_IN_USE,
     LeafPodRow,
     RolloutSwitchRow,
@@ -63,6 +64,7 @@ from rollout.db.tables.training import (
 
 __all__ = [
     "IN_USE",
+    "ITS_ROLLOUT",
     "OUT_FOR_REPAIR",
     "SWITCH_IN_USE",
     "Base",

@@ -1,4 +1,8 @@
-"""Defines the tables for Ethernet switches, and for their part in rollouts."""
+"""Defines the tables for Ethernet switches, and for their part in rollouts.
+
+They have no foreign keys to older tables. Those would keep `pg_restore --clean` from restoring a
+backup that was made before these tables existed.
+"""
 
 from datetime import datetime
 from typing import Any
@@ -7,6 +11,7 @@ from sqlalchemy import ForeignKey
 from sqlalchemy.orm import Mapped, mapped_column
 
 from rollout.db.tables.base import Base
+from rollout.db.tables.rollouts import RolloutRow
 from rollout.model.states import Cause, PodStep
 
 
@@ -15,7 +20,7 @@ class SwitchRow(Base):
 
     __tablename__ = "ethernet_switches"
     name: Mapped[str] = mapped_column(primary_key=True)
-    fabric: Mapped[str] = mapped_column(ForeignKey("fabrics.name"), index=True)
+    fabric: Mapped[str] = mapped_column(index=True)
     rack: Mapped[str]
     platform: Mapped[str]
     os: Mapped[str | None]
@@ -48,7 +53,7 @@ class SwitchRow(Base):
 class LeafPodRow(Base):
     __tablename__ = "leaf_pods"
     switch: Mapped[str] = mapped_column(ForeignKey("ethernet_switches.name"), primary_key=True)
-    pod: Mapped[str] = mapped_column(ForeignKey("pods.name"), primary_key=True, index=True)
+    pod: Mapped[str] = mapped_column(primary_key=True, index=True)
 
 
 class SwitchChangeRow(Base):
@@ -62,7 +67,7 @@ class SwitchChangeRow(Base):
     version: Mapped[str | None]
     image_sha256: Mapped[str | None]
     seen_at: Mapped[datetime]
-    rollout: Mapped[str | None] = mapped_column(ForeignKey("rollouts.id"), index=True)
+    rollout: Mapped[str | None] = mapped_column(index=True)
     changed_by: Mapped[str | None]
 
 
@@ -70,7 +75,7 @@ class RolloutSwitchRow(Base):
     """Tracks one switch in one rollout. It goes through the same steps as a pod."""
 
     __tablename__ = "rollout_switches"
-    rollout: Mapped[str] = mapped_column(ForeignKey("rollouts.id"), primary_key=True)
+    rollout: Mapped[str] = mapped_column(primary_key=True)
     switch: Mapped[str] = mapped_column(ForeignKey("ethernet_switches.name"), primary_key=True)
     fabric: Mapped[str]
     plane: Mapped[str | None]
@@ -91,4 +96,5 @@ class RolloutSwitchRow(Base):
     progress: Mapped[dict[str, Any]] = mapped_column(default=dict)
 
 
+ITS_ROLLOUT = RolloutRow.id == RolloutSwitchRow.rollout  # for joins
 SWITCH_IN_USE = SwitchRow.retired_at.is_(None)

@@ -72,7 +72,7 @@ def _assumption(ethernet: EthernetPlan, policy: Policy) -> str | None:
         return None
     planes = min(ethernet.planes[group.fabric] for group in ethernet.spines)
     return (
-        f"it assumes that jobs spend {policy.ethernet.exposed_share} of each step waiting for the "
-        f"network (ethernet.exposed_share), so they run {policy.ethernet.share_lost(planes):.1%} "
-        f"slower while one of {planes} planes is drained. That share has not been measured"
+        f"that assumes jobs wait for the network for {policy.ethernet.exposed_share} of each step "
+        f"(ethernet.exposed_share), and so run {policy.ethernet.share_lost(planes):.1%} slower "
+        f"while one of {planes} planes is drained"
     )
