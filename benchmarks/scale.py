@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -114,31 +115,39 @@ def workers(targets: Targets) -> None:
     targets.at_most("% of the pods' phases spent waiting for locks", round(share * 100, 1), 5)
 
 
-def seconds_to_decide(fleet: scenarios.Fleet) -> float:
-    """Return the median CPU time of a one-pod rollout's decision, with that of SQLite."""
-    with Bench() as bench:
-        planning.load(bench, fleet)
-        home, pod = Home(bench.path), fleet.jobs[0]["replicas"][0]["pods"][0]
-        files = ("--jobs", bench.path / "jobs.yaml", "--policy", bench.path / "policy.yaml")
-        plan = bench.run("plan", "reference", f"--select=pod={pod}", *files).result
-        for replica in (replica for job in fleet.jobs for replica in job["replicas"]):
-            replica["nodes"] = [f"{p}-c{n:02}" for p in replica["pods"] for n in range(1, 17)]
-        state = json.dumps({"jobs": fleet.jobs, "holds": {}, "down": []})
-        database, times = Database.open(home.database_url), []
+def decision_timer(bench: Bench, fleet: scenarios.Fleet) -> Callable[[], float]:
+    """Start a one-pod rollout, and return what measures a decision's CPU time, with SQLite's."""
+    planning.load(bench, fleet)
+    home, pod = Home(bench.path), fleet.jobs[0]["replicas"][0]["pods"][0]
+    files = ("--jobs", bench.path / "jobs.yaml", "--policy", bench.path / "policy.yaml")
+    plan = bench.run("plan", "reference", f"--select=pod={pod}", *files).result
+    for replica in (replica for job in fleet.jobs for replica in job["replicas"]):
+        replica["nodes"] = [f"{p}-c{n:02}" for p in replica["pods"] for n in range(1, 17)]
+    state = json.dumps({"jobs": fleet.jobs, "holds": {}, "down": []})
+    database = Database.open(home.database_url)
+    with database.write() as session:
+        lifecycle.start(session, find_plan(session, plan["id"]), home.clock, Operator("ada"))
+        begin_reconcile(session, plan["id"], None)
+
+    def seconds() -> float:
+        reading = Reading(Snapshot.model_validate_json(state), utc_now(), "none", {})
+        began = time.thread_time()
         with database.write() as session:
-            lifecycle.start(session, find_plan(session, plan["id"]), home.clock, Operator("ada"))
-            begin_reconcile(session, plan["id"], None)
-        for _ in range(21):
-            reading = Reading(Snapshot.model_validate_json(state), utc_now(), "none", {})
-            began = time.thread_time()
-            with database.write() as session:
-                make_decision(session, plan["id"], reading, WorkerView(None, None, None))
-            times.append(time.thread_time() - began)
-        return statistics.median(times)
+            make_decision(session, plan["id"], reading, WorkerView(None, None, None))
+        return time.thread_time() - began
+
+    return seconds
 
 
 def decision(targets: Targets) -> None:
-    small, large = (seconds_to_decide(f()) for f in (scenarios.frontier, scenarios.million))
+    with Bench() as first, Bench() as second:
+        timers = (
+            decision_timer(first, scenarios.frontier()),
+            decision_timer(second, scenarios.million()),
+        )
+        # They take turns, because the machine's speed varies from minute to minute.
+        rounds = [[statistics.median(t() for _ in range(11)) for t in timers] for _ in range(9)]
+    small, large = map(statistics.median, zip(*rounds, strict=True))
     what = f"a decision takes {large * 1000:.0f} ms, and in frontier {small * 1000:.0f}; the ratio"
     targets.at_most(what, round(large / small, 2), 1.5)
 

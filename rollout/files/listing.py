@@ -87,8 +87,8 @@ def _whole(rows: Iterable[Row], required: list[str], problems: Problems) -> Iter
         if not ("bmc" in cells and "pod" in cells) and not is_switch(cells):
             for name in (name for name in required if name not in cells):
                 raise InputError(
-                    f"{problems.source}:{line}: there is no column {name}, which only an "
-                    "`ethernet` switch can do without. Add it."
+                    f"{problems.source}:{line}: its kind is {cells['kind'][:40]!r}, and only "
+                    f"`ethernet` can do without the column {name}. Correct the kind, or add that."
                 )
         yield line, cells
 

@@ -1,9 +1,10 @@
 """Loads which nodes each pod has, and keeps that in memory until the inventory changes."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import QueryableAttribute, Session
@@ -11,6 +12,8 @@ from sqlalchemy.orm import QueryableAttribute, Session
 from rollout.db.tables import IN_USE, DeviceRow, InventoryRevisionRow, PodRow
 from rollout.model.platform import Kind
 from rollout.planning.state import Pool
+
+_MANY_NODES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,20 @@ class Layout:
     trays: Mapping[str, list[str]]  # by pod, in order
     pod_of: Mapping[str, str]  # by node
     excluded: frozenset[str]  # nodes
+
+    def trays_by_pod(self, nodes: Sequence[str]) -> Mapping[str, int]:
+        """Return how many of these nodes are in each pod."""
+        if len(nodes) < _MANY_NODES:
+            return self._count(nodes)
+        return self._count_joined("\n".join(nodes))
+
+    def _count(self, nodes: Sequence[str]) -> Mapping[str, int]:
+        return Counter(filter(None, map(self.pod_of.get, nodes)))
+
+    @cached_property
+    def _count_joined(self) -> Callable[[str], Mapping[str, int]]:
+        # A large replica rarely moves, and joining its nodes is quicker than looking each one up.
+        return lru_cache(2048)(lambda names: self._count(names.split("\n")))
 
 
 # With more names than this, reading the whole table is about as quick as looking each one up.

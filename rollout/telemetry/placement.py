@@ -26,7 +26,7 @@ class Placing:
 
         A replica is on the pod of every node that it lists, as well as on the pods that it names.
         """
-        trays = {id(r): self._trays_taken(r) for job in jobs for r in job.replicas}
+        trays = {id(r): self._layout.trays_by_pod(r.nodes) for job in jobs for r in job.replicas}
         self._replicas_on = Counter(pod for taken in trays.values() for pod in taken)
         self._trays_wanted = Counter()
         for taken in trays.values():
@@ -42,10 +42,7 @@ class Placing:
             placed.append(job.model_copy(update=changes))
         return placed
 
-    def _trays_taken(self, replica: Replica) -> Counter[str]:
-        return Counter(filter(None, map(self._pod_of.get, replica.nodes)))
-
-    def _placed(self, replica: Replica, taken: Counter[str]) -> Replica:
+    def _placed(self, replica: Replica, taken: Mapping[str, int]) -> Replica:
         changes: dict[str, object] = {"pods": list(dict.fromkeys([*replica.pods, *taken]))}
         if taken and not replica.pods and replica.gpus is None:
             # The replica must restart on as many trays as it has now.
@@ -55,7 +52,7 @@ class Placing:
                 changes["gpus"] = max(taken.values()) * len(taken) * platform.gpus_per_tray
         return replica.model_copy(update=changes)
 
-    def _obstacle(self, replica: Replica, taken: Counter[str]) -> str | None:
+    def _obstacle(self, replica: Replica, taken: Mapping[str, int]) -> str | None:
         """Return why a replica can't be moved, or None if it can."""
         outside = (n for n in replica.nodes if n not in self._pod_of)
         if taken and not replica.pods and not replica.without_gpus.issuperset(outside):

@@ -1,5 +1,7 @@
 """Find the part of the fleet that a rollout's decision depends on."""
 
+import math
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -40,7 +42,6 @@ def scope_of(
     if len(pods) == len(layout.trays):
         return pods, snapshot.jobs
 
-    nodes = {node for pod in pods for node in layout.trays[pod]}
     ours = {job for job, _ in moves}
     # Ending a job changes the load on every fabric that it runs in.
     notices = select(NoticeRow.job).filter_by(rollout=rollout.id)
@@ -50,23 +51,14 @@ def scope_of(
     concerned: list[Job] = []
     replicas: list[Replica] = []
     for job in snapshot.jobs:
-        here = [
-            r for r in job.replicas if not (pods.isdisjoint(r.pods) and nodes.isdisjoint(r.nodes))
-        ]
         # A share is raised to fit a large replica, wherever it runs.
-        if limit.is_share and job.movable:
-            here += [r for r in job.replicas if _has_pods(r, slots, layout)]
+        large = slots if limit.is_share and job.movable else math.inf
+        placed = ((r, {*r.pods, *layout.trays_by_pod(r.nodes)}) for r in job.replicas)
+        here = [r for r, on in placed if len(on) >= large or not on.isdisjoint(pods)]
         if here or job.name in ours:
             concerned.append(job)
             replicas += job.replicas if job.name in wanted else here
     for replica in replicas:  # which may reach into other pools
         pods.update(pod for pod in replica.pods if pod in layout.trays)
-        pods.update(filter(None, map(layout.pod_of.get, replica.nodes)))
+        pods.update(layout.trays_by_pod(replica.nodes))
     return pods, concerned
-
-
-def _has_pods(replica: Replica, least: int, layout: Layout) -> bool:
-    """Return whether a replica is on at least this many pods."""
-    if replica.pods or len(replica.nodes) < least:
-        return len(replica.pods) >= least
-    return len(set(filter(None, map(layout.pod_of.get, replica.nodes)))) >= least
