@@ -80,6 +80,12 @@ def compare_switches(
     going = {switch.name for switch in retired} | lines.keys()
     after = {name: switch for name, switch in before.items() if name not in going} | listed
     changed = [switch for name, switch in listed.items() if switch != before.get(name)]
+    known = {*fabric_of.values(), *(switch.fabric for switch in before.values())}
+    problems.warnings += [
+        f"The fabric {fabric!r} is new, and has spines but no pod. If they belong to another, "
+        "correct that, or its planes will be judged without them."
+        for fabric in sorted({switch.fabric for switch in changed} - known if known else ())
+    ]
     claimed = _claims(session)
     busy = (
         (s.name, f"{s.name} can't be changed while rollout {claimed[s.name]} is working on it.")

@@ -103,19 +103,20 @@ def record_reading(
     row.version, row.scanned_at, row.pins = reading.version, now, dict(seen.pins)
     row.is_drained, row.links_up = reading.drained, reading.links_up
     row.sessions_up = reading.sessions_up
+    if not (reading.drained or row.claimed_by):
+        row.drained_by = None  # someone has lifted it, so the next drain will be theirs
     row.most_links = max(row.most_links, reading.links_up)
     row.most_sessions = max(row.most_sessions, reading.sessions_up)
     return has_changed
 
 
 def record_scanned(session: Session, seen: SwitchObservation) -> bool:
-    """Store a scan's reading, and notice a drain or a failure that someone has dealt with."""
+    """Store a scan's reading, and notice a failure that someone has dealt with."""
     has_changed = record_reading(session, seen)
     row = session.get_one(SwitchRow, seen.switch)
-    if not seen.reading.drained:
-        row.drained_by = None
-        if not (row.before and seen.reading.missing_since(SwitchReading(**row.before))):
-            row.failure = row.before = None
+    lacks_links = row.before and seen.reading.missing_since(SwitchReading(**row.before))
+    if not (seen.reading.drained or lacks_links):
+        row.failure = row.before = None
     return has_changed
 
 

@@ -79,6 +79,10 @@ class SwitchProgress(BaseModel):
     """Tracks one switch's upgrade, so that any worker can take it over. Times are epoch seconds."""
 
     before: SwitchReading | None = None  # just before its drain or restart
+    drain_sent: bool = False
+    command_ends_by: float | None = None  # a drain or an undrain that may outlive its worker
+    armed: bool = False
+    restart_error: str | None = None  # what came back in place of an acknowledgement
     activations: int = 0
     activated_at: float | None = None
     acknowledged: bool = False

@@ -93,3 +93,8 @@ def test_doctor_reads_switches_and_says_what_they_lack(make_site):
     checks = {each["check"]: each for each in site.load()("doctor", "--json").json["checks"]}
     assert (checks["devices"]["ok"], checks["switches"]["ok"]) == (True, False)
     assert "hall-1-spine-1-1" in checks["switches"]["detail"]
+
+
+def test_a_spine_in_a_fabric_that_nothing_else_is_in_gets_a_warning(site):
+    (warning,) = load(site, HEADER + SPINE.replace("hall-1", "hal-1")).json["warnings"]
+    assert "'hal-1' is new, and has spines but no pod" in warning

@@ -46,6 +46,7 @@ def surveyed(plane="1", impaired=()):
 
 DRAINED = [surveyed(), sent("drain")]
 RESTARTED = [*DRAINED, event(0, "switch_empty", switch="s1"), sent("restart")]
+FAILED = [*RESTARTED, event(0, "switch_quarantined", switch="s1")]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,17 @@ RESTARTED = [*DRAINED, event(0, "switch_empty", switch="s1"), sent("restart")]
         ([*DRAINED, sent("restart")], ["17"]),
         ([*RESTARTED, sent("undrain")], ["17"]),
         ([sent("undrain")], ["17"]),
+        ([*FAILED, sent("undrain")], ["17"]),
+        ([*FAILED, surveyed(impaired="2"), sent("drain")], ["16"]),
+        (
+            [
+                *FAILED,
+                event(0, "switch_out_already", switch="s1"),
+                surveyed("1", "2"),
+                sent("drain"),
+            ],
+            [],
+        ),
     ],
 )
 def test_the_audit_names_each_broken_rule(events, rules):

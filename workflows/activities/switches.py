@@ -11,13 +11,14 @@ from sqlalchemy.orm import Session
 from temporalio import activity
 
 from rollout.clock import utc_now
-from rollout.control.execution import switch_journal
+from rollout.control.execution import plane_surveys, switch_journal
 from rollout.control.execution.leaves import pods_of_leaf
 from rollout.control.execution.switch_journal import SwitchAttempt, SwitchJournal
 from rollout.control.state.restores import check_bookmark
+from rollout.control.state.rollout import RolloutRecord
 from rollout.db.locks import SITE
-from rollout.devices.drivers.ethernet.connect import read_switches
-from rollout.devices.errors import HaltedError, SiteError
+from rollout.devices.drivers.ethernet.connect import driver_for, read_switches
+from rollout.devices.errors import HaltedError, NoAnswerError, SiteError
 from rollout.devices.upgrade.switch_procedures import SwitchProcedure
 from rollout.devices.upgrade.switch_upgrade import SwitchContext
 from rollout.inventory.layout import layout_of
@@ -134,9 +135,9 @@ class _Guard:
             nodes = set(trays[pod])
             leaving = [job for node in sorted(nodes) for job in snapshot.leaving.get(node, ())]
             if jobs := jobs_on(snapshot, pod, nodes) + leaving:
-                raise SiteError(f"it was not restarted, since {jobs[0]} is running on {pod}")
+                raise SiteError(f"{jobs[0]} is running on {pod}")
             if free := sorted(nodes - snapshot.holds.keys()):
-                raise SiteError(f"it was not restarted, since our hold on {free[0]} was lifted")
+                raise SiteError(f"our hold on {free[0]} was lifted")
 
     async def conclude(
         self, work: SwitchWork, step: PodStep, reason: str | None = None, cause: Cause | None = None
@@ -150,26 +151,33 @@ class _Guard:
         return await self._surveys.next_run()
 
     async def _survey(self) -> tuple[str, bool] | None:
-        others = await self._database.run_read(switch_journal.other_switches, self._first)
+        rollout = self._attempt.rollout
+        others = await self._database.run_read(plane_surveys.spines_to_survey, rollout, self._first)
         found = await read_switches(self._runtime.access, others)
         # One lost reply among thousands must not look like a dead switch.
         silent = [each for each in others if isinstance(found[each[0].name], str)]
         found |= await read_switches(self._runtime.access, silent[:_CONTROLS])
         return await self._database.run_locked(
-            SITE, switch_journal.admit_plane, self._attempt.rollout, self._first, found
+            SITE, plane_surveys.admit_plane, rollout, self._first, found
         )
 
     async def pods(self) -> PodsOfLeaves:
         return await self._pods.next_run()
 
     async def is_outage(self) -> bool:
-        return await self._outages.next_run()
+        is_outage, rollout = await self._outages.next_run(), self._attempt.rollout
+        if is_outage and await self._database.run_read(
+            lambda session: RolloutRecord(session, rollout).row.aborting
+        ):
+            raise SiteError("the rollout was aborted while it and its fabric's spines were silent")
+        return is_outage
 
     async def _are_controls_silent(self) -> bool:
-        others = await self._database.run_read(switch_journal.other_switches, self._first)
+        others = await self._database.run_read(plane_surveys.controls_for, self._first)
         controls = random.sample(others, min(len(others), _CONTROLS))
-        found = await read_switches(self._runtime.access, controls)
-        return bool(found) and all(isinstance(each, str) for each in found.values())
+        reads = (driver_for(self._runtime.access, *control).read() for control in controls)
+        found = await asyncio.gather(*reads, return_exceptions=True)
+        return bool(found) and all(isinstance(each, NoAnswerError) for each in found)
 
     async def await_end_of_halt(self) -> None:
         while await self._runtime.halts.next_run():

@@ -175,7 +175,7 @@ class SwitchDecisions:
             view.refused_since = self._rollout.t(result.refused_since)
 
     def _replace_lost_canary(self, spines: list[RolloutSwitchRow]) -> None:
-        """Move another spine into a canary wave whose own has ended with no restart to judge."""
+        """Swap a later spine for a canary that has ended with no restart to judge."""
         wave = self._rollout.row.wave
         own = [spine for spine in spines if spine.wave == wave]
         is_open = any(s.step in IN_FLIGHT or s.step in WAITING or s.out_at for s in own)
@@ -185,7 +185,7 @@ class SwitchDecisions:
         alike = set(self._session.scalars(select(SwitchRow.name).filter_by(platform=platform)))
         later = (s for s in spines if s.wave > wave and s.step in WAITING and s.switch in alike)
         if spine := min(later, key=lambda spine: spine.wave, default=None):
-            spine.wave = wave
+            spine.wave, own[0].wave = wave, spine.wave
 
     def journal(self, action: actions.Action) -> None:
         """Record an action that is about switches."""

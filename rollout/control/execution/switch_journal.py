@@ -5,7 +5,6 @@ every function here that writes needs the site lock.
 """
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -20,13 +19,12 @@ from rollout.control.state.restores import needs_recovery
 from rollout.control.state.rollout import RolloutRecord
 from rollout.control.state.switches import set_step
 from rollout.db.database import database_time
-from rollout.db.tables import SWITCH_IN_USE, FabricRow, RolloutSwitchRow, SwitchRow
+from rollout.db.tables import FabricRow, RolloutSwitchRow, SwitchRow
 from rollout.files.site import SchedulerSettings
 from rollout.inventory.bans import ban_on
 from rollout.inventory.bundles import catalogue
-from rollout.inventory.switches import listed_switches, record_reading, spine_health, switch_rows
+from rollout.inventory.switches import listed_switches, record_reading, switch_rows
 from rollout.model.ethernet import (
-    Switch,
     SwitchObservation,
     SwitchProgress,
     SwitchReading,
@@ -34,8 +32,7 @@ from rollout.model.ethernet import (
     switch_image,
 )
 from rollout.model.policy import Policy
-from rollout.model.states import Cause, PodStep, RolloutState
-from rollout.planning.planes import impaired_planes, why_not_plane
+from rollout.model.states import Cause, PodStep
 
 
 @dataclass
@@ -44,7 +41,7 @@ class SwitchAttempt:
 
     rollout: str
     work: list[SwitchWork]
-    lease_left: float  # real seconds until the previous attempt's leases expire
+    lease_left: float  # real seconds until the previous attempt's leases and commands end
     clock: Clock
     policy: Policy
     scheduler: SchedulerSettings | None
@@ -69,13 +66,14 @@ def begin_switches(session: Session, rollout_id: str, batch: str) -> SwitchAttem
             )
             continue
         row.epoch += 1
-        lease_left = max(lease_left, ((row.lease_until or now) - now).total_seconds())
         progress = SwitchProgress.model_validate(result.progress)
+        lease_left = max(lease_left, ((row.lease_until or now) - now).total_seconds())
+        lease_left = max(lease_left, (progress.command_ends_by or 0.0) - time.time())
         has_failed = bool(row.failure) and not progress.activations
         if has_failed and row.before:
             progress.before = SwitchReading.model_validate(row.before)
         if row.drained_by and not result.progress:
-            rollout.log("switch_inherited", switch=row.name, has_failed=has_failed)
+            rollout.log("switch_inherited", switch=row.name)
         work.append(
             SwitchWork(
                 switch=listed[row.name],
@@ -123,7 +121,7 @@ class SwitchJournal:
         if event == "verified":
             row.failure = row.before = None
             self._result.back_at = self._rollout.now
-        if event == "undrained":
+        if not work.drain_is_ours:
             row.drained_by = None
 
     def intend(self, action: str) -> Grant:
@@ -191,39 +189,3 @@ class SwitchJournal:
         begins = max(self._rollout.now, fabric.link_busy_until or self._rollout.now)
         fabric.link_busy_until = self._rollout.clock.after(begins, seconds)
         return begins
-
-
-def other_switches(session: Session, switch: Switch) -> list[tuple[Switch, dict[str, str]]]:
-    """Return the spines of a switch's fabric that are not in its plane, with their pins."""
-    query = select(SwitchRow.name, SwitchRow.pins).filter_by(fabric=switch.fabric)
-    query = query.where(SWITCH_IN_USE, SwitchRow.plane != (switch.plane or ""))
-    pins = dict(session.execute(query).all())
-    return [(each, pins[name]) for name, each in listed_switches(session, pins).items()]
-
-
-def admit_plane(
-    session: Session, rollout_id: str, spine: Switch, found: Mapping[str, SwitchObservation | str]
-) -> tuple[str, bool] | None:
-    """Judge a reading of a spine's other planes. Return why its own may not go, or None.
-
-    `found` has each spine's reading, or why there is none. The second result says whether the
-    reason is an impaired plane.
-    """
-    rollout = RolloutRecord(session, rollout_id)
-    if rollout.row.state is not RolloutState.RUNNING or rollout.row.aborting:
-        return f"the rollout is {'aborted' if rollout.row.aborting else 'paused'}", False
-    query = select(SwitchRow).filter_by(fabric=spine.fabric)
-    rows = session.scalars(query.where(SWITCH_IN_USE, SwitchRow.plane.is_not(None))).all()
-    health = []
-    for row in rows:
-        seen = None if row.plane == spine.plane else found.get(row.name, "it is new")
-        if isinstance(seen, SwitchObservation):
-            record_reading(session, seen)
-        health.append(
-            spine_health(row, f"can't be read: {seen}" if isinstance(seen, str) else None)
-        )
-    impaired = impaired_planes(health, rollout.policy.ethernet.links_down)
-    others = sorted(impaired.keys() - {spine.plane})
-    rollout.log("plane_surveyed", fabric=spine.fabric, plane=spine.plane, impaired=others)
-    why = why_not_plane(spine.plane or "", {each.plane for each in health}, impaired)
-    return (why, True) if why else None

@@ -26,6 +26,7 @@ class CommandOutcome:
     has_verdict: bool = True  # it ran to its end, so its exit code means pass or fail
     code: int | None = None
     could_not_run: bool = False  # the program is missing, or may not be run
+    errors: str = ""  # the end of stderr, where that is not part of `output`
 
 
 def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -38,14 +39,18 @@ def fill_in(argv: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 class _Listener(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
-        self.output = b""
+        self.output = self.errors = b""
         self.exited, self.output_closed = asyncio.Event(), asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.output = (self.output + data)[-KEPT_BYTES:]
+        if fd == 1:
+            self.output = (self.output + data)[-KEPT_BYTES:]
+        else:
+            self.errors = (self.errors + data)[-KEPT_BYTES:]
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self.output_closed.set()
+        if fd == 1:
+            self.output_closed.set()
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -66,7 +71,7 @@ async def run_command(
             _Listener,
             *fill_in(argv, values),
             stdin=asyncio.subprocess.DEVNULL,
-            stderr=asyncio.subprocess.STDOUT if with_stderr else asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.STDOUT if with_stderr else asyncio.subprocess.PIPE,
             env=environment | {f"ROLLOUT_{name.upper()}": value for name, value in values.items()},
             cwd=folder,
             start_new_session=True,
@@ -94,4 +99,5 @@ async def run_command(
         code not in _NEVER_RAN,
         code,
         code in (126, 127),
+        listener.errors.decode(errors="replace"),
     )

@@ -9,6 +9,7 @@ A leaf can't be drained, so it restarts while its pods are out. They wait for it
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 import structlog
 
@@ -50,8 +51,8 @@ class SwitchProcedure:
 
     async def _begin_plane(self, spines: list[SwitchUpgrade]) -> None:
         await self._each(spines, self._record_before)
-        # One that has failed before carries no traffic, so it needs no other plane's consent.
-        failed = [spine for spine in spines if spine.work.has_failed and spine.work.drain_is_ours]
+        # One that is out of service already needs no other plane's consent.
+        failed = [spine for spine in spines if spine.is_out_already]
         sound = [spine for spine in spines if spine not in failed]
 
         async def take_sound() -> None:
@@ -125,7 +126,9 @@ class SwitchProcedure:
         if not upgrade.is_over:
             reading = await upgrade.check()  # a second one, since some drivers need two for a rate
             upgrade.progress.before = upgrade.progress.before or reading
-            await self._guard.record(upgrade.work, "check")
+            upgrade.is_out_already = upgrade.work.has_failed and reading.drained
+            event = "out_already" if upgrade.is_out_already else None
+            await self._guard.record(upgrade.work, "check", event=event)
 
     async def _restart_if_needed(self, upgrade: SwitchUpgrade) -> None:
         reading = upgrade.last_reading
@@ -166,8 +169,13 @@ class SwitchProcedure:
                 await upgrade.undrain()
                 reason += ". The drain was lifted"
             except DeviceError as stuck:
-                reason, is_unsound = f"{reason}. Its drain could not be lifted: {stuck}", True
-        if is_unsound and upgrade.last_reading:
+                with suppress(DeviceError):  # the drain may never have been set
+                    work.drain_is_ours = (await upgrade.read()).drained
+                if is_unsound := work.drain_is_ours:
+                    reason += f". Its drain could not be lifted: {stuck}"
+        if progress.armed and not progress.activations:
+            reason += ". It will boot the new image at its next restart"
+        if upgrade.last_reading and (is_unsound or progress.drain_sent):
             await self._guard.record(work, "verify", upgrade.last_reading)
         step = PodStep.QUARANTINED if is_unsound else PodStep.BLOCKED
         await self._conclude(upgrade, step, reason, cause)

@@ -17,7 +17,9 @@ from rollout.devices.drivers.ethernet.connect import driver_for, read_switch
 from rollout.devices.errors import (
     DeviceError,
     HaltedError,
+    IdentityError,
     LeaseExpiredError,
+    LoginError,
     NoAnswerError,
     SiteError,
 )
@@ -68,7 +70,10 @@ class SwitchGuard(Protocol):
     async def pods(self) -> PodsOfLeaves: ...
 
     async def is_outage(self) -> bool:
-        """Return whether switches that we have not touched are silent too."""
+        """Return whether switches that we have not touched are silent too.
+
+        If they are, and the rollout has been aborted, raise SiteError.
+        """
 
     async def await_end_of_halt(self) -> None: ...
 
@@ -93,6 +98,7 @@ class SwitchUpgrade:
     def __init__(self, context: SwitchContext, work: SwitchWork) -> None:
         self.work, self.progress = work, work.progress
         self.is_over = False
+        self.is_out_already = False  # it failed earlier, and has just been seen still drained
         self.last_reading: SwitchReading | None = None
         self._context, self._guard, self._clock = context, context.guard, context.clock
         self._settings = context.access.site.ethernet
@@ -107,6 +113,8 @@ class SwitchUpgrade:
         reading = await self._with_retries(self.read)
         if reading.drained and not self.work.drain_is_ours:
             raise SiteError("someone else has drained it")
+        if not (reading.drained or self.progress.drain_sent):
+            self.work.drain_is_ours = False  # someone has lifted an earlier one
         return reading
 
     async def stage(self) -> None:
@@ -120,11 +128,17 @@ class SwitchUpgrade:
 
     async def drain(self) -> None:
         """Drain the switch, and wait until its traffic has gone."""
-        work, clock, deadline = self.work, self._clock, self._settings.deadlines.drain
-        await self._guard.record(work, "drain")
-        await self._set_drain(True)
+        await self._guard.record(self.work, "drain")
+        await self._set_drain(True, "drain")
+        await self._await_empty()
+
+    def _is_empty(self, reading: SwitchReading) -> bool:
         carried = self.progress.before.gbps if self.progress.before else None
         idle = max(self._settings.idle_gbps, (carried or 0.0) * _IDLE_SHARE)
+        return reading.drained and reading.gbps is not None and reading.gbps <= idle
+
+    async def _await_empty(self) -> None:
+        work, clock, deadline = self.work, self._clock, self._settings.deadlines.drain
         began, idle_since, problem = clock.now(), None, "its traffic can't be measured"
         while idle_since or not clock.overdue(began, deadline):
             await clock.rest(began, 0)
@@ -133,7 +147,7 @@ class SwitchUpgrade:
             except NoAnswerError as error:
                 idle_since, problem = None, str(error)
                 continue
-            if reading.drained and reading.gbps is not None and reading.gbps <= idle:
+            if self._is_empty(reading):
                 idle_since = idle_since or clock.now()
                 if clock.overdue(idle_since, *_IDLE_FOR):
                     return await self._guard.record(work, "drain", reading, "empty")
@@ -164,8 +178,10 @@ class SwitchUpgrade:
             try:
                 await self._driver.restart(image, lease)
                 progress.acknowledged = True
-            except NoAnswerError:
-                pass  # a switch that is going down often can't answer
+            except NoAnswerError as error:  # a switch that is going down often can't answer
+                progress.restart_error = str(error)
+            except DeviceError as error:
+                raise SiteError(f"it was not restarted: {error}") from None
 
         await self._send("restart", restart)
         await self._guard.record(self.work, "restart")
@@ -179,7 +195,9 @@ class SwitchUpgrade:
             sent_at, has_restarted = progress.activated_at or 0.0, False
             try:
                 reading = await self.read()
-            except NoAnswerError as error:
+            except (IdentityError, LoginError):
+                raise
+            except DeviceError as error:  # while it boots, it may answer anything
                 problem = NoAnswerError(f"it did not come back from its restart: {error}")
                 if not progress.seen_down:
                     progress.seen_down = True
@@ -194,6 +212,10 @@ class SwitchUpgrade:
                     has_restarted = clock.overdue(sent_at, typical)
                 what = "it came back on" if has_restarted else "after its restart it still runs"
                 problem = DeviceError(f"{what} {reading.version}, and not {wanted}")
+                if not (has_restarted or progress.seen_down or progress.acknowledged):
+                    problem = SiteError(
+                        f"it did not restart: {progress.restart_error or 'no reply'}"
+                    )
                 is_unsent = not progress.seen_down and clock.overdue(sent_at, *_RESEND_AFTER)
             if has_restarted:
                 break
@@ -214,8 +236,10 @@ class SwitchUpgrade:
                 if not reading.runs(self.work.image):
                     problem = f"it runs {reading.version}"
                 if self.work.switch.plane and not reading.drained:
-                    await self._set_drain(True)  # the restart lost it, and traffic must stay away
-            except NoAnswerError as error:
+                    await self._set_drain(True, "verify")  # the restart lost it
+            except (IdentityError, LoginError):
+                raise
+            except DeviceError as error:
                 problem = str(error)
                 began = clock.now() if await self._guard.is_outage() else began
             if was_right and not problem:
@@ -226,7 +250,7 @@ class SwitchUpgrade:
 
     async def undrain(self) -> None:
         await self._guard.record(self.work, "undrain")
-        await self._set_drain(False)
+        await self._set_drain(False, "undrain")
         async for _ in self._clock.polls(self._clock.now(), 0, self._settings.deadlines.drain):
             with suppress(NoAnswerError):
                 if not (reading := await self.read()).drained:
@@ -234,10 +258,11 @@ class SwitchUpgrade:
                     return await self._guard.record(self.work, "undrain", reading, "undrained")
         raise SiteError("it is still drained, though it was told not to be")
 
-    async def _set_drain(self, is_drained: bool) -> None:
+    async def _set_drain(self, is_drained: bool, phase: str) -> None:
         action = "drain" if is_drained else "undrain"
         send = self._driver.drain if is_drained else self._driver.undrain
         await self._with_retries(lambda: self._send(action, send))
+        await self._guard.record(self.work, phase)  # that the command has ended
 
     async def _with_retries(self, work: Callable[[], Awaitable[T]]) -> T:
         began = self._clock.now()
@@ -249,16 +274,26 @@ class SwitchUpgrade:
 
     async def _send(self, action: str, send: Callable[[Lease], Awaitable[None]]) -> None:
         """Journal an action as the driver sends it. After a halt, it is sent again."""
-        until = 0.0
+        until, progress = 0.0, self.progress
+        needs_empty = action in ("arm", "restart") and self.work.switch.plane
+        was_halted = False
 
         async def lease() -> float:
-            nonlocal until
+            nonlocal until, was_halted
             if until < time.monotonic() + 1:
+                if needs_empty and not progress.activations:
+                    await self._confirm_still_empty(was_halted)
+                was_halted = False
+                if action in ("drain", "undrain") and self.work.switch.platform == "command":
+                    seconds = self._clock.real_timeout(self._settings.deadlines.drain)
+                    progress.command_ends_by = self._clock.now() + seconds
+                progress.drain_sent |= action == "drain"
                 until = await self._guard.journal(self.work, action)
                 self.work.drain_is_ours |= action == "drain"
+                progress.armed |= action == "arm"
                 if action == "restart":
-                    self.progress.activations += 1
-                    self.progress.activated_at = self._clock.now()
+                    progress.activations += 1
+                    progress.activated_at = self._clock.now()
             return until
 
         while True:
@@ -269,17 +304,30 @@ class SwitchUpgrade:
                     return await send(lease)
             except HaltedError:
                 await self._guard.await_end_of_halt()
-                if action in ("arm", "restart") and self.work.switch.plane:
-                    await self._confirm_still_empty()
+                was_halted = True
             except LeaseExpiredError:
                 continue
+            finally:
+                progress.command_ends_by = None
 
-    async def _confirm_still_empty(self) -> None:
-        """After a halt, which may have lasted for days, check again what allowed the restart."""
-        if not self.progress.activations:
-            await self.drain()
-            if not self.work.has_failed and (refusal := await self._guard.why_not_this_plane()):
-                raise SiteError(f"it was not restarted, since {refusal[0]}")
+    async def _confirm_still_empty(self, has_waited: bool) -> None:
+        """Read a spine just before its restart. After any wait, read the other planes again too."""
+        try:
+            reading = await self._with_retries(self.read)
+        except NoAnswerError as error:  # which the caller would take for a restart's silence
+            raise SiteError(str(error)) from None
+        if not reading.drained:
+            self.work.drain_is_ours = False
+            raise SiteError("someone has lifted our drain")
+        if not self._is_empty(reading):
+            has_waited = True
+            await self._await_empty()
+        if (
+            has_waited
+            and not self.is_out_already
+            and (why := await self._guard.why_not_this_plane())
+        ):
+            raise SiteError(why[0])
 
     async def _image(self) -> SwitchImage:
         context, image = self._context, self.work.image

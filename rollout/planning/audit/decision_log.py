@@ -16,6 +16,7 @@ BOOKKEEPING = frozenset(
     | {"fleet_seen", "pod_seen", "pod_preparing", "pod_reserved", "pod_released", "pod_drained"}
     | {"pod_rechecking", "pod_rechecked", "bound", "scheduler_seen"}
     | {"switch_action", "switch_empty", "switch_verified", "switch_inherited", "plane_surveyed"}
+    | {"switch_out_already"}
 )
 
 

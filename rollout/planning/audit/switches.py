@@ -18,11 +18,13 @@ class SwitchAuditor:
         self._ours: set[str] = set()
         self._empty: set[str] = set()
         self._unverified: set[str] = set()
+        self._given_up: set[str] = set()  # which someone may since have put back in service
 
     def check(self, event: Event, drained_pods: Container[str]) -> Iterator[tuple[str, str]]:
         handlers: dict[str, Callable[[], Iterator[tuple[str, str]] | None]] = {
             "plane_surveyed": lambda: self._surveyed.update({_plane(event): event["impaired"]}),
-            "switch_inherited": lambda: self._inherit(event),
+            "switch_inherited": lambda: self._ours.add(event["switch"]),
+            "switch_out_already": lambda: self._find_out_of_service(event["switch"]),
             "switch_empty": lambda: self._empty.add(event["switch"]),
             "switch_verified": lambda: self._verify(event["switch"]),
             "switch_undrained": lambda: self._forget(event["switch"]),
@@ -33,10 +35,6 @@ class SwitchAuditor:
         }
         yield from (handlers[event["event"]]() if event["event"] in handlers else None) or ()
 
-    def _inherit(self, event: Event) -> None:
-        self._ours.add(event["switch"])
-        self._unverified.update([event["switch"]] * event["has_failed"])
-
     def _verify(self, switch: str) -> None:
         self._unverified.discard(switch)
         self.restarting.pop(switch, None)
@@ -45,6 +43,11 @@ class SwitchAuditor:
         """Stop tracking a switch that has failed. The surveys show whether it is still impaired."""
         self.restarting.pop(switch, None)
         self._impaired.pop(switch, None)
+        self._given_up.add(switch)
+
+    def _find_out_of_service(self, switch: str) -> None:
+        self._unverified.add(switch)
+        self._given_up.discard(switch)
 
     def _forget(self, switch: str) -> None:
         self._impaired.pop(switch, None)
@@ -54,6 +57,9 @@ class SwitchAuditor:
     def _act(self, event: Event, drained_pods: Container[str]) -> Iterator[tuple[str, str]]:
         switch, action = event["switch"], event["action"]
         if action == "drain":
+            if switch in self._given_up:
+                self._given_up.remove(switch)
+                self._unverified.discard(switch)
             if switch not in self._unverified:  # or it is out of service already
                 yield from self._check_planes(_plane(event))
             self._ours.add(switch)

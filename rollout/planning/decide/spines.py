@@ -96,5 +96,6 @@ def clear_spine_gate(context: DecisionContext) -> tuple[str, bool] | None:
         return None
     upgraded = sum(plane.upgraded for plane in due if plane.wave == state.wave)
     summary = f"{count(upgraded, 'spine')} upgraded and back in service"
+    summary = summary if upgraded else "its spines were blocked, or had the image already"
     evidence = clear_gate(context, bool(upgraded), summary)
     return (evidence, bool(upgraded)) if evidence else None

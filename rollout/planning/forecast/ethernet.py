@@ -73,6 +73,6 @@ def _assumption(ethernet: EthernetPlan, policy: Policy) -> str | None:
     planes = min(ethernet.planes[group.fabric] for group in ethernet.spines)
     return (
         f"that assumes jobs wait for the network for {policy.ethernet.exposed_share} of each step "
-        f"(ethernet.exposed_share), and so run {policy.ethernet.share_lost(planes):.1%} slower "
-        f"while one of {planes} planes is drained"
+        f"(ethernet.exposed_share), and so lose {policy.ethernet.share_lost(planes):.1%} of their "
+        f"speed while one of {planes} planes is drained"
     )

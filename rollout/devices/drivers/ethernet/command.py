@@ -68,7 +68,7 @@ class SiteCommand:
             hidden, folder = access.keyring.variables, access.home.path
             ran = await run_command(argv, values, seconds, folder, hidden, verb != "read")
         if ran.failure:
-            said = access.keyring.scrub(ran.output).strip().rpartition("\n")[2]
+            said = access.keyring.scrub(ran.errors or ran.output).strip().rpartition("\n")[2]
             error = SiteError if ran.could_not_run else NoAnswerError
             raise error(f"ethernet.command {verb} {ran.failure}" + f": {quote(said)}" * bool(said))
         return ran.output
