@@ -1,21 +1,24 @@
-"""`frontier` run for real: Temporal, SQL, and HTTP to every emulated tray. Images are 64 KiB.
+"""`frontier` run for real: Temporal, PostgreSQL, two workers, and HTTP to every emulated tray.
 
 python -m benchmarks.frontier [whole] [tenth]    (by default both, in turn)
 
 SPEED in the environment sets the emulator's speed. At the default of 5, each takes over two hours.
+With PICTURE set, it also retakes the README's picture of the report.
 """
 
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import histories, scenarios
-from benchmarks.harness import Bench, Measured, Targets, children, cpu_seconds, peak_mb
+from benchmarks.harness import Bench, Measured, Targets, cpu_by_program, peak_mb
 from rollout.files.home import Home
 
 _SPEED = float(os.environ.get("SPEED", 5))
 _STATUS_READS = 5
+_WORKERS = 2  # one for each core
 
 
 @dataclass
@@ -24,7 +27,7 @@ class Outcome:
     run: Measured
     record: dict[str, Any]
     breaches: list[object]
-    cpu_ms: float  # the worker's, for each device
+    cpu_ms: float  # the workers' together, for each device
     temporal_cpu_ms: float
     worker_mb: float
     status_seconds: float
@@ -34,14 +37,18 @@ class Outcome:
 def roll_out(fleet: scenarios.Fleet) -> Outcome:
     with Bench() as bench:
         bench.emulate(fleet, _SPEED)
-        worker = bench.serve("serve", "--port=0", "--ui-port=0")
+        bench.use_servers()
         bench.load()
+        workers = [bench.spawn("worker", log=f"worker-{n}").pid for n in range(_WORKERS)]
         bench.run("inventory", "scan")
         scan_requests = bench.record()["counts"]["requests"]
         plan = bench.plan()
-        before = {pid: cpu_seconds(pid) for pid in (worker, *children(worker))}
+        before = cpu_by_program()
         run = bench.run("start", plan["id"], "--yes", "--wait", codes=(0, 4))
-        ours, temporals = (cpu_seconds(pid) - spent for pid, spent in before.items())
+        spent = cpu_by_program() - before
+        if os.environ.get("PICTURE"):
+            take = [sys.executable, "docs/pictures/take.py", "report"]
+            subprocess.run([*take, bench.path, plan["id"]], check=False)
         record = bench.record()
         record["counts"]["requests"] -= scan_requests
         reads = sorted(bench.run("status", plan["id"]).seconds for _ in range(_STATUS_READS))
@@ -50,9 +57,9 @@ def roll_out(fleet: scenarios.Fleet) -> Outcome:
             run=run,
             record=record,
             breaches=bench.run("audit", plan["id"], codes=(0, 1)).result["violations"],
-            cpu_ms=ours / record["devices"] * 1000,
-            temporal_cpu_ms=temporals / record["devices"] * 1000,
-            worker_mb=peak_mb(worker),
+            cpu_ms=spent["worker"] / record["devices"] * 1000,
+            temporal_cpu_ms=spent["temporal"] / record["devices"] * 1000,
+            worker_mb=max(map(peak_mb, workers)),
             status_seconds=reads[_STATUS_READS // 2],
             largest=histories.largest(Home(bench.path)),
         )
@@ -68,7 +75,7 @@ def judge_either(targets: Targets, outcome: Outcome) -> None:
     )
     targets.holds(f"a clean audit {outcome.breaches[:3]}", not outcome.breaches)
     targets.holds(f"no violation on record {record['violations'][:3]}", not record["violations"])
-    targets.at_most("the worker's CPU ms a device", round(outcome.cpu_ms, 1), 40)
+    targets.at_most("the workers' CPU ms a device", round(outcome.cpu_ms, 1), 40)
     requests = record["counts"]["requests"] / record["devices"]
     targets.at_most("requests a device", round(requests, 1), 50)
     targets.at_most("events in a history", outcome.largest.events, 10_000)
@@ -81,7 +88,7 @@ def judge_whole(targets: Targets, whole: Outcome) -> None:
     over = status["hours"] / whole.forecast["hours_p50"]
     targets.at_most("times the forecast", round(over, 2), 1.15)
     targets.at_most("pod P90 in minutes", status["pod_p90_minutes"], 25)
-    targets.at_most("the worker's MB", round(whole.worker_mb), 2000)
+    targets.at_most("a worker's MB", round(whole.worker_mb), 2000)
     targets.at_most("seconds for `status`", round(whole.status_seconds, 2), 1)
 
 

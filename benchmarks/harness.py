@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +113,17 @@ def cpu_seconds(pid: int) -> float:
 def children(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     return [int(child) for each in lists for child in each.read_text().split()]
+
+
+def cpu_by_program(pid: int | None = None) -> Counter[str]:
+    """Return the CPU seconds of the servers that this benchmark has started."""
+    totals: Counter[str] = Counter()
+    for child in children(pid or os.getpid()):
+        command = Path(f"/proc/{child}/cmdline").read_text()
+        name = next((n for n in ("emulate", "worker", "temporal") if n in command[:200]), "other")
+        totals["postgres" if command.startswith("postgres") else name] += cpu_seconds(child)  # type: ignore[assignment]
+        totals += cpu_by_program(child)
+    return totals
 
 
 def peak_mb(pid: int) -> float:

@@ -4,13 +4,11 @@ python -m benchmarks.scale [workers] [decision] [million]    (by default all, in
 """
 
 import json
-import os
 import statistics
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
@@ -19,7 +17,7 @@ from sqlalchemy import text
 
 import rollout
 from benchmarks import planning, scenarios
-from benchmarks.harness import Bench, Targets, children, cpu_seconds
+from benchmarks.harness import Bench, Targets, cpu_by_program
 from rollout.clock import utc_now
 from rollout.control.execution.decisions import Reading, begin_reconcile, make_decision
 from rollout.control.execution.site_faults import WorkerView
@@ -60,17 +58,6 @@ def lock_waits(ports: list[int | None]) -> dict[tuple[str, str], float]:
             families = text_string_to_metric_families(reply.read().decode())
         for sample in (sample for family in families for sample in family.samples):
             totals[sample.name, sample.labels.get("lock", "")] += sample.value
-    return totals
-
-
-def cpu_by_program(pid: int | None = None) -> Counter[str]:
-    """Return the CPU seconds of the servers that this benchmark has started."""
-    totals: Counter[str] = Counter()
-    for child in children(pid or os.getpid()):
-        command = Path(f"/proc/{child}/cmdline").read_text()
-        name = next((n for n in ("emulate", "worker", "temporal") if n in command[:200]), "other")
-        totals["postgres" if command.startswith("postgres") else name] += cpu_seconds(child)  # type: ignore[assignment]
-        totals += cpu_by_program(child)
     return totals
 
 
