@@ -28,6 +28,7 @@ async def _read_context() -> SchedulerContext:
 async def measure(
     targets: Targets, scheduler: Scheduler, call: tuple[type, str], most: int
 ) -> None:
+    await scheduler.state()  # a worker's first reading also fetches the scheduler's settings
     with mock.patch.object(*call, autospec=True, side_effect=getattr(*call)) as calls:
         began = time.monotonic()
         snapshot = await scheduler.state()

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from ClusterShell.NodeSet import NodeSet
+
 from clusters import NotInstalledError, wait_for
 from clusters.slurm_releases import INSTALLED, folder_of, is_fetched
 from rollout.processes import child_process
@@ -62,6 +64,20 @@ StorageHost=127.0.0.1
 """
 
 
+def _node_lines(nodes: Sequence[str], agents: bool) -> list[str]:
+    if agents:
+        return [
+            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={10000 + n} CPUs=1"
+            for n, node in enumerate(nodes)
+        ]
+    # Large sites write ranges. Every Slurm command parses this file, and 28,000 lines take 2 s.
+    racks = (nodes[start : start + 18] for start in range(0, len(nodes), 18))
+    return [
+        f"NodeName={NodeSet.fromlist(rack)} NodeAddr=127.{1 + n // 256}.{n % 256}.[1-{len(rack)}]"
+        for n, rack in enumerate(racks)
+    ]
+
+
 class Slurm(ExitStack):
     def __init__(
         self,
@@ -88,7 +104,7 @@ class Slurm(ExitStack):
         with ExitStack() as stack:
             self.path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
             more = [*settings, *self._topology(blocks), _ACCOUNTING * accounting]
-            self._configure(nodes, timeout, "\n".join(more))
+            self._configure(_node_lines(nodes, agents), timeout, "\n".join(more))
             self._isolate(stack)
             self._start(accounting)
             for node in nodes if agents else ():
@@ -104,7 +120,7 @@ class Slurm(ExitStack):
         (self.path / "topology.conf").write_text(f"{''.join(lines)}BlockSizes={len(blocks[0])}\n")
         return ["TopologyPlugin=topology/block"]
 
-    def _configure(self, nodes: Sequence[str], timeout: int, more: str) -> None:
+    def _configure(self, lines: list[str], timeout: int, more: str) -> None:
         self.path.chmod(0o755)
         self.work = self.path / "work"
         for folder in (self.work, self.path / "state", self.path / "spool"):
@@ -112,10 +128,6 @@ class Slurm(ExitStack):
         shutil.chown(self.work, OWNER)
         (self.path / "munge.key").touch(0o600)
         (self.path / "munge.key").write_bytes(secrets.token_bytes(128))
-        lines = [
-            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={10000 + n} CPUs=1"
-            for n, node in enumerate(nodes)
-        ]
         lines += ["PartitionName=train Nodes=ALL Default=YES MaxTime=INFINITE State=UP", ""]
         # A ping to a dead node holds up all the others for MessageTimeout. If that is near
         # SlurmdTimeout, Slurm takes healthy nodes down too.

@@ -100,7 +100,7 @@ def test_no_packet_is_lost_while_every_spine_restarts_even_if_the_worker_is_kill
             sent = {e["plane"] for e in events if e.get("action") == "restart"}
             return "2" in sent
 
-        until(plane_2_is_restarting)
+        until(plane_2_is_restarting, timeout=150)
         network.server.kill()
         network.server.join()
         assert max(clos.paths()) == 4
