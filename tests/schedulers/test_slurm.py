@@ -107,6 +107,8 @@ def test_a_node_that_fails_under_a_job_is_one_interruption(rig):
     name = rig.submit(True)
     victim = rig.find(name).replicas[0].nodes[1]
     rig.cluster.stop_agent(victim)
+    # Slurm overlooks a reboot in the same second as the node's last reply, and the job runs on.
+    until(lambda: victim in rig.look().down)
     rig.cluster.start_agent(victim, rebooted=True)
     found = until(lambda: rig.look() and rig.interruptions(began))
     assert [each.node for each in found] == [victim]
