@@ -79,6 +79,7 @@ class SwitchProgress(BaseModel):
     """Tracks one switch's upgrade, so that any worker can take it over. Times are epoch seconds."""
 
     before: SwitchReading | None = None  # just before its drain or restart
+    is_out_already: bool = False  # it failed earlier, and we found it still drained
     drain_sent: bool = False
     command_ends_by: float | None = None  # a drain or an undrain that may outlive its worker
     armed: bool = False

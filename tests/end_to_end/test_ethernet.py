@@ -164,6 +164,15 @@ def test_a_pod_is_not_released_while_a_link_of_its_leaf_is_down(make_fabric):
 
 
 @pytest.mark.slow
+def test_a_leaf_does_not_wait_for_the_trays_of_a_pod_that_has_failed(make_fabric):
+    site = make_fabric({"pod-01-c01": "too_large"}, pods=1, jobs=[])
+    result = site.roll_out("--select", "pod=pod-01", stage_while_running=False)
+    assert states(result) == {"pod-01": "quarantined"}
+    until(lambda: site.status(result.json["id"])["switches"]["pod-01-leaf"]["state"] == "upgraded")
+    assert_nothing_unsafe(site)
+
+
+@pytest.mark.slow
 def test_a_failed_leaf_is_tried_again_with_its_pods(make_fabric):
     site = make_fabric({"pod-01-leaf": "falls_back"}, jobs=[], pods_per_leaf=2)
     result = site.roll_out("--select", "pod=*")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from rollout.control.execution.journal import load_progress
 from rollout.control.state.switches import WAITING, leaves_of
 from rollout.db.tables import (
-    DeviceResultRow,
     LeafPodRow,
     RolloutPodRow,
     RolloutSwitchRow,
@@ -16,7 +16,7 @@ from rollout.db.tables import (
 )
 from rollout.model.ethernet import PodsOfLeaves
 from rollout.model.platform import Kind
-from rollout.model.progress import DeviceStep, Progress
+from rollout.model.progress import DeviceStep
 from rollout.model.states import Cause, Phase, PodStep
 
 _BOOTED = (Phase.VERIFY, Phase.RELEASE)
@@ -67,18 +67,21 @@ def pods_of_leaf(session: Session, rollout_id: str, pods: Sequence[str]) -> Pods
     rows = session.scalars(query).all()
     out = [row for row in rows if row.step is PodStep.OUT]
     stays = [row.pod for row in rows if row not in out or row.phase is Phase.RELEASE]
-    stored = select(DeviceResultRow.progress).filter_by(rollout=rollout_id)
-    devices = map(
-        Progress.model_validate, session.scalars(stored.where(DeviceResultRow.pod.in_(pods)))
-    )
-    trays = [device for device in devices if device.kind is Kind.COMPUTE]
-    off = sum(bool(t.power and (t.error or t.step < DeviceStep.ACTIVATED)) for t in trays)
+    trays = [
+        (row, device)
+        for row in rows
+        for device in load_progress(session, rollout_id, row.pod).values()
+        if device.kind is Kind.COMPUTE
+    ]
+    off = sum(bool(t.power and (t.error or t.step < DeviceStep.ACTIVATED)) for _, t in trays)
+    # A pod that has failed leaves its sound trays as they were, and they will never go further.
+    at_work = [tray for row, tray in trays if row.step in (PodStep.OUT, PodStep.FINISHING)]
     return PodsOfLeaves(
         obstacle=f"{stays[0]} would have to be out, and could not be upgraded" if stays else None,
         are_drained=all(row.progress.get("drained") and row.progress.get("opened") for row in rows),
         have_booted=all(row.phase in _BOOTED for row in out),
         have_late_trays=any(
-            t.drained and not t.error and t.step < DeviceStep.ACTIVATED for t in trays
+            t.drained and not t.error and t.step < DeviceStep.ACTIVATED for t in at_work
         ),
         trays_off=off / (len(trays) or 1),
     )

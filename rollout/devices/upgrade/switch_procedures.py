@@ -52,7 +52,7 @@ class SwitchProcedure:
     async def _begin_plane(self, spines: list[SwitchUpgrade]) -> None:
         await self._each(spines, self._record_before)
         # One that is out of service already needs no other plane's consent.
-        failed = [spine for spine in spines if spine.is_out_already]
+        failed = [spine for spine in spines if spine.progress.is_out_already]
         sound = [spine for spine in spines if spine not in failed]
 
         async def take_sound() -> None:
@@ -96,7 +96,8 @@ class SwitchProcedure:
                 return
             if obstacle := (await self._until(lambda p: p.obstacle or p.are_drained)).obstacle:
                 raise SiteError(obstacle)
-        await self._restart_if_needed(leaf)
+        if not leaf.progress.verified:  # after that, its pods may be back in service
+            await self._restart_if_needed(leaf)
 
         async def trays_off() -> float:
             return (await self._guard.pods()).trays_off
@@ -125,9 +126,11 @@ class SwitchProcedure:
         await self._check(upgrade)
         if not upgrade.is_over:
             reading = await upgrade.check()  # a second one, since some drivers need two for a rate
-            upgrade.progress.before = upgrade.progress.before or reading
-            upgrade.is_out_already = upgrade.work.has_failed and reading.drained
-            event = "out_already" if upgrade.is_out_already else None
+            progress = upgrade.progress
+            progress.before = progress.before or reading
+            is_old_drain = reading.drained and (progress.is_out_already or not progress.drain_sent)
+            progress.is_out_already = upgrade.work.has_failed and is_old_drain
+            event = "out_already" if progress.is_out_already else None
             await self._guard.record(upgrade.work, "check", event=event)
 
     async def _restart_if_needed(self, upgrade: SwitchUpgrade) -> None:
@@ -164,14 +167,17 @@ class SwitchProcedure:
         cause = Cause.FIRMWARE if is_evidence else Cause.DEVICE
         cause = Cause.SITE if isinstance(error, SiteError) else cause
         is_unsound = bool(progress.activations or work.has_failed)
-        if work.drain_is_ours and not is_unsound:
+        # One that failed earlier may have been put back in service since.
+        was_in_service = progress.drain_sent and not progress.is_out_already
+        if work.drain_is_ours and not progress.activations and (was_in_service or not is_unsound):
             try:
                 await upgrade.undrain()
                 reason += ". The drain was lifted"
             except DeviceError as stuck:
                 with suppress(DeviceError):  # the drain may never have been set
                     work.drain_is_ours = (await upgrade.read()).drained
-                if is_unsound := work.drain_is_ours:
+                if work.drain_is_ours:
+                    is_unsound = True
                     reason += f". Its drain could not be lifted: {stuck}"
         if progress.armed and not progress.activations:
             reason += ". It will boot the new image at its next restart"

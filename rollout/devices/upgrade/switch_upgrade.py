@@ -36,7 +36,8 @@ _IDLE_SHARE = 0.001
 # Training sends nothing between two collectives, so a switch must stay idle for this long: in
 # simulated seconds, and in real ones, which routing needs to converge whatever the speed.
 _IDLE_FOR = (30.0, 1.0)
-# A restart that had no answer is sent again if the switch is still up after this long.
+# A restart that had no answer is sent again if the switch is still up after this long. It is also
+# sent to one that is long overdue and has been silent for this long, to finish a command cut short.
 _RESEND_AFTER = (120.0, 5.0)
 _MOST_RESTARTS = 2
 _READS = 3  # before a switch that doesn't answer is given up
@@ -98,7 +99,6 @@ class SwitchUpgrade:
     def __init__(self, context: SwitchContext, work: SwitchWork) -> None:
         self.work, self.progress = work, work.progress
         self.is_over = False
-        self.is_out_already = False  # it failed earlier, and has just been seen still drained
         self.last_reading: SwitchReading | None = None
         self._context, self._guard, self._clock = context, context.guard, context.clock
         self._settings = context.access.site.ethernet
@@ -191,7 +191,9 @@ class SwitchUpgrade:
         progress, clock, wanted = self.progress, self._clock, self.work.image.expect[OS][0]
         typical, deadline = self._settings.times.restart, self._settings.deadlines.restart
         problem: DeviceError = NoAnswerError("it did not come back from its restart")
+        heard_at = clock.now()
         async for _ in clock.polls(clock.now(), 0, deadline):
+            reading = None
             sent_at, has_restarted = progress.activated_at or 0.0, False
             try:
                 reading = await self.read()
@@ -202,8 +204,10 @@ class SwitchUpgrade:
                 if not progress.seen_down:
                     progress.seen_down = True
                     await self._guard.record(self.work, "restart")
-                is_unsent = clock.overdue(sent_at, 2 * typical)
+                is_silent = clock.overdue(heard_at, *_RESEND_AFTER)
+                is_unsent = is_silent and clock.overdue(sent_at, 2 * typical)
             else:
+                heard_at = clock.now()
                 if reading.runs(self.work.image):
                     return None
                 if reading.uptime is not None:
@@ -220,7 +224,11 @@ class SwitchUpgrade:
             if has_restarted:
                 break
             if is_unsent and not progress.acknowledged and progress.activations < _MOST_RESTARTS:
+                if reading and self.work.switch.plane and not self._is_empty(reading):
+                    self._require_drain(reading)
+                    continue
                 await self._send_restart()
+                return await self._await_new_version()
         return problem
 
     async def verify(self, trays_off: Callable[[], Awaitable[float]] | None = None) -> None:
@@ -273,7 +281,10 @@ class SwitchUpgrade:
         return await work()
 
     async def _send(self, action: str, send: Callable[[Lease], Awaitable[None]]) -> None:
-        """Journal an action as the driver sends it. After a halt, it is sent again."""
+        """Journal an action as the driver sends it. After a halt, it is sent again.
+
+        A repeated restart is not, since its caller must first read the switch once more.
+        """
         until, progress = 0.0, self.progress
         needs_empty = action in ("arm", "restart") and self.work.switch.plane
         was_halted = False
@@ -283,6 +294,8 @@ class SwitchUpgrade:
             if until < time.monotonic() + 1:
                 if needs_empty and not progress.activations:
                     await self._confirm_still_empty(was_halted)
+                elif action == "drain" and was_halted and not progress.activations:
+                    await self._confirm_other_planes()
                 was_halted = False
                 if action in ("drain", "undrain") and self.work.switch.platform == "command":
                     seconds = self._clock.real_timeout(self._settings.deadlines.drain)
@@ -304,6 +317,8 @@ class SwitchUpgrade:
                     return await send(lease)
             except HaltedError:
                 await self._guard.await_end_of_halt()
+                if action == "restart" and progress.activations:
+                    return None
                 was_halted = True
             except LeaseExpiredError:
                 continue
@@ -316,17 +331,20 @@ class SwitchUpgrade:
             reading = await self._with_retries(self.read)
         except NoAnswerError as error:  # which the caller would take for a restart's silence
             raise SiteError(str(error)) from None
-        if not reading.drained:
-            self.work.drain_is_ours = False
-            raise SiteError("someone has lifted our drain")
+        self._require_drain(reading)
         if not self._is_empty(reading):
             has_waited = True
             await self._await_empty()
-        if (
-            has_waited
-            and not self.is_out_already
-            and (why := await self._guard.why_not_this_plane())
-        ):
+        if has_waited:
+            await self._confirm_other_planes()
+
+    def _require_drain(self, reading: SwitchReading) -> None:
+        if not reading.drained:
+            self.work.drain_is_ours = False
+            raise SiteError("someone has lifted our drain")
+
+    async def _confirm_other_planes(self) -> None:
+        if not self.progress.is_out_already and (why := await self._guard.why_not_this_plane()):
             raise SiteError(why[0])
 
     async def _image(self) -> SwitchImage:
