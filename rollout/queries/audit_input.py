@@ -63,7 +63,7 @@ def audit_input_of(session: Session, rollout_id: str) -> AuditInput:
         in_place=rollout.row.mode is not Mode.OUTAGE,
         p90={platform: times.p90 for platform, times in plan.step_times.items()},
         device_of={node or "": name for node, name in session.execute(nodes)},
-        sharing_leaves=peers_of(g.pods for g in plan.ethernet.leaves) if plan.ethernet else (),
+        sharing_leaves=peers_of(g.pods for g in plan.ethernet.leaves) if plan.ethernet else {},
     )
 
 

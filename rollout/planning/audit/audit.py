@@ -5,7 +5,7 @@ It shares no logic with `decide`, so that one bug can't hide in both.
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
@@ -66,7 +66,7 @@ class AuditInput:
     in_place: bool = False
     p90: dict[str, float] = field(default_factory=dict)  # forecast, by platform
     device_of: dict[str, str] = field(default_factory=dict)  # by node
-    sharing_leaves: Container[str] = ()  # pods
+    sharing_leaves: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each pod's peers
 
 
 @dataclass(frozen=True)
@@ -335,7 +335,9 @@ class _Auditor:
         jobs: dict[str, set[str]] = defaultdict(set)
         for (job, _), replica in self.replicas.items():
             jobs[job].update(replica["pods"])
+        # A share allows the largest job, or one for each of the pods that share a leaf.
         largest = max(map(len, jobs.values()), default=0)
+        largest *= max(map(len, self.ground.sharing_leaves.values()), default=1)
         if len(self.closed) > self.limit_of(self.policy.limits.pods_closing, largest):
             self.flag("limits.pods_closing", event["pod"], f"{len(self.closed)} pods at once")
 

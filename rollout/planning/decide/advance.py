@@ -114,9 +114,13 @@ def _may_pass_on(context: DecisionContext, admitted: list[WaveIndex]) -> bool:
     if context.too_few_slots:
         context.pause(PauseCause.STUCK, context.too_few_slots)
         return False
-    closing = context.count(PodStep.CLOSING) or context.waits_for_jobs
-    waiting = [pod for wave in admitted for pod in wave.old.values()]
     index = context.index
+    # An emptied pod's peers may have a replica that waits for the next wave.
+    closed = index.at[PodStep.CLOSING].values()
+    closing = context.waits_for_jobs or any(
+        p.name in index.occupants or not p.peers for p in closed
+    )
+    waiting = [pod for wave in admitted for pod in wave.old.values()]
     groups = (its for its in index.with_work.values() if its.due)
     is_frozen = any(pod.frozen for pod in waiting) or any(its.frozen for its in groups)
     if state.wave < state.waves:

@@ -9,6 +9,7 @@ import math
 from rollout.model.states import PodStep
 from rollout.model.values import format_duration
 from rollout.planning.actions import Block, Close, RecordIdle, Reopen
+from rollout.planning.decide.closing_places import ClosingPlaces
 from rollout.planning.decide.closing_time import (
     LONG_RUNNING,
     LONGEST_IDLE,
@@ -78,11 +79,7 @@ def close_pods(context: DecisionContext, ends: JobEnds) -> None:
             groups.setdefault(placed.job.name, {}).update((pod.name, pod) for pod in placed.pods)
     if not groups:
         return
-    setting = context.policy.limits.pods_closing
-    limit = setting.of(context.state.fleet_size)
-    if setting.is_share:
-        limit = max([limit, *map(len, groups.values())])
-
+    places = ClosingPlaces(context, groups)
     ready = {
         pod.name: pod
         for pods in groups.values()
@@ -98,18 +95,14 @@ def close_pods(context: DecisionContext, ends: JobEnds) -> None:
         for job, pods in groups.items()
         if not free_in.keys().isdisjoint(pods)
     }
-    closing = len(context.index.at[PodStep.CLOSING].keys() | context.rechecking)
     for job in sorted(soonest, key=lambda job: (soonest[job], job)):
         due = [pod for pod in groups[job].values() if pod.name in free_in]
-        reason = due and _obstacle(context, list(groups[job].values()), due, soonest[job])
-        if not reason and len(due) > limit:
-            reason = f"{len(due)} pods must be closed together, but limits.pods_closing is {limit}"
-        elif not reason and closing + len(due) > limit:
-            reason = f"waits its turn to be closed (limits.pods_closing is {limit})"
-        if reason:
+        if not due or any(pod.name in context.leaves_blocked for pod in due):
+            continue
+        reason = _obstacle(context, list(groups[job].values()), due, soonest[job])
+        if reason := reason or places.take(due):
             context.wait(due, reason)
             continue
-        closing += len(due)
         for pod in context.index.in_order(due):
             del free_in[pod.name]
             context.do(Close(pod.name))
@@ -149,6 +142,8 @@ def _obstacle(
     if any(p.step is not PodStep.READY and p.name not in context.rechecking for p in not_closed):
         return "waits for its job's other pods to be checked or staged"
     state, max_wait = context.state, context.policy.max_wait
+    if not context.are_prepared(state.pods[name] for pod in due for name in pod.peers):
+        return "waits for its leaf's other pods to be checked or staged"
     waited, takes = context.now - state.wave_opened_at, state.times[due[0].pool[1]].p90
     if not context.pacing.ever_fits(takes):
         return context.pacing.window(takes)

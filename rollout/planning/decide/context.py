@@ -8,8 +8,9 @@ from rollout.model.jobs import Job, ReplicaState
 from rollout.model.platform import Platform
 from rollout.model.policy import Policy
 from rollout.model.states import NOT_OUT_YET, PauseCause, PodStep
-from rollout.planning.actions import Action, Decision, Pause, Reserve, TakeOut
+from rollout.planning.actions import Action, BlockLeaves, Decision, Pause, Reserve, TakeOut
 from rollout.planning.decide.index import FleetIndex, PoolIndex
+from rollout.planning.decide.move_groups import PREPARED
 from rollout.planning.decide.rate_limits import Pacing
 from rollout.planning.state import FleetState, PodView, Pool
 
@@ -100,6 +101,7 @@ class DecisionContext:
         self.going_out: set[str] = set()
         self.rechecking: set[str] = set()  # closed pods, before their jobs are ended
         self.being_freed: set[str] = set()  # pods whose jobs this decision ends
+        self.leaves_blocked: set[str] = set()  # the pods of leaves that this decision blocks
         self.waits_for_jobs = False  # on pods that are left open
         self.tray_claims: set[tuple[str, str, str]] = (
             set()
@@ -155,6 +157,10 @@ class DecisionContext:
         """Return whether a pod has yet to go out and its wave is open (the "one claim" rule)."""
         return pod.step in NOT_OUT_YET and pod.wave <= self.state.wave
 
+    def are_prepared(self, pods: Iterable[PodView]) -> bool:
+        """Return whether these pods are all due, and have been checked and staged."""
+        return all(self.is_due(p) and p.step in (*PREPARED, PodStep.RECHECKING) for p in pods)
+
     def has_busy_peer(self, pod: PodView) -> bool:
         return any(name in self.index.occupants for name in pod.peers)
 
@@ -199,6 +205,12 @@ class DecisionContext:
 
     def do(self, action: Action) -> None:
         self.decision.actions.append(action)
+
+    def block_leaves(self, peers: tuple[str, ...], reason: str) -> None:
+        """Give up the leaves that these pods share, unless this decision has already."""
+        if self.leaves_blocked.isdisjoint(peers):
+            self.leaves_blocked.update(peers)
+            self.do(BlockLeaves(peers, reason))
 
     def wait(self, pods: Iterable[PodView], reason: str) -> None:
         """Record why these pods wait.

@@ -25,6 +25,8 @@ def end_jobs(context: DecisionContext, ends: JobEnds) -> None:
             continue
         if _leaf_is_kept_busy(context, ending):
             continue
+        if any(pod.name in context.leaves_blocked for pod in ending.pods):
+            continue  # the next decision shows whether they are still wanted
         if ending.due_in > 0:
             context.wake_at(context.now + ending.due_in + 1)
         elif leaving := [job for job in ending.jobs if ends.is_being_ended(job)]:

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 from rollout.model.states import NOT_OUT_YET, PodStep
 from rollout.model.text import count, some
-from rollout.planning.actions import BlockLeaves
 from rollout.planning.decide.context import RECHECKING, SHOWING_HOLDS, DecisionContext
-from rollout.planning.decide.move_groups import PREPARED, MoveGroup
+from rollout.planning.decide.move_groups import MoveGroup
 from rollout.planning.decide.moves import MORE_SPARES, Choice, Supply, begin, fits_on, obstacle
 from rollout.planning.state import MoveKind, PodView, Pool
 
@@ -33,9 +32,10 @@ def take_out_peers(context: DecisionContext) -> None:
     """Begin each outage of pods that share leaves that can begin now, or say why it waits."""
     _block_for_lost_peers(context)
     sets = list(_candidates(context))
-    if impossible := [(pods, why) for pods in sets if (why := _never(context, pods))]:
+    judged = sets + _waited_for(context)  # before any pod is closed or job ended for their sake
+    if impossible := [(pods, why) for pods in judged if (why := _never(context, pods))]:
         for pods, why in impossible:
-            context.do(BlockLeaves(pods[0].peers, why))
+            context.block_leaves(pods[0].peers, why)
         return  # the next decision can then stop each replica once, for all of its pods
     handled: set[str] = set()
     waiting = []
@@ -66,7 +66,7 @@ def _block_for_lost_peers(context: DecisionContext) -> None:
     lost = context.index.in_order(context.index.lost_peers.values())
     for peers, pod in {pod.peers: pod for pod in lost}.items():
         if all(peer.step is not PodStep.PREPARING for peer in _peers(context, pod)):
-            context.do(BlockLeaves(peers, f"{pod.name} would have to be out, and is {pod.step}"))
+            context.block_leaves(peers, f"{pod.name} would have to be out, and is {pod.step}")
 
 
 def _candidates(context: DecisionContext) -> Iterator[Pods]:
@@ -83,14 +83,20 @@ def _candidates(context: DecisionContext) -> Iterator[Pods]:
     sets = [_peers(context, pod) for pod in {p.peers: p for p in index.in_order(seeds)}.values()]
     sets.sort(key=lambda pods: (not all(p.holding for p in pods), bool(_groups(context, pods))))
     for pods in sets:
-        if _is_prepared(context, pods):
+        if context.are_prepared(pods):
             yield pods
         elif all(pod.step in NOT_OUT_YET for pod in pods):
             context.wait(pods, "waits for its leaf's other pods to be checked or staged")
 
 
-def _is_prepared(context: DecisionContext, pods: Pods) -> bool:
-    return all(context.is_due(p) and p.step in (*PREPARED, PodStep.RECHECKING) for p in pods)
+def _waited_for(context: DecisionContext) -> list[Pods]:
+    """Return the sets of peers that are prepared, and that have a job that can't be moved."""
+    index = context.index
+    seeds = (
+        pod for group, work in index.with_work.items() if group.immovable for pod in work.linked
+    )
+    sets = (_peers(context, pod) for pod in {p.peers: p for p in index.in_order(seeds)}.values())
+    return [pods for pods in sets if context.are_prepared(pods)]
 
 
 def _swaps_needed(context: DecisionContext, pods: Pods) -> tuple[list[MoveGroup], Counter[Pool]]:
@@ -170,7 +176,7 @@ def _widened(context: DecisionContext, outage: _Outage) -> _Outage:
         sets = [_peers(context, pod) for pod in {pod.peers: pod for pod in others}.values()]
         tried.update(pod.peers for pod in others)
         # Usually they all fit, so they are tried together, and halved only if they don't.
-        batches = [[pods for pods in sets if _is_prepared(context, pods)]]
+        batches = [[pods for pods in sets if context.are_prepared(pods)]]
         while batches and (batch := batches.pop()):
             wider = _outage(context, outage.linked + [pod for pods in batch for pod in pods])
             if isinstance(wider, _Outage) and wider.linked and _fits(context, outage, wider):
@@ -308,5 +314,5 @@ def give_up_a_leaf(context: DecisionContext) -> bool:
     )
     for pod in (_idle(context, pods) or pods)[:1]:
         why = f"{some(pod.peers)} must be out together, and their fabric has too few other spares"
-        context.do(BlockLeaves(pod.peers, why))
+        context.block_leaves(pod.peers, why)
     return bool(pods)
