@@ -2,7 +2,7 @@
 
 python -m benchmarks.frontier [whole] [tenth]    (by default both, in turn)
 
-SPEED in the environment sets the emulator's speed. At the default of 5, each takes over two hours.
+SPEED in the environment sets the emulator's speed. At the default of 5, each takes up to 2.5 hours.
 With PICTURE set, it also retakes the README's picture of the report.
 """
 
