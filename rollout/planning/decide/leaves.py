@@ -32,7 +32,8 @@ def take_out_peers(context: DecisionContext) -> None:
     """Begin each outage of pods that share leaves that can begin now, or say why it waits."""
     _block_for_lost_peers(context)
     sets = list(_candidates(context))
-    judged = sets + _waited_for(context)  # before any pod is closed or job ended for their sake
+    # A leaf is judged before any pod is closed, or any job ended, for its sake.
+    judged = sets + _with_unmovable_jobs(context)
     if impossible := [(pods, why) for pods in judged if (why := _never(context, pods))]:
         for pods, why in impossible:
             context.block_leaves(pods[0].peers, why)
@@ -51,6 +52,11 @@ def take_out_peers(context: DecisionContext) -> None:
 
 def _peers(context: DecisionContext, pod: PodView) -> Pods:
     return [context.state.pods[name] for name in pod.peers]
+
+
+def _sets_of(context: DecisionContext, pods: Pods) -> list[Pods]:
+    """Return each set of peers that these pods are in, once."""
+    return [_peers(context, pod) for pod in {pod.peers: pod for pod in pods}.values()]
 
 
 def _groups(context: DecisionContext, pods: Pods) -> list[MoveGroup]:
@@ -80,7 +86,7 @@ def _candidates(context: DecisionContext) -> Iterator[Pods]:
             else:
                 seeds += progress.linked
     # An outage that has its reservations goes on, and then come those that stop nothing.
-    sets = [_peers(context, pod) for pod in {p.peers: p for p in index.in_order(seeds)}.values()]
+    sets = _sets_of(context, index.in_order(seeds))
     sets.sort(key=lambda pods: (not all(p.holding for p in pods), bool(_groups(context, pods))))
     for pods in sets:
         if context.are_prepared(pods):
@@ -89,13 +95,13 @@ def _candidates(context: DecisionContext) -> Iterator[Pods]:
             context.wait(pods, "waits for its leaf's other pods to be checked or staged")
 
 
-def _waited_for(context: DecisionContext) -> list[Pods]:
+def _with_unmovable_jobs(context: DecisionContext) -> list[Pods]:
     """Return the sets of peers that are prepared, and that have a job that can't be moved."""
     index = context.index
     seeds = (
         pod for group, work in index.with_work.items() if group.immovable for pod in work.linked
     )
-    sets = (_peers(context, pod) for pod in {p.peers: p for p in index.in_order(seeds)}.values())
+    sets = _sets_of(context, index.in_order(seeds))
     return [pods for pods in sets if context.are_prepared(pods)]
 
 
@@ -173,7 +179,7 @@ def _widened(context: DecisionContext, outage: _Outage) -> _Outage:
         for pod in context.index.with_work[choice.group].linked
         if pod.peers not in tried
     ]:
-        sets = [_peers(context, pod) for pod in {pod.peers: pod for pod in others}.values()]
+        sets = _sets_of(context, others)
         tried.update(pod.peers for pod in others)
         # Usually they all fit, so they are tried together, and halved only if they don't.
         batches = [[pods for pods in sets if context.are_prepared(pods)]]
